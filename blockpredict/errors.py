@@ -1,0 +1,83 @@
+"""The errors that a user is meant to read. Each says what is wrong and what to change."""
+
+import importlib
+from types import ModuleType
+
+
+class BlockpredictError(Exception):
+    """The base of every error that blockpredict raises on purpose."""
+
+    exit_code = 1
+
+
+class RefusedError(BlockpredictError):
+    """The job was refused before anything was written."""
+
+    exit_code = 2
+
+
+class ConfigError(RefusedError):
+    """A config key is unknown, missing or has a value that can't work."""
+
+
+class VolumeError(RefusedError):
+    """An input or mask can't be opened, or its metadata is unclear."""
+
+
+class ModelError(RefusedError):
+    """The model can't be loaded, or its geometry can't be found."""
+
+
+class OutputError(RefusedError):
+    """Writing to the output's path would lose or mix data."""
+
+
+class ResumeError(RefusedError):
+    """The stored run was made with other settings, another model or another input."""
+
+
+class BusyError(RefusedError):
+    """Another scheduler holds the output."""
+
+
+class MissingExtraError(RefusedError):
+    """An optional dependency is not installed."""
+
+
+class IncompleteError(BlockpredictError):
+    """The run ended with blocks left to do. The same call resumes it."""
+
+
+class StopRunError(IncompleteError):
+    """A fault that no retry mends, such as a full disk or a changed model."""
+
+
+class LauncherError(BlockpredictError):
+    """A cluster command failed or timed out."""
+
+
+class PlacementError(BlockpredictError):
+    """A conversion would move or rescale an array."""
+
+
+def describe(error: BaseException) -> str:
+    """An error in a few lines, for a message that has no traceback."""
+    text = str(error).strip()
+    if isinstance(error, BlockpredictError):
+        return text
+    # TorchScript puts a traceback in the message, and the cause at its end.
+    if "TorchScript" in text:
+        text = text.splitlines()[-1]
+    # tensorstore appends its source locations and the whole spec.
+    text = text.split(" [source locations=")[0].split(" [tensorstore_spec=")[0]
+    return f"{type(error).__name__}: {text[:600]}".removesuffix(": ")
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"This needs the `{extra}` extra ({error}). In a checkout of blockpredict, run:\n"
+            f'  pip install ".[{extra}]"'
+        ) from error

@@ -1,0 +1,33 @@
+"""What is known of a volume, as a plan stores it."""
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class VolumeFacts(Record):
+    """Always in z, y, x: a 2D image has one section, of thickness 1, at z = 0."""
+
+    location: str
+    format: str
+    ndim: int  # spatial axes in the file: 2 or 3
+    shape: tuple[int, int, int]
+    channels: int  # after `channels` of the config
+    dtype: str
+    chunk_shape: tuple[int, int, int]  # the smallest piece that can be read alone
+    voxel_size: tuple[float, float, float]
+    offset: tuple[float, float, float]  # of the first voxel's corner, in `units`
+    units: str | None  # one for all axes, as a symbol: nm, um, mm
+    origins: dict[str, str]  # where axes, voxel_size, offset and units each came from
+    warnings: tuple[str, ...] = ()
+    run_id: str | None = None  # set if it is the output of a run
+
+
+class Normalization(Record):
+    """The model is fed raw * scale + shift, with a value for each channel."""
+
+    scale: tuple[float, ...]
+    shift: tuple[float, ...]
+    description: str

@@ -1,0 +1,45 @@
+"""What every launcher offers: submit, poll, cancel."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
+
+from blockpredict.config import WorkersConfig
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    """What all jobs of one run share."""
+
+    name: str  # unique to the run; letters, digits and dashes
+    workers: WorkersConfig
+    command: Sequence[str]  # starts the worker, once the job's label is appended
+    logs: Path
+
+    def log_of(self, label: str) -> Path:
+        return self.logs / f"{label}.log"
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    state: Literal["pending", "running", "ended"]
+    reason: str = ""  # the cluster's words for why it waits, or how it ended
+    out_of_memory: bool = False
+    interrupted: bool = False  # ended from outside: wall time, preemption, cancelled, node lost
+
+
+class Launcher(Protocol):
+    """Each method raises `LauncherError`, with the cluster's message, if it fails or times out."""
+
+    def submit(self, label: str, slot: int) -> str:
+        """Start one job and give its id. `slot` counts from 0 to `workers.count`."""
+
+    def poll(self, job_ids: Collection[str]) -> dict[str, JobStatus]:
+        """Ask once about all the jobs. One that the cluster doesn't know is left out."""
+
+    def cancel(self, job_ids: Collection[str]) -> None:
+        """End these jobs, frozen ones too. One that has already ended is no error."""
+
+    def find(self) -> list[str]:
+        """Ids of this user's queued or running jobs with the run's name, whoever submitted them."""

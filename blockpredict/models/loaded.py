@@ -1,0 +1,41 @@
+"""What a loader gives, whatever the model's format."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from numpy.typing import NDArray
+
+Statistics = dict[str, list[float]]
+
+
+class Preprocessing(Protocol):
+    """A model's own normalisation, where it needs statistics of the whole volume."""
+
+    def measure(self, samples: Sequence[NDArray[Any]]) -> Statistics:
+        """From raw voxels of each input, shaped (channels, count)."""
+
+    def calibrate(self, statistics: Statistics) -> None:
+        """Make the members use these. Until then they use neutral values."""
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """Members take one float32 tensor per input, shaped (batch, channel, [z,] y, x).
+
+    They are on the CPU and in eval mode, and give a tensor, a tuple, a list or a dict.
+    """
+
+    members: tuple[torch.nn.Module, ...]  # several are an ensemble
+    digest: str  # of the built state and the source files
+    kind: str  # for people: "torch module", "ONNX", ...
+    ndim: int | None = None  # spatial axes, where the file says
+    input_shape: tuple[int, ...] | None = None  # a spatial shape that the file says it accepts
+    batch_size: int | None = None  # set if it takes only this many samples at once
+    context: tuple[int, ...] | None = None  # the file's own halo, in input voxels
+    # Stands in for members[0] in the probe, where that does not run on torch's operators.
+    shadow: Callable[..., Any] | None = None
+    native: bool = True  # False: torch can't cast or compile it
+    normalizes: bool = False  # True: it takes raw values
+    preprocessing: Preprocessing | None = None

@@ -1,0 +1,13 @@
+"""How a traced pass says that it can't go on."""
+
+
+class UnknownOperatorError(Exception):
+    """Shapes can't be followed past this operator without real numbers."""
+
+
+class SizeError(Exception):
+    """The input's size is wrong along these axes."""
+
+    def __init__(self, message: str, axes: set[int]) -> None:
+        super().__init__(message)
+        self.axes = axes

@@ -1,0 +1,40 @@
+"""From a config, or a module in memory, to a `LoadedModel`."""
+
+import importlib
+from pathlib import Path
+
+from blockpredict.config import ModelConfig
+from blockpredict.errors import ModelError
+from blockpredict.models.loaded import LoadedModel
+from blockpredict.models.loaders.checkpoint import refuse_pickled_module
+from blockpredict.models.loaders.factory import load_factory
+from blockpredict.models.loaders.formats import Format, identify
+from blockpredict.models.loaders.in_memory import wrap_module
+
+__all__ = ["load_model", "wrap_module"]
+
+# Each has `load(path, key, device)`. Imported on demand: their libraries take seconds to start.
+_LOADERS = {
+    Format.EXPORTED: "exported",
+    Format.TORCHSCRIPT: "torchscript",
+    Format.ONNX: "onnx_session",
+    Format.BIOIMAGEIO: "bioimageio_package",
+}
+
+
+def load_model(config: ModelConfig, device: str = "cpu") -> LoadedModel:
+    """Members stay on the CPU. `device` is where they will run, which some formats must know."""
+    if config.file is None:
+        return load_factory(config)
+    key = "model.file"
+    found = identify(config.file, key)
+    if found is Format.CHECKPOINT:
+        refuse_pickled_module(config.file, key)
+    if found not in _LOADERS:
+        raise ModelError(
+            f"{key}: {config.file} is {found.value}, not a model that can run by itself.\n"
+            "Give it as `model.weights`, with the net's class as `model.factory` (file.py:name)."
+        )
+    loader = importlib.import_module(f"{__name__}.{_LOADERS[found]}")
+    model: LoadedModel = loader.load(Path(config.file), key, device)
+    return model

@@ -1,7 +1,6 @@
 """From a config, or a module in memory, to a `LoadedModel`."""
 
 import importlib
-from pathlib import Path
 
 from blockpredict.config import ModelConfig
 from blockpredict.errors import ModelError
@@ -13,12 +12,12 @@ from blockpredict.models.loaders.in_memory import wrap_module
 
 __all__ = ["load_model", "wrap_module"]
 
-# Each has `load(path, key, device)`. Imported on demand: their libraries take seconds to start.
+# Each has `load(config, device)`. Imported on demand: their libraries take seconds to start.
 _LOADERS = {
     Format.EXPORTED: "exported",
     Format.TORCHSCRIPT: "torchscript",
-    Format.ONNX: "onnx_session",
-    Format.BIOIMAGEIO: "bioimageio_package",
+    Format.ONNX: "onnx_model",
+    Format.BIOIMAGEIO: "bioimageio_model",
 }
 
 
@@ -36,5 +35,5 @@ def load_model(config: ModelConfig, device: str = "cpu") -> LoadedModel:
             "Give it as `model.weights`, with the net's class as `model.factory` (file.py:name)."
         )
     loader = importlib.import_module(f"{__name__}.{_LOADERS[found]}")
-    model: LoadedModel = loader.load(Path(config.file), key, device)
+    model: LoadedModel = loader.load(config, device)
     return model

@@ -26,10 +26,10 @@ from blockpredict.models.loaders.weights import load_weights, refuse_non_finite
 from blockpredict.user_code import imported
 
 
-def load_factory(config: ModelConfig, weights_key: str = "model.weights") -> LoadedModel:
+def load_factory(config: ModelConfig) -> LoadedModel:
     assert config.factory is not None
     count = len(config.weights)
-    weights = {key_of(weights_key, i, count): path for i, path in enumerate(config.weights)}
+    weights = {key_of("model.weights", i, count): path for i, path in enumerate(config.weights)}
     for key, path in weights.items():
         identify(path, key)  # a wrong path should not wait for a large net to be built
     with _random_state_kept(), imported(config.factory, "model.factory") as (factory, files):

@@ -17,6 +17,7 @@ class Placeholder:
     """Takes whatever the pickle does to the real object, and keeps its items and state."""
 
     origin = ""
+    dump_patches = False  # torch's old format asks a module's class for this
     entries: dict[Any, Any]
     state: Any
 

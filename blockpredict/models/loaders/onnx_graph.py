@@ -1,0 +1,146 @@
+"""An ONNX graph as plain values, without the bulk of its weights."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from blockpredict.errors import ModelError, describe, import_extra
+from blockpredict.models.loaders.sizes import Sizes
+
+if TYPE_CHECKING:
+    import onnx
+else:
+    onnx = import_extra("onnx", "onnx")
+
+# A larger constant is a weight, never a shape, and only onnxruntime needs its values.
+_LARGEST_KEPT = 1 << 14
+
+
+@dataclass(frozen=True)
+class Value:
+    """An input or output of the graph."""
+
+    name: str
+    sizes: tuple[Sizes, ...]
+    dtype: np.dtype[Any]
+
+    def fixed_size(self, axis: int) -> int | None:
+        return self.sizes[axis].example if self.sizes and not self.sizes[axis].step else None
+
+
+@dataclass(frozen=True)
+class Node:
+    op_type: str  # with its domain, unless that is the standard one
+    name: str
+    inputs: tuple[str, ...]  # "" is an optional one that is left out
+    outputs: tuple[str, ...]
+    attributes: dict[str, Any]
+    proto: onnx.NodeProto
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: list[Value]
+    outputs: list[Value]
+    nodes: list[Node]
+    constants: dict[str, NDArray[Any]]
+    opset: int
+    files: set[Path]  # the model's, and those of its external data
+
+
+def read_graph(path: Path, subject: str) -> Graph:
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+        graph = _converted(model, path)
+    except Exception as error:
+        raise ModelError(
+            f"{subject} is truncated, damaged or not ONNX ({describe(error)}).\n"
+            "Copy it again, with any file of external data that was saved beside it."
+        ) from error
+    if missing := sorted(str(file) for file in graph.files if not file.is_file()):
+        raise ModelError(f"{subject} keeps its weights in {missing[0]}. Copy that file there too.")
+    for value in graph.inputs:
+        if value.dtype.kind != "f":
+            raise ModelError(
+                f"{subject} takes `{value.name}` as {value.dtype}. Export it for float32 inputs."
+            )
+    return graph
+
+
+def _converted(model: onnx.ModelProto, path: Path) -> Graph:
+    opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+    external = {
+        path.parent / entry.value
+        for tensor in _tensors(model.graph)
+        for entry in tensor.external_data
+        if entry.key == "location"
+    }
+    if model.functions:
+        from onnx.inliner import inline_local_functions
+
+        model = inline_local_functions(model)
+    return _graph(model.graph, opset, path, {path, *external})
+
+
+def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        yield from (attribute.t, *attribute.tensors)
+        for branch in (attribute.g, *attribute.graphs):
+            yield from _tensors(branch)
+
+
+def _graph(graph: onnx.GraphProto, opset: int, path: Path, files: set[Path]) -> Graph:
+    constants = {tensor.name: _array(tensor, path) for tensor in graph.initializer}
+    nodes = []
+    for proto in graph.node:
+        attributes = {a.name: _attribute(a, opset, path) for a in proto.attribute}
+        if proto.op_type == "Constant" and "value" in attributes:
+            constants[proto.output[0]] = attributes["value"]
+            continue
+        domain = "" if proto.domain in ("", "ai.onnx") else f"{proto.domain}."
+        # A copy, since any part of the model keeps all of it in memory.
+        own = onnx.NodeProto.FromString(proto.SerializeToString())
+        name = own.name or own.output[0]
+        nodes.append(
+            Node(domain + own.op_type, name, tuple(own.input), tuple(own.output), attributes, own)
+        )
+    inputs = [_value(info) for info in graph.input if info.name not in constants]
+    return Graph(inputs, [_value(info) for info in graph.output], nodes, constants, opset, files)
+
+
+def _attribute(attribute: onnx.AttributeProto, opset: int, path: Path) -> Any:
+    value = onnx.helper.get_attribute_value(attribute)
+    if isinstance(value, onnx.TensorProto):
+        return _array(value, path)
+    if isinstance(value, onnx.GraphProto):
+        return _graph(value, opset, path, set())
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _array(tensor: onnx.TensorProto, path: Path) -> NDArray[Any]:
+    if math.prod(tensor.dims) <= _LARGEST_KEPT:
+        return onnx.numpy_helper.to_array(tensor, str(path.parent))
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    return np.broadcast_to(np.ones((), dtype), tuple(tensor.dims))
+
+
+def _value(info: onnx.ValueInfoProto) -> Value:
+    tensor = info.type.tensor_type
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type or onnx.TensorProto.FLOAT)
+    return Value(info.name, tuple(map(_sizes, tensor.shape.dim)), dtype)
+
+
+def _sizes(dimension: onnx.TensorShapeProto.Dimension) -> Sizes:
+    if dimension.dim_value > 0:
+        return Sizes(dimension.dim_value)
+    # torch writes a derived size as "16*h" or "16*h + 12".
+    if derived := re.fullmatch(r"(\d+)\*\w+([+-]\d+)?", dimension.dim_param.replace(" ", "")):
+        return Sizes(int(derived[2] or 0), int(derived[1]))
+    return Sizes(1, 1)

@@ -66,6 +66,20 @@ def _checked_memory(value: Any) -> str:
     return str(value)
 
 
+def _plain_data(value: Any) -> Any:
+    """As workers will read it back from the plan."""
+    if isinstance(value, list | tuple):
+        return [_plain_data(item) for item in value]
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        return {key: _plain_data(item) for key, item in value.items()}
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise ValueError(
+        f"holds {value!r:.60}; use only numbers, text, lists and mappings with text keys, "
+        "and build anything else in the factory"
+    )
+
+
 def _one_line(value: str) -> str:
     if not value or re.search(r"[\x00-\x1f]", value):
         raise ValueError("must be one line of text")
@@ -100,7 +114,7 @@ class Section(BaseModel):
 
 class ModelConfig(Section):
     factory: Factory | None = None
-    args: dict[str, Any] = {}
+    args: Annotated[dict[str, Any], AfterValidator(_plain_data)] = {}
     weights: Annotated[tuple[Location, ...], BeforeValidator(_as_list)] = ()
     file: Location | None = None
     input_shape: Shape | None = None

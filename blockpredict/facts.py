@@ -24,6 +24,13 @@ class VolumeFacts(Record):
     warnings: tuple[str, ...] = ()
     run_id: str | None = None  # set if it is the output of a run
 
+    @property
+    def identity(self) -> dict[str, object]:
+        """What tells this volume from another at the same path, its voxels aside."""
+        return self.model_dump(
+            include={"shape", "channels", "dtype", "voxel_size", "offset", "units", "run_id"}
+        )
+
 
 class Normalization(Record):
     """The model is fed raw * scale + shift, with a value for each channel."""

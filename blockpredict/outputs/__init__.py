@@ -1,0 +1,1 @@
+"""Creating, inspecting and writing the output arrays."""

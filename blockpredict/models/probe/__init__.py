@@ -1,0 +1,178 @@
+"""Finds a model's geometry from the model itself, with no GPU.
+
+A pass without arithmetic follows each axis through the operators (`tracer`, `rules`). Where an
+operator has no rule, real passes on noise take over (`measure`).
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+from blockpredict.config import ModelConfig
+from blockpredict.cost import Cost
+from blockpredict.errors import ConfigError, ModelError, describe
+from blockpredict.geometry import AxisGeometry
+from blockpredict.models.loaded import LoadedModel
+from blockpredict.models.probe.findings import RankError, SizeError, UnknownOperatorError
+from blockpredict.models.probe.measure import measure_axis
+from blockpredict.models.probe.passes import Pass, Prober, Shape
+from blockpredict.models.probe.search import find_shape
+from blockpredict.models.probe.survey import axis_of, find_size_steps, resized, with_sizes
+
+_USUAL_TILE = {2: 256, 3: 96}
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The model as it is, before `context`, `step` and `overlap` of the config apply."""
+
+    axes: tuple[AxisGeometry, ...]  # two or three
+    channels: Shape  # of each output
+    cost: Cost
+    not_local: str | None = None
+    measured: str | None = None  # the operator that made real passes necessary
+
+
+def survey_model(
+    model: LoadedModel,
+    config: ModelConfig,
+    data_ndim: int,
+    channels: Sequence[int],
+    selects: Mapping[str, int | str | None],
+) -> Survey:
+    failures = []
+    for ndim in _possible_ranks(model, config, data_ndim):
+        prober = Prober(model, ndim, channels, selects)
+        try:
+            try:
+                return _survey(prober, model, config)
+            except UnknownOperatorError as culprit:
+                prober.use_values(str(culprit))
+                return _survey(prober, model, config)
+        except RankError as failure:
+            failures.append(f"As a {ndim}D model: {failure}.")
+    raise ModelError(
+        "\n".join(["The model's geometry could not be found.", *failures])
+        + f"\nIt was given {len(channels)} input(s) of shape (batch, channel, [z,] y, x), with "
+        f"{', '.join(map(str, channels))} channel(s). If that is right, set model.input_shape to "
+        "a shape that it accepts, and if need be model.context and model.step."
+    )
+
+
+def _possible_ranks(model: LoadedModel, config: ModelConfig, data_ndim: int) -> list[int]:
+    kernels = {tensor.ndim - 2 for tensor in model.members[0].state_dict().values() if hasattr(tensor, "ndim")}
+    if given := len(config.input_shape or ()) or model.ndim:
+        return [given]
+    if 3 in kernels:
+        return [3] if 2 not in kernels else [3, 2]
+    return [2, 3] if 2 in kernels or data_ndim == 2 else [3, 2]
+
+
+def _survey(prober: Prober, model: LoadedModel, config: ModelConfig) -> Survey:
+    given = config.input_shape or model.input_shape
+    found = _accepted_pass(prober, given, typed=config.input_shape is not None)
+    if config.overlap is not None or (given and found.not_local):
+        return _as_fixed(prober, found, config, bool(given), found.not_local)
+    roomy, size_steps = (found, []) if prober.needs_values else find_size_steps(prober, found)
+    one_size = bool(size_steps) and not any(size_steps)
+    not_local = roomy.not_local
+    if not not_local:
+        axes, not_local = _local_axes(prober, roomy, size_steps)
+        if not not_local:
+            return Survey(axes, roomy.channels, roomy.cost or Cost(), None, roomy.unknown)
+    return _as_fixed(prober, found, config, bool(given) or one_size, not_local)
+
+
+def _local_axes(
+    prober: Prober, roomy: Pass, size_steps: list[int | None]
+) -> tuple[tuple[AxisGeometry, ...], str | None]:
+    """The axes, or why there are none."""
+    axes = []
+    for index, name in enumerate("zyx"[-prober.ndim :]):
+        if roomy.unknown or None in roomy.axes:
+            axis = measure_axis(prober, roomy, index)
+            why = f"overlapping tiles disagree along {name}, perhaps for {roomy.unknown}"
+        else:
+            size_step = size_steps[index]
+            axis = with_sizes(prober, roomy, index, size_step) if size_step else axis_of(roomy, index)
+            why = f"its crops or pads along {name} change with the tile's size"
+        if axis is None:
+            return (), why
+        axes.append(axis)
+    return tuple(axes), None
+
+
+def _accepted_pass(prober: Prober, given: Shape | None, typed: bool) -> Pass:
+    start = given or (1,) * prober.ndim
+    found = find_shape(prober, start)
+    if not found.error and (not given or found.shape == given):
+        return found
+    nearest = None if found.error else found
+    fault = prober.trace(start).error if given else found.error
+    assert fault
+    prober.lenient = True
+    loose = prober.trace(given) if given else find_shape(prober, start)
+    # A model that is not local is used as it was trained, remainder or not.
+    if not loose.error and (not nearest or nearest.not_local):
+        return loose
+    prober.lenient = False
+    if nearest and not typed:
+        return nearest
+    cause = str(fault) if isinstance(fault, SizeError) else describe(fault)
+    if not typed:
+        raise RankError(f"no shape was accepted; at {list(found.shape)}: {cause}")
+    least = nearest or find_shape(prober, (1,) * prober.ndim)
+    advice = "Give a shape that it accepts" if least.error else f"{list(least.shape)} would do"
+    raise ConfigError(f"model.input_shape {list(start)} is not accepted: {cause}\n{advice}.")
+
+
+def _as_fixed(
+    prober: Prober, tile: Pass, config: ModelConfig, shape_known: bool, not_local: str | None
+) -> Survey:
+    if not shape_known:
+        usual = find_shape(prober, (_USUAL_TILE[prober.ndim],) * prober.ndim)
+        why = f"The model is not local: {not_local}." if not_local else "model.overlap is set."
+        raise ModelError(
+            f"{why}\nSo its result depends on the tile, and you must choose one: set "
+            "model.input_shape to the shape that it was trained on, such as "
+            f"{list((tile if usual.error else usual).shape)}."
+        )
+    axes = tuple(
+        (None if tile.unknown else axis_of(tile, index)) or _from_shapes(prober, tile, index, config)
+        for index in range(prober.ndim)
+    )
+    return Survey(axes, tile.channels, tile.cost or Cost(), not_local, tile.unknown)
+
+
+def _from_shapes(prober: Prober, tile: Pass, index: int, config: ModelConfig) -> AxisGeometry:
+    """Where the trace lost an axis, the output's size must tell scale from crop."""
+    size, outputs = tile.shape[index], tile.output_shape[index]
+    scale = Fraction(1) if size == outputs else None
+    for distance in () if scale else range(1, 65):
+        sizes = [resized(prober, tile, index, size + k * distance) for k in (1, 2, 3)]
+        if not any(larger.error for larger in sizes):
+            growth = {b.output_shape[index] - a.output_shape[index] for a, b in zip([tile, *sizes], sizes, strict=False)}
+            if len(growth) == 1 and min(growth) > 0:
+                scale = Fraction(min(growth), distance)
+                break
+    context = config.context[index - prober.ndim] if config.context else None
+    if scale is None and context is not None and size > 2 * context:
+        scale = Fraction(outputs, size - 2 * context)
+    if scale is None:
+        raise ModelError(
+            f"The model turns {list(tile.shape)} into {list(tile.output_shape)}, and it could not "
+            "be told whether it crops or rescales. Set model.context to the input voxels that it "
+            "crops on each side (0 if it only rescales)."
+        )
+    shrink, step = size - outputs / scale, math.lcm(tile.steps[index], scale.denominator)
+    halo = 0 if shrink else outputs // 8
+    return AxisGeometry(
+        scale=scale,
+        shrink=shrink,
+        halo=(halo, halo),
+        step=step,
+        min_size=size,
+        max_size=size,
+        size_step=step,
+    )

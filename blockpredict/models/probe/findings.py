@@ -11,3 +11,7 @@ class SizeError(Exception):
     def __init__(self, message: str, axes: set[int]) -> None:
         super().__init__(message)
         self.axes = axes
+
+
+class RankError(Exception):
+    """The model has another number of spatial axes."""

@@ -1,0 +1,76 @@
+"""A reader for each format. Each is imported only when it is needed, and its library with it."""
+
+import importlib
+import re
+from pathlib import Path
+
+from blockpredict.config import is_url
+from blockpredict.errors import VolumeError
+from blockpredict.volumes.readers.folders import Folder, arrays_below, choose_among
+from blockpredict.volumes.stored import StoredArray
+
+# By suffix. Each module has `open_file(file, inner)`; `inner` is the rest of the path.
+FILE_READERS = {
+    "hdf5": (".h5", ".hdf", ".hdf5"),
+    "tiff": (".tif", ".tiff", ".btf", ".tf8"),
+    "png": (".png",),
+}
+# Tried in turn. Each module has `open_folder(folder)`, which gives None for another format.
+FOLDER_READERS = ("zarr_arrays", "n5", "precomputed", "sections")
+
+_SUPPORTED = "zarr, N5, precomputed, HDF5, TIFF, PNG or a folder of sections"
+
+
+def split_at_file(path: str) -> tuple[Path | None, str]:
+    """`a.h5/volumes/raw` as the file and the path inside it; no file if the path meets none."""
+    whole = Path(path)
+    for candidate in (whole, *whole.parents):
+        if candidate.is_file():
+            return candidate, "/".join(whole.relative_to(candidate).parts)
+    return None, ""
+
+
+def open_stored(location: str) -> StoredArray:
+    # As copied from neuroglancer, whose addresses name the format first.
+    location = re.sub(r"^(precomputed|n5|zarr[23]?)://(?=(https?|gs|s3)://)", "", location)
+    file, inner = (None, "") if is_url(location) else split_at_file(location)
+    if file:
+        return _open_file(file, inner)
+    folder = Folder(location)
+    for name in FOLDER_READERS:
+        stored: StoredArray | None
+        if stored := importlib.import_module(f"{__name__}.{name}").open_folder(folder):
+            return stored
+    raise _no_array(folder)
+
+
+def _open_file(file: Path, inner: str) -> StoredArray:
+    for name, suffixes in FILE_READERS.items():
+        if file.suffix.lower() in suffixes:
+            reader = importlib.import_module(f"{__name__}.{name}")
+            stored: StoredArray = reader.open_file(file, inner)
+            return stored
+    raise VolumeError(
+        f"is a file of no known format. Give {_SUPPORTED}, or read it with a `factory`."
+    )
+
+
+def _no_array(folder: Folder) -> VolumeError:
+    if folder.refusal:
+        return VolumeError(
+            f"is missing, or access is denied ({folder.refusal}).\n"
+            "Check the path and your credentials."
+        )
+    if folder.local is None:
+        return VolumeError(
+            "holds no zarr, N5 or precomputed array. Check the address; for a group, add the "
+            "array's name. HDF5, TIFF and PNG are read only from a file system."
+        )
+    if folder.local.is_dir():
+        if arrays := arrays_below(folder.local):
+            return VolumeError(f"is a group, not an array. {choose_among(arrays)}")
+        return VolumeError(f"holds no array. Give {_SUPPORTED}.")
+    for container in folder.local.parents:
+        if container.suffix.lower() in (".zarr", ".n5") and (arrays := arrays_below(container)):
+            return VolumeError(f"does not exist. {container} holds: {', '.join(arrays[:20])}.")
+    return VolumeError("does not exist. Correct the path.")

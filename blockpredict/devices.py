@@ -1,0 +1,98 @@
+"""Which devices there are, and how much of each a worker may use."""
+
+import os
+from pathlib import Path
+
+import psutil
+
+from blockpredict.config import WorkersConfig
+from blockpredict.cost import Cost
+from blockpredict.errors import ConfigError
+from blockpredict.quantities import parse_memory
+
+# Many kernels index a tensor with 32 bits.
+_MOST_ELEMENTS = 2**31 - 1
+# For what convolutions need besides their input and output.
+_WORKSPACE_FACTOR = 1.6
+# Beyond this a CPU gains little from a larger tile, and takes memory that others may want.
+_MOST_CPU_BYTES = 6e9
+
+
+def visible_gpus() -> list[str]:
+    """As CUDA_VISIBLE_DEVICES would name each."""
+    import torch  # takes seconds, and `status` has no need of it
+
+    count, listed = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return listed.split(",")[:count] if listed else [str(index) for index in range(count)]
+
+
+def local_device(setting: str) -> str:
+    import torch
+
+    if setting != "auto":
+        return setting
+    return "cuda" if visible_gpus() else "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+def planned_device(workers: WorkersConfig) -> str:
+    if workers.on_cluster and workers.device == "auto":
+        return "cuda" if workers.gpus else "cpu"
+    return local_device(workers.device)
+
+
+def check_device(device: str) -> None:
+    import torch
+
+    missing = {"cuda": not visible_gpus(), "mps": not torch.backends.mps.is_available()}
+    if missing.get(device):
+        raise ConfigError(
+            f"workers.device is {device}, but torch {torch.__version__} sees no such GPU here. "
+            "Check the driver and the torch build, or set workers.device to cpu."
+        )
+
+
+def job_count(workers: WorkersConfig) -> int:
+    if workers.count is None and workers.launcher == "local" and planned_device(workers) == "cuda":
+        return max(1, len(visible_gpus()))
+    return workers.count or 1
+
+
+def workers_per_job(workers: WorkersConfig) -> int:
+    return max(1, workers.gpus) if workers.on_cluster else 1
+
+
+def worker_count(workers: WorkersConfig) -> int:
+    return job_count(workers) * workers_per_job(workers)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def cpu_tile_bytes(workers: WorkersConfig, sharers: int) -> float:
+    """Half of this worker's share of memory: its blocks and the interpreter need the rest."""
+    limits = [psutil.virtual_memory().available, *_cgroup_limits()]
+    if workers.on_cluster and workers.memory:
+        limits.append(parse_memory(workers.memory) * 2**20)
+    return min(_MOST_CPU_BYTES, min(limits) / sharers / 2)
+
+
+def _cgroup_limits() -> list[int]:
+    """A job or a container is killed at these, however much the machine has."""
+    membership = Path("/proc/self/cgroup")
+    files = []
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        name = {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controllers)
+        for folder in (Path(group), *Path(group).parents) if name else ():
+            files.append(Path(f"/sys/fs/cgroup/{controllers}{folder}/{name}"))
+    values = [file.read_text().strip() for file in files if os.access(file, os.R_OK)]
+    return [int(value) for value in values if value.isdecimal()]
+
+
+def bytes_per_voxel(cost: Cost, precision: str) -> float:
+    return cost.live_values * _WORKSPACE_FACTOR * (2 if precision.endswith("16") else 4)
+
+
+def most_tile_voxels(cost: Cost, precision: str, memory: float) -> int:
+    return int(min(memory / bytes_per_voxel(cost, precision), _MOST_ELEMENTS / cost.widest))

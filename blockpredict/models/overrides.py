@@ -1,0 +1,117 @@
+"""From the model as surveyed, and what the config says of it, to the tiles that a run uses."""
+
+import math
+from collections.abc import Sequence
+
+from blockpredict.config import ModelConfig
+from blockpredict.errors import ConfigError, ModelError
+from blockpredict.geometry import AxisGeometry
+from blockpredict.models.probe import Survey
+
+_DEFAULT_TILE_OUTPUT = 128
+
+
+def settle_axes(
+    survey: Survey, config: ModelConfig, own_halo: Sequence[int] | None
+) -> tuple[tuple[AxisGeometry, ...], tuple[str, ...]]:
+    """Three axes, and the reasons why the result can't equal one whole-volume pass."""
+    axes, ndim = list(survey.axes), len(survey.axes)
+    _check(axes, config)
+    reasons = [survey.not_local] if survey.not_local else []
+    if config.overlap is not None:
+        reasons.append(f"model.overlap is {config.overlap}, so tiles are blended")
+        axes = [axis.model_copy(update={"halo": (0, 0)}) for axis in axes]
+        return _in_3d(axes), tuple(reasons)
+
+    if config.context:
+        needed = [_least_context(axis) for axis in axes]
+        if not survey.not_local and any(c < n for c, n in zip(config.context, needed, strict=True)):
+            reasons.append(
+                f"model.context {list(config.context)} is below the receptive field, {needed}"
+            )
+        axes = [_with_halo(a, c - a.pad) for a, c in zip(axes, config.context, strict=True)]
+    if config.step:
+        own = [axis.step for axis in axes]
+        if any(step % n for step, n in zip(config.step, own, strict=True)):
+            reasons.append(
+                f"model.step {list(config.step)} is not a multiple of the model's own, {own}"
+            )
+        axes = [_with_step(axis, step) for axis, step in zip(axes, config.step, strict=True)]
+
+    cramped = [index for index, axis in enumerate(axes) if axis.advance(axis.max_size) <= 0]
+    if cramped and not reasons:
+        axis = axes[cramped[0]]
+        reasons.append(
+            f"the model's largest input along {'zyx'[cramped[0] - ndim]}, {axis.max_size}, is too "
+            f"small for its receptive field, {_least_context(axis)}, and its step, {axis.step}"
+        )
+    for index, axis in enumerate(axes):
+        if reasons:
+            size = config.input_shape[index] if config.input_shape else _default_size(axis)
+            halo = own_halo[index] if own_halo else None
+            axes[index] = _fit_into_tile(_fixed(axis, size), config, halo)
+    return _in_3d(axes), tuple(reasons)
+
+
+def _check(axes: Sequence[AxisGeometry], config: ModelConfig) -> None:
+    if any(axis.shrink < 0 for axis in axes):
+        raise ModelError(
+            f"The model's output overhangs its input by {[float(-a.shrink) for a in axes]} voxels, "
+            "so it has no place in the volume. Crop it in the model."
+        )
+    for key, values in (("context", config.context), ("step", config.step)):
+        if values and len(values) != len(axes):
+            raise ConfigError(
+                f"model.{key} is {list(values)}, but the model is {len(axes)}D. "
+                f"Give {len(axes)} numbers."
+            )
+    crop = [int(axis.shrink // 2) for axis in axes]
+    if config.context and any(c < n for c, n in zip(config.context, crop, strict=True)):
+        raise ConfigError(
+            f"model.context is {list(config.context)}, but the model itself crops {crop} on each "
+            "side. Give at least that, or remove the key."
+        )
+
+
+def _least_context(axis: AxisGeometry) -> int:
+    return axis.pad + math.ceil(max(axis.halo) / axis.scale) if any(axis.halo) else int(axis.shrink // 2)
+
+
+def _with_halo(axis: AxisGeometry, input_voxels: int) -> AxisGeometry:
+    halo = max(0, math.ceil(input_voxels * axis.scale))
+    return axis.model_copy(update={"halo": (halo, halo)})
+
+
+def _with_step(axis: AxisGeometry, step: int) -> AxisGeometry:
+    # A tile must at least start on an edge of an output voxel.
+    return axis.model_copy(update={"step": math.lcm(step, axis.scale.denominator)})
+
+
+def _default_size(axis: AxisGeometry) -> int:
+    size = axis.size_for(max(_DEFAULT_TILE_OUTPUT, 2 * sum(axis.halo) + 2 * axis.output_step))
+    return min(size, axis.max_size - (axis.max_size - axis.min_size) % axis.size_step)
+
+
+def _fixed(axis: AxisGeometry, size: int) -> AxisGeometry:
+    return axis.model_copy(update={"min_size": size, "max_size": size})
+
+
+def _fit_into_tile(axis: AxisGeometry, config: ModelConfig, own_halo: int | None) -> AxisGeometry:
+    """Exactness is lost already, so leave each tile something to keep."""
+    outputs = axis.output_size(axis.min_size)
+    if config.context is None and own_halo is not None:
+        axis = _with_halo(axis, own_halo)
+    elif config.context is None:
+        axis = axis.model_copy(update={"halo": tuple(min(h, outputs // 4) for h in axis.halo)})
+    if axis.advance(axis.min_size) < (outputs - sum(axis.halo)) / 2:
+        axis = _with_step(axis, 1)
+    if axis.advance(axis.min_size) <= 0:
+        raise ConfigError(
+            f"A context of {axis.context[0]} leaves nothing of a tile of {axis.min_size}. "
+            "Lower model.context, or raise model.input_shape."
+        )
+    return axis
+
+
+def _in_3d(axes: Sequence[AxisGeometry]) -> tuple[AxisGeometry, ...]:
+    return (AxisGeometry(), *axes)[-3:]

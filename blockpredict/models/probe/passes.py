@@ -1,0 +1,156 @@
+"""Traced passes of one model at shapes of the caller's choice."""
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from blockpredict.cost import Cost, Work
+from blockpredict.errors import ModelError, RefusedError
+from blockpredict.models.loaded import LoadedModel
+from blockpredict.models.probe.findings import RankError, UnknownOperatorError
+from blockpredict.models.probe.tracer import Tracer
+from blockpredict.models.probe.tracks import Axis
+from blockpredict.models.results import select_result
+
+Shape = tuple[int, ...]
+# torch's messages when a model asks a meta tensor for its values.
+_NEEDS_VALUES = ("meta tensor", "meta device", "on meta", "device meta", "'Meta' backend")
+
+
+@dataclass(frozen=True)
+class Pass:
+    shape: Shape
+    operators: int  # how far it got
+    steps: Shape
+    error: Exception | None = None
+    output_shape: Shape = ()
+    channels: Shape = ()  # of each output
+    axes: tuple[Axis | None, ...] = ()
+    offsets: tuple[tuple[int, int], ...] = ()
+    not_local: str | None = None
+    unknown: str | None = None
+    cost: Cost | None = None
+
+
+class Prober:
+    """`selects` maps each output's config key to its `select`."""
+
+    def __init__(
+        self,
+        model: LoadedModel,
+        ndim: int,
+        channels: Sequence[int],
+        selects: Mapping[str, int | str | None],
+    ) -> None:
+        self.ndim, self._model, self._channels, self._selects = ndim, model, channels, selects
+        self._layers = {id(module): name for name, module in model.members[0].named_modules()}
+        self._passes: dict[tuple[Shape, bool], Pass] = {}
+        self.lenient = False
+        self.needs_values: str | None = None  # set to the culprit: passes are then real
+
+    def trace(self, shape: Sequence[int]) -> Pass:
+        key = tuple(shape), self.lenient
+        if key not in self._passes:
+            self._passes[key] = self.trace_pass(key[0])
+        return self._passes[key]
+
+    def use_values(self, culprit: str) -> None:
+        self.needs_values = culprit
+        self._passes.clear()
+
+    def noise(self, shape: Sequence[int]) -> list[Tensor]:
+        generator = torch.Generator().manual_seed(0)
+        batch = self._model.batch_size or 1
+        return [torch.rand(batch, c, *shape, generator=generator) for c in self._channels]
+
+    def compute(self, inputs: Sequence[Tensor]) -> Tensor:
+        """A real pass: the channels of all outputs, then the spatial axes."""
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            results = self._selected(self._model.members[0](*(x.clone() for x in inputs)))
+        return torch.cat([r.reshape(-1, *r.shape[-self.ndim :]).float() for r in results])
+
+    def trace_pass(self, shape: Shape) -> Pass:
+        tracer = Tracer(shape, self._layers, self.lenient)
+        batch, model = self._model.batch_size or 1, self._model.members[0]
+        if self.needs_values:
+            inputs, forward = self.noise(shape), model.__call__
+        else:
+            inputs = [torch.empty(batch, c, *shape, device="meta") for c in self._channels]
+            forward = self._model.shadow or model.__call__
+        try:
+            with torch.no_grad(), warnings.catch_warnings(action="ignore"), tracer:
+                result = forward(*map(tracer.watch, inputs))
+        except Exception as raised:
+            error = tracer.finding or raised
+            if isinstance(error, RankError | UnknownOperatorError | RefusedError):
+                raise error from None
+            if not self.needs_values and any(text in str(error) for text in _NEEDS_VALUES):
+                raise UnknownOperatorError("code that reads the input's values") from error
+            return Pass(shape, tracer.operators, tuple(tracer.steps), error.with_traceback(None))
+        return self._summary(tracer, self._selected(result), batch)
+
+    def _selected(self, result: Any) -> list[Tensor]:
+        return [select_result(result, select, key) for key, select in self._selects.items()]
+
+    def _summary(self, tracer: Tracer, results: list[Tensor], batch: int) -> Pass:
+        ndim, shapes = self.ndim, [list(result.shape) for result in results]
+        tracks = [tracer.track_of(result) for result in results]
+        unknown = self.needs_values or tracer.wrote_through_view
+        unknown = unknown or next((t.unknown for t in tracks if t and t.unknown), None)
+        if None in tracks:
+            unknown = unknown or "a result that seems not to depend on the input"
+        found = [(r, t) for r, t in zip(results, tracks, strict=True) if t]
+        misplaced = not unknown and any(
+            axis and axis.dim != result.ndim - ndim + index and result.shape[axis.dim] > 1
+            for result, track in found
+            for index, axis in enumerate(track.axes)
+        )
+        if misplaced or any(len(shape) < ndim for shape in shapes):
+            raise ModelError(
+                f"For an input of spatial shape {list(tracer.shape)} the model returns shape "
+                f"{shapes[0]}. It must return (batch, channel, {', '.join('zyx'[-ndim:])}), "
+                "with a value for each voxel: wrap it in a module that does."
+            )
+        if len({tuple(shape[-ndim:]) for shape in shapes}) > 1:
+            raise ModelError(
+                f"The selected results differ in spatial shape: {shapes}. The outputs of one run "
+                "share a grid, so give each of these a run of its own."
+            )
+        axes = [_widest([track.axes[i] for _, track in found]) for i in range(ndim)]
+        return Pass(
+            tracer.shape,
+            tracer.operators,
+            tuple(tracer.steps),
+            output_shape=tuple(shapes[0][-ndim:]),
+            channels=tuple(max(1, math.prod(shape[:-ndim]) // batch) for shape in shapes),
+            axes=tuple(axes),
+            offsets=tuple(tracer.offsets),
+            not_local=next((track.not_local for _, track in found if track.not_local), None),
+            unknown=unknown,
+            cost=_cost(tracer, batch) if tracer.operators else None,
+        )
+
+
+def _widest(axes: list[Axis | None]) -> Axis | None:
+    known = [axis for axis in axes if axis]
+    if len(known) < len(axes) or len({axis.jump for axis in known}) != 1:
+        return None
+    before, after = (max(axis.halo[end] for axis in known) for end in (0, 1))
+    return Axis(0, known[0].jump, (before, after))
+
+
+def _cost(tracer: Tracer, batch: int) -> Cost:
+    work = [
+        Work.model_validate({"flops_per_voxel": flops, "shrink": (0, *shrink)[-3:]})
+        for shrink, flops in tracer.work.items()
+    ]
+    return Cost(
+        work=tuple(work) or (Work(flops_per_voxel=tracer.operators, shrink=(0, 0, 0)),),
+        live_values=tracer.live_values / batch + 1,
+        widest=max(1, tracer.widest / batch),
+    )

@@ -1,0 +1,210 @@
+"""A rule for each known operator. Any other is `unknown`, and the model is then measured."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from blockpredict.models.probe import spatial_rules
+from blockpredict.models.probe.call import Call
+from blockpredict.models.probe.tracks import Axis, Track
+
+Rule = Callable[[Call], Track]
+WHOLE_TILE = "takes statistics over the whole tile"
+
+
+def elementwise(call: Call) -> Track:
+    """Arguments are lined up from their last dimension, as in broadcasting."""
+    tensors = [leaf for leaf in tree_leaves(call.arguments) if isinstance(leaf, Tensor)]
+    ndim = max(tensor.ndim for tensor in tensors)
+    constants = [t for t in tensors if not any(t is tracked for tracked, _ in call.tracked)]
+    axes: list[Axis | None] = []
+    unequal, rescaled, broadcast = [], False, False
+    for index in range(len(call.track.axes)):
+        seen = [(t, axis) for t, track in call.tracked if (axis := track.axes[index])]
+        if not seen:
+            axes.append(None)
+            continue
+        dim, *others = {axis.dim - tensor.ndim for tensor, axis in seen}
+        # A constant that varies along space, such as a grid of coordinates, may mark position.
+        if others or any(c.ndim >= -dim and c.shape[dim] > 1 for c in constants):
+            return call.unknown()
+        if len({tensor.shape[dim] for tensor, _ in seen}) > 1:
+            unequal.append(index)
+            broadcast = call.lenient and any(tensor.shape[dim] == 1 for tensor, _ in seen)
+        rescaled |= len({axis.jump for _, axis in seen}) > 1
+        before, after = (max(axis.halo[end] for _, axis in seen) for end in (0, 1))
+        axes.append(Axis(ndim + dim, seen[0][1].jump, (before, after)))
+    track = replace(call.track, axes=tuple(axes))
+    if broadcast:
+        return call.not_local("spreads one section over the whole tile", track)
+    call.require(unequal, "joins feature maps of different sizes")
+    return call.not_local("joins feature maps of different scales", track) if rescaled else track
+
+
+def per_channel(call: Call) -> Track:
+    return call.unknown() if len(call.tracked) > 1 or 1 in call.track.dims else call.track
+
+
+def batch_norm(call: Call) -> Track:
+    if call.arguments.get("training"):  # as InstanceNorm is, in any mode
+        return call.not_local(WHOLE_TILE)
+    return per_channel(call)
+
+
+def layer_norm(call: Call) -> Track:
+    first = call.input.ndim - len(call.arguments["normalized_shape"])
+    if any(dim >= first for dim in call.track.dims):
+        return call.not_local(WHOLE_TILE)
+    return call.track if len(call.tracked) == 1 else call.unknown()
+
+
+def along_dims(call: Call) -> Track:
+    """Reductions, softmax and the like: local if they stay within a voxel."""
+    if "other" in call.arguments:  # max and min of two tensors
+        return elementwise(call)
+    dims = call.dims("dim")
+    if dims & call.track.dims:
+        return call.not_local(WHOLE_TILE)
+    if call.output.ndim == call.input.ndim:
+        return call.track
+    return call.moved(lambda _, a: replace(a, dim=a.dim - sum(dim < a.dim for dim in dims)))
+
+
+def pick(call: Call) -> Track:
+    """Some channels, by number."""
+    if len(call.tracked) > 1 or call.dims("dim") & call.track.dims:
+        return call.unknown()
+    return replace(along_dims(call), is_crop=call.tracked[0][1].is_crop)
+
+
+def index(call: Call) -> Track:
+    used = [(dim, t) for dim, t in enumerate(call.arguments["indices"]) if t is not None]
+    (dim, indices), *others = used
+    if others or indices.ndim != 1 or len(call.tracked) > 1 or dim in call.track.dims:
+        return call.unknown()
+    return call.track if call.arguments["self"] is call.input else call.unknown()
+
+
+def concatenate(call: Call) -> Track:
+    stacks = call.name == "stack"
+    dim = call.arguments["dim"] % (call.input.ndim + stacks)
+    if not stacks and any(dim in track.dims for _, track in call.tracked):
+        return call.unknown()
+    track = elementwise(call)
+    axes = (a and replace(a, dim=a.dim + (stacks and a.dim >= dim)) for a in track.axes)
+    return replace(track, axes=tuple(axes))
+
+
+def reshape(call: Call) -> Track:
+    """An axis survives if a new dimension has its size, and as many elements in front."""
+    old, new = call.input.shape, call.output.shape
+    places, limit = {}, len(new)
+    for dim in sorted(call.track.dims, reverse=True):
+        wanted = old[dim], math.prod(old[:dim])
+        matches = [d for d in range(limit) if (new[d], math.prod(new[:d])) == wanted]
+        if not matches:
+            return call.unknown()
+        places[dim] = limit = matches[-1]
+    return _rearranged(call, places)
+
+
+def permute(call: Call) -> Track:
+    ndim = call.input.ndim
+    order = [dim % ndim for dim in call.arguments.get("dims", range(ndim))]
+    if call.name == "transpose":
+        first, second = call.arguments["dim0"], call.arguments["dim1"]
+        order[first], order[second] = order[second], order[first]
+    return _rearranged(call, {old: new for new, old in enumerate(order)})
+
+
+def expand(call: Call) -> Track:
+    old, new = call.input.shape, call.output.shape
+    added = len(new) - len(old)
+    if any(old[dim] != new[dim + added] for dim in call.track.dims):
+        return call.unknown()
+    return _rearranged(call, {dim: dim + added for dim in call.track.dims})
+
+
+def _rearranged(call: Call, places: dict[int, int]) -> Track:
+    track = call.moved(lambda _, axis: replace(axis, dim=places[axis.dim]))
+    return replace(track, is_crop=call.tracked[0][1].is_crop)
+
+
+def matrix_product(call: Call) -> Track:
+    return call.not_local("is attention") if len(call.tracked) > 1 else call.unknown()
+
+
+def _never_local(why: str) -> Rule:
+    return lambda call: call.not_local(why)
+
+
+def _table(*rows: tuple[Rule, str]) -> dict[str, Rule]:
+    return {name: rule for rule, names in rows for name in names.split()}
+
+
+RULES = _table(
+    (spatial_rules.convolution, "convolution _convolution"),
+    (
+        spatial_rules.pooling,
+        "max_pool2d max_pool3d max_pool2d_with_indices max_pool3d_with_indices "
+        "avg_pool2d avg_pool3d",
+    ),
+    (
+        spatial_rules.interpolation,
+        "upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d "
+        "_upsample_nearest_exact3d upsample_bilinear2d upsample_trilinear3d",
+    ),
+    (spatial_rules.pixel_shuffle, "pixel_shuffle"),
+    (
+        spatial_rules.padding,
+        "constant_pad_nd reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d",
+    ),
+    (spatial_rules.slicing, "slice"),
+    (
+        elementwise,
+        "_to_copy clone detach alias _prelu_kernel leaky_relu elu celu gelu hardtanh hardswish "
+        "hardsigmoid softplus mish silu threshold log_sigmoid_forward zeros_like ones_like "
+        "full_like",
+    ),
+    (
+        batch_norm,
+        "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training "
+        "_batch_norm_no_update",
+    ),
+    (layer_norm, "native_layer_norm"),
+    (
+        along_dims,
+        "mean sum prod amax amin max min argmax argmin var std var_mean std_mean logsumexp "
+        "linalg_vector_norm norm median cumsum _softmax _log_softmax",
+    ),
+    (pick, "select split split_with_sizes unbind index_select glu"),
+    (index, "index"),
+    (concatenate, "cat stack"),
+    (reshape, "view _unsafe_view _reshape_alias squeeze unsqueeze"),
+    (permute, "permute transpose"),
+    (expand, "expand"),
+    (matrix_product, "bmm baddbmm mm"),
+    (_never_local(WHOLE_TILE), "native_group_norm"),
+    (
+        _never_local("pools over the whole tile"),
+        "_adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d",
+    ),
+    (
+        _never_local("is attention"),
+        "_scaled_dot_product_flash_attention_for_cpu _native_multi_head_attention "
+        "_transformer_encoder_layer_fwd",
+    ),
+)
+
+
+def rule_for(operator: Any, name: str) -> Rule:
+    if name in RULES:
+        return RULES[name]
+    if torch.Tag.nondeterministic_seeded in operator.tags:
+        return _never_local("draws random numbers")
+    return elementwise if torch.Tag.pointwise in operator.tags else Call.unknown

@@ -1,0 +1,148 @@
+"""Rules for operators that move or resample voxels: windows, interpolation, crops and pads."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from blockpredict.errors import ModelError
+from blockpredict.geometry import ceil_div
+from blockpredict.models.probe.call import Call
+from blockpredict.models.probe.findings import RankError
+from blockpredict.models.probe.tracks import Axis, Track, Window, padded, upsampled
+
+# Slices with no end are given one far beyond any tile.
+_OPEN_END = 2**20
+
+
+def _per_dim(value: int | Sequence[int], count: int) -> list[int]:
+    values = [value] if isinstance(value, int) else list(value)
+    return values * count if len(values) == 1 else values
+
+
+def _windows(call: Call, kernel: Sequence[int]) -> dict[int, Window]:
+    count, arguments = len(kernel), call.arguments
+    stride = _per_dim(arguments["stride"] or kernel, count)
+    padding = _per_dim(arguments["padding"], count)
+    dilation = _per_dim(arguments.get("dilation", 1), count)
+    return {
+        call.input.ndim - count + i: Window((kernel[i] - 1) * dilation[i] + 1, stride[i], padding[i])
+        for i in range(count)
+    }
+
+
+def _slide(call: Call, windows: dict[int, Window]) -> Track:
+    shape = call.input.shape
+    touched = [(i, a, windows[a.dim]) for i, a in enumerate(call.track.axes) if a and a.dim in windows]
+    call.require((i for i, a, w in touched if w.output_size(shape[a.dim]) < 1), "gets too few voxels")
+    dropping = [(i, a, w) for i, a, w in touched if w.drops_remainder(a, shape[a.dim])]
+    if not call.lenient:
+        call.require((i for i, _, _ in dropping), "drops a remainder")
+    sizes = call.output.shape
+    track = call.moved(
+        lambda _, a: windows[a.dim].slide(a, shape[a.dim], sizes[a.dim]) if a.dim in windows else a
+    )
+    if any(not window.fits(shape[axis.dim]) for _, axis, window in dropping):
+        return call.not_local("drops a remainder at this size", track)
+    return track
+
+
+def convolution(call: Call) -> Track:
+    tensor, weight = call.arguments["input"], call.arguments["weight"]
+    if len(call.tracked) > 1 or tensor is not call.input or 1 in call.track.dims:
+        return call.unknown()
+    if weight.ndim != tensor.ndim:
+        raise RankError(f"{call.where()} is a {weight.ndim - 2}D convolution")
+    transposed = call.arguments["transposed"]
+    expected = weight.shape[0] if transposed else weight.shape[1] * call.arguments["groups"]
+    if expected != tensor.shape[1]:
+        raise ModelError(
+            f"The model's {call.where()} takes {expected} channel(s), but gets {tensor.shape[1]}. "
+            "Check the input's channels: pick some with input.channels, or correct input.axes."
+        )
+    windows = _windows(call, weight.shape[2:])
+    if not transposed:
+        track = _slide(call, windows)
+        call.flops = 2 * weight.numel() * math.prod(call.output.shape[2:])
+        return track
+    call.flops = 2 * weight.numel() * math.prod(tensor.shape[2:])
+    old, new = tensor.shape, call.output.shape
+    return call.moved(
+        lambda _, a: windows[a.dim].spread(a, old[a.dim], new[a.dim]) if a.dim in windows else a
+    )
+
+
+def pooling(call: Call) -> Track:
+    count = 3 if "3d" in call.name else 2
+    return _slide(call, _windows(call, _per_dim(call.arguments["kernel_size"], count)))
+
+
+def interpolation(call: Call) -> Track:
+    old, new = call.input.shape, call.output.shape
+    arguments, linear = call.arguments, "linear" in call.name
+    resized = {i: a.dim for i, a in enumerate(call.track.axes) if a and a.dim >= 2}
+    factors = [value for name, value in arguments.items() if name.startswith("scale")]
+    given = dict(zip(range(len(old) - 1, 1, -1), reversed(factors), strict=False))
+    uneven = [
+        index
+        for index, dim in resized.items()
+        if max(old[dim], new[dim]) % min(old[dim], new[dim])
+        or (isinstance(given.get(dim), float) and not math.isclose(given[dim], new[dim] / old[dim]))
+    ]
+    if not call.lenient:
+        call.require(uneven, "resizes by an uneven factor")
+    if uneven:
+        return call.not_local("resizes by a factor that depends on the tile's size")
+
+    def resize(index: int, axis: Axis) -> Axis:
+        size, output_size = old[axis.dim], new[axis.dim]
+        call.offsets.append((index, output_size // size))
+        if output_size >= size:
+            return upsampled(axis, output_size // size, linear)
+        return Window(size // output_size, size // output_size).slide(axis, size, output_size)
+
+    track = call.moved(lambda index, axis: resize(index, axis) if index in resized else axis)
+    if arguments.get("align_corners") and any(old[dim] != new[dim] for dim in resized.values()):
+        return call.not_local("uses align_corners=True, which depends on the tile's size", track)
+    return track
+
+
+def pixel_shuffle(call: Call) -> Track:
+    factor, ndim = call.arguments["upscale_factor"], call.input.ndim
+    if ndim - 3 in call.track.dims:
+        return call.unknown()
+    return call.moved(lambda _, a: upsampled(a, factor, False) if a.dim >= ndim - 2 else a)
+
+
+def padding(call: Call) -> Track:
+    amounts = call.arguments.get("pad") or call.arguments["padding"]
+
+    def pad(index: int, axis: Axis) -> Axis:
+        at = 2 * (call.input.ndim - 1 - axis.dim)
+        before, after = amounts[at : at + 2] or (0, 0)
+        call.offsets += [(index, before), (index, after)]
+        return padded(axis, before, after)
+
+    return call.moved(pad)
+
+
+def slicing(call: Call) -> Track:
+    (dim,), (_, source) = call.dims("dim"), call.tracked[0]
+    cut = [index for index, axis in enumerate(source.axes) if axis and axis.dim == dim]
+    if not cut:
+        return replace(call.track, is_crop=source.is_crop)
+    size, start, end = call.input.shape[dim], call.arguments["start"], call.arguments["end"]
+    kept = range(size)[start : end : call.arguments["step"]]
+    # A slice clamps silently, so a crop frozen by tracing "works" on too small an input.
+    if not kept or any(size < abs(bound or 0) < _OPEN_END for bound in (start, end)):
+        call.require(cut, "gets too few voxels")
+    if size % kept.step and not call.lenient:
+        call.require(cut, "drops a remainder")
+    call.offsets.append((cut[0], kept.start))
+
+    def crop(_: int, axis: Axis) -> Axis:
+        before = ceil_div(axis.halo[0] - kept.start, kept.step)
+        after = len(kept) - ceil_div(size - axis.halo[1] - kept.start, kept.step)
+        return Axis(dim, axis.jump * kept.step, (max(0, before), max(0, after)))
+
+    track = call.moved(lambda index, axis: crop(index, axis) if axis.dim == dim else axis)
+    return replace(track, is_crop=source.is_crop or len(kept) < size)

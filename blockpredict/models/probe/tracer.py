@@ -1,0 +1,171 @@
+"""Follows the input's axes through a forward pass that does no arithmetic."""
+
+import inspect
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from blockpredict.errors import RefusedError
+from blockpredict.models.probe import rules
+from blockpredict.models.probe.call import Call
+from blockpredict.models.probe.findings import RankError, SizeError, UnknownOperatorError
+from blockpredict.models.probe.tracks import Axis, Track
+
+_TRACK = "_blockpredict_track"
+# These take only the dtype and device of their first argument.
+_FACTORIES = {"new_empty", "new_zeros", "new_ones", "new_full", "empty_like", "new_empty_strided"}
+
+
+class Tracer(TorchDispatchMode):
+    """One pass. The input is on the meta device, unless the model needs real numbers."""
+
+    def __init__(self, shape: Sequence[int], layers: Mapping[int, str], lenient: bool) -> None:
+        super().__init__()
+        self.shape, self._layers, self._lenient = tuple(shape), layers, lenient
+        self.operators = 0
+        self.steps = [1] * len(shape)
+        self.offsets: list[tuple[int, int]] = []
+        # FLOPs per input voxel, by how much smaller than the input their feature map is.
+        self.work: dict[tuple[float, ...], float] = defaultdict(float)
+        self.live_values = self.widest = self._live = 0.0
+        self.wrote_through_view: str | None = None
+        # TorchScript replaces an exception by its own, so keep ours.
+        self.finding: Exception | None = None
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # importing it takes seconds
+
+    def watch(self, tensor: Tensor) -> Tensor:
+        setattr(tensor, _TRACK, Track(tuple(Axis(2 + i) for i in range(len(self.shape)))))
+        return tensor
+
+    def track_of(self, tensor: Tensor) -> Track | None:
+        """None for a constant."""
+        lost = Track((None,) * len(self.shape), unknown="an operator that torch hides")
+        return getattr(tensor, _TRACK, lost if tensor.is_meta else None)
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        try:
+            return self._follow(operator, args, kwargs or {})
+        except (SizeError, RankError, UnknownOperatorError, RefusedError) as finding:
+            self.finding = finding
+            raise
+
+    def _follow(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        schema = operator._schema
+        name = schema.name.partition("::")[2].removesuffix("_")
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        tracked = [(t, track) for t in tensors if (track := self.track_of(t))]
+        rule = rules.rule_for(operator, name)
+        arguments = {a.name: a.default_value for a in schema.arguments}
+        arguments.update(zip(list(arguments), args, strict=False), **kwargs)
+
+        def run() -> Any:
+            try:
+                return _shapes_only(operator, args, kwargs, tensors, rule is not Call.unknown)
+            except Exception as error:
+                needs_values = rule is Call.unknown or isinstance(error, NotImplementedError)
+                if needs_values and any(tensor.is_meta for tensor in tensors):
+                    raise UnknownOperatorError(self._where(name)) from error
+                raise
+
+        call = Call(name, arguments, tracked, run, lambda: self._where(name), self._lenient)
+        outputs_tensors = any("Tensor" in str(result.type) for result in schema.returns)
+        track = rule(call) if tracked and outputs_tensors and name not in _FACTORIES else None
+        if track and schema.is_mutable and not _changes_only_itself(call, track, args[0]):
+            # Other views of the same memory have changed too, and can't be found from here.
+            self.wrote_through_view = f"{call.where()}, in place"
+        outputs = [leaf for leaf in tree_leaves(call.result) if isinstance(leaf, Tensor)]
+        for output in outputs:
+            setattr(output, _TRACK, track)
+        if track:
+            self._account(call, track, owns_memory=not (operator.is_view or schema.is_mutable))
+        return call.result
+
+    def _account(self, call: Call, track: Track, owns_memory: bool) -> None:
+        self.operators += 1
+        self.offsets += call.offsets
+        output, covered, shrink = call.output, Fraction(1), []
+        for index, (axis, size) in enumerate(zip(track.axes, self.shape, strict=True)):
+            extent = output.shape[axis.dim] * axis.jump if axis else Fraction(size)
+            covered *= max(extent, 1)
+            shrink.append(float(size - extent))
+            if axis:
+                self.steps[index] = math.lcm(self.steps[index], axis.jump.numerator)
+        if call.flops:
+            self.work[tuple(shrink)] += call.flops / covered
+        if owns_memory:
+            values = float(output.numel() / covered)
+            self._live += values
+            self.live_values = max(self.live_values, self._live)
+            self.widest = max(self.widest, values)
+            weakref.finalize(output, self._release, values)
+
+    def _release(self, values: float) -> None:
+        self._live -= values
+
+    def _where(self, operator: str) -> str:
+        """The innermost layer on the stack: hooks would not reach into every kind of model."""
+        frame = inspect.currentframe()
+        while frame and frame.f_code.co_name != "trace_pass":
+            if "layer_name" in frame.f_code.co_varnames:
+                return f"layer {frame.f_locals['layer_name']}"
+            if "self" in frame.f_code.co_varnames[:1]:
+                module = frame.f_locals["self"]
+                if name := self._layers.get(id(module)):
+                    return f"layer `{name}` ({type(module).__name__})"
+            frame = frame.f_back
+        return f"operator `{operator}`"
+
+
+def _changes_only_itself(call: Call, track: Track, target: Any) -> bool:
+    tensor, before = call.tracked[0]
+    if tensor is not target or before.is_crop:
+        return False
+    return not tensor._is_view() or (track.axes, track.not_local) == (before.axes, before.not_local)
+
+
+def _shapes_only(operator: Any, args: Any, kwargs: Any, tensors: list[Tensor], known: bool) -> Any:
+    """Weights stay on the CPU, so a model needs no copy on the meta device."""
+    ghosts = [tensor for tensor in tensors if tensor.is_meta]
+    if not ghosts or operator.is_view:
+        return operator(*args, **kwargs)
+    # Meta kernels import sympy, which takes seconds. An empty batch gives the same shapes.
+    batch, ndim = ghosts[0].shape[:1], ghosts[0].ndim
+    if known and ndim >= 4 and all((t.shape[:1], t.ndim) == (batch, ndim) for t in ghosts):
+        result = _on_empty_batch(operator, args, kwargs, batch[0])
+        if result is not None:
+            return args[0] if operator._schema.is_mutable else result
+    meta_args, meta_kwargs = tree_map_only(Tensor, lambda t: t.to("meta"), (args, kwargs))
+    return operator(*meta_args, **meta_kwargs)
+
+
+def _on_empty_batch(operator: Any, args: Any, kwargs: Any, batch: int) -> Any:
+    def emptied(tensor: Tensor) -> Tensor:
+        return torch.empty(0, *tensor.shape[1:], dtype=tensor.dtype) if tensor.is_meta else tensor
+
+    def refilled(tensor: Tensor) -> Tensor:
+        return torch.empty(batch, *tensor.shape[1:], dtype=tensor.dtype, device="meta")
+
+    names = [argument.name for argument in operator._schema.arguments]
+    dim = {**dict(zip(names, args, strict=False)), **kwargs}.get("dim", 0 if "dim" in names else 1)
+    if "device" in kwargs or not isinstance(dim, int) or dim <= 0:
+        return None
+    args, kwargs = tree_map_only(Tensor, emptied, (args, kwargs))
+    try:
+        result = operator(*args, **kwargs)
+    except (RuntimeError, ValueError, IndexError):
+        return None
+    first = tree_leaves(result)[0]
+    return tree_map_only(Tensor, refilled, result) if first.shape[:1] == (0,) else None

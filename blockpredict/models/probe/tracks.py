@@ -1,0 +1,76 @@
+"""What the tracer knows of a tensor, and how sliding windows change that."""
+
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+from blockpredict.geometry import ceil_div
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One spatial axis of the model's input, as it appears in a tensor."""
+
+    dim: int
+    jump: Fraction = Fraction(1)  # input voxels from one element to the next
+    halo: tuple[int, int] = (0, 0)  # elements at each end that depend on padding
+    padding: int = 0  # elements just added by a pad operator, both ends together
+
+
+@dataclass(frozen=True)
+class Track:
+    """Of a tensor that depends on the input. An axis that was pooled away or lost is None."""
+
+    axes: tuple[Axis | None, ...]
+    not_local: str | None = None  # the first operator on the way here that is not local
+    unknown: str | None = None  # the first one that has no rule
+    is_crop: bool = False  # a view of part of another tensor
+
+    @property
+    def dims(self) -> set[int]:
+        return {axis.dim for axis in self.axes if axis}
+
+
+@dataclass(frozen=True)
+class Window:
+    """A convolution or pooling along one axis."""
+
+    extent: int
+    stride: int = 1
+    padding: int = 0  # at each end
+
+    def output_size(self, size: int) -> int:
+        return (size + 2 * self.padding - self.extent) // self.stride + 1
+
+    def drops_remainder(self, axis: Axis, size: int) -> bool:
+        """A window padded to keep its size wants a multiple of the stride; others, an exact fit."""
+        if 2 * self.padding + axis.padding >= self.extent - self.stride:
+            return (size - axis.padding) % self.stride != 0
+        return not self.fits(size)
+
+    def fits(self, size: int) -> bool:
+        return (size + 2 * self.padding - self.extent) % self.stride == 0
+
+    def slide(self, axis: Axis, size: int, output_size: int) -> Axis:
+        before, after = axis.halo
+        first_spoilt = ceil_div(size - after + self.padding - self.extent + 1, self.stride)
+        halo = ceil_div(before + self.padding, self.stride), max(0, output_size - first_spoilt)
+        return Axis(axis.dim, axis.jump * self.stride, halo)
+
+    def spread(self, axis: Axis, size: int, output_size: int) -> Axis:
+        """The transposed convolution."""
+        before, after = axis.halo
+        front = (before - 1) * self.stride - self.padding + self.extent
+        back = output_size - ((size - after) * self.stride - self.padding)
+        return Axis(axis.dim, axis.jump / self.stride, (max(0, front), max(0, back)))
+
+
+def padded(axis: Axis, before: int, after: int) -> Axis:
+    """Negative amounts crop."""
+    halo = max(0, axis.halo[0] + before), max(0, axis.halo[1] + after)
+    return replace(axis, halo=halo, padding=max(0, before) + max(0, after))
+
+
+def upsampled(axis: Axis, factor: int, interpolates: bool) -> Axis:
+    """Linear interpolation clamps at the border, which spoils half an input element."""
+    before, after = (factor * halo + (factor // 2 if interpolates else 0) for halo in axis.halo)
+    return Axis(axis.dim, axis.jump / factor, (before, after))

@@ -1,0 +1,128 @@
+"""Moving blocks in and out of the output arrays."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorstore as ts
+import xxhash
+from funlib.geometry import Coordinate, Roi
+from numpy.typing import NDArray
+
+from blockpredict.errors import StopRunError, describe
+from blockpredict.geometry import ceil_div
+from blockpredict.outputs.existing import Existing, file_shape
+from blockpredict.outputs.folder import Folder, writing_context
+from blockpredict.plan_file import OutputPlan, Plan
+from blockpredict.volumes.storage import kvstore_spec
+
+# tensorstore gives the system's error only as text.
+_LASTING_FAULT = re.compile(
+    "No space left|quota exceeded|Read-only file system|Permission denied|Operation not permitted"
+    "|File too large|PERMISSION_DENIED|UNAUTHENTICATED"
+)
+
+
+class OutputArray:
+    """One level of one output, seen as c, z, y, x whatever axes it stores."""
+
+    def __init__(self, plan: Plan, output: OutputPlan, level: int) -> None:
+        self.output, self._ndim = output, plan.ndim
+        self._path = output.array_path(level)
+        driver = "zarr" if output.zarr_format == 2 else "zarr3"
+        spec = {"driver": driver, "kvstore": kvstore_spec(self._path)}
+        store = ts.open(spec, context=writing_context()).result()
+        store = store[np.newaxis] if output.argmax else store
+        self.store = store[:, np.newaxis] if plan.ndim == 2 else store
+
+    def region(self, roi: Roi) -> ts.TensorStore:
+        return self.store[(slice(None), *roi.to_slices())]
+
+    def read(self, roi: Roi) -> NDArray[Any]:
+        return self.region(roi).read().result()
+
+    def write(self, roi: Roi, values: NDArray[Any]) -> None:
+        """Returns once the data is durable."""
+        try:
+            self._write(roi, values)
+        except ValueError:
+            # An edge chunk is read before it is written, so a torn one would fail every time.
+            self._delete_files(roi)
+            self._write(roi, values)
+
+    def _write(self, roi: Roi, values: NDArray[Any]) -> None:
+        try:
+            self.region(roi).write(values, can_reference_source_data_indefinitely=True).result()
+        except (ValueError, OSError) as error:
+            if _LASTING_FAULT.search(str(error)):
+                raise StopRunError(
+                    f"Can't write to {self._path}: {describe(error)}\n"
+                    "Free some space or mend the permissions."
+                ) from error
+            raise
+
+    def _delete_files(self, roi: Roi) -> None:
+        folder = Folder(self._path)
+        metadata = folder.zarr_metadata()
+        if metadata is None:
+            return
+        begin = [0] * len(self.output.stored_channels) + list(roi.begin[-self._ndim :])
+        end = [*self.output.stored_channels, *roi.end[-self._ndim :]]
+        ranges = zip(begin, end, file_shape(metadata), strict=True)
+        encoding = metadata.get("chunk_key_encoding", {"name": "v2"})
+        prefix, separator = (["c"], "/") if encoding["name"] == "default" else ([], ".")
+        separator = metadata.get("dimension_separator") or encoding.get("configuration", {}).get(
+            "separator", separator
+        )
+        for cell in itertools.product(*(range(b // n, ceil_div(e, n)) for b, e, n in ranges)):
+            folder.store.write(separator.join([*prefix, *map(str, cell)]), None).result()
+
+
+class Outputs:
+    """All arrays of a run."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._folders = [Folder(output.path) for output in plan.outputs]
+        self.levels = [
+            [OutputArray(plan, output, level) for output in plan.outputs_at(level)]
+            for level in range(len(plan.levels))
+        ]
+
+    def write(self, level: int, roi: Roi, blocks: Sequence[NDArray[Any]]) -> None:
+        # An open handle would write into whatever array has taken this one's place.
+        for folder in self._folders:
+            if Existing("array", folder.zarr_metadata()).run_id != self._plan.run_id:
+                raise StopRunError(f"{folder.location} was deleted or replaced during the run.")
+        for array, values in zip(self.levels[level], blocks, strict=True):
+            array.write(roi, values)
+
+    def downsample(self, level: int, roi: Roi) -> list[NDArray[Any]]:
+        """A block of `level`, made from the level before it."""
+        factors = self._plan.levels[level].factors
+        blocks = []
+        for finer in self.levels[level - 1]:
+            if level < finer.output.levels:
+                method = "mode" if finer.output.argmax else "mean"
+                coarse = ts.downsample(finer.store, [1, *factors], method)  # type: ignore[arg-type]
+                block = np.empty((coarse.shape[0], *roi.shape), finer.output.dtype)
+                # A chunk at a time, since the source is up to eight times the block.
+                for piece in _pieces(roi, finer.output.chunks):
+                    target = (slice(None), *(piece - roi.offset).to_slices())
+                    block[target] = coarse[(slice(None), *piece.to_slices())].read().result()
+                blocks.append(block)
+        return blocks
+
+
+def _pieces(roi: Roi, shape: Sequence[int]) -> list[Roi]:
+    corners = itertools.product(*map(range, roi.begin, roi.end, shape))
+    return [Roi(Coordinate(corner), shape).intersect(roi) for corner in corners]
+
+
+def checksum(blocks: Sequence[NDArray[Any]]) -> int:
+    digest = xxhash.xxh3_64()
+    for block in blocks:
+        digest.update(np.ascontiguousarray(block).data)
+    return digest.intdigest()

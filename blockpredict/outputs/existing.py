@@ -1,0 +1,159 @@
+"""What is at an output's path already. Nothing here writes."""
+
+import math
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from blockpredict.config import is_url
+from blockpredict.errors import OutputError, describe
+from blockpredict.geometry import Triple, triple
+from blockpredict.outputs.folder import Folder
+from blockpredict.outputs.metadata import array_metadata
+from blockpredict.outputs.provenance import ATTRIBUTE
+from blockpredict.plan_file import OutputPlan, Plan
+from blockpredict.volumes.units import canonical_unit
+
+METADATA_FILES = (".zarray", ".zgroup", "zarr.json", ".zattrs")
+LEVEL_NAME = re.compile(r"s\d+")
+# A chunk, a folder of chunks, or what an interrupted write of one left.
+CHUNK_NAME = re.compile(r"(c|\d+)(\.\d+)*(\..*__lock.*)?")
+
+
+@dataclass(frozen=True)
+class Existing:
+    kind: Literal["nothing", "array", "image", "other"]  # an image is an OME one that we wrote
+    metadata: dict[str, Any] | None = None
+
+    @property
+    def record(self) -> dict[str, Any]:
+        found = self.metadata["attributes"].get(ATTRIBUTE) if self.metadata else None
+        return found if isinstance(found, dict) else {}
+
+    @property
+    def run_id(self) -> str | None:
+        return self.record.get("run_id")
+
+    @property
+    def file_shape(self) -> list[int]:
+        """Of a chunk, or of a shard where there are shards."""
+        assert self.metadata
+        return file_shape(self.metadata)
+
+    def file_shape_in_3d(self, ndim: int) -> Triple:
+        return triple([1, *self.file_shape[-ndim:]][-3:])
+
+
+def file_shape(metadata: dict[str, Any]) -> list[int]:
+    return list(metadata.get("chunks") or metadata["chunk_grid"]["configuration"]["chunk_shape"])
+
+
+def read_metadata(location: str) -> dict[str, Any] | None:
+    try:
+        if is_url(location) or Path(location).is_dir():
+            return Folder(location).zarr_metadata()
+    except (ValueError, OSError, TypeError) as error:
+        raise OutputError(
+            f"Can't read the zarr metadata of {location}: {describe(error)}\n"
+            "Check the path and your access to it, or choose another output path."
+        ) from error
+    return None
+
+
+def inspect_output(path: str, run_folder: Path) -> Existing:
+    metadata = read_metadata(path)
+    if metadata and metadata.get("node_type") == "array":
+        return Existing("array", metadata)
+    if metadata and ATTRIBUTE in metadata["attributes"]:
+        return Existing("image", metadata)
+    if not is_url(path) and os.path.lexists(path) and not Path(path).is_dir():
+        return Existing("other")
+    # Our lock and run folder, and attributes written just before a crash, are not content.
+    ignored = {".zattrs", ".DS_Store", *([run_folder.name] if str(run_folder.parent) == path else [])}
+    empty = all(name in ignored or name.startswith(".blockpredict") for name in names_in(path))
+    return Existing("nothing" if empty else "other", metadata)
+
+
+def names_in(location: str) -> Iterator[str]:
+    if is_url(location):
+        keys = Folder(location).store.list().result()
+        yield from {key.decode().partition("/")[0] for key in keys}
+    elif Path(location).is_dir():
+        yield from (entry.name for entry in Path(location).iterdir())
+
+
+def holds_data(path: str) -> bool:
+    if is_url(path):
+        return any(CHUNK_NAME.fullmatch(name) for name in names_in(path))
+    entries = (Path(path, name) for name in names_in(path) if CHUNK_NAME.fullmatch(name))
+    return any(e.is_file() or any(files for _, _, files in os.walk(e)) for e in entries)
+
+
+def mismatches(found: dict[str, Any], plan: Plan, output: OutputPlan) -> list[str]:
+    """How an array differs from the planned one. An attribute that it lacks is no difference."""
+    wanted = array_metadata(plan, output, 0)
+    try:
+        dtype = np.dtype(found.get("dtype") or found["data_type"]).name
+    except TypeError:
+        dtype = str(found.get("dtype") or found.get("data_type"))
+    pairs = {
+        "shape": (found["shape"], wanted["shape"]),
+        "dtype": (dtype, output.dtype),
+        "fill value": (found.get("fill_value"), 0),
+    }
+    for name in ("offset", "resolution", "voxel_size", "axes", "axis_names", "units"):
+        if found["attributes"].get(name) is not None:
+            pairs[name] = found["attributes"][name], wanted["attributes"][name]
+    return [
+        f"{name} is {theirs}, but the run needs {ours}"
+        for name, (theirs, ours) in pairs.items()
+        if not _same(name, theirs, ours)
+    ]
+
+
+def _same(name: str, theirs: Any, ours: Any) -> bool:
+    if name == "units":
+        symbols = {canonical_unit(str(u)) for u in ([theirs] if isinstance(theirs, str) else theirs)}
+        return not ours[0] or symbols <= {None, ours[0]}
+    if not isinstance(ours, list) or not isinstance(theirs, list) or len(theirs) != len(ours):
+        return bool(theirs == ours)
+    if name.startswith("ax"):  # a channel axis goes by many names
+        return all(a == b or (b[0] == "c" and a not in tuple("zyxt")) for a, b in zip(theirs, ours, strict=True))
+    return all(
+        isinstance(a, int | float) and math.isclose(a, b, rel_tol=1e-12, abs_tol=1e-12)
+        for a, b in zip(theirs, ours, strict=True)
+    )
+
+
+def parents_of(path: str) -> list[str]:
+    """Nearest first, down to the bucket or the root."""
+    if not is_url(path):
+        return [str(parent) for parent in Path(path).parents]
+    parts = path.split("/")
+    return ["/".join(parts[:count]) for count in range(len(parts) - 1, 3, -1)]
+
+
+def container_groups(path: str) -> dict[str, dict[str, Any] | None]:
+    """The folders between an output and the root of its container, with their metadata."""
+    parents = parents_of(path)
+    roots = [i for i, parent in enumerate(parents) if parent.lower().endswith(".zarr")]
+    if roots or is_url(path):
+        return {parent: read_metadata(parent) for parent in parents[: roots[0] + 1 if roots else 0]}
+    present = next(i for i, parent in enumerate(parents) if Path(parent).exists())
+    if read_metadata(parents[present]) is None:
+        return {}
+    return {parent: read_metadata(parent) for parent in parents[: present + 1]}
+
+
+def check_writable(path: str, key: str) -> None:
+    if is_url(path):
+        return
+    nearest = next(folder for folder in (Path(path), *Path(path).parents) if folder.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        fault = "is not writable" if nearest.is_dir() else "is a file"
+        raise OutputError(f"{key} is {path}, but {nearest} {fault}. Choose another place.")

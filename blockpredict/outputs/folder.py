@@ -1,0 +1,54 @@
+"""A folder on disk, or a prefix in an object store."""
+
+import json
+from typing import Any
+
+import tensorstore as ts
+
+from blockpredict.volumes.storage import kvstore_spec, storage_context
+
+# Blocks own their files, and a frozen writer's lock would hold up its replacement.
+_NO_LOCKS = {"file_io_locking": {"mode": "none"}}
+
+
+def writing_context() -> ts.Context:
+    return ts.Context(_NO_LOCKS, parent=storage_context())
+
+
+class Folder:
+    def __init__(self, location: str) -> None:
+        self.location = location
+        self.store = ts.KvStore.open(kvstore_spec(location), context=writing_context()).result()
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        found = self.store.read(name).result()
+        return dict(json.loads(found.value)) if found.state == "value" else None
+
+    def write_json(self, name: str, content: dict[str, Any]) -> None:
+        self.store.write(name, json.dumps(content, indent=2)).result()
+
+    def zarr_metadata(self) -> dict[str, Any] | None:
+        """Of an array or group in either format, with `node_type` and `attributes` as in 3."""
+        if metadata := self.read_json("zarr.json"):
+            return {"attributes": {}, **metadata}
+        for name, node_type in ((".zarray", "array"), (".zgroup", "group")):
+            if metadata := self.read_json(name):
+                attributes = self.read_json(".zattrs") or {}
+                return {**metadata, "node_type": node_type, "attributes": attributes}
+        return None
+
+    def write_zarr_metadata(self, metadata: dict[str, Any]) -> None:
+        if metadata["zarr_format"] == 3:
+            self.write_json("zarr.json", metadata)
+            return
+        # Attributes first: an array must never be seen without the mark of its run.
+        if metadata["attributes"]:
+            self.write_json(".zattrs", metadata["attributes"])
+        rest = {k: v for k, v in metadata.items() if k not in ("node_type", "attributes")}
+        self.write_json(".zarray" if metadata["node_type"] == "array" else ".zgroup", rest)
+
+    def update_attributes(self, attributes: dict[str, Any]) -> None:
+        metadata = self.zarr_metadata()
+        if metadata is None:
+            raise FileNotFoundError(f"{self.location} is gone")
+        self.write_zarr_metadata({**metadata, "attributes": metadata["attributes"] | attributes})

@@ -1,0 +1,67 @@
+"""Creating, clearing and completing outputs. The caller holds the locks."""
+
+import shutil
+from pathlib import Path
+
+import tensorstore as ts
+
+from blockpredict.config import is_url
+from blockpredict.outputs.existing import (
+    CHUNK_NAME,
+    LEVEL_NAME,
+    METADATA_FILES,
+    container_groups,
+    names_in,
+)
+from blockpredict.outputs.folder import Folder
+from blockpredict.outputs.metadata import array_metadata, group_metadata, ome_attributes, placement
+from blockpredict.outputs.provenance import ATTRIBUTE, now, provenance
+from blockpredict.plan_file import OutputPlan, Plan
+
+
+def create_output(plan: Plan, output: OutputPlan) -> None:
+    """Makes what is missing, and adopts an array that is there."""
+    for group, metadata in reversed(container_groups(output.path).items()):
+        if metadata is None:
+            Folder(group).write_zarr_metadata(group_metadata(output.zarr_format, {}))
+    record = {ATTRIBUTE: provenance(plan, output)}
+    if output.layout == "ome":
+        attributes = ome_attributes(plan, output) | record
+        Folder(output.path).write_zarr_metadata(group_metadata(output.zarr_format, attributes))
+        record = {}
+    for level in range(output.levels):
+        folder = Folder(output.array_path(level))
+        metadata = folder.zarr_metadata() or array_metadata(plan, output, level)
+        metadata["attributes"] |= placement(plan, output, level) | record
+        folder.write_zarr_metadata(metadata)
+
+
+def clear_output(path: str) -> None:
+    """Deletes chunks, levels and metadata, and leaves whatever else is in the folder.
+
+    Metadata goes last, so that what an interruption leaves is still known as an output.
+    """
+    folder = Folder(path)
+    metadata = folder.zarr_metadata()
+    if metadata is None:
+        return
+    # The old run's id must not outlive any of its data.
+    folder.update_attributes({ATTRIBUTE: {"run_id": None, "complete": False}})
+    data = CHUNK_NAME if metadata["node_type"] == "array" else LEVEL_NAME
+    for name in [*filter(data.fullmatch, names_in(path)), *METADATA_FILES]:
+        entry = Path(path, name)
+        if is_url(path):
+            folder.store.delete_range(ts.KvStore.KeyRange(f"{name}/", f"{name}0")).result()
+            folder.store.write(name, None).result()
+        elif entry.is_dir() and not entry.is_symlink():
+            shutil.rmtree(entry)
+        else:
+            entry.unlink(missing_ok=True)
+
+
+def set_complete(output: OutputPlan, complete: bool) -> None:
+    folder = Folder(output.path)
+    record = (folder.zarr_metadata() or {}).get("attributes", {}).get(ATTRIBUTE, {})
+    if record.get("complete") != complete:
+        state = {"complete": complete, "finished": now() if complete else None}
+        folder.update_attributes({ATTRIBUTE: record | state})

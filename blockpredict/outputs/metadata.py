@@ -1,0 +1,113 @@
+"""The zarr and OME-Zarr metadata that an output is given."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from blockpredict.plan_file import OutputPlan, Plan
+from blockpredict.volumes.units import ome_unit
+
+_COMPRESSORS: dict[str, dict[str, Any]] = {
+    "zstd": {"level": 1},
+    "gzip": {"level": 4},
+    "blosc": {"cname": "zstd", "clevel": 1, "blocksize": 0},
+}
+
+
+def _tidy(values: Sequence[float]) -> list[float]:
+    """Whole numbers as integers, which daisy's `Coordinate` expects."""
+    return [int(value) if float(value).is_integer() else value for value in values]
+
+
+def axis_names(plan: Plan, output: OutputPlan) -> list[str]:
+    return ["c"] * len(output.stored_channels) + list("zyx"[-plan.ndim :])
+
+
+def stored_shape(plan: Plan, output: OutputPlan, spatial: Sequence[int]) -> list[int]:
+    return [*output.stored_channels, *spatial[-plan.ndim :]]
+
+
+def placement(plan: Plan, output: OutputPlan, level: int) -> dict[str, Any]:
+    axes = axis_names(plan, output)
+    voxel_size = _tidy(plan.levels[level].voxel_size[-plan.ndim :])
+    return {
+        "offset": _tidy(plan.offset[-plan.ndim :]),
+        "resolution": voxel_size,
+        "axes": axes,
+        "voxel_size": voxel_size,
+        "axis_names": ["c^" if axis == "c" else axis for axis in axes],
+        "types": ["channel" if axis == "c" else "space" for axis in axes],
+        "units": [plan.units or ""] * plan.ndim,
+    }
+
+
+def group_metadata(zarr_format: int, attributes: dict[str, Any]) -> dict[str, Any]:
+    return {"zarr_format": zarr_format, "node_type": "group", "attributes": attributes}
+
+
+def array_metadata(plan: Plan, output: OutputPlan, level: int) -> dict[str, Any]:
+    dtype, chunks = np.dtype(output.dtype), stored_shape(plan, output, output.chunks)
+    common = {
+        "zarr_format": output.zarr_format,
+        "node_type": "array",
+        "shape": stored_shape(plan, output, plan.levels[level].shape),
+        "fill_value": 0,
+        "attributes": placement(plan, output, level),
+    }
+    name, options = output.compression, _COMPRESSORS.get(output.compression)
+    if output.zarr_format == 2:
+        shuffle = {"shuffle": 1} if name == "blosc" else {}
+        return common | {
+            "chunks": chunks,
+            "dtype": dtype.str,
+            "compressor": options and {"id": name, **options, **shuffle},
+            "filters": None,
+            "order": "C",
+            "dimension_separator": "/",
+        }
+    codecs = [_codec("bytes", endian="little")]
+    if options:
+        extra = {"blosc": {"shuffle": "shuffle", "typesize": dtype.itemsize}, "zstd": {"checksum": False}}
+        codecs.append(_codec(name, **options, **extra.get(name, {})))  # type: ignore[arg-type]
+    if output.shard:
+        index = [_codec("bytes", endian="little"), {"name": "crc32c"}]
+        codecs = [_codec("sharding_indexed", chunk_shape=chunks, codecs=codecs, index_codecs=index)]
+        chunks = stored_shape(plan, output, plan.block_shape)
+    return common | {
+        "data_type": output.dtype,
+        "chunk_grid": _codec("regular", chunk_shape=chunks),
+        "chunk_key_encoding": _codec("default", separator="/"),
+        "codecs": codecs,
+        "dimension_names": axis_names(plan, output),
+    }
+
+
+def _codec(name: str, /, **configuration: Any) -> dict[str, Any]:
+    return {"name": name, "configuration": configuration}
+
+
+def ome_attributes(plan: Plan, output: OutputPlan) -> dict[str, Any]:
+    unit = plan.units and ome_unit(plan.units)
+    space = {"type": "space", "unit": unit} if unit else {"type": "space"}
+    channel, datasets = len(output.stored_channels), []
+    for index, level in enumerate(plan.levels[: output.levels]):
+        # OME places a voxel by its centre, and all levels share their corner.
+        centre = [o + size / 2 for o, size in zip(plan.offset, level.voxel_size, strict=True)]
+        transforms = [
+            {"type": "scale", "scale": [1.0] * channel + list(level.voxel_size[-plan.ndim :])},
+            {"type": "translation", "translation": [0.0] * channel + centre[-plan.ndim :]},
+        ]
+        datasets.append({"path": f"s{index}", "coordinateTransformations": transforms})
+    image = {
+        "name": output.path.rpartition("/")[2],
+        "type": "mode" if output.argmax else "mean",
+        "axes": [
+            {"name": name, **({"type": "channel"} if name == "c" else space)}
+            for name in axis_names(plan, output)
+        ],
+        "datasets": datasets,
+    }
+    if output.zarr_format == 2:
+        return {"multiscales": [{"version": "0.4", **image}]}
+    return {"ome": {"version": "0.5", "multiscales": [image]}}

@@ -1,0 +1,138 @@
+"""The plan: everything that a worker needs to know, resolved once and stored as JSON."""
+
+import json
+import math
+from typing import Literal
+
+import numpy as np
+
+from blockpredict.config import Activation, Config
+from blockpredict.cost import Cost
+from blockpredict.errors import ResumeError
+from blockpredict.facts import Normalization, Record, VolumeFacts
+from blockpredict.geometry import AxisGeometry, AxisTiler, BlockGrid, Triple
+
+RUN_FOLDER_VERSION = 1
+Floats = tuple[float, float, float]
+
+
+class ModelPlan(Record):
+    digest: str
+    kind: str
+    members: int
+    ndim: int
+    axes: tuple[AxisGeometry, ...]
+    inexact: tuple[str, ...]  # why the output can't equal one whole-volume pass
+    measured: str | None
+    cost: Cost
+    statistics: dict[str, list[float]] | None = None
+
+
+class SourcePlan(Record):
+    facts: VolumeFacts
+    sample: tuple[str | None, ...]  # digests of fixed pieces; None where one was unreadable
+
+
+class InputPlan(SourcePlan):
+    normalization: Normalization
+    origin: Triple  # where voxel 0 of the first input is in this one
+
+
+class OutputPlan(Record):
+    path: str
+    select: int | str | None
+    activation: Activation
+    channels: tuple[int, ...]  # of the model's result
+    argmax: bool
+    dtype: str
+    range: tuple[float, float] | None  # what an integer type's range stands for
+    chunks: Triple
+    compression: str
+    zarr_format: Literal[2, 3]
+    shard: bool
+    layout: Literal["array", "ome"]
+    levels: int
+
+    @property
+    def stored_channels(self) -> tuple[int, ...]:
+        """The shape in front of the spatial axes."""
+        return () if self.argmax else (len(self.channels),)
+
+    @property
+    def voxel_bytes(self) -> int:
+        return math.prod(self.stored_channels) * np.dtype(self.dtype).itemsize
+
+    def array_path(self, level: int = 0) -> str:
+        return f"{self.path}/s{level}" if self.layout == "ome" else self.path
+
+
+class Level(Record):
+    shape: Triple
+    voxel_size: Floats
+    factors: Triple  # from the level before
+
+
+class Plan(Record):
+    version: int = RUN_FOLDER_VERSION
+    run_id: str
+    created: str
+    config: Config
+    model: ModelPlan
+    inputs: tuple[InputPlan, ...]
+    mask: SourcePlan | None
+    begin: Triple  # of the ROI, in output voxels from the corner of the first input
+    offset: Floats  # of the ROI's corner, in world units
+    levels: tuple[Level, ...]
+    block_shape: Triple
+    outputs: tuple[OutputPlan, ...]
+
+    @property
+    def ndim(self) -> int:
+        return self.inputs[0].facts.ndim
+
+    @property
+    def units(self) -> str | None:
+        return self.inputs[0].facts.units
+
+    @property
+    def shape(self) -> Triple:
+        return self.levels[0].shape
+
+    @property
+    def voxel_size(self) -> Floats:
+        return self.levels[0].voxel_size
+
+    def grid(self, level: int = 0) -> BlockGrid:
+        return BlockGrid(self.levels[level].shape, self.block_shape)
+
+    def tilers(self) -> list[AxisTiler]:
+        lengths, overlap = self.inputs[0].facts.shape, self.config.model.overlap
+        return [AxisTiler(a, n, overlap) for a, n in zip(self.model.axes, lengths, strict=True)]
+
+    def outputs_at(self, level: int) -> list[OutputPlan]:
+        return [output for output in self.outputs if level < output.levels]
+
+    def describe_block(self, level: int, index: int) -> str:
+        roi = self.grid(level).roi(index)
+        ranges = zip("zyx", roi.begin, roi.end, strict=True)
+        place = ", ".join([f"{name} {begin}:{end}" for name, begin, end in ranges][-self.ndim :])
+        return f"block {index}{f' of level s{level}' if level else ''} ({place})"
+
+    def to_json(self) -> str:
+        return json.dumps(self.model_dump(), indent=1, default=str)
+
+
+def parse_plan(text: str, source: str) -> Plan:
+    try:
+        stored = json.loads(text)
+        if stored["version"] > RUN_FOLDER_VERSION:
+            raise ResumeError(
+                f"{source} has version {stored['version']}, from a newer blockpredict; this one "
+                f"reads up to {RUN_FOLDER_VERSION}. Upgrade blockpredict."
+            )
+        return Plan.model_validate(stored)
+    except (ValueError, KeyError, TypeError) as error:
+        raise ResumeError(
+            f"{source} is damaged ({str(error).splitlines()[0]}). Restore it, or delete it and "
+            "start again with --overwrite."
+        ) from error

@@ -1,0 +1,184 @@
+"""Config, plus the facts of the volumes and of the model, gives a plan."""
+
+import math
+import uuid
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from blockpredict.config import Config, OutputConfig, key_of
+from blockpredict.devices import planned_device, worker_count
+from blockpredict.errors import ConfigError, ModelError, OutputError
+from blockpredict.geometry import Triple, triple
+from blockpredict.models.loaded import LoadedModel
+from blockpredict.models.overrides import settle_axes
+from blockpredict.models.probe import survey_model
+from blockpredict.outputs.existing import Existing, container_groups
+from blockpredict.outputs.provenance import now
+from blockpredict.plan_file import InputPlan, ModelPlan, OutputPlan, Plan, SourcePlan
+from blockpredict.planning import region
+from blockpredict.planning.layout import Workload, choose_layout
+from blockpredict.sources import Sources
+from blockpredict.volumes.normalization import resolve_normalization, sample_voxels
+
+
+def draft_plan(
+    config: Config, sources: Sources, model: LoadedModel, adopted: Sequence[Existing | None]
+) -> Plan:
+    """`adopted` has, for each output, the array whose format and chunks it must follow."""
+    first = sources.inputs[0].facts
+    keys = [key_of("output", index, len(config.output)) for index in range(len(config.output))]
+    survey = survey_model(
+        model,
+        config.model,
+        first.ndim,
+        [volume.facts.channels for volume in sources.inputs],
+        {key: output.select for key, output in zip(keys, config.output, strict=True)},
+    )
+    if len(survey.axes) > first.ndim:
+        raise ModelError(
+            f"The model is 3D, but the input is a 2D image of {list(first.shape[1:])}. "
+            "If it has a z axis, name its axes with input.axes."
+        )
+    axes, inexact = settle_axes(survey, config.model, model.context)
+    begin, shape = region.output_region(config.roi, first, axes)
+    voxel_size, offset = region.output_placement(first, axes, begin)
+    needed = (
+        [math.floor(b / a.scale) for b, a in zip(begin, axes, strict=True)],
+        [min(n, math.ceil((b + s) / a.scale)) for b, s, a, n in zip(begin, shape, axes, first.shape, strict=True)],
+    )
+    inputs = tuple(_input(config, sources, index, model, needed) for index in range(len(config.input)))
+    outputs = [
+        _output(config, output, key, channels, found)
+        for output, key, channels, found in zip(config.output, keys, survey.channels, adopted, strict=True)
+    ]
+    input_bytes = sum(i.facts.channels * np.dtype(i.facts.dtype).itemsize for i in inputs)
+    workload = Workload(
+        shape=shape,
+        axes=axes,
+        overlap=config.model.overlap,
+        cost=survey.cost,
+        input_bytes=input_bytes / float(math.prod(axis.scale for axis in axes)),
+        output_bytes=[output.voxel_bytes for output in outputs],
+        workers=worker_count(config.workers),
+        on_cpu=planned_device(config.workers) == "cpu",
+    )
+    given_chunks = [
+        found.file_shape_in_3d(first.ndim) if found else _in_3d(output.chunks, f"{key}.chunks", first.ndim)
+        for output, key, found in zip(config.output, keys, adopted, strict=True)
+    ]
+    given_block = _in_3d(config.blocks.shape, "blocks.shape", first.ndim)
+    block_shape, chunks = choose_layout(workload, given_block, given_chunks)
+    statistics = model.preprocessing and model.preprocessing.measure(
+        [sample_voxels(volume) for volume in sources.inputs]
+    )
+    mask = sources.mask
+    return Plan(
+        run_id=uuid.uuid4().hex,
+        created=now(),
+        config=config,
+        model=ModelPlan(
+            digest=model.digest,
+            kind=model.kind,
+            members=len(model.members),
+            ndim=len(survey.axes),
+            axes=axes,
+            inexact=inexact,
+            measured=survey.measured,
+            cost=survey.cost,
+            statistics=statistics,
+        ),
+        inputs=inputs,
+        mask=mask and SourcePlan(facts=mask.facts, sample=tuple(mask.sample_digest())),
+        begin=begin,
+        offset=offset,
+        levels=region.pyramid(shape, voxel_size, max(output.levels for output in outputs)),
+        block_shape=block_shape,
+        outputs=tuple(o.model_copy(update={"chunks": c}) for o, c in zip(outputs, chunks, strict=True)),
+    )
+
+
+def _in_3d(shape: Sequence[int] | None, key: str, ndim: int) -> Triple | None:
+    if shape and len(shape) != ndim:
+        raise ConfigError(
+            f"{key} is {list(shape)}, but the volume is {ndim}D. Give {', '.join('zyx'[-ndim:])}."
+        )
+    return triple([1, *shape][-3:]) if shape else None
+
+
+def _input(
+    config: Config,
+    sources: Sources,
+    index: int,
+    model: LoadedModel,
+    needed: tuple[Sequence[int], Sequence[int]],
+) -> InputPlan:
+    key, volume = key_of("input", index, len(config.input)), sources.inputs[index]
+    normalize = config.input[index].normalize
+    if model.normalizes and normalize not in (None, "none"):
+        raise ConfigError(
+            f"{key}.normalize is set, but a {model.kind} brings its own preprocessing, which "
+            "expects raw values. Remove the key."
+        )
+    return InputPlan(
+        facts=volume.facts,
+        origin=region.align_input(volume.facts, sources.inputs[0].facts, key, needed),
+        normalization=resolve_normalization(volume, "none" if model.normalizes else normalize, key),
+        sample=tuple(volume.sample_digest()),
+    )
+
+
+def _output(
+    config: Config, output: OutputConfig, key: str, available: int, adopted: Existing | None
+) -> OutputPlan:
+    channels = output.channels or tuple(range(available))
+    if max(channels) >= available:
+        raise ConfigError(
+            f"{key}.channels is {list(channels)}, but the model gives {available} channel(s). "
+            f"Use numbers from 0 to {available - 1}."
+        )
+    activation = output.activation or config.model.activation
+    if (activation == "softmax" and available == 1) or (output.argmax and len(channels) == 1):
+        raise ConfigError(
+            f"{key} takes {'argmax' if output.argmax else 'softmax'} of one channel, which is the "
+            "same everywhere. Use `activation: sigmoid`, without argmax."
+        )
+    dtype = output.dtype or (("uint8" if len(channels) <= 256 else "uint16") if output.argmax else "float32")
+    is_integer = dtype.startswith("uint")
+    if output.argmax and is_integer and len(channels) > np.iinfo(dtype).max + 1:
+        raise ConfigError(f"{key}.dtype is {dtype}, too small for {len(channels)} classes. Use uint16.")
+    if output.range != (0, 1) and (output.argmax or not is_integer):
+        raise ConfigError(
+            f"{key}.range is {list(output.range)}, but it applies only to values stored as "
+            f"integers. Remove it, or set {key}.dtype to uint8 or uint16 without argmax."
+        )
+    return OutputPlan(
+        path=output.path,
+        select=output.select,
+        activation=activation,
+        channels=channels,
+        argmax=output.argmax,
+        dtype=dtype,
+        range=output.range if is_integer and not output.argmax else None,
+        chunks=(1, 1, 1),
+        compression=output.compression,
+        zarr_format=_zarr_format(output, key, adopted),
+        shard=output.shard,
+        layout=output.layout,
+        levels=output.levels,
+    )
+
+
+def _zarr_format(output: OutputConfig, key: str, adopted: Existing | None) -> Literal[2, 3]:
+    """A group lists only members of its own format, so an output follows its container."""
+    asked = output.zarr_format or (3 if output.shard else None)
+    around = {output.path: adopted and adopted.metadata, **container_groups(output.path)}
+    for place, metadata in around.items():
+        if metadata and asked not in (None, metadata["zarr_format"]):
+            raise OutputError(
+                f"{key} asks for zarr format {asked}, but {place} has format "
+                f"{metadata['zarr_format']}. Change {key}.zarr_format, or use a new container."
+            )
+        asked = metadata["zarr_format"] if metadata else asked
+    return 3 if asked == 3 else 2

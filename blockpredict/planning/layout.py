@@ -1,0 +1,157 @@
+"""Choosing the shapes of blocks and chunks."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from blockpredict.cost import Cost
+from blockpredict.errors import ConfigError
+from blockpredict.geometry import AxisGeometry, Triple, ceil_div, round_up, triple
+from blockpredict.quantities import format_amount
+
+CHUNK_BYTES = 5e6
+ONE_CHUNK_BYTES = 8e6
+# A worker holds about three blocks, with their input.
+_DEFAULT_BLOCK_BYTES = 1e9
+_LARGEST_BLOCK_BYTES = 64e9
+_MOST_BLOCKS = 10**8
+_BLOCKS_PER_WORKER = 4
+# A few minutes of work at the least that such a device does, well inside the default timeout.
+_BLOCK_FLOPS = {"cpu": 2e13, "gpu": 5e14}
+_ENOUGH_USEFUL_SHARE = 0.93
+_ENOUGH_BYTES = 64e6
+
+
+@dataclass(frozen=True)
+class Workload:
+    shape: Triple
+    axes: Sequence[AxisGeometry]
+    overlap: float | None
+    cost: Cost
+    input_bytes: float  # per output voxel
+    output_bytes: Sequence[int]  # per voxel, of each output
+    workers: int
+    on_cpu: bool
+
+    def flops(self, block: Sequence[int]) -> float:
+        """Of a block inside the volume, if the device can take it in one tile."""
+        sizes, count = [], 1.0
+        for axis, length in zip(self.axes, block, strict=True):
+            size = min(axis.size_for(length + sum(axis.halo)), axis.max_size)
+            sizes.append(size)
+            if self.overlap is not None and axis.is_fixed:
+                count *= (length / axis.output_size(size) + 1) / (1 - self.overlap)
+            elif size == axis.max_size:
+                count *= ceil_div(length, axis.advance(size))
+        return float(self.cost.flops(sizes)) * count
+
+    def useful_share(self, block: Sequence[int]) -> float:
+        scale = math.prod(axis.scale for axis in self.axes)
+        return self.cost.flops_per_voxel * math.prod(block) / float(scale) / self.flops(block)
+
+    def unit(self, index: int) -> int:
+        """Blocks that are multiples of this waste nothing on the way to the model's grid."""
+        axis = self.axes[index]
+        on_grid = axis.is_fixed and self.overlap is None
+        return axis.advance(axis.min_size) if on_grid else axis.output_step
+
+
+def choose_layout(
+    work: Workload, given_block: Triple | None, given_chunks: Sequence[Triple | None]
+) -> tuple[Triple, list[Triple]]:
+    """A block shape, and for each output a chunk shape that divides it."""
+    target = triple(list(map(min, given_block or _default_block(work), work.shape)))
+    free = [index for index, chunks in enumerate(given_chunks) if chunks is None]
+    splits = _splits(target, {index: work.output_bytes[index] for index in free})
+    block = []
+    for i, length in enumerate(target):
+        multiple = math.lcm(
+            *(chunks[i] for chunks in given_chunks if chunks), *(s[i] for s in splits.values())
+        )
+        aligned = math.lcm(multiple, work.unit(i))
+        if not given_block and length < work.shape[i] and round_up(length, aligned) <= 1.25 * length:
+            multiple = aligned
+        block.append(round_up(length, multiple))
+    chunks = [
+        given or triple([n // parts for n, parts in zip(block, splits[index], strict=True)])
+        for index, given in enumerate(given_chunks)
+    ]
+    _check_size(work, triple(block))
+    return triple(block), chunks
+
+
+def _splits(block: Triple, voxel_bytes: dict[int, int]) -> dict[int, list[int]]:
+    """Chunks per block along each axis. A heavier output cuts a lighter one's chunks further."""
+    splits, parts = {}, [1, 1, 1]
+    for index in sorted(voxel_bytes, key=voxel_bytes.__getitem__):
+        base, cuts = list(parts), [1, 1, 1]
+        total = math.prod(block) * voxel_bytes[index]
+        limit = ONE_CHUNK_BYTES if total < ONE_CHUNK_BYTES else 1.3 * CHUNK_BYTES
+        while total / math.prod(parts) > limit and (
+            cuttable := [i for i in range(3) if block[i] >= 2 * parts[i]]
+        ):
+            longest = max(cuttable, key=lambda i: block[i] / parts[i])
+            cuts[longest] += 1
+            parts[longest] = base[longest] * cuts[longest]
+        splits[index] = list(parts)
+    return splits
+
+
+def _default_block(work: Workload) -> Triple:
+    """Grows a block along the axis that saves most context, then evens the blocks out."""
+    voxel_bytes = work.input_bytes + sum(work.output_bytes)
+    wanted_blocks = _BLOCKS_PER_WORKER * work.workers
+    most_flops = _BLOCK_FLOPS["cpu" if work.on_cpu else "gpu"]
+    counts = [ceil_div(n, round_up(8, work.unit(i))) for i, n in enumerate(work.shape)]
+
+    def block_for(counts: Sequence[int]) -> list[int]:
+        pairs = enumerate(zip(work.shape, counts, strict=True))
+        return [min(n, round_up(ceil_div(n, count), work.unit(i))) for i, (n, count) in pairs]
+
+    def grown(index: int) -> list[int]:
+        larger, before = list(counts), block_for(counts)
+        while larger[index] > 1 and block_for(larger) == before:
+            larger[index] = min(larger[index] - 1, int(larger[index] / 1.1)) or 1
+        return larger
+
+    def is_allowed(counts: Sequence[int]) -> bool:
+        block = block_for(counts)
+        voxels, blocks = math.prod(block), math.prod(map(ceil_div, work.shape, block))
+        # Several workers share even a small job; one has no use for blocks under a chunk.
+        small = voxels * min(work.output_bytes) <= ONE_CHUNK_BYTES
+        small = small and (blocks >= work.workers or work.flops(block) < most_flops / 100)
+        return (
+            (small or blocks >= wanted_blocks)
+            and voxels * voxel_bytes <= _DEFAULT_BLOCK_BYTES
+            and work.flops(block) <= most_flops
+        )
+
+    def gain(larger: Sequence[int]) -> float:
+        old, new = block_for(counts), block_for(larger)
+        growth = math.log(math.prod(new) / math.prod(old))
+        saving = math.log(work.useful_share(new) / work.useful_share(old)) / growth
+        return saving + 1 / min(n for n, o in zip(new, old, strict=True) if n != o)
+
+    while True:
+        block = block_for(counts)
+        roomy = math.prod(block) * sum(work.output_bytes) >= _ENOUGH_BYTES
+        options = [c for c in map(grown, range(3)) if block_for(c) != block and is_allowed(c)]
+        if not options or (roomy and work.useful_share(block) >= _ENOUGH_USEFUL_SHARE):
+            return triple(block)
+        counts = max(options, key=gain)
+
+
+def _check_size(work: Workload, block: Triple) -> None:
+    size = math.prod(map(min, block, work.shape)) * (work.input_bytes + sum(work.output_bytes))
+    if size > _LARGEST_BLOCK_BYTES:
+        raise ConfigError(
+            f"A block of {list(block)} holds {format_amount(size, 'B')}; the limit is "
+            f"{format_amount(_LARGEST_BLOCK_BYTES, 'B')}. Lower blocks.shape, or give chunks that "
+            "divide each other."
+        )
+    count = math.prod(map(ceil_div, work.shape, block))
+    if count > _MOST_BLOCKS:
+        raise ConfigError(
+            f"Blocks of {list(block)} make {count:,} blocks; the limit is {_MOST_BLOCKS:,}. "
+            "Raise blocks.shape, or predict a part with roi."
+        )

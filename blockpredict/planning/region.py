@@ -1,0 +1,139 @@
+"""Where inputs, ROI and output levels lie in the world."""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+from blockpredict.config import RoiConfig
+from blockpredict.errors import ConfigError, VolumeError
+from blockpredict.facts import VolumeFacts
+from blockpredict.geometry import AxisGeometry, Triple, ceil_div, triple
+from blockpredict.plan_file import Floats, Level
+from blockpredict.quantities import format_list
+from blockpredict.volumes.units import convert
+
+_SLACK = Fraction(1, 1000)  # of a voxel: metadata is often rounded
+
+
+def _decimal(value: float) -> Fraction:
+    """As it was typed, so that 3 times 4.6 is 13.8."""
+    return Fraction(repr(float(value)))
+
+
+def _floats(values: Sequence[Fraction | float]) -> Floats:
+    z, y, x = values
+    return float(z), float(y), float(x)
+
+
+def output_region(
+    roi: RoiConfig | None, source: VolumeFacts, axes: Sequence[AxisGeometry]
+) -> tuple[Triple, Triple]:
+    """Begin and shape of the ROI, in output voxels."""
+    begin, end = [Fraction(0)] * 3, [Fraction(n) for n in source.shape]
+    if roi:
+        begin[-source.ndim :], end[-source.ndim :] = _in_input_voxels(roi, source, axes)
+    first = [math.floor(b * axis.scale) for b, axis in zip(begin, axes, strict=True)]
+    last = [math.ceil(e * axis.scale) for e, axis in zip(end, axes, strict=True)]
+    return triple(first), triple([b - a for a, b in zip(first, last, strict=True)])
+
+
+def _in_input_voxels(
+    roi: RoiConfig, source: VolumeFacts, axes: Sequence[AxisGeometry]
+) -> tuple[list[Fraction], list[Fraction]]:
+    ndim, world = source.ndim, roi.units == "world"
+    given = f"roi (offset {format_list(roi.offset)}, shape {format_list(roi.shape)}, in {roi.units})"
+    if len(roi.offset) != ndim or len(roi.shape) != ndim:
+        raise ConfigError(f"{given} needs {ndim} numbers in each, as the input is {ndim}D.")
+    sizes = [_decimal(n) if world else Fraction(1) for n in source.voxel_size[-ndim:]]
+    origins = [_decimal(n) if world else Fraction(0) for n in source.offset[-ndim:]]
+
+    def in_config_units(begin: Sequence[Fraction | int], end: Sequence[Fraction | int]) -> str:
+        rows = list(zip(begin, end, sizes, origins, strict=True))
+        offset = format_list(float(origin + b * size) for b, _, size, origin in rows)
+        return f"offset {offset}, shape {format_list(float((e - b) * s) for b, e, s, _ in rows)}"
+
+    begin = [(_decimal(o) - a) / s for o, a, s in zip(roi.offset, origins, sizes, strict=True)]
+    end = [b + _decimal(n) / s for b, n, s in zip(begin, roi.shape, sizes, strict=True)]
+    lengths = source.shape[-ndim:]
+    if min(begin) < -_SLACK or any(e > n + _SLACK for e, n in zip(end, lengths, strict=True)):
+        raise ConfigError(
+            f"{given} reaches outside the input, which has {in_config_units([0] * ndim, lengths)}. "
+            "Correct roi, and check roi.units."
+        )
+    fine = [axis.scale.numerator for axis in axes[-ndim:]] * 2
+    snapped = [Fraction(round(p * f), f) for p, f in zip(begin + end, fine, strict=True)]
+    off_grid = any(abs(p - s) > _SLACK for p, s in zip(begin + end, snapped, strict=True))
+    if off_grid or any(b >= e for b, e in zip(snapped[:ndim], snapped[ndim:], strict=True)):
+        grown = in_config_units([math.floor(b + _SLACK) for b in begin], [math.ceil(e) for e in end])
+        raise ConfigError(f"{given} cuts through voxels. The whole voxels around it are {grown}.")
+    return snapped[:ndim], snapped[ndim:]
+
+
+def output_placement(
+    source: VolumeFacts, axes: Sequence[AxisGeometry], begin: Triple
+) -> tuple[Floats, Floats]:
+    """Voxel size and offset."""
+    sizes = [_decimal(n) / axis.scale for n, axis in zip(source.voxel_size, axes, strict=True)]
+    corner = [_decimal(o) + b * n for o, b, n in zip(source.offset, begin, sizes, strict=True)]
+    return _floats(sizes), _floats(corner)
+
+
+def pyramid(shape: Triple, voxel_size: Floats, count: int) -> tuple[Level, ...]:
+    """Finer axes are halved alone until the voxel is nearly a cube."""
+    levels = [Level(shape=shape, voxel_size=voxel_size, factors=(1, 1, 1))]
+    while len(levels) < count:
+        last = levels[-1]
+        sizes = {i: last.voxel_size[i] for i in range(3) if last.shape[i] > 1}
+        if not sizes:
+            raise ConfigError(
+                f"output.levels is {count}, but level s{len(levels) - 1} is a single voxel "
+                f"already. Give at most {len(levels)}."
+            )
+        finer = [i for i, size in sizes.items() if size * math.sqrt(2) <= max(sizes.values())]
+        factors = triple([2 if i in (finer or sizes) else 1 for i in range(3)])
+        levels.append(
+            Level(
+                shape=triple(list(map(ceil_div, last.shape, factors))),
+                voxel_size=_floats([n * f for n, f in zip(last.voxel_size, factors, strict=True)]),
+                factors=factors,
+            )
+        )
+    return tuple(levels)
+
+
+def align_input(
+    other: VolumeFacts, first: VolumeFacts, key: str, needed: tuple[Sequence[int], Sequence[int]]
+) -> Triple:
+    """Where voxel 0 of the first input is in `other`, which must cover the `needed` voxels."""
+    ndim = first.ndim
+
+    def in_first_units(values: Floats) -> list[float]:
+        if other.units and first.units:
+            return [convert(value, other.units, first.units) for value in values[-ndim:]]
+        return list(values[-ndim:])
+
+    sizes, offsets = in_first_units(other.voxel_size), in_first_units(other.offset)
+    rows = list(zip(first.voxel_size[-ndim:], first.offset[-ndim:], sizes, offsets, strict=True))
+    origin = [(corner - offset) / size for _, corner, size, offset in rows]
+    # The grids may not drift apart by more than the slack over the whole volume.
+    same_size = all(abs(a - b) * max(first.shape) <= 10 * _SLACK * a for a, _, b, _ in rows)
+    if other.ndim != ndim or not same_size or any(abs(o - round(o)) > _SLACK for o in origin):
+        raise VolumeError(
+            f"The grid of {key} ({_grid(other)}) does not line up with that of input.0 "
+            f"({_grid(first)}). Inputs need one voxel size, and offsets that are whole voxels "
+            f"apart. Resample it, or correct {key}.voxel_size, {key}.offset or {key}.units."
+        )
+    whole = triple([0, *map(round, origin)][-3:])
+    covered = [(max(0, -o), min(n - o, m)) for o, n, m in zip(whole, other.shape, first.shape, strict=True)]
+    if any(b < low or e > high for b, e, (low, high) in zip(*needed, covered, strict=True)):
+        advice = f"Correct {key}.offset: the two do not overlap."
+        if all(low < high for low, high in covered):
+            offset, shape = zip(*((low, high - low) for low, high in covered[-ndim:]), strict=True)
+            advice = f"It covers roi: {{offset: {list(offset)}, shape: {list(shape)}, units: voxels}}."
+        raise VolumeError(f"{key} ({_grid(other)}) does not cover the region to predict. {advice}")
+    return whole
+
+
+def _grid(facts: VolumeFacts) -> str:
+    size, offset = (format_list(v[-facts.ndim :]) for v in (facts.voxel_size, facts.offset))
+    return f"voxel size {size}, offset {offset}, in {facts.units or 'unknown units'}"

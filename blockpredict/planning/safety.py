@@ -1,0 +1,60 @@
+"""Refusing outputs that would land on something else."""
+
+import itertools
+import os
+from pathlib import Path
+
+from blockpredict.config import Config, is_url, key_of
+from blockpredict.errors import OutputError
+from blockpredict.outputs.existing import check_writable, container_groups
+from blockpredict.volumes.opening import storage_root
+
+
+def check_destinations(config: Config) -> None:
+    outputs = {
+        f"{key_of('output', index, len(config.output))}.path": output.path
+        for index, output in enumerate(config.output)
+    }
+    sources = {key_of("input", i, len(config.input)): s for i, s in enumerate(config.input)}
+    volumes = {
+        f"the {key}": str(storage_root(source) or source.path)
+        for key, source in [*sources.items(), ("mask", config.mask)]
+        if source and source.path
+    }
+    model = config.model
+    model_files = [model.file, (model.factory or "").rpartition(":")[0], *model.weights]
+    for key, path in outputs.items():
+        for name, other in volumes.items():
+            if _contains(path, other) or _contains(other, path):
+                _refuse_overlap(key, path, name, other)
+        for other in filter(None, model_files):
+            if Path(other).is_absolute() and _contains(path, other):
+                _refuse_overlap(key, path, "the model", other)
+        check_writable(path, key)
+        for parent, metadata in container_groups(path).items():
+            if metadata and metadata.get("node_type") != "group":
+                _refuse_overlap(key, path, "another array", parent)
+        if any(part.lower().endswith(".n5") for part in path.split("/")):
+            raise OutputError(f"{key} is {path}, but outputs are zarr, not N5. Use a .zarr folder.")
+    for (key, path), (name, other) in itertools.permutations(outputs.items(), 2):
+        if _contains(path, other):
+            _refuse_overlap(key, path, name, other)
+    check_writable(str(config.run_folder), "run_dir")
+
+
+def _contains(outer: str, inner: str) -> bool:
+    if is_url(outer) or is_url(inner):
+        return f"{inner}/".startswith(f"{outer}/")
+    # By identity on disk, which sees through links, bind mounts and letter case.
+    folder, path = Path(os.path.realpath(outer)), Path(os.path.realpath(inner))
+    return any(
+        part == folder or (part.exists() and folder.exists() and part.samefile(folder))
+        for part in (path, *path.parents)
+    )
+
+
+def _refuse_overlap(key: str, path: str, name: str, other: str) -> None:
+    raise OutputError(
+        f"{key} is {path}, which overlaps {name}, {other}. Nothing was changed. "
+        "Give the output a path of its own, such as prediction.zarr/affs."
+    )

@@ -1,0 +1,64 @@
+"""The volumes and the model of a job, each opened on first use."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from blockpredict.config import Config, key_of
+from blockpredict.errors import StopRunError
+from blockpredict.plan_file import Plan
+from blockpredict.volumes.mask import Mask
+from blockpredict.volumes.opening import open_volume
+from blockpredict.volumes.volume import Volume
+
+if TYPE_CHECKING:
+    from blockpredict.models.loaded import LoadedModel
+
+
+class Sources:
+    """The Python API sets `inputs`, `mask` and `model` to live objects."""
+
+    def __init__(self, config: Config, device: str = "cpu") -> None:
+        self._config, self._device = config, device
+
+    @cached_property
+    def inputs(self) -> Sequence[Volume]:
+        inputs = self._config.input
+        return [open_volume(c, key_of("input", i, len(inputs))) for i, c in enumerate(inputs)]
+
+    @cached_property
+    def mask(self) -> Volume | None:
+        return open_volume(self._config.mask, "mask") if self._config.mask else None
+
+    @cached_property
+    def model(self) -> "LoadedModel":
+        from blockpredict.models.loaders import load_model  # torch takes seconds to import
+
+        return load_model(self._config.model, self._device)
+
+    def mask_on(self, plan: Plan) -> Mask | None:
+        """In output voxels from the corner of the first input, so that the ROI plays no part."""
+        first = plan.inputs[0].facts
+        return self.mask and Mask(self.mask, plan.voxel_size, first.offset, first.units)
+
+    def check_against(self, plan: Plan) -> None:
+        """Training may have rewritten the checkpoint since the plan was made."""
+        if self.model.digest != plan.model.digest:
+            raise StopRunError(
+                "The model's weights or source changed after the run was planned (hash "
+                f"{plan.model.digest}, now {self.model.digest}). Restore them, and give the run a "
+                "copy of the checkpoint that training does not rewrite."
+            )
+        for volume, planned in zip([*self.inputs, self.mask], [*plan.inputs, plan.mask], strict=True):
+            if volume and planned and volume.facts.identity != planned.facts.identity:
+                raise StopRunError(
+                    f"{planned.facts.location} was replaced after the run was planned. Restore it."
+                )
+
+    def release_model(self) -> None:
+        self.__dict__.pop("model", None)
+
+    def close(self) -> None:
+        for volume in [*self.__dict__.get("inputs", ()), self.__dict__.get("mask")]:
+            if volume:
+                volume.close()

@@ -1,0 +1,134 @@
+"""Telling which stored axis is time, channel, z, y and x."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from blockpredict.config import VolumeConfig
+from blockpredict.errors import VolumeError
+from blockpredict.volumes.dialects.claim import Claim
+
+_ROLES = {
+    **{name: name for name in "tczyx"},
+    **dict.fromkeys(("channel", "channels", "ch"), "c"),
+    **dict.fromkeys(("time", "timepoint"), "t"),
+}
+_SPACE, _UNKNOWN = "space", "?"
+_MOST_SAMPLES = 4  # RGBA
+
+
+@dataclass(frozen=True)
+class Axes:
+    """A role (t, c, z, y or x) for each stored axis. Only axes of length 1 repeat a role."""
+
+    roles: tuple[str, ...]
+    origin: str
+    warning: str | None = None
+
+    @property
+    def spatial(self) -> str:
+        return "zyx" if "z" in self.roles else "yx"
+
+
+def resolve_axes(
+    shape: tuple[int, ...], claims: Sequence[Claim], config: VolumeConfig, key: str
+) -> Axes:
+    if config.axes:
+        roles = tuple(_role(name, None) for name in config.axes)
+        if not _usable(roles, shape):
+            raise VolumeError(
+                f"has shape {list(shape)}, which {key}.axes {_listed(config.axes)} does not fit. "
+                f"Name each of its {len(shape)} axes once, from t, c, z, y and x; y and x are needed."
+            )
+        return Axes(roles, f"{key}.axes")
+
+    fix = f"Set {key}.axes, in the order of that shape, such as {_example(shape)}."
+    named = [(claim, found) for claim in claims if (found := _roles_in(claim, shape))]
+    # Axes that are only known to be spatial yield to ones that are named.
+    named = [pair for pair in named if "x" in map(str.lower, pair[0].axes or ())] or named
+    if not named:
+        return _unnamed(shape, claims, fix)
+    first, roles = named[0]
+    for other, other_roles in named[1:]:
+        if other_roles != roles:
+            raise VolumeError(
+                f"has shape {list(shape)}, and axes {_listed(roles)} by {first.source} but "
+                f"{_listed(other_roles)} by {other.source}. {fix}"
+            )
+    if not _usable(roles, shape):
+        raise VolumeError(
+            f"has shape {list(shape)} and axes {_listed(first.axes or ())} (by {first.source}), "
+            f"which can't be told apart as time, channel, z, y and x. {fix}"
+        )
+    return Axes(roles, first.source)
+
+
+def _role(name: str, kind: str | None) -> str:
+    role = "c" if name.endswith("^") else _ROLES.get(name.lower(), _UNKNOWN)
+    if role != _UNKNOWN or not kind:
+        return role
+    return {"space": _SPACE, "time": "t"}.get(kind, "c")
+
+
+def _roles_in(claim: Claim, shape: tuple[int, ...]) -> tuple[str, ...] | None:
+    """None if the names say nothing, as `dim_0` or `d0` do."""
+    names = claim.axes or ()
+    types = claim.types if claim.types and len(claim.types) == len(names) else [None] * len(names)
+    roles = [_role(name, kind) for name, kind in zip(names, types, strict=True)]
+    if set(roles) <= {_UNKNOWN}:
+        return None
+    if claim.channels_first and "c" not in roles:
+        roles = ["c"] * (len(shape) - len(roles)) + roles
+    if len(roles) != len(shape):
+        return tuple(roles)
+
+    if not {"y", "x"} & set(roles) and _SPACE not in roles:
+        roles = [_SPACE if role == _UNKNOWN else role for role in roles]
+    spatial = [i for i, role in enumerate(roles) if role in (_SPACE, "z", "y", "x")]
+    if len(spatial) <= 3:
+        for axis, role in zip(reversed(spatial), "xyz", strict=False):
+            if roles[axis] == _SPACE:
+                roles[axis] = role
+    # Beside z, y and x, what else there is can only be channels.
+    return tuple(
+        "c" if role == _UNKNOWN and ("z" in roles or length == 1) else role
+        for role, length in zip(roles, shape, strict=True)
+    )
+
+
+def _usable(roles: tuple[str, ...], shape: tuple[int, ...]) -> bool:
+    if len(roles) != len(shape) or not set(roles) <= set("tczyx"):
+        return False
+    long = [role for role, length in zip(roles, shape, strict=True) if length > 1]
+    return (
+        roles.count("y") == roles.count("x") == 1
+        and roles.count("z") <= 1
+        and len(long) == len(set(long))
+    )
+
+
+def _unnamed(shape: tuple[int, ...], claims: Sequence[Claim], fix: str) -> Axes:
+    sized = next((c for c in claims if c.channels_first and (c.voxel_size or c.offset)), None)
+    listed = len(sized.voxel_size or sized.offset or ()) if sized else 0
+    spatial = listed if listed in (2, 3) and listed <= len(shape) else min(len(shape), 3)
+    roles = ("c",) * (len(shape) - spatial) + tuple("zyx"[-spatial:])
+    leading = shape[:-spatial]
+    samples_last = len(shape) > 2 and shape[-1] <= _MOST_SAMPLES < min(shape[-3:-1])
+
+    channels_known = listed == spatial or all(length == 1 for length in leading)
+    if not _usable(roles, shape) or (leading and (samples_last or not channels_known)):
+        raise VolumeError(f"has shape {list(shape)} and no names for its axes. {fix}")
+    warning = None
+    if samples_last:
+        warning = f"has shape {list(shape)}, taken as z, y, x, though its last axis may be colours"
+    origin = f"the length of {sized.source}" if sized and leading else "default"
+    return Axes(roles, origin, warning)
+
+
+def _example(shape: tuple[int, ...]) -> str:
+    if len(shape) > 2 and shape[-1] <= _MOST_SAMPLES:
+        return _listed("tzyxc"[-len(shape) :])
+    return _listed("tczyx"[-len(shape) :])
+
+
+def _listed(names: Sequence[str]) -> str:
+    return "[" + ", ".join(name or "?" for name in names) + "]"

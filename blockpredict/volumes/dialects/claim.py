@@ -1,0 +1,68 @@
+"""What one dialect of metadata says of an array."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+Numbers = tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Claim:
+    """Lists follow the stored axes, with an entry for each axis or for each spatial one."""
+
+    source: str  # as `plan` and messages name it
+    axes: Sequence[str] | None = None
+    types: Sequence[str | None] | None = None  # space, time, or anything else for channels
+    voxel_size: Numbers | None = None
+    offset: Numbers | None = None
+    units: Sequence[str | None] | str | None = None
+    zyx: bool = False  # sizes, offsets and units are in z, y, x, however the axes are stored
+    centred: bool = False  # the offset is of the first voxel's centre, not its corner
+    # What is implied is the dialect's default, and yields to what another dialect states.
+    implied_size: bool = False
+    implied_offset: bool = False
+    channels_first: bool = False  # axes that the lists leave out are leading channels
+    warning: str | None = None
+    fault: str | None = None  # why the position can't be trusted
+
+
+def numbers(value: Any) -> Numbers | None:
+    """A list of finite numbers; raises ValueError for anything else but None."""
+    if value is None:
+        return None
+    try:
+        parsed = tuple(map(float, value)) if isinstance(value, list | tuple) else ()
+    except (TypeError, ValueError):
+        parsed = ()
+    if not parsed or not all(map(math.isfinite, parsed)):
+        raise ValueError(f"{value!r} is not a list of numbers, one for each axis")
+    return parsed
+
+
+def names(value: Any) -> tuple[str, ...] | None:
+    """Axis names from `"zyx"`, `["z", "y", "x"]` or `[{"name": "z"}, ...]`."""
+    if not isinstance(value, str | list | tuple) or not value:
+        return None
+    return tuple(str((v.get("name") if isinstance(v, dict) else v) or "") for v in value)
+
+
+def unit_names(value: Any) -> tuple[str | None, ...] | str | None:
+    if isinstance(value, list | tuple):
+        return tuple(None if unit is None else str(unit) for unit in value) or None
+    return None if value is None else str(value)
+
+
+def reverse(claim: Claim) -> Claim:
+    """The same claim, from lists that run the other way than the stored axes."""
+    lists = {
+        name: tuple(reversed(values))
+        for name in ("axes", "types", "voxel_size", "offset", "units")
+        if isinstance(values := getattr(claim, name), list | tuple)
+    }
+    return Claim(**{**vars(claim), **lists})
+
+
+def lists_x_first(axes: Sequence[str] | None) -> bool:
+    return [name.lower() for name in axes or () if name.lower() in ("x", "y")] == ["x", "y"]

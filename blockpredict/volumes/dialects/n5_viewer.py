@@ -1,0 +1,82 @@
+"""`pixelResolution` and `downsamplingFactors` (N5 Viewer, Paintera, neuroglancer), x first.
+
+The resolution is that of the finest level, whose first voxel has its centre at 0.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from blockpredict.volumes.dialects.cellmap import transform_of
+from blockpredict.volumes.dialects.claim import Claim, Numbers, numbers, reverse, unit_names
+from blockpredict.volumes.stored import Attributes, StoredArray
+from blockpredict.volumes.units import exact
+
+
+def claims(stored: StoredArray) -> Iterator[Claim]:
+    own = stored.attributes
+    factors = numbers(own.get("downsamplingFactors"))
+    if "pixelResolution" in own:
+        yield _claim("attribute `pixelResolution`", own["pixelResolution"], factors)
+    elif not (own.keys() & {"resolution", "voxel_size"} or transform_of(stored)):
+        yield from _inherited(stored, factors)
+
+
+def _inherited(stored: StoredArray, factors: Numbers | None) -> Iterator[Claim]:
+    parent = stored.ancestors[0] if stored.ancestors else None
+    level = re.fullmatch(r"s(\d+)", parent.path) if parent else None
+    group: Attributes = parent.attributes if parent and level else {}
+    key = next((key for key in ("pixelResolution", "resolution") if key in group), None)
+    if level and key:
+        factors = factors or _factors_in(group, int(level[1]))
+        if key == "pixelResolution":
+            yield _claim("the group's `pixelResolution`", group[key], factors)
+        elif stored.format == "n5":
+            yield _paintera_claim(group, factors)
+    elif factors:
+        yield _claim("attribute `downsamplingFactors`", [1] * len(factors), factors, implied=True)
+
+
+def _factors_in(group: Attributes, level: int) -> Numbers | None:
+    if table := group.get("scales") or group.get("downsamplingFactors"):
+        return numbers(table[level])
+    if level > 0:
+        raise ValueError(f"the group has a resolution, but no factors for level s{level}")
+    return None
+
+
+def _times(resolution: Any, factors: Numbers | None) -> tuple[Numbers, Numbers]:
+    finest = numbers(resolution) or ()
+    if factors and len(factors) != len(finest):
+        raise ValueError(f"the factors {list(factors)} do not fit the resolution {resolution}")
+    pairs = zip(finest, factors or [1] * len(finest), strict=True)
+    return finest, tuple(float(exact(size) * exact(factor)) for size, factor in pairs)
+
+
+def _claim(source: str, resolution: Any, factors: Numbers | None, implied: bool = False) -> Claim:
+    fields = resolution if isinstance(resolution, dict) else {"dimensions": resolution}
+    finest, size = _times(fields["dimensions"], factors)
+    centre = tuple(float((exact(s) - exact(f)) / 2) for s, f in zip(size, finest, strict=True))
+    return reverse(
+        Claim(
+            source,
+            voxel_size=size,
+            offset=centre,
+            units=unit_names(fields.get("unit")),
+            centred=True,
+            implied_size=implied,
+            implied_offset=True,
+        )
+    )
+
+
+def _paintera_claim(group: Attributes, factors: Numbers | None) -> Claim:
+    """`resolution` and `offset` mean in a group what they mean on an array: a corner."""
+    return reverse(
+        Claim(
+            "the group's `resolution` and `offset`",
+            voxel_size=_times(group["resolution"], factors)[1],
+            offset=numbers(group.get("offset")),
+            units=unit_names(group.get("units")),
+        )
+    )

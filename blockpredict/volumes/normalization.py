@@ -1,0 +1,131 @@
+"""The linear map from raw values to what the model is fed, fixed once for the whole volume."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
+
+import numpy as np
+from funlib.geometry import Roi
+
+from blockpredict.config import NormalizeConfig
+from blockpredict.errors import VolumeError, describe
+from blockpredict.facts import Normalization
+from blockpredict.quantities import format_list
+from blockpredict.volumes.sampling import covering_boxes, grown, spread_boxes
+from blockpredict.volumes.volume import Volume
+
+Setting = NormalizeConfig | Literal["zscore", "none"] | None
+
+_MOST_VALUES = 1 << 25  # kept in memory, over all channels
+_DECODED_BYTES = 512 << 20
+_FETCHED_BYTES = 64 << 20
+_FEWEST_PIECES, _MOST_PIECES = 8, 1024
+_LARGEST_PIECE_BYTES = 16 << 20
+
+
+def resolve_normalization(volume: Volume, setting: Setting, key: str) -> Normalization:
+    if setting == "zscore":
+        return _from_statistics(volume, None, key)
+    if isinstance(setting, NormalizeConfig):
+        if setting.percentiles:
+            return _from_statistics(volume, setting.percentiles, key)
+        if setting.from_ and setting.to:
+            return _from_ranges(volume, setting.from_, setting.to)
+        assert setting.mean is not None and setting.std is not None
+        description = f"mean {setting.mean:g}, std {setting.std:g}"
+        return _uniform(volume, 1 / setting.std, -setting.mean / setting.std, description)
+    if setting == "none" or volume.dtype.kind in "fb":
+        return _uniform(volume, 1.0, 0.0, "none")
+    limits = np.iinfo(volume.dtype)
+    if volume.dtype.kind == "u":
+        return _from_ranges(volume, (0, limits.max), (0, 1))
+    raise VolumeError(
+        f"{key} holds {volume.dtype}, and signed integers have no usual range. Set {key}.normalize "
+        f"as in training: {{from: [{limits.min}, {limits.max}], to: [-1, 1]}}, zscore or none."
+    )
+
+
+def sample_voxels(volume: Volume, skip_unreadable: bool = True) -> np.ndarray:
+    """Raw values shaped (channels, count): all of a small volume, a fixed sample of a large one."""
+    pieces = _pieces(volume)
+    values = sum(piece.size for piece in pieces) * volume.facts.channels
+    stride = -(-values // _MOST_VALUES)
+
+    def thinned(piece: Roi) -> np.ndarray:
+        try:
+            voxels = volume.read(piece).reshape(volume.facts.channels, -1)
+        except Exception as error:
+            if skip_unreadable:
+                return np.empty((volume.facts.channels, 0), volume.dtype)
+            raise VolumeError(
+                f"{volume.key}: the voxels {piece} can't be read for its statistics: "
+                f"{describe(error)}\nRepair them, or set {volume.key}.normalize to fixed values."
+            ) from error
+        # A stride that shared a factor with the rows would meet only some columns.
+        step = next(s for s in range(stride, stride + 64) if math.gcd(s, piece.shape[2]) == 1)
+        return voxels[:, ::step].copy()
+
+    with ThreadPoolExecutor(8) as pool:
+        return np.concatenate(list(pool.map(thinned, pieces)), axis=1)
+
+
+def _is_small(volume: Volume) -> bool:
+    return math.prod(volume.facts.shape) * volume.facts.channels <= _MOST_VALUES
+
+
+def _pieces(volume: Volume) -> list[Roi]:
+    shape, chunk = volume.facts.shape, volume.facts.chunk_shape
+    if _is_small(volume):
+        return covering_boxes(shape, chunk, 64)
+    budget = _FETCHED_BYTES if volume.remote else _DECODED_BYTES
+    count = min(max(budget // volume.chunk_bytes, _FEWEST_PIECES), _MOST_PIECES)
+    voxels = min(math.prod(chunk), _LARGEST_PIECE_BYTES // volume.voxel_bytes)
+    return spread_boxes(shape, grown(chunk, shape, voxels), count)
+
+
+def _uniform(volume: Volume, scale: float, shift: float, description: str) -> Normalization:
+    count = volume.facts.channels
+    return Normalization(scale=(scale,) * count, shift=(shift,) * count, description=description)
+
+
+def _from_ranges(
+    volume: Volume, source: tuple[float, float], target: tuple[float, float]
+) -> Normalization:
+    scale = (target[1] - target[0]) / (source[1] - source[0])
+    description = f"{format_list(source)} to {format_list(target)}"
+    return _uniform(volume, scale, target[0] - source[0] * scale, description)
+
+
+def _from_statistics(
+    volume: Volume, percentiles: tuple[float, float] | None, key: str
+) -> Normalization:
+    name = f"percentiles {format_list(percentiles)}" if percentiles else "zscore"
+    scope = "the whole volume" if _is_small(volume) else "a fixed sample"
+    scales, shifts, found = [], [], []
+    for channel, raw in enumerate(sample_voxels(volume, skip_unreadable=False)):
+        values = raw[np.isfinite(raw)].astype(np.float64)
+        where = key if volume.facts.channels == 1 else f"Channel {channel} of {key}"
+        fix = f"Check the data, or set {key}.normalize to fixed values."
+        if values.size == 0:
+            raise VolumeError(f"{where} has no finite value in {scope}. {fix}")
+        if values.min() == values.max():
+            raise VolumeError(
+                f"{where} is constant ({values[0]:g}) in {scope}, so it has no {name}. {fix}"
+            )
+        if percentiles:
+            zero, high = map(float, np.percentile(values, percentiles, overwrite_input=True))
+            if zero == high:
+                raise VolumeError(
+                    f"{where} is {zero:g} at both {name}. Set {key}.normalize to wider ones."
+                )
+            width = high - zero
+            found.append(f"[{zero:g}, {high:g}] to [0, 1]")
+        else:
+            zero = float(values.mean())
+            values -= zero
+            width = math.sqrt(np.square(values, out=values).mean())
+            found.append(f"mean {zero:g}, std {width:g}")
+        scales.append(1 / width)
+        shifts.append(-zero / width)
+    description = f"{name} of {scope}: {'; '.join(found)}"
+    return Normalization(scale=tuple(scales), shift=tuple(shifts), description=description)

@@ -1,0 +1,142 @@
+"""From a config's `input` or `mask` to a `Volume`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from blockpredict.config import VolumeConfig, is_url
+from blockpredict.errors import RefusedError, VolumeError, describe
+from blockpredict.facts import VolumeFacts
+from blockpredict.volumes.axes import resolve_axes
+from blockpredict.volumes.dialects import claims_of
+from blockpredict.volumes.dialects.ome_zarr import multiscales_of
+from blockpredict.volumes.placement import resolve_placement
+from blockpredict.volumes.readers import open_stored, split_at_file
+from blockpredict.volumes.readers.array_like import from_factory, from_object
+from blockpredict.volumes.stored import StoredArray
+from blockpredict.volumes.volume import Volume
+
+_UNCHUNKED_SIDE = 64
+
+
+def open_volume(config: VolumeConfig, key: str) -> Volume:
+    """`key` is how messages name the volume: `input`, `input.1` or `mask`."""
+    if factory := config.factory:
+        return _volume(lambda: from_factory(factory, f"{key}.factory"), config, key)
+    return _volume(lambda: open_stored(str(config.path)), config, key)
+
+
+def wrap_array(array: Any, config: VolumeConfig, key: str) -> Volume:
+    """A live array with its own metadata. `config.path` is a label; closing leaves it open."""
+    return _volume(lambda: from_object(array), config, key)
+
+
+def storage_root(config: VolumeConfig) -> Path | None:
+    """The local file or folder that holds the voxels, with symbolic links followed."""
+    if config.path is None or is_url(config.path):
+        return None
+    file, _ = split_at_file(config.path)
+    return (file or Path(config.path)).resolve()
+
+
+def _volume(opener: Callable[[], StoredArray], config: VolumeConfig, key: str) -> Volume:
+    """Readers and parsers say what is wrong; this puts the key and the location before it."""
+    location = str(config.path or config.factory)
+    try:
+        stored = opener()
+    except VolumeError as error:
+        raise VolumeError(f"{key}: {location} {error}") from error
+    except RefusedError:
+        raise
+    except Exception as error:
+        raise VolumeError(
+            f"{key}: {location} can't be opened: {describe(error)}\n"
+            f"Check {key}.{'factory' if config.factory else 'path'}, and that the data is whole "
+            "and readable."
+        ) from error
+    try:
+        return _interpret(stored, location, config, key)
+    except VolumeError as error:
+        stored.close()
+        raise VolumeError(f"{key}: {location} {error}") from error
+
+
+def _interpret(stored: StoredArray, location: str, config: VolumeConfig, key: str) -> Volume:
+    _check_voxels(stored)
+    run_id = _finished_run(stored)
+    claims = claims_of(stored)
+    axes = resolve_axes(stored.shape, claims, config, key)
+    placement = resolve_placement(axes, claims, config, key)
+
+    # Where a role repeats, the longest axis takes it; the others have length 1.
+    by_length = sorted(range(len(stored.shape)), key=stored.shape.__getitem__)
+    positions = {axes.roles[axis]: axis for axis in by_length}
+    lengths = dict.fromkeys("tcz", 1) | {role: stored.shape[i] for role, i in positions.items()}
+    channels = _channels(lengths["c"], config, key)
+    time = _time(lengths["t"], config, key)
+
+    chunks = stored.chunks or (_UNCHUNKED_SIDE,) * len(stored.shape)
+    chunk = {"z": 1} | {role: min(chunks[i], lengths[role]) for role, i in positions.items()}
+    warnings = [*stored.warnings, *placement.warnings]
+    if axes.warning:
+        warnings.append(f"{axes.warning}. Set {key}.axes to be sure")
+    facts = VolumeFacts.model_validate(
+        {
+            "location": location,
+            "format": stored.format,
+            "ndim": len(axes.spatial),
+            "shape": [lengths[role] for role in "zyx"],
+            "channels": len(channels),
+            "dtype": stored.dtype.name,
+            "chunk_shape": [chunk[role] for role in "zyx"],
+            "voxel_size": (1.0, *placement.voxel_size)[-3:],
+            "offset": (0.0, *placement.offset)[-3:],
+            "units": placement.units,
+            "origins": {"axes": axes.origin, **placement.origins},
+            "warnings": [f"{key} {warning}." for warning in dict.fromkeys(warnings)],
+            "run_id": run_id,
+        }
+    )
+    return Volume(stored, facts, key, positions, channels, time)
+
+
+def _check_voxels(stored: StoredArray) -> None:
+    if stored.dtype.kind not in "buif":
+        raise VolumeError(f"holds {stored.dtype}. Give an array of integers or floats.")
+    if len(stored.shape) < 2 or 0 in stored.shape:
+        raise VolumeError(f"has shape {list(stored.shape)}. Give an image or a volume.")
+
+
+def _finished_run(stored: StoredArray) -> str | None:
+    images = [a.attributes for a in stored.ancestors if multiscales_of(a.attributes)]
+    marks = [attributes.get("blockpredict") for attributes in (stored.attributes, *images[:1])]
+    runs = [mark for mark in marks if isinstance(mark, dict) and "run_id" in mark]
+    if not all(run.get("complete", False) for run in runs):
+        raise VolumeError(
+            f"is the output of a run that is not complete (run {runs[0]['run_id']}). "
+            "Finish that run first."
+        )
+    return str(runs[0]["run_id"]) if runs else None
+
+
+def _channels(count: int, config: VolumeConfig, key: str) -> tuple[int, ...]:
+    if config.channels and max(config.channels) >= count:
+        raise VolumeError(
+            f"has {count} channel{'s' * (count > 1)}, but {key}.channels is "
+            f"{list(config.channels)}. They count from 0; if an axis was misread, set {key}.axes."
+        )
+    return config.channels or tuple(range(count))
+
+
+def _time(count: int, config: VolumeConfig, key: str) -> int:
+    if config.time is None and count > 1:
+        raise VolumeError(
+            f"has {count} time points. Set {key}.time to one from 0 to {count - 1}, "
+            f"or set {key}.axes if that axis is not time."
+        )
+    if config.time and config.time >= count:
+        raise VolumeError(
+            f"has {count} time point{'s' * (count > 1)}, but {key}.time is {config.time}. "
+            "They count from 0."
+        )
+    return config.time or 0

@@ -1,0 +1,212 @@
+"""One voxel size, offset and unit from the config and from all that the metadata claims."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from blockpredict.config import VolumeConfig
+from blockpredict.errors import VolumeError
+from blockpredict.quantities import format_list
+from blockpredict.volumes.axes import Axes
+from blockpredict.volumes.dialects.claim import Claim, Numbers
+from blockpredict.volumes.units import KNOWN_UNITS, canonical_unit, convert, exact
+
+T = TypeVar("T")
+
+_SIZE_TOLERANCE = 1e-6  # relative: one dialect may have been through float32
+_OFFSET_TOLERANCE = 1e-3  # in voxels
+
+
+@dataclass(frozen=True)
+class Placement:
+    """In z, y, x, or in y, x for a 2D image. The offset is the first voxel's corner."""
+
+    voxel_size: Numbers
+    offset: Numbers
+    units: str | None
+    origins: dict[str, str]
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """A claim's numbers in z, y, x and in a single unit."""
+
+    claim: Claim
+    voxel_size: Numbers | None
+    offset: Numbers | None
+    unit: str | None
+
+    def to(self, unit: str | None) -> "_Reading":
+        size, offset = (
+            values and tuple(convert(value, self.unit, unit) for value in values)
+            for values in (self.voxel_size, self.offset)
+        )
+        return replace(self, voxel_size=size, offset=offset)
+
+
+def resolve_placement(
+    axes: Axes, claims: Sequence[Claim], config: VolumeConfig, key: str
+) -> Placement:
+    _check_overrides(axes, config, key)
+    warnings: list[str] = []
+    readings = _readings(axes, claims, config, key, warnings)
+    stated = next((reading for reading in readings if reading.unit), None)
+    units = stated.unit if stated else None
+    origins = {"units": stated.claim.source if stated else "default"}
+
+    readings = _with_custom_units(readings, stated)
+    if config.units:
+        chosen = canonical_unit(config.units)
+        if (config.voxel_size or config.offset) and units in KNOWN_UNITS:
+            # The config's numbers are in its unit, so the file's must follow.
+            readings = [replace(r, unit=r.unit or units).to(chosen or units) for r in readings]
+        else:
+            readings = [reading.to(units) for reading in readings]
+            if units and units != chosen:
+                warnings.append(f"is in {units}; {key}.units relabels its numbers, unconverted")
+        units, origins["units"] = chosen, f"{key}.units"
+    else:
+        readings = [reading.to(units) for reading in readings]
+
+    if config.voxel_size:
+        size, origins["voxel_size"] = config.voxel_size, f"{key}.voxel_size"
+    else:
+        size, origins["voxel_size"] = _voxel_size(readings, len(axes.spatial), key)
+    if config.offset:
+        offset, origins["offset"] = config.offset, f"{key}.offset"
+    else:
+        offset, origins["offset"] = _offset(readings, size, key)
+
+    if not config.voxel_size:
+        warnings += [
+            f"{claim.warning}. Set {key}.voxel_size to be sure" for claim in claims if claim.warning
+        ]
+    if origins["voxel_size"] == "default":
+        warnings.append(f"has no voxel size in its metadata, so 1 is used. Set {key}.voxel_size")
+    return Placement(size, offset, units, origins, tuple(warnings))
+
+
+def _check_overrides(axes: Axes, config: VolumeConfig, key: str) -> None:
+    for name, values in (("voxel_size", config.voxel_size), ("offset", config.offset)):
+        if values and len(values) != len(axes.spatial):
+            raise VolumeError(
+                f"has the spatial axes {', '.join(axes.spatial)}, but {key}.{name} is "
+                f"{format_list(values)}. Give one number for each, or set {key}.axes."
+            )
+    if canonical_unit(config.units) not in (None, *KNOWN_UNITS):
+        raise VolumeError(
+            f"is given the unknown unit `{config.units}`. "
+            f"Set {key}.units to one of {', '.join(KNOWN_UNITS)} or pixel."
+        )
+
+
+def _readings(
+    axes: Axes, claims: Sequence[Claim], config: VolumeConfig, key: str, warnings: list[str]
+) -> list[_Reading]:
+    readings = []
+    for claim in claims:
+        try:
+            reading, partial = _read(claim, axes)
+        except ValueError as error:
+            if config.voxel_size and config.offset:
+                continue
+            raise VolumeError(
+                f"has metadata that can't be used ({claim.source}): {error}. "
+                f"Mend it, or set both {key}.voxel_size and {key}.offset."
+            ) from error
+        readings.append(reading)
+        if partial and not config.units:
+            warnings.append(f"has a unit for only some axes, so none is used. Set {key}.units")
+    return readings
+
+
+def _read(claim: Claim, axes: Axes) -> tuple[_Reading, bool]:
+    """The reading, and whether only some axes had a unit."""
+    if claim.fault:
+        raise ValueError(claim.fault)
+    size = claim.voxel_size and _spatial(claim.voxel_size, axes, claim.zyx)
+    offset = claim.offset and _spatial(claim.offset, axes, claim.zyx)
+    if size and min(size) <= 0:
+        raise ValueError(f"the voxel size {format_list(size)} is not positive")
+
+    listed = [claim.units] if isinstance(claim.units, str | None) else claim.units
+    if len(set(listed)) == 1:
+        listed = [listed[0]] * len(axes.spatial)
+    else:
+        listed = _spatial(listed, axes, claim.zyx)
+    units = [canonical_unit(unit) for unit in listed]
+    unit = units[-1] if all(units) else None
+    size, offset = (
+        values and tuple(convert(v, own, unit) for v, own in zip(values, units, strict=True))
+        for values in (size, offset)
+    )
+    return _Reading(claim, size, offset, unit), any(units) and not all(units)
+
+
+def _spatial(values: Sequence[T], axes: Axes, zyx: bool) -> tuple[T, ...]:
+    """The entries for z, y and x, from a list over all axes, all but channels, or space alone."""
+    if zyx and len(axes.spatial) <= len(values) <= 3:
+        return tuple(values[-len(axes.spatial) :])
+    for covered in ("tczyx", "zyx", "tzyx"):
+        roles = [role for role in axes.roles if role in covered]
+        if len(roles) == len(values):
+            return tuple(values[roles.index(role)] for role in axes.spatial)
+    raise ValueError(f"{list(values)} does not fit the axes {', '.join(axes.roles)}")
+
+
+def _with_custom_units(readings: list[_Reading], stated: _Reading | None) -> list[_Reading]:
+    """A bare `resolution` is in nanometres by custom, which shows if another dialect agrees."""
+    if stated is None or stated.voxel_size is None or stated.unit not in KNOWN_UNITS:
+        return readings
+    in_nm = stated.to("nm").voxel_size or ()
+    if any(r.unit is None and r.voxel_size and _same_size(r.voxel_size, in_nm) for r in readings):
+        return [replace(reading, unit=reading.unit or "nm") for reading in readings]
+    return readings
+
+
+def _same_size(first: Numbers, second: Numbers) -> bool:
+    pairs = zip(first, second, strict=True)
+    return all(math.isclose(a, b, rel_tol=_SIZE_TOLERANCE) for a, b in pairs)
+
+
+def _voxel_size(readings: list[_Reading], ndim: int, key: str) -> tuple[Numbers, str]:
+    sizes = [(r.voxel_size, r.claim) for r in readings if r.voxel_size]
+    sizes = [pair for pair in sizes if not pair[1].implied_size] or sizes[:1]
+    if not sizes:
+        return (1.0,) * ndim, "default"
+    size, first = sizes[0]
+    for other, claim in sizes[1:]:
+        if not _same_size(size, other):
+            raise _contradiction("voxel_size", size, first, other, claim, key)
+    return size, first.source
+
+
+def _offset(readings: list[_Reading], size: Numbers, key: str) -> tuple[Numbers, str]:
+    corners = [(_corner(r.offset, size, r.claim.centred), r.claim) for r in readings if r.offset]
+    corners = [pair for pair in corners if not pair[1].implied_offset] or corners[:1]
+    if not corners:
+        return (0.0,) * len(size), "default"
+    corner, first = corners[0]
+    for other, claim in corners[1:]:
+        gaps = (abs(a - b) / length for a, b, length in zip(corner, other, size, strict=True))
+        if max(gaps) > _OFFSET_TOLERANCE:
+            raise _contradiction("offset", corner, first, other, claim, key)
+    return corner, first.source + (", less half a voxel" if first.centred else "")
+
+
+def _corner(offset: Numbers, size: Numbers, centred: bool) -> Numbers:
+    if not centred:
+        return offset
+    return tuple(float(exact(o) - exact(s) / 2) for o, s in zip(offset, size, strict=True))
+
+
+def _contradiction(
+    name: str, value: Numbers, claim: Claim, other_value: Numbers, other: Claim, key: str
+) -> VolumeError:
+    what = "first voxel's corner" if name == "offset" else "voxel size"
+    return VolumeError(
+        f"contradicts itself: its {what} (z, y, x) is {format_list(value)} by {claim.source}, "
+        f"but {format_list(other_value)} by {other.source}. Set {key}.{name} to the right one."
+    )

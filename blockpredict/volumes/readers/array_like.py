@@ -1,0 +1,122 @@
+"""Live objects with a shape, a dtype and slicing: from a factory, or from the Python API."""
+
+import contextlib
+import threading
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from blockpredict.errors import VolumeError
+from blockpredict.user_code import imported
+from blockpredict.volumes.readers.folders import Folder
+from blockpredict.volumes.readers.zarr_arrays import group_attributes
+from blockpredict.volumes.stored import Ancestor, Slices, StoredArray
+
+_THREAD_SAFE = ("numpy", "zarr", "h5py", "dask")
+_PROPERTIES = ("voxel_size", "resolution", "offset", "units", "axes", "axis_names", "types")
+
+
+def from_factory(factory: str, key: str) -> StoredArray:
+    with imported(factory, key) as (function, _):
+        array = function()
+    return replace(from_object(array), format="factory", close=getattr(array, "close", lambda: 0))
+
+
+def from_object(array: Any) -> StoredArray:
+    if _library(array) == "funlib":
+        return _from_funlib(array)
+    if not all(hasattr(array, name) for name in ("shape", "dtype", "__getitem__")):
+        raise VolumeError(
+            f"gives a {type(array).__name__}. Give an array, with `shape`, `dtype` and slicing."
+        )
+    dtype = np.dtype(array.dtype)
+    lock = contextlib.nullcontext() if _library(array) in _THREAD_SAFE else threading.Lock()
+
+    def read(slices: Slices) -> np.ndarray:
+        with lock:
+            # Always a copy: the object may hand out its own memory.
+            voxels = np.asarray(array[slices]).astype(dtype, order="C", casting="safe")
+        if voxels.shape != (wanted := tuple(s.stop - s.start for s in slices)):
+            raise ValueError(f"a slice of shape {wanted} came back with shape {voxels.shape}")
+        return voxels
+
+    return StoredArray(
+        format=_library(array),
+        shape=tuple(map(int, array.shape)),
+        dtype=dtype,
+        read=read,
+        chunks=_chunks(array),
+        attributes={**plain(getattr(array, "attrs", {})), **_properties(array)},
+        ancestors=_ancestors(array),
+        axis_names=_axis_names(array),
+        in_memory=isinstance(array, np.ndarray) and not isinstance(array, np.memmap),
+    )
+
+
+def plain(value: Any) -> Any:
+    """Attributes as JSON would have them. A float32 becomes the decimal that it prints as."""
+    if isinstance(value, Mapping):
+        return {str(name): plain(entry) for name, entry in value.items()}
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
+        return [plain(entry) for entry in value]
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    if isinstance(value, np.floating):
+        return float(str(value))
+    return value.item() if isinstance(value, np.generic | np.ndarray) else value
+
+
+def _library(array: Any) -> str:
+    return type(array).__module__.partition(".")[0]
+
+
+def _properties(array: Any) -> dict[str, Any]:
+    values = {name: getattr(array, name, None) for name in _PROPERTIES}
+    if isinstance(array, np.memmap):
+        del values["offset"]  # in bytes, within its file
+    return {name: plain(v) for name, v in values.items() if v is not None and not callable(v)}
+
+
+def _chunks(array: Any) -> tuple[int, ...] | None:
+    chunks = getattr(array, "chunks", None)
+    if not isinstance(chunks, tuple | list) or len(chunks) != len(array.shape):
+        return None
+    # dask lists the length of every chunk.
+    return tuple(int(max(side) if isinstance(side, tuple) else side) for side in chunks)
+
+
+def _axis_names(array: Any) -> tuple[str, ...] | None:
+    if _library(array) == "zarr":
+        names = getattr(array.metadata, "dimension_names", None)
+    else:
+        names = array.dims if _library(array) == "xarray" else None
+    return tuple(str(name or "") for name in names) if names else None
+
+
+def _ancestors(array: Any) -> tuple[Ancestor, ...]:
+    if _library(array) != "zarr" or not hasattr(array.store, "root"):
+        return ()
+    return Folder(str((array.store.root / array.path).absolute())).ancestors(group_attributes)
+
+
+def _from_funlib(array: Any) -> StoredArray:
+    """Its own values, beside those of the array that it wraps, which it may have misread."""
+    # Unless an operation changed the view, go around dask: that is many times faster.
+    stored = from_object(array.data if array.lazy_ops else array._source_data)
+    attributes = dict(stored.attributes)
+    if "blockpredict" in array.attrs:
+        attributes["blockpredict"] = array.attrs["blockpredict"]
+    defaults = {"voxel_size": 1, "offset": 0, "units": "", "types": "space"}
+    for name, values in _properties(array).items():
+        if name in defaults and all(value == defaults[name] for value in values):
+            continue
+        if name not in attributes or _whole(attributes[name]) != values:
+            attributes[name] = values
+    return replace(stored, format="funlib.persistence", attributes=attributes)
+
+
+def _whole(values: Any) -> list[Any]:
+    """What funlib.persistence makes of stored values: it cuts off fractions."""
+    return [int(value) if isinstance(value, float) else value for value in values]

@@ -1,0 +1,119 @@
+"""The JSON files of chunked formats, in a local folder or below a URL."""
+
+import itertools
+import json
+import posixpath
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import tensorstore as ts
+
+from blockpredict.config import is_url
+from blockpredict.errors import VolumeError, describe
+from blockpredict.volumes.storage import CACHE_BYTES, kvstore_spec, storage_context
+from blockpredict.volumes.stored import Ancestor, Attributes
+
+_LEVELS_UP = 3
+_LEVELS_DOWN = 5
+_MOST_LISTED = 20
+_MOST_SEARCHED = 2000
+
+
+class Folder:
+    def __init__(self, location: str, context: ts.Context | None = None) -> None:
+        self.location = location
+        self.local = None if is_url(location) else Path(location)
+        self.context = context or storage_context(CACHE_BYTES)
+        self.refusal: str | None = None
+        self._address, mark, query = location.partition("?") if not self.local else (location,) * 3
+        self._query = "" if self.local else mark + query
+        self._store = ts.KvStore.open(kvstore_spec(location), context=self.context).result()
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self._address)
+
+    def child(self, path: str) -> "Folder":
+        return Folder(f"{self._address}/{path.strip('/')}{self._query}", self.context)
+
+    def parent(self) -> "Folder | None":
+        above = posixpath.dirname(self._address)
+        if above == self._address or above.endswith(":") or not above:
+            return None
+        return Folder(above + self._query, self.context)
+
+    def read(self, name: str) -> bytes | None:
+        if self.local and not (self.local / name).is_file():
+            return None
+        try:
+            result = self._store.read(name).result()
+        except ValueError as error:
+            # A bucket that may not be listed answers 403 for a file that is merely absent.
+            if self.local or not str(error).startswith("PERMISSION_DENIED"):
+                raise
+            self.refusal = describe(error)[:200]
+            return None
+        return result.value if result.state == "value" else None
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        text = self.read(name)
+        if text is None:
+            return None
+        try:
+            return dict(json.loads(text) or {})
+        except (ValueError, TypeError) as error:
+            raise VolumeError(
+                f"has a damaged file {self._address}/{name} ({error}). Restore it."
+            ) from error
+
+    def open(self, driver: str, **spec: Any) -> ts.TensorStore:
+        spec |= {"driver": driver, "kvstore": kvstore_spec(self.location)}
+        # An input does not change during a run, so a cached chunk needs no second request.
+        spec |= {"recheck_cached_data": False}
+        return ts.open(spec, read=True, context=self.context).result()
+
+    def ancestors(self, attributes_of: Callable[["Folder"], Attributes]) -> tuple[Ancestor, ...]:
+        """The nearest groups above, both of the path as given and of where its links lead."""
+        starts = [self]
+        if self.local and self.local.resolve() != self.local:
+            starts.append(Folder(str(self.local.resolve()), self.context))
+        found = []
+        for folder in starts:
+            path = ""
+            for _ in range(_LEVELS_UP):
+                parent = folder.parent()
+                if parent is None:
+                    break
+                path = posixpath.join(folder.name, path).rstrip("/")
+                found.append(Ancestor(path, attributes_of(parent)))
+                if parent.name.lower().endswith((".zarr", ".n5")):
+                    break
+                folder = parent
+        return tuple(found)
+
+
+def arrays_below(root: Path) -> list[str]:
+    folders = itertools.islice(_walk(root, _LEVELS_DOWN), _MOST_SEARCHED)
+    return [str(folder.relative_to(root)) for folder, is_array in folders if is_array]
+
+
+def choose_among(names: Sequence[str]) -> str:
+    more = ", ..." if len(names) > _MOST_LISTED else ""
+    return f"Add one of these to the path: {', '.join(names[:_MOST_LISTED])}{more}"
+
+
+def _walk(root: Path, depth: int) -> Iterator[tuple[Path, bool]]:
+    for folder in sorted(root.glob("[!.]*/")):
+        is_array = _is_array(folder)
+        yield folder, is_array
+        if not is_array and depth > 1:
+            yield from _walk(folder, depth - 1)
+
+
+def _is_array(folder: Path) -> bool:
+    markers = {".zarray": b"", "zarr.json": b'"data_type"', "attributes.json": b'"dataType"'}
+    return any(
+        (folder / name).is_file() and marker in (folder / name).read_bytes()
+        for name, marker in markers.items()
+    )

@@ -1,0 +1,25 @@
+"""N5 datasets, with their axes reversed into numpy's order."""
+
+from blockpredict.volumes.readers.folders import Folder
+from blockpredict.volumes.stored import Attributes, StoredArray, from_tensorstore
+
+_FORMAT_KEYS = ("dimensions", "blockSize", "dataType", "compression")
+
+
+def open_folder(folder: Folder) -> StoredArray | None:
+    attributes = _attributes(folder)
+    if "dimensions" not in attributes or "dataType" not in attributes:
+        return None
+    # tensorstore would also parse `axes`, `units` and `resolution`, and refuse some dialects.
+    metadata = {key: attributes[key] for key in _FORMAT_KEYS if key in attributes}
+    metadata.setdefault("compression", {"type": attributes.get("compressionType", "raw")})
+    return from_tensorstore(
+        folder.open("n5", metadata=metadata, assume_metadata=True).T,
+        "n5",
+        attributes=attributes,
+        ancestors=folder.ancestors(_attributes),
+    )
+
+
+def _attributes(folder: Folder) -> Attributes:
+    return folder.json("attributes.json") or {}

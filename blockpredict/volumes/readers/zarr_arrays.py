@@ -1,0 +1,92 @@
+"""Zarr formats 2 and 3. An OME-Zarr image stands for its finest level."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from blockpredict.errors import VolumeError, describe
+from blockpredict.volumes.dialects.ome_zarr import multiscales_of
+from blockpredict.volumes.readers.folders import Folder
+from blockpredict.volumes.stored import Ancestor, Attributes, StoredArray, from_tensorstore
+
+
+def open_folder(folder: Folder) -> StoredArray | None:
+    if stored := _open_array(folder, ()):
+        return stored
+    image = group_attributes(folder)
+    if not (multiscales := multiscales_of(image)):
+        return None
+    path = str(min(multiscales[0]["datasets"], key=_voxel_volume)["path"]).strip("/")
+    if stored := _open_array(folder.child(path), (Ancestor(path.removeprefix("./"), image),)):
+        return stored
+    raise VolumeError(f"is an OME-Zarr image without its finest level, `{path}`. Name another.")
+
+
+def group_attributes(folder: Folder) -> Attributes:
+    if node := folder.json("zarr.json"):
+        return dict(node.get("attributes") or {})
+    return folder.json(".zattrs") or {}
+
+
+def _voxel_volume(dataset: Any) -> float:
+    transforms = dataset.get("coordinateTransformations") or ()
+    return float(math.prod(abs(s) for transform in transforms for s in transform.get("scale", ())))
+
+
+def _open_array(folder: Folder, ancestors: tuple[Ancestor, ...]) -> StoredArray | None:
+    spec: dict[str, Any] = {}
+    if metadata := folder.json("zarr.json"):
+        if metadata.get("node_type") != "array":
+            return None
+        driver, attributes = "zarr3", metadata.get("attributes") or {}
+    elif metadata := folder.json(".zarray"):
+        driver, attributes = "zarr", folder.json(".zattrs") or {}
+        spec = {"metadata": _mended(metadata, folder.local), "assume_metadata": True}
+    else:
+        return None
+    fields: dict[str, Any] = {
+        "attributes": attributes,
+        "ancestors": ancestors or folder.ancestors(group_attributes),
+        "axis_names": tuple(name or "" for name in metadata.get("dimension_names") or ()) or None,
+    }
+    try:
+        return from_tensorstore(folder.open(driver, **spec), "zarr", **fields)
+    except ValueError as error:
+        if folder.local is None:
+            raise VolumeError(
+                f"can't be read where it is ({describe(error)}).\nCopy it to a local folder."
+            ) from error
+        return _open_with_zarr(folder.local, spec.get("metadata"), fields)
+
+
+def _mended(metadata: dict[str, Any], local: Path | None) -> dict[str, Any]:
+    """Format 2 metadata without the slips of some writers."""
+    mended = {**metadata, "filters": metadata.get("filters") or None}
+    if metadata.get("fill_value") == "0":
+        mended["fill_value"] = 0
+    # Before the key existed, nested chunks went unannounced. They would all read as missing.
+    if "dimension_separator" not in metadata and local:
+        first = next((entry for entry in local.iterdir() if entry.name[0].isdigit()), None)
+        mended["dimension_separator"] = "/" if first and first.is_dir() else "."
+    return mended
+
+
+def _open_with_zarr(path: Path, metadata: Any, fields: dict[str, Any]) -> StoredArray:
+    """Slower, but has every codec and filter of numcodecs."""
+    import zarr
+    from zarr.storage import LocalStore, StorePath
+
+    if metadata:
+        array = zarr.Array.from_dict(StorePath(LocalStore(path, read_only=True)), metadata)
+    else:
+        array = zarr.open_array(path, mode="r")
+    return StoredArray(
+        format="zarr",
+        shape=array.shape,
+        dtype=array.dtype,
+        read=lambda slices: np.asarray(array[slices]),
+        chunks=array.chunks,
+        **fields,
+    )

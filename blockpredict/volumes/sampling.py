@@ -1,0 +1,63 @@
+"""Fixed choices of boxes that cover a small volume, or stand for a large one."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from funlib.geometry import Roi
+
+Shape = tuple[int, ...]
+
+# Steps of an additive sequence that spreads evenly over a cube, and is the same everywhere.
+_STEPS = (0.8191725133961645, 0.6710436067037893, 0.5497004779019703)
+
+
+def grid_of(shape: Sequence[int], box: Sequence[int]) -> Shape:
+    return tuple(-(-length // side) for length, side in zip(shape, box, strict=True))
+
+
+def capped(box: Sequence[int], voxels: int) -> Shape:
+    """The box, halved along its longest sides until it has at most so many voxels."""
+    sides = list(box)
+    while math.prod(sides) > max(voxels, 1):
+        longest = sides.index(max(sides))
+        sides[longest] = -(-sides[longest] // 2)
+    return tuple(sides)
+
+
+def grown(chunk: Sequence[int], shape: Sequence[int], voxels: int) -> Shape:
+    """A box of whole chunks with at most so many voxels, or a part of a larger chunk."""
+    sides = list(capped(chunk, voxels))
+    while math.prod(sides) * 2 <= voxels:
+        short = [axis for axis in (2, 1, 0) if sides[axis] < shape[axis]]
+        if not short:
+            break
+        sides[min(short, key=sides.__getitem__)] *= 2
+    return tuple(sides)
+
+
+def covering_boxes(shape: Sequence[int], chunk: Sequence[int], most: int) -> list[Roi]:
+    """At most so many boxes of whole chunks, which together are the volume."""
+    box = list(chunk)
+    while math.prod(grid := grid_of(shape, box)) > most:
+        box[grid.index(max(grid))] *= 2
+    return [_box_at(cell, box, shape) for cell in itertools.product(*map(range, grid))]
+
+
+def spread_boxes(shape: Sequence[int], box: Sequence[int], count: int) -> list[Roi]:
+    """At most `count` cells of the grid of boxes, spread evenly from the centre."""
+    if math.prod(grid_of(shape, box)) <= count:
+        return covering_boxes(shape, box, count)
+    cells = {
+        tuple(
+            int((0.5 + index * step) % 1 * length) // side
+            for step, length, side in zip(_STEPS, shape, box, strict=True)
+        )
+        for index in range(count)
+    }
+    return [_box_at(cell, box, shape) for cell in sorted(cells)]
+
+
+def _box_at(cell: Sequence[int], box: Sequence[int], shape: Sequence[int]) -> Roi:
+    begin = [index * side for index, side in zip(cell, box, strict=True)]
+    return Roi(begin, [min(s, n - b) for s, n, b in zip(box, shape, begin, strict=True)])

@@ -1,0 +1,51 @@
+"""What a reader hands over: an array as its file has it, before any axis has a meaning."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import tensorstore as ts
+
+Attributes = Mapping[str, Any]
+Slices = tuple[slice, ...]
+
+
+@dataclass(frozen=True)
+class Ancestor:
+    """A group above an array, and the path from it to the array."""
+
+    path: str
+    attributes: Attributes
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredArray:
+    """Axes are in numpy's order, so N5 and precomputed, which list x first, are reversed.
+
+    `read` takes a slice per axis, is thread-safe, and gives an array that the caller may change.
+    """
+
+    format: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    read: Callable[[Slices], np.ndarray]
+    chunks: tuple[int, ...] | None = None
+    attributes: Attributes = field(default_factory=dict)
+    ancestors: tuple[Ancestor, ...] = ()  # nearest first
+    axis_names: tuple[str, ...] | None = None  # where the format itself names them
+    warnings: tuple[str, ...] = ()
+    in_memory: bool = False
+    close: Callable[[], object] = lambda: None
+
+
+def from_tensorstore(array: ts.TensorStore, format: str, **fields: Any) -> StoredArray:
+    chunks = array.chunk_layout.read_chunk.shape or ()
+    return StoredArray(
+        format=format,
+        shape=tuple(array.shape),
+        dtype=array.dtype.numpy_dtype,
+        read=lambda slices: array[slices].read().result(),
+        chunks=tuple(length or 1 for length in chunks) or None,
+        **fields,
+    )

@@ -1,0 +1,150 @@
+"""An input or mask of any format, read as c, z, y, x."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from typing import Self
+
+import numpy as np
+import xxhash
+from funlib.geometry import Roi
+
+from blockpredict.config import Padding, is_url
+from blockpredict.facts import VolumeFacts
+from blockpredict.volumes.sampling import covering_boxes, grown, spread_boxes
+from blockpredict.volumes.stored import StoredArray
+
+_DIGEST_PIECES = 64
+_DIGEST_BYTES = 64 << 20
+_DIGEST_PIECE_BYTES = 1 << 20
+
+
+class Volume:
+    """Made by `open_volume` and `wrap_array`. Any number of threads may read at once."""
+
+    def __init__(
+        self,
+        stored: StoredArray,
+        facts: VolumeFacts,
+        key: str,
+        positions: dict[str, int],
+        channels: tuple[int, ...],
+        time: int,
+    ) -> None:
+        """`positions` gives the stored axis of each of t, c, z, y and x that the array has."""
+        self.facts = facts
+        self.attributes = stored.attributes
+        self.key = key
+        self.dtype = np.dtype(facts.dtype)
+        self.roi = Roi((0, 0, 0), facts.shape)
+        self.remote = is_url(facts.location)
+        self._stored = stored
+        self._positions = positions
+        self._time = time
+        self._channel_runs = _runs(channels)
+        kept = [positions[role] for role in "czyx" if role in positions]
+        self._order = [axis for axis in range(len(stored.shape)) if axis not in kept] + kept
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._stored.close()
+
+    @property
+    def voxel_bytes(self) -> int:
+        return self.facts.channels * self.dtype.itemsize
+
+    @property
+    def chunk_bytes(self) -> int:
+        """What must be decoded to read one voxel, with any channels and times that share it."""
+        chunk = self._stored.chunks or self.facts.chunk_shape
+        stored = math.prod(chunk) * self.dtype.itemsize
+        return max(stored, math.prod(self.facts.chunk_shape) * self.voxel_bytes)
+
+    def read(self, roi: Roi) -> np.ndarray:
+        """A new C-contiguous array of the raw values in `roi`, which lies inside the volume."""
+        if roi.empty:
+            return np.zeros((self.facts.channels, *roi.shape), self.dtype)
+        if not self.roi.contains(roi):
+            raise ValueError(f"{roi} is not inside {self.key}, of shape {self.facts.shape}")
+        parts = [self._read_channels(roi, run) for run in self._channel_runs]
+        return np.ascontiguousarray(
+            parts[0] if len(parts) == 1 else np.concatenate(parts), self.dtype
+        )
+
+    def _read_channels(self, roi: Roi, channels: slice) -> np.ndarray:
+        wanted = dict(zip("zyx", map(slice, roi.begin, roi.end), strict=True))
+        wanted |= {"c": channels, "t": slice(self._time, self._time + 1)}
+        slices = [slice(0, 1)] * len(self._stored.shape)
+        for role, axis in self._positions.items():
+            slices[axis] = wanted[role]
+        return self._stored.read(tuple(slices)).transpose(self._order).reshape(-1, *roi.shape)
+
+    def read_padded(self, roi: Roi, pad: Padding) -> np.ndarray:
+        """`roi` of the volume as if `np.pad` had extended it without end."""
+        if roi.empty or self.roi.contains(roi):
+            return self.read(roi)
+        if pad == "zeros":
+            padded = np.zeros((self.facts.channels, *roi.shape), self.dtype)
+            inside = self.roi.intersect(roi)
+            if not inside.empty:
+                padded[:, *(inside - roi.begin).to_slices()] = self.read(inside)
+            return padded
+
+        sources = [
+            _source_indices(np.arange(begin, end), length, pad)
+            for begin, end, length in zip(roi.begin, roi.end, self.facts.shape, strict=True)
+        ]
+        needed = Roi([s.min() for s in sources], [np.ptp(s) + 1 for s in sources])
+        voxels = self.read(needed)
+        for axis in (2, 1, 0):
+            if roi.begin[axis] < 0 or roi.end[axis] > self.facts.shape[axis]:
+                voxels = voxels.take(sources[axis] - needed.begin[axis], axis + 1)
+        return voxels
+
+    def sample_digest(self) -> list[str | None]:
+        """A hash of each of a fixed choice of pieces, or None where a piece can't be read.
+
+        The pieces cover all of a small volume, and all of an array in memory.
+        """
+        shape, chunk = self.facts.shape, self.facts.chunk_shape
+        if self._stored.in_memory:
+            box = grown(chunk, shape, _DIGEST_PIECE_BYTES)
+            return [self._digest(roi) for roi in covering_boxes(shape, box, _DIGEST_PIECES)]
+        if math.prod(shape) * self.voxel_bytes <= _DIGEST_BYTES:
+            pieces = covering_boxes(shape, chunk, _DIGEST_PIECES)
+        else:
+            budget = _DIGEST_BYTES // 4 if self.remote else _DIGEST_BYTES
+            count = min(max(budget // self.chunk_bytes, 2), _DIGEST_PIECES)
+            voxels = min(math.prod(chunk), budget // count // self.voxel_bytes)
+            pieces = spread_boxes(shape, grown(chunk, shape, voxels), count)
+        with ThreadPoolExecutor(16) as pool:
+            return list(pool.map(self._digest, pieces))
+
+    def _digest(self, roi: Roi) -> str | None:
+        try:
+            voxels = self.read(roi)
+        except Exception:  # Each library has its own errors. The block that needs it will say.
+            return None
+        return xxhash.xxh3_128_hexdigest(voxels.data)
+
+
+def _runs(channels: tuple[int, ...]) -> list[slice]:
+    runs: list[slice] = []
+    for channel in channels:
+        if runs and runs[-1].stop == channel:
+            runs[-1] = slice(runs[-1].start, channel + 1)
+        else:
+            runs.append(slice(channel, channel + 1))
+    return runs
+
+
+def _source_indices(indices: np.ndarray, length: int, pad: Padding) -> np.ndarray:
+    if pad == "edge" or length == 1:
+        return indices.clip(0, length - 1)
+    period = 2 * (length - 1)
+    folded: np.ndarray = np.minimum(indices % period, -indices % period)
+    return folded

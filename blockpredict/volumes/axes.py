@@ -37,7 +37,7 @@ def resolve_axes(
         if not _usable(roles, shape):
             raise VolumeError(
                 f"has shape {list(shape)}, which {key}.axes {_listed(config.axes)} does not fit. "
-                f"Name each of its {len(shape)} axes once, from t, c, z, y and x; y and x are needed."
+                f"Name each of its {len(shape)} axes once: y, x, and any of t, c and z."
             )
         return Axes(roles, f"{key}.axes")
 

@@ -76,11 +76,14 @@ class Mask:
     def occupied_blocks(self, roi: Roi, block_shape: Sequence[int]) -> np.ndarray:
         """For each block of the grid that starts at `roi.offset`, whether `read` has any true.
 
-        Each needed part of the mask is read once, a piece at a time.
+        Each needed part of the mask is read at most once, a piece at a time.
         """
         occupied = np.zeros(grid_of(roi.shape, block_shape), bool)
         per_axis = [self._spans(a, roi.begin[a], roi.shape[a], block_shape[a]) for a in range(3)]
         for spans in itertools.product(*per_axis):
+            blocks = tuple(span.blocks for span in spans)
+            if occupied[blocks].all():
+                continue
             values = self.volume.read(Roi([s.begin for s in spans], [s.length for s in spans]))[0]
             inside = np.abs(values) > 0 if values.dtype.kind == "f" else values != 0
             if not inside.any():
@@ -88,7 +91,7 @@ class Mask:
             # Axes that shrink go first, so that nothing is larger than the piece or the result.
             for axis in sorted((2, 1, 0), key=lambda a: len(spans[a].starts) > spans[a].length):
                 inside = spans[axis].reduce(inside, axis)
-            occupied[tuple(span.blocks for span in spans)] |= inside
+            occupied[blocks] |= inside
         return occupied
 
     def _spans(self, axis: int, begin: int, length: int, block_side: int) -> list[_Span]:

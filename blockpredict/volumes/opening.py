@@ -11,7 +11,7 @@ from blockpredict.volumes.axes import resolve_axes
 from blockpredict.volumes.dialects import claims_of
 from blockpredict.volumes.dialects.ome_zarr import multiscales_of
 from blockpredict.volumes.placement import resolve_placement
-from blockpredict.volumes.readers import open_stored, split_at_file
+from blockpredict.volumes.readers import is_pattern, open_stored, split_at_file
 from blockpredict.volumes.readers.array_like import from_factory, from_object
 from blockpredict.volumes.stored import StoredArray
 from blockpredict.volumes.volume import Volume
@@ -36,7 +36,8 @@ def storage_root(config: VolumeConfig) -> Path | None:
     if config.path is None or is_url(config.path):
         return None
     file, _ = split_at_file(config.path)
-    return (file or Path(config.path)).resolve()
+    path = file or Path(config.path)
+    return (path.parent if is_pattern(path) else path).resolve()
 
 
 def _volume(opener: Callable[[], StoredArray], config: VolumeConfig, key: str) -> Volume:
@@ -78,8 +79,13 @@ def _interpret(stored: StoredArray, location: str, config: VolumeConfig, key: st
     chunks = stored.chunks or (_UNCHUNKED_SIDE,) * len(stored.shape)
     chunk = {"z": 1} | {role: min(chunks[i], lengths[role]) for role, i in positions.items()}
     warnings = [*stored.warnings, *placement.warnings]
-    if axes.warning:
-        warnings.append(f"{axes.warning}. Set {key}.axes to be sure")
+    if not config.axes and (doubt := axes.warning or stored.axes_doubt):
+        warnings.append(f"{doubt}. Set {key}.axes to be sure")
+    if config.time is None and lengths["t"] > 1:
+        warnings.append(
+            f"has {lengths['t']} time points, and only the first is used. Set {key}.time to "
+            f"choose, or {key}.axes if that axis is not time"
+        )
     facts = VolumeFacts.model_validate(
         {
             "location": location,
@@ -129,11 +135,6 @@ def _channels(count: int, config: VolumeConfig, key: str) -> tuple[int, ...]:
 
 
 def _time(count: int, config: VolumeConfig, key: str) -> int:
-    if config.time is None and count > 1:
-        raise VolumeError(
-            f"has {count} time points. Set {key}.time to one from 0 to {count - 1}, "
-            f"or set {key}.axes if that axis is not time."
-        )
     if config.time and config.time >= count:
         raise VolumeError(
             f"has {count} time point{'s' * (count > 1)}, but {key}.time is {config.time}. "

@@ -8,8 +8,6 @@ import tensorstore as ts
 from blockpredict.config import is_url
 from blockpredict.errors import VolumeError
 
-CACHE_BYTES = 256 << 20
-
 # About 20 s in all. tensorstore's default would spend 15 minutes on a mistyped host.
 _BACK_OFF = {"max_retries": 8, "initial_delay": "0.1s", "max_delay": "8s"}
 RETRIES = {f"{service}_request_retries": _BACK_OFF for service in ("http", "s3", "gcs")}

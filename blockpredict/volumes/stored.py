@@ -10,6 +10,8 @@ import tensorstore as ts
 Attributes = Mapping[str, Any]
 Slices = tuple[slice, ...]
 
+CACHE_BYTES = 256 << 20  # of decoded chunks, for each open volume
+
 
 @dataclass(frozen=True)
 class Ancestor:
@@ -34,9 +36,18 @@ class StoredArray:
     attributes: Attributes = field(default_factory=dict)
     ancestors: tuple[Ancestor, ...] = ()  # nearest first
     axis_names: tuple[str, ...] | None = None  # where the format itself names them
+    axes_doubt: str | None = None  # why those names may be wrong
     warnings: tuple[str, ...] = ()
     in_memory: bool = False
     close: Callable[[], object] = lambda: None
+
+    def length_of(self, name: str) -> int:
+        """Along the axis that the format gives this name; 1 if there is none."""
+        return dict(zip(self.axis_names or (), self.shape, strict=False)).get(name, 1)
+
+
+def shape_of(slices: Slices) -> tuple[int, ...]:
+    return tuple(part.stop - part.start for part in slices)
 
 
 def from_tensorstore(array: ts.TensorStore, format: str, **fields: Any) -> StoredArray:

@@ -24,9 +24,7 @@ def claims(stored: StoredArray) -> Iterator[Claim]:
     if unit is None and size == (1, 1, 1) and not any(origin):
         return
     # ImageJ leaves out a spacing of exactly 1, but so does a writer that never knew it.
-    unspaced = "spacing" not in description and description.get("images", 1) > description.get(
-        "channels", 1
-    )
+    unspaced = "spacing" not in description and stored.length_of("z") > 1
     yield Claim(
         "ImageJ calibration",
         voxel_size=size,

@@ -12,7 +12,7 @@ def claims(stored: StoredArray) -> Iterator[Claim]:
     if not any(sizes.values()):
         return
     units = {axis: pixels.get(f"PhysicalSize{axis}Unit", "um") for axis in "ZYX"}
-    missing = [a for a, size in sizes.items() if size is None and int(pixels[f"Size{a}"]) > 1]
+    missing = [a for a, size in sizes.items() if size is None and stored.length_of(a.lower()) > 1]
     yield Claim(
         "OME-XML",
         voxel_size=numbers([1 if size is None else size for size in sizes.values()]),

@@ -30,6 +30,16 @@ def split_at_file(path: str) -> tuple[Path | None, str]:
     return None, ""
 
 
+def is_pattern(path: Path) -> bool:
+    """Whether it ends like `sections/raw_*.tif`."""
+    return any(mark in path.name for mark in "*?") and not path.exists()
+
+
+def file_reader_of(file: Path) -> str | None:
+    suffix = file.suffix.lower()
+    return next((name for name, suffixes in FILE_READERS.items() if suffix in suffixes), None)
+
+
 def open_stored(location: str) -> StoredArray:
     # As copied from neuroglancer, whose addresses name the format first.
     location = re.sub(r"^(precomputed|n5|zarr[23]?)://(?=(https?|gs|s3)://)", "", location)
@@ -45,11 +55,9 @@ def open_stored(location: str) -> StoredArray:
 
 
 def _open_file(file: Path, inner: str) -> StoredArray:
-    for name, suffixes in FILE_READERS.items():
-        if file.suffix.lower() in suffixes:
-            reader = importlib.import_module(f"{__name__}.{name}")
-            stored: StoredArray = reader.open_file(file, inner)
-            return stored
+    if name := file_reader_of(file):
+        stored: StoredArray = importlib.import_module(f"{__name__}.{name}").open_file(file, inner)
+        return stored
     raise VolumeError(
         f"is a file of no known format. Give {_SUPPORTED}, or read it with a `factory`."
     )
@@ -66,6 +74,8 @@ def _no_array(folder: Folder) -> VolumeError:
             "holds no zarr, N5 or precomputed array. Check the address; for a group, add the "
             "array's name. HDF5, TIFF and PNG are read only from a file system."
         )
+    if is_pattern(folder.local):
+        return VolumeError("matches no TIFF or PNG file. Correct the path.")
     if folder.local.is_dir():
         if arrays := arrays_below(folder.local):
             return VolumeError(f"is a group, not an array. {choose_among(arrays)}")

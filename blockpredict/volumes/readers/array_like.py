@@ -12,7 +12,7 @@ from blockpredict.errors import VolumeError
 from blockpredict.user_code import imported
 from blockpredict.volumes.readers.folders import Folder
 from blockpredict.volumes.readers.zarr_arrays import group_attributes
-from blockpredict.volumes.stored import Ancestor, Slices, StoredArray
+from blockpredict.volumes.stored import Ancestor, Slices, StoredArray, shape_of
 
 _THREAD_SAFE = ("numpy", "zarr", "h5py", "dask")
 _PROPERTIES = ("voxel_size", "resolution", "offset", "units", "axes", "axis_names", "types")
@@ -31,14 +31,14 @@ def from_object(array: Any) -> StoredArray:
         raise VolumeError(
             f"gives a {type(array).__name__}. Give an array, with `shape`, `dtype` and slicing."
         )
-    dtype = np.dtype(array.dtype)
+    dtype = _dtype(array)
     lock = contextlib.nullcontext() if _library(array) in _THREAD_SAFE else threading.Lock()
 
     def read(slices: Slices) -> np.ndarray:
         with lock:
             # Always a copy: the object may hand out its own memory.
             voxels = np.asarray(array[slices]).astype(dtype, order="C", casting="safe")
-        if voxels.shape != (wanted := tuple(s.stop - s.start for s in slices)):
+        if voxels.shape != (wanted := shape_of(slices)):
             raise ValueError(f"a slice of shape {wanted} came back with shape {voxels.shape}")
         return voxels
 
@@ -70,6 +70,13 @@ def plain(value: Any) -> Any:
 
 def _library(array: Any) -> str:
     return type(array).__module__.partition(".")[0]
+
+
+def _dtype(array: Any) -> np.dtype[Any]:
+    if _library(array) == "torch":
+        return np.dtype(str(array.dtype).removeprefix("torch."))
+    dtype: np.dtype[Any] = np.dtype(getattr(array.dtype, "numpy_dtype", array.dtype))  # tensorstore
+    return dtype
 
 
 def _properties(array: Any) -> dict[str, Any]:

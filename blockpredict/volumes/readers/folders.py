@@ -11,8 +11,8 @@ import tensorstore as ts
 
 from blockpredict.config import is_url
 from blockpredict.errors import VolumeError, describe
-from blockpredict.volumes.storage import CACHE_BYTES, kvstore_spec, storage_context
-from blockpredict.volumes.stored import Ancestor, Attributes
+from blockpredict.volumes.storage import kvstore_spec, storage_context
+from blockpredict.volumes.stored import CACHE_BYTES, Ancestor, Attributes
 
 _LEVELS_UP = 3
 _LEVELS_DOWN = 5

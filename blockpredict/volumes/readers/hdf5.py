@@ -8,8 +8,7 @@ import h5py
 from blockpredict.errors import VolumeError
 from blockpredict.volumes.readers.array_like import from_object
 from blockpredict.volumes.readers.folders import choose_among
-from blockpredict.volumes.storage import CACHE_BYTES
-from blockpredict.volumes.stored import StoredArray
+from blockpredict.volumes.stored import CACHE_BYTES, StoredArray
 
 _CACHE_SLOTS = 100_003  # a prime, well above the number of chunks that fit
 

@@ -1,6 +1,8 @@
 """Zarr formats 2 and 3. An OME-Zarr image stands for its finest level."""
 
 import math
+import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +45,7 @@ def _open_array(folder: Folder, ancestors: tuple[Ancestor, ...]) -> StoredArray 
         driver, attributes = "zarr3", metadata.get("attributes") or {}
     elif metadata := folder.json(".zarray"):
         driver, attributes = "zarr", folder.json(".zattrs") or {}
-        spec = {"metadata": _mended(metadata, folder.local), "assume_metadata": True}
+        spec = {"metadata": _mended(metadata, folder), "assume_metadata": True}
     else:
         return None
     fields: dict[str, Any] = {
@@ -61,16 +63,29 @@ def _open_array(folder: Folder, ancestors: tuple[Ancestor, ...]) -> StoredArray 
         return _open_with_zarr(folder.local, spec.get("metadata"), fields)
 
 
-def _mended(metadata: dict[str, Any], local: Path | None) -> dict[str, Any]:
+def _mended(metadata: dict[str, Any], folder: Folder) -> dict[str, Any]:
     """Format 2 metadata without the slips of some writers."""
     mended = {**metadata, "filters": metadata.get("filters") or None}
     if metadata.get("fill_value") == "0":
         mended["fill_value"] = 0
     # Before the key existed, nested chunks went unannounced. They would all read as missing.
-    if "dimension_separator" not in metadata and local:
-        first = next((entry for entry in local.iterdir() if entry.name[0].isdigit()), None)
-        mended["dimension_separator"] = "/" if first and first.is_dir() else "."
+    if not metadata.get("dimension_separator"):
+        mended["dimension_separator"] = "/" if _is_nested(metadata, folder) else "."
     return mended
+
+
+def _is_nested(metadata: dict[str, Any], folder: Folder) -> bool:
+    if folder.local:
+        with os.scandir(folder.local) as entries:
+            chunks = (entry for entry in entries if re.fullmatch(r"\d+(\.\d+)*", entry.name))
+            return next((entry.is_dir() for entry in chunks), False)
+    # A server can't be listed: ask for the two chunks that are likeliest to be there.
+    middle = [n // 2 // side for n, side in zip(metadata["shape"], metadata["chunks"], strict=True)]
+    for cell in ([0] * len(middle), middle):
+        for separator in "./":
+            if folder.read(separator.join(map(str, cell))) is not None:
+                return separator == "/"
+    return False
 
 
 def _open_with_zarr(path: Path, metadata: Any, fields: dict[str, Any]) -> StoredArray:

@@ -1,0 +1,117 @@
+"""A folder of TIFF or PNG files, one for each section; or those that `folder/raw_*.tif` matches."""
+
+import fnmatch
+import functools
+import importlib
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from blockpredict.errors import VolumeError, describe
+from blockpredict.volumes.readers import file_reader_of, is_pattern
+from blockpredict.volumes.readers.folders import Folder, arrays_below, choose_among
+from blockpredict.volumes.readers.piece_cache import PieceCache
+from blockpredict.volumes.readers.section_names import in_order, numbering_doubts, without_strays
+from blockpredict.volumes.stored import Slices, StoredArray, shape_of
+
+_READERS = ("tiff", "png")
+_GROUP_FILES = (".zgroup", "zarr.json", "attributes.json")
+_SECTIONS_KEPT = 1024
+_SECTIONS_CHECKED = 128  # on opening; the others when they are read
+
+
+def open_folder(folder: Folder) -> StoredArray | None:
+    if folder.local is None or not (files := _images(folder.local)):
+        return None
+    cache = PieceCache()
+
+    @functools.lru_cache(_SECTIONS_KEPT)
+    def section(file: Path) -> StoredArray:
+        return _open_section(file, cache)
+
+    def alike(first: Path, other: Path) -> bool:
+        try:
+            return _kind(section(first)) == _kind(section(other))
+        except VolumeError:
+            return False
+
+    warnings: list[str] = []
+    if not is_pattern(folder.local):
+        files, warnings = without_strays(files, alike)
+    if any(section(file).length_of("z") > 1 for file in (files[0], files[-1])):
+        names = [file.name for file in files]
+        raise VolumeError(f"holds stacks, not single sections. {choose_among(names)}")
+    stack = _stack(files, section)
+    return replace(stack, warnings=(*stack.warnings, *warnings, *numbering_doubts(files)))
+
+
+def _images(path: Path) -> list[Path]:
+    folder, pattern = (path.parent, path.name) if is_pattern(path) else (path, "*")
+    if not folder.is_dir():
+        return []
+    # A picture beside the arrays of a group does not make it a stack.
+    if any((path / name).exists() for name in _GROUP_FILES) and arrays_below(path):
+        return []
+    return in_order(
+        [
+            file
+            for file in folder.iterdir()
+            if file_reader_of(file) in _READERS
+            and not file.name.startswith(".")  # macOS leaves a `._name.tif` beside each file
+            and fnmatch.fnmatchcase(file.name, pattern)
+            and not file.is_dir()
+        ]
+    )
+
+
+def _open_section(file: Path, cache: PieceCache) -> StoredArray:
+    reader = importlib.import_module(f"{__package__}.{file_reader_of(file)}")
+    try:
+        stored: StoredArray = reader.open_section(file, cache)
+    except VolumeError as error:
+        raise VolumeError(f"has a section {file.name} that {error}") from error
+    except Exception as error:
+        raise VolumeError(
+            f"has a section {file.name} that can't be opened ({describe(error)}). Restore it."
+        ) from error
+    return stored
+
+
+def _kind(section: StoredArray) -> str:
+    return f"{section.dtype.name} of shape {list(section.shape)}"
+
+
+def _stack(files: list[Path], section: Callable[[Path], StoredArray]) -> StoredArray:
+    first = section(files[0])
+
+    def checked(file: Path) -> StoredArray:
+        if _kind(other := section(file)) != _kind(first):
+            raise VolumeError(
+                f"has sections that differ: {files[0].name} is {_kind(first)}, but {file.name} is "
+                f"{_kind(other)}. Make them alike, or move away what is not a section."
+            )
+        return other
+
+    for file in (*files[:: -(-len(files) // _SECTIONS_CHECKED)], files[-1]):
+        checked(file)
+
+    def read(slices: Slices) -> np.ndarray:
+        voxels = np.empty(shape_of(slices), first.dtype)
+        for position, file in enumerate(files[slices[0]]):
+            try:
+                voxels[position] = checked(file).read(slices[1:])
+            except VolumeError as error:  # In mid-run this is a failed block, not a refusal.
+                raise OSError(f"{file.parent} {error}") from error
+        return voxels
+
+    return replace(
+        first,
+        format=f"{first.format} sections",
+        shape=(len(files), *first.shape),
+        read=read,
+        chunks=(1, *(first.chunks or first.shape)),
+        # A file's own z has length 1.
+        axis_names=("z", *("" if name == "z" else name for name in first.axis_names or ())),
+    )

@@ -1,0 +1,194 @@
+"""Multi-page, ImageJ and OME TIFF. Of several images in a file, `file.tif/1` is the second."""
+
+import functools
+import math
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
+import tifffile
+
+from blockpredict.errors import VolumeError
+from blockpredict.volumes.readers.folders import choose_among
+from blockpredict.volumes.readers.piece_cache import PieceCache
+from blockpredict.volumes.readers.tiff_pages import Page
+from blockpredict.volumes.stored import Slices, StoredArray, shape_of
+
+_ROLES = {"T": "t", "C": "c", "S": "c", "Z": "z", "Y": "y", "X": "x"}
+_UNNAMED = "IQ"  # tifffile's letters for a plain sequence and for an unknown axis
+_PAGES_KEPT = 1024
+
+
+def open_file(file: Path, inner: str) -> StoredArray:
+    tiff = tifffile.TiffFile(file)
+    try:
+        return replace(_open_image(tiff, inner, PieceCache()), close=tiff.close)
+    except BaseException:
+        tiff.close()
+        raise
+
+
+def open_section(file: Path, cache: PieceCache) -> StoredArray:
+    """One file of a folder of sections. It is not kept open, as there may be thousands."""
+    with tifffile.TiffFile(file) as tiff:
+        first = tiff.pages.first
+        if len(tiff.pages) == 1 and (tiff.imagej_metadata or {}).get("images", 1) == 1:
+            # Not through its series: OME-XML would have every other file opened too.
+            page = Page(first)
+            stored = _assemble(first.shape, first.axes, lambda _: page, cache)
+            return replace(stored, attributes=_attributes(tiff, first, 0))
+        return _open_image(tiff, "", cache, lazy=False)
+
+
+def _open_image(
+    tiff: tifffile.TiffFile, inner: str, cache: PieceCache, lazy: bool = True
+) -> StoredArray:
+    _check_whole(tiff)
+    images = [series for series in tiff.series if not series.keyframe.is_reduced] or tiff.series
+    if not inner and _is_one_stack(images):
+        series = images[0]
+        pages: Any = sorted((page for image in images for page in image), key=_file_order)
+        shape, axes = (len(pages), *series.keyframe.shape), "I" + series.keyframe.axes
+    else:
+        series = pages = _chosen(images, inner)
+        shape, axes = series.shape, series.axes
+    if series.kind == "ome" and (missing := sum(page is None for page in pages)):
+        raise VolumeError(
+            f"lacks {missing} of the {len(pages)} planes that its OME-XML lists. "
+            "Put the other files of the set beside it, under their original names."
+        )
+    keyframe, lock = series.keyframe, threading.Lock()
+    start = series.dataoffset if series.is_truncated else None
+
+    @functools.lru_cache(_PAGES_KEPT if lazy else None)
+    def page_at(index: int) -> Page:
+        with lock:
+            if start is not None:
+                return Page(keyframe, start + index * keyframe.nbytes)
+            return _described(pages[index])
+
+    stored = _assemble(shape, axes, page_at, cache)
+    for index in range(0 if lazy else math.prod(shape) // keyframe.size):
+        page_at(index)
+    doubt = None
+    # What tifffile makes of a plain stack, if it is not told the axes.
+    if (series.kind, axes) in (("shaped", "SYX"), ("imagej", "CYX")) and shape[0] > 2:
+        doubt = f"is read as one image of {shape[0]} channels, which may be sections"
+    attributes = _attributes(tiff, keyframe, tiff.series.index(series))
+    return replace(stored, attributes=attributes, axes_doubt=doubt)
+
+
+def _check_whole(tiff: tifffile.TiffFile) -> None:
+    """tifffile only logs that a file is cut short, and goes on with the pages that it found."""
+    kinds = {series.kind for series in tiff.series}
+    end = tiff.pages.next_page_offset
+    tiff.filehandle.seek(end or 0)
+    link = tiff.filehandle.read(tiff.tiff.offsetsize)
+    ends = len(link) == tiff.tiff.offsetsize and not struct.unpack(tiff.tiff.offsetformat, link)[0]
+    described = (tiff.imagej_metadata or {}).get("images", 1)
+    if not kinds or not ends or (kinds <= {"generic", "uniform"} and described > len(tiff.pages)):
+        raise VolumeError(
+            f"is cut short or damaged after {len(tiff.pages)} page(s). Copy or export it again."
+        )
+
+
+def _is_one_stack(images: Sequence[tifffile.TiffPageSeries]) -> bool:
+    """Pages that were appended one by one are each a series of their own to tifffile."""
+    return (
+        len(images) > 1
+        and len({(image.keyframe.shaped, image.dtype) for image in images}) == 1
+        and all(
+            image.kind == "generic"
+            or (image.kind == "shaped" and image.size == image.keyframe.size)
+            for image in images
+        )
+    )
+
+
+def _file_order(page: Any) -> Any:
+    return page.treeindex
+
+
+def _chosen(images: Sequence[tifffile.TiffPageSeries], inner: str) -> tifffile.TiffPageSeries:
+    if not inner and len(images) == 1:
+        return images[0]
+    if inner.isdecimal() and int(inner) < len(images):
+        return images[int(inner)]
+    names = [f"{index} (shape {list(image.shape)})" for index, image in enumerate(images)]
+    if inner:
+        raise VolumeError(f"does not exist. The file holds the images: {', '.join(names[:20])}.")
+    raise VolumeError(f"holds {len(images)} images. {choose_among(names)}")
+
+
+def _described(page: Any) -> Page:
+    """By its own tags: tifffile takes it on trust that a page is encoded like the first."""
+    handle = page.parent.filehandle
+    was_closed = handle.closed  # as the other files of an OME set are
+    handle.open()
+    try:
+        return Page(page.aspage())
+    finally:
+        if was_closed:
+            handle.close()
+
+
+def _assemble(
+    shape: tuple[int, ...], axes: str, page_at: Callable[[int], Page], cache: PieceCache
+) -> StoredArray:
+    """An array whose leading axes count pages, and whose other axes are those of a page."""
+    first = page_at(0)
+    long = [axis for axis, length in enumerate(shape) if length > 1]
+    long_in_page = [axis for axis, length in enumerate(first.shape) if length > 1]
+    split = len(long) - len(long_in_page)
+    if split < 0 or [shape[a] for a in long[split:]] != [first.shape[a] for a in long_in_page]:
+        raise VolumeError(
+            f"has shape {list(shape)}, which is no stack of its pages. Write it again as a stack."
+        )
+    leading, in_page = long[:split], dict(zip(long_in_page, long[split:], strict=True))
+    numbers = np.arange(math.prod(shape[a] for a in leading)).reshape([shape[a] for a in leading])
+
+    def read(slices: Slices) -> np.ndarray:
+        part = tuple(slices[in_page[a]] if a in in_page else slice(0, 1) for a in range(5))
+        wanted = np.ravel(numbers[tuple(slices[axis] for axis in leading)])
+        voxels = np.empty((len(wanted), *shape_of(part)), first.dtype)
+        for position, number in enumerate(wanted.tolist()):
+            page = page_at(number)
+            if (page.shape, page.dtype) != (first.shape, first.dtype):
+                raise ValueError(f"page {number} has another shape or type than the first")
+            voxels[position] = page.read(part, cache)
+        return voxels.reshape(shape_of(slices))
+
+    sides = {axis: first.piece[own] for own, axis in in_page.items()}
+    return StoredArray(
+        format="tiff",
+        shape=tuple(shape),
+        dtype=first.dtype,
+        read=read,
+        chunks=tuple(min(sides.get(axis, 1), length) for axis, length in enumerate(shape)),
+        axis_names=_axis_names(shape, axes),
+    )
+
+
+def _axis_names(shape: tuple[int, ...], axes: str) -> tuple[str, ...]:
+    names = [_ROLES.get(letter, "") for letter in axes]
+    unnamed = [axis for axis, letter in enumerate(axes.partition("Y")[0]) if letter in _UNNAMED]
+    if "z" not in names and unnamed and all(shape[axis] == 1 for axis in unnamed[:-1]):
+        names[unnamed[-1]] = "z"
+    return tuple(names)
+
+
+def _attributes(tiff: tifffile.TiffFile, page: tifffile.TiffPage, image: int) -> dict[str, Any]:
+    if tiff.ome_metadata:
+        found = ElementTree.fromstring(tiff.ome_metadata).iterfind("{*}Image/{*}Pixels")
+        # tifffile makes no series of an image that has no planes.
+        pixels = [element for element in found if element.find("{*}TiffData") is not None]
+        return {"ome_pixels": dict(pixels[image].attrib)} if image < len(pixels) else {}
+    if tiff.imagej_metadata:
+        tags = {name: page.tags.valueof(name, (1, 1)) for name in ("XResolution", "YResolution")}
+        return {"imagej": tiff.imagej_metadata, **tags}
+    return {}

@@ -1,0 +1,68 @@
+"""A synthetic volume that looks a little like electron microscopy of packed cells."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Field = NDArray[np.float32]
+Shape = tuple[int, int, int]
+
+SHAPE = (96, 192, 192)
+_CELL_SPACING = 32  # voxels between the centres of neighbours, on average
+_MEMBRANE_WIDTH = 2.0
+
+
+class Cells(NamedTuple):
+    raw: NDArray[np.uint8]
+    boundaries: NDArray[np.uint8]  # 1 on a membrane, else 0
+
+
+def make_cells(seed: int = 0, shape: Shape = SHAPE) -> Cells:
+    rng = np.random.default_rng(seed)
+    gap, shade = _tessellate(rng, shape)
+    membrane = np.exp(-0.5 * (gap / _MEMBRANE_WIDTH) ** 2)
+    # Faint membranes and dark organelles: no threshold on brightness finds the boundaries.
+    stain = np.clip(75 + 22 * _noise(rng, shape, 10), 25, None)
+    organelles = np.clip(3 * (_noise(rng, shape, 5) - 1.0), 0, 1) * np.clip(gap / 4 - 1.2, 0, 1)
+    raw = 150 + 40 * shade - stain * membrane - 85 * organelles
+    raw += 12 * _noise(rng, shape, 48) + 10 * _noise(rng, shape, 2)
+    raw += 14 * rng.standard_normal(shape, np.float32)
+    return Cells(np.clip(raw, 0, 255).astype(np.uint8), (gap < _MEMBRANE_WIDTH).astype(np.uint8))
+
+
+def _tessellate(rng: np.random.Generator, shape: Shape) -> tuple[Field, Field]:
+    """Warped Voronoi cells.
+
+    Gives how much nearer each voxel is to its own centre than to the next, and its cell's shade.
+    """
+    counts = [size // _CELL_SPACING + 3 for size in shape]
+    lattice = np.indices(counts).reshape(3, -1).T - 1
+    centres = ((lattice + rng.random(lattice.shape)) * _CELL_SPACING).astype(np.float32)
+    places = np.indices(shape, np.float32)
+    for axis in places:
+        axis += 3.5 * _noise(rng, shape, 24)
+
+    nearest, second = np.full((2, *shape), np.inf, np.float32)
+    shade = np.zeros(shape, np.float32)
+    reach = _CELL_SPACING + 8  # a centre further off than this is all but never the nearest
+    for centre, own_shade in zip(centres, rng.random(len(centres)), strict=True):
+        box = tuple(slice(max(int(c) - reach, 0), max(int(c) + reach, 0)) for c in centre)
+        squared = sum((axis[box] - c) ** 2 for axis, c in zip(places, centre, strict=True))
+        shade[box][squared < nearest[box]] = own_shade
+        np.minimum(second[box], np.maximum(nearest[box], squared), out=second[box])
+        np.minimum(nearest[box], squared, out=nearest[box])
+    return np.sqrt(np.minimum(second, 1e6)) - np.sqrt(np.minimum(nearest, 1e4)), shade
+
+
+def _noise(rng: np.random.Generator, shape: Shape, grain: int) -> Field:
+    """Smooth noise of unit variance, whose features are about `grain` voxels wide."""
+    field = rng.standard_normal([size // grain + 2 for size in shape], np.float32)
+    for axis, size in enumerate(shape):
+        below, remainder = np.divmod(np.arange(size), grain)
+        angle = (remainder / grain * np.pi / 2).astype(np.float32).reshape(-1, *[1] * (2 - axis))
+        # The squares of these weights sum to one, which keeps the variance even.
+        field = field.take(below, axis) * np.cos(angle) + field.take(below + 1, axis) * np.sin(
+            angle
+        )
+    return field

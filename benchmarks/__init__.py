@@ -1,0 +1,1 @@
+"""Benchmarks of blockpredict. `python -m benchmarks --help` lists the options."""

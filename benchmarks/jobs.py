@@ -1,0 +1,79 @@
+"""What the contestants are given to do."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Job:
+    """A uint8 volume and a `nets.UNet`. Shapes are z, y, x, and a tile counts by its output."""
+
+    name: str
+    shape: Shape  # a multiple of the step, or gunpowder's last tile would leave the pooling grid
+    fmaps: int
+    factor: int
+    downsampling: tuple[Shape, ...]
+    outputs: int
+    context: Shape  # for the bare loop and the peers; blockpredict is not told
+    usual_tile: Shape
+    device: str = "cpu"
+
+    @property
+    def net_args(self) -> dict[str, Any]:
+        return {
+            "fmaps": self.fmaps,
+            "factor": self.factor,
+            "downsampling": [list(level) for level in self.downsampling],
+            "outputs": self.outputs,
+        }
+
+    @property
+    def step(self) -> Shape:
+        return tuple(math.prod(axis) for axis in zip(*self.downsampling, strict=True))
+
+    def input_shape(self, tile: Shape) -> Shape:
+        return tuple(size + 2 * side for size, side in zip(tile, self.context, strict=True))
+
+    def tile_count(self, tile: Shape) -> int:
+        return math.prod(math.ceil(n / size) for n, size in zip(self.shape, tile, strict=True))
+
+
+SMALL = Job(
+    name="small",
+    shape=(340, 340, 340),
+    fmaps=12,
+    factor=3,
+    downsampling=((2, 2, 2), (2, 2, 2)),
+    outputs=3,
+    context=(20, 20, 20),
+    usual_tile=(68, 68, 68),
+)
+PRODUCTION = Job(
+    name="production",
+    shape=(36, 324, 324),
+    fmaps=12,
+    factor=5,
+    downsampling=((1, 3, 3), (1, 3, 3), (3, 3, 3)),
+    outputs=13,
+    context=(21, 134, 134),
+    usual_tile=(36, 162, 162),
+)
+GPU = Job(
+    name="gpu",
+    shape=(1152, 1152, 1152),
+    fmaps=12,
+    factor=6,
+    downsampling=((2, 2, 2), (2, 2, 2), (3, 3, 3)),
+    outputs=3,
+    context=(62, 62, 62),
+    usual_tile=(144, 144, 144),
+    device="cuda",
+)
+JOBS = {job.name: job for job in (SMALL, PRODUCTION, GPU)}
+
+
+def spell(shape: Shape) -> str:
+    return "x".join(map(str, shape))

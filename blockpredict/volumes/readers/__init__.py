@@ -6,7 +6,7 @@ from pathlib import Path
 
 from blockpredict.config import is_url
 from blockpredict.errors import VolumeError
-from blockpredict.volumes.readers.folders import Folder, arrays_below, choose_among
+from blockpredict.volumes.readers.folders import CONTAINERS, Folder, arrays_below, choose_among
 from blockpredict.volumes.stored import StoredArray
 
 # By suffix. Each module has `open_file(file, inner)`; `inner` is the rest of the path.
@@ -48,8 +48,9 @@ def open_stored(location: str) -> StoredArray:
         return _open_file(file, inner)
     folder = Folder(location)
     for name in FOLDER_READERS:
-        stored: StoredArray | None
-        if stored := importlib.import_module(f"{__name__}.{name}").open_folder(folder):
+        reader = importlib.import_module(f"{__name__}.{name}")
+        stored: StoredArray | None = reader.open_folder(folder)
+        if stored:
             return stored
     raise _no_array(folder)
 
@@ -81,6 +82,6 @@ def _no_array(folder: Folder) -> VolumeError:
             return VolumeError(f"is a group, not an array. {choose_among(arrays)}")
         return VolumeError(f"holds no array. Give {_SUPPORTED}.")
     for container in folder.local.parents:
-        if container.suffix.lower() in (".zarr", ".n5") and (arrays := arrays_below(container)):
+        if container.suffix.lower() in CONTAINERS and (arrays := arrays_below(container)):
             return VolumeError(f"does not exist. {container} holds: {', '.join(arrays[:20])}.")
     return VolumeError("does not exist. Correct the path.")

@@ -10,6 +10,7 @@ import numpy as np
 
 from blockpredict.errors import VolumeError
 from blockpredict.user_code import imported
+from blockpredict.volumes.dialects import claims_of
 from blockpredict.volumes.readers.folders import Folder
 from blockpredict.volumes.readers.zarr_arrays import group_attributes
 from blockpredict.volumes.stored import Ancestor, Slices, StoredArray, shape_of
@@ -111,7 +112,17 @@ def _ancestors(array: Any) -> tuple[Ancestor, ...]:
 def _from_funlib(array: Any) -> StoredArray:
     """Its own values, beside those of the array that it wraps, which it may have misread."""
     # Unless an operation changed the view, go around dask: that is many times faster.
-    stored = from_object(array.data if array.lazy_ops else array._source_data)
+    stored = source = from_object(array._source_data)
+    if array.lazy_ops:
+        stored = from_object(array.data)
+        if stored.shape == source.shape:
+            stored = replace(source, read=stored.read, dtype=stored.dtype)
+        elif _is_misread(source, array):
+            warning = (
+                "is a view of an array whose metadata funlib.persistence does not read in full. "
+                "Check its voxel size and offset"
+            )
+            stored = replace(stored, warnings=(warning,))
     attributes = dict(stored.attributes)
     if "blockpredict" in array.attrs:
         attributes["blockpredict"] = array.attrs["blockpredict"]
@@ -122,6 +133,16 @@ def _from_funlib(array: Any) -> StoredArray:
         if name not in attributes or _whole(attributes[name]) != values:
             attributes[name] = values
     return replace(stored, format="funlib.persistence", attributes=attributes)
+
+
+def _is_misread(source: StoredArray, array: Any) -> bool:
+    stated = [claim for claim in claims_of(source) if claim.voxel_size or claim.offset]
+    return any(
+        claim.centred
+        or not set(array.voxel_size) <= set(claim.voxel_size or array.voxel_size)
+        or any(value % 1 for value in claim.offset or ())
+        for claim in stated
+    )
 
 
 def _whole(values: Any) -> list[Any]:

@@ -14,6 +14,8 @@ from blockpredict.errors import VolumeError, describe
 from blockpredict.volumes.storage import kvstore_spec, storage_context
 from blockpredict.volumes.stored import CACHE_BYTES, Ancestor, Attributes
 
+CONTAINERS = (".zarr", ".n5")
+
 _LEVELS_UP = 3
 _LEVELS_DOWN = 5
 _MOST_LISTED = 20
@@ -87,7 +89,7 @@ class Folder:
                     break
                 path = posixpath.join(folder.name, path).rstrip("/")
                 found.append(Ancestor(path, attributes_of(parent)))
-                if parent.name.lower().endswith((".zarr", ".n5")):
+                if parent.name.lower().endswith(CONTAINERS):
                     break
                 folder = parent
         return tuple(found)

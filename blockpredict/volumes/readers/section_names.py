@@ -53,12 +53,14 @@ def numbering_doubts(files: Sequence[Path]) -> list[str]:
     varying = [column for column in zip(*rows, strict=True) if len(set(column)) > 1]
     if not varying:
         return []
-    counter = next((column for column in varying if len(set(column)) == len(files)), None)
-    if counter is None:
+    counters = [column for column in varying if len(set(column)) == len(files)]
+    if not counters:
         return [
             f"has names whose numbers repeat ({files[0].name}, {files[1].name}, ...), and each is "
             "taken as a section. If they are channels or tiles, add a pattern with * to the path"
         ]
+    # A name may hold a time of day as well, which spans more than a count does.
+    counter = min(counters, key=lambda column: max(column) - min(column))
     steps = [after - before for before, after in itertools.pairwise(counter)]
     least = min(steps)
     return [

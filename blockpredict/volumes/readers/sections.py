@@ -11,7 +11,7 @@ import numpy as np
 
 from blockpredict.errors import VolumeError, describe
 from blockpredict.volumes.readers import file_reader_of, is_pattern
-from blockpredict.volumes.readers.folders import Folder, arrays_below, choose_among
+from blockpredict.volumes.readers.folders import CONTAINERS, Folder, arrays_below, choose_among
 from blockpredict.volumes.readers.piece_cache import PieceCache
 from blockpredict.volumes.readers.section_names import in_order, numbering_doubts, without_strays
 from blockpredict.volumes.stored import Slices, StoredArray, shape_of
@@ -52,7 +52,8 @@ def _images(path: Path) -> list[Path]:
     if not folder.is_dir():
         return []
     # A picture beside the arrays of a group does not make it a stack.
-    if any((path / name).exists() for name in _GROUP_FILES) and arrays_below(path):
+    is_group = path.suffix.lower() in CONTAINERS or any((path / n).exists() for n in _GROUP_FILES)
+    if is_group and arrays_below(path):
         return []
     return in_order(
         [

@@ -79,6 +79,8 @@ def _open_image(
     # What tifffile makes of a plain stack, if it is not told the axes.
     if (series.kind, axes) in (("shaped", "SYX"), ("imagej", "CYX")) and shape[0] > 2:
         doubt = f"is read as one image of {shape[0]} channels, which may be sections"
+    elif tiff.is_ome and series.kind != "ome":
+        doubt = "has OME-XML that does not describe its pages, which are taken as sections"
     attributes = _attributes(tiff, keyframe, tiff.series.index(series))
     return replace(stored, attributes=attributes, axes_doubt=doubt)
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import posixpath
 import re
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,9 @@ def open_folder(folder: Folder) -> StoredArray | None:
     image = group_attributes(folder)
     if not (multiscales := multiscales_of(image)):
         return None
-    path = str(min(multiscales[0]["datasets"], key=_voxel_volume)["path"]).strip("/")
-    if stored := _open_array(folder.child(path), (Ancestor(path.removeprefix("./"), image),)):
+    finest = min(multiscales[0]["datasets"], key=_voxel_volume)
+    path = posixpath.normpath(str(finest["path"])).strip("/")
+    if stored := _open_array(folder.child(path), (Ancestor(path, image),)):
         return stored
     raise VolumeError(f"is an OME-Zarr image without its finest level, `{path}`. Name another.")
 

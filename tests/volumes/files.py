@@ -54,6 +54,10 @@ def _chunks(data):
     return (2,) * (data.ndim - 2) + (16, 16)
 
 
+def _folder_store(path):
+    return {"driver": "file", "path": f"{path}/"}
+
+
 def write_zarr(folder, data, attributes=None, name="raw", zarr_format=2, **options):
     group = zarr.open_group(folder / "data.zarr", zarr_format=zarr_format)
     options.setdefault("chunks", _chunks(data))
@@ -96,7 +100,7 @@ def translation(*values):
 def write_n5(folder, data, attributes=None, name="raw", group=None):
     path = folder / "data.n5" / name
     metadata = {"blockSize": _chunks(data)[::-1], "compression": {"type": "gzip"}}
-    spec = {"driver": "n5", "kvstore": f"file://{path}/", "metadata": metadata}
+    spec = {"driver": "n5", "kvstore": _folder_store(path), "metadata": metadata}
     ts.open(spec, create=True, dtype=data.dtype, shape=data.T.shape).result()[...] = data.T
     edit_json(path / "attributes.json", **(attributes or {}))
     if group:
@@ -108,7 +112,7 @@ def write_precomputed(folder, data, resolution=(4, 4, 40), **scale_metadata):
     path, voxels = folder / "precomputed", data.reshape(-1, *data.shape[-3:]).T
     spec = {
         "driver": "neuroglancer_precomputed",
-        "kvstore": f"file://{path}/",
+        "kvstore": _folder_store(path),
         "multiscale_metadata": {"type": "image", "num_channels": voxels.shape[3]},
         "scale_metadata": {
             "size": voxels.shape[:3],

@@ -1,0 +1,69 @@
+"""Apply a torch model to a volume too large for memory: exact, resumable and fast."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from blockpredict.errors import (
+    BlockpredictError,
+    BusyError,
+    ConfigError,
+    IncompleteError,
+    LauncherError,
+    MissingExtraError,
+    ModelError,
+    OutputError,
+    PlacementError,
+    RefusedError,
+    ResumeError,
+    VolumeError,
+)
+
+if TYPE_CHECKING:
+    from blockpredict.api import plan, predict, run
+    from blockpredict.config import Config
+    from blockpredict.inspection.summary import PlanSummary
+    from blockpredict.results import Output, Result
+
+__all__ = [
+    "BlockpredictError",
+    "BusyError",
+    "Config",
+    "ConfigError",
+    "IncompleteError",
+    "LauncherError",
+    "MissingExtraError",
+    "ModelError",
+    "Output",
+    "OutputError",
+    "PlacementError",
+    "PlanSummary",
+    "RefusedError",
+    "Result",
+    "ResumeError",
+    "VolumeError",
+    "plan",
+    "predict",
+    "run",
+]
+
+# Imported on first use, so that `blockpredict --help` answers at once.
+_HOMES = {
+    "plan": "api",
+    "predict": "api",
+    "run": "api",
+    "Config": "config",
+    "PlanSummary": "inspection.summary",
+    "Output": "results",
+    "Result": "results",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

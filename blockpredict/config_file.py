@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
-from ruamel.yaml import YAML, YAMLError
-from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from blockpredict.config import Config
@@ -109,7 +109,10 @@ def _assign(node: Any, keys: list[str], value: Any, dotted: str) -> Any:
         items[int(key)] = _assign(copy.copy(items[int(key)]), rest, value, dotted)
         return items
     if not isinstance(node, dict):
-        is_short_form = isinstance(node, str | os.PathLike) and "normalize" not in dotted.split(".")[: -len(keys)]
+        is_short_form = (
+            isinstance(node, str | os.PathLike)
+            and "normalize" not in dotted.split(".")[: -len(keys)]
+        )
         node = {"path": node} if is_short_form else {}
     node[key] = _assign(copy.copy(node.get(key)), rest, value, dotted)
     return node
@@ -146,7 +149,9 @@ def _explain(error: ValidationError, data: Any) -> dict[Keys, str]:
         if kind == "extra_forbidden":
             message = f"unknown key `{dotted}`. {_suggest(str(keys[-1]), known)}"
         elif kind == "missing" and isinstance(keys[-1], str):
-            advice = " Add `units: voxels` or `units: world`." if keys[-1] == "units" else " Add it."
+            advice = (
+                " Add `units: voxels` or `units: world`." if keys[-1] == "units" else " Add it."
+            )
             message = f"{dotted} is missing.{advice}"
         elif keys and keys[-1] == "normalize" and not isinstance(value, dict):
             message = (

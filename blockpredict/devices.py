@@ -77,6 +77,11 @@ def cpu_tile_bytes(workers: WorkersConfig, sharers: int) -> float:
     return min(_MOST_CPU_BYTES, min(limits) / sharers / 2)
 
 
+def gpu_tile_bytes(free: float, block_bytes: int) -> float:
+    """A fifth is for cuDNN's workspace and for gaps. One block is computed while one is fetched."""
+    return max(0, 0.8 * free - 2 * block_bytes)
+
+
 def _cgroup_limits() -> list[int]:
     """A job or a container is killed at these, however much the machine has."""
     membership = Path("/proc/self/cgroup")

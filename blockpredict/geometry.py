@@ -63,6 +63,10 @@ class AxisGeometry(Record):
         return self.min_size == self.max_size
 
     @property
+    def largest_size(self) -> int:
+        return self.max_size - (self.max_size - self.min_size) % self.size_step
+
+    @property
     def pad(self) -> int:
         """Half the shrink, grown until it ends on an edge of an output voxel."""
         pad = math.ceil(self._lost_in_front)
@@ -127,8 +131,7 @@ class AxisTiler:
         needed = self._reach(end) - int(self._start_for(begin) * axis.scale)
         sizes = {}
         single = axis.size_for(needed)
-        size = min(single, axis.max_size)
-        size -= (size - axis.min_size) % axis.size_step
+        size = min(single, axis.largest_size)
         while size >= axis.min_size and (size == single or axis.advance(size) > 0):
             count = self._count(size, needed)
             low, high = 0, (size - axis.min_size) // axis.size_step
@@ -162,16 +165,25 @@ class AxisTiler:
         last = first + self.axis.output_size(size)
         return max(0, first + before), min(self._outputs, last - after)
 
-    def shifted(self, span: Span) -> Span | None:
-        """Another tile, one step away, that keeps the voxels on which the two must agree."""
-        here = span.start + self._pad
+    def witness(self, span: Span) -> Span:
+        """A small tile that lies otherwise, and keeps the voxels on which the two must agree.
+
+        It is `span` itself where the volume has room for no other.
+        """
+        axis, here = self.axis, span.start + self._pad
+        size = min(span.size, axis.size_for(sum(axis.halo) + max(4, axis.output_step)))
+        middle = min(self._start_for((span.keep_from + span.keep_to) // 2), self._padded - size)
         own = self.trusted(here, span.size)
-        for start in (here - self.axis.step, here + self.axis.step):
-            other = self.trusted(start, span.size)
+        for start in (middle, here + axis.step, here - axis.step):
+            other = self.trusted(start, size)
             begin, end = max(own[0], other[0]), min(own[1], other[1])
-            if 0 <= start <= self._padded - span.size and begin < end:
-                return self._span(start, span.size, begin, end)
-        return None
+            if (
+                0 <= start <= self._padded - size
+                and begin < end
+                and (start, size) != (here, span.size)
+            ):
+                return self._span(start, size, begin, end)
+        return span
 
     def _count(self, size: int, needed: int) -> float:
         left, advance = needed - self.axis.output_size(size), self.axis.advance(size)

@@ -5,9 +5,11 @@ import math
 from typing import Literal
 
 import numpy as np
+from funlib.geometry import Coordinate
 
 from blockpredict.config import Activation, Config
 from blockpredict.cost import Cost
+from blockpredict.credentials import without_credentials
 from blockpredict.errors import ResumeError
 from blockpredict.facts import Normalization, Record, VolumeFacts
 from blockpredict.geometry import AxisGeometry, AxisTiler, BlockGrid, Triple
@@ -87,6 +89,11 @@ class Plan(Record):
     outputs: tuple[OutputPlan, ...]
 
     @property
+    def corner(self) -> Coordinate:
+        """Add it to a region of the output array to count from the first input's corner."""
+        return Coordinate(self.begin)
+
+    @property
     def ndim(self) -> int:
         return self.inputs[0].facts.ndim
 
@@ -101,6 +108,15 @@ class Plan(Record):
     @property
     def voxel_size(self) -> Floats:
         return self.levels[0].voxel_size
+
+    @property
+    def block_bytes(self) -> int:
+        return int(self.grid().roi(0).size) * sum(output.voxel_bytes for output in self.outputs)
+
+    @property
+    def holds_credentials(self) -> bool:
+        settings = self.config.model_dump(mode="json", exclude={"workers"})
+        return bool(without_credentials(settings) != settings)
 
     def grid(self, level: int = 0) -> BlockGrid:
         return BlockGrid(self.levels[level].shape, self.block_shape)
@@ -122,7 +138,7 @@ class Plan(Record):
         return json.dumps(self.model_dump(), indent=1, default=str)
 
 
-def parse_plan(text: str, source: str) -> Plan:
+def parse_plan(text: bytes, source: str) -> Plan:
     try:
         stored = json.loads(text)
         if stored["version"] > RUN_FOLDER_VERSION:

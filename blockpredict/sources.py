@@ -19,6 +19,7 @@ class Sources:
     """The Python API sets `inputs`, `mask` and `model` to live objects."""
 
     def __init__(self, config: Config, device: str = "cpu") -> None:
+        """`device` is where the model will run. Planning needs only the CPU."""
         self._config, self._device = config, device
 
     @cached_property
@@ -39,7 +40,9 @@ class Sources:
     def mask_on(self, plan: Plan) -> Mask | None:
         """In output voxels from the corner of the first input, so that the ROI plays no part."""
         first = plan.inputs[0].facts
-        return self.mask and Mask(self.mask, plan.voxel_size, first.offset, first.units)
+        if self.mask is None:
+            return None
+        return Mask(self.mask, plan.voxel_size, first.offset, first.units, first.ndim)
 
     def check_against(self, plan: Plan) -> None:
         """Training may have rewritten the checkpoint since the plan was made."""
@@ -49,11 +52,21 @@ class Sources:
                 f"{plan.model.digest}, now {self.model.digest}). Restore them, and give the run a "
                 "copy of the checkpoint that training does not rewrite."
             )
-        for volume, planned in zip([*self.inputs, self.mask], [*plan.inputs, plan.mask], strict=True):
+        for volume, planned in zip(
+            [*self.inputs, self.mask], [*plan.inputs, plan.mask], strict=True
+        ):
             if volume and planned and volume.facts.identity != planned.facts.identity:
                 raise StopRunError(
                     f"{planned.facts.location} was replaced after the run was planned. Restore it."
                 )
+
+    def model_for(self, device: str) -> "LoadedModel":
+        """For the engine to keep and change. Some formats must be loaded anew for a GPU."""
+        if device != self._device and self._config.model.file:
+            self.release_model()
+        self._device, model = device, self.model
+        self.release_model()
+        return model
 
     def release_model(self) -> None:
         self.__dict__.pop("model", None)

@@ -24,6 +24,9 @@ class Tiling:
     def voxels(self) -> int:
         return math.prod(self.shape)
 
+    def only(self, tiles: list[Tile]) -> "Tiling":
+        return Tiling(tiles, self.shape, self.flops * len(tiles) / len(self.tiles))
+
 
 def cheapest_tiling(tilers: Sequence[AxisTiler], cost: Cost, roi: Roi, most_voxels: int) -> Tiling:
     """With tiles of at most `most_voxels` input voxels, or else the least that there are."""
@@ -41,6 +44,12 @@ def cheapest_tiling(tilers: Sequence[AxisTiler], cost: Cost, roi: Roi, most_voxe
     spans = [t.spans(begin, end, n) for (t, begin, end), n in zip(ranges, shape, strict=True)]
     tiles = [Tile(combination) for combination in itertools.product(*spans)]
     return Tiling(tiles, shape, float(cost.flops(shape)) * len(tiles))
+
+
+def witness_of(tile: Tile, tilers: Sequence[AxisTiler]) -> Tile | None:
+    """Another tile that must agree with this one. None if this one is the whole volume."""
+    witness = Tile(tuple(t.witness(span) for t, span in zip(tilers, tile.spans, strict=True)))
+    return None if witness == tile else witness
 
 
 def useful_share(tilers: Sequence[AxisTiler], cost: Cost, roi: Roi, tiling: Tiling) -> float:

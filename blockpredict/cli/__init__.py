@@ -1,0 +1,46 @@
+"""The command line, and all terminal output."""
+
+import os
+import signal
+import sys
+
+from blockpredict.cli.commands import cli
+from blockpredict.errors import BlockpredictError
+from blockpredict.interrupts import SIGNALS, Interrupted
+
+
+def main() -> None:
+    """Each command imports what it needs, so that `--help` answers at once."""
+    for number in SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, _interrupt)
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    code = invoke(sys.argv[1:])
+    try:
+        sys.stdout.flush()
+    finally:
+        # Everything is stored by now, and tearing torch down takes most of a second.
+        if not (sys.gettrace() or sys.getprofile()):
+            os._exit(code)
+    sys.exit(code)
+
+
+def invoke(arguments: list[str]) -> int:
+    """Gives the exit code."""
+    try:
+        cli.main(arguments, prog_name="blockpredict")
+    except SystemExit as end:
+        return int(end.code or 0)
+    except BlockpredictError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return error.exit_code
+    except Interrupted as interruption:
+        if interruption.number != signal.SIGHUP:
+            print(f"Interrupted by {interruption}. Finished blocks are kept.", file=sys.stderr)
+        return 128 + interruption.number
+    return 0
+
+
+def _interrupt(number: int, _: object) -> None:
+    raise Interrupted(number)

@@ -1,0 +1,1 @@
+"""Looking at a job before, during and after its run."""

@@ -74,7 +74,11 @@ def _check(axes: Sequence[AxisGeometry], config: ModelConfig) -> None:
 
 
 def _least_context(axis: AxisGeometry) -> int:
-    return axis.pad + math.ceil(max(axis.halo) / axis.scale) if any(axis.halo) else int(axis.shrink // 2)
+    return (
+        axis.pad + math.ceil(max(axis.halo) / axis.scale)
+        if any(axis.halo)
+        else int(axis.shrink // 2)
+    )
 
 
 def _with_halo(axis: AxisGeometry, input_voxels: int) -> AxisGeometry:
@@ -89,7 +93,7 @@ def _with_step(axis: AxisGeometry, step: int) -> AxisGeometry:
 
 def _default_size(axis: AxisGeometry) -> int:
     size = axis.size_for(max(_DEFAULT_TILE_OUTPUT, 2 * sum(axis.halo) + 2 * axis.output_step))
-    return min(size, axis.max_size - (axis.max_size - axis.min_size) % axis.size_step)
+    return min(size, axis.largest_size)
 
 
 def _fixed(axis: AxisGeometry, size: int) -> AxisGeometry:

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import tensorstore as ts
@@ -15,6 +15,7 @@ from blockpredict.errors import StopRunError, describe
 from blockpredict.geometry import ceil_div
 from blockpredict.outputs.existing import Existing, file_shape
 from blockpredict.outputs.folder import Folder, writing_context
+from blockpredict.outputs.metadata import compressor
 from blockpredict.plan_file import OutputPlan, Plan
 from blockpredict.volumes.storage import kvstore_spec
 
@@ -91,11 +92,13 @@ class Outputs:
             for level in range(len(plan.levels))
         ]
 
-    def write(self, level: int, roi: Roi, blocks: Sequence[NDArray[Any]]) -> None:
-        # An open handle would write into whatever array has taken this one's place.
+    def check_run_id(self) -> None:
+        """Before each write: an open handle would write into an array that replaced it."""
         for folder in self._folders:
             if Existing("array", folder.zarr_metadata()).run_id != self._plan.run_id:
                 raise StopRunError(f"{folder.location} was deleted or replaced during the run.")
+
+    def write(self, level: int, roi: Roi, blocks: Sequence[NDArray[Any]]) -> None:
         for array, values in zip(self.levels[level], blocks, strict=True):
             array.write(roi, values)
 
@@ -105,8 +108,8 @@ class Outputs:
         blocks = []
         for finer in self.levels[level - 1]:
             if level < finer.output.levels:
-                method = "mode" if finer.output.argmax else "mean"
-                coarse = ts.downsample(finer.store, [1, *factors], method)  # type: ignore[arg-type]
+                method: Literal["mode", "mean"] = "mode" if finer.output.argmax else "mean"
+                coarse = ts.downsample(finer.store, [1, *factors], method)
                 block = np.empty((coarse.shape[0], *roi.shape), finer.output.dtype)
                 # A chunk at a time, since the source is up to eight times the block.
                 for piece in _pieces(roi, finer.output.chunks):
@@ -119,6 +122,16 @@ class Outputs:
 def _pieces(roi: Roi, shape: Sequence[int]) -> list[Roi]:
     corners = itertools.product(*map(range, roi.begin, roi.end, shape))
     return [Roi(Coordinate(corner), shape).intersect(roi) for corner in corners]
+
+
+def compressed_share(values: NDArray[Any], output: OutputPlan) -> float:
+    """What is left of these values after the output's compression."""
+    metadata = {"compressor": compressor(output), "chunks": values.shape}
+    spec = {"driver": "zarr", "kvstore": "memory://", "metadata": metadata}
+    store = ts.open(spec, create=True, dtype=values.dtype, shape=values.shape).result()
+    store.write(values).result()
+    assert store.kvstore
+    return len(store.kvstore.read("0.0.0.0").result().value) / values.nbytes
 
 
 def checksum(blocks: Sequence[NDArray[Any]]) -> int:

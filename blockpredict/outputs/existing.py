@@ -74,7 +74,11 @@ def inspect_output(path: str, run_folder: Path) -> Existing:
     if not is_url(path) and os.path.lexists(path) and not Path(path).is_dir():
         return Existing("other")
     # Our lock and run folder, and attributes written just before a crash, are not content.
-    ignored = {".zattrs", ".DS_Store", *([run_folder.name] if str(run_folder.parent) == path else [])}
+    ignored = {
+        ".zattrs",
+        ".DS_Store",
+        *([run_folder.name] if str(run_folder.parent) == path else []),
+    }
     empty = all(name in ignored or name.startswith(".blockpredict") for name in names_in(path))
     return Existing("nothing" if empty else "other", metadata)
 
@@ -118,12 +122,17 @@ def mismatches(found: dict[str, Any], plan: Plan, output: OutputPlan) -> list[st
 
 def _same(name: str, theirs: Any, ours: Any) -> bool:
     if name == "units":
-        symbols = {canonical_unit(str(u)) for u in ([theirs] if isinstance(theirs, str) else theirs)}
+        symbols = {
+            canonical_unit(str(u)) for u in ([theirs] if isinstance(theirs, str) else theirs)
+        }
         return not ours[0] or symbols <= {None, ours[0]}
     if not isinstance(ours, list) or not isinstance(theirs, list) or len(theirs) != len(ours):
         return bool(theirs == ours)
     if name.startswith("ax"):  # a channel axis goes by many names
-        return all(a == b or (b[0] == "c" and a not in tuple("zyxt")) for a, b in zip(theirs, ours, strict=True))
+        return all(
+            a == b or (b[0] == "c" and a not in tuple("zyxt"))
+            for a, b in zip(theirs, ours, strict=True)
+        )
     return all(
         isinstance(a, int | float) and math.isclose(a, b, rel_tol=1e-12, abs_tol=1e-12)
         for a, b in zip(theirs, ours, strict=True)

@@ -7,12 +7,10 @@ import tensorstore as ts
 
 from blockpredict.volumes.storage import kvstore_spec, storage_context
 
-# Blocks own their files, and a frozen writer's lock would hold up its replacement.
-_NO_LOCKS = {"file_io_locking": {"mode": "none"}}
-
 
 def writing_context() -> ts.Context:
-    return ts.Context(_NO_LOCKS, parent=storage_context())
+    # Blocks own their files, and a frozen writer's lock would hold up its replacement.
+    return storage_context(file_io_locking={"mode": "none"})
 
 
 class Folder:

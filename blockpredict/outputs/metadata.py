@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from blockpredict.plan_file import OutputPlan, Plan
+from blockpredict.quantities import format_list
 from blockpredict.volumes.units import ome_unit
 
 _COMPRESSORS: dict[str, dict[str, Any]] = {
@@ -57,18 +58,20 @@ def array_metadata(plan: Plan, output: OutputPlan, level: int) -> dict[str, Any]
     }
     name, options = output.compression, _COMPRESSORS.get(output.compression)
     if output.zarr_format == 2:
-        shuffle = {"shuffle": 1} if name == "blosc" else {}
         return common | {
             "chunks": chunks,
             "dtype": dtype.str,
-            "compressor": options and {"id": name, **options, **shuffle},
+            "compressor": compressor(output),
             "filters": None,
             "order": "C",
             "dimension_separator": "/",
         }
     codecs = [_codec("bytes", endian="little")]
     if options:
-        extra = {"blosc": {"shuffle": "shuffle", "typesize": dtype.itemsize}, "zstd": {"checksum": False}}
+        extra = {
+            "blosc": {"shuffle": "shuffle", "typesize": dtype.itemsize},
+            "zstd": {"checksum": False},
+        }
         codecs.append(_codec(name, **options, **extra.get(name, {})))  # type: ignore[arg-type]
     if output.shard:
         index = [_codec("bytes", endian="little"), {"name": "crc32c"}]
@@ -81,6 +84,12 @@ def array_metadata(plan: Plan, output: OutputPlan, level: int) -> dict[str, Any]
         "codecs": codecs,
         "dimension_names": axis_names(plan, output),
     }
+
+
+def compressor(output: OutputPlan) -> dict[str, Any] | None:
+    """As format 2 writes it."""
+    name, options = output.compression, _COMPRESSORS.get(output.compression)
+    return options and {"id": name, **options, **({"shuffle": 1} if name == "blosc" else {})}
 
 
 def _codec(name: str, /, **configuration: Any) -> dict[str, Any]:
@@ -111,3 +120,14 @@ def ome_attributes(plan: Plan, output: OutputPlan) -> dict[str, Any]:
     if output.zarr_format == 2:
         return {"multiscales": [{"version": "0.4", **image}]}
     return {"ome": {"version": "0.5", "multiscales": [image]}}
+
+
+def funlib_fault(voxel_size: Sequence[float], offset: Sequence[float]) -> str | None:
+    """Why funlib.persistence would put such an array in the wrong place."""
+    if all(float(value).is_integer() for value in (*voxel_size, *offset)):
+        return None
+    return (
+        f"funlib.persistence cuts off fractions, so it would misplace the output (voxel size "
+        f"{format_list(voxel_size)}, offset {format_list(offset)}). The stored attributes are "
+        "exact. For that library, give input.voxel_size and input.offset in a smaller unit."
+    )

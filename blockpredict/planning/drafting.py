@@ -28,6 +28,11 @@ def draft_plan(
 ) -> Plan:
     """`adopted` has, for each output, the array whose format and chunks it must follow."""
     first = sources.inputs[0].facts
+    if not model.native and (config.model.precision.endswith("16") or config.model.compile):
+        raise ConfigError(
+            f"torch can't cast or compile this model ({model.kind}). Remove model.compile, and "
+            "set model.precision to tf32 or float32."
+        )
     keys = [key_of("output", index, len(config.output)) for index in range(len(config.output))]
     survey = survey_model(
         model,
@@ -46,12 +51,19 @@ def draft_plan(
     voxel_size, offset = region.output_placement(first, axes, begin)
     needed = (
         [math.floor(b / a.scale) for b, a in zip(begin, axes, strict=True)],
-        [min(n, math.ceil((b + s) / a.scale)) for b, s, a, n in zip(begin, shape, axes, first.shape, strict=True)],
+        [
+            min(n, math.ceil((b + s) / a.scale))
+            for b, s, a, n in zip(begin, shape, axes, first.shape, strict=True)
+        ],
     )
-    inputs = tuple(_input(config, sources, index, model, needed) for index in range(len(config.input)))
+    inputs = tuple(
+        _input(config, sources, index, model, needed) for index in range(len(config.input))
+    )
     outputs = [
         _output(config, output, key, channels, found)
-        for output, key, channels, found in zip(config.output, keys, survey.channels, adopted, strict=True)
+        for output, key, channels, found in zip(
+            config.output, keys, survey.channels, adopted, strict=True
+        )
     ]
     input_bytes = sum(i.facts.channels * np.dtype(i.facts.dtype).itemsize for i in inputs)
     workload = Workload(
@@ -65,14 +77,16 @@ def draft_plan(
         on_cpu=planned_device(config.workers) == "cpu",
     )
     given_chunks = [
-        found.file_shape_in_3d(first.ndim) if found else _in_3d(output.chunks, f"{key}.chunks", first.ndim)
+        found.file_shape_in_3d(first.ndim)
+        if found
+        else _in_3d(output.chunks, f"{key}.chunks", first.ndim)
         for output, key, found in zip(config.output, keys, adopted, strict=True)
     ]
     given_block = _in_3d(config.blocks.shape, "blocks.shape", first.ndim)
     block_shape, chunks = choose_layout(workload, given_block, given_chunks)
-    statistics = model.preprocessing and model.preprocessing.measure(
-        [sample_voxels(volume) for volume in sources.inputs]
-    )
+    statistics = None
+    if model.preprocessing:
+        statistics = model.preprocessing.measure([sample_voxels(v) for v in sources.inputs])
     mask = sources.mask
     return Plan(
         run_id=uuid.uuid4().hex,
@@ -90,12 +104,14 @@ def draft_plan(
             statistics=statistics,
         ),
         inputs=inputs,
-        mask=mask and SourcePlan(facts=mask.facts, sample=tuple(mask.sample_digest())),
+        mask=SourcePlan(facts=mask.facts, sample=tuple(mask.sample_digest())) if mask else None,
         begin=begin,
         offset=offset,
         levels=region.pyramid(shape, voxel_size, max(output.levels for output in outputs)),
         block_shape=block_shape,
-        outputs=tuple(o.model_copy(update={"chunks": c}) for o, c in zip(outputs, chunks, strict=True)),
+        outputs=tuple(
+            o.model_copy(update={"chunks": c}) for o, c in zip(outputs, chunks, strict=True)
+        ),
     )
 
 
@@ -144,10 +160,14 @@ def _output(
             f"{key} takes {'argmax' if output.argmax else 'softmax'} of one channel, which is the "
             "same everywhere. Use `activation: sigmoid`, without argmax."
         )
-    dtype = output.dtype or (("uint8" if len(channels) <= 256 else "uint16") if output.argmax else "float32")
+    dtype = output.dtype or (
+        ("uint8" if len(channels) <= 256 else "uint16") if output.argmax else "float32"
+    )
     is_integer = dtype.startswith("uint")
     if output.argmax and is_integer and len(channels) > np.iinfo(dtype).max + 1:
-        raise ConfigError(f"{key}.dtype is {dtype}, too small for {len(channels)} classes. Use uint16.")
+        raise ConfigError(
+            f"{key}.dtype is {dtype}, too small for {len(channels)} classes. Use uint16."
+        )
     if output.range != (0, 1) and (output.argmax or not is_integer):
         raise ConfigError(
             f"{key}.range is {list(output.range)}, but it applies only to values stored as "

@@ -3,7 +3,7 @@
 from typing import Any
 
 from blockpredict.config import NormalizeConfig, VolumeConfig, key_of
-from blockpredict.outputs.provenance import without_credentials
+from blockpredict.credentials import without_credentials
 from blockpredict.plan_file import Plan, SourcePlan
 
 _MODEL_SETTINGS = {"args", "input_shape", "context", "step", "overlap", "precision"}
@@ -24,7 +24,9 @@ def fingerprint(plan: Plan) -> dict[str, Any]:
         entries |= _source(key, setting, source)
         entries[f"{key}.pad"] = setting.pad
         # Statistics are taken once, so the request counts rather than its result.
-        statistical = how.percentiles if isinstance(how, NormalizeConfig) else how == "zscore" and how
+        statistical = (
+            how.percentiles if isinstance(how, NormalizeConfig) else how == "zscore" and how
+        )
         linear = source.normalization
         entries[f"{key}.normalize"] = statistical or {"scale": linear.scale, "shift": linear.shift}
     entries["mask"] = plan.mask and "set"
@@ -39,7 +41,15 @@ def fingerprint(plan: Plan) -> dict[str, Any]:
 def changes(stored: Plan, fresh: Plan) -> list[str]:
     old, new = fingerprint(stored), fingerprint(fresh)
     # The shapes are the stored plan's, unless the config now asks for others.
-    asked = [("blocks.shape", stored.config.blocks.shape, fresh.config.blocks.shape, stored.block_shape, fresh.block_shape)]
+    asked = [
+        (
+            "blocks.shape",
+            stored.config.blocks.shape,
+            fresh.config.blocks.shape,
+            stored.block_shape,
+            fresh.block_shape,
+        )
+    ]
     for index, (was, now) in enumerate(zip(stored.outputs, fresh.outputs, strict=False)):
         key = f"{key_of('output', index, len(fresh.outputs))}.chunks"
         settings = stored.config.output[index].chunks, fresh.config.output[index].chunks
@@ -55,7 +65,7 @@ def changes(stored: Plan, fresh: Plan) -> list[str]:
     sources = zip([*stored.inputs, stored.mask], [*fresh.inputs, fresh.mask], strict=False)
     for before, after in sources:
         if before and after and _voxels_differ(before, after):
-            found.append(f"the voxels of {_shown(after.facts.location)} are not those of the input or mask that the run began with")
+            found.append(f"the voxels of {_shown(after.facts.location)} have changed")
     return found
 
 

@@ -69,7 +69,11 @@ def choose_layout(
             *(chunks[i] for chunks in given_chunks if chunks), *(s[i] for s in splits.values())
         )
         aligned = math.lcm(multiple, work.unit(i))
-        if not given_block and length < work.shape[i] and round_up(length, aligned) <= 1.25 * length:
+        if (
+            not given_block
+            and length < work.shape[i]
+            and round_up(length, aligned) <= 1.25 * length
+        ):
             multiple = aligned
         block.append(round_up(length, multiple))
     chunks = [

@@ -10,14 +10,9 @@ from blockpredict.facts import VolumeFacts
 from blockpredict.geometry import AxisGeometry, Triple, ceil_div, triple
 from blockpredict.plan_file import Floats, Level
 from blockpredict.quantities import format_list
-from blockpredict.volumes.units import convert
+from blockpredict.volumes.units import convert, exact
 
 _SLACK = Fraction(1, 1000)  # of a voxel: metadata is often rounded
-
-
-def _decimal(value: float) -> Fraction:
-    """As it was typed, so that 3 times 4.6 is 13.8."""
-    return Fraction(repr(float(value)))
 
 
 def _floats(values: Sequence[Fraction | float]) -> Floats:
@@ -41,19 +36,21 @@ def _in_input_voxels(
     roi: RoiConfig, source: VolumeFacts, axes: Sequence[AxisGeometry]
 ) -> tuple[list[Fraction], list[Fraction]]:
     ndim, world = source.ndim, roi.units == "world"
-    given = f"roi (offset {format_list(roi.offset)}, shape {format_list(roi.shape)}, in {roi.units})"
+    given = (
+        f"roi (offset {format_list(roi.offset)}, shape {format_list(roi.shape)}, in {roi.units})"
+    )
     if len(roi.offset) != ndim or len(roi.shape) != ndim:
         raise ConfigError(f"{given} needs {ndim} numbers in each, as the input is {ndim}D.")
-    sizes = [_decimal(n) if world else Fraction(1) for n in source.voxel_size[-ndim:]]
-    origins = [_decimal(n) if world else Fraction(0) for n in source.offset[-ndim:]]
+    sizes = [exact(n) if world else Fraction(1) for n in source.voxel_size[-ndim:]]
+    origins = [exact(n) if world else Fraction(0) for n in source.offset[-ndim:]]
 
     def in_config_units(begin: Sequence[Fraction | int], end: Sequence[Fraction | int]) -> str:
         rows = list(zip(begin, end, sizes, origins, strict=True))
         offset = format_list(float(origin + b * size) for b, _, size, origin in rows)
         return f"offset {offset}, shape {format_list(float((e - b) * s) for b, e, s, _ in rows)}"
 
-    begin = [(_decimal(o) - a) / s for o, a, s in zip(roi.offset, origins, sizes, strict=True)]
-    end = [b + _decimal(n) / s for b, n, s in zip(begin, roi.shape, sizes, strict=True)]
+    begin = [(exact(o) - a) / s for o, a, s in zip(roi.offset, origins, sizes, strict=True)]
+    end = [b + exact(n) / s for b, n, s in zip(begin, roi.shape, sizes, strict=True)]
     lengths = source.shape[-ndim:]
     if min(begin) < -_SLACK or any(e > n + _SLACK for e, n in zip(end, lengths, strict=True)):
         raise ConfigError(
@@ -64,7 +61,9 @@ def _in_input_voxels(
     snapped = [Fraction(round(p * f), f) for p, f in zip(begin + end, fine, strict=True)]
     off_grid = any(abs(p - s) > _SLACK for p, s in zip(begin + end, snapped, strict=True))
     if off_grid or any(b >= e for b, e in zip(snapped[:ndim], snapped[ndim:], strict=True)):
-        grown = in_config_units([math.floor(b + _SLACK) for b in begin], [math.ceil(e) for e in end])
+        grown = in_config_units(
+            [math.floor(b + _SLACK) for b in begin], [math.ceil(e) for e in end]
+        )
         raise ConfigError(f"{given} cuts through voxels. The whole voxels around it are {grown}.")
     return snapped[:ndim], snapped[ndim:]
 
@@ -73,8 +72,8 @@ def output_placement(
     source: VolumeFacts, axes: Sequence[AxisGeometry], begin: Triple
 ) -> tuple[Floats, Floats]:
     """Voxel size and offset."""
-    sizes = [_decimal(n) / axis.scale for n, axis in zip(source.voxel_size, axes, strict=True)]
-    corner = [_decimal(o) + b * n for o, b, n in zip(source.offset, begin, sizes, strict=True)]
+    sizes = [exact(n) / axis.scale for n, axis in zip(source.voxel_size, axes, strict=True)]
+    corner = [exact(o) + b * n for o, b, n in zip(source.offset, begin, sizes, strict=True)]
     return _floats(sizes), _floats(corner)
 
 
@@ -124,12 +123,16 @@ def align_input(
             f"apart. Resample it, or correct {key}.voxel_size, {key}.offset or {key}.units."
         )
     whole = triple([0, *map(round, origin)][-3:])
-    covered = [(max(0, -o), min(n - o, m)) for o, n, m in zip(whole, other.shape, first.shape, strict=True)]
+    covered = [
+        (max(0, -o), min(n - o, m)) for o, n, m in zip(whole, other.shape, first.shape, strict=True)
+    ]
     if any(b < low or e > high for b, e, (low, high) in zip(*needed, covered, strict=True)):
         advice = f"Correct {key}.offset: the two do not overlap."
         if all(low < high for low, high in covered):
             offset, shape = zip(*((low, high - low) for low, high in covered[-ndim:]), strict=True)
-            advice = f"It covers roi: {{offset: {list(offset)}, shape: {list(shape)}, units: voxels}}."
+            advice = (
+                f"It covers roi: {{offset: {list(offset)}, shape: {list(shape)}, units: voxels}}."
+            )
         raise VolumeError(f"{key} ({_grid(other)}) does not cover the region to predict. {advice}")
     return whole
 

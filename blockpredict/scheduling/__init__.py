@@ -1,0 +1,1 @@
+"""Handing out blocks, and keeping track of them in the run folder."""

@@ -5,9 +5,7 @@ from shlex import quote
 
 import pytest
 
-from tests.launchers.fixtures import install_program, lsf, slurm
-
-__all__ = ["lsf", "slurm"]
+from tests.launchers.fixtures import install_program
 
 
 @pytest.fixture

@@ -1,8 +1,4 @@
-"""The `slurm` and `lsf` fixtures.
-
-Import them, or load this module through `pytest_plugins`, which also gives the `slurm` marker to
-every test that has the fixture as an argument.
-"""
+"""The `slurm` and `lsf` fixtures. A test that takes `slurm` gets the marker of that name."""
 
 import os
 import shlex

@@ -61,7 +61,11 @@ def survey_model(
 
 
 def _possible_ranks(model: LoadedModel, config: ModelConfig, data_ndim: int) -> list[int]:
-    kernels = {tensor.ndim - 2 for tensor in model.members[0].state_dict().values() if hasattr(tensor, "ndim")}
+    kernels = {
+        tensor.ndim - 2
+        for tensor in model.members[0].state_dict().values()
+        if hasattr(tensor, "ndim")
+    }
     if given := len(config.input_shape or ()) or model.ndim:
         return [given]
     if 3 in kernels:
@@ -95,7 +99,9 @@ def _local_axes(
             why = f"overlapping tiles disagree along {name}, perhaps for {roomy.unknown}"
         else:
             size_step = size_steps[index]
-            axis = with_sizes(prober, roomy, index, size_step) if size_step else axis_of(roomy, index)
+            axis = (
+                with_sizes(prober, roomy, index, size_step) if size_step else axis_of(roomy, index)
+            )
             why = f"its crops or pads along {name} change with the tile's size"
         if axis is None:
             return (), why
@@ -139,7 +145,8 @@ def _as_fixed(
             f"{list((tile if usual.error else usual).shape)}."
         )
     axes = tuple(
-        (None if tile.unknown else axis_of(tile, index)) or _from_shapes(prober, tile, index, config)
+        (None if tile.unknown else axis_of(tile, index))
+        or _from_shapes(prober, tile, index, config)
         for index in range(prober.ndim)
     )
     return Survey(axes, tile.channels, tile.cost or Cost(), not_local, tile.unknown)
@@ -152,7 +159,10 @@ def _from_shapes(prober: Prober, tile: Pass, index: int, config: ModelConfig) ->
     for distance in () if scale else range(1, 65):
         sizes = [resized(prober, tile, index, size + k * distance) for k in (1, 2, 3)]
         if not any(larger.error for larger in sizes):
-            growth = {b.output_shape[index] - a.output_shape[index] for a, b in zip([tile, *sizes], sizes, strict=False)}
+            growth = {
+                b.output_shape[index] - a.output_shape[index]
+                for a, b in zip([tile, *sizes], sizes, strict=False)
+            }
             if len(growth) == 1 and min(growth) > 0:
                 scale = Fraction(min(growth), distance)
                 break

@@ -74,5 +74,7 @@ class Call:
         """Axes that look untouched, so that the search for a size still has guidance."""
         old, new = self.input.shape, self.output.shape
         return self.moved(
-            lambda _, axis: axis if len(old) == len(new) and old[axis.dim] == new[axis.dim] else None
+            lambda _, axis: (
+                axis if len(old) == len(new) and old[axis.dim] == new[axis.dim] else None
+            )
         )

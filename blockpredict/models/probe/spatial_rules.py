@@ -25,15 +25,21 @@ def _windows(call: Call, kernel: Sequence[int]) -> dict[int, Window]:
     padding = _per_dim(arguments["padding"], count)
     dilation = _per_dim(arguments.get("dilation", 1), count)
     return {
-        call.input.ndim - count + i: Window((kernel[i] - 1) * dilation[i] + 1, stride[i], padding[i])
+        call.input.ndim - count + i: Window(
+            (kernel[i] - 1) * dilation[i] + 1, stride[i], padding[i]
+        )
         for i in range(count)
     }
 
 
 def _slide(call: Call, windows: dict[int, Window]) -> Track:
     shape = call.input.shape
-    touched = [(i, a, windows[a.dim]) for i, a in enumerate(call.track.axes) if a and a.dim in windows]
-    call.require((i for i, a, w in touched if w.output_size(shape[a.dim]) < 1), "gets too few voxels")
+    touched = [
+        (i, a, windows[a.dim]) for i, a in enumerate(call.track.axes) if a and a.dim in windows
+    ]
+    call.require(
+        (i for i, a, w in touched if w.output_size(shape[a.dim]) < 1), "gets too few voxels"
+    )
     dropping = [(i, a, w) for i, a, w in touched if w.drops_remainder(a, shape[a.dim])]
     if not call.lenient:
         call.require((i for i, _, _ in dropping), "drops a remainder")

@@ -28,7 +28,7 @@ class Tracer(TorchDispatchMode):
     """One pass. The input is on the meta device, unless the model needs real numbers."""
 
     def __init__(self, shape: Sequence[int], layers: Mapping[int, str], lenient: bool) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.shape, self._layers, self._lenient = tuple(shape), layers, lenient
         self.operators = 0
         self.steps = [1] * len(shape)
@@ -99,7 +99,7 @@ class Tracer(TorchDispatchMode):
         output, covered, shrink = call.output, Fraction(1), []
         for index, (axis, size) in enumerate(zip(track.axes, self.shape, strict=True)):
             extent = output.shape[axis.dim] * axis.jump if axis else Fraction(size)
-            covered *= max(extent, 1)
+            covered *= max(extent, Fraction(1))
             shrink.append(float(size - extent))
             if axis:
                 self.steps[index] = math.lcm(self.steps[index], axis.jump.numerator)

@@ -1,0 +1,3 @@
+from blockpredict.cli import main
+
+main()

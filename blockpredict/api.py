@@ -1,0 +1,132 @@
+"""`run`, `plan` and `predict`."""
+
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from blockpredict.config import Activation, Config, Padding, Precision, key_of
+from blockpredict.config_file import ConfigLike, load_config
+from blockpredict.inspection.summary import PlanSummary, summarize
+from blockpredict.planning.planner import Planner
+from blockpredict.results import Output, Result
+from blockpredict.scheduler import Observer, Scheduler
+from blockpredict.sources import Sources
+from blockpredict.volumes.opening import wrap_array
+
+if TYPE_CHECKING:
+    import torch
+
+OutputLike = str | os.PathLike[str] | Mapping[str, Any]
+
+
+def run(
+    config: ConfigLike, *, overwrite: bool = False, serial: bool = False, progress: bool = False
+) -> Result:
+    """Predict, or resume, as `blockpredict run` does. `config` is a path, a dict or a `Config`.
+
+    Raises a `RefusedError` before anything is written, or `IncompleteError` with blocks left.
+    """
+    loaded = load_config(config)
+    with contextlib.closing(Sources(loaded)) as sources:
+        return _run(loaded, sources, overwrite, serial, progress)
+
+
+def plan(config: ConfigLike, *, overwrite: bool = False) -> PlanSummary:
+    """What `run` would do. Writes nothing."""
+    loaded = load_config(config)
+    with contextlib.closing(Sources(loaded)) as sources:
+        return summarize(Planner(loaded, sources).decide(overwrite))
+
+
+def predict(
+    module: "torch.nn.Module",
+    array: Any,
+    output: OutputLike,
+    *,
+    normalize: str | Mapping[str, Any] | None = None,
+    pad: Padding = "zeros",
+    axes: Sequence[str] | None = None,
+    voxel_size: Sequence[float] | None = None,
+    offset: Sequence[float] | None = None,
+    units: str | None = None,
+    activation: Activation = "none",
+    precision: Precision = "tf32",
+    input_shape: Sequence[int] | None = None,
+    context: Sequence[int] | None = None,
+    step: Sequence[int] | None = None,
+    overlap: float | None = None,
+    dtype: str | None = None,
+    roi: Mapping[str, Any] | None = None,
+    mask: Any = None,
+    block_shape: Sequence[int] | None = None,
+    device: str = "auto",
+    run_dir: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    progress: bool = False,
+) -> Output:
+    """Apply a copy of a live module to a numpy, zarr or funlib.persistence array, in this process.
+
+    Keywords mean what the config's keys do. `array` may be a list, for a model with several
+    inputs. `output` is a path, or a mapping with the keys of a config's output. A numpy `mask`
+    lies on the input's grid. The same call resumes.
+    """
+    from blockpredict.models.loaders import wrap_module  # torch takes seconds to import
+
+    arrays = list(array) if isinstance(array, list | tuple) else [array]
+    reading = {"normalize": normalize, "pad": pad, "axes": axes}
+    placing = {"voxel_size": voxel_size, "offset": offset, "units": units}
+    writing = dict(output) if isinstance(output, Mapping) else {"path": output}
+    config = load_config(
+        {
+            "model": {
+                "factory": "in_memory:module",
+                "activation": activation,
+                "precision": precision,
+                "input_shape": input_shape,
+                "context": context,
+                "step": step,
+                "overlap": overlap,
+            },
+            "input": [{"path": _location(each), **reading, **placing} for each in arrays],
+            "output": {"dtype": dtype, **writing},
+            "roi": roi,
+            "mask": None if mask is None else _location(mask),
+            "blocks": {"shape": block_shape},
+            "workers": {"device": device},
+            "run_dir": run_dir,
+        }
+    )
+    sources = Sources(config)
+    sources.model = wrap_module(module)
+    sources.inputs = [
+        wrap_array(each, setting, key_of("input", index, len(arrays)))
+        for index, (each, setting) in enumerate(zip(arrays, config.input, strict=True))
+    ]
+    if config.mask:
+        sources.mask = wrap_array(mask, config.mask, "mask")
+        first, own = sources.inputs[0].facts, sources.mask.facts
+        if own.shape == first.shape and own.origins["voxel_size"] == "default":
+            grid = {n: getattr(first, n)[-own.ndim :] for n in ("voxel_size", "offset")}
+            setting = config.mask.model_copy(update={**grid, "units": first.units})
+            sources.mask = wrap_array(mask, setting, "mask")
+    return _run(config, sources, overwrite, serial=True, progress=progress)[0]
+
+
+def _location(array: Any) -> str:
+    """The folder of a zarr array on disk, so that no output can be laid over it."""
+    stored = getattr(array, "_source_data", array)  # inside a funlib.persistence array
+    root = getattr(getattr(stored, "store", None), "root", None)
+    return str(root / stored.path) if root else f"memory://{type(array).__name__}"
+
+
+def _run(config: Config, sources: Sources, overwrite: bool, serial: bool, progress: bool) -> Result:
+    observer = Observer()
+    if progress:
+        from blockpredict.cli.run_display import RunDisplay
+
+        observer = RunDisplay(serial)
+    outcome = Scheduler(config, sources, observer, serial).run(overwrite)
+    plan, ended = outcome.plan, outcome.progress
+    outputs = (Output.of(plan, *pair) for pair in zip(plan.outputs, ended.clipped, strict=True))
+    return Result(tuple(outputs), ended.total, ended.computed, ended.elapsed)

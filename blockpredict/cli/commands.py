@@ -1,0 +1,167 @@
+"""The commands."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from blockpredict.config import Config
+
+_set_option = click.option(
+    "--set",
+    "overrides",
+    multiple=True,
+    metavar="KEY.PATH=VALUE",
+    help="Override a config key, as in --set workers.count=4. May be repeated.",
+)
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON alone.")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="blockpredict")
+def cli() -> None:
+    """Apply a torch model to a volume too large for memory: exact, resumable and fast.
+
+    Exit codes: 0 complete, 1 incomplete or damaged, 2 refused with nothing written,
+    128 + signal when interrupted.
+    """
+
+
+def config_command(function: Callable[..., None]) -> click.Command:
+    """A command that takes CONFIG and --set, and is called with the loaded config."""
+
+    @functools.wraps(function)
+    def with_config(config: str, overrides: tuple[str, ...], **options: Any) -> None:
+        from blockpredict.config_file import load_config
+
+        function(load_config(config, overrides), **options)
+
+    return cli.command()(click.argument("config")(_set_option(with_config)))
+
+
+def _stdout_kept_clean() -> contextlib.AbstractContextManager[Any]:
+    """A model's own code may print."""
+    return contextlib.redirect_stdout(sys.stderr)
+
+
+@config_command
+@click.option("--overwrite", is_flag=True, help="Replace the output, unless this run can resume.")
+@click.option("--serial", is_flag=True, help="Run in this process, for a debugger.")
+def run(config: "Config", overwrite: bool, serial: bool) -> None:
+    """Predict, or resume."""
+    _run(config, overwrite, serial)
+
+
+def _run(config: "Config", overwrite: bool = False, serial: bool = False) -> None:
+    from blockpredict.cli.run_display import RunDisplay
+    from blockpredict.scheduler import Scheduler
+    from blockpredict.sources import Sources
+
+    if serial:
+        from blockpredict.engine.process import keep_freed_memory
+
+        keep_freed_memory()
+    Scheduler(config, Sources(config), RunDisplay(serial), serial).run(overwrite)
+
+
+@config_command
+@_json_option
+@click.option("--overwrite", is_flag=True, help="Say what `run --overwrite` would do.")
+def plan(config: "Config", as_json: bool, overwrite: bool) -> None:
+    """Say what `run` would do, and write nothing."""
+    from blockpredict.cli.plan_display import plan_rows
+    from blockpredict.cli.terminal import say_json, say_rows
+    from blockpredict.inspection.summary import summarize
+    from blockpredict.planning.planner import Planner
+    from blockpredict.sources import Sources
+
+    with _stdout_kept_clean():
+        summary = summarize(Planner(config, Sources(config)).decide(overwrite))
+    if as_json:
+        say_json(summary.model_dump(mode="json"))
+    else:
+        say_rows(plan_rows(summary, in_full=True))
+
+
+@config_command
+@_json_option
+def status(config: "Config", as_json: bool) -> None:
+    """Show the progress of a live or stopped run."""
+    from blockpredict.cli.status_display import status_rows
+    from blockpredict.cli.terminal import say, say_json, say_rows
+    from blockpredict.inspection.status import read_status, status_as_json
+
+    found = read_status(config)
+    if as_json:
+        say_json(status_as_json(found))
+    elif found:
+        say_rows(status_rows(found))
+    else:
+        say(f"Not started: no run in {config.run_folder} has written {config.output[0].path}.")
+
+
+@config_command
+def worker(config: "Config") -> None:
+    """Join a live run, from any machine that sees its files."""
+    from blockpredict.workers.joining import join
+
+    sys.exit(join(config))
+
+
+@config_command
+def cancel(config: "Config") -> None:
+    """Stop the run and its jobs, also after its scheduler was killed."""
+    from blockpredict.cancelling import cancel_run
+    from blockpredict.cli.terminal import say
+
+    say(cancel_run(config))
+
+
+@config_command
+@click.option("--no-compile", is_flag=True, help="Skip torch.compile, which takes minutes.")
+def tune(config: "Config", no_compile: bool) -> None:
+    """Time real tiles on this device, in each precision."""
+    from blockpredict.cli.tune_display import show_tuning
+
+    show_tuning(config, with_compile=not no_compile)
+
+
+@config_command
+@click.option("--all", "every_block", is_flag=True, help="Also check every block's checksum.")
+@click.option("--repair", is_flag=True, help="Mark damaged blocks as not done, for `run` to redo.")
+@click.option(
+    "--sample",
+    type=click.IntRange(min=0),
+    default=4,
+    show_default=True,
+    help="How many blocks to recompute.",
+)
+def verify(config: "Config", every_block: bool, repair: bool, sample: int) -> None:
+    """Check stored blocks against the model."""
+    from blockpredict.cli.verify_display import show_verification
+
+    if not (sample or every_block):
+        raise click.UsageError("--sample 0 checks nothing without --all.")
+    sys.exit(0 if show_verification(config, sample, every_block, repair) else 1)
+
+
+@cli.command()
+@click.argument("folder", metavar="[DIR]", type=Path, default=Path("blockpredict-demo"))
+@_set_option
+def demo(folder: Path, overrides: tuple[str, ...]) -> None:
+    """Write a small volume, a trained model and a config, and run it."""
+    import shlex
+
+    from blockpredict.cli.terminal import say
+    from blockpredict.config_file import load_config
+    from blockpredict.demo import write_demo
+
+    config = write_demo(folder)
+    _run(load_config(config, overrides))
+    say(f"\nCopy {config} for a job of your own. To see the result:")
+    say(f"  blockpredict preview {shlex.quote(str(config))} -o preview.png")

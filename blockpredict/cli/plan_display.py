@@ -1,0 +1,78 @@
+"""A plan, in a few lines."""
+
+from collections.abc import Iterator
+
+from blockpredict.inspection.summary import (
+    ASSUMED_GPU_BYTES,
+    OutputSummary,
+    PlanSummary,
+    VolumeSummary,
+)
+from blockpredict.quantities import format_amount, format_list
+
+
+def plan_rows(plan: PlanSummary, in_full: bool) -> Iterator[tuple[str, str]]:
+    for volume in plan.inputs:
+        yield "Input", _volume(volume, in_full)
+    if plan.mask:
+        yield "Mask", _volume(plan.mask, in_full)
+    yield "Model", _model(plan)
+    if not plan.exact:
+        reasons = "; ".join(plan.why_inexact)
+        yield "Inexact", f"{reasons}.\nTiles are fixed on one grid: blocks and ROI change nothing."
+    for output in plan.outputs:
+        yield "Output", _output(output)
+    counts = [f"{n:,} {name}" for name, n in (("masked", plan.masked), ("done", plan.done)) if n]
+    yield "Blocks", ", ".join([f"{plan.blocks:,} of {list(plan.block_shape)}", *counts])
+    gpu = f" on a {format_amount(ASSUMED_GPU_BYTES, 'B')} GPU" if plan.device == "cuda" else ""
+    useful = f"{plan.useful_arithmetic:.0%} useful arithmetic"
+    yield "Tiles", f"about {list(plan.tile_shape)}{gpu}: {useful}"
+    kinds = {"none": "started by hand, with `blockpredict worker`", "local": f"{plan.jobs} local"}
+    jobs = kinds.get(plan.launcher, f"{plan.jobs} {plan.launcher} job(s)")
+    yield "Workers", jobs if plan.launcher == "none" else f"{jobs}, on {plan.device}"
+    if in_full and plan.job_script:
+        yield "Script", plan.job_script.strip()
+    yield from (("Note", note) for note in plan.notes)
+    yield from (("Warning", warning) for warning in plan.warnings)
+
+
+def _placement(item: VolumeSummary | OutputSummary) -> str:
+    units = f" {item.units}" if item.units else ""
+    return f"voxel size {format_list(item.voxel_size)}, offset {format_list(item.offset)}{units}"
+
+
+def _volume(volume: VolumeSummary, with_origins: bool) -> str:
+    channels = f"{volume.channels} channels of " if volume.channels > 1 else ""
+    lines = [
+        f"{volume.path} ({volume.format})",
+        f"{channels}{list(volume.shape)} {volume.dtype}, {_placement(volume)}",
+    ]
+    if with_origins:
+        by_origin: dict[str, list[str]] = {}
+        for name, origin in volume.origins.items():
+            by_origin.setdefault(origin, []).append(name.replace("_", " "))
+        lines += [f"{', '.join(names)}: {origin}" for origin, names in by_origin.items()]
+    if volume.normalization:
+        lines.append(f"normalisation: {volume.normalization}")
+    return "\n".join(lines)
+
+
+def _model(plan: PlanSummary) -> str:
+    geometry = [f"context {list(plan.context)}", f"step {list(plan.step)}"]
+    if plan.context_after != plan.context:
+        geometry[0] += f" before and {list(plan.context_after)} after"
+    if set(plan.scale) != {1}:
+        geometry.append(f"scale {format_list(plan.scale)}")
+    precision = "float32" if plan.precision == "tf32" and plan.device == "cpu" else plan.precision
+    exact = "\nexact: equal to one pass over the whole volume" if plan.exact else ""
+    return f"{plan.model} in {precision}, {', '.join(geometry)}{exact}"
+
+
+def _output(output: OutputSummary) -> str:
+    values = f"{output.dtype}{f' for {format_list(output.range)}' if output.range else ''}"
+    levels = f", {output.levels} levels" if output.levels > 1 else ""
+    return (
+        f"{output.path} (zarr {output.zarr_format}{levels})\n"
+        f"{list(output.shape)} {values}, activation {output.activation}, {_placement(output)}\n"
+        f"{format_amount(output.bytes, 'B')} before compression, in chunks of {list(output.chunks)}"
+    )

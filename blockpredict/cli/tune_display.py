@@ -1,0 +1,51 @@
+"""`tune`: a row for each trial as it ends, then the cost and the settings to use."""
+
+from blockpredict.cli.terminal import say, say_rows
+from blockpredict.config import Config
+from blockpredict.engine.process import keep_freed_memory
+from blockpredict.inspection.tune import Trial, Tuner
+from blockpredict.quantities import format_amount, format_duration
+from blockpredict.sources import Sources
+
+_ROW = "{:<10}{:<9}{:>16}{:>13}{:>15}{:>12}"
+
+
+def show_tuning(config: Config, with_compile: bool) -> None:
+    keep_freed_memory()
+    tuner, trials = Tuner(config, Sources(config)), []
+    say_rows([("Device", tuner.device_name)])
+    say(
+        _ROW.format("precision", "compile", "speed", "peak memory", "largest error", "mean error"),
+        "bold",
+    )
+    for trial in tuner.trials(with_compile):
+        trials.append(trial)
+        say(_row(trial))
+    full, fastest = tuner.best(trials, exact=True), tuner.best(trials, exact=False)
+    say("Errors are against float32, before rounding to the output's dtype.\n")
+    say_rows(
+        [
+            (
+                "Disk",
+                f"about {format_amount(tuner.stored_bytes, 'B')}, judging by this tile",
+            )
+        ]
+    )
+    for trial in dict.fromkeys([full, fastest]):
+        seconds = tuner.seconds_for(trial)
+        cost = f"{seconds / 3600:.3g} device-hours ({format_duration(seconds)})"
+        condition = ", if its error is acceptable" if trial is not full else ""
+        say_rows([("Cost", f"{cost} in {trial.precision}{condition}, with:")])
+        say(f"model:\n  precision: {trial.precision}\n  compile: {str(trial.compile).lower()}")
+
+
+def _row(trial: Trial) -> str:
+    settings = trial.precision, "yes" if trial.compile else "no"
+    if trial.problem:
+        return "{:<10}{:<9}{}".format(*settings, trial.problem.splitlines()[0])
+    figures = (
+        format_amount(trial.voxels_per_second, "voxel/s"),
+        format_amount(trial.peak_bytes, "B"),
+    )
+    row = _ROW.format(*settings, *figures, f"{trial.largest_error:.2g}", f"{trial.mean_error:.2g}")
+    return f"{row}  ({format_duration(trial.set_up_seconds)} to compile)" if trial.compile else row

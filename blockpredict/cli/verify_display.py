@@ -1,0 +1,66 @@
+"""`verify`: the checks, and what they found."""
+
+import contextlib
+from collections.abc import Iterable
+
+import rich.progress
+
+from blockpredict.cli.terminal import console, say, say_rows
+from blockpredict.config import Config
+from blockpredict.errors import RefusedError
+from blockpredict.inspection.verify import Finding, Verifier
+from blockpredict.scheduling.locks import holding_locks
+from blockpredict.sources import Sources
+
+_MOST_SHOWN = 50
+
+
+def show_verification(config: Config, sample: int, every_block: bool, repair: bool) -> bool:
+    """True if the output is complete and no damage was found."""
+    verifier = Verifier(config, Sources(config))
+    marks, damaged = verifier.marks, dict[tuple[int, int], Finding]()
+
+    def collect(findings: Iterable[Finding], total: int | None, what: str) -> None:
+        count, terminal = 0, console()
+        shown = rich.progress.track(
+            findings,
+            "Verifying",
+            total,
+            console=terminal,
+            transient=True,
+            disable=not terminal.is_terminal,
+        )
+        for finding in shown:
+            count += 1
+            if finding.damage:
+                damaged.setdefault((finding.level, finding.index), finding)
+        say_rows([("Checked", f"{count:,} block(s) against {what}")])
+
+    with holding_locks(config) if repair else contextlib.nullcontext():
+        if every_block:
+            total = sum(int(marks.done(level).sum()) for level in marks.levels)
+            collect(verifier.against_checksums(), total, "their checksums")
+        try:
+            if sample:
+                collect(verifier.against_model(sample), None, "the model")
+        except RefusedError as error:
+            if not every_block:
+                raise
+            say_rows([("Warning", f"No block was checked against the model. {error}")])
+        for (level, index), finding in sorted(damaged.items())[:_MOST_SHOWN]:
+            say_rows(
+                [("Damaged", f"{verifier.plan.describe_block(level, index)}: {finding.damage}")]
+            )
+        if repair and damaged:
+            verifier.repair(list(damaged.values()))
+
+    left = sum(int(marks.left(level).sum()) for level in marks.levels)
+    if damaged and repair:
+        say(f"{len(damaged):,} damaged block(s) are marked as not done. `run` redoes them.")
+    elif damaged:
+        say(f"{len(damaged):,} block(s) are damaged. Verify with --all --repair, then `run`.")
+    elif left:
+        say(f"No damage was found, but the run is incomplete: {left:,} block(s) are left.")
+    else:
+        say("No damage was found.")
+    return not (damaged or left)

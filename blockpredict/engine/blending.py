@@ -1,0 +1,39 @@
+"""Averaging overlapping tiles by Gaussian weights, as MONAI's sliding window does."""
+
+from collections.abc import Sequence
+
+import torch
+from funlib.geometry import Roi
+from torch import Tensor
+
+from blockpredict.geometry import Tile, slices_of
+
+_SIGMA = 0.125  # of the tile
+_LEAST_WEIGHT = 1e-3
+
+
+def gaussian_weights(shape: Sequence[int], ndim: int, device: torch.device) -> Tensor:
+    """Shaped z, y, x. A 2D model's sections all weigh the same."""
+    weights = torch.ones(shape, device=device)
+    for axis in range(3 - ndim, 3):
+        distance = torch.arange(shape[axis], device=device) - (shape[axis] - 1) / 2
+        bell = torch.exp(-(distance**2) / (2 * (_SIGMA * shape[axis]) ** 2))
+        weights *= bell.view([-1 if other == axis else 1 for other in range(3)])
+    return weights.clamp_(min=_LEAST_WEIGHT)
+
+
+class Blender:
+    def __init__(self, roi: Roi, channels: Sequence[int], weights: Tensor) -> None:
+        self._roi, self._weights = roi, weights
+        self._sums = [weights.new_zeros((count, *roi.shape)) for count in channels]
+        self._total = weights.new_zeros(tuple(roi.shape))
+
+    def add(self, tile: Tile, kept: Sequence[Tensor]) -> None:
+        place, weights = slices_of(tile.keep, self._roi), self._weights[tile.crop]
+        self._total[place] += weights
+        for total, values in zip(self._sums, kept, strict=True):
+            total[:, *place].addcmul_(values, weights)
+
+    def finish(self) -> list[Tensor]:
+        """NaN where no tile was added, which is only outside the mask."""
+        return [total.div_(self._total) for total in self._sums]

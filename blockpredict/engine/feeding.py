@@ -1,0 +1,70 @@
+"""From the input volumes to normalised tiles on the device."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from funlib.geometry import Coordinate, Roi
+from torch import Tensor
+
+from blockpredict.engine.transfer import Transfer
+from blockpredict.geometry import Tile, slices_of
+from blockpredict.plan_file import Plan
+from blockpredict.volumes.volume import Volume
+
+
+@dataclass(frozen=True)
+class RawInput:
+    """All that some tiles read, in the volumes' own dtypes."""
+
+    roi: Roi
+    tensors: list[Tensor]
+
+
+class Feeder:
+    def __init__(self, plan: Plan, volumes: Sequence[Volume], transfer: Transfer) -> None:
+        self._plan, self._volumes, self._transfer = plan, volumes, transfer
+        self._linear = []
+        for source in plan.inputs:
+            # float32 can't hold every value of a wider type.
+            dtype = np.result_type(source.facts.dtype, np.float32)
+            pair = np.array([source.normalization.scale, source.normalization.shift], dtype)
+            self._linear.append(transfer.upload(pair.reshape(2, -1, 1, 1, 1)))
+        self._blends_unpadded = plan.config.model.overlap is not None and not any(
+            axis.shrink for axis in plan.model.axes
+        )
+
+    def read(self, tiles: Sequence[Tile]) -> RawInput:
+        roi = functools.reduce(Roi.union, (tile.read for tile in tiles))
+        sources = zip(self._volumes, self._plan.inputs, self._plan.config.input, strict=True)
+        arrays = [
+            v.read_padded(roi + Coordinate(planned.origin), setting.pad)
+            for v, planned, setting in sources
+        ]
+        return RawInput(roi, [self._transfer.upload(array) for array in arrays])
+
+    def tiles(self, raw: RawInput, tiles: Sequence[Tile]) -> list[Tensor]:
+        """For each input, float32 of shape (tile, channel, z, y, x)."""
+        return [self._normalised(index, raw, tiles) for index in range(len(raw.tensors))]
+
+    def _normalised(self, index: int, raw: RawInput, tiles: Sequence[Tile]) -> Tensor:
+        source, (scale, shift) = raw.tensors[index], self._linear[index]
+        batch: Tensor = scale.new_empty((len(tiles), len(source), *tiles[0].read.shape))
+        for place, tile in zip(batch, tiles, strict=True):
+            place.copy_(source[:, *slices_of(tile.read, raw.roi)])
+        batch.mul_(scale)
+        if any(self._plan.inputs[index].normalization.shift):
+            batch.add_(shift)
+        if self._blends_unpadded and self._plan.config.input[index].pad == "zeros":
+            self._zero_outside(batch, tiles)
+        return batch.float()
+
+    def _zero_outside(self, batch: Tensor, tiles: Sequence[Tile]) -> None:
+        """MONAI pads a volume that is smaller than a window after normalising it."""
+        volume = Roi((0, 0, 0), self._plan.inputs[0].facts.shape)
+        for place, tile in zip(batch, tiles, strict=True):
+            if not volume.contains(tile.read):
+                inside = slices_of(volume.intersect(tile.read), tile.read)
+                kept = place[:, *inside].clone()
+                place.zero_()[:, *inside] = kept

@@ -1,0 +1,198 @@
+"""The model on a device, in a precision: normalised tiles in, activated float32 tiles out."""
+
+import contextlib
+import copy
+import functools
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from blockpredict.engine.agreement import disagreement, tolerance
+from blockpredict.errors import StopRunError, describe
+from blockpredict.models.loaded import LoadedModel
+from blockpredict.models.results import select_result
+from blockpredict.plan_file import OutputPlan, Plan
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "softmax": functools.partial(torch.softmax, dim=1),
+}
+_HALVES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+_FLOAT_BUFFERS = (torch.nn.modules.batchnorm._NormBase,)
+
+
+class Network:
+    """Tensors are (tile, channel, z, y, x), for a 2D model too. It takes over `model`."""
+
+    def __init__(self, plan: Plan, model: LoadedModel, device: torch.device) -> None:
+        self._plan, self._device, self._batch_size = plan, device, model.batch_size
+        settings = plan.config.model
+        if model.preprocessing and plan.model.statistics:
+            model.preprocessing.calibrate(plan.model.statistics)
+        self.tolerance = tolerance(settings.precision, device.type)
+        self._native = model.native
+        self._half = _HALVES.get(settings.precision)
+        self._casts_weights = self._channels_last = False
+        self._members: list[Callable[..., Any]] = []
+        self._warm_up([member.to(device) for member in model.members], model.normalizes)
+        if settings.compile:
+            self._members = [_compiled(member) for member in self._members]
+
+    @property
+    def takes_batches(self) -> bool:
+        return self._batch_size != 1
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """For each output its channels, averaged over the ensemble."""
+        tiles, _, *shape = inputs[0].shape
+        if self._plan.model.ndim == 2:
+            inputs = [x.movedim(2, 1).flatten(0, 1) for x in inputs]
+        results = self._in_batches(inputs)
+        if self._plan.model.ndim == 2:
+            results = [r.unflatten(0, (tiles, shape[0])).movedim(1, 2) for r in results]
+        planned = [
+            axis.output_size(n) for axis, n in zip(self._plan.model.axes, shape, strict=True)
+        ]
+        if list(results[0].shape[2:]) != planned:
+            raise StopRunError(
+                f"For a tile of {shape} the model gave {list(results[0].shape[2:])}, but the plan "
+                f"expects {planned}. Set model.input_shape to the shape that it was trained on, "
+                "and model.overlap to 0 to run on that shape alone."
+            )
+        return results
+
+    def noise(self, shape: Sequence[int], tiles: int = 1) -> list[Tensor]:
+        """Input that no sound model on a sound device objects to."""
+        generator = torch.Generator().manual_seed(0)
+        sizes = [(tiles, source.facts.channels, *shape) for source in self._plan.inputs]
+        return [(torch.rand(n, generator=generator) / 2 + 0.25).to(self._device) for n in sizes]
+
+    def _in_batches(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        size, count = self._batch_size, len(inputs[0])
+        if size in (None, count):
+            return self._forward(inputs)
+        assert size
+        # The last sample fills up the last batch.
+        picks = torch.arange(math.ceil(count / size) * size).clamp(max=count - 1).split(size)
+        parts = [self._forward([x[pick] for x in inputs]) for pick in picks]
+        return [torch.cat(part)[:count] for part in zip(*parts, strict=True)]
+
+    def _forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        ndim, count = self._plan.model.ndim, len(inputs[0])
+        layout = _channels_last(ndim) if self._channels_last else torch.contiguous_format
+        dtype = self._half if self._casts_weights else None
+        totals: list[Tensor] = []
+        for member in self._members:
+            # A model may change its input in place.
+            fed = [
+                x.to(dtype=dtype, memory_format=layout, copy=len(self._members) > 1) for x in inputs
+            ]
+            with self._autocast():
+                result = member(*(x.contiguous(memory_format=layout) for x in fed))
+            parts = [_activated(result, output, count, ndim) for output in self._plan.outputs]
+            totals = [a + b for a, b in zip(totals, parts, strict=True)] if totals else parts
+        return [t / len(self._members) for t in totals] if len(self._members) > 1 else totals
+
+    def _autocast(self) -> contextlib.AbstractContextManager[Any]:
+        if self._half is None or self._casts_weights:
+            return contextlib.nullcontext()
+        return torch.autocast(self._device.type, self._half)
+
+    def _warm_up(self, members: list[torch.nn.Module], takes_raw_values: bool) -> None:
+        """Takes the fastest way in which the model runs on a small tile."""
+        shape = [min(a.size_for(2 * a.output_step), a.largest_size) for a in self._plan.model.axes]
+        shape[0] = shape[0] if self._plan.model.ndim == 3 else 1
+        # Raw values would lose digits in 16 bits, before the model has normalised them.
+        casts = [True, False] if self._half and not takes_raw_values else [False]
+        layouts = [True, False] if self._native else [False]
+        for self._casts_weights in casts:
+            for self._channels_last in layouts:
+                try:
+                    self._members = [self._prepared(member) for member in members]
+                    (alone, *_) = self(self.noise(shape))
+                except Exception:
+                    if not (self._casts_weights or self._channels_last):
+                        raise
+                else:
+                    self._check_batches(shape, alone)
+                    return
+
+    def _prepared(self, member: torch.nn.Module) -> torch.nn.Module:
+        if self._casts_weights:
+            member = _cast(member, self._half)
+        for weight in member.parameters():
+            if weight.ndim in (4, 5):
+                layout = _channels_last(weight.ndim - 2)
+                weight.data = weight.data.contiguous(
+                    memory_format=layout if self._channels_last else torch.contiguous_format
+                )
+        return member
+
+    def _check_batches(self, shape: Sequence[int], alone: Tensor) -> None:
+        """A sample's result must not depend on the others in its batch."""
+        model = self._plan.model
+        batched = model.ndim == 2 or all(axis.is_fixed for axis in model.axes)
+        if self._batch_size is not None:
+            return
+        if not batched or (model.ndim == 3 and self._device.type == "cpu"):
+            self._batch_size = 1
+            return
+        try:
+            (together, *_) = self([torch.cat([x, 4 * x.flip(-1)]) for x in self.noise(shape)])
+            alike = disagreement(together[:1], alone, self.tolerance) is None
+        except Exception:
+            alike = False
+        self._batch_size = None if alike else 1
+
+
+def _cast(member: torch.nn.Module, dtype: torch.dtype | None) -> torch.nn.Module:
+    """A copy, as autocast needs the original. Running statistics would lose too much."""
+    twin = copy.deepcopy(member)
+    for layer in twin.modules():
+        if not isinstance(layer, _FLOAT_BUFFERS):
+            layer._apply(lambda t: t.to(dtype) if t.is_floating_point() else t, recurse=False)
+    return twin
+
+
+def _channels_last(ndim: int) -> torch.memory_format:
+    return torch.channels_last_3d if ndim == 3 else torch.channels_last
+
+
+def _activated(result: Any, output: OutputPlan, count: int, ndim: int) -> Tensor:
+    raw = select_result(result, output.select)
+    raw = raw.reshape(count, -1, *raw.shape[-ndim:]).float()
+    values = raw
+    if output.activation != "none":
+        # Plus 0 times the logits, so that a sigmoid can't hide an infinity.
+        values = _ACTIVATIONS[output.activation](raw).add_(raw, alpha=0)
+    first, count = output.channels[0], len(output.channels)
+    if output.channels == tuple(range(first, first + count)):
+        return values[:, first : first + count]
+    return values[:, list(output.channels)]
+
+
+def _compiled(member: Callable[..., Any]) -> Callable[..., Any]:
+    def refusal(error: Exception) -> StopRunError:
+        return StopRunError(
+            f"torch.compile can't compile this model here: {describe(error)}\nIt needs a C++ "
+            "compiler, and on a GPU also Triton. Mend that, or set model.compile to false."
+        )
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            compiled = torch.compile(member)
+    except Exception as error:
+        raise refusal(error) from error
+
+    def forward(*inputs: Tensor) -> Any:
+        try:
+            return compiled(*inputs)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            raise refusal(error) from error
+
+    return forward

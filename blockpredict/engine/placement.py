@@ -1,0 +1,30 @@
+"""A predictor on this process's device, with as large a tile as fits there."""
+
+import torch
+
+from blockpredict.devices import cpu_tile_bytes, gpu_tile_bytes, most_tile_voxels
+from blockpredict.engine.predictor import Predictor
+from blockpredict.plan_file import Plan
+from blockpredict.sources import Sources
+
+
+def place_predictor(plan: Plan, sources: Sources, device: str, sharers: int = 1) -> Predictor:
+    """`sharers` is the number of workers on this device."""
+    target = torch.device(device)
+    predictor = Predictor(plan, sources, target, tile_voxels=0)
+    if target.type == "cuda":
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(target)
+        memory = gpu_tile_bytes(min(free, total / sharers), plan.block_bytes)
+    else:
+        memory = cpu_tile_bytes(plan.config.workers, sharers)
+    precision = plan.config.model.precision
+    predictor.budget.voxels = most_tile_voxels(plan.model.cost, precision, memory)
+    return predictor
+
+
+def describe_device(device: str) -> str:
+    if device.startswith("cuda"):
+        return f"{device} ({torch.cuda.get_device_name(device)})"
+    threads = torch.get_num_threads()
+    return f"cpu ({threads} thread{'s' * (threads > 1)})" if device == "cpu" else device

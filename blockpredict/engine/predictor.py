@@ -1,0 +1,217 @@
+"""One region of the output: read its input, then compute it tile by tile."""
+
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from funlib.geometry import Roi
+from numpy.typing import NDArray
+from torch import Tensor
+
+from blockpredict.engine.agreement import disagreement
+from blockpredict.engine.blending import Blender, gaussian_weights
+from blockpredict.engine.budget import TileBudget
+from blockpredict.engine.encoding import encode
+from blockpredict.engine.feeding import Feeder, RawInput
+from blockpredict.engine.network import Network
+from blockpredict.engine.transfer import Transfer
+from blockpredict.errors import StopRunError, describe
+from blockpredict.geometry import Tile, ceil_div, slices_of
+from blockpredict.plan_file import Plan
+from blockpredict.sources import Sources
+from blockpredict.tiling import Tiling, witness_of
+
+_MOST_TILES_IN_A_BATCH = 64
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "failed to allocate", "32-bit index")
+
+
+@dataclass(frozen=True)
+class Prepared:
+    roi: Roi  # in output voxels from the corner of the first input
+    tiling: Tiling | None = None  # None if the mask leaves nothing to compute
+    limit: int = 0
+    raw: RawInput | None = None
+    inside: Tensor | None = None  # None if all of it is in the mask
+
+
+@dataclass(frozen=True)
+class Computed:
+    blocks: list[Tensor]
+    clipped: list[int]
+
+
+class Predictor:
+    """`compute` belongs to one thread. `read` and `fetch` may run on any number of others."""
+
+    def __init__(
+        self, plan: Plan, sources: Sources, device: torch.device, tile_voxels: int
+    ) -> None:
+        self._plan, self.device = plan, device
+        self.network = Network(plan, sources.model_for(str(device)), device)
+        self.budget = TileBudget(plan, tile_voxels, measures=device.type == "cpu")
+        self._mask = sources.mask_on(plan)
+        self._transfer = Transfer(device)
+        self._feeder = Feeder(plan, sources.inputs, self._transfer)
+        self._unchecked = not plan.model.inexact
+        self.note: Callable[[str], None] = lambda _: None
+
+    def measures_only(self) -> None:
+        """For timing: no other tile sizes, and no check of the overlap."""
+        self._unchecked = self.budget.measures = False
+
+    def predict(self, roi: Roi) -> list[NDArray[Any]]:
+        return self.fetch(self.compute(self.read(roi)))
+
+    def read(self, roi: Roi) -> Prepared:
+        """`roi` is in voxels of the output array."""
+        roi = needed = roi + self._plan.corner
+        inside = self._mask.read(roi) if self._mask else None
+        if inside is not None and not inside.any():
+            return Prepared(roi)
+        if inside is not None and inside.all():
+            inside = None
+        if inside is not None:
+            needed = _bounding_box(inside) + roi.offset
+        tiling, limit = self.budget.tiling(needed)
+        if inside is not None:
+            tiling = tiling.only([t for t in tiling.tiles if inside[slices_of(t.keep, roi)].any()])
+        raw = self._feeder.read(tiling.tiles)
+        return Prepared(
+            roi, tiling, limit, raw, None if inside is None else self._transfer.upload(inside)
+        )
+
+    def compute(
+        self, block: Prepared, before_pass: Callable[[int], None] = lambda _: None
+    ) -> Computed:
+        """`before_pass` is told how many passes will follow this one, and may raise."""
+        while True:
+            try:
+                with torch.inference_mode():
+                    return self._compute(block, before_pass)
+            except Exception as error:
+                text = describe(error)
+                out_of_memory = any(words in text.lower() for words in _OUT_OF_MEMORY)
+                if not (out_of_memory or isinstance(error, MemoryError | torch.OutOfMemoryError)):
+                    raise
+            block = self._with_smaller_tiles(block, text)
+
+    def fetch(self, computed: Computed) -> list[NDArray[Any]]:
+        return [self._transfer.download(block) for block in computed.blocks]
+
+    def fault_of_device(self, block: Prepared) -> str | None:
+        """After an error: does harmless input of the same shape fail too?"""
+        try:
+            with torch.inference_mode():
+                results = (
+                    self.network(self.network.noise(block.tiling.shape)) if block.tiling else []
+                )
+                sound = all(bool(result.isfinite().all()) for result in results)
+        except Exception as error:
+            return describe(error)
+        return None if sound else "the model gave NaN or infinity"
+
+    def _compute(self, block: Prepared, before_pass: Callable[[int], None]) -> Computed:
+        plan, tiling, start = self._plan, block.tiling, time.perf_counter()
+        allocate = torch.empty if tiling and block.inside is None else torch.zeros
+        blocks = [
+            allocate(
+                (*(o.stored_channels or (1,)), *block.roi.shape),
+                dtype=getattr(torch, o.dtype),
+                device=self.device,
+            )
+            for o in plan.outputs
+        ]
+        computed = Computed(blocks, [0] * len(blocks))
+        if tiling and block.raw:
+            blender, batches = self._blender(block.roi, tiling), self._batches(tiling)
+            for number, tiles in enumerate(batches):
+                before_pass(len(batches) - 1 - number)
+                results = self.network(self._feeder.tiles(block.raw, tiles))
+                if self._unchecked and number == len(batches) // 2:
+                    self._check_overlap(tiles[0], [result[0] for result in results])
+                for index, tile in enumerate(tiles):
+                    kept = [result[index][:, *tile.crop] for result in results]
+                    if blender:
+                        blender.add(tile, kept)
+                    else:
+                        self._store(kept, tile.keep, block, computed)
+                del results, kept  # before the next pass needs the memory
+            if blender:
+                self._store(blender.finish(), block.roi, block, computed)
+        self._transfer.finish_computing()
+        self.budget.record(block.limit, tiling.flops if tiling else 0, time.perf_counter() - start)
+        return computed
+
+    def _store(self, kept: Sequence[Tensor], roi: Roi, block: Prepared, computed: Computed) -> None:
+        place = slices_of(roi, block.roi)
+        inside = None if block.inside is None else block.inside[place]
+        for index, output in enumerate(self._plan.outputs):
+            target = computed.blocks[index][:, *place]
+            computed.clipped[index] += encode(kept[index], inside, output, target)
+
+    def _batches(self, tiling: Tiling) -> list[list[Tile]]:
+        """Equal ones, so that there are few shapes."""
+        tiles, size = tiling.tiles, 1
+        if self.network.takes_batches and self.device.type != "cpu":
+            size = min(max(1, self.budget.voxels // tiling.voxels), _MOST_TILES_IN_A_BATCH)
+            size = ceil_div(len(tiles), ceil_div(len(tiles), size))
+        return [tiles[start : start + size] for start in range(0, len(tiles), size)]
+
+    def _blender(self, roi: Roi, tiling: Tiling) -> Blender | None:
+        model = self._plan.model
+        if self._plan.config.model.overlap is None:
+            return None
+        shape = [axis.output_size(n) for axis, n in zip(model.axes, tiling.shape, strict=True)]
+        channels = [len(output.channels) for output in self._plan.outputs]
+        return Blender(roi, channels, gaussian_weights(shape, model.ndim, self.device))
+
+    def _with_smaller_tiles(self, block: Prepared, error: str) -> Prepared:
+        self._transfer.free_memory()
+        if block.tiling:
+            batch = len(self._batches(block.tiling)[0])
+            self.budget.lower_below(block.tiling.voxels * batch)
+            smaller = self.read(block.roi - self._plan.corner)
+            if smaller.tiling and (batch > 1 or smaller.tiling.voxels < block.tiling.voxels):
+                self.note(
+                    f"Tiles of {list(block.tiling.shape)} ran out of memory; going on with "
+                    f"{list(smaller.tiling.shape)}."
+                )
+                return smaller
+        raise MemoryError(
+            f"the device has no room for even the smallest tile ({error}). Use a 16-bit "
+            "model.precision, a smaller blocks.shape or model.input_shape, or a larger device"
+        )
+
+    def _check_overlap(self, tile: Tile, results: Sequence[Tensor]) -> None:
+        """Once, on real data: the probe may have missed what makes a model depend on its tile."""
+        witness = witness_of(tile, self._plan.tilers())
+        if witness is None:
+            return
+        inputs = self._feeder.tiles(self._feeder.read([witness]), [witness])
+        if all(x.amin() == x.amax() for x in inputs):
+            return  # a blank region agrees with anything
+        same_voxels = Tile(
+            tuple(
+                own._replace(keep_from=other.keep_from, keep_to=other.keep_to)
+                for own, other in zip(tile.spans, witness.spans, strict=True)
+            )
+        )
+        for own, other in zip(results, self.network(inputs), strict=True):
+            pair = own[:, *same_voxels.crop], other[0][:, *witness.crop]
+            if difference := disagreement(*pair, self.network.tolerance):
+                raise StopRunError(
+                    f"The plan says exact, but two overlapping tiles disagree by {difference:.3g}: "
+                    "the model's result depends on the tile, or on chance. To run it on fixed "
+                    "tiles, set model.input_shape and model.overlap, and use --overwrite."
+                )
+        self._unchecked = False
+
+
+def _bounding_box(inside: NDArray[np.bool_]) -> Roi:
+    others = reversed(list(itertools.combinations(range(3), 2)))
+    ends = [np.flatnonzero(inside.any(axes))[[0, -1]] for axes in others]
+    return Roi([first for first, _ in ends], [last + 1 - first for first, last in ends])

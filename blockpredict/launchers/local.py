@@ -1,0 +1,110 @@
+"""Workers as processes on this machine."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Collection
+
+import psutil
+
+from blockpredict.errors import LauncherError
+from blockpredict.launchers.base import JobSpec, JobStatus
+
+_GRACE_SECONDS = 1.0
+_FROM_OUTSIDE = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR2, signal.SIGHUP}
+
+
+class LocalLauncher:
+    """A process imports torch, then waits for a line on stdin, and ends when that is closed."""
+
+    def __init__(self, spec: JobSpec) -> None:
+        self._spec = spec
+        self._standing_by: list[subprocess.Popen[bytes]] = []
+        self._jobs: dict[str, subprocess.Popen[bytes]] = {}
+
+    def stand_by(self, count: int) -> None:
+        """Start processes ahead of their jobs, while the scheduler plans."""
+        self._standing_by += [self._spawn() for _ in range(count)]
+
+    def submit(self, label: str, slot: int) -> str:
+        assignment = {
+            "label": label,
+            "slot": slot,
+            "log": str(self._spec.log_of(label)),
+            "sys_path": [entry or os.getcwd() for entry in map(str, sys.path)],  # noqa: PTH109
+        }
+        try:
+            process = self._standing_by.pop(0) if self._standing_by else self._spawn()
+            assert process.stdin
+            self._jobs[str(process.pid)] = process
+            with contextlib.suppress(BrokenPipeError):  # `poll` reports its death
+                process.stdin.write(f"{json.dumps(assignment)}\n".encode())
+        except OSError as error:
+            raise LauncherError(f"Can't start a worker process: {error.strerror}.") from error
+        return str(process.pid)
+
+    def poll(self, job_ids: Collection[str]) -> dict[str, JobStatus]:
+        statuses = {i: _status(self._jobs[i].poll()) for i in job_ids if i in self._jobs}
+        for job_id, status in statuses.items():
+            if status.state == "ended":
+                self._reap(self._jobs.pop(job_id))
+        return statuses
+
+    def cancel(self, job_ids: Collection[str]) -> None:
+        processes = []
+        for job_id in job_ids:
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(int(job_id))
+                if job_id in self._jobs or self._is_ours(process):
+                    processes += [process, *process.children(recursive=True)]
+                    process.terminate()
+        _, alive = psutil.wait_procs(processes, _GRACE_SECONDS)
+        for process in alive:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        for job_id in job_ids:
+            if job_id in self._jobs:
+                self._reap(self._jobs.pop(job_id))
+
+    def find(self) -> list[str]:
+        return [str(process.pid) for process in psutil.process_iter() if self._is_ours(process)]
+
+    def dismiss_standby(self) -> None:
+        while self._standing_by:
+            self._reap(self._standing_by.pop())
+
+    def _is_ours(self, process: psutil.Process) -> bool:
+        try:
+            same_user = process.uids().real == os.getuid()
+            return same_user and process.cmdline()[3:5] == list(self._spec.command[3:5])
+        except psutil.Error:
+            return False
+
+    def _spawn(self) -> "subprocess.Popen[bytes]":
+        return subprocess.Popen(
+            self._spec.command,
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,  # Ctrl-C is for the scheduler, which then ends its workers
+        )
+
+    @staticmethod
+    def _reap(process: "subprocess.Popen[bytes]") -> None:
+        process.kill()
+        process.wait()
+        assert process.stdin
+        process.stdin.close()
+
+
+def _status(code: int | None) -> JobStatus:
+    if code is None:
+        return JobStatus("running")
+    if code >= 0:
+        return JobStatus("ended", f"exit code {code}")
+    reason = f"killed by signal {-code} ({signal.strsignal(-code)})"
+    return JobStatus("ended", reason, interrupted=-code in _FROM_OUTSIDE)

@@ -1,0 +1,88 @@
+"""Serving a run's blocks to worker processes, round after round."""
+
+import time
+from collections.abc import Callable
+
+from blockpredict.errors import StopRunError
+from blockpredict.fleet import Fleet
+from blockpredict.plan_file import Plan
+from blockpredict.scheduling.block_server import BlockServer
+from blockpredict.scheduling.heartbeat import Heartbeat
+from blockpredict.scheduling.journal import JournalReader
+from blockpredict.scheduling.ledger import Ledger, Round
+from blockpredict.scheduling.marks import Marks
+from blockpredict.scheduling.run_folder import RunFolder
+
+_TICK_SECONDS = {"local": 0.05, "shared": 0.25}
+_MOST_IDLE_ROUNDS = 50
+
+
+class Supervisor:
+    """`tick` is called often. It gives the number of blocks left, and raises to end the run."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        folder: RunFolder,
+        session: str,
+        ledger: Ledger,
+        fleet: Fleet | None,
+        heartbeat: Heartbeat,
+        tick: Callable[[], int],
+    ) -> None:
+        self._ledger, self._fleet, self._heartbeat, self._tick = ledger, fleet, heartbeat, tick
+        self._marks, self._journals = Marks(folder, plan), JournalReader(folder.journals(session))
+        workers, self._timeout = plan.config.workers, plan.config.blocks.timeout_seconds
+        self._pause = _TICK_SECONDS["local" if workers.launcher == "local" else "shared"]
+        self._server = BlockServer(workers, self._timeout, folder.logs / "block-server.log")
+
+    def run(self) -> None:
+        idle_rounds = 0
+        try:
+            while blocks := self._ledger.next_round():
+                before = self._ledger.settled
+                self._ledger.end_round(blocks, finished=self._serve(blocks))
+                idle_rounds = idle_rounds + 1 if self._ledger.settled == before else 0
+                if idle_rounds > _MOST_IDLE_ROUNDS:
+                    raise StopRunError(
+                        f"Blocks were served {idle_rounds} times over, and none was finished. "
+                        f"See the logs in {self._server.log.parent}."
+                    )
+            self._attend(submit=False)
+        finally:
+            self._server.stop()
+
+    def _serve(self, blocks: Round) -> bool:
+        """True if each block of the round was handed out, and came back or was lost."""
+        self._server.serve(blocks, self._marks.tracking_path(blocks.level))
+        state = "serving"
+        while state == "serving":
+            self._attend()
+            state = self._server.wait(self._pause)
+            if state == "serving" and self._ledger.doubts_the_job and not blocks.trial:
+                self._server.stop()
+                state = "given up"
+            self._heartbeat.announce(self._server.address)
+        self._read_journals()
+        if state == "died":
+            self._ledger.notes.append("The block server died, and was started again.")
+        if self._fleet:
+            self._fleet.hurry()
+        return state == "finished"
+
+    def _attend(self, submit: bool = True) -> None:
+        statuses = self._fleet.poll() if self._fleet and (submit or self._ledger.failures()) else {}
+        self._read_journals()
+        left = self._tick()
+        if self._fleet:
+            self._fleet.tend(statuses, left if submit else 0)
+
+    def _read_journals(self) -> None:
+        for name, event in self._journals.news():
+            self._ledger.record(name, event)
+        for name, worker in self._ledger.workers.items():
+            # Nobody reports the death of a worker that was started by hand.
+            if not worker.job and time.monotonic() - worker.last_heard > max(self._timeout, 60):
+                worker.gone = True
+            if worker.gone and worker.job:
+                self._journals.close(name)

@@ -18,7 +18,7 @@ from benchmarks.jobs import Job, Shape, spell
 from benchmarks.measuring import Track
 from benchmarks.nets import UNet
 
-_FINALISTS = 2
+_FINALISTS = 3
 _BYTES_PER_INPUT_VALUE = 24  # a generous peak for a pass, per voxel and top-level feature map
 _SIZE_CLASSES_PER_DOUBLING = 2
 _SMALLEST_SHARE = 1 / 3  # of the usual tile's input

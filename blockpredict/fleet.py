@@ -21,7 +21,8 @@ _MOST_STRIKES = 12
 _STRIKES = {"fault": 4, "death": 2}
 _MOST_FAULTS_WITH_NO_WORKER = 12
 _SUBMITS_AT_ONCE = 8
-_SLOWEST_POLL_SECONDS = 30.0
+_FASTEST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 1.0, 30.0
+_PARDON_SECONDS = 1800.0
 _START_SECONDS = 600.0
 _LEAST_SILENCE_SECONDS = 20.0
 _UNLISTED_SECONDS = 60.0
@@ -37,8 +38,8 @@ class _Job:
     label: str
     slot: int
     status: JobStatus = field(default_factory=lambda: JobStatus("pending"))
-    since: float = field(default_factory=time.monotonic)  # in this state
-    listed: float = field(default_factory=time.monotonic)
+    since: float = field(default_factory=lambda: time.monotonic())  # in this state
+    listed: float = field(default_factory=lambda: time.monotonic())
     polls: int = 0
 
 
@@ -52,7 +53,9 @@ class Fleet:
         self._faults: float = 0
         self._ends = 0  # both since the last block had a result
         self._last_end = ""
-        self._poll_seconds = self._poll_at = self._submit_at = 0.0
+        self._poll_seconds = self._submit_at = 0.0
+        self._polled = self._pardoned = time.monotonic()
+        self._leaving: set[str] = set()
         self._told: set[str] = set()
 
     @property
@@ -63,14 +66,19 @@ class Fleet:
     def poll(self) -> dict[str, JobStatus]:
         """Read the journals after this, so that a job's last words are known when it is judged."""
         now = time.monotonic()
-        # A worker that has left is a reason to ask early.
-        if any(w.gone or w.interrupted for j in self._jobs.values() for w in self._workers(j)):
-            self._poll_at = min(self._poll_at, self._poll_at - self._poll_seconds + 1)
-        if now < self._poll_at or not self._jobs:
+        leaving = {
+            worker.name
+            for job in self._jobs.values()
+            for worker in self._workers(job)
+            if worker.gone or worker.interrupted
+        }
+        if leaving - self._leaving:
+            self.hurry()
+        self._leaving = leaving
+        if now < self._polled + self._poll_seconds or not self._jobs:
             return {}
-        if self._config.workers.on_cluster:
-            self._poll_seconds = min(max(0.5, self._poll_seconds * 1.3), _SLOWEST_POLL_SECONDS)
-        self._poll_at = now + self._poll_seconds
+        self._polled = now
+        self._poll_seconds = min(self._poll_seconds * 1.3, _SLOWEST_POLL_SECONDS)
         try:
             statuses = self._launcher.poll(list(self._jobs))
         except LauncherError as error:
@@ -86,11 +94,12 @@ class Fleet:
 
     def hurry(self) -> None:
         """Something has happened to a worker, so poll soon."""
-        self._poll_seconds = self._poll_at = 0.0
+        self._poll_seconds = _FASTEST_POLL_SECONDS if self._config.workers.on_cluster else 0
 
     def tend(self, statuses: dict[str, JobStatus], blocks_left: int) -> None:
         if self._settled != self._ledger.settled:
             self._settled, self._faults, self._ends = self._ledger.settled, 0, 0
+            self._pardon()
         for job_id, status in statuses.items():
             job = self._jobs[job_id]
             job.since = job.since if status.state == job.status.state else time.monotonic()
@@ -157,6 +166,12 @@ class Fleet:
         self._strikes[slot] += _STRIKES[kind]
         self._faults += kind == "fault"
 
+    def _pardon(self) -> None:
+        """While the run advances a closed slot gets a try now and then: an outage may be over."""
+        if time.monotonic() - self._pardoned > _PARDON_SECONDS:
+            self._pardoned = time.monotonic()
+            self._strikes = [min(strikes, _MOST_STRIKES - 1) for strikes in self._strikes]
+
     def _end_frozen(self) -> None:
         now, timeout = time.monotonic(), self._config.blocks.timeout_seconds
         for job in list(self._jobs.values()):
@@ -202,7 +217,7 @@ class Fleet:
 
     def _has_hope(self) -> bool:
         """False while the last jobs that are starting have their chance. Then it raises."""
-        if any(worker.ready and not worker.gone for worker in self._ledger.workers.values()):
+        if any(worker.ready and worker.is_live for worker in self._ledger.workers.values()):
             return True
         slots = len(self._strikes)
         closed = min(self._strikes) >= _MOST_STRIKES

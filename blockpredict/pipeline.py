@@ -64,26 +64,31 @@ class Pipeline:
         """One round. Raises `StopRunError` or `SickWorkerError` once its blocks are handed back."""
         lanes = min(max(int(_LANE_BYTES / self._plan.block_bytes), _LANES[0]), _LANES[-1])
         work: queue.SimpleQueue[tuple[Prepared, Future[Computed]] | None] = queue.SimpleQueue()
-        threads = [
-            threading.Thread(target=self._lane, args=(feed, level, work), daemon=True)
-            for _ in range(1 if solo else lanes)
-        ]
         self._gate.set_closed(False)
-        for thread in threads:
-            thread.start()
-        running = len(threads)
-        while running:
+        open_lanes = set(range(1 if solo else lanes))
+
+        def lane(number: int) -> None:
             try:
+                self._lane(feed, level, work)
+            finally:
+                open_lanes.remove(number)
+                work.put(None)
+
+        for number in list(open_lanes):
+            threading.Thread(target=lane, args=(number,), daemon=True).start()
+        while open_lanes:
+            item = None
+            try:
+                if self._stopping:
+                    self._gate.set_closed(True)
                 if item := work.get(timeout=0.2):
                     self._compute(*item)
-                running -= item is None
-                del item
             except queue.Empty:
                 pass
             except BaseException as error:  # Ctrl-C in one process: no lane may go on writing
                 self._fault = self._fault or error
-            if self._stopping:
-                self._gate.set_closed(True)
+            if item and not item[1].done():
+                item[1].set_exception(_Returned())
         if self._fault:
             raise self._fault
 
@@ -111,7 +116,6 @@ class Pipeline:
         finally:
             if entered:
                 self._gate.leave()
-            work.put(None)
 
     def _do(self, level: int, index: int, work: "queue.SimpleQueue[Any]") -> bool:
         outcome: Event = {"kind": "returned"}
@@ -195,8 +199,6 @@ class Pipeline:
                 )
             result.set_exception(_Returned() if fault else error)
         finally:
-            if not result.done():
-                result.set_exception(_Returned())
             self._gate.expect(0)
 
     def _report(self, event: Event) -> None:

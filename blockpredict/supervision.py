@@ -1,6 +1,5 @@
 """Serving a run's blocks to worker processes, round after round."""
 
-import time
 from collections.abc import Callable
 
 from blockpredict.errors import StopRunError
@@ -32,9 +31,9 @@ class Supervisor:
     ) -> None:
         self._ledger, self._fleet, self._heartbeat, self._tick = ledger, fleet, heartbeat, tick
         self._marks, self._journals = Marks(folder, plan), JournalReader(folder.journals(session))
-        workers, self._timeout = plan.config.workers, plan.config.blocks.timeout_seconds
+        workers, timeout = plan.config.workers, plan.config.blocks.timeout_seconds
         self._pause = _TICK_SECONDS["local" if workers.launcher == "local" else "shared"]
-        self._server = BlockServer(workers, self._timeout, folder.logs / "block-server.log")
+        self._server = BlockServer(workers, timeout, folder.logs / "block-server.log")
 
     def run(self) -> None:
         idle_rounds = 0
@@ -81,8 +80,5 @@ class Supervisor:
         for name, event in self._journals.news():
             self._ledger.record(name, event)
         for name, worker in self._ledger.workers.items():
-            # Nobody reports the death of a worker that was started by hand.
-            if not worker.job and time.monotonic() - worker.last_heard > max(self._timeout, 60):
-                worker.gone = True
             if worker.gone and worker.job:
                 self._journals.close(name)

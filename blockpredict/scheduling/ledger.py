@@ -13,6 +13,7 @@ from blockpredict.scheduling.marks import Flags, Marks
 
 Block = tuple[int, int]  # level and index
 _TRIAL_BLOCKS = 16
+_SILENCE_SECONDS = 120.0
 
 
 @dataclass
@@ -29,8 +30,13 @@ class Worker:
     done: int = 0
     held: set[Block] = field(default_factory=set)
     seconds: dict[str, float] = field(default_factory=dict)
-    last_heard: float = field(default_factory=time.monotonic)
-    last_busy: float = field(default_factory=time.monotonic)
+    last_heard: float = field(default_factory=lambda: time.monotonic())
+    last_busy: float = field(default_factory=lambda: time.monotonic())
+
+    @property
+    def is_live(self) -> bool:
+        """Nobody reports the death of a worker that was started by hand."""
+        return not self.gone and time.monotonic() - self.last_heard < _SILENCE_SECONDS
 
 
 @dataclass(frozen=True)

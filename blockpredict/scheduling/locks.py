@@ -1,5 +1,6 @@
 """One scheduler at a time for each output and each run folder."""
 
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -15,7 +16,12 @@ _LOCK_NAME = ".blockpredict.lock"
 
 def refuse_if_live(folder: RunFolder) -> None:
     """Also holds where a file system's locks do not reach from host to host."""
-    if session := folder.live_session():
+    session, first = folder.live_session(), folder.last_beat()
+    # Of another host's scheduler, only time can tell whether it has died.
+    while session and not session.is_here and folder.last_beat() == first:
+        time.sleep(0.2)
+        session = folder.live_session()
+    if session:
         raise BusyError(
             f"Another scheduler (process {session.pid} on {session.host}) is running the job in "
             f"{folder.path}. Wait for it, or stop it with `blockpredict cancel`."

@@ -86,7 +86,7 @@ class Meter:
                     holding=tuple(sorted(index for _, index in w.held)),
                 )
                 for w in ledger.workers.values()
-                if not w.gone
+                if w.is_live
             ),
             pending_jobs=pending_jobs,
             elapsed=time.monotonic() - self._start,

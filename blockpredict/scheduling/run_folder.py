@@ -32,17 +32,23 @@ class Session(Record):
     launcher: str
     host: str
     pid: int
+    pid_space: str  # a container has process ids of its own
     process_age: float  # from boot to its start, which tells it from a later one with that pid
 
     @classmethod
     def of_this_process(cls, name: str, launcher: str) -> "Session":
-        age = _process_age(psutil.Process())
-        host = socket.gethostname()
-        return cls(name=name, launcher=launcher, host=host, pid=os.getpid(), process_age=age)
+        return cls(
+            name=name,
+            launcher=launcher,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            pid_space=_pid_space(),
+            process_age=_process_age(psutil.Process()),
+        )
 
     @property
     def is_here(self) -> bool:
-        return self.host == socket.gethostname()
+        return (self.host, self.pid_space) == (socket.gethostname(), _pid_space())
 
     def process(self) -> psutil.Process | None:
         """The scheduler, if it lives on this host."""
@@ -52,6 +58,11 @@ class Session(Record):
             return found if self.is_here and same and found.status() != "zombie" else None
         except psutil.Error:
             return None
+
+
+def _pid_space() -> str:
+    link = Path("/proc/self/ns/pid")
+    return str(link.readlink()) if link.is_symlink() else ""
 
 
 def _process_age(process: psutil.Process) -> float:
@@ -129,16 +140,21 @@ class RunFolder:
     def read_session(self) -> Session | None:
         return read_record(self.session_file, Session)
 
+    def last_beat(self) -> float | None:
+        try:
+            return self.server_file.stat().st_mtime
+        except OSError:
+            return None
+
     def live_session(self) -> Session | None:
         """Reads only. On another host, a heartbeat is the one sign of life."""
         session = self.read_session()
         if session is None:
             return None
-        try:
-            silence = time.time() - self.server_file.stat().st_mtime
-        except OSError:
+        beat = self.last_beat()
+        if beat is None:
             return None
-        alive = session.process() if session.is_here else silence < SILENCE_SECONDS
+        alive = session.process() if session.is_here else time.time() - beat < SILENCE_SECONDS
         return session if alive else None
 
 

@@ -150,6 +150,55 @@ def verify(config: "Config", every_block: bool, repair: bool, sample: int) -> No
     sys.exit(0 if show_verification(config, sample, every_block, repair) else 1)
 
 
+def _voxel(context: click.Context, option: click.Parameter, text: str | None) -> list[int] | None:
+    if text is None:
+        return None
+    try:
+        return [int(part) for part in text.strip("[]() ").replace(",", " ").split()]
+    except ValueError:
+        raise click.BadParameter(f"is {text!r}. Give whole voxels, such as 20,300,400.") from None
+
+
+@config_command
+@click.option(
+    "-o",
+    "--output",
+    "picture",
+    metavar="PNG",
+    type=Path,
+    default="preview.png",
+    show_default=True,
+    help="The picture to write.",
+)
+@click.option(
+    "--at",
+    metavar="Z,Y,X",
+    callback=_voxel,
+    help="A voxel of the first input. By default, the middle of the ROI or the mask.",
+)
+def preview(config: "Config", picture: Path, at: list[int] | None) -> None:
+    """Predict a small region, and draw it beside its input."""
+    from blockpredict.cli.preview_display import show_preview
+
+    show_preview(config, picture.expanduser(), at)
+
+
+@config_command
+@click.option(
+    "--port",
+    type=click.IntRange(1, 65535),
+    help="On loopback, for an ssh tunnel. By default, any free one.",
+)
+def view(config: "Config", port: int | None) -> None:
+    """Serve inputs, mask and outputs to neuroglancer, until Ctrl-C."""
+    from blockpredict.errors import import_extra
+
+    import_extra("neuroglancer", "view")
+    from blockpredict.cli.view_display import show_view
+
+    sys.exit(show_view(config, port))
+
+
 @cli.command()
 @click.argument("folder", metavar="[DIR]", type=Path, default=Path("blockpredict-demo"))
 @_set_option

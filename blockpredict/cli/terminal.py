@@ -23,7 +23,7 @@ def say_rows(rows: Iterable[tuple[str, str]]) -> None:
     """Long lines are left to the terminal, so that a path can be copied."""
     for label, text in rows:
         body = textwrap.indent(text, " " * _LABEL_WIDTH).lstrip()
-        style = "bold yellow" if label in ("Warning", "Inexact", "Failed") else "bold"
+        style = "bold yellow" if label in ("Warning", "Inexact", "Failed", "Damaged") else "bold"
         say(Text.assemble((label.ljust(_LABEL_WIDTH), style), body))
 
 

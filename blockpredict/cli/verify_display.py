@@ -51,6 +51,8 @@ def show_verification(config: Config, sample: int, every_block: bool, repair: bo
             say_rows(
                 [("Damaged", f"{verifier.plan.describe_block(level, index)}: {finding.damage}")]
             )
+        if len(damaged) > _MOST_SHOWN:
+            say_rows([("Damaged", f"and {len(damaged) - _MOST_SHOWN:,} more")])
         if repair and damaged:
             verifier.repair(list(damaged.values()))
 

@@ -20,8 +20,13 @@ from blockpredict.devices import check_device, local_device
 from blockpredict.engine.encoding import encode
 from blockpredict.engine.placement import describe_device, place_predictor
 from blockpredict.engine.process import computing, release_freed_memory
-from blockpredict.errors import BlockpredictError, describe
-from blockpredict.inspection.sampling import centre_of_work, region_around, with_plain_values
+from blockpredict.errors import ModelError, describe
+from blockpredict.inspection.sampling import (
+    centre_of_work,
+    region_around,
+    with_plain_values,
+    with_settings,
+)
 from blockpredict.outputs.arrays import compressed_share
 from blockpredict.plan_file import Plan
 from blockpredict.planning.masking import masked_blocks
@@ -50,13 +55,14 @@ class Trial:
 class Tuner:
     def __init__(self, config: Config, sources: Sources) -> None:
         check_device(config.workers.device)
-        self._sources, self._device = sources, local_device(config.workers.device)
-        self.device_name = describe_device(self._device)
+        self._sources, self.device = sources, local_device(config.workers.device)
+        self.device_name = describe_device(self.device)
         self.plan = Planner(config, sources).draft
         self._native = sources.model.native
         masked = masked_blocks(self.plan, sources)
         self.voxels = math.prod(self.plan.shape) * float(1 - masked.mean())
         self._centre = centre_of_work(self.plan, sources, masked)
+        sources.mask = None  # it would spare the timed tile some of its work
         self._reference: list[NDArray[Any]] = []
         self._roi = self._small_roi = Roi(self._centre, (1, 1, 1))
         self._small_seconds = math.inf
@@ -65,7 +71,7 @@ class Tuner:
     def trials(self, with_compile: bool) -> Iterator[Trial]:
         """float32 comes first, as the others are measured against it."""
         precisions: list[Precision] = ["float32", "tf32", "bfloat16", "float16"]
-        if self._device != "cuda":
+        if self.device != "cuda":
             precisions.remove("tf32")  # the same as float32 here
         hopeless = set()
         for precision, compiled in itertools.product(precisions, [False, True][: 1 + with_compile]):
@@ -78,7 +84,7 @@ class Tuner:
                     trial = self._trial(precision, compiled)
                 except Exception as error:
                     if not self._reference:
-                        raise BlockpredictError(f"The model fails: {describe(error)}") from error
+                        raise ModelError(f"The model fails: {describe(error)}") from error
                     trial = Trial(precision, compiled, problem=describe(error))
                 hopeless |= {precision} if trial.problem else set()
                 yield trial
@@ -99,16 +105,18 @@ class Tuner:
         return trial.set_up_seconds + self.voxels / trial.voxels_per_second
 
     def _trial(self, precision: Precision, compiled: bool) -> Trial:
-        plan = _with_settings(with_plain_values(self.plan), precision, compiled)
+        plan = with_settings(with_plain_values(self.plan), precision, compiled)
+        if compiled:
+            torch.compiler.reset()  # after a few variants of one function it stops compiling
         with computing(precision), self._peak_memory() as peak:
-            predictor = place_predictor(plan, self._sources, self._device)
+            predictor = place_predictor(plan, self._sources, self.device)
             predictor.measures_only()
             if not self._reference:
                 self._roi = self._one_tile(plan, predictor.budget.voxels)
             if not compiled:
                 predictor.predict(self._small_roi)
                 seconds = _timed(lambda: predictor.predict(self._small_roi))
-                if self._device == "cpu" and seconds > _HOPELESS * self._small_seconds + 0.05:
+                if self.device == "cpu" and seconds > _HOPELESS * self._small_seconds + 0.05:
                     slower = seconds / self._small_seconds
                     return Trial(precision, compiled, problem=f"{slower:.0f} times slower here")
                 self._small_seconds = min(self._small_seconds, seconds)
@@ -154,7 +162,7 @@ class Tuner:
     def _peak_memory(self) -> Iterator[list[float]]:
         """Of the GPU, or else of the whole process."""
         peak, ended = [0.0], threading.Event()
-        if self._device == "cuda":
+        if self.device == "cuda":
             torch.cuda.reset_peak_memory_stats()
             yield peak
             peak[0] = torch.cuda.max_memory_allocated()
@@ -170,11 +178,6 @@ class Tuner:
             yield peak
         finally:
             ended.set()
-
-
-def _with_settings(plan: Plan, precision: Precision, compiled: bool) -> Plan:
-    model = plan.config.model.model_copy(update={"precision": precision, "compile": compiled})
-    return plan.model_copy(update={"config": plan.config.model_copy(update={"model": model})})
 
 
 def _timed(work: Callable[[], object]) -> float:

@@ -1,0 +1,35 @@
+"""`view`: the address, and then waiting."""
+
+import contextlib
+import socket
+import time
+from urllib.parse import urlsplit
+
+from blockpredict.cli.terminal import say, say_rows
+from blockpredict.config import Config
+from blockpredict.errors import RefusedError
+from blockpredict.inspection.viewer import Viewer
+from blockpredict.interrupts import Interrupted
+from blockpredict.sources import Sources
+
+_REFRESH_SECONDS = 5
+
+
+def show_view(config: Config, port: int | None) -> int:
+    """Gives the exit code, once a signal has ended it."""
+    with contextlib.closing(Sources(config)) as sources, Viewer(config, sources, port) as viewer:
+        names = [layer.name for layer in viewer.source_layers + viewer.output_layers]
+        rows, port = [("Layers", ", ".join(names))], urlsplit(viewer.url).port
+        if not viewer.output_layers:
+            rows.append(("Note", "No run has begun. Its outputs will appear when one does."))
+        tunnel = f"ssh -N -L {port}:127.0.0.1:{port} {socket.gethostname()}"
+        try:
+            say_rows([*rows, ("Tunnel", f"from another machine: {tunnel}"), ("Open", viewer.url)])
+            say("Ctrl-C stops the viewer.")
+            while True:
+                time.sleep(_REFRESH_SECONDS)
+                # A run that starts may be replacing the files just now.
+                with contextlib.suppress(RefusedError, OSError, ValueError):
+                    viewer.refresh()
+        except Interrupted as interruption:
+            return 128 + interruption.number

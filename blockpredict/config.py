@@ -15,6 +15,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     ValidationInfo,
+    field_validator,
     model_validator,
 )
 
@@ -28,9 +29,15 @@ def is_url(path: str) -> bool:
 def _resolve_path(path: str, info: ValidationInfo) -> str:
     if not path.strip():
         raise ValueError("is empty; give a path")
+    if re.match(r"\$[{\w]", path):
+        raise ValueError("starts with a shell variable; write the path out, or pass it with --set")
+    if path[0] in "\u2018\u201c\u201e":
+        raise ValueError("is in curly quotes; use straight ones, or none")
     path = path.removeprefix("file://")
     if is_url(path):
         return path.rstrip("/")
+    if "\0" in path or any(len(os.fsencode(name)) > 255 for name in path.split("/")):
+        raise ValueError("is not a possible path: a name has over 255 bytes, or a null character")
     folder = (info.context or {}).get("folder") or Path.cwd()
     joined = Path(folder, os.path.expanduser(path))  # noqa: PTH111 (Path's raises on ~unknown)
     # Only the file system knows where `..` leads after a symbolic link.
@@ -56,6 +63,15 @@ def _as_mapping(value: Any) -> Any:
     return {"path": value} if isinstance(value, str | os.PathLike) else value
 
 
+def _as_letters(value: Any) -> Any:
+    return tuple(value) if isinstance(value, str) and re.fullmatch("[tczyx]+", value) else value
+
+
+def _empty_if_none(value: Any) -> Any:
+    """As a section is once all its keys are commented out."""
+    return {} if value is None else value
+
+
 def _checked_duration(value: Any) -> str:
     parse_duration(str(value))
     return str(value)
@@ -72,7 +88,7 @@ def _plain_data(value: Any) -> Any:
         return [_plain_data(item) for item in value]
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
         return {key: _plain_data(item) for key, item in value.items()}
-    if value is None or isinstance(value, str | int | float):
+    if value is None or (isinstance(value, str | int | float) and value == value):  # not NaN
         return value
     raise ValueError(
         f"holds {value!r:.60}; use only numbers, text, lists and mappings with text keys, "
@@ -111,10 +127,21 @@ class Section(BaseModel):
         extra="forbid", frozen=True, allow_inf_nan=False, serialize_by_alias=True
     )
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_stray_booleans(cls, value: Any, info: ValidationInfo) -> Any:
+        """pydantic would take `true` for 1."""
+        is_switch = cls.model_fields[str(info.field_name)].annotation is bool
+        if not is_switch and any(isinstance(item, bool) for item in _as_list(value)):
+            raise ValueError("is not a switch, so it can't be true or false; give it a value")
+        return value
+
 
 class ModelConfig(Section):
     factory: Factory | None = None
-    args: Annotated[dict[str, Any], AfterValidator(_plain_data)] = {}
+    args: Annotated[
+        dict[str, Any], BeforeValidator(_empty_if_none), AfterValidator(_plain_data)
+    ] = {}
     weights: Annotated[tuple[Location, ...], BeforeValidator(_as_list)] = ()
     file: Location | None = None
     input_shape: Shape | None = None
@@ -160,7 +187,9 @@ class VolumeConfig(Section):
     factory: Factory | None = None
     channels: Channels | None = None
     time: NonNegativeInt | None = None
-    axes: Annotated[tuple[str, ...], Field(min_length=2)] | None = None
+    axes: Annotated[tuple[str, ...], BeforeValidator(_as_letters), Field(min_length=2)] | None = (
+        None
+    )
     voxel_size: Annotated[tuple[PositiveFloat, ...], PER_AXIS] | None = None
     offset: Annotated[tuple[float, ...], PER_AXIS] | None = None
     units: Line | None = None
@@ -255,8 +284,8 @@ class Config(Section):
     ]
     roi: RoiConfig | None = None
     mask: Annotated[VolumeConfig | None, BeforeValidator(_as_mapping)] = None
-    blocks: BlocksConfig = BlocksConfig()
-    workers: WorkersConfig = WorkersConfig()
+    blocks: Annotated[BlocksConfig, BeforeValidator(_empty_if_none)] = BlocksConfig()
+    workers: Annotated[WorkersConfig, BeforeValidator(_empty_if_none)] = WorkersConfig()
     run_dir: Location | None = None
 
     @model_validator(mode="after")

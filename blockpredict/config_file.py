@@ -3,33 +3,34 @@
 import copy
 import difflib
 import os
+import re
 import typing
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
-from ruamel.yaml import YAML
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.nodes import Node
 
 from blockpredict.config import Config
+from blockpredict.config_yaml import Keys, line_of, parse_yaml
 from blockpredict.errors import ConfigError
 
 ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
-Keys = tuple[str | int, ...]
 
 MOST_BYTES = 1_000_000
-_MOST_VALUES = 100_000
-_MOST_DEPTH = 32
 _MOST_FAULTS_SHOWN = 6
+# `--set` takes these as typed, though they may hold `#` or `: `, or look like a number.
+_TEXT_KEYS = re.compile(
+    r"run_dir|(input|output|mask)(\.path|\.factory)?|model\.(file|factory|weights)"
+    r"|workers\.(queue|account|host|setup|prefix|extra_args)"
+)
 
 
 def load_config(source: ConfigLike, overrides: Sequence[str] = ()) -> Config:
     """`overrides` are `key.path=value`, as `--set` takes them."""
     if isinstance(source, Config):
-        return source
+        return load_config(source.model_dump(), overrides) if overrides else source
     if isinstance(source, Mapping):
         return _validate(copy.deepcopy(dict(source)), overrides, None, None)
     path = Path(os.path.expanduser(source)).absolute()  # noqa: PTH111
@@ -40,81 +41,48 @@ def load_config(source: ConfigLike, overrides: Sequence[str] = ()) -> Config:
         raise ConfigError(f"Can't read the config {path}: {error.strerror}.") from error
     if len(text) > MOST_BYTES:
         raise ConfigError(f"{path} is over 1 MB, so it is not a config. Give the YAML file.")
-    data, root = _parse(text, str(path))
+    data, root = parse_yaml(text, str(path))
     if not isinstance(data, dict):
         raise ConfigError(f"{path} must be a mapping with the keys model, input and output.")
     return _validate(data, overrides, path, root)
 
 
-def _parse(text: bytes | str, name: str) -> tuple[Any, Node | None]:
-    yaml = YAML(typ="safe", pure=True)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            root = yaml.compose(text)
-            if root is None:
-                return None, None
-            # Aliases are still shared here, so one that multiplies has cost nothing yet.
-            for count, _ in enumerate(_walk(root, 0)):
-                if count > _MOST_VALUES:
-                    raise RecursionError
-            return yaml.constructor.construct_document(root), root
-    except RecursionError:
-        raise ConfigError(
-            f"{name} is nested or expands without bound. Write its values out, without aliases."
-        ) from None
-    except MarkedYAMLError as error:
-        mark = error.problem_mark
-        problem = " ".join(filter(None, [error.context, error.problem]))
-        advice = " Indent with spaces." if "'\\t'" in problem else ""
-        raise ConfigError(f"{name}, line {mark.line + 1}: {problem}.{advice}") from None
-    except (YAMLError, ValueError, TypeError) as error:
-        raise ConfigError(f"{name} is not YAML in UTF-8: {error}") from None
-
-
-def _walk(node: Node, depth: int) -> Iterator[Node]:
-    if depth > _MOST_DEPTH:
-        raise RecursionError
-    yield node
-    if not isinstance(node, ScalarNode):
-        for child in node.value:
-            for part in child if isinstance(child, tuple) else [child]:
-                yield from _walk(part, depth + 1)
-
-
 def _apply(data: dict[str, Any], override: str) -> None:
     dotted, equals, text = override.partition("=")
     keys = dotted.strip().split(".")
-    if not equals or not all(keys):
-        raise ConfigError(f"--set {override}: write it as key.path=value, e.g. workers.count=4.")
-    # A path stays as typed, though it may hold `#` or `: `.
-    is_path = keys[-1] in ("path", "file", "factory", "run_dir", "input", "output", "weights")
-    plain = is_path and text != "null" and not text.startswith(("[", "{", '"', "'"))
-    value = text if plain else _parse(text, f"--set {dotted}")[0]
-    _assign(data, keys, value, dotted)
+    if not equals or not all(keys) or not text.strip():
+        raise ConfigError(
+            f"--set {override}: write it as key.path=value, e.g. workers.count=4. "
+            "The value `null` removes a key."
+        )
+    name = ".".join(key for key in keys if not key.isdecimal())
+    as_typed = _TEXT_KEYS.fullmatch(name) and text != "null" and text[0] not in "[{\"'"
+    value = text if as_typed else parse_yaml(text, f"--set {dotted}")[0]
+    _assign(data, [], keys, value)
 
 
-def _assign(node: Any, keys: list[str], value: Any, dotted: str) -> Any:
+def _assign(node: Any, passed: list[str], keys: list[str], value: Any) -> Any:
     if not keys:
         return value
     key, rest = keys[0], keys[1:]
     if isinstance(node, list | tuple) and not key.isdecimal() and len(node) == 1:
         node = node[0]
-    if isinstance(node, list | tuple) or key.isdecimal():
+    if isinstance(node, list | tuple) or (passed and key.isdecimal()):
         items = list(node) if isinstance(node, list | tuple) else [node]
         if not key.isdecimal() or int(key) >= len(items):
             raise ConfigError(
-                f"--set {dotted}: `{key}` must be a position in a list of {len(items)}, "
-                "counted from 0, as in output.0.dtype."
+                f"--set {'.'.join(passed + keys)}: `{key}` must be a position in a list of "
+                f"{len(items)}, counted from 0, as in output.0.dtype."
             )
-        items[int(key)] = _assign(copy.copy(items[int(key)]), rest, value, dotted)
+        items[int(key)] = _assign(copy.copy(items[int(key)]), [*passed, key], rest, value)
         return items
     if not isinstance(node, dict):
-        is_short_form = (
-            isinstance(node, str | os.PathLike)
-            and "normalize" not in dotted.split(".")[: -len(keys)]
-        )
-        node = {"path": node} if is_short_form else {}
-    node[key] = _assign(copy.copy(node.get(key)), rest, value, dotted)
+        is_path = passed[0] in ("input", "output", "mask") and all(map(str.isdecimal, passed[1:]))
+        node = {"path": node} if is_path and node is not None else {}
+    if value is None and not rest and key in node and passed[:2] != ["model", "args"]:
+        del node[key]
+    else:
+        node[key] = _assign(copy.copy(node.get(key)), [*passed, key], rest, value)
     return node
 
 
@@ -130,11 +98,17 @@ def _validate(
     lines = []
     for keys, message in list(faults.items())[:_MOST_FAULTS_SHOWN]:
         dotted = ".".join(map(str, keys))
-        if any(f"{o.partition('=')[0]}.".startswith(f"{dotted}.") for o in overrides):
+        if any(_touches(override, dotted) for override in overrides):
             lines.append(f"--set: {message}")
         else:
-            lines.append(f"{path}, line {_line_of(root, keys)}: {message}" if path else message)
+            lines.append(f"{path}, line {line_of(root, keys)}: {message}" if path else message)
     raise ConfigError("\n".join(lines))
+
+
+def _touches(override: str, dotted: str) -> bool:
+    """Whether one of the two keys lies inside the other. The first of a list needs no number."""
+    a, b = (f"{key.strip()}.".replace(".0.", ".") for key in (override.partition("=")[0], dotted))
+    return a.startswith(b) or b.startswith(a)
 
 
 def _explain(error: ValidationError, data: Any) -> dict[Keys, str]:
@@ -146,13 +120,15 @@ def _explain(error: ValidationError, data: Any) -> dict[Keys, str]:
         dotted = ".".join(map(str, keys)) or "the config"
         if any(other[: len(keys)] == keys for other in faults):
             continue  # follows from a fault inside it, or is another branch of a union
-        if kind == "extra_forbidden":
+        if kind in ("extra_forbidden", "invalid_key"):
             message = f"unknown key `{dotted}`. {_suggest(str(keys[-1]), known)}"
-        elif kind == "missing" and isinstance(keys[-1], str):
+        elif kind == "missing" and isinstance(fault["loc"][-1], str):
             advice = (
                 " Add `units: voxels` or `units: world`." if keys[-1] == "units" else " Add it."
             )
             message = f"{dotted} is missing.{advice}"
+        elif value is None:
+            message = f"{dotted} has no value. Give it one, or remove it."
         elif keys and keys[-1] == "normalize" and not isinstance(value, dict):
             message = (
                 f"{dotted} is {value!r}. It takes zscore, none, {{from: [0, 255], to: [0, 1]}}, "
@@ -170,8 +146,14 @@ def _explain(error: ValidationError, data: Any) -> dict[Keys, str]:
 def _in_plain_words(kind: str, message: str) -> str:
     if kind == "string_type":
         return "should be text: put it in quotes"
-    if kind in ("tuple_type", "missing"):
-        return "should be a full list, such as [1, 2]"
+    if kind == "tuple_type":
+        return "should be a list, in square brackets and with commas"
+    if kind == "missing":
+        return "should have two numbers, such as [0, 1]"
+    if kind in ("int_parsing", "int_type", "int_from_float"):
+        return "should be a whole number"
+    if kind in ("float_parsing", "float_type"):
+        return "should be a number, such as 4.6, with no unit"
     if kind in ("model_type", "dict_type"):
         return "should be a mapping of keys to values"
     return message.partition(" ")[2].replace(" after validation", "")
@@ -184,15 +166,13 @@ def _locate(location: Keys, data: Any) -> tuple[Keys, list[str]]:
     known: list[str] = []
     for position, key in enumerate(location):
         fields = _fields(section)
-        if isinstance(key, int):
-            if isinstance(data, list | tuple) and key < len(data):
-                keys.append(key)
-                data = data[key]
-        elif key in fields or (
-            position == len(location) - 1 and isinstance(data, dict) and key in data
-        ):  # anything else names a branch of a union
+        is_stray = position == len(location) - 1 and isinstance(data, dict) and key in data
+        if isinstance(key, int) and isinstance(data, list | tuple) and key < len(data):
             keys.append(key)
-            known, section = list(fields), fields.get(key)
+            data = data[key]
+        elif key in fields or is_stray:  # anything else names a branch of a union
+            keys.append(key)
+            known, section = list(fields), fields.get(str(key))
             data = data.get(key) if isinstance(data, dict) else None
     return tuple(keys), known
 
@@ -217,19 +197,11 @@ def config_keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator
 
 
 def _suggest(key: str, known: list[str]) -> str:
+    if ":" in key or "=" in key:
+        return "Write `key: value`, with a space after the colon."
+    if not key.isprintable():
+        return f"It holds an invisible character ({key!a}): type the line again."
     elsewhere = [dotted for dotted in config_keys() if dotted.endswith(f".{key}")]
     if near := difflib.get_close_matches(key.lower(), known, n=1) or elsewhere:
         return f"Did you mean `{near[0]}`?"
     return f"The keys here are: {', '.join(known)}."
-
-
-def _line_of(node: Node | None, keys: Keys) -> int:
-    line = 0
-    for key in keys:
-        if isinstance(node, SequenceNode) and isinstance(key, int) and key < len(node.value):
-            node = node.value[key]
-            line = node.start_mark.line
-        elif isinstance(node, MappingNode):
-            name, node = next(((k, v) for k, v in node.value if k.value == key), (None, None))
-            line = name.start_mark.line if name else line
-    return line + 1

@@ -3,20 +3,22 @@
 import re
 from typing import Any
 
-_SECRET_NAME = re.compile(r"token|secret|passw|credential|auth|(api|access|private)_?key", re.I)
+_SECRET_NAME = re.compile(
+    r"token|secret|passw|credential|auth(?!ors?$)|(api|access|private)[-_]?key", re.I
+)
+_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
+_QUERY = re.compile(r"(\w://[^?\s]*)\?\S*")
 
 
-def without_credentials(value: Any) -> Any:
+def without_credentials(value: Any, secret: bool = False) -> Any:
     """Drops the user, password and query of URLs, and text under names such as `token`."""
     if isinstance(value, dict):
         return {
-            key: "(withheld)"
-            if isinstance(item, str) and _SECRET_NAME.search(key)
-            else without_credentials(item)
+            key: without_credentials(item, secret or bool(_SECRET_NAME.search(key)))
             for key, item in value.items()
         }
     if isinstance(value, list | tuple):
-        return [without_credentials(item) for item in value]
+        return [without_credentials(item, secret) for item in value]
     if isinstance(value, str):
-        return re.sub(r"^(\w+://)(?:[^/]*@)?([^?]*).*", r"\1\2", value)
+        return "(withheld)" if secret else _QUERY.sub(r"\1", _LOGIN.sub("", value))
     return value

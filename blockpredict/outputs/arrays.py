@@ -14,10 +14,9 @@ from numpy.typing import NDArray
 from blockpredict.errors import StopRunError, describe
 from blockpredict.geometry import ceil_div
 from blockpredict.outputs.existing import Existing, file_shape
-from blockpredict.outputs.folder import Folder, writing_context
+from blockpredict.outputs.folder import Folder
 from blockpredict.outputs.metadata import compressor
 from blockpredict.plan_file import OutputPlan, Plan
-from blockpredict.volumes.storage import kvstore_spec
 
 # tensorstore gives the system's error only as text.
 _LASTING_FAULT = re.compile(
@@ -31,12 +30,16 @@ class OutputArray:
 
     def __init__(self, plan: Plan, output: OutputPlan, level: int) -> None:
         self.output, self._ndim = output, plan.ndim
-        self._path = output.array_path(level)
-        driver = "zarr" if output.zarr_format == 2 else "zarr3"
-        spec = {"driver": driver, "kvstore": kvstore_spec(self._path)}
-        store = ts.open(spec, context=writing_context()).result()
-        store = store[np.newaxis] if output.argmax else store
-        self.store = store[:, np.newaxis] if plan.ndim == 2 else store
+        self._folder = Folder(output.array_path(level))
+        self.store = self._open()
+        # Chunks of zeros get no file, except in a writer's first block. So an array with a done
+        # block and no file at all has been emptied, whatever stopped the run.
+        self._writer = self._open(store_data_equal_to_fill_value=True)
+
+    def _open(self, **options: bool) -> ts.TensorStore:
+        store = self._folder.open_array(self.output.zarr_format, **options)
+        store = store[np.newaxis] if self.output.argmax else store
+        return store[:, np.newaxis] if self._ndim == 2 else store
 
     def region(self, roi: Roi) -> ts.TensorStore:
         return self.store[(slice(None), *roi.to_slices())]
@@ -52,21 +55,22 @@ class OutputArray:
             # An edge chunk is read before it is written, so a torn one would fail every time.
             self._delete_files(roi)
             self._write(roi, values)
+        self._writer = self.store
 
     def _write(self, roi: Roi, values: NDArray[Any]) -> None:
         try:
-            self.region(roi).write(values, can_reference_source_data_indefinitely=True).result()
+            region = self._writer[(slice(None), *roi.to_slices())]
+            region.write(values, can_reference_source_data_indefinitely=True).result()
         except (ValueError, OSError) as error:
             if _LASTING_FAULT.search(str(error)):
                 raise StopRunError(
-                    f"Can't write to {self._path}: {describe(error)}\n"
+                    f"Can't write to {self._folder.location}: {describe(error)}\n"
                     "Free some space or mend the permissions."
                 ) from error
             raise
 
     def _delete_files(self, roi: Roi) -> None:
-        folder = Folder(self._path)
-        metadata = folder.zarr_metadata()
+        metadata = self._folder.zarr_metadata()
         if metadata is None:
             return
         begin = [0] * len(self.output.stored_channels) + list(roi.begin[-self._ndim :])
@@ -78,7 +82,7 @@ class OutputArray:
             "separator", separator
         )
         for cell in itertools.product(*(range(b // n, ceil_div(e, n)) for b, e, n in ranges)):
-            folder.store.write(separator.join([*prefix, *map(str, cell)]), None).result()
+            self._folder.store.write(separator.join([*prefix, *map(str, cell)]), None).result()
 
 
 class Outputs:

@@ -3,7 +3,6 @@
 import math
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -23,6 +22,8 @@ METADATA_FILES = (".zarray", ".zgroup", "zarr.json", ".zattrs")
 LEVEL_NAME = re.compile(r"s\d+")
 # A chunk, a folder of chunks, or what an interrupted write of one left.
 CHUNK_NAME = re.compile(r"(c|\d+)(\.\d+)*(\..*__lock.*)?")
+# Our lock and run folder, and what a crash leaves of metadata, are not content.
+_NO_CONTENT = re.compile(r"\.blockpredict.*|\.zattrs|\.DS_Store|(\.z\w+|zarr\.json)\..*__lock.*")
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ class Existing:
     @property
     def run_id(self) -> str | None:
         return self.record.get("run_id")
+
+    def is_output(self, plan: Plan, index: int) -> bool:
+        """Whether the run of `plan` made it, as its output with this number."""
+        return self.run_id == plan.run_id and self.record.get("output") == index
 
     @property
     def file_shape(self) -> list[int]:
@@ -58,11 +63,23 @@ def read_metadata(location: str) -> dict[str, Any] | None:
         if is_url(location) or Path(location).is_dir():
             return Folder(location).zarr_metadata()
     except (ValueError, OSError, TypeError) as error:
-        raise OutputError(
-            f"Can't read the zarr metadata of {location}: {describe(error)}\n"
-            "Check the path and your access to it, or choose another output path."
-        ) from error
+        raise _unreadable(location, error) from error
     return None
+
+
+def _unreadable(location: str, error: Exception) -> OutputError:
+    return OutputError(
+        f"Can't read what is at {location}: {describe(error)}\n"
+        "Check the path and your access to it, or choose another output path."
+    )
+
+
+def is_same_place(one: str | Path, other: str | Path) -> bool:
+    """By identity on disk, which sees through links, bind mounts and letter case."""
+    try:
+        return str(one) == str(other) or Path(one).samefile(other)
+    except OSError:
+        return False
 
 
 def inspect_output(path: str, run_folder: Path) -> Existing:
@@ -73,22 +90,19 @@ def inspect_output(path: str, run_folder: Path) -> Existing:
         return Existing("image", metadata)
     if not is_url(path) and os.path.lexists(path) and not Path(path).is_dir():
         return Existing("other")
-    # Our lock and run folder, and attributes written just before a crash, are not content.
-    ignored = {
-        ".zattrs",
-        ".DS_Store",
-        *([run_folder.name] if str(run_folder.parent) == path else []),
-    }
-    empty = all(name in ignored or name.startswith(".blockpredict") for name in names_in(path))
+    towards_run = str(run_folder).removeprefix(f"{path}/").partition("/")[0]
+    empty = all(name == towards_run or _NO_CONTENT.fullmatch(name) for name in names_in(path))
     return Existing("nothing" if empty else "other", metadata)
 
 
-def names_in(location: str) -> Iterator[str]:
-    if is_url(location):
-        keys = Folder(location).store.list().result()
-        yield from {key.decode().partition("/")[0] for key in keys}
-    elif Path(location).is_dir():
-        yield from (entry.name for entry in Path(location).iterdir())
+def names_in(location: str) -> set[str]:
+    try:
+        if is_url(location):
+            keys = Folder(location).store.list().result()
+            return {key.decode().partition("/")[0] for key in keys}
+        return {e.name for e in Path(location).iterdir()} if Path(location).is_dir() else set()
+    except (ValueError, OSError) as error:
+        raise _unreadable(location, error) from error
 
 
 def holds_data(path: str) -> bool:
@@ -98,15 +112,24 @@ def holds_data(path: str) -> bool:
     return any(e.is_file() or any(files for _, _, files in os.walk(e)) for e in entries)
 
 
+def writing_fault(path: str, metadata: dict[str, Any]) -> str | None:
+    """Why workers could not write into an array, such as a codec that tensorstore lacks."""
+    try:
+        Folder(path).open_array(metadata["zarr_format"])
+    except ValueError as error:
+        return describe(error)
+    return None
+
+
 def mismatches(found: dict[str, Any], plan: Plan, output: OutputPlan) -> list[str]:
     """How an array differs from the planned one. An attribute that it lacks is no difference."""
     wanted = array_metadata(plan, output, 0)
     try:
-        dtype = np.dtype(found.get("dtype") or found["data_type"]).name
+        dtype = np.dtype(found.get("dtype") or found.get("data_type", "absent")).name
     except TypeError:
         dtype = str(found.get("dtype") or found.get("data_type"))
     pairs = {
-        "shape": (found["shape"], wanted["shape"]),
+        "shape": (found.get("shape"), wanted["shape"]),
         "dtype": (dtype, output.dtype),
         "fill value": (found.get("fill_value"), 0),
     }
@@ -122,15 +145,14 @@ def mismatches(found: dict[str, Any], plan: Plan, output: OutputPlan) -> list[st
 
 def _same(name: str, theirs: Any, ours: Any) -> bool:
     if name == "units":
-        symbols = {
-            canonical_unit(str(u)) for u in ([theirs] if isinstance(theirs, str) else theirs)
-        }
+        listed = theirs if isinstance(theirs, list) else [theirs]
+        symbols = {canonical_unit(str(unit)) for unit in listed}
         return not ours[0] or symbols <= {None, ours[0]}
     if not isinstance(ours, list) or not isinstance(theirs, list) or len(theirs) != len(ours):
         return bool(theirs == ours)
-    if name.startswith("ax"):  # a channel axis goes by many names
+    if name.startswith("ax"):  # a channel axis has many names, and funlib calls unnamed ones d0, d1
         return all(
-            a == b or (b[0] == "c" and a not in tuple("zyxt"))
+            a == b or (b[0] == "c" and a not in tuple("zyxt")) or re.fullmatch(r"d\d", str(a))
             for a, b in zip(theirs, ours, strict=True)
         )
     return all(
@@ -153,7 +175,7 @@ def container_groups(path: str) -> dict[str, dict[str, Any] | None]:
     roots = [i for i, parent in enumerate(parents) if parent.lower().endswith(".zarr")]
     if roots or is_url(path):
         return {parent: read_metadata(parent) for parent in parents[: roots[0] + 1 if roots else 0]}
-    present = next(i for i, parent in enumerate(parents) if Path(parent).exists())
+    present = next(i for i, parent in enumerate(parents) if os.path.lexists(parent))
     if read_metadata(parents[present]) is None:
         return {}
     return {parent: read_metadata(parent) for parent in parents[: present + 1]}
@@ -162,7 +184,11 @@ def container_groups(path: str) -> dict[str, dict[str, Any] | None]:
 def check_writable(path: str, key: str) -> None:
     if is_url(path):
         return
-    nearest = next(folder for folder in (Path(path), *Path(path).parents) if folder.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-        fault = "is not writable" if nearest.is_dir() else "is a file"
-        raise OutputError(f"{key} is {path}, but {nearest} {fault}. Choose another place.")
+    nearest = next(
+        folder for folder in (Path(path), *Path(path).parents) if os.path.lexists(folder)
+    )
+    if not os.access(nearest, os.W_OK | os.X_OK) or not nearest.is_dir():
+        raise OutputError(
+            f"{key} is {path}, but {nearest} is not a folder that you can write to. "
+            "Choose another place."
+        )

@@ -18,6 +18,11 @@ class Folder:
         self.location = location
         self.store = ts.KvStore.open(kvstore_spec(location), context=writing_context()).result()
 
+    def open_array(self, zarr_format: int, **options: Any) -> ts.TensorStore:
+        driver = "zarr" if zarr_format == 2 else "zarr3"
+        spec = {"driver": driver, "kvstore": kvstore_spec(self.location), **options}
+        return ts.open(spec, context=writing_context()).result()
+
     def read_json(self, name: str) -> dict[str, Any] | None:
         found = self.store.read(name).result()
         return dict(json.loads(found.value)) if found.state == "value" else None
@@ -28,11 +33,16 @@ class Folder:
     def zarr_metadata(self) -> dict[str, Any] | None:
         """Of an array or group in either format, with `node_type` and `attributes` as in 3."""
         if metadata := self.read_json("zarr.json"):
-            return {"attributes": {}, **metadata}
+            return {"zarr_format": 3, **metadata, "attributes": metadata.get("attributes") or {}}
         for name, node_type in ((".zarray", "array"), (".zgroup", "group")):
             if metadata := self.read_json(name):
                 attributes = self.read_json(".zattrs") or {}
-                return {**metadata, "node_type": node_type, "attributes": attributes}
+                return {
+                    "zarr_format": 2,
+                    **metadata,
+                    "node_type": node_type,
+                    "attributes": attributes,
+                }
         return None
 
     def write_zarr_metadata(self, metadata: dict[str, Any]) -> None:

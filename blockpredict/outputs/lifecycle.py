@@ -15,7 +15,7 @@ from blockpredict.outputs.existing import (
 )
 from blockpredict.outputs.folder import Folder
 from blockpredict.outputs.metadata import array_metadata, group_metadata, ome_attributes, placement
-from blockpredict.outputs.provenance import ATTRIBUTE, now, provenance
+from blockpredict.outputs.provenance import ATTRIBUTE, level_record, now, provenance
 from blockpredict.plan_file import OutputPlan, Plan
 
 
@@ -28,10 +28,11 @@ def create_output(plan: Plan, output: OutputPlan) -> None:
     if output.layout == "ome":
         attributes = ome_attributes(plan, output) | record
         Folder(output.path).write_zarr_metadata(group_metadata(output.zarr_format, attributes))
-        record = {}
     for level in range(output.levels):
         folder = Folder(output.array_path(level))
         metadata = folder.zarr_metadata() or array_metadata(plan, output, level)
+        if output.layout == "ome":
+            record = {ATTRIBUTE: level_record(plan, output, level)}
         metadata["attributes"] |= placement(plan, output, level) | record
         folder.write_zarr_metadata(metadata)
 

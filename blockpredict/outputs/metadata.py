@@ -7,7 +7,7 @@ import numpy as np
 
 from blockpredict.plan_file import OutputPlan, Plan
 from blockpredict.quantities import format_list
-from blockpredict.volumes.units import ome_unit
+from blockpredict.volumes.units import exact, ome_unit
 
 _COMPRESSORS: dict[str, dict[str, Any]] = {
     "zstd": {"level": 1},
@@ -102,7 +102,8 @@ def ome_attributes(plan: Plan, output: OutputPlan) -> dict[str, Any]:
     channel, datasets = len(output.stored_channels), []
     for index, level in enumerate(plan.levels[: output.levels]):
         # OME places a voxel by its centre, and all levels share their corner.
-        centre = [o + size / 2 for o, size in zip(plan.offset, level.voxel_size, strict=True)]
+        rows = zip(plan.offset, level.voxel_size, strict=True)
+        centre = [float(exact(corner) + exact(size) / 2) for corner, size in rows]
         transforms = [
             {"type": "scale", "scale": [1.0] * channel + list(level.voxel_size[-plan.ndim :])},
             {"type": "translation", "translation": [0.0] * channel + centre[-plan.ndim :]},

@@ -14,12 +14,18 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
+def level_record(plan: Plan, output: OutputPlan, level: int) -> dict[str, Any]:
+    """Tells a level of an OME-Zarr image from an array that has taken its place."""
+    return {"level_of": plan.run_id, "output": plan.outputs.index(output), "level": level}
+
+
 def provenance(plan: Plan, output: OutputPlan) -> dict[str, Any]:
     # `workers` is left out: its shell lines may export secrets.
     config = plan.config.model_dump(mode="json", exclude={"workers"}, exclude_none=True)
     record: dict[str, Any] = without_credentials(
         {
             "run_id": plan.run_id,
+            "output": plan.outputs.index(output),
             "complete": False,
             "started": plan.created,
             "finished": None,

@@ -22,6 +22,9 @@ from blockpredict.planning.layout import Workload, choose_layout
 from blockpredict.sources import Sources
 from blockpredict.volumes.normalization import resolve_normalization, sample_voxels
 
+_LARGEST_CHUNK_BYTES = 2e9
+_MOST_CLASSES = {"uint8": 2**8, "float16": 2**11, "uint16": 2**16, "float32": 2**24}
+
 
 def draft_plan(
     config: Config, sources: Sources, model: LoadedModel, adopted: Sequence[Existing | None]
@@ -60,9 +63,9 @@ def draft_plan(
         _input(config, sources, index, model, needed) for index in range(len(config.input))
     )
     outputs = [
-        _output(config, output, key, channels, found)
-        for output, key, channels, found in zip(
-            config.output, keys, survey.channels, adopted, strict=True
+        _output(config, *row)
+        for row in zip(
+            config.output, keys, survey.channels, _zarr_formats(config, adopted), strict=True
         )
     ]
     input_bytes = sum(i.facts.channels * np.dtype(i.facts.dtype).itemsize for i in inputs)
@@ -82,6 +85,12 @@ def draft_plan(
         else _in_3d(output.chunks, f"{key}.chunks", first.ndim)
         for output, key, found in zip(config.output, keys, adopted, strict=True)
     ]
+    for key, output, planned in zip(keys, config.output, outputs, strict=True):
+        if output.chunks and math.prod(output.chunks) * planned.voxel_bytes > _LARGEST_CHUNK_BYTES:
+            raise ConfigError(
+                f"{key}.chunks is {list(output.chunks)}, which holds over 2 GB, more than codecs "
+                "take. Lower it, or leave it out."
+            )
     given_block = _in_3d(config.blocks.shape, "blocks.shape", first.ndim)
     block_shape, chunks = choose_layout(workload, given_block, given_chunks)
     statistics = None
@@ -146,7 +155,7 @@ def _input(
 
 
 def _output(
-    config: Config, output: OutputConfig, key: str, available: int, adopted: Existing | None
+    config: Config, output: OutputConfig, key: str, available: int, zarr_format: Literal[2, 3]
 ) -> OutputPlan:
     channels = output.channels or tuple(range(available))
     if max(channels) >= available:
@@ -164,7 +173,7 @@ def _output(
         ("uint8" if len(channels) <= 256 else "uint16") if output.argmax else "float32"
     )
     is_integer = dtype.startswith("uint")
-    if output.argmax and is_integer and len(channels) > np.iinfo(dtype).max + 1:
+    if output.argmax and len(channels) > _MOST_CLASSES[dtype]:
         raise ConfigError(
             f"{key}.dtype is {dtype}, too small for {len(channels)} classes. Use uint16."
         )
@@ -183,22 +192,31 @@ def _output(
         range=output.range if is_integer and not output.argmax else None,
         chunks=(1, 1, 1),
         compression=output.compression,
-        zarr_format=_zarr_format(output, key, adopted),
+        zarr_format=zarr_format,
         shard=output.shard,
         layout=output.layout,
         levels=output.levels,
     )
 
 
-def _zarr_format(output: OutputConfig, key: str, adopted: Existing | None) -> Literal[2, 3]:
-    """A group lists only members of its own format, so an output follows its container."""
-    asked = output.zarr_format or (3 if output.shard else None)
-    around = {output.path: adopted and adopted.metadata, **container_groups(output.path)}
-    for place, metadata in around.items():
-        if metadata and asked not in (None, metadata["zarr_format"]):
+def _zarr_formats(config: Config, adopted: Sequence[Existing | None]) -> list[Literal[2, 3]]:
+    """A group lists only members of its own format, so all in one container have the same."""
+    containers = [[output.path, *container_groups(output.path)][-1] for output in config.output]
+    demands: dict[str, dict[int, str]] = {container: {} for container in containers}
+    for index, (output, found) in enumerate(zip(config.output, adopted, strict=True)):
+        reasons = demands[containers[index]]
+        if asked := output.zarr_format or (3 if output.shard else None):
+            key = key_of("output", index, len(config.output))
+            reasons[asked] = f"{key} asks for zarr format {asked}"
+        around = {output.path: found and found.metadata, **container_groups(output.path)}
+        for place, metadata in around.items():
+            if metadata:
+                reasons.setdefault(
+                    metadata["zarr_format"], f"{place} has format {metadata['zarr_format']}"
+                )
+        if len(reasons) > 1:
             raise OutputError(
-                f"{key} asks for zarr format {asked}, but {place} has format "
-                f"{metadata['zarr_format']}. Change {key}.zarr_format, or use a new container."
+                f"{', but '.join(reasons.values())}, and a container has one format. "
+                "Change zarr_format or shard, or write to a new container."
             )
-        asked = metadata["zarr_format"] if metadata else asked
-    return 3 if asked == 3 else 2
+    return [3 if 3 in demands[container] else 2 for container in containers]

@@ -1,9 +1,12 @@
 """What must stay the same for a run to resume."""
 
+import os
+import re
 from typing import Any
 
 from blockpredict.config import NormalizeConfig, VolumeConfig, key_of
 from blockpredict.credentials import without_credentials
+from blockpredict.outputs.existing import is_same_place
 from blockpredict.plan_file import Plan, SourcePlan
 
 _MODEL_SETTINGS = {"args", "input_shape", "context", "step", "overlap", "precision"}
@@ -15,6 +18,8 @@ def fingerprint(plan: Plan) -> dict[str, Any]:
     """Named values rather than one hash, so that a refusal can say what changed."""
     config = plan.config
     entries = _prefixed("model", config.model.model_dump(include=_MODEL_SETTINGS))
+    # Two classes of one file can share their weights, and so their hash. The file may move.
+    entries["model.factory"] = config.model.factory and config.model.factory.rpartition(":")[2]
     entries["the hash of the model's weights and source"] = plan.model.digest
     entries["roi (offset and shape in output voxels)"] = [list(plan.begin), list(plan.shape)]
     entries["the number of inputs"] = len(plan.inputs)
@@ -40,6 +45,12 @@ def fingerprint(plan: Plan) -> dict[str, Any]:
 
 def changes(stored: Plan, fresh: Plan) -> list[str]:
     old, new = fingerprint(stored), fingerprint(fresh)
+    for key in old.keys() & new.keys():
+        if re.fullmatch(r"(input|mask)[.\d]*\.path", key) and (
+            is_same_place(old[key], new[key])
+            or _seen_from_run(old[key], stored) == _seen_from_run(new[key], fresh)
+        ):
+            del old[key]
     # The shapes are the stored plan's, unless the config now asks for others.
     asked = [
         (
@@ -67,6 +78,11 @@ def changes(stored: Plan, fresh: Plan) -> list[str]:
         if before and after and _voxels_differ(before, after):
             found.append(f"the voxels of {_shown(after.facts.location)} have changed")
     return found
+
+
+def _seen_from_run(location: str, plan: Plan) -> str:
+    """This stays the same when a job's folder is moved with its input."""
+    return os.path.relpath(location, plan.config.run_folder) if location[0] == "/" else location
 
 
 def _voxels_differ(before: SourcePlan, after: SourcePlan) -> bool:

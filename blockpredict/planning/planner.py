@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,9 +14,11 @@ from blockpredict.outputs.existing import (
     Existing,
     holds_data,
     inspect_output,
+    is_same_place,
     mismatches,
+    writing_fault,
 )
-from blockpredict.plan_file import Plan
+from blockpredict.plan_file import OutputPlan, Plan, SourcePlan
 from blockpredict.planning.fingerprint import changes
 from blockpredict.planning.masking import masked_blocks
 from blockpredict.planning.safety import check_destinations
@@ -23,6 +26,8 @@ from blockpredict.planning.stored import Stored
 from blockpredict.scheduling.marks import Marks
 from blockpredict.scheduling.run_folder import RunFolder
 from blockpredict.sources import Sources
+
+Source = TypeVar("Source", bound=SourcePlan)
 
 
 @dataclass(frozen=True)
@@ -52,11 +57,10 @@ class Planner:
                     f"{output.path} exists and is not an output array, so it is left alone, with "
                     f"--overwrite too. Choose a new path, such as {output.path}/prediction."
                 )
-        if stored.plan and any(map(stored.is_ours, stored.outputs)):
+        if stored.plan:
+            self._check_no_other_owner(stored.plan, stored)
             if decision := self._resume(stored, stored.plan, overwrite):
                 return decision
-        elif stored.plan:
-            self._check_abandoned(stored.plan)
         return self._start(stored, overwrite)
 
     @cached_property
@@ -92,9 +96,15 @@ class Planner:
 
     def _resume(self, stored: Stored, old: Plan, overwrite: bool) -> Decision | None:
         config = self._config
-        if overwrite and self._changes(old):
+        if not any(map(stored.is_ours, stored.outputs)) or (overwrite and self._changes(old)):
             return None
         self.refuse_changes(old)
+        for index, found in enumerate(stored.outputs):
+            if stored.is_ours(found) and not found.is_output(old, index) and not overwrite:
+                raise ResumeError(
+                    f"{config.output[index].path} was output.{found.record.get('output')} of this "
+                    f"run, and is now output.{index}. Restore the paths, or use --overwrite."
+                )
         plan = stored.intact_plan(config)
         if plan is None:
             ours = [
@@ -102,19 +112,27 @@ class Planner:
                 for o, f in zip(config.output, stored.outputs, strict=True)
                 if stored.is_ours(f)
             ]
-            reason = "An output was deleted or replaced, so every block is done again."
+            reason = "An output or its marks were deleted or replaced: every block is done again."
             return self._start(stored, overwrite, ours, reason)
-        plan = plan.model_copy(update={"config": config})
+        plan = _relocated(plan, self.draft)
         marks = Marks(self._folder, plan)
         if overwrite and marks.is_complete():
             return None
         note = "--overwrite resumes this unfinished run, as nothing changed." if overwrite else None
         return Decision(plan, stored, marks.masked(0), resumes=True, note=note)
 
-    def _check_abandoned(self, old: Plan) -> None:
-        """The run folder may be reused only once the outputs that it describes are gone."""
-        for output in old.outputs:
-            if inspect_output(output.path, self._folder.path).run_id == old.run_id:
+    def _check_no_other_owner(self, old: Plan, stored: Stored) -> None:
+        """One set of marks can't serve two jobs, nor an output and a copy of it."""
+        if not is_same_place(old.config.run_folder, self._folder.path):
+            return  # the run folder is itself a copy
+        is_other_job = not any(map(stored.is_ours, stored.outputs))
+        for index, output in enumerate(old.outputs):
+            if any(is_same_place(output.path, new.path) for new in self._config.output):
+                continue
+            has_copy = any(found.is_output(old, index) for found in stored.outputs)
+            if (is_other_job or has_copy) and (
+                inspect_output(output.path, self._folder.path).is_output(old, index)
+            ):
                 raise ResumeError(
                     f"{self._folder.path} is the run folder of {output.path}. "
                     "Give this job a run_dir of its own."
@@ -123,16 +141,9 @@ class Planner:
     def _start(
         self, stored: Stored, overwrite: bool, ours: Sequence[str] = (), note: str | None = None
     ) -> Decision:
-        to_clear, adopted = [], []
+        to_clear, adopted, notes = [], [], [note] if note else []
         for output, found in zip(self.draft.outputs, stored.outputs, strict=True):
-            obstacle = None
-            if found.kind == "array" and found.metadata and output.layout == "array":
-                if wrong := mismatches(found.metadata, self.draft, output):
-                    obstacle = "exists, and its " + "; its ".join(wrong)
-                elif holds_data(output.path):
-                    obstacle = "holds data of unknown origin"
-            elif found.kind != "nothing":
-                obstacle = "holds data of unknown origin"
+            obstacle = self._obstacle(output, found)
             if obstacle and not overwrite and output.path not in ours:
                 raise OutputError(
                     f"{output.path} {obstacle}.\n"
@@ -142,6 +153,46 @@ class Planner:
             replace = bool(obstacle or found.record)
             to_clear += [output.path] if replace else []
             adopted.append(found if found.kind == "array" and not replace else None)
+            if adopted[-1]:
+                notes.append(f"{output.path} is adopted, with its own chunks and compression.")
+            elif obstacle and not note:
+                notes.append(f"--overwrite replaces {output.path}.")
         plan = self._draft(adopted) if any(adopted) else self.draft
         masked = masked_blocks(plan, self._sources)
-        return Decision(plan, stored, masked, to_clear=tuple(to_clear), note=note)
+        return Decision(
+            plan, stored, masked, to_clear=tuple(to_clear), note=" ".join(notes) or None
+        )
+
+    def _obstacle(self, output: OutputPlan, found: Existing) -> str | None:
+        """Why what is at the output's path can't be written to as it is."""
+        if found.kind == "nothing":
+            return None
+        if found.kind == "array" and found.metadata and output.layout == "array":
+            if wrong := mismatches(found.metadata, self.draft, output):
+                return "exists, and its " + "; its ".join(wrong)
+            if not holds_data(output.path):
+                fault = writing_fault(output.path, found.metadata)
+                return fault and f"exists, and is stored in a way that can't be written ({fault})"
+        if found.run_id:
+            return (
+                f"was written by run {found.run_id}, but {self._folder.path} is not that run's "
+                "folder. To resume it, set run_dir as it was"
+            )
+        if found.kind == "array" and not holds_data(output.path):
+            return "is a plain array, but the run needs an OME-Zarr image"
+        return "holds data of unknown origin"
+
+
+def _relocated(stored: Plan, fresh: Plan) -> Plan:
+    """The stored plan, with the present config and the places at which its volumes are now."""
+
+    def moved(old: Source, new: SourcePlan) -> Source:
+        return old.model_copy(update={"facts": new.facts})
+
+    return stored.model_copy(
+        update={
+            "config": fresh.config,
+            "inputs": tuple(map(moved, stored.inputs, fresh.inputs)),
+            "mask": stored.mask and fresh.mask and moved(stored.mask, fresh.mask),
+        }
+    )

@@ -6,8 +6,11 @@ from pathlib import Path
 
 from blockpredict.config import Config, is_url, key_of
 from blockpredict.errors import OutputError
-from blockpredict.outputs.existing import check_writable, container_groups
+from blockpredict.outputs.existing import check_writable, container_groups, is_same_place
+from blockpredict.volumes.dialects.ome_zarr import level_in
 from blockpredict.volumes.opening import storage_root
+from blockpredict.volumes.readers import plain_location
+from blockpredict.volumes.stored import Ancestor
 
 
 def check_destinations(config: Config) -> None:
@@ -17,7 +20,7 @@ def check_destinations(config: Config) -> None:
     }
     sources = {key_of("input", i, len(config.input)): s for i, s in enumerate(config.input)}
     volumes = {
-        f"the {key}": str(storage_root(source) or source.path)
+        f"the {key}": str(storage_root(source) or plain_location(source.path))
         for key, source in [*sources.items(), ("mask", config.mask)]
         if source and source.path
     }
@@ -34,23 +37,27 @@ def check_destinations(config: Config) -> None:
         for parent, metadata in container_groups(path).items():
             if metadata and metadata.get("node_type") != "group":
                 _refuse_overlap(key, path, "another array", parent)
+            image = Ancestor(
+                path.removeprefix(f"{parent}/"), (metadata or {}).get("attributes", {})
+            )
+            if level_in(image):
+                _refuse_overlap(key, path, "a level of an OME-Zarr image", parent)
         if any(part.lower().endswith(".n5") for part in path.split("/")):
             raise OutputError(f"{key} is {path}, but outputs are zarr, not N5. Use a .zarr folder.")
     for (key, path), (name, other) in itertools.permutations(outputs.items(), 2):
         if _contains(path, other):
             _refuse_overlap(key, path, name, other)
     check_writable(str(config.run_folder), "run_dir")
+    for name, other in volumes.items():
+        if _contains(other, str(config.run_folder)):
+            raise OutputError(f"run_dir is {config.run_folder}, inside {name}. Choose another.")
 
 
 def _contains(outer: str, inner: str) -> bool:
     if is_url(outer) or is_url(inner):
         return f"{inner}/".startswith(f"{outer}/")
-    # By identity on disk, which sees through links, bind mounts and letter case.
     folder, path = Path(os.path.realpath(outer)), Path(os.path.realpath(inner))
-    return any(
-        part == folder or (part.exists() and folder.exists() and part.samefile(folder))
-        for part in (path, *path.parents)
-    )
+    return any(is_same_place(part, folder) for part in (path, *path.parents))
 
 
 def _refuse_overlap(key: str, path: str, name: str, other: str) -> None:

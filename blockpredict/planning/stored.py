@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from blockpredict.config import Config, is_url
 from blockpredict.outputs.existing import Existing, holds_data, inspect_output, read_metadata
-from blockpredict.plan_file import Plan
+from blockpredict.outputs.provenance import level_record
+from blockpredict.plan_file import OutputPlan, Plan
 from blockpredict.scheduling.marks import Marks
 from blockpredict.scheduling.run_folder import RunFolder
 
@@ -30,7 +31,7 @@ class Stored:
         if (
             not old
             or len(old.outputs) != len(self.outputs)
-            or not all(map(self.is_ours, self.outputs))
+            or not all(found.is_output(old, index) for index, found in enumerate(self.outputs))
         ):
             return None
         paths = [{"path": output.path} for output in config.output]
@@ -43,12 +44,16 @@ class Stored:
         if plan is None:
             return None
         marks = Marks(RunFolder(config.run_folder), plan)
-        # `rm -r output/*` spares hidden files, and so the metadata and the marks.
-        emptied = any(
-            marks.had_data(index)
-            and not is_url(output.path)
-            and not holds_data(output.array_path())
-            for index, output in enumerate(plan.outputs)
-        )
-        levels = (read_metadata(o.array_path(n)) for o in plan.outputs for n in range(o.levels))
-        return plan if marks.exist() and not emptied and all(levels) else None
+        arrays = ((output, level) for output in plan.outputs for level in range(output.levels))
+        intact = marks.exist() and all(_is_intact(plan, marks, *array) for array in arrays)
+        return plan if intact else None
+
+
+def _is_intact(plan: Plan, marks: Marks, output: OutputPlan, level: int) -> bool:
+    path = output.array_path(level)
+    mark = level_record(plan, output, level)
+    if output.layout == "ome" and Existing("array", read_metadata(path)).record != mark:
+        return False
+    # `rm -r output/*` spares hidden files, and so the metadata and the marks. Listing an object
+    # store would take minutes.
+    return is_url(path) or not (marks.done(level) & ~marks.masked(level)).any() or holds_data(path)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from blockpredict.config import VolumeConfig, is_url
+from blockpredict.credentials import without_credentials
 from blockpredict.errors import RefusedError, VolumeError, describe
 from blockpredict.facts import VolumeFacts
 from blockpredict.volumes.axes import resolve_axes
@@ -43,15 +44,16 @@ def storage_root(config: VolumeConfig) -> Path | None:
 def _volume(opener: Callable[[], StoredArray], config: VolumeConfig, key: str) -> Volume:
     """Readers and parsers say what is wrong; this puts the key and the location before it."""
     location = str(config.path or config.factory)
+    name = f"{key}: {without_credentials(location)}"
     try:
         stored = opener()
     except VolumeError as error:
-        raise VolumeError(f"{key}: {location} {error}") from error
+        raise VolumeError(f"{name} {without_credentials(str(error))}") from error
     except RefusedError:
         raise
     except Exception as error:
         raise VolumeError(
-            f"{key}: {location} can't be opened: {describe(error)}\n"
+            f"{name} can't be opened: {without_credentials(describe(error))}\n"
             f"Check {key}.{'factory' if config.factory else 'path'}, and that the data is whole "
             "and readable."
         ) from error
@@ -59,7 +61,7 @@ def _volume(opener: Callable[[], StoredArray], config: VolumeConfig, key: str) -
         return _interpret(stored, location, config, key)
     except VolumeError as error:
         stored.close()
-        raise VolumeError(f"{key}: {location} {error}") from error
+        raise VolumeError(f"{name} {error}") from error
 
 
 def _interpret(stored: StoredArray, location: str, config: VolumeConfig, key: str) -> Volume:

@@ -40,9 +40,13 @@ def file_reader_of(file: Path) -> str | None:
     return next((name for name, suffixes in FILE_READERS.items() if suffix in suffixes), None)
 
 
+def plain_location(location: str) -> str:
+    """Without the format that neuroglancer's addresses name first."""
+    return re.sub(r"^(precomputed|n5|zarr[23]?)://(?=(https?|gs|s3)://)", "", location)
+
+
 def open_stored(location: str) -> StoredArray:
-    # As copied from neuroglancer, whose addresses name the format first.
-    location = re.sub(r"^(precomputed|n5|zarr[23]?)://(?=(https?|gs|s3)://)", "", location)
+    location = plain_location(location)
     file, inner = (None, "") if is_url(location) else split_at_file(location)
     if file:
         return _open_file(file, inner)

@@ -174,7 +174,13 @@ class AxisTiler:
         size = min(span.size, axis.size_for(sum(axis.halo) + max(4, axis.output_step)))
         middle = min(self._start_for((span.keep_from + span.keep_to) // 2), self._padded - size)
         own = self.trusted(here, span.size)
-        for start in (middle, here + axis.step, here - axis.step):
+        # A shift by a multiple of 2 or 3 steps would hide a step that is really that much larger.
+        shifted = [
+            start
+            for start in range(middle, middle - 4 * axis.step, -axis.step)
+            if math.gcd((start - here) // axis.step, 6) == 1
+        ]
+        for start in (*shifted, here + axis.step, here - axis.step, middle):
             other = self.trusted(start, size)
             begin, end = max(own[0], other[0]), min(own[1], other[1])
             if (

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from funlib.geometry import Roi
 from torch import Tensor
+from torch.nn.functional import interpolate
 
 from blockpredict.geometry import Tile, slices_of
 
@@ -12,14 +13,17 @@ _SIGMA = 0.125  # of the tile
 _LEAST_WEIGHT = 1e-3
 
 
-def gaussian_weights(shape: Sequence[int], ndim: int, device: torch.device) -> Tensor:
-    """Shaped z, y, x. A 2D model's sections all weigh the same."""
+def gaussian_weights(
+    shape: Sequence[int], output_shape: Sequence[int], ndim: int, device: torch.device
+) -> Tensor:
+    """Made in `shape`, the output's extent in input voxels. A 2D model's sections weigh alike."""
     weights = torch.ones(shape, device=device)
     for axis in range(3 - ndim, 3):
         distance = torch.arange(shape[axis], device=device) - (shape[axis] - 1) / 2
         bell = torch.exp(-(distance**2) / (2 * (_SIGMA * shape[axis]) ** 2))
         weights *= bell.view([-1 if other == axis else 1 for other in range(3)])
-    return weights.clamp_(min=_LEAST_WEIGHT)
+    weights = weights.clamp_(min=_LEAST_WEIGHT)[None, None]
+    return interpolate(weights, tuple(output_shape), mode="nearest-exact")[0, 0]
 
 
 class Blender:

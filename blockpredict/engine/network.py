@@ -38,7 +38,8 @@ class Network:
         self._native = model.native
         self._half = _HALVES.get(settings.precision)
         self._casts_weights = self._channels_last = False
-        self._members: list[Callable[..., Any]] = []
+        self._modules: list[torch.nn.Module] = []
+        self._members: Sequence[Callable[..., Any]] = []
         self._warm_up([member.to(device) for member in model.members], model.normalizes)
         if settings.compile:
             self._members = [_compiled(member) for member in self._members]
@@ -47,12 +48,13 @@ class Network:
     def takes_batches(self) -> bool:
         return self._batch_size != 1
 
+    @torch.no_grad()
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """For each output its channels, averaged over the ensemble."""
         tiles, _, *shape = inputs[0].shape
         if self._plan.model.ndim == 2:
             inputs = [x.movedim(2, 1).flatten(0, 1) for x in inputs]
-        results = self._in_batches(inputs)
+        results = self._in_any_layout(inputs)
         if self._plan.model.ndim == 2:
             results = [r.unflatten(0, (tiles, shape[0])).movedim(1, 2) for r in results]
         planned = [
@@ -71,6 +73,19 @@ class Network:
         generator = torch.Generator().manual_seed(0)
         sizes = [(tiles, source.facts.channels, *shape) for source in self._plan.inputs]
         return [(torch.rand(n, generator=generator) / 2 + 0.25).to(self._device) for n in sizes]
+
+    def _in_any_layout(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """A `.view` that rejects channels-last may pass on the small tile of the warm-up."""
+        try:
+            return self._in_batches(inputs)
+        except RuntimeError as error:
+            if not self._channels_last or "view size is not compatible" not in str(error):
+                raise
+        self._channels_last = False
+        with torch.inference_mode(False):
+            for member in self._modules:
+                self._lay_out(member)
+        return self._in_batches(inputs)
 
     def _in_batches(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         size, count = self._batch_size, len(inputs[0])
@@ -113,7 +128,7 @@ class Network:
         for self._casts_weights in casts:
             for self._channels_last in layouts:
                 try:
-                    self._members = [self._prepared(member) for member in members]
+                    self._members = self._modules = [self._prepared(m) for m in members]
                     (alone, *_) = self(self.noise(shape))
                 except Exception:
                     if not (self._casts_weights or self._channels_last):
@@ -125,13 +140,16 @@ class Network:
     def _prepared(self, member: torch.nn.Module) -> torch.nn.Module:
         if self._casts_weights:
             member = _cast(member, self._half)
+        self._lay_out(member)
+        return member
+
+    def _lay_out(self, member: torch.nn.Module) -> None:
         for weight in member.parameters():
             if weight.ndim in (4, 5):
                 layout = _channels_last(weight.ndim - 2)
                 weight.data = weight.data.contiguous(
                     memory_format=layout if self._channels_last else torch.contiguous_format
                 )
-        return member
 
     def _check_batches(self, shape: Sequence[int], alone: Tensor) -> None:
         """A sample's result must not depend on the others in its batch."""
@@ -143,8 +161,12 @@ class Network:
             self._batch_size = 1
             return
         try:
-            (together, *_) = self([torch.cat([x, 4 * x.flip(-1)]) for x in self.noise(shape)])
-            alike = disagreement(together[:1], alone, self.tolerance) is None
+            inputs = self.noise(shape)
+            twice = self([torch.cat([x, x]) for x in inputs])
+            mixed = self([torch.cat([x, 40 * (x.flip(-1) - 0.5)]) for x in inputs])
+            # One shape means the same kernels, so these two need no allowance for rounding.
+            alike = all(torch.equal(a[:1], b[:1]) for a, b in zip(twice, mixed, strict=True))
+            alike = alike and disagreement(twice[0][1:], alone, self.tolerance) is None
         except Exception:
             alike = False
         self._batch_size = None if alike else 1

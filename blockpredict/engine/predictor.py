@@ -167,7 +167,8 @@ class Predictor:
             return None
         shape = [axis.output_size(n) for axis, n in zip(model.axes, tiling.shape, strict=True)]
         channels = [len(output.channels) for output in self._plan.outputs]
-        return Blender(roi, channels, gaussian_weights(shape, model.ndim, self.device))
+        extent = [int(n / axis.scale) or 1 for axis, n in zip(model.axes, shape, strict=True)]
+        return Blender(roi, channels, gaussian_weights(extent, shape, model.ndim, self.device))
 
     def _with_smaller_tiles(self, block: Prepared, error: str) -> Prepared:
         self._transfer.free_memory()

@@ -60,8 +60,8 @@ def _slice(call: Call) -> torch.Tensor:
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         if step < 0:
             raise NotReproducedError
-        start, end, _ = slice(start, end).indices(x.shape[axis])
-        x = x[(slice(None),) * (axis % x.ndim) + (slice(start, end, step),)]
+        # Not clamped, so that the probe sees a frozen crop that overruns a small input.
+        x = torch.ops.aten.slice(x, axis, start, end, step)
     return x
 
 

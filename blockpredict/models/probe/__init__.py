@@ -14,11 +14,25 @@ from blockpredict.cost import Cost
 from blockpredict.errors import ConfigError, ModelError, describe
 from blockpredict.geometry import AxisGeometry
 from blockpredict.models.loaded import LoadedModel
-from blockpredict.models.probe.findings import RankError, SizeError, UnknownOperatorError
+from blockpredict.models.probe.findings import (
+    ChannelError,
+    RankError,
+    SizeError,
+    UnknownOperatorError,
+)
 from blockpredict.models.probe.measure import measure_axis
 from blockpredict.models.probe.passes import Pass, Prober, Shape
 from blockpredict.models.probe.search import find_shape
-from blockpredict.models.probe.survey import axis_of, find_size_steps, resized, with_sizes
+from blockpredict.models.probe.survey import (
+    axis_of,
+    centred,
+    changing_layer,
+    find_size_steps,
+    is_frozen,
+    other_shape,
+    resized,
+    with_sizes,
+)
 
 _USUAL_TILE = {2: 256, 3: 96}
 
@@ -42,6 +56,7 @@ def survey_model(
     selects: Mapping[str, int | str | None],
 ) -> Survey:
     failures = []
+    wrong_channels: ChannelError | None = None
     for ndim in _possible_ranks(model, config, data_ndim):
         prober = Prober(model, ndim, channels, selects)
         try:
@@ -52,7 +67,9 @@ def survey_model(
                 return _survey(prober, model, config)
         except RankError as failure:
             failures.append(f"As a {ndim}D model: {failure}.")
-    raise ModelError(
+        except ChannelError as failure:
+            wrong_channels = wrong_channels or failure
+    raise wrong_channels or ModelError(
         "\n".join(["The model's geometry could not be found.", *failures])
         + f"\nIt was given {len(channels)} input(s) of shape (batch, channel, [z,] y, x), with "
         f"{', '.join(map(str, channels))} channel(s). If that is right, set model.input_shape to "
@@ -79,8 +96,21 @@ def _survey(prober: Prober, model: LoadedModel, config: ModelConfig) -> Survey:
     if config.overlap is not None or (given and found.not_local):
         return _as_fixed(prober, found, config, bool(given), found.not_local)
     roomy, size_steps = (found, []) if prober.needs_values else find_size_steps(prober, found)
-    one_size = bool(size_steps) and not any(size_steps)
     not_local = roomy.not_local
+    one_size = bool(size_steps) and not any(size_steps)
+    fixed = [index for index, size_step in enumerate(size_steps) if not size_step]
+    if other := other_shape(prober, roomy, fixed) if fixed else None:
+        one_size, not_local = False, not_local or other.not_local
+        if not given and not not_local:
+            why = "The sizes that the model accepts along one axis depend on the others."
+            raise _shape_needed(prober, found, why)
+    for index in () if given else fixed:
+        if is_frozen(prober, roomy, index):
+            middle = centred(prober, roomy, index)
+            if middle is None or not_local:
+                why = f"The model's output is {list(roomy.output_shape)} for larger inputs too."
+                raise _shape_needed(prober, found, why)
+            roomy = middle
     if not not_local:
         axes, not_local = _local_axes(prober, roomy, size_steps)
         if not not_local:
@@ -95,16 +125,18 @@ def _local_axes(
     axes = []
     for index, name in enumerate("zyx"[-prober.ndim :]):
         if roomy.unknown or None in roomy.axes:
-            axis = measure_axis(prober, roomy, index)
-            why = f"overlapping tiles disagree along {name}, perhaps for {roomy.unknown}"
+            axis = measure_axis(prober, roomy, index, size_steps[index : index + 1] == [None])
+            if axis is None:
+                cause = f", perhaps because of {roomy.unknown}" if roomy.unknown else ""
+                return (), f"overlapping tiles disagree along {name}{cause}"
+        elif size_step := size_steps[index]:
+            axis = with_sizes(prober, roomy, index, size_step)
+            if axis is None:
+                layer = changing_layer(prober, roomy, index, size_step)
+                return (), f"{layer} crops, pads or scales by the tile's size along {name}"
         else:
-            size_step = size_steps[index]
-            axis = (
-                with_sizes(prober, roomy, index, size_step) if size_step else axis_of(roomy, index)
-            )
-            why = f"its crops or pads along {name} change with the tile's size"
-        if axis is None:
-            return (), why
+            axis = axis_of(roomy, index)
+        assert axis
         axes.append(axis)
     return tuple(axes), None
 
@@ -133,17 +165,22 @@ def _accepted_pass(prober: Prober, given: Shape | None, typed: bool) -> Pass:
     raise ConfigError(f"model.input_shape {list(start)} is not accepted: {cause}\n{advice}.")
 
 
+def _shape_needed(prober: Prober, tile: Pass, why: str) -> ModelError:
+    start = (_USUAL_TILE[prober.ndim],) * prober.ndim
+    usual = prober.trace(start, lenient=True)
+    usual = find_shape(prober, start) if usual.error or usual.not_local is None else usual
+    return ModelError(
+        f"{why}\nSo you must choose the tile: set model.input_shape to the shape that it was "
+        f"trained on, such as {list((tile if usual.error else usual).shape)}."
+    )
+
+
 def _as_fixed(
     prober: Prober, tile: Pass, config: ModelConfig, shape_known: bool, not_local: str | None
 ) -> Survey:
     if not shape_known:
-        usual = find_shape(prober, (_USUAL_TILE[prober.ndim],) * prober.ndim)
         why = f"The model is not local: {not_local}." if not_local else "model.overlap is set."
-        raise ModelError(
-            f"{why}\nSo its result depends on the tile, and you must choose one: set "
-            "model.input_shape to the shape that it was trained on, such as "
-            f"{list((tile if usual.error else usual).shape)}."
-        )
+        raise _shape_needed(prober, tile, why)
     axes = tuple(
         (None if tile.unknown else axis_of(tile, index))
         or _from_shapes(prober, tile, index, config)

@@ -22,8 +22,9 @@ class Call:
     run: Callable[[], Any]
     where: Callable[[], str]  # names the layer
     lenient: bool  # note a wrong size as a finding, rather than raise
-    # Crops, pads and factors, per axis. They must not change with the input's size.
-    offsets: list[tuple[int, int]] = field(default_factory=list)
+    # Crops, pads, windows and factors. They must not change with the input's size.
+    constants: list[object] = field(default_factory=list)
+    margins: dict[int, tuple[int, int]] = field(default_factory=dict)  # cropped off each axis
     flops: float = 0
 
     @cached_property

@@ -1,5 +1,7 @@
 """How a traced pass says that it can't go on."""
 
+from blockpredict.errors import ModelError
+
 
 class UnknownOperatorError(Exception):
     """Shapes can't be followed past this operator without real numbers."""
@@ -13,5 +15,13 @@ class SizeError(Exception):
         self.axes = axes
 
 
+class PassError(Exception):
+    """The model fails on real numbers, at a shape that it accepts."""
+
+
 class RankError(Exception):
     """The model has another number of spatial axes."""
+
+
+class ChannelError(ModelError):
+    """A layer gets other channels than it takes. A wrong number of axes can look like that."""

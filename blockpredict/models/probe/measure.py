@@ -3,39 +3,73 @@
 It asks directly what tiling needs: do two tiles, a step apart, agree where they overlap?
 """
 
+import contextlib
 import math
+from collections.abc import Callable
 from fractions import Fraction
 
 import torch
 from torch import Tensor
 
 from blockpredict.geometry import AxisGeometry
+from blockpredict.models.probe.findings import PassError
 from blockpredict.models.probe.passes import Pass, Prober
 from blockpredict.models.probe.search import LARGEST_SIZE
-from blockpredict.models.probe.survey import resized
+from blockpredict.models.probe.survey import last_true, resized
 
 _STEPS = (1, 2, 3, 4, 6, 8, 9, 12, 16, 18, 24, 27, 32, 36, 48, 64)
 _SCALES = tuple(map(Fraction, ("1", "2", "1/2", "4", "1/4", "3", "1/3")))
 _MOST_VOXELS = 2**22
-# What only one of two tiles sees is made this much larger, so that a faint dependence shows.
-_LOUD = 100.0
+# So long an axis costs little where the others are short, and shows what reaches far.
+_CHEAP_VOXELS, _CHEAP_LENGTH = 2**14, 512
+_LEAST_WIDTH = 6  # of the other axes: in a single row, a dependence can vanish by chance
+Emphasis = Callable[[Tensor], None]
 
 
-def measure_axis(prober: Prober, base: Pass, index: int) -> AxisGeometry | None:
+def _loud(part: Tensor) -> None:
+    """For what only one of two tiles sees, so that a faint dependence shows."""
+    part.sub_(0.5).mul_(400)
+
+
+def _gentle(part: Tensor) -> None:
+    part.fill_(1)
+
+
+def measure_axis(prober: Prober, base: Pass, index: int, is_fixed: bool) -> AxisGeometry | None:
     """None if no two tiles agree, so that the model is not local."""
-    size = base.shape[index]
-    if _first_accepted(prober, base, index, size + 1) is None:
-        return _measure_fixed(prober, base, index)
-    length = size + 32
-    longest = min(1024, max(4 * length, _MOST_VOXELS * size // math.prod(base.shape)))
+    for other, size in enumerate(base.shape):
+        if other != index and size < _LEAST_WIDTH:
+            wider = _first_accepted(prober, base, other, _LEAST_WIDTH)
+            base = wider if wider and wider.output_shape != base.output_shape else base
+    # A model may insist on values from 0 to 1. One that fails on those too can't be shown local.
+    for emphasise in (_loud, _gentle):
+        with contextlib.suppress(PassError):
+            return _measure(prober, base, index, is_fixed, emphasise)
+    return None
+
+
+def _measure(
+    prober: Prober, base: Pass, index: int, is_fixed: bool, emphasise: Emphasis
+) -> AxisGeometry | None:
+    size, voxels = base.shape[index], math.prod(base.shape)
+    if is_fixed or _first_accepted(prober, base, index, size + 1) is None:
+        return _measure_fixed(prober, base, index, emphasise)
+    cheap = min(_CHEAP_LENGTH, _CHEAP_VOXELS * size // voxels)
+    length = max(size + max(32, 2 * base.reach[index]), cheap)
+    longest = min(LARGEST_SIZE, max(4 * length, _MOST_VOXELS * size // voxels))
     while length <= longest and (long := _first_accepted(prober, base, index, length)):
-        if _reach_of_ends(prober, long, index) <= long.output_shape[index] // 4:
-            for step in _STEPS:
-                if axis := _measure_growing(prober, long, index, step):
+        if _reach_of_ends(prober, long, index, emphasise) <= long.output_shape[index] // 4:
+            for step in _steps(long, index):
+                if axis := _measure_growing(prober, long, index, step, emphasise):
                     return axis
             return None
         length *= 2
     return None
+
+
+def _steps(traced: Pass, index: int) -> list[int]:
+    known = traced.steps[index]
+    return [known * factor for factor in _STEPS if factor == 1 or known * factor <= _STEPS[-1]]
 
 
 def _first_accepted(prober: Prober, base: Pass, index: int, size: int) -> Pass | None:
@@ -43,7 +77,9 @@ def _first_accepted(prober: Prober, base: Pass, index: int, size: int) -> Pass |
     return next((attempt for attempt in passes if not attempt.error), None)
 
 
-def _measure_growing(prober: Prober, long: Pass, index: int, step: int) -> AxisGeometry | None:
+def _measure_growing(
+    prober: Prober, long: Pass, index: int, step: int, emphasise: Emphasis
+) -> AxisGeometry | None:
     def outputs(size: int) -> int:
         attempt = resized(prober, long, index, size)
         return 0 if attempt.error else attempt.output_shape[index]
@@ -58,55 +94,79 @@ def _measure_growing(prober: Prober, long: Pass, index: int, step: int) -> AxisG
         (n for n in range(first, first + step) if outputs(n) and outputs(n + step)),
         key=lambda n: (n * scale - outputs(n), n % step),
     )
-    axis = _compare_tiles(prober, resized(prober, long, index, size), index, step, scale, True)
+    axis = _compare_tiles(
+        prober, resized(prober, long, index, size), index, step, scale, True, emphasise
+    )
     if axis is None or sum(axis.halo) > outputs(size) // 2 + 2 * shift:
         return None
-    while size > step and outputs(size - step) == axis.output_size(size - step) > 0:
-        size -= step
+    size -= step * last_true(
+        lambda k: outputs(size - k * step) == axis.output_size(size - k * step) > 0,
+        0,
+        (size - 1) // step,
+    )
     return axis.model_copy(update={"min_size": size, "max_size": LARGEST_SIZE})
 
 
-def _measure_fixed(prober: Prober, base: Pass, index: int) -> AxisGeometry | None:
-    outputs = base.output_shape[index]
-    if _reach_of_ends(prober, base, index) >= outputs:
+def _measure_fixed(
+    prober: Prober, base: Pass, index: int, emphasise: Emphasis
+) -> AxisGeometry | None:
+    size, outputs = base.shape[index], base.output_shape[index]
+    if outputs == 1 and index == prober.ndim - 3:  # a few sections in, the middle one out
+        return AxisGeometry(shrink=Fraction(size - 1), min_size=size, max_size=size)
+    if _reach_of_ends(prober, base, index, emphasise) >= outputs:
         return None
-    for step in _STEPS:
+    for step in _steps(base, index):
         for scale in _SCALES:
             shift = step * scale
             possible = shift.denominator == 1 and shift < outputs <= base.shape[index] * scale
-            if possible and (axis := _compare_tiles(prober, base, index, step, scale, False)):
+            if possible and (
+                axis := _compare_tiles(prober, base, index, step, scale, False, emphasise)
+            ):
                 return axis
     return None
 
 
 def _compare_tiles(
-    prober: Prober, tile: Pass, index: int, step: int, scale: Fraction, grows: bool
+    prober: Prober,
+    tile: Pass,
+    index: int,
+    step: int,
+    scale: Fraction,
+    grows: bool,
+    emphasise: Emphasis,
 ) -> AxisGeometry | None:
     size, outputs, shift = tile.shape[index], tile.output_shape[index], int(step * scale)
     inputs = prober.noise([n + step * (i == index) for i, n in enumerate(tile.shape)])
     for tensor in inputs:
-        tensor.narrow(2 + index, 0, step).sub_(0.5).mul_(_LOUD)
-        tensor.narrow(2 + index, size, step).sub_(0.5).mul_(_LOUD)
+        emphasise(tensor.narrow(2 + index, 0, step))
+        emphasise(tensor.narrow(2 + index, size, step))
     front, back = (
         _planes(prober.compute([x.narrow(2 + index, start, size) for x in inputs]), index)
         for start in (0, step)
     )
-    agreeing = (~_differ(front[shift:], back[:-shift])).nonzero().flatten().tolist()
+    differs = _differ(front[shift:], back[:-shift])
+    if grows:  # dilation leaves gaps in the halo, and this tile has room to spare
+        half = len(differs) // 2
+        differs = torch.cat(
+            [differs[:half].flip(0).cummax(0)[0].flip(0), differs[half:].cummax(0)[0]]
+        )
+    agreeing = (~differs).nonzero().flatten().tolist()
     if len(agreeing) < 2 or agreeing[-1] - agreeing[0] + 1 != len(agreeing):
         return None
     # An output that is the same everywhere agrees with anything.
     if not _differ(back[agreeing[:-1]], back[agreeing[1:]]).any():
         return None
     before, after = agreeing[0], outputs - shift - 1 - agreeing[-1]
-    if grows:
-        whole = _planes(prober.compute(inputs), index)
-        if _differ(whole[: outputs - after], front[: outputs - after]).any():
-            return None
+    if grows and not _agrees_with_longer(prober, inputs, index, size, outputs - after):
+        return None
+    # A step more, for a dependence too faint to show, and no less than the known operators need.
+    halo = before and before + shift, after and after + shift
+    if (traced := tile.axes[index]) and traced.jump == 1 / scale:
+        halo = max(halo[0], traced.halo[0]), max(halo[1], traced.halo[1])
     return AxisGeometry(
         scale=scale,
         shrink=size - outputs / scale,
-        # A step more, for a dependence too faint to show.
-        halo=(before and before + shift, after and after + shift),
+        halo=halo,
         step=step,
         min_size=size,
         max_size=size,
@@ -114,14 +174,29 @@ def _compare_tiles(
     )
 
 
-def _reach_of_ends(prober: Prober, tile: Pass, index: int) -> int:
+def _agrees_with_longer(
+    prober: Prober, longer: list[Tensor], index: int, size: int, trusted: int
+) -> bool:
+    """On noise, and where the shorter tile is blank, which some models take a short cut for."""
+    blank = [tensor.clone() for tensor in longer]
+    for tensor in blank:
+        tensor.narrow(2 + index, 0, size).zero_()
+    for inputs in (longer, blank):
+        shorter = [tensor.narrow(2 + index, 0, size) for tensor in inputs]
+        first, second = (_planes(prober.compute(x), index)[:trusted] for x in (inputs, shorter))
+        if _differ(first.nan_to_num(), second.nan_to_num()).any():
+            return False
+    return True
+
+
+def _reach_of_ends(prober: Prober, tile: Pass, index: int, emphasise: Emphasis) -> int:
     """How far into the output a change at either end of the input is felt."""
     inputs = prober.noise(tile.shape)
     plain, reach = _planes(prober.compute(inputs), index), 0
     for end in (0, -1):
         changed = [tensor.clone() for tensor in inputs]
         for tensor in changed:
-            tensor.select(2 + index, end).sub_(0.25).mul_(_LOUD)
+            emphasise(tensor.select(2 + index, end))
         felt = _differ(plain, _planes(prober.compute(changed), index))
         depths = (felt.flip(0) if end else felt).nonzero()
         reach = max(reach, int(depths.max()) + 1 if len(depths) else 0)

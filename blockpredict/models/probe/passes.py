@@ -1,18 +1,19 @@
 """Traced passes of one model at shapes of the caller's choice."""
 
 import math
+import re
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from blockpredict.cost import Cost, Work
-from blockpredict.errors import ModelError, RefusedError
+from blockpredict.errors import ModelError, RefusedError, describe
 from blockpredict.models.loaded import LoadedModel
-from blockpredict.models.probe.findings import RankError, UnknownOperatorError
+from blockpredict.models.probe.findings import PassError, RankError, UnknownOperatorError
 from blockpredict.models.probe.tracer import Tracer
 from blockpredict.models.probe.tracks import Axis
 from blockpredict.models.results import select_result
@@ -20,6 +21,10 @@ from blockpredict.models.results import select_result
 Shape = tuple[int, ...]
 # torch's messages when a model asks a meta tensor for its values.
 _NEEDS_VALUES = ("meta tensor", "meta device", "on meta", "device meta", "'Meta' backend")
+_WRONG_RANK = re.compile(
+    r"[Ee]xpected \dD .*input|values to unpack|Dimension out of range|too many indices"
+    r"|number of dimensions in the tensor input|same number of spatial dimensions"
+)
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,9 @@ class Pass:
     output_shape: Shape = ()
     channels: Shape = ()  # of each output
     axes: tuple[Axis | None, ...] = ()
-    offsets: tuple[tuple[int, int], ...] = ()
+    constants: tuple[tuple[str, object], ...] = ()
+    margins: Mapping[int, tuple[int, int]] = field(default_factory=dict)
+    reach: Shape = ()
     not_local: str | None = None
     unknown: str | None = None
     cost: Cost | None = None
@@ -53,10 +60,10 @@ class Prober:
         self.lenient = False
         self.needs_values: str | None = None  # set to the culprit: passes are then real
 
-    def trace(self, shape: Sequence[int]) -> Pass:
-        key = tuple(shape), self.lenient
+    def trace(self, shape: Sequence[int], lenient: bool = False) -> Pass:
+        key = tuple(shape), lenient or self.lenient
         if key not in self._passes:
-            self._passes[key] = self.trace_pass(key[0])
+            self._passes[key] = self.trace_pass(*key)
         return self._passes[key]
 
     def use_values(self, culprit: str) -> None:
@@ -66,16 +73,21 @@ class Prober:
     def noise(self, shape: Sequence[int]) -> list[Tensor]:
         generator = torch.Generator().manual_seed(0)
         batch = self._model.batch_size or 1
-        return [torch.rand(batch, c, *shape, generator=generator) for c in self._channels]
+        sizes = [(batch, channels, *shape) for channels in self._channels]
+        return [torch.rand(size, generator=generator) / 2 + 0.25 for size in sizes]
 
     def compute(self, inputs: Sequence[Tensor]) -> Tensor:
         """A real pass: the channels of all outputs, then the spatial axes."""
-        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-            results = self._selected(self._model.members[0](*(x.clone() for x in inputs)))
+        try:
+            with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+                result = self._model.members[0](*(x.clone() for x in inputs))
+        except Exception as error:
+            raise PassError from error
+        results = self._selected(result)
         return torch.cat([r.reshape(-1, *r.shape[-self.ndim :]).float() for r in results])
 
-    def trace_pass(self, shape: Shape) -> Pass:
-        tracer = Tracer(shape, self._layers, self.lenient)
+    def trace_pass(self, shape: Shape, lenient: bool) -> Pass:
+        tracer = Tracer(shape, self._layers, lenient)
         batch, model = self._model.batch_size or 1, self._model.members[0]
         if self.needs_values:
             inputs, forward = self.noise(shape), model.__call__
@@ -89,6 +101,8 @@ class Prober:
             error = tracer.finding or raised
             if isinstance(error, RankError | UnknownOperatorError | RefusedError):
                 raise error from None
+            if _WRONG_RANK.search(str(error)):
+                raise RankError(describe(error)) from None
             if not self.needs_values and any(text in str(error) for text in _NEEDS_VALUES):
                 raise UnknownOperatorError("code that reads the input's values") from error
             return Pass(shape, tracer.operators, tuple(tracer.steps), error.with_traceback(None))
@@ -110,7 +124,8 @@ class Prober:
             for result, track in found
             for index, axis in enumerate(track.axes)
         )
-        if misplaced or any(len(shape) < ndim for shape in shapes):
+        pooled = any(r.ndim <= ndim and t.not_local and not t.dims for r, t in found)
+        if misplaced or pooled or any(len(shape) < ndim for shape in shapes):
             raise ModelError(
                 f"For an input of spatial shape {list(tracer.shape)} the model returns shape "
                 f"{shapes[0]}. It must return (batch, channel, {', '.join('zyx'[-ndim:])}), "
@@ -129,7 +144,9 @@ class Prober:
             output_shape=tuple(shapes[0][-ndim:]),
             channels=tuple(max(1, math.prod(shape[:-ndim]) // batch) for shape in shapes),
             axes=tuple(axes),
-            offsets=tuple(tracer.offsets),
+            constants=tuple(tracer.constants),
+            margins=tracer.margins,
+            reach=tuple(tracer.reach),
             not_local=next((track.not_local for _, track in found if track.not_local), None),
             unknown=unknown,
             cost=_cost(tracer, batch) if tracer.operators else None,

@@ -15,6 +15,7 @@ from blockpredict.models.probe.tracks import Axis, Track
 
 Rule = Callable[[Call], Track]
 WHOLE_TILE = "takes statistics over the whole tile"
+RANDOM = "draws random numbers"
 
 
 def elementwise(call: Call) -> Track:
@@ -22,6 +23,7 @@ def elementwise(call: Call) -> Track:
     tensors = [leaf for leaf in tree_leaves(call.arguments) if isinstance(leaf, Tensor)]
     ndim = max(tensor.ndim for tensor in tensors)
     constants = [t for t in tensors if not any(t is tracked for tracked, _ in call.tracked)]
+    call.constants += _numbers(call)
     axes: list[Axis | None] = []
     unequal, rescaled, broadcast = [], False, False
     for index in range(len(call.track.axes)):
@@ -44,6 +46,17 @@ def elementwise(call: Call) -> Track:
         return call.not_local("spreads one section over the whole tile", track)
     call.require(unequal, "joins feature maps of different sizes")
     return call.not_local("joins feature maps of different scales", track) if rescaled else track
+
+
+def _numbers(call: Call) -> list[str]:
+    """As text, in which NaN equals NaN."""
+    return [
+        repr(value.item() if isinstance(value, Tensor) else value)
+        for value in call.arguments.values()
+        if isinstance(value, int | float)
+        or (isinstance(value, Tensor) and value.ndim == 0 and not value.is_meta)
+        if not any(value is tracked for tracked, _ in call.tracked)
+    ]
 
 
 def per_channel(call: Call) -> Track:
@@ -103,14 +116,28 @@ def concatenate(call: Call) -> Track:
 def reshape(call: Call) -> Track:
     """An axis survives if a new dimension has its size, and as many elements in front."""
     old, new = call.input.shape, call.output.shape
+    if unfolded := call.tracked[0][1].unfolded:
+        rows, track = unfolded
+        return track if new[:-1] == rows else _folded(call, rows, track)
+    if call.name == "squeeze" and "dim" not in call.arguments:
+        thin = (i for i, axis in enumerate(call.track.axes) if axis and old[axis.dim] == 1)
+        call.require(thin, "removes an axis of one voxel")
     places, limit = {}, len(new)
     for dim in sorted(call.track.dims, reverse=True):
         wanted = old[dim], math.prod(old[:dim])
         matches = [d for d in range(limit) if (new[d], math.prod(new[:d])) == wanted]
+        if not matches and len(old) - 1 not in call.track.dims:
+            return _folded(call, tuple(old[:-1]), call.track)
         if not matches:
             return call.unknown()
         places[dim] = limit = matches[-1]
     return _rearranged(call, places)
+
+
+def _folded(call: Call, rows: tuple[int, ...], track: Track) -> Track:
+    """A linear layer over the channels folds the other axes into rows, and then unfolds them."""
+    is_same_rows = math.prod(call.output.shape[:-1]) == math.prod(rows)
+    return replace(call.unknown(), unfolded=(rows, track) if is_same_rows else None)
 
 
 def permute(call: Call) -> Track:
@@ -136,7 +163,16 @@ def _rearranged(call: Call, places: dict[int, int]) -> Track:
 
 
 def matrix_product(call: Call) -> Track:
-    return call.not_local("is attention") if len(call.tracked) > 1 else call.unknown()
+    if len(call.tracked) > 1:
+        return call.not_local("is attention")
+    tensor, track = call.tracked[0]
+    *_, left, right = (value for value in call.arguments.values() if isinstance(value, Tensor))
+    bias = call.arguments["self"] if call.name == "addmm" else None
+    is_shared = right.ndim == 2 and (bias is None or bias.ndim == 1)
+    if tensor is not left or not is_shared or 1 in track.dims:
+        return call.unknown()
+    call.flops = 2 * left.numel() * right.shape[-1]
+    return replace(track, is_crop=False)
 
 
 def _never_local(why: str) -> Rule:
@@ -157,14 +193,15 @@ RULES = _table(
     (
         spatial_rules.interpolation,
         "upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d "
-        "_upsample_nearest_exact3d upsample_bilinear2d upsample_trilinear3d",
+        "_upsample_nearest_exact3d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d",
     ),
     (spatial_rules.pixel_shuffle, "pixel_shuffle"),
+    (spatial_rules.pixel_unshuffle, "pixel_unshuffle"),
     (
         spatial_rules.padding,
         "constant_pad_nd reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d",
     ),
-    (spatial_rules.slicing, "slice"),
+    (spatial_rules.slicing, "slice slice_copy"),
     (
         elementwise,
         "_to_copy clone detach alias _prelu_kernel leaky_relu elu celu gelu hardtanh hardswish "
@@ -180,7 +217,7 @@ RULES = _table(
     (
         along_dims,
         "mean sum prod amax amin max min argmax argmin var std var_mean std_mean logsumexp "
-        "linalg_vector_norm norm median cumsum _softmax _log_softmax",
+        "linalg_vector_norm norm median any all cumsum _softmax _log_softmax",
     ),
     (pick, "select split split_with_sizes unbind index_select glu"),
     (index, "index"),
@@ -188,7 +225,7 @@ RULES = _table(
     (reshape, "view _unsafe_view _reshape_alias squeeze unsqueeze"),
     (permute, "permute transpose"),
     (expand, "expand"),
-    (matrix_product, "bmm baddbmm mm"),
+    (matrix_product, "bmm baddbmm mm addmm"),
     (_never_local(WHOLE_TILE), "native_group_norm"),
     (
         _never_local("pools over the whole tile"),
@@ -206,5 +243,5 @@ def rule_for(operator: Any, name: str) -> Rule:
     if name in RULES:
         return RULES[name]
     if torch.Tag.nondeterministic_seeded in operator.tags:
-        return _never_local("draws random numbers")
+        return _never_local(RANDOM)
     return elementwise if torch.Tag.pointwise in operator.tags else Call.unknown

@@ -10,6 +10,8 @@ from blockpredict.models.probe.passes import Pass, Prober, Shape
 LARGEST_SIZE = 2048
 # In operators traced, or in thousands of voxels computed, so that the result is repeatable.
 _EFFORT = 40_000
+# A try that came no further is dearer, so that a model that takes no shape is soon refused.
+_IN_VAIN = 4
 
 
 def find_shape(prober: Prober, start: Sequence[int]) -> Pass:
@@ -32,6 +34,7 @@ def find_shape(prober: Prober, start: Sequence[int]) -> Pass:
             if guided or not attempt.error or attempt.operators > best.operators:
                 best = attempt
                 break
+            effort += _IN_VAIN * (attempt.operators + 2)
         else:
             break
     return best

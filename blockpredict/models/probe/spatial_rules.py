@@ -4,11 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from blockpredict.errors import ModelError
 from blockpredict.geometry import ceil_div
 from blockpredict.models.probe.call import Call
-from blockpredict.models.probe.findings import RankError
-from blockpredict.models.probe.tracks import Axis, Track, Window, padded, upsampled
+from blockpredict.models.probe.findings import ChannelError, RankError
+from blockpredict.models.probe.tracks import Axis, Track, Window, padded, reflected, upsampled
 
 # Slices with no end are given one far beyond any tile.
 _OPEN_END = 2**20
@@ -37,6 +36,7 @@ def _slide(call: Call, windows: dict[int, Window]) -> Track:
     touched = [
         (i, a, windows[a.dim]) for i, a in enumerate(call.track.axes) if a and a.dim in windows
     ]
+    call.constants += windows.values()
     call.require(
         (i for i, a, w in touched if w.output_size(shape[a.dim]) < 1), "gets too few voxels"
     )
@@ -60,8 +60,8 @@ def convolution(call: Call) -> Track:
         raise RankError(f"{call.where()} is a {weight.ndim - 2}D convolution")
     transposed = call.arguments["transposed"]
     expected = weight.shape[0] if transposed else weight.shape[1] * call.arguments["groups"]
-    if expected != tensor.shape[1]:
-        raise ModelError(
+    if expected != tensor.shape[1] and not call.track.unknown:
+        raise ChannelError(
             f"The model's {call.where()} takes {expected} channel(s), but gets {tensor.shape[1]}. "
             "Check the input's channels: pick some with input.channels, or correct input.axes."
         )
@@ -71,6 +71,7 @@ def convolution(call: Call) -> Track:
         call.flops = 2 * weight.numel() * math.prod(call.output.shape[2:])
         return track
     call.flops = 2 * weight.numel() * math.prod(tensor.shape[2:])
+    call.constants += windows.values()
     old, new = tensor.shape, call.output.shape
     return call.moved(
         lambda _, a: windows[a.dim].spread(a, old[a.dim], new[a.dim]) if a.dim in windows else a
@@ -79,12 +80,15 @@ def convolution(call: Call) -> Track:
 
 def pooling(call: Call) -> Track:
     count = 3 if "3d" in call.name else 2
+    if call.input.ndim - count not in (1, 2):
+        raise RankError(f"{call.where()} is a {count}D pooling")
     return _slide(call, _windows(call, _per_dim(call.arguments["kernel_size"], count)))
 
 
 def interpolation(call: Call) -> Track:
     old, new = call.input.shape, call.output.shape
-    arguments, linear = call.arguments, "linear" in call.name
+    arguments = call.arguments
+    taps = 4 if "cubic" in call.name else 2 if "linear" in call.name else 1
     resized = {i: a.dim for i, a in enumerate(call.track.axes) if a and a.dim >= 2}
     factors = [value for name, value in arguments.items() if name.startswith("scale")]
     given = dict(zip(range(len(old) - 1, 1, -1), reversed(factors), strict=False))
@@ -99,14 +103,15 @@ def interpolation(call: Call) -> Track:
     if uneven:
         return call.not_local("resizes by a factor that depends on the tile's size")
 
-    def resize(index: int, axis: Axis) -> Axis:
+    def resize(axis: Axis) -> Axis:
         size, output_size = old[axis.dim], new[axis.dim]
-        call.offsets.append((index, output_size // size))
+        call.constants.append(output_size / size)
         if output_size >= size:
-            return upsampled(axis, output_size // size, linear)
-        return Window(size // output_size, size // output_size).slide(axis, size, output_size)
+            return upsampled(axis, output_size // size, taps if output_size > size else 1)
+        factor, beyond = size // output_size, taps // 4
+        return Window(factor + 2 * beyond, factor, beyond).slide(axis, size, output_size)
 
-    track = call.moved(lambda index, axis: resize(index, axis) if index in resized else axis)
+    track = call.moved(lambda index, axis: resize(axis) if index in resized else axis)
     if arguments.get("align_corners") and any(old[dim] != new[dim] for dim in resized.values()):
         return call.not_local("uses align_corners=True, which depends on the tile's size", track)
     return track
@@ -116,17 +121,25 @@ def pixel_shuffle(call: Call) -> Track:
     factor, ndim = call.arguments["upscale_factor"], call.input.ndim
     if ndim - 3 in call.track.dims:
         return call.unknown()
-    return call.moved(lambda _, a: upsampled(a, factor, False) if a.dim >= ndim - 2 else a)
+    return call.moved(lambda _, a: upsampled(a, factor) if a.dim >= ndim - 2 else a)
+
+
+def pixel_unshuffle(call: Call) -> Track:
+    factor, ndim = call.arguments["downscale_factor"], call.input.ndim
+    if ndim - 3 in call.track.dims:
+        return call.unknown()
+    return _slide(call, dict.fromkeys((ndim - 2, ndim - 1), Window(factor, factor)))
 
 
 def padding(call: Call) -> Track:
     amounts = call.arguments.get("pad") or call.arguments["padding"]
 
-    def pad(index: int, axis: Axis) -> Axis:
+    call.constants += amounts
+
+    def pad(_: int, axis: Axis) -> Axis:
         at = 2 * (call.input.ndim - 1 - axis.dim)
         before, after = amounts[at : at + 2] or (0, 0)
-        call.offsets += [(index, before), (index, after)]
-        return padded(axis, before, after)
+        return (reflected if "reflection" in call.name else padded)(axis, before, after)
 
     return call.moved(pad)
 
@@ -143,7 +156,8 @@ def slicing(call: Call) -> Track:
         call.require(cut, "gets too few voxels")
     if size % kept.step and not call.lenient:
         call.require(cut, "drops a remainder")
-    call.offsets.append((cut[0], kept.start))
+    call.constants.append(kept.start)
+    call.margins[cut[0]] = kept.start, size - kept.stop
 
     def crop(_: int, axis: Axis) -> Axis:
         before = ceil_div(axis.halo[0] - kept.start, kept.step)

@@ -20,19 +20,68 @@ def find_size_steps(prober: Prober, found: Pass) -> tuple[Pass, list[int | None]
     In the least shape, feature maps are one voxel long, which hides how they were made.
     """
     size_steps: list[int | None] = []
-    for index, step in enumerate(found.steps):
-        size = found.shape[index]
-        # A model that pads itself up to its step runs at any size, but has a grid of its own.
-        aligned = resized(prober, found, index, round_up(size, step))
-        if not aligned.error and found.output_shape[index] == size:
-            found, size = aligned, aligned.shape[index]
-        size_steps.append(None)
-        for distance in range(step, max(2 * step, _LONGEST_SIZE_STEP) + 1, step):
-            if not any(resized(prober, found, index, size + k * distance).error for k in (1, 2, 3)):
-                size_steps[-1] = distance
-                found = resized(prober, found, index, size + 2 * distance)
-                break
+    for index in range(len(found.shape)):
+        found, size_step = _size_step(prober, found, index)
+        size_steps.append(size_step)
     return found, size_steps
+
+
+def _size_step(prober: Prober, found: Pass, index: int) -> tuple[Pass, int | None]:
+    """The least at which the model's constants stay, or else the least at which it runs."""
+    size, step = found.shape[index], found.steps[index]
+    fallback: tuple[Pass, int | None] = found, None
+    for distance in range(step, max(2 * step, _LONGEST_SIZE_STEP) + 1, step):
+        base = found
+        # A model that pads itself up to some multiple runs at any size, but has a grid of its own.
+        if found.output_shape[index] == size:
+            aligned = resized(prober, found, index, round_up(size, distance))
+            base = found if aligned.error else aligned
+        larger = [base]
+        while len(larger) < 4:
+            attempt = resized(prober, base, index, larger[-1].shape[index] + distance)
+            if attempt.error or attempt.output_shape[index] <= larger[-1].output_shape[index]:
+                break
+            larger.append(attempt)
+        else:
+            roomy = larger[2]
+            if roomy.not_local or roomy.constants == larger[3].constants == larger[1].constants:
+                return roomy, distance
+            fallback = fallback if fallback[1] else (roomy, distance)
+    return fallback
+
+
+def other_shape(prober: Prober, found: Pass, fixed: list[int]) -> Pass | None:
+    """A pass that is larger along axes that seemed fixed, with sizes no longer held to be exact."""
+    for grown in (fixed, *([index] for index in fixed)):
+        for count in (3, 4, 8, 16):
+            sizes = enumerate(zip(found.shape, found.steps, strict=True))
+            attempt = prober.trace([n + count * s * (i in grown) for i, (n, s) in sizes], True)
+            if not attempt.error and attempt.output_shape != found.output_shape:
+                return attempt
+    return None
+
+
+def is_frozen(prober: Prober, found: Pass, index: int) -> bool:
+    """Whether it runs on larger inputs, but gives no larger an output."""
+    size = found.shape[index]
+    larger = resized(prober, found, index, size + round_up(size, found.steps[index]))
+    return not larger.error and larger.output_shape[index] == found.output_shape[index]
+
+
+def centred(prober: Prober, found: Pass, index: int) -> Pass | None:
+    """At the size that a frozen crop was made for: the one at which it is in the middle."""
+    while not found.error and index in found.margins and found.shape[index] < LARGEST_SIZE:
+        before, after = found.margins[index]
+        if after >= before:
+            return found
+        found = resized(prober, found, index, found.shape[index] + found.steps[index])
+    return None
+
+
+def changing_layer(prober: Prober, roomy: Pass, index: int, size_step: int) -> str:
+    larger = resized(prober, roomy, index, roomy.shape[index] + size_step)
+    pairs = zip(roomy.constants, larger.constants, strict=False)
+    return next((own[0] for own, other in pairs if own != other), "it")
 
 
 def axis_of(traced: Pass, index: int) -> AxisGeometry | None:
@@ -58,7 +107,7 @@ def with_sizes(prober: Prober, roomy: Pass, index: int, size_step: int) -> AxisG
 
     def alike(distance: int) -> bool:
         other = resized(prober, roomy, index, size + distance * size_step)
-        if other.error or other.offsets != roomy.offsets:
+        if other.error or other.constants != roomy.constants:
             return False
         if distance > 0 and (other.not_local or other.unknown or other.axes != roomy.axes):
             return False
@@ -66,13 +115,13 @@ def with_sizes(prober: Prober, roomy: Pass, index: int, size_step: int) -> AxisG
 
     if not alike(1):
         return None
-    high = _last(alike, 1, max(1, (LARGEST_SIZE - size) // size_step + 1))
-    low = -_last(lambda distance: alike(-distance), 0, (size - 1) // size_step)
+    high = last_true(alike, 1, max(1, (LARGEST_SIZE - size) // size_step + 1))
+    low = -last_true(lambda distance: alike(-distance), 0, (size - 1) // size_step)
     sizes = {"min_size": size + low * size_step, "max_size": size + high * size_step}
     return axis.model_copy(update={**sizes, "size_step": size_step})
 
 
-def _last(holds: Callable[[int], bool], known: int, limit: int) -> int:
+def last_true(holds: Callable[[int], bool], known: int, limit: int) -> int:
     if holds(limit):
         return limit
     while limit - known > 1:

@@ -17,9 +17,10 @@ from blockpredict.errors import RefusedError
 from blockpredict.models.probe import rules
 from blockpredict.models.probe.call import Call
 from blockpredict.models.probe.findings import RankError, SizeError, UnknownOperatorError
-from blockpredict.models.probe.tracks import Axis, Track
+from blockpredict.models.probe.tracks import Axis, Track, Window
 
 _TRACK = "_blockpredict_track"
+_VIEW_OF = "_blockpredict_view_of"
 # These take only the dtype and device of their first argument.
 _FACTORIES = {"new_empty", "new_zeros", "new_ones", "new_full", "empty_like", "new_empty_strided"}
 
@@ -32,7 +33,9 @@ class Tracer(TorchDispatchMode):
         self.shape, self._layers, self._lenient = tuple(shape), layers, lenient
         self.operators = 0
         self.steps = [1] * len(shape)
-        self.offsets: list[tuple[int, int]] = []
+        self.constants: list[tuple[str, object]] = []  # with their layers
+        self.margins: dict[int, tuple[int, int]] = {}  # of each axis's last crop
+        self.reach = [0] * len(shape)  # input voxels that some operator is known to span
         # FLOPs per input voxel, by how much smaller than the input their feature map is.
         self.work: dict[tuple[float, ...], float] = defaultdict(float)
         self.live_values = self.widest = self._live = 0.0
@@ -50,6 +53,9 @@ class Tracer(TorchDispatchMode):
 
     def track_of(self, tensor: Tensor) -> Track | None:
         """None for a constant."""
+        base, track, where = getattr(tensor, _VIEW_OF, (None, None, None))
+        if track and (now := getattr(base, _TRACK)) and now.dependence != track.dependence:
+            self.wrote_through_view = f"{where}, whose view is changed in place"
         lost = Track((None,) * len(self.shape), unknown="an operator that torch hides")
         return getattr(tensor, _TRACK, lost if tensor.is_meta else None)
 
@@ -83,19 +89,27 @@ class Tracer(TorchDispatchMode):
         call = Call(name, arguments, tracked, run, lambda: self._where(name), self._lenient)
         outputs_tensors = any("Tensor" in str(result.type) for result in schema.returns)
         track = rule(call) if tracked and outputs_tensors and name not in _FACTORIES else None
-        if track and schema.is_mutable and not _changes_only_itself(call, track, args[0]):
+        if not tracked and torch.Tag.nondeterministic_seeded in operator.tags:
+            track = Track((None,) * len(self.shape), f"{call.where()} {rules.RANDOM}")
+        elif track and schema.is_mutable and not _changes_only_itself(call, track, args[0]):
             # Other views of the same memory have changed too, and can't be found from here.
             self.wrote_through_view = f"{call.where()}, in place"
         outputs = [leaf for leaf in tree_leaves(call.result) if isinstance(leaf, Tensor)]
         for output in outputs:
             setattr(output, _TRACK, track)
+            if tracked and operator.is_view and output is not call.input:
+                own = (*tracked[0], call.where())
+                setattr(output, _VIEW_OF, getattr(call.input, _VIEW_OF, own))
         if track:
             self._account(call, track, owns_memory=not (operator.is_view or schema.is_mutable))
         return call.result
 
     def _account(self, call: Call, track: Track, owns_memory: bool) -> None:
         self.operators += 1
-        self.offsets += call.offsets
+        if call.constants:
+            self.constants.append((call.where(), call.constants))
+        self.margins |= call.margins
+        extents = [c.extent for c in call.constants if isinstance(c, Window)]
         output, covered, shrink = call.output, Fraction(1), []
         for index, (axis, size) in enumerate(zip(track.axes, self.shape, strict=True)):
             extent = output.shape[axis.dim] * axis.jump if axis else Fraction(size)
@@ -103,6 +117,8 @@ class Tracer(TorchDispatchMode):
             shrink.append(float(size - extent))
             if axis:
                 self.steps[index] = math.lcm(self.steps[index], axis.jump.numerator)
+            jump, halo = (axis.jump, max(axis.halo)) if axis else (self.steps[index], 0)
+            self.reach[index] = max(self.reach[index], math.ceil(jump * max([halo, *extents])))
         if call.flops:
             self.work[tuple(shrink)] += call.flops / covered
         if owns_memory:
@@ -133,7 +149,7 @@ def _changes_only_itself(call: Call, track: Track, target: Any) -> bool:
     tensor, before = call.tracked[0]
     if tensor is not target or before.is_crop:
         return False
-    return not tensor._is_view() or (track.axes, track.not_local) == (before.axes, before.not_local)
+    return not hasattr(tensor, _VIEW_OF) or track.dependence == before.dependence
 
 
 def _shapes_only(operator: Any, args: Any, kwargs: Any, tensors: list[Tensor], known: bool) -> Any:
@@ -143,6 +159,7 @@ def _shapes_only(operator: Any, args: Any, kwargs: Any, tensors: list[Tensor], k
         return operator(*args, **kwargs)
     # Meta kernels import sympy, which takes seconds. An empty batch gives the same shapes.
     batch, ndim = ghosts[0].shape[:1], ghosts[0].ndim
+    known = known and "shuffle" not in operator.name()  # these return an empty input as it is
     if known and ndim >= 4 and all((t.shape[:1], t.ndim) == (batch, ndim) for t in ghosts):
         result = _on_empty_batch(operator, args, kwargs, batch[0])
         if result is not None:

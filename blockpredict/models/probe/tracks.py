@@ -24,6 +24,12 @@ class Track:
     not_local: str | None = None  # the first operator on the way here that is not local
     unknown: str | None = None  # the first one that has no rule
     is_crop: bool = False  # a view of part of another tensor
+    # Where all but the channels became the rows of a matrix: the shape and track before that.
+    unfolded: "tuple[tuple[int, ...], Track] | None" = None
+
+    @property
+    def dependence(self) -> object:
+        return self.axes, self.not_local, self.unknown
 
     @property
     def dims(self) -> set[int]:
@@ -70,7 +76,16 @@ def padded(axis: Axis, before: int, after: int) -> Axis:
     return replace(axis, halo=halo, padding=max(0, before) + max(0, after))
 
 
-def upsampled(axis: Axis, factor: int, interpolates: bool) -> Axis:
-    """Linear interpolation clamps at the border, which spoils half an input element."""
-    before, after = (factor * halo + (factor // 2 if interpolates else 0) for halo in axis.halo)
+def reflected(axis: Axis, before: int, after: int) -> Axis:
+    """At a face of the volume the wider pad mirrors voxels that may lie in the opposite halo."""
+    halo = (
+        axis.halo[0] and axis.halo[0] + max(0, after - before),
+        axis.halo[1] and axis.halo[1] + max(0, before - after),
+    )
+    return padded(replace(axis, halo=halo), before, after)
+
+
+def upsampled(axis: Axis, factor: int, taps: int = 1) -> Axis:
+    """Interpolation from several elements clamps at the border, which spoils what lies near."""
+    before, after = (factor * halo + factor * (taps - 1) // 2 for halo in axis.halo)
     return Axis(axis.dim, axis.jump / factor, (before, after))

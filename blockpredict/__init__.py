@@ -1,6 +1,7 @@
 """Apply a torch model to a volume too large for memory: exact, resumable and fast."""
 
 import importlib
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from blockpredict.errors import (
@@ -62,7 +63,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        with warnings.catch_warnings():  # the YAML library adds filters when it is imported
+            return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

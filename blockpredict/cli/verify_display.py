@@ -46,6 +46,7 @@ def show_verification(config: Config, sample: int, every_block: bool, repair: bo
         except RefusedError as error:
             if not every_block:
                 raise
+            sample = 0
             say_rows([("Warning", f"No block was checked against the model. {error}")])
         for (level, index), finding in sorted(damaged.items())[:_MOST_SHOWN]:
             say_rows(
@@ -64,5 +65,5 @@ def show_verification(config: Config, sample: int, every_block: bool, repair: bo
     elif left:
         say(f"No damage was found, but the run is incomplete: {left:,} block(s) are left.")
     else:
-        say("No damage was found.")
+        say(f"No damage was found{'' if sample else ', by checksums alone'}.")
     return not (damaged or left)

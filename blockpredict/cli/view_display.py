@@ -21,7 +21,8 @@ def show_view(config: Config, port: int | None) -> int:
         names = [layer.name for layer in viewer.source_layers + viewer.output_layers]
         rows, port = [("Layers", ", ".join(names))], urlsplit(viewer.url).port
         if not viewer.output_layers:
-            rows.append(("Note", "No run has begun. Its outputs will appear when one does."))
+            absent = f"No run in {config.run_folder} has written {config.output[0].path}"
+            rows.append(("Note", f"{absent}. The outputs will appear when one begins."))
         tunnel = f"ssh -N -L {port}:127.0.0.1:{port} {socket.gethostname()}"
         try:
             say_rows([*rows, ("Tunnel", f"from another machine: {tunnel}"), ("Open", viewer.url)])

@@ -35,7 +35,7 @@ class _Sheet:
     def __init__(self, preview: Preview) -> None:
         self._preview, count = preview, len(preview.panels)
         longest = max(preview.extents[0]) / preview.finest
-        zoom = (512 if count <= 3 else 384) / longest
+        zoom = (512 if count <= 3 else 384 if count <= _MOST_COLUMNS else _LEAST_WIDTH) / longest
         # A whole number of pixels for each voxel, where there is room.
         self._pixels_per_unit = (math.floor(zoom + 1e-6) or zoom) / preview.finest
         self._sizes = [

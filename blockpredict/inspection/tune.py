@@ -36,7 +36,7 @@ from blockpredict.tiling import cheapest_tiling
 
 _LEAST_SECONDS = 1.0
 # A precision that the device only emulates can be a hundred times slower.
-_HOPELESS = 5
+_HOPELESS, _SMALL_SHAPE = 5, (16, 32, 32)
 _USUAL_MEAN_ERROR = 0.005  # of the range of the values
 
 
@@ -64,7 +64,7 @@ class Tuner:
         self._centre = centre_of_work(self.plan, sources, masked)
         sources.mask = None  # it would spare the timed tile some of its work
         self._reference: list[NDArray[Any]] = []
-        self._roi = self._small_roi = Roi(self._centre, (1, 1, 1))
+        self._roi = self._small_roi = region_around(self.plan, self._centre, _SMALL_SHAPE)
         self._small_seconds = math.inf
         self.stored_bytes = 0.0
 

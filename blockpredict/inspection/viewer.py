@@ -1,5 +1,6 @@
 """Serving a job's layers to neuroglancer, on loopback."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Self
@@ -51,8 +52,9 @@ class Viewer:
             state.layout = "xy" if self._first.shape[0] == 1 else "4panel"
             state.show_axis_lines = False
             state.cross_section_background_color = "black"
-            for layer in self.source_layers:
-                self._add(state, layer)
+            # Further inputs and outputs would hide the first, so they wait for a click.
+            for index, layer in enumerate(self.source_layers):
+                self._add(state, layer, visible=index == 0 or layer.kind == "mask")
             self._look_at(state, self.source_layers[0])
         self.refresh()
 
@@ -82,12 +84,14 @@ class Viewer:
             for old in self.output_layers:
                 if old.name in state.layers:
                     del state.layers[old.name]
-            self._outputs = [self._add(state, layer) for layer in layers]
+            self._outputs = [
+                self._add(state, layer, visible=layer is layers[0]) for layer in layers
+            ]
             if not self.output_layers:
                 self._look_at(state, layers[0])
         self.output_layers = layers
 
-    def _add(self, state: Any, layer: Layer) -> "_LazyVolume":
+    def _add(self, state: Any, layer: Layer, visible: bool) -> "_LazyVolume":
         space = self._space(layer.voxel_size, with_channels=layer.channels > 1)
         volume = _LazyVolume(layer, space)
         # A volume's own offset is in whole voxels, and a transform's need not be.
@@ -106,8 +110,7 @@ class Viewer:
             opacity = 0.7 if layer.kind == "values" else 1
             shown = neuroglancer.ImageLayer(source=source, shader=_shader(layer), opacity=opacity)
             state.layers[layer.name] = shown
-            # A further input would hide the first.
-            state.layers[layer.name].visible = layer.kind != "input" or len(state.layers) == 1
+        state.layers[layer.name].visible = visible
         return volume
 
     def _space(self, voxel_size: Sequence[float], with_channels: bool = False) -> Any:
@@ -172,16 +175,21 @@ def _shader(layer: Layer) -> str:
     """Up to three channels as red, green and blue. The layer's controls can choose others."""
     if layer.kind == "mask":
         return _MASK_SHADER
+    names = ("red", "green", "blue")[: layer.channels] if layer.channels > 1 else ("value",)
     window = f"range=[{layer.window[0]:.9g}, {layer.window[1]:.9g}]"
-    if layer.channels == 1:
-        controls = [f"#uicontrol invlerp value({window})"]
-        overlay = "emitRGBA(vec4(1.0, 0.2, 0.7, value()))"
-        body = "emitGrayscale(value())" if layer.kind == "input" else overlay
-    else:
-        names = ("red", "green", "blue")[: layer.channels]
-        controls = [f"#uicontrol invlerp {n}(channel=[{i}], {window})" for i, n in enumerate(names)]
-        parts = ", ".join([*(f"{name}()" for name in names), "0.0"][:3])
-        # Black is clear, so that the input shows through blocks that are not done.
-        alpha = "1.0" if layer.kind == "input" else "max(colour.r, max(colour.g, colour.b))"
-        body = f"vec3 colour = vec3({parts});\n  emitRGBA(vec4(colour, {alpha}))"
-    return "\n".join([*controls, f"void main() {{\n  {body};\n}}"])
+    channels = [f"channel=[{index}], " * (layer.channels > 1) for index in range(len(names))]
+    controls = [
+        f"#uicontrol invlerp {n}({c}{window})" for n, c in zip(names, channels, strict=True)
+    ]
+    parts = [f"{name}()" for name in names]
+    colour = parts[0] if layer.channels == 1 else ", ".join([*parts, "0.0"][:3])
+    alpha = "1.0"
+    if layer.kind == "values":
+        # Low values are clear, and so are blocks that are not done, whatever 0 stands for.
+        indices = map(str, range(len(names))) if layer.channels > 1 else [""]
+        stored = " || ".join(f"float(toRaw(getDataValue({i}))) != 0.0" for i in indices)
+        brightest = functools.reduce("max({}, {})".format, parts)
+        alpha = f"({stored}) ? {brightest} : 0.0"
+        colour = "1.0, 0.2, 0.7" if layer.channels == 1 else colour
+    body = f"  float alpha = {alpha};\n  emitRGBA(vec4(vec3({colour}), alpha));"
+    return "\n".join([*controls, "void main() {", body, "}"])

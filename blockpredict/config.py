@@ -1,7 +1,8 @@
-"""The config's schema. It touches no files; `config_file` reads one."""
+"""The config's schema. It opens no files; `config_file` reads one."""
 
 import os
 import re
+import unicodedata
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -36,12 +37,25 @@ def _resolve_path(path: str, info: ValidationInfo) -> str:
     path = path.removeprefix("file://")
     if is_url(path):
         return path.rstrip("/")
-    if "\0" in path or any(len(os.fsencode(name)) > 255 for name in path.split("/")):
+    try:
+        encoded = os.fsencode(path)
+    except UnicodeError:
+        raise ValueError("can't be spelt in this locale; set LC_ALL=C.UTF-8") from None
+    if b"\0" in encoded or max(map(len, encoded.split(b"/"))) > 255:
         raise ValueError("is not a possible path: a name has over 255 bytes, or a null character")
     folder = (info.context or {}).get("folder") or Path.cwd()
     joined = Path(folder, os.path.expanduser(path))  # noqa: PTH111 (Path's raises on ~unknown)
     # Only the file system knows where `..` leads after a symbolic link.
-    return str(joined.resolve() if ".." in joined.parts else joined)
+    return str(_as_on_disk(joined.resolve() if ".." in joined.parts else joined))
+
+
+def _as_on_disk(path: Path) -> Path:
+    """An accent is one character or two, which look the same; a Mac may have typed either."""
+    if str(path).isascii() or os.path.lexists(path):
+        return path
+    parent = _as_on_disk(path.parent)
+    names = [path.name, *(unicodedata.normalize(form, path.name) for form in ("NFC", "NFD"))]
+    return parent / next((name for name in names if os.path.lexists(parent / name)), path.name)
 
 
 def _resolve_factory(factory: str, info: ValidationInfo) -> str:
@@ -229,6 +243,8 @@ class OutputConfig(Section):
             raise ValueError("has `shard: true`, which needs `zarr_format: 3`")
         if is_url(self.path) and not self.path.startswith(("s3://", "gs://")):
             raise ValueError("can be written only to a folder, s3:// or gs://; change `path`")
+        if "//" in self.path.partition("://")[2]:  # some stores read it as one slash, some don't
+            raise ValueError("has a doubled slash in `path`; remove one")
         return self
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
 from ruamel.yaml.nodes import Node
 
 from blockpredict.config import Config
@@ -188,12 +189,15 @@ def _section_in(annotation: Any) -> type[BaseModel] | None:
     return next(filter(None, map(_section_in, typing.get_args(annotation))), None)
 
 
-def config_keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[str]:
+def config_fields(
+    section: type[BaseModel] = Config, prefix: str = ""
+) -> Iterator[tuple[str, FieldInfo]]:
     """Every key of the schema, dotted."""
-    for name, inner in _fields(section).items():
-        yield prefix + name
-        if inner:
-            yield from config_keys(inner, f"{prefix}{name}.")
+    for name, field in section.model_fields.items():
+        dotted = prefix + (field.alias or name)
+        yield dotted, field
+        if inner := _section_in(field.annotation):
+            yield from config_fields(inner, f"{dotted}.")
 
 
 def _suggest(key: str, known: list[str]) -> str:
@@ -201,7 +205,7 @@ def _suggest(key: str, known: list[str]) -> str:
         return "Write `key: value`, with a space after the colon."
     if not key.isprintable():
         return f"It holds an invisible character ({key!a}): type the line again."
-    elsewhere = [dotted for dotted in config_keys() if dotted.endswith(f".{key}")]
+    elsewhere = [dotted for dotted, _ in config_fields() if dotted.endswith(f".{key}")]
     if near := difflib.get_close_matches(key.lower(), known, n=1) or elsewhere:
         return f"Did you mean `{near[0]}`?"
     return f"The keys here are: {', '.join(known)}."

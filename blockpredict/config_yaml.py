@@ -78,6 +78,11 @@ def _syntax_fault(error: MarkedYAMLError) -> str:
     if error.context_mark and error.context_mark.line + 1 != line:
         context += f" that starts on line {error.context_mark.line + 1}"
     advice = " Put a Windows path in single quotes." if "escape" in error.problem else ""
+    rows = error.problem_mark.buffer.rstrip("\0").split("\n")
+    if odd := [n for n, row in enumerate(rows[:line], 1) if "\u00a0" in row.partition("#")[0]]:
+        advice += f" Line {odd[-1]} has a no-break space: type it again."
+    elif any(row.lstrip().startswith(("//", "```")) for row in rows[:line]):
+        advice += " Remove the lines that start with // or ```; a comment starts with #."
     return f"line {line}: {', '.join(filter(None, [context, error.problem]))}.{advice}"
 
 

@@ -50,7 +50,8 @@ def _volume(volume: VolumeSummary, with_origins: bool) -> str:
     if with_origins:
         by_origin: dict[str, list[str]] = {}
         for name, origin in volume.origins.items():
-            by_origin.setdefault(origin, []).append(name.replace("_", " "))
+            source = "not in the metadata, so assumed" if origin == "default" else origin
+            by_origin.setdefault(source, []).append(name.replace("_", " "))
         lines += [f"{', '.join(names)}: {origin}" for origin, names in by_origin.items()]
     if volume.normalization:
         lines.append(f"normalisation: {volume.normalization}")

@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from blockpredict.config import Config
+from blockpredict.config import Config, is_url
 from blockpredict.errors import OutputError, ResumeError
 from blockpredict.outputs.existing import (
     Existing,
@@ -170,7 +170,8 @@ class Planner:
         if found.kind == "array" and found.metadata and output.layout == "array":
             if wrong := mismatches(found.metadata, self.draft, output):
                 return "exists, and its " + "; its ".join(wrong)
-            if not holds_data(output.path):
+            # An object store has no lock, so an empty array there may belong to a live run.
+            if not (found.run_id and is_url(output.path)) and not holds_data(output.path):
                 fault = writing_fault(output.path, found.metadata)
                 return fault and f"exists, and is stored in a way that can't be written ({fault})"
         if found.run_id:

@@ -4,7 +4,7 @@ import itertools
 import os
 from pathlib import Path
 
-from blockpredict.config import Config, is_url, key_of
+from blockpredict.config import Config, VolumeConfig, is_url, key_of
 from blockpredict.errors import OutputError
 from blockpredict.outputs.existing import check_writable, container_groups, is_same_place
 from blockpredict.volumes.dialects.ome_zarr import level_in
@@ -19,15 +19,16 @@ def check_destinations(config: Config) -> None:
         for index, output in enumerate(config.output)
     }
     sources = {key_of("input", i, len(config.input)): s for i, s in enumerate(config.input)}
-    volumes = {
-        f"the {key}": str(storage_root(source) or plain_location(source.path))
+    volumes = [
+        (f"the {key}", place)
         for key, source in [*sources.items(), ("mask", config.mask)]
-        if source and source.path
-    }
+        if source
+        for place in _places_of(source)
+    ]
     model = config.model
     model_files = [model.file, (model.factory or "").rpartition(":")[0], *model.weights]
     for key, path in outputs.items():
-        for name, other in volumes.items():
+        for name, other in volumes:
             if _contains(path, other) or _contains(other, path):
                 _refuse_overlap(key, path, name, other)
         for other in filter(None, model_files):
@@ -48,9 +49,20 @@ def check_destinations(config: Config) -> None:
         if _contains(path, other):
             _refuse_overlap(key, path, name, other)
     check_writable(str(config.run_folder), "run_dir")
-    for name, other in volumes.items():
+    for name, other in volumes:
         if _contains(other, str(config.run_folder)):
             raise OutputError(f"run_dir is {config.run_folder}, inside {name}. Choose another.")
+
+
+def _places_of(source: VolumeConfig) -> list[str]:
+    root = storage_root(source)
+    if root is None:
+        return [plain_location(source.path)] if source.path else []
+    # The levels of an image are often links to arrays elsewhere. An array may have millions of
+    # files, and no levels.
+    has_levels = os.access(root, os.R_OK) and root.is_dir() and not (root / ".zarray").exists()
+    links = [entry.path for entry in os.scandir(root) if entry.is_symlink()] if has_levels else []
+    return [str(root), *filter(os.path.isdir, links)]
 
 
 def _contains(outer: str, inner: str) -> bool:

@@ -1,0 +1,20 @@
+# Nuclei in one channel and time point of a light-sheet OME-Zarr image.
+# The result is an OME-Zarr pyramid that lies over the input in a viewer.
+model:
+  file: nuclei.onnx
+  activation: sigmoid
+input:
+  path: embryo.ome.zarr           # an image means its finest level
+  channels: [1]
+  time: 40
+  normalize: {percentiles: [1, 99.8]}
+mask:
+  path: embryo-outline.tif        # drawn on a small copy of the image
+  voxel_size: [4, 3.2, 3.2]
+  units: um
+output:
+  path: nuclei.ome.zarr
+  dtype: uint8
+  layout: ome
+  levels: 5
+  zarr_format: 3                  # OME-Zarr 0.5; format 2 gives 0.4

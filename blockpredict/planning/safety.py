@@ -55,7 +55,10 @@ def check_destinations(config: Config) -> None:
 
 
 def _places_of(source: VolumeConfig) -> list[str]:
-    root = storage_root(source)
+    try:
+        root = storage_root(source)
+    except OSError:  # opening it will say why
+        root = None
     if root is None:
         return [plain_location(source.path)] if source.path else []
     # The levels of an image are often links to arrays elsewhere. An array may have millions of

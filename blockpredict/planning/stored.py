@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from blockpredict.config import Config, is_url
+from blockpredict.errors import OutputError
 from blockpredict.outputs.existing import Existing, holds_data, inspect_output, read_metadata
 from blockpredict.outputs.provenance import level_record
 from blockpredict.plan_file import OutputPlan, Plan
@@ -20,7 +21,13 @@ class Stored:
     @classmethod
     def read(cls, config: Config) -> "Stored":
         outputs = (inspect_output(output.path, config.run_folder) for output in config.output)
-        return cls(RunFolder(config.run_folder).read_plan(), tuple(outputs))
+        try:
+            return cls(RunFolder(config.run_folder).read_plan(), tuple(outputs))
+        except OSError as error:
+            raise OutputError(
+                f"Can't read {error.filename}: {error.strerror}. Check output.path and run_dir, "
+                "and your access to them."
+            ) from error
 
     def is_ours(self, found: Existing) -> bool:
         return self.plan is not None and found.run_id == self.plan.run_id

@@ -1,5 +1,6 @@
 """One scheduler at a time for each output and each run folder."""
 
+import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -32,7 +33,7 @@ def refuse_if_locked(config: Config) -> None:
     """Creates nothing."""
     refuse_if_live(RunFolder(config.run_folder))
     for place in _places(config):
-        if (place / _LOCK_NAME).exists():
+        if os.path.lexists(place / _LOCK_NAME):  # false, not an error, in a closed folder
             with _locked(place):
                 pass
 

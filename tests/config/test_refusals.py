@@ -1,5 +1,8 @@
 """Whatever is wrong with a job: exit 2, a message that names it, and nothing written."""
 
+import errno
+import os
+
 import pytest
 
 from tests.jobs import files_in, noise, write_volume
@@ -59,6 +62,28 @@ def test_a_bad_job_is_refused_and_nothing_is_written(job, overrides, words):
     assert words in reply.err
     assert "Traceback" not in reply.text
     assert files_in(job.folder) == before
+
+
+@pytest.mark.parametrize(
+    ("command", "key"),
+    [("run", "input"), ("run", "output"), ("run", "run_dir"), ("status", "output")],
+)
+def test_a_path_in_a_closed_folder_is_refused(job, monkeypatch, command, key):
+    def closed(call):
+        """Real permissions don't bind root, as whom tests may run."""
+
+        def guarded(path, *arguments, **options):
+            if str(path).startswith(f"{job.folder}/closed/"):
+                raise PermissionError(errno.EACCES, "Permission denied", str(path))
+            return call(path, *arguments, **options)
+
+        return guarded
+
+    for name in ("stat", "lstat"):
+        monkeypatch.setattr(os, name, closed(getattr(os, name)))
+    serial = ["--serial"] * (command == "run")
+    reply = job.cli(command, *serial, "--set", f"{key}=closed/data.zarr")
+    assert (reply.code, "Permission denied" in reply.err) == (2, True)
 
 
 def test_plan_writes_nothing(job):

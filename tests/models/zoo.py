@@ -176,6 +176,12 @@ def shuffled_in_3d(m, x):
     return parts.permute(0, 1, 5, 2, 6, 3, 7, 4).reshape(batch, 1, 2 * z, 2 * y, 2 * w)
 
 
+def windows(m, x):
+    batch, channels, rows, columns = x.shape
+    parts = x.reshape(batch, channels, rows // 2, 2, columns // 2, 2)
+    return (parts - parts.mean((3, 5), keepdim=True)).reshape(x.shape)
+
+
 def attention(m, x):
     tokens = x.flatten(2).transpose(1, 2)
     return x + m.attend(tokens, tokens, tokens)[0].transpose(1, 2).reshape(x.shape)
@@ -229,6 +235,7 @@ NETS = {
         wide=nn.Linear(3, 6),
         narrow=nn.Linear(6, 3),
     ),
+    "repeats its channel": lambda: chain(Net(lambda m, x: x.repeat(1, 3, 1, 1)), same()),
     "in place": lambda: around(in_place, conv=nn.Conv2d(3, 3, 3, padding=1)),
     "view": lambda: around(lambda m, x: x.view(-1, 1, *x.shape[2:]).view(x.shape)),
     "pads itself": lambda: padding_itself(2),
@@ -250,10 +257,12 @@ NETS = {
     "downsampling, padded": lambda: chain(valid(1, stride=2, padding=1), same()),
     "bicubic": lambda: padded_unet(up=nn.Upsample(scale_factor=2, mode="bicubic")),
     "unshuffle": lambda: between(nn.PixelUnshuffle(2), same(12, 12), nn.PixelShuffle(2)),
+    "3D shuffle": lambda: Net(shuffled_in_3d, conv=valid(1, 8, ndim=3)),
+    "repeats": lambda: around(lambda m, x: x.repeat_interleave(2, 2).repeat_interleave(2, 3)),
     "folds z": lambda: Net(by_sections, net=valid(1)),
     # These have an operator with no rule.
     "2.5D": lambda: Net(lambda m, x: m.conv(x.flatten(1, 2)).unsqueeze(2), conv=valid(5)),
-    "3D shuffle": lambda: Net(shuffled_in_3d, conv=valid(1, 8, ndim=3)),
+    "windows": lambda: around(windows),
     "assigns": lambda: around(assigning, conv=same(3, 1)),
     "stale view": lambda: around(changing_what_it_has_viewed, conv=same(kernel=5)),
     "item": lambda: around(checking_values, conv=same()),

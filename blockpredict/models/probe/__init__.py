@@ -112,20 +112,25 @@ def _survey(prober: Prober, model: LoadedModel, config: ModelConfig) -> Survey:
                 raise _shape_needed(prober, found, why)
             roomy = middle
     if not not_local:
-        axes, not_local = _local_axes(prober, roomy, size_steps)
+        axes, not_local = _local_axes(prober, roomy, size_steps, found.shape)
         if not not_local:
             return Survey(axes, roomy.channels, roomy.cost or Cost(), None, roomy.unknown)
     return _as_fixed(prober, found, config, bool(given) or one_size, not_local)
 
 
 def _local_axes(
-    prober: Prober, roomy: Pass, size_steps: list[int | None]
+    prober: Prober, roomy: Pass, size_steps: list[int | None], least: Shape
 ) -> tuple[tuple[AxisGeometry, ...], str | None]:
     """The axes, or why there are none."""
     axes = []
     for index, name in enumerate("zyx"[-prober.ndim :]):
         if roomy.unknown or None in roomy.axes:
-            axis = measure_axis(prober, roomy, index, size_steps[index : index + 1] == [None])
+            is_fixed = [step is None for step in size_steps] or [False] * prober.ndim
+            # Real passes are dear, so the other axes are as short as they can be.
+            narrow = prober.trace(
+                [n if is_fixed[i] or i == index else least[i] for i, n in enumerate(roomy.shape)]
+            )
+            axis = measure_axis(prober, roomy if narrow.error else narrow, index, is_fixed[index])
             if axis is None:
                 cause = f", perhaps because of {roomy.unknown}" if roomy.unknown else ""
                 return (), f"overlapping tiles disagree along {name}{cause}"
@@ -146,6 +151,12 @@ def _accepted_pass(prober: Prober, given: Shape | None, typed: bool) -> Pass:
     found = find_shape(prober, start)
     if not found.error and (not given or found.shape == given):
         return found
+    if found.error and not given:
+        # The search may have given up too soon; if not, the error at a usual size says more.
+        usual = prober.trace((_USUAL_TILE[prober.ndim],) * prober.ndim)
+        if not usual.error:
+            return usual
+        found = max(usual, found, key=lambda attempt: attempt.operators)
     nearest = None if found.error else found
     fault = prober.trace(start).error if given else found.error
     assert fault

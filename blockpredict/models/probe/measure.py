@@ -55,7 +55,7 @@ def _measure(
     if is_fixed or _first_accepted(prober, base, index, size + 1) is None:
         return _measure_fixed(prober, base, index, emphasise)
     cheap = min(_CHEAP_LENGTH, _CHEAP_VOXELS * size // voxels)
-    length = max(size + max(32, 2 * base.reach[index]), cheap)
+    length = min(LARGEST_SIZE, max(size + 32, 4 * base.reach[index] + 32, cheap))
     longest = min(LARGEST_SIZE, max(4 * length, _MOST_VOXELS * size // voxels))
     while length <= longest and (long := _first_accepted(prober, base, index, length)):
         if _reach_of_ends(prober, long, index, emphasise) <= long.output_shape[index] // 4:
@@ -157,12 +157,12 @@ def _compare_tiles(
     if not _differ(back[agreeing[:-1]], back[agreeing[1:]]).any():
         return None
     before, after = agreeing[0], outputs - shift - 1 - agreeing[-1]
-    if grows and not _agrees_with_longer(prober, inputs, index, size, outputs - after):
-        return None
     # A step more, for a dependence too faint to show, and no less than the known operators need.
     halo = before and before + shift, after and after + shift
     if (traced := tile.axes[index]) and traced.jump == 1 / scale:
         halo = max(halo[0], traced.halo[0]), max(halo[1], traced.halo[1])
+    if grows and not _agrees_with_longer(prober, inputs, index, size, max(1, outputs // 2)):
+        return None
     return AxisGeometry(
         scale=scale,
         shrink=size - outputs / scale,

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from blockpredict.models.probe import spatial_rules
 from blockpredict.models.probe.call import Call
-from blockpredict.models.probe.tracks import Axis, Track
+from blockpredict.models.probe.tracks import Axis, Track, upsampled
 
 Rule = Callable[[Call], Track]
 WHOLE_TILE = "takes statistics over the whole tile"
@@ -122,16 +122,26 @@ def reshape(call: Call) -> Track:
     if call.name == "squeeze" and "dim" not in call.arguments:
         thin = (i for i, axis in enumerate(call.track.axes) if axis and old[axis.dim] == 1)
         call.require(thin, "removes an axis of one voxel")
-    places, limit = {}, len(new)
+    places, factors, limit = {}, {}, len(new)
     for dim in sorted(call.track.dims, reverse=True):
-        wanted = old[dim], math.prod(old[:dim])
-        matches = [d for d in range(limit) if (new[d], math.prod(new[:d])) == wanted]
+        # It may take in the dimensions of channels behind it, as in a pixel shuffle.
+        stop = min((d for d in call.track.dims if d > dim), default=len(old))
+        front, sizes = math.prod(old[:dim]), [math.prod(old[dim : d + 1]) for d in range(dim, stop)]
+        matches = [
+            d
+            for size in reversed(sizes)
+            for d in range(limit)
+            if (new[d], math.prod(new[:d])) == (size, front)
+        ]
         if not matches and len(old) - 1 not in call.track.dims:
             return _folded(call, tuple(old[:-1]), call.track)
         if not matches:
             return call.unknown()
         places[dim] = limit = matches[-1]
-    return _rearranged(call, places)
+        factors[limit] = new[limit] // old[dim]
+    track = _rearranged(call, places)
+    axes = (a and (upsampled(a, factors[a.dim]) if factors[a.dim] > 1 else a) for a in track.axes)
+    return replace(track, axes=tuple(axes))
 
 
 def _folded(call: Call, rows: tuple[int, ...], track: Track) -> Track:
@@ -224,7 +234,7 @@ RULES = _table(
     (concatenate, "cat stack"),
     (reshape, "view _unsafe_view _reshape_alias squeeze unsqueeze"),
     (permute, "permute transpose"),
-    (expand, "expand"),
+    (expand, "expand repeat"),
     (matrix_product, "bmm baddbmm mm addmm"),
     (_never_local(WHOLE_TILE), "native_group_norm"),
     (

@@ -17,8 +17,9 @@ lint: .venv/tests
 	$(BIN)/mypy blockpredict workers
 	$(BIN)/lint-imports
 
-bench: .venv/product
+bench: .venv/tests
 	$(BIN)/python -m benchmarks $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.limits)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -10,12 +10,8 @@ from blockpredict.cost import Cost
 from blockpredict.errors import ConfigError
 from blockpredict.quantities import parse_memory
 
-# Many kernels index a tensor with 32 bits.
-_MOST_ELEMENTS = 2**31 - 1
 # For what convolutions need besides their input and output.
 _WORKSPACE_FACTOR = 1.6
-# Beyond this a CPU gains little from a larger tile, and takes memory that others may want.
-_MOST_CPU_BYTES = 6e9
 
 
 def visible_gpus() -> list[str]:
@@ -74,7 +70,7 @@ def cpu_tile_bytes(workers: WorkersConfig, sharers: int) -> float:
     limits = [psutil.virtual_memory().available, *_cgroup_limits()]
     if workers.on_cluster and workers.memory:
         limits.append(parse_memory(workers.memory) * 2**20)
-    return min(_MOST_CPU_BYTES, min(limits) / sharers / 2)
+    return min(limits) / sharers / 2
 
 
 def gpu_tile_bytes(free: float, block_bytes: int) -> float:
@@ -95,9 +91,7 @@ def _cgroup_limits() -> list[int]:
     return [int(value) for value in values if value.isdecimal()]
 
 
-def bytes_per_voxel(cost: Cost, precision: str) -> float:
-    return cost.live_values * _WORKSPACE_FACTOR * (2 if precision.endswith("16") else 4)
-
-
 def most_tile_voxels(cost: Cost, precision: str, memory: float) -> int:
-    return int(min(memory / bytes_per_voxel(cost, precision), _MOST_ELEMENTS / cost.widest))
+    """The largest footprint that fits."""
+    value_bytes = 2 if precision.endswith("16") else 4
+    return int(memory / (cost.values_per_voxel * value_bytes * _WORKSPACE_FACTOR))

@@ -6,14 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from blockpredict.cancelling import end_leftover_jobs
-from blockpredict.config import Config, is_url
+from blockpredict.config import Config
 from blockpredict.devices import check_device, usable_cores
 from blockpredict.errors import BusyError, IncompleteError, LauncherError, StopRunError, describe
 from blockpredict.fleet import Fleet, end_jobs
 from blockpredict.interrupts import DeferredSignals
 from blockpredict.launchers import check_launcher, job_spec, make_launcher
 from blockpredict.launchers.local import LocalLauncher
-from blockpredict.outputs.existing import holds_data
 from blockpredict.outputs.lifecycle import clear_output, create_output, set_complete
 from blockpredict.plan_file import Plan
 from blockpredict.planning.planner import Decision, Planner
@@ -179,7 +178,7 @@ class Scheduler:
                     Supervisor(plan, folder, name, ledger, fleet, heartbeat, tick).run()
             finally:
                 jobs_ended = self._end_jobs(fleet, ledger)
-                self._record_end(plan, meter)
+                self._record_end(meter)
         if jobs_ended:
             folder.session_file.unlink(missing_ok=True)
 
@@ -192,12 +191,9 @@ class Scheduler:
             return False
         return True
 
-    def _record_end(self, plan: Plan, meter: Meter) -> None:
+    def _record_end(self, meter: Meter) -> None:
         with contextlib.suppress(OSError):  # it must not hide why the run has ended
             write_record(self._folder.progress_file, meter.read({}))
-            for index, output in enumerate(plan.outputs):
-                if not is_url(output.path) and holds_data(output.array_path()):
-                    Marks(self._folder, plan).note_data(index)
 
     def _tell(self, ledger: Ledger) -> None:
         while ledger.notes:

@@ -3,13 +3,18 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from funlib.geometry import Roi
 
 from blockpredict.cost import Cost
 from blockpredict.geometry import AxisTiler, Tile, Triple, triple
+
+# Many kernels index a tensor with 32 bits.
+MOST_ELEMENTS = 2**31 - 1
+_MODEST_FOOTPRINT = 2**20
+_MODEST_WASTE = 1.06
 
 
 @dataclass(frozen=True)
@@ -19,31 +24,58 @@ class Tiling:
     tiles: list[Tile]
     shape: Triple
     flops: float
-
-    @property
-    def voxels(self) -> int:
-        return math.prod(self.shape)
+    footprint: int  # of one tile; see `Cost.footprint`
 
     def only(self, tiles: list[Tile]) -> "Tiling":
-        return Tiling(tiles, self.shape, self.flops * len(tiles) / len(self.tiles))
+        return replace(self, tiles=tiles, flops=self.flops * len(tiles) / len(self.tiles))
 
 
-def cheapest_tiling(tilers: Sequence[AxisTiler], cost: Cost, roi: Roi, most_voxels: int) -> Tiling:
-    """With tiles of at most `most_voxels` input voxels, or else the least that there are."""
-    ranges = list(zip(tilers, roi.begin, roi.end, strict=True))
-    options = [tiler.sizes(begin, end) for tiler, begin, end in ranges]
+def cheapest_tiling(tilers: Sequence[AxisTiler], cost: Cost, roi: Roi, most: int) -> Tiling:
+    """With a footprint of at most `most`, or else the least that there is."""
+    return _best(tilers, cost, roi, most, waste=1)
+
+
+def modest_tiling(tilers: Sequence[AxisTiler], cost: Cost, roi: Roi, most: int) -> Tiling:
+    """Nearly as cheap, in as little memory as that allows: a CPU gains nothing from size itself."""
+    return _best(tilers, cost, roi, most, _MODEST_WASTE)
+
+
+def tiling_of_shape(
+    tilers: Sequence[AxisTiler], cost: Cost, roi: Roi, shape: Triple
+) -> Tiling | None:
+    """None if such tiles can't cover the region."""
+    for tiler, begin, end, size in zip(tilers, roi.begin, roi.end, shape, strict=True):
+        if size < min(tiler.sizes(begin, end)):
+            return None
+    return _tiling(tilers, cost, roi, shape)
+
+
+def _best(tilers: Sequence[AxisTiler], cost: Cost, roi: Roi, most: int, waste: float) -> Tiling:
+    options = [
+        t.sizes(begin, end) for t, begin, end in zip(tilers, roi.begin, roi.end, strict=True)
+    ]
     sizes = np.ix_(*(np.array(list(option), float) for option in options))
     counts = np.ix_(*(np.array(list(option.values()), float) for option in options))
-    voxels = sizes[0] * sizes[1] * sizes[2]
+    footprint = np.ceil(cost.footprint(sizes))
+    fits = (footprint <= most) & (cost.widest(sizes) <= MOST_ELEMENTS)
     flops = cost.flops(sizes) * counts[0] * counts[1] * counts[2]
+    flops = np.where(fits if fits.any() else footprint == footprint.min(), flops, np.inf)
+    if waste > 1:
+        enough = max(footprint[flops <= waste * flops.min()].min(), _MODEST_FOOTPRINT)
+        flops = np.where(footprint <= enough, flops, np.inf)
     # Among equals, prefer few tiles, and long rows: x is contiguous in memory.
-    score = flops * (1 + 1e-3 * (np.log(voxels.max() / voxels) + 1 / sizes[2]))
-    score = np.where(voxels <= max(most_voxels, voxels.min()), score, np.inf)
+    score = flops * (1 + 1e-3 * (np.log(footprint.max() / footprint) + 8 / sizes[2]))
     best = np.unravel_index(score.argmin(), score.shape)
     shape = triple([list(option)[i] for option, i in zip(options, best, strict=True)])
-    spans = [t.spans(begin, end, n) for (t, begin, end), n in zip(ranges, shape, strict=True)]
+    return _tiling(tilers, cost, roi, shape)
+
+
+def _tiling(tilers: Sequence[AxisTiler], cost: Cost, roi: Roi, shape: Triple) -> Tiling:
+    ranges = zip(tilers, roi.begin, roi.end, shape, strict=True)
+    spans = [tiler.spans(begin, end, size) for tiler, begin, end, size in ranges]
     tiles = [Tile(combination) for combination in itertools.product(*spans)]
-    return Tiling(tiles, shape, float(cost.flops(shape)) * len(tiles))
+    flops = float(cost.flops(shape)) * len(tiles)
+    return Tiling(tiles, shape, flops, math.ceil(cost.footprint(shape)))
 
 
 def witness_of(tile: Tile, tilers: Sequence[AxisTiler]) -> Tile | None:

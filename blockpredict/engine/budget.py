@@ -1,51 +1,76 @@
-"""How large a tile may be."""
+"""Choosing each block's tiles."""
+
+import math
+from collections import Counter
 
 from funlib.geometry import Roi
 
+from blockpredict.geometry import Triple
 from blockpredict.plan_file import Plan
-from blockpredict.tiling import Tiling, cheapest_tiling
+from blockpredict.tiling import Tiling, cheapest_tiling, modest_tiling, tiling_of_shape
 
 # A smaller tile is tried only if it costs at most this much more arithmetic.
-_WORTH_TRYING = 1.25
-_LADDER = 3
+_WORTH_TRYING = 1.15
+_RUNG = 3
+_MOST_RUNGS = 4
+# cuDNN's search for kernels, on each new shape, costs about so many passes.
+_PASSES_FOR_A_SHAPE = 4
 
 
 class TileBudget:
-    """All that memory allows on a GPU. On a CPU, smaller tiles may suit the caches better.
+    """`voxels` is the footprint that memory allows.
 
-    There, each block is a measurement: sizes are tried downward for as long as they gain.
+    A GPU takes tiles as large as that, in few shapes. On a CPU smaller ones may suit the caches
+    better, so each block is a measurement: sizes are tried downward for as long as they gain.
     """
 
-    def __init__(self, plan: Plan, most_voxels: int, measures: bool) -> None:
-        self._tilers, self._cost = plan.tilers(), plan.model.cost
+    def __init__(self, plan: Plan, most_voxels: int, on_cpu: bool) -> None:
+        self._tilers, self._cost, self._on_cpu = plan.tilers(), plan.model.cost, on_cpu
+        self._reuses_shapes = plan.config.model.compile or not on_cpu
         self.voxels = most_voxels
-        self.measures = measures and not all(a.is_fixed for a in plan.model.axes[1:])
-        self._seconds_per_flop: dict[int, float] = {}
+        self.measures = not self._reuses_shapes and not plan.model.axes[-1].is_fixed
+        self._seconds_per_flop: dict[int, float] = {}  # by rung
         self._warm = False
+        self._shapes: list[Triple] = []
+        self._wasted: Counter[Triple] = Counter()  # FLOPs, for want of each shape
 
     def tiling(self, roi: Roi) -> tuple[Tiling, int]:
-        """With the limit that it was made for."""
-        limit = self.voxels
-        best = cheapest_tiling(self._tilers, self._cost, roi, limit)
+        """With its rung, for `record`."""
+        choose = modest_tiling if self._on_cpu else cheapest_tiling
+        best = choose(self._tilers, self._cost, roi, self.voxels)
+        if self._reuses_shapes:
+            return self._in_known_shape(best, roi), 0
         rates = dict(self._seconds_per_flop)
-        if not self.measures or not rates:
-            return best, limit
-        options = {n: cheapest_tiling(self._tilers, self._cost, roi, n) for n in rates}
-        limit = min(options, key=lambda n: options[n].flops * rates[n])
-        if limit == min(rates) and len(rates) < 6:
-            lower = options[limit].voxels // _LADDER
-            trial = cheapest_tiling(self._tilers, self._cost, roi, lower)
-            if trial.voxels <= lower and trial.flops <= _WORTH_TRYING * options[limit].flops:
-                return trial, lower
-        return options[limit], limit
+        if not (self.measures and rates):
+            return best, 0
+        options = {
+            rung: cheapest_tiling(self._tilers, self._cost, roi, best.footprint // _RUNG**rung)
+            for rung in range(min(max(rates) + 2, _MOST_RUNGS))
+        }
+        rung = min(rates, key=lambda rung: options[rung].flops * rates[rung])
+        lower = options.get(rung + 1)
+        if lower and rung == max(rates) and lower.flops <= _WORTH_TRYING * options[rung].flops:
+            rung += 1
+        return options[rung], rung
 
-    def record(self, limit: int, flops: float, seconds: float) -> None:
-        """The best time counts: the first block also pays for its memory and its kernels."""
-        if self._warm and limit <= self.voxels and flops:
-            known = self._seconds_per_flop.get(limit, float("inf"))
-            self._seconds_per_flop[limit] = min(known, seconds / flops)
-        self._warm = True
+    def record(self, rung: int, flops: float, seconds: float) -> None:
+        """The best time counts, and not the first block's: that also pays for its memory."""
+        if self._warm and flops:
+            known = self._seconds_per_flop.get(rung, math.inf)
+            self._seconds_per_flop[rung] = min(known, seconds / flops)
+        self._warm = self._warm or bool(flops)
 
-    def lower_below(self, voxels: int) -> None:
-        self.voxels = min(self.voxels, voxels // 2)
-        self._seconds_per_flop = {}
+    def lower_below(self, footprint: int) -> None:
+        self.voxels = min(self.voxels, footprint // 2)
+        self._seconds_per_flop, self._shapes = {}, []
+
+    def _in_known_shape(self, best: Tiling, roi: Roi) -> Tiling:
+        """A new shape is taken once doing without it has cost as much as taking it."""
+        known = (tiling_of_shape(self._tilers, self._cost, roi, s) for s in list(self._shapes))
+        other = min(filter(None, known), key=lambda tiling: tiling.flops, default=None)
+        if other:
+            self._wasted[best.shape] += max(0, int(other.flops - best.flops))
+            if self._wasted[best.shape] <= _PASSES_FOR_A_SHAPE * best.flops / len(best.tiles):
+                return other
+        self._shapes.append(best.shape)
+        return best

@@ -23,9 +23,9 @@ from blockpredict.errors import StopRunError, describe
 from blockpredict.geometry import Tile, ceil_div, slices_of
 from blockpredict.plan_file import Plan
 from blockpredict.sources import Sources
-from blockpredict.tiling import Tiling, witness_of
+from blockpredict.tiling import MOST_ELEMENTS, Tiling, witness_of
 
-_MOST_TILES_IN_A_BATCH = 64
+_LARGEST_BATCH = 64
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "failed to allocate", "32-bit index")
 
 
@@ -33,7 +33,7 @@ _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "failed to allocate"
 class Prepared:
     roi: Roi  # in output voxels from the corner of the first input
     tiling: Tiling | None = None  # None if the mask leaves nothing to compute
-    limit: int = 0
+    rung: int = 0
     raw: RawInput | None = None
     inside: Tensor | None = None  # None if all of it is in the mask
 
@@ -52,7 +52,7 @@ class Predictor:
     ) -> None:
         self._plan, self.device = plan, device
         self.network = Network(plan, sources.model_for(str(device)), device)
-        self.budget = TileBudget(plan, tile_voxels, measures=device.type == "cpu")
+        self.budget = TileBudget(plan, tile_voxels, on_cpu=device.type == "cpu")
         self._mask = sources.mask_on(plan)
         self._transfer = Transfer(device)
         self._feeder = Feeder(plan, sources.inputs, self._transfer)
@@ -76,12 +76,12 @@ class Predictor:
             inside = None
         if inside is not None:
             needed = _bounding_box(inside) + roi.offset
-        tiling, limit = self.budget.tiling(needed)
+        tiling, rung = self.budget.tiling(needed)
         if inside is not None:
             tiling = tiling.only([t for t in tiling.tiles if inside[slices_of(t.keep, roi)].any()])
         raw = self._feeder.read(tiling.tiles)
         return Prepared(
-            roi, tiling, limit, raw, None if inside is None else self._transfer.upload(inside)
+            roi, tiling, rung, raw, None if inside is None else self._transfer.upload(inside)
         )
 
     def compute(
@@ -143,7 +143,7 @@ class Predictor:
             if blender:
                 self._store(blender.finish(), block.roi, block, computed)
         self._transfer.finish_computing()
-        self.budget.record(block.limit, tiling.flops if tiling else 0, time.perf_counter() - start)
+        self.budget.record(block.rung, tiling.flops if tiling else 0, time.perf_counter() - start)
         return computed
 
     def _store(self, kept: Sequence[Tensor], roi: Roi, block: Prepared, computed: Computed) -> None:
@@ -157,7 +157,8 @@ class Predictor:
         """Equal ones, so that there are few shapes."""
         tiles, size = tiling.tiles, 1
         if self.network.takes_batches and self.device.type != "cpu":
-            size = min(max(1, self.budget.voxels // tiling.voxels), _MOST_TILES_IN_A_BATCH)
+            indexable = int(MOST_ELEMENTS / self._plan.model.cost.widest(tiling.shape))
+            size = max(1, min(self.budget.voxels // tiling.footprint, indexable, _LARGEST_BATCH))
             size = ceil_div(len(tiles), ceil_div(len(tiles), size))
         return [tiles[start : start + size] for start in range(0, len(tiles), size)]
 
@@ -174,9 +175,9 @@ class Predictor:
         self._transfer.free_memory()
         if block.tiling:
             batch = len(self._batches(block.tiling)[0])
-            self.budget.lower_below(block.tiling.voxels * batch)
+            self.budget.lower_below(block.tiling.footprint * batch)
             smaller = self.read(block.roi - self._plan.corner)
-            if smaller.tiling and (batch > 1 or smaller.tiling.voxels < block.tiling.voxels):
+            if smaller.tiling and (batch > 1 or smaller.tiling.footprint < block.tiling.footprint):
                 self.note(
                     f"Tiles of {list(block.tiling.shape)} ran out of memory; going on with "
                     f"{list(smaller.tiling.shape)}."

@@ -22,7 +22,7 @@ from blockpredict.plan_file import OutputPlan, Plan
 from blockpredict.planning.planner import Decision
 from blockpredict.scheduling.marks import Marks
 from blockpredict.scheduling.run_folder import RunFolder
-from blockpredict.tiling import cheapest_tiling, useful_share
+from blockpredict.tiling import cheapest_tiling, modest_tiling, useful_share
 
 ASSUMED_GPU_BYTES = 24e9
 
@@ -100,7 +100,8 @@ def summarize(decision: Decision) -> PlanSummary:
         )
     limit = most_tile_voxels(plan.model.cost, config.model.precision, memory)
     block = _middle_block(plan)
-    tiling = cheapest_tiling(plan.tilers(), plan.model.cost, block, limit)
+    choose = modest_tiling if device == "cpu" else cheapest_tiling
+    tiling = choose(plan.tilers(), plan.model.cost, block, limit)
     marks = Marks(RunFolder(config.run_folder), plan)
     inputs = tuple(_volume(i.facts, i.normalization.description) for i in plan.inputs)
     outputs = tuple(_output(plan, output) for output in plan.outputs)

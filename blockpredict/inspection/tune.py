@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from blockpredict.config import Config, Precision
 from blockpredict.devices import check_device, local_device
+from blockpredict.engine.budget import TileBudget
 from blockpredict.engine.encoding import encode
 from blockpredict.engine.placement import describe_device, place_predictor
 from blockpredict.engine.process import computing, release_freed_memory
@@ -32,7 +33,6 @@ from blockpredict.plan_file import Plan
 from blockpredict.planning.masking import masked_blocks
 from blockpredict.planning.planner import Planner
 from blockpredict.sources import Sources
-from blockpredict.tiling import cheapest_tiling
 
 _LEAST_SECONDS = 1.0
 # A precision that the device only emulates can be a hundred times slower.
@@ -112,7 +112,7 @@ class Tuner:
             predictor = place_predictor(plan, self._sources, self.device)
             predictor.measures_only()
             if not self._reference:
-                self._roi = self._one_tile(plan, predictor.budget.voxels)
+                self._roi = self._one_tile(plan, predictor.budget)
             if not compiled:
                 predictor.predict(self._small_roi)
                 seconds = _timed(lambda: predictor.predict(self._small_roi))
@@ -139,10 +139,10 @@ class Tuner:
             set_up_seconds=max(0, first - min(times)) if compiled else 0,
         )
 
-    def _one_tile(self, plan: Plan, limit: int) -> Roi:
+    def _one_tile(self, plan: Plan, budget: TileBudget) -> Roi:
         """What a tile of a real block keeps."""
         block = region_around(plan, self._centre, plan.block_shape) + plan.corner
-        tiles = cheapest_tiling(plan.tilers(), plan.model.cost, block, limit).tiles
+        tiles = budget.tiling(block)[0].tiles
         if plan.model.inexact:
             return block - plan.corner  # fixed tiles are small, and batched or blended
         return max((tile.keep for tile in tiles), key=lambda keep: keep.size) - plan.corner

@@ -15,9 +15,11 @@ ONE_CHUNK_BYTES = 8e6
 _DEFAULT_BLOCK_BYTES = 1e9
 _LARGEST_BLOCK_BYTES = 64e9
 _MOST_BLOCKS = 10**8
-_BLOCKS_PER_WORKER = 4
+# With n blocks for each worker, this over n is what start, end and an interruption cost.
+_UNEVENNESS = 0.4
 # A few minutes of work at the least that such a device does, well inside the default timeout.
 _BLOCK_FLOPS = {"cpu": 2e13, "gpu": 5e14}
+_LEAST_FLOPS = 1e9  # what handing out, reading and writing a block is worth
 _ENOUGH_USEFUL_SHARE = 0.93
 _ENOUGH_BYTES = 64e6
 
@@ -102,9 +104,8 @@ def _splits(block: Triple, voxel_bytes: dict[int, int]) -> dict[int, list[int]]:
 
 
 def _default_block(work: Workload) -> Triple:
-    """Grows a block along the axis that saves most context, then evens the blocks out."""
+    """Grows a block along the axis that saves most context, and keeps the quickest on the way."""
     voxel_bytes = work.input_bytes + sum(work.output_bytes)
-    wanted_blocks = _BLOCKS_PER_WORKER * work.workers
     most_flops = _BLOCK_FLOPS["cpu" if work.on_cpu else "gpu"]
     counts = [ceil_div(n, round_up(8, work.unit(i))) for i, n in enumerate(work.shape)]
 
@@ -120,15 +121,13 @@ def _default_block(work: Workload) -> Triple:
 
     def is_allowed(counts: Sequence[int]) -> bool:
         block = block_for(counts)
-        voxels, blocks = math.prod(block), math.prod(map(ceil_div, work.shape, block))
-        # Several workers share even a small job; one has no use for blocks under a chunk.
-        small = voxels * min(work.output_bytes) <= ONE_CHUNK_BYTES
-        small = small and (blocks >= work.workers or work.flops(block) < most_flops / 100)
-        return (
-            (small or blocks >= wanted_blocks)
-            and voxels * voxel_bytes <= _DEFAULT_BLOCK_BYTES
-            and work.flops(block) <= most_flops
-        )
+        fits = math.prod(block) * voxel_bytes <= _DEFAULT_BLOCK_BYTES
+        return fits and work.flops(block) <= most_flops
+
+    def burden(block: Sequence[int]) -> float:
+        """The run's duration, weighted by the device time that it costs."""
+        blocks, each = math.prod(map(ceil_div, work.shape, block)), work.flops(block) + _LEAST_FLOPS
+        return each * (ceil_div(blocks, work.workers) + _UNEVENNESS) * math.sqrt(each * blocks)
 
     def gain(larger: Sequence[int]) -> float:
         old, new = block_for(counts), block_for(larger)
@@ -136,13 +135,22 @@ def _default_block(work: Workload) -> Triple:
         saving = math.log(work.useful_share(new) / work.useful_share(old)) / growth
         return saving + 1 / min(n for n, o in zip(new, old, strict=True) if n != o)
 
+    path = []
+    enough_voxels = max(
+        _ENOUGH_BYTES / sum(work.output_bytes), CHUNK_BYTES / min(work.output_bytes)
+    )
     while True:
-        block = block_for(counts)
-        roomy = math.prod(block) * sum(work.output_bytes) >= _ENOUGH_BYTES
+        path.append(block := block_for(counts))
+        roomy = math.prod(block) >= enough_voxels
         options = [c for c in map(grown, range(3)) if block_for(c) != block and is_allowed(c)]
         if not options or (roomy and work.useful_share(block) >= _ENOUGH_USEFUL_SHARE):
-            return triple(block)
+            break
         counts = max(options, key=gain)
+    # Chunks of the usual size come first, unless that would leave workers without a block.
+    whole_chunks = min(
+        CHUNK_BYTES / 2 / max(work.output_bytes), math.prod(work.shape) / work.workers / 2
+    )
+    return triple(min([b for b in path if math.prod(b) >= whole_chunks] or path[-1:], key=burden))
 
 
 def _check_size(work: Workload, block: Triple) -> None:

@@ -74,13 +74,6 @@ class Marks:
         for file in filter(Path.exists, self._files(level)):
             _set(file, np.flatnonzero(flags).tolist(), b"\0", durable=True)
 
-    def note_data(self, output: int) -> None:
-        """That the output has chunk files, so that a resume can tell if all of them are gone."""
-        (self._state / f"output-{output}-has-data").touch()
-
-    def had_data(self, output: int) -> bool:
-        return (self._state / f"output-{output}-has-data").exists()
-
     def _files(self, level: int) -> tuple[Path, Path]:
         return self.tracking_path(level) / "done/c/0", self._state / f"s{level}.serial"
 

@@ -1,5 +1,6 @@
 """Traced passes of one model at shapes of the caller's choice."""
 
+import functools
 import math
 import re
 import warnings
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blockpredict.cost import Cost, Work
+from blockpredict.cost import Cost, Term, fullest
 from blockpredict.errors import ModelError, RefusedError, describe
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.probe.findings import PassError, RankError, UnknownOperatorError
@@ -162,12 +163,15 @@ def _widest(axes: list[Axis | None]) -> Axis | None:
 
 
 def _cost(tracer: Tracer, batch: int) -> Cost:
-    work = [
-        Work.model_validate({"flops_per_voxel": flops, "shrink": (0, *shrink)[-3:]})
-        for shrink, flops in tracer.work.items()
-    ]
+    @functools.cache
+    def term(amount: float, shrink: tuple[float, ...]) -> Term:
+        return Term.model_validate({"per_voxel": amount, "shrink": (0, *shrink)[-3:]})
+
+    fed = Term(per_voxel=2)  # the input, as read and as fed
+    moments = [(fed, *(term(n / batch, shrink) for n, shrink in m)) for m in tracer.moments or [()]]
+    work = tuple(term(flops, shrink) for shrink, flops in tracer.work.items())
     return Cost(
-        work=tuple(work) or (Work(flops_per_voxel=tracer.operators, shrink=(0, 0, 0)),),
-        live_values=tracer.live_values / batch + 1,
-        widest=max(1, tracer.widest / batch),
+        work=work or (Term(per_voxel=tracer.operators),),
+        peaks=fullest(moments),
+        tensors=tuple(largest for (largest,) in fullest([moment[-1:] for moment in moments])),
     )

@@ -38,7 +38,9 @@ class Tracer(TorchDispatchMode):
         self.reach = [0] * len(shape)  # input voxels that some operator is known to span
         # FLOPs per input voxel, by how much smaller than the input their feature map is.
         self.work: dict[tuple[float, ...], float] = defaultdict(float)
-        self.live_values = self.widest = self._live = 0.0
+        # The tensors alive after each operator, newest last: values per input voxel, and shrink.
+        self.moments: list[tuple[tuple[float, tuple[float, ...]], ...]] = []
+        self._live: dict[int, tuple[float, tuple[float, ...]]] = {}
         self.wrote_through_view: str | None = None
         # TorchScript replaces an exception by its own, so keep ours.
         self.finding: Exception | None = None
@@ -122,14 +124,9 @@ class Tracer(TorchDispatchMode):
         if call.flops:
             self.work[tuple(shrink)] += call.flops / covered
         if owns_memory:
-            values = float(output.numel() / covered)
-            self._live += values
-            self.live_values = max(self.live_values, self._live)
-            self.widest = max(self.widest, values)
-            weakref.finalize(output, self._release, values)
-
-    def _release(self, values: float) -> None:
-        self._live -= values
+            self._live[self.operators] = float(output.numel() / covered), tuple(shrink)
+            self.moments.append(tuple(self._live.values()))
+            weakref.finalize(output, self._live.pop, self.operators)
 
     def _where(self, operator: str) -> str:
         """The innermost layer on the stack: hooks would not reach into every kind of model."""

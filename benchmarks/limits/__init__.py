@@ -1,0 +1,1 @@
+"""How close blockpredict comes to the limits of device, storage and scale."""

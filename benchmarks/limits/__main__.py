@@ -1,0 +1,36 @@
+"""Measures overheads and scaling, and prints a Markdown table. Run it on an idle machine."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from benchmarks import report
+from benchmarks.environments import WORK_FOLDER
+from benchmarks.limits import overheads, scale
+
+MEASURES = {
+    "start": overheads.first_tile,
+    "busy": overheads.device_share,
+    "copy": overheads.free_model,
+    "mask": overheads.masked_share,
+    "useful": overheads.useful_arithmetic,
+    "million": scale.million_blocks,
+    "tenfold": scale.ten_times_the_volume,
+    "workers": scale.many_workers,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.limits", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=MEASURES, default=list(MEASURES))
+    options = parser.parse_args()
+    WORK_FOLDER.mkdir(exist_ok=True)
+    print(f"Hardware: {report.hardware()}\n\n| Measure | Result |\n|---|---|", flush=True)
+    for name in options.only:
+        with tempfile.TemporaryDirectory(prefix=f"{name}-", dir=WORK_FOLDER) as folder:
+            for measure, result in MEASURES[name](Path(folder)):
+                print(f"| {measure} | {result} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

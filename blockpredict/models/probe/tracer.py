@@ -1,11 +1,12 @@
 """Follows the input's axes through a forward pass that does no arithmetic."""
 
-import inspect
 import math
+import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
+from types import FrameType
 from typing import Any
 
 import torch
@@ -130,7 +131,8 @@ class Tracer(TorchDispatchMode):
 
     def _where(self, operator: str) -> str:
         """The innermost layer on the stack: hooks would not reach into every kind of model."""
-        frame = inspect.currentframe()
+        # Not from this frame: its locals would hold it, and with it the callers' tensors.
+        frame: FrameType | None = sys._getframe(1)
         while frame and frame.f_code.co_name != "trace_pass":
             if "layer_name" in frame.f_code.co_varnames:
                 return f"layer {frame.f_locals['layer_name']}"

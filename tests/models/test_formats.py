@@ -15,7 +15,7 @@ from tests.models.cases import LOCAL, Case, assert_planned, limit_tiles, prepare
 def channels_last(net, example, path):
     moved = tuple(x.movedim(1, -1) for x in example)
     dynamic = list(range(example[0].ndim - 1))
-    return exports.save_onnx(nets.ChannelsLast(net), moved, path, dynamic)
+    return exports.save_onnx(nets.ChannelsLast(net).eval(), moved, path, dynamic)
 
 
 SAVERS = {

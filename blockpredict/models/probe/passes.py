@@ -23,7 +23,8 @@ Shape = tuple[int, ...]
 # torch's messages when a model asks a meta tensor for its values.
 _NEEDS_VALUES = ("meta tensor", "meta device", "on meta", "device meta", "'Meta' backend")
 _WRONG_RANK = re.compile(
-    r"[Ee]xpected \d(D|-dimensional) .*input|values to unpack|Dimension out of range|too many indices"
+    r"[Ee]xpected \d(D|-dimensional)( \(unbatched\))?( or \dD( \(batched\))?)? input"
+    r"|values to unpack|Dimension out of range|too many indices"
     r"|number of dimensions in the tensor input|same number of spatial dimensions"
 )
 

@@ -13,7 +13,8 @@ from blockpredict.geometry import AxisTiler, Tile, Triple, triple
 
 # Many kernels index a tensor with 32 bits.
 MOST_ELEMENTS = 2**31 - 1
-_MODEST_FOOTPRINT = 2**20
+# Below this, a pass on a CPU is mostly overhead.
+MODEST_FOOTPRINT = 2**20
 _MODEST_WASTE = 1.06
 
 
@@ -61,7 +62,7 @@ def _best(tilers: Sequence[AxisTiler], cost: Cost, roi: Roi, most: int, waste: f
     flops = cost.flops(sizes) * counts[0] * counts[1] * counts[2]
     flops = np.where(fits if fits.any() else footprint == footprint.min(), flops, np.inf)
     if waste > 1:
-        enough = max(footprint[flops <= waste * flops.min()].min(), _MODEST_FOOTPRINT)
+        enough = max(footprint[flops <= waste * flops.min()].min(), MODEST_FOOTPRINT)
         flops = np.where(footprint <= enough, flops, np.inf)
     # Among equals, prefer few tiles, and long rows: x is contiguous in memory.
     score = flops * (1 + 1e-3 * (np.log(footprint.max() / footprint) + 8 / sizes[2]))

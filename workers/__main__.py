@@ -11,6 +11,8 @@ import sys
 import threading
 from pathlib import Path
 
+from blockpredict.allocator import keep_freed_memory
+
 
 def _stand_by() -> tuple[str, int]:
     with contextlib.suppress(Exception):  # it is raised again once there is a log
@@ -36,6 +38,7 @@ def _exit_with_parent() -> None:
 
 
 def main() -> None:
+    keep_freed_memory()
     session, folder, *given = sys.argv[1:]
     label, slot = (given[0], None) if given else _stand_by()
 

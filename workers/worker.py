@@ -16,7 +16,7 @@ import torch
 from blockpredict.devices import check_device, local_device
 from blockpredict.engine.lanes import Clock
 from blockpredict.engine.placement import describe_device, place_predictor
-from blockpredict.engine.process import computing, keep_freed_memory
+from blockpredict.engine.process import computing
 from blockpredict.errors import BlockpredictError, StopRunError, describe
 from blockpredict.pipeline import Pipeline
 from blockpredict.plan_file import Plan
@@ -88,7 +88,6 @@ class Worker:
 
     def _start(self) -> Pipeline:
         plan, seat = self._plan, self._seat
-        keep_freed_memory()
         os.environ.setdefault("TOKIO_WORKER_THREADS", "1")  # else each lane starts one per core
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(min(seat.threads, torch.get_num_threads()))

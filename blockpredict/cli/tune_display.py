@@ -3,7 +3,6 @@
 from blockpredict.cli.terminal import say, say_rows
 from blockpredict.config import Config
 from blockpredict.devices import planned_device
-from blockpredict.engine.process import keep_freed_memory
 from blockpredict.inspection.tune import Trial, Tuner
 from blockpredict.quantities import format_amount, format_duration
 from blockpredict.sources import Sources
@@ -12,7 +11,6 @@ _ROW = "{:<10}{:<9}{:>16}{:>13}{:>15}{:>12}"
 
 
 def show_tuning(config: Config, with_compile: bool) -> None:
-    keep_freed_memory()
     tuner, trials = Tuner(config, Sources(config)), []
     say_rows([("Device", tuner.device_name)])
     if config.workers.on_cluster and planned_device(config.workers) != tuner.device:

@@ -4,18 +4,19 @@ import contextlib
 import copy
 import functools
 import math
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from blockpredict.engine.agreement import disagreement, tolerance
+from blockpredict.engine.kernels import compiled, fast_convolutions
 from blockpredict.errors import StopRunError, describe
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.results import select_result
 from blockpredict.plan_file import OutputPlan, Plan
+from blockpredict.tiling import MODEST_FOOTPRINT
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
@@ -42,7 +43,16 @@ class Network:
         self._members: Sequence[Callable[..., Any]] = []
         self._warm_up([member.to(device) for member in model.members], model.normalizes)
         if settings.compile:
-            self._members = [_compiled(member) for member in self._members]
+            self._members = [compiled(member) for member in self._modules]
+
+    @contextlib.contextmanager
+    def uncompiled(self) -> Iterator[None]:
+        """For a single pass in a shape of its own."""
+        members, self._members = self._members, self._modules
+        try:
+            yield
+        finally:
+            self._members = members
 
     @property
     def takes_batches(self) -> bool:
@@ -107,16 +117,18 @@ class Network:
             fed = [
                 x.to(dtype=dtype, memory_format=layout, copy=len(self._members) > 1) for x in inputs
             ]
-            with self._autocast():
+            with self._kernels():
                 result = member(*(x.contiguous(memory_format=layout) for x in fed))
             parts = [_activated(result, output, count, ndim) for output in self._plan.outputs]
             totals = [a + b for a, b in zip(totals, parts, strict=True)] if totals else parts
         return [t / len(self._members) for t in totals] if len(self._members) > 1 else totals
 
-    def _autocast(self) -> contextlib.AbstractContextManager[Any]:
-        if self._half is None or self._casts_weights:
-            return contextlib.nullcontext()
-        return torch.autocast(self._device.type, self._half)
+    def _kernels(self) -> contextlib.AbstractContextManager[Any]:
+        if self._half and not self._casts_weights:
+            return torch.autocast(self._device.type, self._half)
+        if self._members is self._modules:
+            return fast_convolutions(self._device)
+        return contextlib.nullcontext()
 
     def _warm_up(self, members: list[torch.nn.Module], takes_raw_values: bool) -> None:
         """Takes the fastest way in which the model runs on a small tile."""
@@ -124,15 +136,23 @@ class Network:
         shape[0] = shape[0] if self._plan.model.ndim == 3 else 1
         # Raw values would lose digits in 16 bits, before the model has normalised them.
         casts = [True, False] if self._half and not takes_raw_values else [False]
-        layouts = [True, False] if self._native else [False]
+        # A CPU's channels-last GroupNorm loses digits, and only a model that is not local has one.
+        strict = self._device.type == "cpu" and not self._half and self._plan.model.inexact
+        layouts = [True, False] if self._native and not strict else [False]
         for self._casts_weights in casts:
             for self._channels_last in layouts:
                 try:
                     self._members = self._modules = [self._prepared(m) for m in members]
                     (alone, *_) = self(self.noise(shape))
-                except Exception:
-                    if not (self._casts_weights or self._channels_last):
-                        raise
+                except Exception as error:
+                    if self._casts_weights or self._channels_last:
+                        continue
+                    if self._half and isinstance(error, TypeError | NotImplementedError):
+                        raise StopRunError(
+                            f"The model fails in 16 bits: {describe(error)}\n"
+                            "Set model.precision to tf32, and start again with --overwrite."
+                        ) from error
+                    raise
                 else:
                     self._check_batches(shape, alone)
                     return
@@ -157,7 +177,8 @@ class Network:
         batched = model.ndim == 2 or all(axis.is_fixed for axis in model.axes)
         if self._batch_size is not None:
             return
-        if not batched or (model.ndim == 3 and self._device.type == "cpu"):
+        large = model.ndim == 3 and 2 * model.cost.footprint(shape) > MODEST_FOOTPRINT
+        if not batched or (large and self._device.type == "cpu"):
             self._batch_size = 1
             return
         try:
@@ -196,25 +217,3 @@ def _activated(result: Any, output: OutputPlan, count: int, ndim: int) -> Tensor
     if output.channels == tuple(range(first, first + count)):
         return values[:, first : first + count]
     return values[:, list(output.channels)]
-
-
-def _compiled(member: Callable[..., Any]) -> Callable[..., Any]:
-    def refusal(error: Exception) -> StopRunError:
-        return StopRunError(
-            f"torch.compile can't compile this model here: {describe(error)}\nIt needs a C++ "
-            "compiler, and on a GPU also Triton. Mend that, or set model.compile to false."
-        )
-
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            compiled = torch.compile(member)
-    except Exception as error:
-        raise refusal(error) from error
-
-    def forward(*inputs: Tensor) -> Any:
-        try:
-            return compiled(*inputs)
-        except torch._dynamo.exc.TorchDynamoException as error:
-            raise refusal(error) from error
-
-    return forward

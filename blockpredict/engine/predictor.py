@@ -1,6 +1,7 @@
 """One region of the output: read its input, then compute it tile by tile."""
 
 import itertools
+import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -23,10 +24,15 @@ from blockpredict.errors import StopRunError, describe
 from blockpredict.geometry import Tile, ceil_div, slices_of
 from blockpredict.plan_file import Plan
 from blockpredict.sources import Sources
-from blockpredict.tiling import MOST_ELEMENTS, Tiling, witness_of
+from blockpredict.tiling import MODEST_FOOTPRINT, MOST_ELEMENTS, Tiling, witness_of
 
 _LARGEST_BATCH = 64
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "failed to allocate", "32-bit index")
+# How allocators, cuDNN and kernels with 32-bit indices say that a tile is too large.
+_TOO_LARGE = re.compile(
+    "out of memory|can't allocate memory|failed to allocate|alloc_failed|unable to find an engine"
+    "|32-?bit ?index|int_max|invalid configuration argument",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -94,8 +100,7 @@ class Predictor:
                     return self._compute(block, before_pass)
             except Exception as error:
                 text = describe(error)
-                out_of_memory = any(words in text.lower() for words in _OUT_OF_MEMORY)
-                if not (out_of_memory or isinstance(error, MemoryError | torch.OutOfMemoryError)):
+                if not (_TOO_LARGE.search(text) or isinstance(error, MemoryError)):
                     raise
             block = self._with_smaller_tiles(block, text)
 
@@ -156,9 +161,11 @@ class Predictor:
     def _batches(self, tiling: Tiling) -> list[list[Tile]]:
         """Equal ones, so that there are few shapes."""
         tiles, size = tiling.tiles, 1
-        if self.network.takes_batches and self.device.type != "cpu":
+        if self.network.takes_batches:
+            room = self.budget.voxels
+            room = min(room, MODEST_FOOTPRINT) if self.device.type == "cpu" else room
             indexable = int(MOST_ELEMENTS / self._plan.model.cost.widest(tiling.shape))
-            size = max(1, min(self.budget.voxels // tiling.footprint, indexable, _LARGEST_BATCH))
+            size = max(1, min(room // tiling.footprint, indexable, _LARGEST_BATCH))
             size = ceil_div(len(tiles), ceil_div(len(tiles), size))
         return [tiles[start : start + size] for start in range(0, len(tiles), size)]
 
@@ -202,7 +209,9 @@ class Predictor:
                 for own, other in zip(tile.spans, witness.spans, strict=True)
             )
         )
-        for own, other in zip(results, self.network(inputs), strict=True):
+        with self.network.uncompiled():
+            others = self.network(inputs)
+        for own, other in zip(results, others, strict=True):
             pair = own[:, *same_voxels.crop], other[0][:, *witness.crop]
             if difference := disagreement(*pair, self.network.tolerance):
                 raise StopRunError(

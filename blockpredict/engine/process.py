@@ -1,38 +1,32 @@
-"""Settings that hold for a whole process."""
+"""torch's flags, which hold for a whole process."""
 
-import ctypes
-import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-
-
-def keep_freed_memory() -> None:
-    """glibc gives each large tensor back to the kernel, which zeroes it again for the next tile."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
-
-
-def release_freed_memory() -> None:
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+_HAS_NEW_FLAGS = hasattr(torch.backends.cudnn, "conv")
 
 
 @contextmanager
 def computing(precision: str) -> Iterator[None]:
     """torch's flags for a run, restored afterwards."""
-    cudnn = torch.backends.cudnn
-    before = cudnn.benchmark, cudnn.allow_tf32, torch.get_float32_matmul_precision()
-    cudnn.benchmark, cudnn.allow_tf32 = True, precision != "float32"
-    torch.set_float32_matmul_precision("highest")
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    owners = [(cudnn, getattr(cudnn, "conv", cudnn)), (matmul, matmul)]
+    loose: list[Any] = [old for old, new in owners if precision == "float32" and _uses_tf32(new)]
+    searched, cudnn.benchmark = cudnn.benchmark, True
+    for owner in loose:
+        owner.allow_tf32 = False
     try:
         with torch.no_grad():
             yield
     finally:
-        cudnn.benchmark, cudnn.allow_tf32 = before[:2]
-        torch.set_float32_matmul_precision(before[2])
+        cudnn.benchmark = searched
+        for owner in loose:
+            owner.allow_tf32 = True
+
+
+def _uses_tf32(owner: Any) -> bool:
+    # From torch 2.9 on, reading the old flag raises if the caller has set the new one.
+    return bool(owner.fp32_precision == "tf32" if _HAS_NEW_FLAGS else owner.allow_tf32)

@@ -32,8 +32,8 @@ class Transfer:
     def download(self, tensor: Tensor) -> NDArray[Any]:
         if self._stream is None:
             return tensor.cpu().numpy()
-        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._stream):  # which also makes its GPU this thread's
+            pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
             pinned.copy_(tensor, non_blocking=True)
         self._stream.synchronize()
         return pinned.numpy()

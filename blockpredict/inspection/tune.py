@@ -15,12 +15,13 @@ import torch
 from funlib.geometry import Roi
 from numpy.typing import NDArray
 
+from blockpredict.allocator import release_freed_memory
 from blockpredict.config import Config, Precision
 from blockpredict.devices import check_device, local_device
 from blockpredict.engine.budget import TileBudget
 from blockpredict.engine.encoding import encode
 from blockpredict.engine.placement import describe_device, place_predictor
-from blockpredict.engine.process import computing, release_freed_memory
+from blockpredict.engine.process import computing
 from blockpredict.errors import ModelError, describe
 from blockpredict.inspection.sampling import (
     centre_of_work,

@@ -15,7 +15,7 @@ def brief_trials(monkeypatch):
     monkeypatch.setattr(tune, "_LEAST_SECONDS", 0.03)
     monkeypatch.setattr(tune, "_HOPELESS", np.inf)
     # It would hold for the rest of the suite.
-    monkeypatch.setattr("blockpredict.cli.tune_display.keep_freed_memory", lambda: None)
+    monkeypatch.setattr("blockpredict.cli.commands.keep_freed_memory", lambda: None)
 
 
 def test_errors_cost_and_disk_space(job):
@@ -38,7 +38,7 @@ def test_errors_cost_and_disk_space(job):
 
 
 def test_where_compile_cannot_work_it_says_why_and_goes_on(job, monkeypatch):
-    def refuse(_):
+    def refuse(*_, **__):
         raise RuntimeError("Python 9 is not supported")
 
     monkeypatch.setattr(torch, "compile", refuse)

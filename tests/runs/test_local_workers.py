@@ -17,6 +17,8 @@ import blockpredict
 from blockpredict import fleet
 from blockpredict.config_file import load_config
 from blockpredict.scheduler import Observer, Scheduler
+from blockpredict.scheduling import run_folder
+from blockpredict.scheduling.heartbeat import Heartbeat
 from blockpredict.sources import Sources
 from tests import nets
 from tests.jobs import COMMAND, files_in, kill_tree
@@ -245,3 +247,21 @@ def test_a_terminal_gets_a_progress_bar(job, faults):
                 shown += screen.read(4096)
     assert process.returncode == 0
     assert all(part in shown.decode() for part in ("━", "voxel/s", "s left", "Complete"))
+
+
+@pytest.mark.parametrize("beats", [True, False])
+def test_a_scheduler_on_another_host_counts_as_live_only_while_its_heart_beats(
+    job, monkeypatch, beats
+):
+    monkeypatch.setattr(run_folder, "SILENCE_SECONDS", 2)
+    job.settings["run_dir"] = "run"
+    folder = run_folder.RunFolder(job.run_folder)
+    folder.path.mkdir()
+    elsewhere = run_folder.Session.of_this_process("blockpredict-a", "none")
+    with Heartbeat(folder, elsewhere.model_copy(update={"host": "login2"})):
+        if beats:
+            assert "on login2" in job.cli("run", "--serial").err
+            return
+    folder.server_file.touch()
+    job.run()
+    job.assert_exact()

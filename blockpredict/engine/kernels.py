@@ -1,0 +1,72 @@
+"""Faster ways to run the same arithmetic."""
+
+import contextlib
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from blockpredict.errors import StopRunError, describe
+
+_CONVOLUTIONS = {torch.conv2d: 2, torch.conv3d: 3}
+# Beyond so many tile shapes, torch runs further ones uncompiled.
+_MOST_COMPILED_SHAPES = 16
+
+
+class _AlwaysOneDnn(TorchFunctionMode):
+    """torch leaves the last axis out when it judges whether a convolution is worth oneDNN.
+
+    So thin tiles get a fallback that takes several times the time and the memory.
+    """
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        ndim = _CONVOLUTIONS.get(function)
+        if ndim and len(args) == 7 and not isinstance(args[4], str):
+            x, weight, bias, stride, padding, dilation, groups = args
+            if x.ndim == weight.ndim and x.dtype == weight.dtype and _is_supported(x.dtype):
+                padding, stride, dilation = (
+                    [n] * ndim if isinstance(n, int) else n for n in (padding, stride, dilation)
+                )
+                return torch.mkldnn_convolution(x, weight, bias, padding, stride, dilation, groups)
+        return function(*args, **kwargs or {})
+
+
+def _is_supported(dtype: torch.dtype) -> bool:
+    in_hardware = dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return bool(dtype == torch.float32 or in_hardware)
+
+
+def fast_convolutions(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return _AlwaysOneDnn() if device.type == "cpu" and usable else contextlib.nullcontext()
+
+
+def compiled(member: Callable[..., Any]) -> Callable[..., Any]:
+    """For each shape anew: with symbolic sizes, plain 3D convolutions fail to compile."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            function = torch.compile(member, dynamic=False)
+    except Exception as error:
+        raise _refusal(error) from error
+
+    def forward(*inputs: Tensor) -> Any:
+        try:
+            with torch._dynamo.config.patch(cache_size_limit=_MOST_COMPILED_SHAPES):
+                return function(*inputs)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            raise _refusal(error) from error
+
+    return forward
+
+
+def _refusal(error: Exception) -> StopRunError:
+    cause = describe(error).split("\n\n")[0]
+    return StopRunError(
+        f"torch.compile can't compile this model here: {cause}\nIt needs a C++ compiler, and on "
+        "a GPU also Triton. Mend that, or set model.compile to false."
+    )

@@ -1,0 +1,70 @@
+"""The manual's examples work, and its links lead somewhere."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from ruamel.yaml import YAML
+
+from blockpredict.cli import invoke
+from blockpredict.cli.commands import cli
+from blockpredict.config_file import load_config
+from blockpredict.demo import write_demo
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# These wait for Ctrl-C, a scheduler or a compiler, and have tests of their own.
+ONLY_PARSED = {"view", "worker", "tune"}
+
+
+def examples(language):
+    found = {p: re.findall(rf"(?ms)^```{language}\n(.*?)^```", p.read_text()) for p in PAGES}
+    return [pytest.param(blocks, id=page.name) for page, blocks in found.items() if blocks]
+
+
+@pytest.mark.parametrize("blocks", examples("yaml"))
+def test_configs_are_valid(blocks):
+    least = {"model": {"file": "unet.pt2"}, "input": "raw.zarr", "output": "out.zarr"}
+    for block in blocks:
+        fragment = YAML(typ="safe").load(block)
+        if not {"file", "factory"} & set(fragment.get("model", {"file"})):
+            fragment["model"] |= least["model"]
+        assert load_config(least | fragment).input
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("blocks", examples("python"))
+def test_python_runs_in_the_demos_folder(blocks, tmp_path, monkeypatch):
+    monkeypatch.chdir(write_demo(tmp_path / "demo").parent)
+    monkeypatch.syspath_prepend(".")
+    for block in blocks:
+        exec(block, {"__name__": "__main__"})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("blocks", examples("sh"))
+def test_commands_run_in_the_demos_folder(blocks, tmp_path, monkeypatch):
+    monkeypatch.chdir(write_demo(tmp_path / "demo").parent)
+    assert invoke(["run", "config.yaml", "--serial"]) == 0
+    for line in re.findall(r"(?m)^(?:\.venv/bin/)?blockpredict (.*)", "".join(blocks)):
+        command, *arguments = shlex.split(line, comments=True)
+        if command in ONLY_PARSED:
+            cli.commands[command].make_context(command, arguments)
+        else:
+            assert invoke([command, *arguments]) == 0, line
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
+
+
+def test_every_command_has_its_section():
+    headings = re.findall(r"(?m)^## (\w+)$", (ROOT / "docs/commands.md").read_text())
+    assert set(headings) == set(cli.commands)

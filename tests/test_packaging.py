@@ -1,0 +1,70 @@
+"""Installed outside the checkout, from a wheel and from a git URL, it runs the demo."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+pytestmark = pytest.mark.slow
+
+
+def call(*line, **options):
+    environment = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
+    done = subprocess.run(line, capture_output=True, text=True, env=environment, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A copy, so that building leaves nothing in the checkout."""
+    copy = tmp_path / "source"
+    for name in ("blockpredict", "workers"):
+        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, copy)
+    return copy
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_an_install_runs_the_demo(tmp_path, source, origin):
+    # The new environment borrows this one's libraries, but not its editable blockpredict.
+    home = tmp_path / "environment"
+    venv.create(home, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", vars={"base": home}))
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    offline = ["--no-deps", "--no-build-isolation", "--no-index", "--disable-pip-version-check"]
+    if origin == "wheel":
+        call(sys.executable, "-m", "pip", "wheel", *offline, "--wheel-dir", tmp_path, source)
+        (target,) = tmp_path.glob("*.whl")
+    else:
+        author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for step in (["init"], ["add", "."], [*author, "commit", "--message=All"]):
+            call("git", *step, cwd=source)
+        target = f"git+{source.as_uri()}"
+    call(
+        home / "bin/python",
+        "-m",
+        "pip",
+        "install",
+        "--ignore-installed",
+        *offline,
+        target,
+        cwd=home,
+    )
+    shutil.rmtree(source)
+
+    assert "Complete" in call(home / "bin/blockpredict", "demo", cwd=tmp_path)
+
+    assert {entry.name for entry in packages.iterdir() if not entry.suffix} == {"blockpredict"}
+    templates = "import blockpredict.workers as w; print(w.__file__)"
+    installed = Path(call(home / "bin/python", "-c", templates, cwd=home).strip())
+    assert packages in installed.parents and installed.with_name("slurm.sh").is_file()
+    for folder in (ROOT / "blockpredict").rglob("__init__.py"):
+        assert (packages / folder.relative_to(ROOT)).is_file()

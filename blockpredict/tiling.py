@@ -65,7 +65,7 @@ def _best(tilers: Sequence[AxisTiler], cost: Cost, roi: Roi, most: int, waste: f
         enough = max(footprint[flops <= waste * flops.min()].min(), MODEST_FOOTPRINT)
         flops = np.where(footprint <= enough, flops, np.inf)
     # Among equals, prefer few tiles, and long rows: x is contiguous in memory.
-    score = flops * (1 + 1e-3 * (np.log(footprint.max() / footprint) + 8 / sizes[2]))
+    score = flops * (1 + 1e-3 * (np.log(footprint.max() / footprint) + 4 / sizes[1] + 8 / sizes[2]))
     best = np.unravel_index(score.argmin(), score.shape)
     shape = triple([list(option)[i] for option, i in zip(options, best, strict=True)])
     return _tiling(tilers, cost, roi, shape)

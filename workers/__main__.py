@@ -11,7 +11,7 @@ import sys
 import threading
 from pathlib import Path
 
-from blockpredict.allocator import keep_freed_memory
+from blockpredict.own_process import set_up_for_tiles
 
 
 def _stand_by() -> tuple[str, int]:
@@ -38,7 +38,7 @@ def _exit_with_parent() -> None:
 
 
 def main() -> None:
-    keep_freed_memory()
+    set_up_for_tiles()
     session, folder, *given = sys.argv[1:]
     label, slot = (given[0], None) if given else _stand_by()
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from blockpredict.allocator import keep_freed_memory
+from blockpredict.own_process import set_up_for_tiles
 
 if TYPE_CHECKING:
     from blockpredict.config import Config
@@ -65,7 +65,7 @@ def _run(config: "Config", overwrite: bool = False, serial: bool = False) -> Non
     from blockpredict.sources import Sources
 
     if serial:
-        keep_freed_memory()
+        set_up_for_tiles()
     Scheduler(config, Sources(config), RunDisplay(serial), serial).run(overwrite)
 
 
@@ -108,7 +108,7 @@ def status(config: "Config", as_json: bool) -> None:
 @config_command
 def worker(config: "Config") -> None:
     """Join a live run, from any machine that sees its files."""
-    keep_freed_memory()
+    set_up_for_tiles()
     from blockpredict.workers.joining import join
 
     sys.exit(join(config))
@@ -127,7 +127,7 @@ def cancel(config: "Config") -> None:
 @click.option("--no-compile", is_flag=True, help="Skip torch.compile, which takes minutes.")
 def tune(config: "Config", no_compile: bool) -> None:
     """Time real tiles on this device, in each precision."""
-    keep_freed_memory()
+    set_up_for_tiles()
     from blockpredict.cli.tune_display import show_tuning
 
     show_tuning(config, with_compile=not no_compile)

@@ -7,7 +7,13 @@ from funlib.geometry import Roi
 
 from blockpredict.geometry import Triple
 from blockpredict.plan_file import Plan
-from blockpredict.tiling import Tiling, cheapest_tiling, modest_tiling, tiling_of_shape
+from blockpredict.tiling import (
+    MODEST_FOOTPRINT,
+    Tiling,
+    cheapest_tiling,
+    modest_tiling,
+    tiling_of_shape,
+)
 
 # A smaller tile is tried only if it costs at most this much more arithmetic.
 _WORTH_TRYING = 1.15
@@ -41,7 +47,7 @@ class TileBudget:
         if self._reuses_shapes:
             return self._in_known_shape(best, roi), 0
         rates = dict(self._seconds_per_flop)
-        if not (self.measures and rates):
+        if not (self.measures and rates) or best.footprint <= 2 * MODEST_FOOTPRINT:
             return best, 0
         options = {
             rung: cheapest_tiling(self._tilers, self._cost, roi, best.footprint // _RUNG**rung)

@@ -43,5 +43,6 @@ def encode(values: Tensor, inside: Tensor | None, output: OutputPlan, target: Te
     if lowest < min(zero, full) or highest > max(zero, full):
         clipped = int(torch.count_nonzero((levels < 0) | (levels > top)))
         levels.clamp_(0, top)
-    target.copy_(levels)
+    # A CPU converts floats to signed integers with vector instructions, but not to unsigned ones.
+    target.copy_(levels.to(torch.int16 if top < 2**15 else torch.int32))
     return clipped

@@ -50,7 +50,8 @@ class Feeder:
 
     def _normalised(self, index: int, raw: RawInput, tiles: Sequence[Tile]) -> Tensor:
         source, (scale, shift) = raw.tensors[index], self._linear[index]
-        batch: Tensor = scale.new_empty((len(tiles), len(source), *tiles[0].read.shape))
+        channels_last = (len(tiles), *tiles[0].read.shape, len(source))
+        batch: Tensor = scale.new_empty(channels_last).movedim(-1, 1)
         for place, tile in zip(batch, tiles, strict=True):
             place.copy_(source[:, *slices_of(tile.read, raw.roi)])
         batch.mul_(scale)

@@ -15,7 +15,6 @@ import torch
 from funlib.geometry import Roi
 from numpy.typing import NDArray
 
-from blockpredict.allocator import release_freed_memory
 from blockpredict.config import Config, Precision
 from blockpredict.devices import check_device, local_device
 from blockpredict.engine.budget import TileBudget
@@ -30,6 +29,7 @@ from blockpredict.inspection.sampling import (
     with_settings,
 )
 from blockpredict.outputs.arrays import compressed_share
+from blockpredict.own_process import release_freed_memory
 from blockpredict.plan_file import Plan
 from blockpredict.planning.masking import masked_blocks
 from blockpredict.planning.planner import Planner

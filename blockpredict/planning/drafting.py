@@ -78,6 +78,7 @@ def draft_plan(
         output_bytes=[output.voxel_bytes for output in outputs],
         workers=worker_count(config.workers),
         on_cpu=planned_device(config.workers) == "cpu",
+        precision=config.model.precision,
     )
     given_chunks = [
         found.file_shape_in_3d(first.ndim)

@@ -1,13 +1,18 @@
 """Choosing the shapes of blocks and chunks."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from funlib.geometry import Roi
+
 from blockpredict.cost import Cost
+from blockpredict.devices import most_tile_voxels
 from blockpredict.errors import ConfigError
-from blockpredict.geometry import AxisGeometry, Triple, ceil_div, round_up, triple
+from blockpredict.geometry import AxisGeometry, AxisTiler, Triple, ceil_div, round_up, triple
 from blockpredict.quantities import format_amount
+from blockpredict.tiling import cheapest_tiling
 
 CHUNK_BYTES = 5e6
 ONE_CHUNK_BYTES = 8e6
@@ -19,6 +24,7 @@ _MOST_BLOCKS = 10**8
 _UNEVENNESS = 0.4
 # A few minutes of work at the least that such a device does, well inside the default timeout.
 _BLOCK_FLOPS = {"cpu": 2e13, "gpu": 5e14}
+_TILE_BYTES = {"cpu": (4e9, 12e9), "gpu": (18e9, 62e9)}
 _LEAST_FLOPS = 1e9  # what handing out, reading and writing a block is worth
 _ENOUGH_USEFUL_SHARE = 0.93
 _ENOUGH_BYTES = 64e6
@@ -34,6 +40,7 @@ class Workload:
     output_bytes: Sequence[int]  # per voxel, of each output
     workers: int
     on_cpu: bool
+    precision: str
 
     def flops(self, block: Sequence[int]) -> float:
         """Of a block inside the volume, if the device can take it in one tile."""
@@ -46,6 +53,16 @@ class Workload:
             elif size == axis.max_size:
                 count *= ceil_div(length, axis.advance(size))
         return float(self.cost.flops(sizes)) * count
+
+    def tiled_flops(self, block: Sequence[int]) -> float:
+        """The same on real devices, as the mean for a small and a large one."""
+        if any(axis.is_fixed for axis in self.axes):
+            return self.flops(block)
+        tilers = [AxisTiler(axis, 2**40) for axis in self.axes]
+        roi = Roi([2**20 * axis.output_step for axis in self.axes], block)
+        memories = _TILE_BYTES["cpu" if self.on_cpu else "gpu"]
+        limits = [most_tile_voxels(self.cost, self.precision, memory) for memory in memories]
+        return statistics.fmean(cheapest_tiling(tilers, self.cost, roi, n).flops for n in limits)
 
     def useful_share(self, block: Sequence[int]) -> float:
         scale = math.prod(axis.scale for axis in self.axes)
@@ -126,7 +143,10 @@ def _default_block(work: Workload) -> Triple:
 
     def burden(block: Sequence[int]) -> float:
         """The run's duration, weighted by the device time that it costs."""
-        blocks, each = math.prod(map(ceil_div, work.shape, block)), work.flops(block) + _LEAST_FLOPS
+        blocks, each = (
+            math.prod(map(ceil_div, work.shape, block)),
+            work.tiled_flops(block) + _LEAST_FLOPS,
+        )
         return each * (ceil_div(blocks, work.workers) + _UNEVENNESS) * math.sqrt(each * blocks)
 
     def gain(larger: Sequence[int]) -> float:

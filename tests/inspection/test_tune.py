@@ -15,7 +15,7 @@ def brief_trials(monkeypatch):
     monkeypatch.setattr(tune, "_LEAST_SECONDS", 0.03)
     monkeypatch.setattr(tune, "_HOPELESS", np.inf)
     # It would hold for the rest of the suite.
-    monkeypatch.setattr("blockpredict.cli.commands.keep_freed_memory", lambda: None)
+    monkeypatch.setattr("blockpredict.cli.commands.set_up_for_tiles", lambda: None)
 
 
 def test_errors_cost_and_disk_space(job):

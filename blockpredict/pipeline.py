@@ -54,6 +54,7 @@ class Pipeline:
             Checksums(folder, plan, predictor.device.type),
         )
         self._gate = Gate()
+        self._held: set[int] = set()
         self._fault: BaseException | None = None
         # Plain flags, so that a signal handler may set them.
         self.winding_up = False  # finish the block being computed, and take no other
@@ -76,6 +77,7 @@ class Pipeline:
 
         for number in list(open_lanes):
             threading.Thread(target=lane, args=(number,), daemon=True).start()
+        was_idle = False
         while open_lanes:
             item = None
             try:
@@ -84,7 +86,10 @@ class Pipeline:
                 if item := work.get(timeout=0.2):
                     self._compute(*item)
             except queue.Empty:
-                pass
+                # Lanes without a block may be waiting on the server, for other workers' blocks.
+                if self._stopping and not self._held and was_idle:
+                    break
+                was_idle = not self._held
             except BaseException as error:  # Ctrl-C in one process: no lane may go on writing
                 self._fault = self._fault or error
             if item and not item[1].done():
@@ -107,7 +112,11 @@ class Pipeline:
         def do(index: int) -> bool:
             nonlocal entered
             entered = False
-            return self._do(level, index, work)
+            self._held.add(index)
+            try:
+                return self._do(level, index, work)
+            finally:
+                self._held.discard(index)
 
         try:
             feed(may_take, do)

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from blockpredict.cancelling import end_leftover_jobs
@@ -146,41 +146,44 @@ class Scheduler:
         folder.cancel_file.unlink(missing_ok=True)
         folder.journals(name).mkdir(parents=True)
         folder.logs.mkdir(exist_ok=True)
-        session = Session.of_this_process(
-            name, "serial" if self._serial else plan.config.workers.launcher
-        )
+        kind = "serial" if self._serial else plan.config.workers.launcher
+        session = Session.of_this_process(name, kind)
         fleet = Fleet(self._config, self._spec, launcher, ledger) if launcher else None
         with Heartbeat(folder, session) as heartbeat:
-            report_at, left = 0.0, 0
-
-            def tick() -> int:
-                nonlocal report_at, left
-                self._signals.check()
-                heartbeat.check()
-                self._tell(ledger)
-                if (now := time.monotonic()) >= report_at:
-                    if folder.cancel_file.exists():
-                        raise IncompleteError("The run was cancelled. The same command resumes it.")
-                    progress = meter.read(fleet.pending if fleet else {})
-                    write_record(folder.progress_file, progress)
-                    self._observer.progressed(progress)
-                    left = progress.left - len(progress.failures)
-                    report_at = now + max(_REPORT_SECONDS, 20 * (time.monotonic() - now))
-                return left
-
+            tick = self._ticker(ledger, meter, heartbeat, fleet)
             try:
                 if self._serial:
                     from blockpredict.serial import SerialRun  # torch takes seconds to import
 
-                    tick()
                     SerialRun(plan, folder, ledger, tick).run(self._sources, session.host)
                 else:
                     Supervisor(plan, folder, name, ledger, fleet, heartbeat, tick).run()
             finally:
-                jobs_ended = self._end_jobs(fleet, ledger)
+                heartbeat.jobs_are_left = not self._end_jobs(fleet, ledger)
                 self._record_end(meter)
-        if jobs_ended:
-            folder.session_file.unlink(missing_ok=True)
+
+    def _ticker(
+        self, ledger: Ledger, meter: Meter, heartbeat: Heartbeat, fleet: Fleet | None
+    ) -> Callable[[], int]:
+        """Reports progress, raises if the run must end, and gives the blocks still to try."""
+        report_at, left = 0.0, 0
+
+        def tick() -> int:
+            nonlocal report_at, left
+            self._signals.check()
+            heartbeat.check()
+            self._tell(ledger)
+            if (now := time.monotonic()) >= report_at:
+                if self._folder.cancel_file.exists():
+                    raise IncompleteError("The run was cancelled. The same command resumes it.")
+                progress = meter.read(fleet.pending if fleet else {})
+                write_record(self._folder.progress_file, progress)
+                self._observer.progressed(progress)
+                left = progress.left - len(progress.failures)
+                report_at = now + max(_REPORT_SECONDS, 20 * (time.monotonic() - now))
+            return left
+
+        return tick
 
     def _end_jobs(self, fleet: Fleet | None, ledger: Ledger) -> bool:
         try:

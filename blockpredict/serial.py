@@ -40,6 +40,7 @@ class SerialRun:
                 raise StopRunError(f"The model fails on {device}: {describe(error)}") from error
             pipeline = Pipeline(plan, self._folder, predictor, self._record, Clock(0), self._log)
             self._record({"kind": "ready", "device": describe_device(device)})
+            self._tick()
             while blocks := self._ledger.next_round():
                 try:
                     self._run_round(pipeline, blocks)

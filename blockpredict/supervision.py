@@ -1,5 +1,6 @@
 """Serving a run's blocks to worker processes, round after round."""
 
+import time
 from collections.abc import Callable
 
 from blockpredict.errors import StopRunError
@@ -12,7 +13,8 @@ from blockpredict.scheduling.ledger import Ledger, Round
 from blockpredict.scheduling.marks import Marks
 from blockpredict.scheduling.run_folder import RunFolder
 
-_TICK_SECONDS = {"local": 0.05, "shared": 0.25}
+_LOCAL_TICK_SECONDS, _SHARED_TICK_SECONDS = 0.05, 0.25
+_JOURNALS_PER_SECOND = 100  # to spare a shared file system
 _MOST_IDLE_ROUNDS = 50
 
 
@@ -32,13 +34,13 @@ class Supervisor:
         self._ledger, self._fleet, self._heartbeat, self._tick = ledger, fleet, heartbeat, tick
         self._marks, self._journals = Marks(folder, plan), JournalReader(folder.journals(session))
         workers, timeout = plan.config.workers, plan.config.blocks.timeout_seconds
-        self._pause = _TICK_SECONDS["local" if workers.launcher == "local" else "shared"]
+        self._pause = _LOCAL_TICK_SECONDS if workers.launcher == "local" else _SHARED_TICK_SECONDS
         self._server = BlockServer(workers, timeout, folder.logs / "block-server.log")
 
     def run(self) -> None:
         idle_rounds = 0
         try:
-            while blocks := self._ledger.next_round():
+            while blocks := self._ledger.next_round() or self._last_look():
                 before = self._ledger.settled
                 self._ledger.end_round(blocks, finished=self._serve(blocks))
                 idle_rounds = idle_rounds + 1 if self._ledger.settled == before else 0
@@ -47,9 +49,17 @@ class Supervisor:
                         f"Blocks were served {idle_rounds} times over, and none was finished. "
                         f"See the logs in {self._server.log.parent}."
                     )
-            self._attend(submit=False)
         finally:
             self._server.stop()
+
+    def _last_look(self) -> Round | None:
+        """The launcher may yet say why a worker died, and a preemption is no failure."""
+        if self._fleet and self._ledger.failures():
+            time.sleep(4 * self._pause)
+            statuses = self._fleet.poll()
+            self._read_journals()
+            self._fleet.tend(statuses, blocks_left=0)
+        return self._ledger.next_round()
 
     def _serve(self, blocks: Round) -> bool:
         """True if each block of the round was handed out, and came back or was lost."""
@@ -57,7 +67,8 @@ class Supervisor:
         state = "serving"
         while state == "serving":
             self._attend()
-            state = self._server.wait(self._pause)
+            live = sum(worker.is_live for worker in self._ledger.workers.values())
+            state = self._server.wait(max(self._pause, live / _JOURNALS_PER_SECOND))
             if state == "serving" and self._ledger.doubts_the_job and not blocks.trial:
                 self._server.stop()
                 state = "given up"
@@ -69,12 +80,12 @@ class Supervisor:
             self._fleet.hurry()
         return state == "finished"
 
-    def _attend(self, submit: bool = True) -> None:
-        statuses = self._fleet.poll() if self._fleet and (submit or self._ledger.failures()) else {}
+    def _attend(self) -> None:
+        statuses = self._fleet.poll() if self._fleet else {}
         self._read_journals()
         left = self._tick()
         if self._fleet:
-            self._fleet.tend(statuses, left if submit else 0)
+            self._fleet.tend(statuses, left)
 
     def _read_journals(self) -> None:
         for name, event in self._journals.news():

@@ -33,6 +33,8 @@ from blockpredict.sources import Sources
 
 RETIRED = 1
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR2, signal.SIGHUP)
+# Per voxel. Beside so light a model, compression needs half of the cores.
+_LIGHT_FLOPS = 100
 _ALIVE_SECONDS = 5.0
 _GONE_SECONDS = 2.0
 _UNREACHABLE_SECONDS = 15.0
@@ -90,7 +92,9 @@ class Worker:
         plan, seat = self._plan, self._seat
         os.environ.setdefault("TOKIO_WORKER_THREADS", "1")  # else each lane starts one per core
         if "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(min(seat.threads, torch.get_num_threads()))
+            threads = min(seat.threads, torch.get_num_threads())
+            light = plan.model.cost.flops_per_voxel < _LIGHT_FLOPS
+            torch.set_num_threads(max(1, threads // 2) if light else threads)
         check_device(seat.device)
         device, sharers = local_device(seat.device), seat.count
         if device == "cuda":
@@ -152,7 +156,7 @@ class Worker:
             if now - spoke > _ALIVE_SECONDS:
                 spoke = now
                 self._report_alive()
-            time.sleep(0.5)
+            time.sleep(1)
 
     def _report_alive(self) -> None:
         try:

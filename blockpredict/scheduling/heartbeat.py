@@ -1,5 +1,6 @@
 """Telling workers where blocks are served, and that the scheduler lives."""
 
+import contextlib
 import itertools
 import threading
 from typing import Self
@@ -21,6 +22,7 @@ class Heartbeat:
 
     def __init__(self, folder: RunFolder, session: Session) -> None:
         self._folder, self._session = folder, session
+        self.jobs_are_left = True  # then the session stays on record, for `cancel`
         self._address: Address | None = None
         self._fault: OSError | StopRunError | None = None
         self._beats, self._lock, self._ended = (
@@ -40,7 +42,10 @@ class Heartbeat:
         self._ended.set()
         self._thread.join()
         if self._folder.read_session() == self._session:
-            self._folder.server_file.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # it must not hide why the run has ended
+                self._folder.server_file.unlink(missing_ok=True)
+                if not self.jobs_are_left:
+                    self._folder.session_file.unlink()
 
     def announce(self, address: Address | None) -> None:
         if address != self._address:

@@ -15,6 +15,9 @@ RETRIES = {f"{service}_request_retries": _BACK_OFF for service in ("http", "s3",
 
 def storage_context(cache_bytes: int = 0, **resources: Any) -> ts.Context:
     """A context that retries passing errors. `resources` are further context resources."""
+    if os.environ.get("AWS_ACCESS_KEY_ID"):
+        # They come first anyway, and the full search logs an error for each file that is missing.
+        resources = {"aws_credentials": {"type": "environment"}, **resources}
     return ts.Context({**RETRIES, "cache_pool": {"total_bytes_limit": cache_bytes}, **resources})
 
 

@@ -265,3 +265,14 @@ def test_a_scheduler_on_another_host_counts_as_live_only_while_its_heart_beats(
     folder.server_file.touch()
     job.run()
     job.assert_exact()
+
+
+def test_a_worker_that_waits_for_others_leaves_at_a_signal(job, faults):
+    scheduler, _ = faults.start_and_hold()
+    idle = job.start("worker")
+    wait_until(lambda: job.status()["done"] >= 10)
+    idle.terminate()
+    finish(idle, 143)
+    scheduler.terminate()
+    finish(scheduler, 143)
+    assert not (job.run_folder / "session.json").exists()

@@ -12,7 +12,7 @@ import tensorstore as ts
 from blockpredict.config import is_url
 from blockpredict.errors import VolumeError, describe
 from blockpredict.volumes.storage import kvstore_spec, storage_context
-from blockpredict.volumes.stored import CACHE_BYTES, Ancestor, Attributes
+from blockpredict.volumes.stored import Ancestor, Attributes
 
 CONTAINERS = (".zarr", ".n5")
 
@@ -20,13 +20,14 @@ _LEVELS_UP = 3
 _LEVELS_DOWN = 5
 _MOST_LISTED = 20
 _MOST_SEARCHED = 2000
+_CACHE_BYTES = 64 << 20  # for the chunks that a block shares with the next
 
 
 class Folder:
     def __init__(self, location: str, context: ts.Context | None = None) -> None:
         self.location = location
         self.local = None if is_url(location) else Path(location)
-        self.context = context or storage_context(CACHE_BYTES)
+        self.context = context or storage_context(_CACHE_BYTES)
         self.refusal: str | None = None
         self._address, mark, query = location.partition("?") if not self.local else (location,) * 3
         self._query = "" if self.local else mark + query

@@ -73,9 +73,9 @@ def cpu_tile_bytes(workers: WorkersConfig, sharers: int) -> float:
     return min(limits) / sharers / 2
 
 
-def gpu_tile_bytes(free: float, block_bytes: int) -> float:
-    """A fifth is for cuDNN's workspace and for gaps. One block is computed while one is fetched."""
-    return max(0, 0.8 * free - 2 * block_bytes)
+def gpu_tile_bytes(free: float, beside_tiles: int) -> float:
+    """A fifth is for cuDNN's workspace and for gaps."""
+    return max(0, 0.8 * free - beside_tiles)
 
 
 def _cgroup_limits() -> list[int]:

@@ -131,6 +131,7 @@ class Fleet:
         for worker in workers:
             worker.gone, worker.death = True, cause
             worker.interrupted |= status.interrupted
+        blamed = [worker for worker in workers if self._ledger.lose(worker)]
         if any(worker.done for worker in workers):
             self._strikes[job.slot] = 0
         self._ends += 1
@@ -144,10 +145,8 @@ class Fleet:
         if not fault:
             self._ledger.notes.append(f"Job {job.id} ended: {cause} (log: {log})")
         started = any(worker.ready for worker in workers) or _KILLED.search(status.reason)
-        if fault or not started:
-            self._strike(job.slot, "fault")
-        elif not any(map(self._ledger.was_charged_with_death, workers)):
-            self._strike(job.slot, "death")
+        if not blamed:
+            self._strike(job.slot, "fault" if fault or not started else "death")
 
     def _cause(self, status: JobStatus) -> str:
         memory = (

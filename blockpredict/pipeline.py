@@ -63,7 +63,13 @@ class Pipeline:
 
     def run(self, feed: Feed, level: int, solo: bool) -> None:
         """One round. Raises `StopRunError` or `SickWorkerError` once its blocks are handed back."""
-        lanes = min(max(int(_LANE_BYTES / self._plan.block_bytes), _LANES[0]), _LANES[-1])
+        lanes = min(
+            max(
+                int(_LANE_BYTES / (self._plan.block_bytes + self._plan.block_input_bytes)),
+                _LANES[0],
+            ),
+            _LANES[-1],
+        )
         work: queue.SimpleQueue[tuple[Prepared, Future[Computed]] | None] = queue.SimpleQueue()
         self._gate.set_closed(False)
         open_lanes = set(range(1 if solo else lanes))
@@ -111,6 +117,7 @@ class Pipeline:
 
         def do(index: int) -> bool:
             nonlocal entered
+            self._report({"kind": "taken", "level": level, "index": index})
             entered = False
             self._held.add(index)
             try:
@@ -129,7 +136,6 @@ class Pipeline:
     def _do(self, level: int, index: int, work: "queue.SimpleQueue[Any]") -> bool:
         outcome: Event = {"kind": "returned"}
         try:
-            self._report({"kind": "taken", "level": level, "index": index})
             blocks, clipped = self._make(level, index, work)
             with self._clock.doing("write"):
                 self._write(level, index, blocks)
@@ -138,11 +144,19 @@ class Pipeline:
             pass
         except StopRunError as error:
             self._fault = self._fault or error
+        except SickWorkerError as error:
+            # The block may be what broke the device. Left unreported, it counts as lost.
+            name = self._plan.describe_block(level, index)
+            self._fault = SickWorkerError(f"at {name}: {error}")
+            return False
         except Exception as error:
             self._log(
                 f"{self._plan.describe_block(level, index)} failed:\n{traceback.format_exc()}"
             )
-            outcome = {"kind": "failed", "text": describe(error)}
+            if fault := self._predictor.fault_of_transfer():
+                self._fault = self._fault or SickWorkerError(fault)
+            elif not self._predictor.made_room_after(error):
+                outcome = {"kind": "failed", "text": describe(error)}
         self._report({**outcome, "level": level, "index": index})
         return outcome["kind"] == "done"
 
@@ -206,7 +220,7 @@ class Pipeline:
                 self._fault = SickWorkerError(
                     f"{describe(error)}\nOn harmless input it fails too: {fault}"
                 )
-            result.set_exception(_Returned() if fault else error)
+            result.set_exception(self._fault if fault else error)
         finally:
             self._gate.expect(0)
 

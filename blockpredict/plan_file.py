@@ -114,6 +114,20 @@ class Plan(Record):
         return int(self.grid().roi(0).size) * sum(output.voxel_bytes for output in self.outputs)
 
     @property
+    def block_input_bytes(self) -> int:
+        axes = zip(self.model.axes, self.grid().roi(0).shape, strict=True)
+        voxels = math.prod(math.ceil(n / axis.scale) + sum(axis.context) for axis, n in axes)
+        each = (i.facts.channels * np.dtype(i.facts.dtype).itemsize for i in self.inputs)
+        return int(voxels * sum(each))
+
+    @property
+    def bytes_beside_tiles(self) -> int:
+        """On a GPU: the block being computed, the one before it and the one after it."""
+        channels = 1 + sum(len(output.channels) for output in self.outputs)
+        blended = 0 if self.config.model.overlap is None else 4 * channels * self.grid().roi(0).size
+        return 2 * (self.block_bytes + self.block_input_bytes) + int(blended)
+
+    @property
     def holds_credentials(self) -> bool:
         settings = self.config.model_dump(mode="json", exclude={"workers"})
         return bool(without_credentials(settings) != settings)

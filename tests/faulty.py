@@ -42,6 +42,9 @@ class Faulty(torch.nn.Module):
         effect = self.setting("poison")
         if effect == "raise":
             raise ValueError("a poisoned voxel")
+        if effect == "break":
+            Path(self.switches, "sick").write_text(str(os.getpid()))
+            raise RuntimeError("CUDA error: device-side assert triggered")
         if effect == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
         return self.net(x) * (float(effect) if effect in ("nan", "inf") else 1)

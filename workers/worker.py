@@ -73,8 +73,12 @@ class Worker:
                 signal.signal(number, self._on_signal)
         threading.Thread(target=self._watch_scheduler, daemon=True).start()
         try:
+            # The model's file comes first: it may set torch's flags as for training.
+            device, sharers = self._take_device()
+            sources = Sources(self._plan.config, device)
+            sources.check_against(self._plan)
             with computing(self._plan.config.model.precision):
-                self._serve(self._start())
+                self._serve(self._start(sources, device, sharers))
         except Exception as error:
             _log(
                 describe(error) if isinstance(error, BlockpredictError) else traceback.format_exc()
@@ -88,7 +92,8 @@ class Worker:
             self._journal.write({"kind": "bye"})
         return 128 + self._signal if self._signal else 0
 
-    def _start(self) -> Pipeline:
+    def _take_device(self) -> tuple[str, int]:
+        """With the number of workers that share it."""
         plan, seat = self._plan, self._seat
         os.environ.setdefault("TOKIO_WORKER_THREADS", "1")  # else each lane starts one per core
         if "OMP_NUM_THREADS" not in os.environ:
@@ -101,8 +106,10 @@ class Worker:
             gpus = torch.cuda.device_count()
             device, sharers = f"cuda:{seat.index % gpus}", math.ceil(seat.count / gpus)
             torch.cuda.set_device(device)
-        sources = Sources(plan.config, device)
-        sources.check_against(plan)
+        return device, sharers
+
+    def _start(self, sources: Sources, device: str, sharers: int) -> Pipeline:
+        plan, seat = self._plan, self._seat
         predictor = place_predictor(plan, sources, device, sharers)
         self._clock = Clock(start_up=max(0, time.time() - psutil.Process().create_time()))
         self._pipeline = Pipeline(

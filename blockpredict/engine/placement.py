@@ -15,7 +15,7 @@ def place_predictor(plan: Plan, sources: Sources, device: str, sharers: int = 1)
     if target.type == "cuda":
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(target)
-        memory = gpu_tile_bytes(min(free, total / sharers), plan.block_bytes)
+        memory = gpu_tile_bytes(min(free, total / sharers), plan.bytes_beside_tiles)
     else:
         memory = cpu_tile_bytes(plan.config.workers, sharers)
     precision = plan.config.model.precision

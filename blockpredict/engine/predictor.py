@@ -107,13 +107,30 @@ class Predictor:
     def fetch(self, computed: Computed) -> list[NDArray[Any]]:
         return [self._transfer.download(block) for block in computed.blocks]
 
-    def fault_of_device(self, block: Prepared) -> str | None:
-        """After an error: does harmless input of the same shape fail too?"""
+    def fault_of_transfer(self) -> str | None:
+        """After an error in `read` or `fetch`: a broken GPU fails every call from then on."""
         try:
-            with torch.inference_mode():
-                results = (
-                    self.network(self.network.noise(block.tiling.shape)) if block.tiling else []
-                )
+            self._transfer.download(self._transfer.upload(np.zeros(1, np.uint8)))
+        except Exception as error:
+            return describe(error)
+        return None
+
+    def made_room_after(self, error: Exception) -> bool:
+        """Whether `read` only lacked memory that tiles had taken, and they are smaller now."""
+        lacked_room = (
+            isinstance(error, torch.OutOfMemoryError) and self.budget.voxels > MODEST_FOOTPRINT
+        )
+        if lacked_room:
+            self.budget.lower_below(self.budget.voxels)
+        return lacked_room
+
+    def fault_of_device(self, block: Prepared) -> str | None:
+        """After an error in `compute`: does harmless input of a like shape fail too?"""
+        try:
+            # Not the block's own tiles, which may have shrunk since it was read.
+            shape = self.budget.tiling(block.roi)[0].shape
+            with torch.inference_mode(), self.network.uncompiled():
+                results = self.network(self.network.noise(shape))
                 sound = all(bool(result.isfinite().all()) for result in results)
         except Exception as error:
             return describe(error)

@@ -22,17 +22,17 @@ class Transfer:
         tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
         if self._stream is None:
             return tensor.to(self._device)
-        with torch.cuda.stream(self._stream):
-            uploaded = tensor.pin_memory().to(self._device, non_blocking=True)
+        with _on(self._stream):
+            uploaded = tensor.pin_memory().to(self._stream.device, non_blocking=True)
         self._stream.synchronize()
         # The allocator must not hand this memory out again while kernels still read it.
-        uploaded.record_stream(torch.cuda.default_stream(self._device))
+        uploaded.record_stream(torch.cuda.default_stream(self._stream.device))
         return uploaded
 
     def download(self, tensor: Tensor) -> NDArray[Any]:
         if self._stream is None:
             return tensor.cpu().numpy()
-        with torch.cuda.stream(self._stream):  # which also makes its GPU this thread's
+        with _on(self._stream):
             pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
             pinned.copy_(tensor, non_blocking=True)
         self._stream.synchronize()
@@ -47,3 +47,9 @@ class Transfer:
         with contextlib.suppress(RuntimeError):
             if self._device.type == "cuda":
                 torch.cuda.empty_cache()
+
+
+def _on(stream: torch.cuda.Stream) -> torch.cuda.StreamContext:
+    # A new thread is on GPU 0, and leaving the stream would return to it and start a context there.
+    torch.cuda.set_device(stream.device)
+    return torch.cuda.stream(stream)

@@ -93,7 +93,7 @@ def summarize(decision: Decision) -> PlanSummary:
     axes, workers, ndim = plan.model.axes[-plan.ndim :], config.workers, plan.ndim
     device = planned_device(workers)
     if device == "cuda":
-        memory = gpu_tile_bytes(ASSUMED_GPU_BYTES, plan.block_bytes)
+        memory = gpu_tile_bytes(ASSUMED_GPU_BYTES, plan.bytes_beside_tiles)
     else:
         memory = cpu_tile_bytes(
             workers, worker_count(workers) if workers.launcher == "local" else 1

@@ -13,6 +13,7 @@ from blockpredict.scheduling.marks import Flags, Marks
 
 Block = tuple[int, int]  # level and index
 _TRIAL_BLOCKS = 16
+_LOSSES_PER_JOB = 3
 _SILENCE_SECONDS = 120.0
 
 
@@ -61,6 +62,8 @@ class Ledger:
         self._suspects: set[Block] = set()
         self._streak: list[Block] = []  # errors since the last success
         self._patience = _TRIAL_BLOCKS
+        self._losses = 0  # workers that died with blocks since the last success
+        self._round: Round | None = None
 
     def record(self, name: str, event: Event) -> None:
         worker = self.workers.get(name) or self.workers.setdefault(name, Worker(name))
@@ -104,10 +107,11 @@ class Ledger:
             self._deaths.pop(block, None)
             self._suspects.discard(block)
             self._streak.clear()
+            self._losses = 0
 
     def charges(self, block: Block) -> list[str]:
         """Why each try failed. A launcher may say only later that a death was a preemption."""
-        deaths = [w.death for w in self._deaths.get(block, ()) if not w.interrupted]
+        deaths = [w.fault or w.death for w in self._deaths.get(block, ()) if not w.interrupted]
         cause = next(filter(None, reversed(deaths)), "it died, or outlived blocks.timeout")
         return self._errors.get(block, []) + [f"its worker was lost: {cause}"] * len(deaths)
 
@@ -126,15 +130,30 @@ class Ledger:
             + sum(map(len, self._deaths.values()))
         )
 
-    def was_charged_with_death(self, worker: Worker) -> bool:
+    def lose(self, worker: Worker) -> bool:
+        """Suspects what a dead worker held. True if a block bears the blame for its death."""
+        if self._round and worker.held and not worker.interrupted:
+            level, done = self._round.level, self._marks.done(self._round.level)
+            lost = [block for block in worker.held if block[0] == level and not done[block[1]]]
+            self._suspects.update(lost)
+            self._losses += bool(lost) and not self._round.solo
+            for block in lost if self._round.solo else ():
+                self._deaths[block].append(worker)
+        worker.held.clear()
         return any(worker is dead for deaths in self._deaths.values() for dead in deaths)
 
     @property
     def doubts_the_job(self) -> bool:
-        return len(self._streak) >= self._patience
+        # Well before those deaths would close every slot.
+        dying = self._losses >= _LOSSES_PER_JOB * (self._plan.config.workers.count or 1)
+        return dying or len(self._streak) >= self._patience
 
     def next_round(self) -> Round | None:
         """None if no block is left to try. A level waits until the one below it is whole."""
+        self._round = self._choose_round()
+        return self._round
+
+    def _choose_round(self) -> Round | None:
         left = ((level, self._marks.left(level)) for level in self._marks.levels)
         level, flags = next((pair for pair in left if pair[1].any()), (0, np.zeros(0, bool)))
         flags[[index for at, index in self.failures() if at == level and len(flags)]] = False
@@ -148,24 +167,21 @@ class Ledger:
 
     def _trial(self, level: int, flags: Flags) -> Round | None:
         untried = flags.copy()
-        untried[[index for at, index in self._errors if at == level]] = False
-        self._patience *= 2
+        untried[[index for at, index in [*self._errors, *self._suspects] if at == level]] = False
+        self._patience *= 2 if len(self._streak) >= self._patience else 1
+        self._losses = 0
         if untried.sum() <= 4 * _TRIAL_BLOCKS:
             return None  # few enough to try them all
         chosen = np.zeros_like(flags)
-        generator = np.random.default_rng(self._patience)
+        generator = np.random.default_rng(int(untried.sum()))
         chosen[generator.choice(np.flatnonzero(untried), _TRIAL_BLOCKS, replace=False)] = True
         return Round(level, chosen, trial=True)
 
     def end_round(self, ended: Round, finished: bool) -> None:
         """In a round that ran to its end, a block that is still held was lost with its worker."""
-        done = self._marks.done(ended.level)
         for worker in self.workers.values():
-            for level, index in worker.held if finished and not worker.interrupted else ():
-                if level == ended.level and not done[index]:
-                    self._suspects.add((level, index))
-                    if ended.solo:
-                        self._deaths[level, index].append(worker)
+            if finished and worker.held:
+                self.lose(worker)
             worker.held.clear()
         tried = [(ended.level, int(i)) for i in np.flatnonzero(ended.flags)] if ended.trial else []
         if tried and all(block in self._errors for block in tried):

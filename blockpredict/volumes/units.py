@@ -58,8 +58,3 @@ def convert(value: float, source: str | None, target: str | None) -> float:
             f"Set the volume's `units` to one of {', '.join(KNOWN_UNITS)}."
         )
     return float(exact(value) * _UNITS[source][0] / _UNITS[target][0])
-
-
-def unit_factor(source: str | None, target: str | None) -> float:
-    """How many `target` one `source` is. Use `convert` for lengths: it does not round twice."""
-    return convert(1.0, source, target)

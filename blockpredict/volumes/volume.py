@@ -32,7 +32,6 @@ class Volume:
     ) -> None:
         """`positions` gives the stored axis of each of t, c, z, y and x that the array has."""
         self.facts = facts
-        self.attributes = stored.attributes
         self.key = key
         self.dtype = np.dtype(facts.dtype)
         self.roi = Roi((0, 0, 0), facts.shape)

@@ -1,10 +1,15 @@
 """A block that can't be done fails alone, and the next run does only what is left."""
 
+import itertools
+
 import numpy as np
 import pytest
+import torch
 
 import blockpredict
 from blockpredict.engine import placement
+from blockpredict.engine.transfer import Transfer
+from blockpredict.scheduling.ledger import Ledger
 from tests.jobs import noise
 
 BLOCK_1 = "block 1 (z 0:6, y 0:16, x 16:32)"
@@ -113,3 +118,46 @@ def test_tiles_that_disagree_stop_a_run_that_was_planned_as_exact(job, faults):
     with pytest.raises(blockpredict.IncompleteError, match="two overlapping tiles disagree"):
         job.run()
     assert not np.any(job.stored())
+
+
+@pytest.mark.parametrize("call", ["upload", "download"])
+def test_a_device_that_breaks_in_a_transfer_costs_no_block_a_retry(job, monkeypatch, call):
+    sound, calls = getattr(Transfer, call), itertools.count()
+
+    def breaking(*arguments):
+        if next(calls) > 3:
+            raise RuntimeError("CUDA error: GPU has fallen off the bus")
+        return sound(*arguments)
+
+    monkeypatch.setattr(Transfer, call, breaking)
+    job.settings["blocks"]["retries"] = 0
+    with pytest.raises(blockpredict.IncompleteError, match="off the bus"):
+        job.run()
+    assert job.status()["failed"] == 0
+
+
+def test_an_upload_that_finds_no_room_costs_no_retry(job, monkeypatch):
+    sound, calls = Transfer.upload, itertools.count()
+
+    def crowded(*arguments):
+        if next(calls) == 3:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return sound(*arguments)
+
+    monkeypatch.setattr(Transfer, "upload", crowded)
+    job.settings["blocks"]["retries"] = 0
+    job.run()
+    job.assert_exact()
+
+
+def test_a_report_that_cannot_be_written_ends_the_worker_rather_than_hang_it(job, monkeypatch):
+    record = Ledger.record
+
+    def stale(self, name, event):
+        if (event["kind"], event.get("index")) == ("taken", 3):
+            raise OSError("Stale file handle")
+        record(self, name, event)
+
+    monkeypatch.setattr(Ledger, "record", stale)
+    with pytest.raises(blockpredict.IncompleteError, match="Stale file handle"):
+        job.run()

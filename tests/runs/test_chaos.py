@@ -18,14 +18,18 @@ KILLS = int(os.environ.get("CHAOS_KILLS", "6"))
 @pytest.mark.slow
 def test_the_output_is_exact_whatever_is_killed(job, faults):
     chance = random.Random(KILLS)
-    job.set_raw(noise((12, 64, 48 * KILLS)))
+    raw = noise((12, 64, 48 * KILLS))
+    raw[-1, -1, -1] = 255  # holds up the last block, so that the run outlasts the kills
+    job.set_raw(raw)
+    job.settings["blocks"]["retries"] = KILLS
     job.settings["workers"]["count"] = 2
     job.settings["output"] |= {"layout": "ome", "levels": 2}
-    faults.set(delay=0.05)
+    faults.set(delay=0.05, poison="wait")
     process = job.start()
     for _ in range(KILLS):
         done = job.status()["done"]
-        if chance.random() < 0.7:  # else it may strike during start-up
+        # Otherwise the kill may strike during start-up.
+        if chance.random() < 0.7 and done < 24 * KILLS - 20:
             wait_until(lambda done=done: job.status()["done"] > done)
         time.sleep(chance.uniform(0, 0.3))
         assert process.poll() is None, process.log.read_text()
@@ -38,7 +42,7 @@ def test_the_output_is_exact_whatever_is_killed(job, faults):
         process.kill()
         process.wait()
         process = job.start()
-    faults.set(delay=0)
+    faults.set(delay=0, poison="")
     finish(process)
 
     assert job.cli("verify", "--all").code == 0

@@ -3,6 +3,7 @@
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from blockpredict import fleet as fleet_module
@@ -226,3 +227,26 @@ def test_jobs_that_may_be_left_are_an_error(cluster_of):
     cluster.down = False
     end_jobs(cluster)
     assert cluster.live == []
+
+
+def test_a_region_that_kills_workers_leaves_the_rest_of_the_volume_to_be_done(cluster_of, job):
+    job.settings["blocks"]["shape"] = [2, 6, 4]
+    cluster = cluster_of(1)
+    ledger, marks = cluster.ledger, cluster.ledger._marks
+    marks.start(np.zeros(300, bool))
+    while blocks := ledger.next_round():
+        for index in map(int, np.flatnonzero(blocks.flags)):
+            if ledger.doubts_the_job and not blocks.trial:
+                break
+            cluster.wait(3)
+            cluster.start(worker := cluster.live[0])
+            ledger.record(worker, {"kind": "taken", "level": 0, "index": index})
+            if index < 20:
+                cluster.jobs[worker] = JobStatus("ended", "FAILED, killed by signal 11")
+                cluster.wait(35)
+            else:
+                ledger.record(worker, {"kind": "done", "level": 0, "index": index, "clipped": []})
+                marks.mark_done(0, index)
+        ledger.end_round(blocks, finished=True)
+    assert list(ledger.failures()) == [(0, index) for index in range(20)]
+    assert marks.done(0).sum() == 280

@@ -270,9 +270,45 @@ def test_a_scheduler_on_another_host_counts_as_live_only_while_its_heart_beats(
 def test_a_worker_that_waits_for_others_leaves_at_a_signal(job, faults):
     scheduler, _ = faults.start_and_hold()
     idle = job.start("worker")
-    wait_until(lambda: job.status()["done"] >= 10)
+
+    def has_nothing_left():
+        status = job.status()
+        joined = [w for w in status["workers"] if w["name"].startswith("manual") and w["done"]]
+        return joined and not joined[0]["holding"] and status["done"] + status["in_progress"] == 12
+
+    wait_until(has_nothing_left)
     idle.terminate()
     finish(idle, 143)
     scheduler.terminate()
     finish(scheduler, 143)
     assert not (job.run_folder / "session.json").exists()
+
+
+def test_a_block_that_breaks_its_workers_device_fails_alone(job, faults):
+    job.settings["blocks"]["retries"] = 0
+    faults.set(poison="break")
+    with pytest.raises(blockpredict.IncompleteError, match=r"(?s)1 block.*block 1 .*device-side"):
+        job.run(serial=False)
+    assert job.status()["done"] == 11
+
+
+def test_a_run_outlives_the_reader_of_its_output(job):
+    with subprocess.Popen(
+        [*COMMAND, "run", job.config, "--serial"], stdout=subprocess.PIPE
+    ) as process:
+        process.stdout.close()
+    assert process.returncode == 0
+    job.assert_exact()
+
+
+def test_strict_float32_holds_against_a_model_file_that_turns_tf32_on(job):
+    (job.folder / "loose.py").write_text(
+        "import torch\n"
+        "torch.backends.cuda.matmul.allow_tf32 = True\n"
+        "class Net(torch.nn.Module):\n"
+        "    def forward(self, x):\n"
+        "        return x + torch.backends.cuda.matmul.allow_tf32\n"
+    )
+    job.settings["model"] = {"factory": "loose.py:Net", "precision": "float32"}
+    finish(job.start())
+    assert job.stored().max() <= 1

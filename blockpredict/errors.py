@@ -1,6 +1,7 @@
 """The errors that a user is meant to read. Each says what is wrong and what to change."""
 
 import importlib
+import sys
 from types import ModuleType
 
 
@@ -79,5 +80,5 @@ def import_extra(module: str, extra: str) -> ModuleType:
     except ImportError as error:
         raise MissingExtraError(
             f"This needs the `{extra}` extra ({error}). In a checkout of blockpredict, run:\n"
-            f'  pip install ".[{extra}]"'
+            f'  {sys.executable} -m pip install ".[{extra}]"'
         ) from error

@@ -48,7 +48,7 @@ def test_commands_run_in_the_demos_folder(blocks, tmp_path, monkeypatch):
     monkeypatch.chdir(write_demo(tmp_path / "demo").parent)
     assert invoke(["run", "config.yaml", "--serial"]) == 0
     Path("blockpredict-demo").symlink_to(".")  # as seen from the checkout
-    for line in re.findall(r"(?m)^(?:\.venv/bin/)?blockpredict (.*)", "".join(blocks)):
+    for line in re.findall(r"(?m)^blockpredict (.*)", "".join(blocks)):
         command, *arguments = shlex.split(line, comments=True)
         if command in ONLY_PARSED:
             cli.commands[command].make_context(command, arguments)

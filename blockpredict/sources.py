@@ -46,7 +46,7 @@ class Sources:
 
     def check_against(self, plan: Plan) -> None:
         """Training may have rewritten the checkpoint since the plan was made."""
-        if self.model.digest != plan.model.digest:
+        if not self.model.has_digest(plan.model.digest):
             raise StopRunError(
                 "The model's weights or source changed after the run was planned (hash "
                 f"{plan.model.digest}, now {self.model.digest}). Restore them, and give the run a "

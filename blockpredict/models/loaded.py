@@ -39,3 +39,8 @@ class LoadedModel:
     native: bool = True  # False: torch can't cast or compile it
     normalizes: bool = False  # True: it takes raw values
     preprocessing: Preprocessing | None = None
+    former_digests: tuple[str, ...] = ()  # what earlier releases stored for this same model
+
+    def has_digest(self, digest: str) -> bool:
+        """Whether a plan with this digest was made for this model."""
+        return digest in (self.digest, *self.former_digests)

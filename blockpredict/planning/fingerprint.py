@@ -4,20 +4,30 @@ import os
 import re
 from typing import Any
 
-from blockpredict.config import NormalizeConfig, VolumeConfig, key_of
+from blockpredict.config import Config, NormalizeConfig, key_of
 from blockpredict.credentials import without_credentials
 from blockpredict.outputs.existing import is_same_place
-from blockpredict.plan_file import Plan, SourcePlan
+from blockpredict.plan_file import OutputPlan, Plan, SourcePlan
 
-_MODEL_SETTINGS = {"args", "input_shape", "context", "step", "overlap", "precision"}
-# An output is known by the run's id in it, so it may move. Its chunks are the stored plan's.
-_FREE_OUTPUT_SETTINGS = {"path", "chunks"}
+# A key that is in neither table must keep its value, so a new key is covered from the start.
+# These can't change a voxel. An output is known by the run's id in it, so it may move.
+FREE_KEYS = {"workers", "run_dir", "blocks.retries", "blocks.timeout", "model.compile"}
+_PLACEMENT = ("path", "factory", "voxel_size", "offset", "units")
+# These are compared by what they resolve to, so that another spelling still resumes.
+RESOLVED_KEYS = {
+    "roi",
+    "blocks.shape",
+    *(f"model.{name}" for name in ("file", "factory", "weights", "activation")),
+    *(f"input.{name}" for name in (*_PLACEMENT, "normalize")),
+    *(f"mask.{name}" for name in _PLACEMENT),
+    *(f"output.{name}" for name in OutputPlan.model_fields),
+}
 
 
 def fingerprint(plan: Plan) -> dict[str, Any]:
     """Named values rather than one hash, so that a refusal can say what changed."""
     config = plan.config
-    entries = _prefixed("model", config.model.model_dump(include=_MODEL_SETTINGS))
+    entries = _settings(config)
     # Two classes of one file can share their weights, and so their hash. The file may move.
     entries["model.factory"] = config.model.factory and config.model.factory.rpartition(":")[2]
     entries["the hash of the model's weights and source"] = plan.model.digest
@@ -26,8 +36,7 @@ def fingerprint(plan: Plan) -> dict[str, Any]:
     entries["the number of outputs"] = len(plan.outputs)
     for index, (setting, source) in enumerate(zip(config.input, plan.inputs, strict=True)):
         key, how = key_of("input", index, len(plan.inputs)), setting.normalize
-        entries |= _source(key, setting, source)
-        entries[f"{key}.pad"] = setting.pad
+        entries |= _source(key, source)
         # Statistics are taken once, so the request counts rather than its result.
         statistical = (
             how.percentiles if isinstance(how, NormalizeConfig) else how == "zscore" and how
@@ -35,11 +44,27 @@ def fingerprint(plan: Plan) -> dict[str, Any]:
         linear = source.normalization
         entries[f"{key}.normalize"] = statistical or {"scale": linear.scale, "shift": linear.shift}
     entries["mask"] = plan.mask and "set"
-    if config.mask and plan.mask:
-        entries |= _source("mask", config.mask, plan.mask)
+    if plan.mask:
+        entries |= _source("mask", plan.mask)
     for index, output in enumerate(plan.outputs):
         key = key_of("output", index, len(plan.outputs))
-        entries |= _prefixed(key, output.model_dump(exclude=_FREE_OUTPUT_SETTINGS))
+        entries |= _prefixed(key, output.model_dump(exclude={"path", "chunks"}))
+    return entries
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    """Every key that is compared as it is written, named as `--set` spells it."""
+    entries: dict[str, Any] = {}
+    skipped = FREE_KEYS | RESOLVED_KEYS
+    for section, content in config.model_dump(exclude=skipped, serialize_as_any=True).items():
+        items = content if isinstance(content, tuple) else [content]
+        for index, item in enumerate(items):
+            key = key_of(section, index, len(items))
+            if isinstance(item, dict):
+                kept = {name: v for name, v in item.items() if f"{section}.{name}" not in skipped}
+                entries |= _prefixed(key, kept)
+            else:
+                entries[key] = item
     return entries
 
 
@@ -91,8 +116,10 @@ def _voxels_differ(before: SourcePlan, after: SourcePlan) -> bool:
     return any(old and new and old != new for old, new in pairs)
 
 
-def _source(key: str, setting: VolumeConfig, source: SourcePlan) -> dict[str, Any]:
-    values = source.facts.identity | setting.model_dump(include={"channels", "time", "axes"})
+def _source(key: str, source: SourcePlan) -> dict[str, Any]:
+    values = source.facts.identity
+    del values["channels"]  # their number; the key of that name says which
+    values["channel count"] = source.facts.channels
     # A signed URL is signed anew for a resume.
     return _prefixed(key, {"path": without_credentials(source.facts.location), **values})
 

@@ -92,7 +92,10 @@ class Planner:
             else new
             for index, (asked, new) in enumerate(rows)
         )
-        return changes(old, self.draft.model_copy(update={"outputs": outputs}))
+        model = self.draft.model
+        if self._sources.model.has_digest(old.model.digest):
+            model = model.model_copy(update={"digest": old.model.digest})
+        return changes(old, self.draft.model_copy(update={"outputs": outputs, "model": model}))
 
     def _resume(self, stored: Stored, old: Plan, overwrite: bool) -> Decision | None:
         config = self._config

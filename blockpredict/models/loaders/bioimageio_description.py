@@ -3,6 +3,7 @@
 The library's own conversion from 0.4 is not used: it rejects metadata that 0.4 allowed.
 """
 
+import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,10 +47,11 @@ class Description:
     context: tuple[int, ...] | None
     batch_size: int | None
     weights: dict[str, dict[str, Any]]  # by format
+    tensors_as_written: str  # JSON, without the defaults that a version of the library adds
 
 
 def read_description(path: Path, subject: str) -> Description:
-    content = _validated(path, subject)
+    content, tensors_as_written = _validated(path, subject)
     if content.get("run_mode"):
         raise ModelError(
             f"{subject} needs the run mode `{content['run_mode']['name']}`, which is another "
@@ -80,13 +82,17 @@ def read_description(path: Path, subject: str) -> Description:
         context=context if _has_halo(content["outputs"]) else None,
         batch_size=axes[BATCH].get("size") if BATCH in axes else 1,
         weights=content["weights"],
+        tensors_as_written=tensors_as_written,
     )
 
 
-def _validated(path: Path, subject: str) -> dict[str, Any]:
+def _validated(path: Path, subject: str) -> tuple[dict[str, Any], str]:
+    """Return the description with its defaults, and the text of its inputs and outputs."""
     spec = import_extra("bioimageio.spec", "bioimageio")
     try:
         content = spec.utils.read_yaml(path)
+        tensors = [content.get("inputs"), content.get("outputs")]
+        as_written = json.dumps(tensors, sort_keys=True, default=str)
         for tensor in content.get("inputs") or ():
             tensor.pop("output_of", None)  # validating it would download that other model
         context = spec.ValidationContext(
@@ -109,7 +115,7 @@ def _validated(path: Path, subject: str) -> dict[str, Any]:
         )
     if model.type != "model":
         raise ModelError(f"{subject} describes a {model.type}. Give a package of type `model`.")
-    return dict(model.model_dump(mode="json", exclude_none=True))
+    return dict(model.model_dump(mode="json", exclude_none=True)), as_written
 
 
 def _tensor_spec(tensor: dict[str, Any], processing: str, subject: str) -> TensorSpec:

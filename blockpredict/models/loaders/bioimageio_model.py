@@ -22,8 +22,8 @@ from blockpredict.models.loaders.bioimageio_description import (
     TensorSpec,
     read_description,
 )
+from blockpredict.models.loaders.bioimageio_digest import package_digest, version_1_digest
 from blockpredict.models.loaders.bioimageio_processing import StepBuilder
-from blockpredict.models.loaders.digest import digest_of
 from blockpredict.models.loaders.factory import load_factory
 from blockpredict.models.loaders.formats import is_description
 
@@ -74,7 +74,8 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
         net, settings = _load_net(package, file.parent, config, device, subject)
     return LoadedModel(
         members=(Packaged(net.members[0], package, steps).eval(),),
-        digest=digest_of(net.digest, settings, package.inputs, package.outputs),
+        digest=package_digest(net.digest, settings, package),
+        former_digests=(version_1_digest(net.digest, settings, package),),
         kind=f"bioimage.io package ({net.kind})",
         ndim=len(package.input_shape),
         input_shape=package.input_shape,

@@ -21,7 +21,7 @@ _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy"}
 
 def digest_of(*values: Any) -> str:
     """Of tensors, arrays, plain values and containers of them."""
-    hasher = _Hasher()
+    hasher = Hasher()
     hasher.add(values)
     return hasher.hash.hexdigest()
 
@@ -59,7 +59,7 @@ def _in_library(definition: Any) -> bool:
     return str(definition.__module__).partition(".")[0] in _LIBRARIES
 
 
-class _Hasher:
+class Hasher:
     """Walks values without ever reading an address, a hash() or the order of a set."""
 
     def __init__(self) -> None:
@@ -69,33 +69,33 @@ class _Hasher:
 
     def add(self, value: Any) -> None:
         if value is None or isinstance(value, _SCALARS):
-            self._text(repr(value))
+            self.add_text(repr(value))
         elif isinstance(value, torch.Tensor):
             self._tensor(value)
         elif isinstance(value, np.ndarray | np.generic):
-            self._text(f"{value.dtype} {value.shape}")
+            self.add_text(f"{value.dtype} {value.shape}")
             self.add(value.tolist() if value.dtype.hasobject else value.tobytes())
         elif isinstance(value, set | frozenset):
             self.add(sorted(map(digest_of, value)))
         elif isinstance(value, tuple):
             self._items(value)
         elif id(value) in self._seen:
-            self._text(f"again {self._seen[id(value)][0]}")
+            self.add_text(f"again {self._seen[id(value)][0]}")
         else:
             self._seen[id(value)] = len(self._seen), value
             self._object(value)
 
-    def _text(self, text: str) -> None:
+    def add_text(self, text: str) -> None:
         self.hash.update(f"{len(text)}:{text}".encode(errors="backslashreplace"))
 
     def _items(self, items: Iterable[Any]) -> None:
-        self._text("[")
+        self.add_text("[")
         for item in items:
             self.add(item)
-        self._text("]")
+        self.add_text("]")
 
     def _tensor(self, tensor: torch.Tensor) -> None:
-        self._text(f"{tensor.dtype} {tuple(tensor.shape)}")
+        self.add_text(f"{tensor.dtype} {tuple(tensor.shape)}")
         dense = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
         if dense.numel():
             flat = dense.cpu().contiguous().as_strided((dense.numel(),), (1,))
@@ -109,7 +109,7 @@ class _Hasher:
         elif isinstance(value, torch.nn.Module):
             self._module(value)
         elif isinstance(value, type):
-            self._class(value)
+            self.add_class(value)
         elif isinstance(value, types.FunctionType):
             self._function(value)
         elif isinstance(value, types.CodeType):
@@ -119,7 +119,7 @@ class _Hasher:
         elif isinstance(value, functools.partial):
             self.add((value.func, value.args, value.keywords))
         elif inspect.isroutine(value) or inspect.ismodule(value):
-            self._text(getattr(value, "__name__", ""))
+            self.add_text(getattr(value, "__name__", ""))
         else:
             self.add(type(value))
             # A logger or an open file leads to the whole process.
@@ -138,18 +138,18 @@ class _Hasher:
         self.add((type(module), attributes, hooks))
         self.add((module._parameters, module._buffers, module._modules))
 
-    def _class(self, cls: type) -> None:
-        self._text(cls.__qualname__)
+    def add_class(self, cls: type) -> None:
+        self.add_text(cls.__qualname__)
         if _in_library(cls):
             return
         self.add(cls.__bases__)
         try:
-            self._text(inspect.getsource(cls))
+            self.add_text(inspect.getsource(cls))
         except (OSError, TypeError):  # typed into a notebook or a prompt
             self._items(item for item in vars(cls).items() if not item[0].startswith("_abc"))
 
     def _function(self, function: types.FunctionType) -> None:
-        self._text(function.__qualname__)
+        self.add_text(function.__qualname__)
         if not _in_library(function):
             cells = [cell.cell_contents for cell in function.__closure__ or ()]
             self.add((function.__code__, function.__defaults__, function.__kwdefaults__, cells))

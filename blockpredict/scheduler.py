@@ -17,6 +17,7 @@ from blockpredict.outputs.lifecycle import clear_output, create_output, set_comp
 from blockpredict.plan_file import Plan
 from blockpredict.planning.planner import Decision, Planner
 from blockpredict.planning.stored import Stored
+from blockpredict.restoring import restore
 from blockpredict.scheduling.heartbeat import Heartbeat
 from blockpredict.scheduling.ledger import Ledger
 from blockpredict.scheduling.locks import holding_locks, refuse_if_locked
@@ -101,21 +102,21 @@ class Scheduler:
             launcher.dismiss_standby()
 
     def _prepare(self, decision: Decision) -> None:
-        """In an order that leaves a state to go on from, wherever it is cut off."""
+        """Create the outputs and the run folder. The order lets a run resume after any kill."""
         plan, marks = decision.plan, Marks(self._folder, decision.plan)
         try:
-            if not decision.resumes:
-                for path in decision.to_clear:
-                    clear_output(path)
-                self._folder.progress_file.unlink(missing_ok=True)
-                marks.start(decision.masked)
-            if not marks.is_complete():
-                self._folder.write_plan(plan)
-                for output in plan.outputs:
-                    if decision.resumes:
-                        set_complete(output, False)
-                    else:
-                        create_output(plan, output)
+            if decision.resumes:
+                restore(decision, self._folder, self._observer.noted)
+                if not marks.is_complete():
+                    self._folder.write_plan(plan)
+                return
+            for path in decision.to_clear:
+                clear_output(path)
+            self._folder.progress_file.unlink(missing_ok=True)
+            marks.start(decision.masked)
+            self._folder.write_plan(plan)
+            for output in plan.outputs:
+                create_output(plan, output)
         except ValueError as error:  # tensorstore's, whatever the cause
             raise _storage_fault(error) from error
 

@@ -63,6 +63,7 @@ class Supervisor:
 
     def _serve(self, blocks: Round) -> bool:
         """True if each block of the round was handed out, and came back or was lost."""
+        self._marks.take_over_from_server(blocks.level)
         self._server.serve(blocks, self._marks.tracking_path(blocks.level))
         state = "serving"
         while state == "serving":

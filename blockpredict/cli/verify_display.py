@@ -40,11 +40,15 @@ def show_verification(config: Config, sample: int, every_block: bool, repair: bo
         if every_block:
             total = sum(int(marks.done(level).sum()) for level in marks.levels)
             collect(verifier.against_checksums(), total, "their checksums")
+        suspects = verifier.suspects() if repair else []
+        if suspects and not every_block:
+            collect(verifier.suspects_against_checksums(), None, "their checksums, as found before")
+        unexplained = [i for level, i in suspects if level == 0 and (0, i) not in damaged]
         try:
-            if sample:
-                collect(verifier.against_model(sample), None, "the model")
+            if sample or unexplained:
+                collect(verifier.against_model(sample, unexplained), None, "the model")
         except RefusedError as error:
-            if not every_block:
+            if not (every_block or damaged):
                 raise
             sample = 0
             say_rows([("Warning", f"No block was checked against the model. {error}")])
@@ -56,6 +60,8 @@ def show_verification(config: Config, sample: int, every_block: bool, repair: bo
             say_rows([("Damaged", f"and {len(damaged) - _MOST_SHOWN:,} more")])
         if repair and damaged:
             verifier.repair(list(damaged.values()))
+        elif damaged:
+            verifier.remember(list(damaged.values()))
 
     left = sum(int(marks.left(level).sum()) for level in marks.levels)
     if damaged and repair:

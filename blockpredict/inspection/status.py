@@ -33,7 +33,8 @@ class Status:
 
 def read_status(config: Config) -> Status | None:
     """None if no run has begun on these outputs."""
-    plan, folder = Stored.read(config).intact_plan(config), RunFolder(config.run_folder)
+    stored, folder = Stored.read(config), RunFolder(config.run_folder)
+    plan = stored.surviving_plan(config)
     if plan is None:
         return None
     marks, session = Marks(folder, plan), folder.live_session()
@@ -41,7 +42,8 @@ def read_status(config: Config) -> Status | None:
     if session is None:
         idle: dict[str, Any] = {"workers": (), "pending_jobs": {}, "seconds_left": None}
         report = report.model_copy(update=idle)
-    done = [marks.done(level) for level in marks.levels]
+    lost = {level for _, level in stored.lost_arrays(plan, config)}
+    done = [marks.done(level) & (not lost & {0, level}) for level in marks.levels]
     failures = [failure for failure in report.failures if not done[failure.level][failure.index]]
     states = np.full(len(done[0]), STATES.index("waiting"), np.uint8)
     held = [index for worker in report.workers for index in worker.holding]

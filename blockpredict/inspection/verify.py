@@ -1,8 +1,9 @@
 """Checking stored blocks against their recorded checksums, and against the model."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ import numpy as np
 from blockpredict.config import Config
 from blockpredict.devices import usable_cores
 from blockpredict.errors import RefusedError, ResumeError, describe
+from blockpredict.facts import Record
 from blockpredict.inspection.comparison import Comparison
 from blockpredict.inspection.sampling import device_here, plain_predictions
 from blockpredict.outputs.arrays import Outputs, checksum
@@ -19,7 +21,7 @@ from blockpredict.planning.planner import Planner
 from blockpredict.planning.stored import Stored
 from blockpredict.scheduling.checksums import Checksums, Recorded
 from blockpredict.scheduling.marks import Marks
-from blockpredict.scheduling.run_folder import RunFolder
+from blockpredict.scheduling.run_folder import RunFolder, read_record, write_record
 from blockpredict.sources import Sources
 
 _READ_BYTES = 4e9
@@ -30,6 +32,12 @@ class Finding:
     level: int
     index: int
     damage: str | None
+
+
+class _Damage(Record):
+    """The level and index of each block that was found damaged."""
+
+    blocks: list[tuple[int, int]]
 
 
 class Verifier:
@@ -43,6 +51,7 @@ class Verifier:
         self.plan, self._config, self._sources = plan, config, sources
         folder = RunFolder(config.run_folder)
         self.marks, self._checksums = Marks(folder, plan), Checksums(folder, plan)
+        self._damage_file = folder.state(plan) / "damaged.json"
         try:
             self._outputs = Outputs(plan)
         except ValueError as error:
@@ -60,8 +69,24 @@ class Verifier:
                 while batch := list(itertools.islice(indices, 8 * threads)):
                     yield from pool.map(check, batch)
 
-    def against_model(self, count: int) -> Iterator[Finding]:
-        """A random sample of the done blocks of level 0, whose checksums are checked too."""
+    def remember(self, findings: list[Finding]) -> None:
+        """Keep what was found for a later `--repair`, unless the run folder is read-only."""
+        blocks = sorted({*self.suspects(), *((f.level, f.index) for f in findings)})
+        with contextlib.suppress(OSError):
+            write_record(self._damage_file, _Damage(blocks=blocks))
+
+    def suspects(self) -> list[tuple[int, int]]:
+        """The level and index of each done block that an earlier `verify` found damaged."""
+        damage = read_record(self._damage_file, _Damage)
+        done = [self.marks.done(level) for level in self.marks.levels]
+        return [(level, i) for level, i in (damage.blocks if damage else ()) if done[level][i]]
+
+    def suspects_against_checksums(self) -> Iterator[Finding]:
+        recorded = functools.cache(self._checksums.read)
+        return (self._examine(recorded(level), level, i) for level, i in self.suspects())
+
+    def against_model(self, count: int, also: Collection[int] = ()) -> Iterator[Finding]:
+        """Recompute a random sample of the done blocks of level 0, and those in `also`."""
         from blockpredict.engine.agreement import tolerance  # torch takes seconds to import
 
         plan, device = self.plan, device_here(self._config.workers)
@@ -72,7 +97,7 @@ class Verifier:
         recorded = self._checksums.read(0)
         with plain_predictions(plan, self._sources, device) as predict:
             comparison = Comparison(plan, predict, self._sources.mask_on(plan), relative)
-            for index in sample:
+            for index in dict.fromkeys([*also, *sample]):
                 yield self._examine(recorded, 0, index, comparison)
 
     def repair(self, findings: list[Finding]) -> None:
@@ -83,6 +108,7 @@ class Verifier:
             flags = np.zeros(len(self.plan.grid(level)), bool)
             flags[[finding.index for finding in findings if finding.level == level]] = True
             self.marks.clear(level, flags)
+        self._damage_file.unlink(missing_ok=True)
 
     def _done(self, level: int) -> list[int]:
         """Read these before the checksums, to which a live run keeps adding."""

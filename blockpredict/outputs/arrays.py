@@ -47,6 +47,12 @@ class OutputArray:
     def read(self, roi: Roi) -> NDArray[Any]:
         return self.region(roi).read().result()
 
+    def holds(self, roi: Roi, values: NDArray[Any]) -> bool:
+        try:
+            return np.array_equal(self.read(roi), values)
+        except ValueError:  # a torn chunk
+            return False
+
     def write(self, roi: Roi, values: NDArray[Any]) -> None:
         """Returns once the data is durable."""
         try:
@@ -90,6 +96,7 @@ class Outputs:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
+        self._is_complete: dict[str, bool] = {}
         self._folders = [Folder(output.path) for output in plan.outputs]
         self.levels = [
             [OutputArray(plan, output, level) for output in plan.outputs_at(level)]
@@ -99,12 +106,16 @@ class Outputs:
     def check_run_id(self) -> None:
         """Before each write: an open handle would write into an array that replaced it."""
         for folder in self._folders:
-            if Existing("array", folder.zarr_metadata()).run_id != self._plan.run_id:
+            found = Existing("array", folder.zarr_metadata())
+            if found.run_id != self._plan.run_id:
                 raise StopRunError(f"{folder.location} was deleted or replaced during the run.")
+            self._is_complete[folder.location] = bool(found.record.get("complete"))
 
     def write(self, level: int, roi: Roi, blocks: Sequence[NDArray[Any]]) -> None:
         for array, values in zip(self.levels[level], blocks, strict=True):
-            array.write(roi, values)
+            # A complete output is computed again only for the sake of another that was lost.
+            if not (self._is_complete.get(array.output.path) and array.holds(roi, values)):
+                array.write(roi, values)
 
     def downsample(self, level: int, roi: Roi) -> list[NDArray[Any]]:
         """A block of `level`, made from the level before it."""

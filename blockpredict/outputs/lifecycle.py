@@ -24,17 +24,22 @@ def create_output(plan: Plan, output: OutputPlan) -> None:
     for group, metadata in reversed(container_groups(output.path).items()):
         if metadata is None:
             Folder(group).write_zarr_metadata(group_metadata(output.zarr_format, {}))
-    record = {ATTRIBUTE: provenance(plan, output)}
     if output.layout == "ome":
-        attributes = ome_attributes(plan, output) | record
+        attributes = ome_attributes(plan, output) | {ATTRIBUTE: provenance(plan, output)}
         Folder(output.path).write_zarr_metadata(group_metadata(output.zarr_format, attributes))
     for level in range(output.levels):
-        folder = Folder(output.array_path(level))
-        metadata = folder.zarr_metadata() or array_metadata(plan, output, level)
-        if output.layout == "ome":
-            record = {ATTRIBUTE: level_record(plan, output, level)}
-        metadata["attributes"] |= placement(plan, output, level) | record
-        folder.write_zarr_metadata(metadata)
+        create_level(plan, output, level)
+
+
+def create_level(plan: Plan, output: OutputPlan, level: int) -> None:
+    """Create one array of an output, or adopt the one that is there."""
+    folder = Folder(output.array_path(level))
+    metadata = folder.zarr_metadata() or array_metadata(plan, output, level)
+    record = (
+        level_record(plan, output, level) if output.layout == "ome" else provenance(plan, output)
+    )
+    metadata["attributes"] |= placement(plan, output, level) | {ATTRIBUTE: record}
+    folder.write_zarr_metadata(metadata)
 
 
 def clear_output(path: str) -> None:

@@ -22,7 +22,7 @@ from blockpredict.plan_file import OutputPlan, Plan, SourcePlan
 from blockpredict.planning.fingerprint import changes
 from blockpredict.planning.masking import masked_blocks
 from blockpredict.planning.safety import check_destinations
-from blockpredict.planning.stored import Stored
+from blockpredict.planning.stored import ArrayId, Stored
 from blockpredict.scheduling.marks import Marks
 from blockpredict.scheduling.run_folder import RunFolder
 from blockpredict.sources import Sources
@@ -37,6 +37,7 @@ class Decision:
     masked: NDArray[np.bool_]
     resumes: bool = False  # the stored done marks hold
     to_clear: tuple[str, ...] = ()
+    lost: tuple[ArrayId, ...] = ()  # of a run that resumes: the arrays to make again
     note: str | None = None
 
 
@@ -108,21 +109,46 @@ class Planner:
                     f"{config.output[index].path} was output.{found.record.get('output')} of this "
                     f"run, and is now output.{index}. Restore the paths, or use --overwrite."
                 )
-        plan = stored.intact_plan(config)
+        plan = stored.surviving_plan(config)
         if plan is None:
-            ours = [
-                o.path
-                for o, f in zip(config.output, stored.outputs, strict=True)
-                if stored.is_ours(f)
-            ]
-            reason = "An output or its marks were deleted or replaced: every block is done again."
-            return self._start(stored, overwrite, ours, reason)
-        plan = _relocated(plan, self.draft)
-        marks = Marks(self._folder, plan)
-        if overwrite and marks.is_complete():
             return None
-        note = "--overwrite resumes this unfinished run, as nothing changed." if overwrite else None
-        return Decision(plan, stored, marks.masked(0), resumes=True, note=note)
+        plan = _relocated(plan, self.draft)
+        lost = stored.lost_arrays(plan, config)
+        marks = Marks(self._folder, plan)
+        if overwrite and (stored.is_finished or lost):
+            return None
+        self._check_can_remake(stored, old, plan, lost)
+        notes = [
+            f"{plan.outputs[i].array_path(level)} is missing or empty, and is made again."
+            for i, level in lost
+        ]
+        if overwrite:
+            notes.append("--overwrite resumes this unfinished run, as nothing changed.")
+        masked = marks.masked(0) if marks.exist() else masked_blocks(plan, self._sources)
+        note = " ".join(notes) or None
+        return Decision(plan, stored, masked, resumes=True, lost=tuple(lost), note=note)
+
+    def _check_can_remake(self, stored: Stored, old: Plan, plan: Plan, lost: list[ArrayId]) -> None:
+        """Refuse if a lost array is only mislaid, or if other data has taken its place."""
+        for index, level in lost:
+            output, found, before = plan.outputs[index], stored.outputs[index], old.outputs[index]
+            if stored.is_ours(found):
+                path = output.array_path(level)
+                obstacle = "holds data of unknown origin" if holds_data(path) else None
+            elif is_same_place(old.config.run_folder, self._folder.path) and inspect_output(
+                before.path, self._folder.path
+            ).is_output(old, index):
+                raise ResumeError(
+                    f"output.{index} of this run is at {before.path}, not at {output.path}. "
+                    "Correct the path, or move the output there."
+                )
+            else:
+                path, obstacle = output.path, self._obstacle(output, found)
+            if obstacle:
+                raise OutputError(
+                    f"{path} {obstacle}.\nMove it away, and the run makes that array again. "
+                    "Or replace all outputs with --overwrite."
+                )
 
     def _check_no_other_owner(self, old: Plan, stored: Stored) -> None:
         """One set of marks can't serve two jobs, nor an output and a copy of it."""
@@ -141,13 +167,11 @@ class Planner:
                     "Give this job a run_dir of its own."
                 )
 
-    def _start(
-        self, stored: Stored, overwrite: bool, ours: Sequence[str] = (), note: str | None = None
-    ) -> Decision:
-        to_clear, adopted, notes = [], [], [note] if note else []
+    def _start(self, stored: Stored, overwrite: bool) -> Decision:
+        to_clear, adopted, notes = [], [], []
         for output, found in zip(self.draft.outputs, stored.outputs, strict=True):
             obstacle = self._obstacle(output, found)
-            if obstacle and not overwrite and output.path not in ours:
+            if obstacle and not overwrite:
                 raise OutputError(
                     f"{output.path} {obstacle}.\n"
                     "Give another output path, or replace it with --overwrite."
@@ -158,7 +182,7 @@ class Planner:
             adopted.append(found if found.kind == "array" and not replace else None)
             if adopted[-1]:
                 notes.append(f"{output.path} is adopted, with its own chunks and compression.")
-            elif obstacle and not note:
+            elif obstacle:
                 notes.append(f"--overwrite replaces {output.path}.")
         plan = self._draft(adopted) if any(adopted) else self.draft
         masked = masked_blocks(plan, self._sources)
@@ -180,7 +204,7 @@ class Planner:
         if found.run_id:
             return (
                 f"was written by run {found.run_id}, but {self._folder.path} is not that run's "
-                "folder. To resume it, set run_dir as it was"
+                "folder, or has lost its plan.json. To resume it, set run_dir as it was"
             )
         if found.kind == "array" and not holds_data(output.path):
             return "is a plain array, but the run needs an OME-Zarr image"

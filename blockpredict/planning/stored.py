@@ -10,6 +10,8 @@ from blockpredict.plan_file import OutputPlan, Plan
 from blockpredict.scheduling.marks import Marks
 from blockpredict.scheduling.run_folder import RunFolder
 
+ArrayId = tuple[int, int]  # the number of an output, and a level of it
+
 
 @dataclass(frozen=True)
 class Stored:
@@ -34,33 +36,47 @@ class Stored:
 
     def own_plan(self, config: Config) -> Plan | None:
         """The stored plan at the config's paths, if it wrote all of these outputs."""
+        return self.surviving_plan(config) if all(map(self.is_ours, self.outputs)) else None
+
+    def surviving_plan(self, config: Config) -> Plan | None:
+        """The stored plan at the config's paths, if at least one of its outputs is there."""
         old = self.plan
-        if (
-            not old
-            or len(old.outputs) != len(self.outputs)
-            or not all(found.is_output(old, index) for index, found in enumerate(self.outputs))
-        ):
+        if not old or len(old.outputs) != len(self.outputs):
+            return None
+        ours = [(index, found) for index, found in enumerate(self.outputs) if self.is_ours(found)]
+        if not ours or not all(found.is_output(old, index) for index, found in ours):
             return None
         paths = [{"path": output.path} for output in config.output]
         outputs = tuple(o.model_copy(update=p) for o, p in zip(old.outputs, paths, strict=True))
         return old.model_copy(update={"outputs": outputs})
 
     def intact_plan(self, config: Config) -> Plan | None:
-        """The same, if its marks still speak of these outputs."""
+        """The stored plan, if none of its arrays is lost."""
         plan = self.own_plan(config)
-        if plan is None:
-            return None
+        return plan if plan and not self.lost_arrays(plan, config) else None
+
+    def lost_arrays(self, plan: Plan, config: Config) -> list[ArrayId]:
+        """The arrays that were deleted, replaced or emptied, or that a kill left uncreated."""
         marks = Marks(RunFolder(config.run_folder), plan)
-        arrays = ((output, level) for output in plan.outputs for level in range(output.levels))
-        intact = marks.exist() and all(_is_intact(plan, marks, *array) for array in arrays)
-        return plan if intact else None
+        return [
+            (index, level)
+            for index, (output, found) in enumerate(zip(plan.outputs, self.outputs, strict=True))
+            for level in range(output.levels)
+            if not (self.is_ours(found) and _is_intact(plan, marks, output, level, found))
+        ]
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether every output says that the stored run completed it."""
+        return all(self.is_ours(found) and found.record.get("complete") for found in self.outputs)
 
 
-def _is_intact(plan: Plan, marks: Marks, output: OutputPlan, level: int) -> bool:
+def _is_intact(plan: Plan, marks: Marks, output: OutputPlan, level: int, found: Existing) -> bool:
     path = output.array_path(level)
     mark = level_record(plan, output, level)
     if output.layout == "ome" and Existing("array", read_metadata(path)).record != mark:
         return False
+    has_done_block = found.record.get("complete") or marks.done(level).any()
     # `rm -r output/*` spares hidden files, and so the metadata and the marks. Listing an object
     # store would take minutes.
-    return is_url(path) or not (marks.done(level) & ~marks.masked(level)).any() or holds_data(path)
+    return is_url(path) or not has_done_block or holds_data(path)

@@ -42,6 +42,14 @@ class Recorded:
     def __init__(self, entries: NDArray[np.void]) -> None:
         self._indices, self._checksums = entries["index"].astype(np.int64), entries["checksum"]
 
+    def __bool__(self) -> bool:
+        return bool(len(self._indices))
+
+    @property
+    def blocks(self) -> list[int]:
+        """Every block that has a checksum."""
+        return [int(index) for index in np.unique(self._indices)]
+
     def of(self, index: int) -> list[int]:
         """Several, if the block was written more than once."""
         begin, end = np.searchsorted(self._indices, [index, index + 1])

@@ -1,14 +1,15 @@
 """Which blocks are done or masked. Completion is read from here alone."""
 
+import contextlib
 import io
 import os
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from blockpredict.errors import ResumeError
 from blockpredict.plan_file import Plan
 from blockpredict.scheduling.run_folder import RunFolder, replace_file
 
@@ -28,9 +29,27 @@ class Marks:
         packed = io.BytesIO()
         np.save(packed, np.packbits(masked))
         replace_file(self._state / "masked.npy", packed.getvalue(), durable=True)
+        self._masked.clear()
 
     def exist(self) -> bool:
-        return (self._state / "masked.npy").is_file()
+        """Whether the record of masked blocks is there and whole."""
+        return self._read_masked() is not None
+
+    def were_lost(self, level: int) -> bool:
+        """Whether no file of done marks is there."""
+        return not any(file.exists() for file in self._files(level))
+
+    def take_over_from_server(self, level: int) -> None:
+        """Move daisy's marks into our own file, so that daisy starts each round afresh.
+
+        A full disk can leave daisy's folder in a state that it refuses to open.
+        """
+        if self.tracking_path(level).exists():
+            self.replace_done(level, self.done(level))
+            shutil.rmtree(self.tracking_path(level))
+
+    def replace_done(self, level: int, done: Flags) -> None:
+        replace_file(self._files(level)[1], done.tobytes(), durable=True)
 
     def tracking_path(self, level: int) -> Path:
         return self._state / f"s{level}"
@@ -40,14 +59,18 @@ class Marks:
             if level:
                 self._masked[level] = ~self.above(level - 1, ~self.masked(level - 1))
             else:
-                self._masked[level] = self._read_masked()
+                stored = self._read_masked()
+                if stored is None:  # the next run writes it again
+                    return np.zeros(len(self._plan.grid()), bool)
+                self._masked[level] = stored
         return self._masked[level]
 
     def done(self, level: int) -> Flags:
         done = np.zeros(len(self._plan.grid(level)), bool)
-        for file in filter(Path.exists, self._files(level)):
-            stored = np.fromfile(file, np.uint8, len(done))
-            done[: len(stored)] |= stored != 0
+        for file in self._files(level):  # daisy's first: its marks only ever move to the other
+            with contextlib.suppress(FileNotFoundError):
+                stored = np.fromfile(file, np.uint8, len(done))
+                done[: len(stored)] |= stored != 0
         return done
 
     def left(self, level: int) -> Flags:
@@ -71,20 +94,22 @@ class Marks:
         """With the pyramid above them, which goes first. Only while no scheduler runs."""
         if level + 1 in self.levels:
             self.clear(level + 1, self.above(level, flags))
+        self.clear_level(level, flags)
+
+    def clear_level(self, level: int, flags: Flags) -> None:
+        """Mark these blocks as not done, and no others."""
         for file in filter(Path.exists, self._files(level)):
             _set(file, np.flatnonzero(flags).tolist(), b"\0", durable=True)
 
     def _files(self, level: int) -> tuple[Path, Path]:
         return self.tracking_path(level) / "done/c/0", self._state / f"s{level}.serial"
 
-    def _read_masked(self) -> Flags:
-        file = self._state / "masked.npy"
+    def _read_masked(self) -> Flags | None:
         try:
-            return np.unpackbits(np.load(file), count=len(self._plan.grid())).view(bool)
-        except (OSError, ValueError, EOFError) as error:
-            raise ResumeError(
-                f"{file} is damaged ({error}). Delete it, and the run starts again."
-            ) from error
+            packed = np.load(self._state / "masked.npy")
+        except (FileNotFoundError, ValueError, EOFError):
+            return None
+        return np.unpackbits(packed, count=len(self._plan.grid())).view(bool)
 
 
 def _set(file: Path, indices: Iterable[int], value: bytes, durable: bool = False) -> None:

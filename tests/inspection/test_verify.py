@@ -171,3 +171,13 @@ def test_an_unfinished_run_is_not_called_whole(job):
     assert reply.code == 1
     assert "1 block(s) are left" in reply.out
     assert job.cli("verify", "--sample", 0).code == 2
+
+
+def test_repair_alone_fixes_what_an_earlier_verify_found(job):
+    job.run()
+    for chunk in sorted(job.output.glob("0/*/*/*"))[::2]:
+        chunk.unlink()
+    assert job.cli("verify", "--all", "--sample", 0).code == 1
+    assert "2 damaged block(s)" in job.cli("verify", "--repair", "--sample", 1).out
+    assert job.run().computed == 2
+    job.assert_exact()

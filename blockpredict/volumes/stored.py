@@ -1,7 +1,9 @@
 """What a reader hands over: an array as its file has it, before any axis has a meaning."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,8 @@ class StoredArray:
     """Axes are in numpy's order, so N5 and precomputed, which list x first, are reversed.
 
     `read` takes a slice per axis, is thread-safe, and gives an array that the caller may change.
+    `stamp` gives another value once the array is replaced, and raises `FileNotFoundError` once it
+    is gone. A format whose absent chunks read as `fill_value` has `reread`, which trusts no cache.
     """
 
     format: str
@@ -39,6 +43,9 @@ class StoredArray:
     axes_doubt: str | None = None  # why those names may be wrong
     warnings: tuple[str, ...] = ()
     in_memory: bool = False
+    stamp: Callable[[], object] = lambda: None
+    reread: Callable[[Slices], np.ndarray] | None = None
+    fill_value: Any = 0
     close: Callable[[], object] = lambda: None
 
     def length_of(self, name: str) -> int:
@@ -50,13 +57,26 @@ def shape_of(slices: Slices) -> tuple[int, ...]:
     return tuple(part.stop - part.start for part in slices)
 
 
+def file_stamp(file: Path) -> tuple[int, int]:
+    status = file.stat()
+    return status.st_size, status.st_mtime_ns
+
+
 def from_tensorstore(array: ts.TensorStore, format: str, **fields: Any) -> StoredArray:
     chunks = array.chunk_layout.read_chunk.shape or ()
+
+    @functools.cache
+    def rechecking() -> ts.TensorStore:
+        spec = array.spec(retain_context=True)
+        return ts.open(spec, read=True, recheck_cached_data=True).result()
+
     return StoredArray(
         format=format,
         shape=tuple(array.shape),
         dtype=array.dtype.numpy_dtype,
         read=lambda slices: array[slices].read().result(),
+        reread=lambda slices: rechecking()[slices].read().result(),
+        fill_value=0 if array.fill_value is None else np.asarray(array.fill_value).flat[0],
         chunks=tuple(length or 1 for length in chunks) or None,
         **fields,
     )

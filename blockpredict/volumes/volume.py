@@ -9,7 +9,9 @@ import xxhash
 from funlib.geometry import Roi
 
 from blockpredict.config import Padding, is_url
+from blockpredict.credentials import without_credentials
 from blockpredict.facts import VolumeFacts
+from blockpredict.volumes.presence import WatchedArray
 from blockpredict.volumes.sampling import covering_boxes, grown, spread_boxes
 from blockpredict.volumes.stored import StoredArray
 
@@ -37,6 +39,7 @@ class Volume:
         self.roi = Roi((0, 0, 0), facts.shape)
         self.remote = is_url(facts.location)
         self._stored = stored
+        self._watched = WatchedArray(stored, f"{key}: {without_credentials(facts.location)}")
         self._positions = positions
         self._time = time
         self._channel_runs = _runs(channels)
@@ -80,7 +83,7 @@ class Volume:
         slices = [slice(0, 1)] * len(self._stored.shape)
         for role, axis in self._positions.items():
             slices[axis] = wanted[role]
-        return self._stored.read(tuple(slices)).transpose(self._order).reshape(-1, *roi.shape)
+        return self._watched.read(tuple(slices)).transpose(self._order).reshape(-1, *roi.shape)
 
     def read_padded(self, roi: Roi, pad: Padding) -> np.ndarray:
         """`roi` of the volume as if `np.pad` had extended it without end."""

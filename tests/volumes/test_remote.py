@@ -115,7 +115,7 @@ def test_only_the_needed_chunks_are_fetched_and_only_once(tmp_path, http):
         http.requests.clear()
         volume.read(Roi((0, 0, 0), (1, 4, 4)))
         volume.read(Roi((1, 4, 4), (1, 4, 4)))
-    assert http.requests == {FIRST_CHUNK: 1}
+    assert http.requests == {FIRST_CHUNK: 1, "data.zarr/raw/.zarray": 2}  # is it still there?
 
 
 def test_a_server_that_forbids_what_is_absent(tmp_path, http):

@@ -2,12 +2,13 @@
 
 import importlib
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from blockpredict.config import is_url
 from blockpredict.errors import VolumeError
 from blockpredict.volumes.readers.folders import CONTAINERS, Folder, arrays_below, choose_among
-from blockpredict.volumes.stored import StoredArray
+from blockpredict.volumes.stored import StoredArray, file_stamp
 
 # By suffix. Each module has `open_file(file, inner)`; `inner` is the rest of the path.
 FILE_READERS = {
@@ -62,7 +63,7 @@ def open_stored(location: str) -> StoredArray:
 def _open_file(file: Path, inner: str) -> StoredArray:
     if name := file_reader_of(file):
         stored: StoredArray = importlib.import_module(f"{__name__}.{name}").open_file(file, inner)
-        return stored
+        return replace(stored, stamp=lambda: file_stamp(file))
     raise VolumeError(
         f"is a file of no known format. Give {_SUPPORTED}, or read it with a `factory`."
     )

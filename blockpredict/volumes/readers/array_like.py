@@ -12,7 +12,7 @@ from blockpredict.errors import VolumeError
 from blockpredict.user_code import imported
 from blockpredict.volumes.dialects import claims_of
 from blockpredict.volumes.readers.folders import Folder
-from blockpredict.volumes.readers.zarr_arrays import group_attributes
+from blockpredict.volumes.readers.zarr_arrays import group_attributes, stamp_of
 from blockpredict.volumes.stored import Ancestor, Slices, StoredArray, shape_of
 
 _THREAD_SAFE = ("numpy", "zarr", "h5py", "dask")
@@ -43,7 +43,7 @@ def from_object(array: Any) -> StoredArray:
             raise ValueError(f"a slice of shape {wanted} came back with shape {voxels.shape}")
         return voxels
 
-    return StoredArray(
+    stored = StoredArray(
         format=_library(array),
         shape=tuple(map(int, array.shape)),
         dtype=dtype,
@@ -54,6 +54,10 @@ def from_object(array: Any) -> StoredArray:
         axis_names=_axis_names(array),
         in_memory=isinstance(array, np.ndarray) and not isinstance(array, np.memmap),
     )
+    if folder := _zarr_folder(array):
+        stamp = stamp_of(folder, array.metadata.zarr_format == 3, stored.attributes)
+        return replace(stored, stamp=stamp, reread=read, fill_value=array.fill_value or 0)
+    return stored
 
 
 def plain(value: Any) -> Any:
@@ -103,10 +107,15 @@ def _axis_names(array: Any) -> tuple[str, ...] | None:
     return tuple(str(name or "") for name in names) if names else None
 
 
-def _ancestors(array: Any) -> tuple[Ancestor, ...]:
+def _zarr_folder(array: Any) -> Folder | None:
     if _library(array) != "zarr" or not hasattr(array.store, "root"):
-        return ()
-    return Folder(str((array.store.root / array.path).absolute())).ancestors(group_attributes)
+        return None
+    return Folder(str((array.store.root / array.path).absolute()))
+
+
+def _ancestors(array: Any) -> tuple[Ancestor, ...]:
+    folder = _zarr_folder(array)
+    return folder.ancestors(group_attributes) if folder else ()
 
 
 def _from_funlib(array: Any) -> StoredArray:
@@ -116,7 +125,7 @@ def _from_funlib(array: Any) -> StoredArray:
     if array.lazy_ops:
         stored = from_object(array.data)
         if stored.shape == source.shape:
-            stored = replace(source, read=stored.read, dtype=stored.dtype)
+            stored = replace(source, read=stored.read, reread=None, dtype=stored.dtype)
         elif _is_misread(source, array):
             warning = (
                 "is a view of an array whose metadata funlib.persistence does not read in full. "

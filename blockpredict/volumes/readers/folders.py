@@ -12,7 +12,7 @@ import tensorstore as ts
 from blockpredict.config import is_url
 from blockpredict.errors import VolumeError, describe
 from blockpredict.volumes.storage import kvstore_spec, storage_context
-from blockpredict.volumes.stored import Ancestor, Attributes
+from blockpredict.volumes.stored import Ancestor, Attributes, file_stamp
 
 CONTAINERS = (".zarr", ".n5")
 
@@ -69,6 +69,14 @@ class Folder:
             raise VolumeError(
                 f"has a damaged file {self._address}/{name} ({error}). Restore it."
             ) from error
+
+    def stamp(self, name: str) -> object:
+        """Tells a metadata file from one in its place. Mirrors may disagree on its date."""
+        if self.local:
+            return file_stamp(self.local / name), (self.local / name).read_bytes()
+        if (content := self.read(name)) is None:
+            raise FileNotFoundError(name)
+        return content
 
     def open(self, driver: str, **spec: Any) -> ts.TensorStore:
         spec |= {"driver": driver, "kvstore": kvstore_spec(self.location)}

@@ -17,6 +17,7 @@ def open_folder(folder: Folder) -> StoredArray | None:
         folder.open("n5", metadata=metadata, assume_metadata=True).T,
         "n5",
         attributes=attributes,
+        stamp=lambda: folder.stamp("attributes.json"),
         ancestors=folder.ancestors(_attributes),
     )
 

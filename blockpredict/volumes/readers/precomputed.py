@@ -44,5 +44,11 @@ def _open_scale(folder: Folder, info: dict[str, Any], scale: dict[str, Any]) -> 
         array.translate_to[0].T,
         "precomputed",
         attributes={"scale": scale},
+        stamp=lambda: _stamp(folder, scale["key"]),
         axis_names=("c", "z", "y", "x"),
     )
+
+
+def _stamp(folder: Folder, key: str) -> object:
+    """A scale's folder can go while `info` stays."""
+    return folder.stamp("info"), folder.local and (folder.local / key).is_dir()

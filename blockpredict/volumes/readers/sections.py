@@ -14,7 +14,7 @@ from blockpredict.volumes.readers import file_reader_of, is_pattern
 from blockpredict.volumes.readers.folders import CONTAINERS, Folder, arrays_below, choose_among
 from blockpredict.volumes.readers.piece_cache import PieceCache
 from blockpredict.volumes.readers.section_names import in_order, numbering_doubts, without_strays
-from blockpredict.volumes.stored import Slices, StoredArray, shape_of
+from blockpredict.volumes.stored import Slices, StoredArray, file_stamp, shape_of
 
 _READERS = ("tiff", "png")
 _GROUP_FILES = (".zgroup", "zarr.json", "attributes.json")
@@ -112,6 +112,7 @@ def _stack(files: list[Path], section: Callable[[Path], StoredArray]) -> StoredA
         format=f"{first.format} sections",
         shape=(len(files), *first.shape),
         read=read,
+        stamp=lambda: (file_stamp(files[0]), file_stamp(files[-1])),
         chunks=(1, *(first.chunks or first.shape)),
         # A file's own z has length 1.
         axis_names=("z", *("" if name == "z" else name for name in first.axis_names or ())),

@@ -4,6 +4,7 @@ import math
 import os
 import posixpath
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,7 @@ def _open_array(folder: Folder, ancestors: tuple[Ancestor, ...]) -> StoredArray 
         "ancestors": ancestors or folder.ancestors(group_attributes),
         "axis_names": tuple(name or "" for name in metadata.get("dimension_names") or ()) or None,
     }
+    fields["stamp"] = stamp_of(folder, driver == "zarr3", attributes)
     try:
         return from_tensorstore(folder.open(driver, **spec), "zarr", **fields)
     except ValueError as error:
@@ -63,6 +65,15 @@ def _open_array(folder: Folder, ancestors: tuple[Ancestor, ...]) -> StoredArray 
                 f"can't be read where it is ({describe(error)}).\nCopy it to a local folder."
             ) from error
         return _open_with_zarr(folder.local, spec.get("metadata"), fields)
+
+
+def stamp_of(folder: Folder, is_format_3: bool, attributes: Attributes) -> Callable[[], object]:
+    """A run that replaces its output first takes its id from the array, or from its image."""
+    name, mark = "zarr.json" if is_format_3 else ".zarray", attributes.get("blockpredict")
+    owner = folder.parent() if isinstance(mark, dict) and "level_of" in mark else folder
+    if not mark or owner is None:
+        return lambda: folder.stamp(name)
+    return lambda: (folder.stamp(name), group_attributes(owner).get("blockpredict"))
 
 
 def _mended(metadata: dict[str, Any], folder: Folder) -> dict[str, Any]:
@@ -104,6 +115,8 @@ def _open_with_zarr(path: Path, metadata: Any, fields: dict[str, Any]) -> Stored
         shape=array.shape,
         dtype=array.dtype,
         read=lambda slices: np.asarray(array[slices]),
+        reread=lambda slices: np.asarray(array[slices]),
+        fill_value=array.fill_value or 0,
         chunks=array.chunks,
         **fields,
     )

@@ -27,6 +27,8 @@ _START_SECONDS = 600.0
 _LEAST_SILENCE_SECONDS = 20.0
 _UNLISTED_SECONDS = 60.0
 _IDLE_SECONDS = 15.0
+# How long polls may fail: long enough for a controller to restart, and longer while work goes on.
+_OUTAGE_SECONDS, _OUTAGE_SECONDS_AT_WORK = 300.0, 3600.0
 _LONG_PENDING_SECONDS = 20.0
 _TIMEOUT_EXIT = re.compile(r"exit code 87\b")  # of daisy's watchdog
 _KILLED = re.compile(r"signal 9\b|exit code 137\b")
@@ -34,6 +36,8 @@ _KILLED = re.compile(r"signal 9\b|exit code 137\b")
 
 @dataclass
 class _Job:
+    """A submitted job that has not been seen to end."""
+
     id: str
     label: str
     slot: int
@@ -44,6 +48,8 @@ class _Job:
 
 
 class Fleet:
+    """Submits jobs, replaces those that end, and stops the run when that no longer helps."""
+
     def __init__(self, config: Config, spec: JobSpec, launcher: Launcher, ledger: Ledger) -> None:
         self._config, self._spec, self._launcher, self._ledger = config, spec, launcher, ledger
         self._jobs: dict[str, _Job] = {}
@@ -55,6 +61,7 @@ class Fleet:
         self._last_end = ""
         self._poll_seconds = self._submit_at = 0.0
         self._polled = self._pardoned = time.monotonic()
+        self._outage_began: float | None = None
         self._leaving: set[str] = set()
         self._told: set[str] = set()
 
@@ -82,8 +89,9 @@ class Fleet:
         try:
             statuses = self._launcher.poll(list(self._jobs))
         except LauncherError as error:
-            self._tell_once("poll", f"Asking about the jobs failed; they count as alive. {error}")
+            self._poll_failed(error, now)
             return {}
+        self._outage_began = None
         for job in self._jobs.values():
             job.polls = 0 if job.id in statuses else job.polls + 1
             job.listed = now if job.id in statuses else job.listed
@@ -119,6 +127,21 @@ class Fleet:
 
     def job_ids(self) -> list[str]:
         return list(self._jobs)
+
+    def _poll_failed(self, error: LauncherError, now: float) -> None:
+        """Stop the run once polls have failed for too long, since no lost job is replaced."""
+        if self._outage_began is None:
+            self._outage_began = now
+        lasted = now - self._outage_began
+        if lasted > (_OUTAGE_SECONDS_AT_WORK if self._is_at_work() else _OUTAGE_SECONDS):
+            raise StopRunError(
+                f"Asking about the jobs has failed for {format_duration(lasted)}. {error}\n"
+                "Once the cluster answers, the same command resumes the run."
+            ) from error
+        self._tell_once("poll", f"Asking about the jobs failed; they count as alive. {error}")
+
+    def _is_at_work(self) -> bool:
+        return any(worker.ready and worker.is_live for worker in self._ledger.workers.values())
 
     def _workers(self, job: _Job) -> list[Worker]:
         names = [job.label, *(f"{job.label}-gpu{n}" for n in range(self._config.workers.gpus))]
@@ -216,7 +239,7 @@ class Fleet:
 
     def _has_hope(self) -> bool:
         """False while the last jobs that are starting have their chance. Then it raises."""
-        if any(worker.ready and worker.is_live for worker in self._ledger.workers.values()):
+        if self._is_at_work():
             return True
         slots = len(self._strikes)
         closed = min(self._strikes) >= _MOST_STRIKES
@@ -281,14 +304,16 @@ def end_jobs(launcher: Launcher, known: Iterable[str] = (), patience: float = 45
     deadline, job_ids = time.monotonic() + patience, set(known)
     for attempt in itertools.count():
         try:
-            job_ids |= set(launcher.find())
+            if job_ids:  # first, in case it is only the listing that fails
+                launcher.cancel(job_ids)
+                job_ids.clear()
+            job_ids = set(launcher.find())
             if not job_ids:
                 return
-            launcher.cancel(job_ids)
-            job_ids = set()
             if time.monotonic() > deadline:
+                launcher.cancel(job_ids)
                 return  # cancelled, and the cluster is slow to clear them
         except LauncherError:
             if time.monotonic() > deadline:
                 raise
-        time.sleep(min(0.02 * 3**attempt, 3))
+        time.sleep(min(0.02 * 3 ** min(attempt, 5), 3))

@@ -17,6 +17,13 @@ class JobSpec:
     command: Sequence[str]  # starts the worker, once the job's label is appended
     logs: Path
 
+    @property
+    def gpus(self) -> int:
+        """How many GPUs a job asks for. With `device: cpu`, none unless `gpus` is given."""
+        workers = self.workers
+        unwanted = workers.device == "cpu" and "gpus" not in workers.model_fields_set
+        return 0 if unwanted else workers.gpus
+
     def log_of(self, label: str) -> Path:
         return self.logs / f"{label}.log"
 

@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Collection
-from itertools import chain
+from collections.abc import Collection, Sequence
+from itertools import chain, pairwise
 from typing import ClassVar
 
 from blockpredict.errors import ConfigError
@@ -29,6 +29,8 @@ _ALREADY_ENDED = re.compile(r"already finished|No matching job|not found|being t
 
 
 class LsfLauncher:
+    """Submits, polls and cancels jobs with the commands of LSF 10.1."""
+
     programs: ClassVar[tuple[str, ...]] = ("bsub", "bjobs", "bkill")
 
     def __init__(self, spec: JobSpec) -> None:
@@ -86,8 +88,9 @@ class LsfLauncher:
     def _submit_command(self) -> list[list[str]]:
         workers = self._spec.workers
         requests = [("-o", os.devnull), ("-n", str(workers.cpus)), ("-R", "span[hosts=1]")]
-        if workers.gpus:
-            requests.append(("-gpu", f"num={workers.gpus}"))
+        if self._spec.gpus:
+            # By default LSF lets jobs share a GPU, and a worker sizes its tiles to a whole one.
+            requests.append(("-gpu", f"num={self._spec.gpus}:j_exclusive=yes"))
         if workers.memory:
             memory = f"{parse_memory(workers.memory)}MB"  # a bare number is in the site's unit
             requests += [("-R", f"rusage[mem={memory}]"), ("-M", memory)]
@@ -95,20 +98,29 @@ class LsfLauncher:
             minutes = limit_in_minutes(workers.time)
             requests.append(("-W", str(minutes)))
             # A one-minute job would be warned as it starts. LSF sends SIGUSR2 at the limit too.
-            if minutes > 1:
+            if minutes > 1 and "-W" not in workers.extra_args:
                 warning = max(1, warning_in_seconds(workers.time) // 60)
                 requests += [("-wa", "USR2"), ("-wt", str(warning))]
         if workers.queue:
             requests.append(("-q", workers.queue))
         if workers.account:
             requests.append(("-P", workers.account))
-        # Several -R add up. Of any other option, bsub gets only the user's.
-        overridden = set(workers.extra_args) - {"-R"}
         groups = [
             ["bsub", "-J", self._spec.name, "-rn"],
-            *([option, value] for option, value in requests if option not in overridden),
+            *([*request] for request in requests if not _is_replaced(*request, workers.extra_args)),
         ]
         return [*groups, list(workers.extra_args)] if workers.extra_args else groups
+
+
+def _is_replaced(option: str, value: str, extra_args: Sequence[str]) -> bool:
+    """Whether `extra_args` has a request of the same kind. Other -R add up."""
+    resources = " ".join(text for flag, text in pairwise(extra_args) if flag == "-R")
+    if option == "-R":
+        same_kind = r"\bspan\[" if value.startswith("span") else r"\brusage\[[^]]*\bmem\s*="
+        return bool(re.search(same_kind, resources))
+    if option == "-gpu" and re.search(r"\brusage\[[^]]*\bngpus", resources):
+        return True
+    return option in extra_args or (option == "-o" and "-oo" in extra_args)
 
 
 def _check_extra_args(extra_args: Collection[str]) -> None:

@@ -7,15 +7,17 @@ from itertools import chain
 from pathlib import Path
 from typing import ClassVar
 
-from blockpredict.errors import ConfigError
+from blockpredict.errors import LauncherError
 from blockpredict.launchers.base import JobSpec, JobStatus
 from blockpredict.launchers.cluster_command import run_cluster_command
-from blockpredict.launchers.job_script import limit_in_minutes, render_script, warning_in_seconds
-from blockpredict.quantities import parse_memory
+from blockpredict.launchers.job_script import render_script
+from blockpredict.launchers.slurm_requests import check_extra_args, requests
 
 _WAITING = {
     "PENDING",
     "CONFIGURING",
+    "EXPEDITING",
+    "POWER_UP_NODE",
     "REQUEUED",
     "REQUEUE_FED",
     "REQUEUE_HOLD",
@@ -27,15 +29,19 @@ _ENDED = {"COMPLETED", "FAILED", "OUT_OF_MEMORY", "REVOKED", *_INTERRUPTED}
 
 # A suffix with no width before it lifts the cut at 20 characters.
 _COLUMNS = "JobID:|,State:|,exit_code:|,Reason:|,Name:|"
-_ROW = re.compile(r"^(\d+)\|(\w+)\|(\d+)\|(.*?)\|(.*)\|$", re.MULTILINE)
+_ROW = re.compile(r"^(\d+)\|(\w+)\|(.*?)\|(.*?)\|(.*)\|$", re.MULTILINE)
 _ALREADY_ENDED = re.compile("Invalid job id|already completing or completed")
+_REAL_TIME_SIGNALS = 32  # and above
+_IO_ERROR = 53  # the low seven bits of ESLURMD_IO_ERROR, 4021
 
 
 class SlurmLauncher:
+    """Submits, polls and cancels jobs with the commands of SLURM 22.05 or later."""
+
     programs: ClassVar[tuple[str, ...]] = ("sbatch", "squeue", "scancel")
 
     def __init__(self, spec: JobSpec) -> None:
-        _check_extra_args(spec.workers.extra_args)
+        check_extra_args(spec.workers.extra_args)
         self._spec = spec
 
     def script(self, label: str) -> str:
@@ -56,7 +62,10 @@ class SlurmLauncher:
         return {job_id: jobs[job_id] for job_id in job_ids if job_id in jobs}
 
     def cancel(self, job_ids: Collection[str]) -> None:
-        live = [job_id for job_id, job in self.poll(job_ids).items() if job.state != "ended"]
+        try:
+            live = [job_id for job_id, job in self.poll(job_ids).items() if job.state != "ended"]
+        except LauncherError:
+            live = list(job_ids)  # scancel may still work, and it checks the name itself
         # With no id, scancel would take every job that matches. It wakes a frozen one by itself.
         if live:
             run_cluster_command(["scancel", *self._own_jobs(), *live]).check(_ALREADY_ENDED)
@@ -77,49 +86,20 @@ class SlurmLauncher:
         if len(rows) < sum("|" in line for line in reply.stdout.splitlines()):
             raise reply.error("listed jobs in an unknown form")
         return {
-            job_id: _status(state, int(wait_status), reason)
-            for job_id, state, wait_status, reason, name in rows
+            job_id: _status(state, exit_code, reason)
+            for job_id, state, exit_code, reason, name in rows
             if name == self._spec.name  # squeue ignores case
         }
 
     def _submit_command(self, label: str) -> list[list[str]]:
-        workers = self._spec.workers
-        resources = ["--nodes=1", "--ntasks=1", f"--cpus-per-task={workers.cpus}"]
-        if workers.gpus:
-            resources.append(f"--gres=gpu:{workers.gpus}")
-        if workers.memory:
-            resources.append(f"--mem={parse_memory(workers.memory)}M")
-        groups = [["sbatch", "--parsable", "--export=ALL", "--no-requeue"], resources]
-        if workers.time:
-            warning = f"--signal=B:USR2@{warning_in_seconds(workers.time)}"
-            groups.append([f"--time={limit_in_minutes(workers.time)}", warning])
-        if workers.queue:
-            groups.append([f"--partition={workers.queue}"])
-        if workers.account:
-            groups.append([f"--account={workers.account}"])
-        if workers.extra_args:
-            groups.append(list(workers.extra_args))
         # The last of a repeated option counts, so these hold whatever came before.
         log = _literal_pattern(self._spec.log_of(label).absolute())
         return [
-            *groups,
+            ["sbatch", "--parsable", "--export=ALL", "--no-requeue"],
+            *requests(self._spec),
             ["--open-mode=append", f"--output={log}"],
             [f"--job-name={self._spec.name}"],
         ]
-
-
-def _check_extra_args(extra_args: Collection[str]) -> None:
-    for argument in extra_args:
-        if re.match(r"-J|--job", argument):
-            raise ConfigError(
-                f"`workers.extra_args` has `{argument}`, but a run finds its jobs by the name "
-                "that it gives them. Remove it; `--comment` can carry a text of your own."
-            )
-        if re.match(r"-M|--clusters?(=|$)", argument):
-            raise ConfigError(
-                f"`workers.extra_args` has `{argument}`, which sends jobs where `squeue` would "
-                "not look. Remove it, and name the cluster in the variable SLURM_CLUSTERS."
-            )
 
 
 def _literal_pattern(path: Path) -> str:
@@ -128,7 +108,7 @@ def _literal_pattern(path: Path) -> str:
     return text.replace("\\", "\\\\") if "\\" in text else text.replace("%", "%%")
 
 
-def _status(state: str, wait_status: int, reason: str) -> JobStatus:
+def _status(state: str, exit_code: str, reason: str) -> JobStatus:
     if state in _WAITING:
         return JobStatus("pending", state if reason == "None" else reason)
     # Also COMPLETING, which hides how the job ended, and any state of a later SLURM.
@@ -137,17 +117,28 @@ def _status(state: str, wait_status: int, reason: str) -> JobStatus:
     out_of_memory = state == "OUT_OF_MEMORY" or reason == "OutOfMemory"
     return JobStatus(
         "ended",
-        _describe_failure(wait_status, reason) if state == "FAILED" else state,
+        _describe_failure(exit_code, reason) if state == "FAILED" else state,
         out_of_memory=out_of_memory,
         interrupted=state in _INTERRUPTED and not out_of_memory,
     )
 
 
-def _describe_failure(wait_status: int, reason: str) -> str:
-    exit_code, signal = divmod(wait_status, 256)
-    # Values beyond those of wait(2) are SLURM's own error numbers.
-    if signal and not exit_code:
-        return f"FAILED, killed by signal {signal & 0x7F}"
-    if exit_code and not signal:
-        return f"FAILED, exit code {exit_code}"
-    return f"FAILED, {reason}"
+def _describe_failure(exit_code: str, reason: str) -> str:
+    code, signal = _code_and_signal(exit_code)
+    if signal == _IO_ERROR:
+        return "FAILED, its log could not be opened on the node"
+    # SLURM's own error numbers, from 4000 up, pass for real-time signals.
+    if 0 < signal < _REAL_TIME_SIGNALS:
+        return f"FAILED, killed by signal {signal}"
+    if code:
+        return f"FAILED, exit code {code}"
+    return f"FAILED, {reason} ({exit_code})"
+
+
+def _code_and_signal(exit_code: str) -> tuple[int, int]:
+    """Read squeue's `exit_code`: `3:0` in current versions, and a wait(2) status in 22.05."""
+    if pair := re.fullmatch(r"(\d+):(\d+)", exit_code):
+        return int(pair[1]), int(pair[2])
+    status = int(exit_code) if exit_code.isdecimal() else 0
+    signal = status & 0x7F
+    return (0, signal) if signal else (status >> 8 & 0xFF, 0)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from blockpredict.devices import job_count
 from blockpredict.errors import StopRunError
 from blockpredict.events import Event
 from blockpredict.plan_file import Plan
@@ -145,7 +146,8 @@ class Ledger:
     @property
     def doubts_the_job(self) -> bool:
         # Well before those deaths would close every slot.
-        dying = self._losses >= _LOSSES_PER_JOB * (self._plan.config.workers.count or 1)
+        workers = self._plan.config.workers
+        dying = self._losses > 0 and self._losses >= _LOSSES_PER_JOB * job_count(workers)
         return dying or len(self._streak) >= self._patience
 
     def next_round(self) -> Round | None:

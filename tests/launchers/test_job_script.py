@@ -53,6 +53,13 @@ def test_recorded_scripts(kind):
     assert recordable_script(kind, gpus=0) == (RECORDED / f"{kind}-least.sh").read_text()
 
 
+@pytest.mark.parametrize("kind", LAUNCHERS)
+def test_a_cpu_job_asks_for_a_gpu_only_if_gpus_is_given(kind):
+    assert "gpu" not in recordable_script(kind, device="cpu")
+    assert recordable_script(kind, device="cpu", gpus=1) == recordable_script(kind)
+    assert "gpu" in recordable_script(kind)
+
+
 @pytest.mark.parametrize(
     ("time", "for_slurm", "for_lsf"),
     [

@@ -117,6 +117,22 @@ def test_extra_args_replace_an_option_but_add_to_the_resource_string(tmp_path):
     assert "-gpu num=1:mode=shared -R 'select[a100]' -Jd mine\n" in script
 
 
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (["-R", "select[a100] rusage[tmp=5:mem=4000]"], "rusage[mem=1024MB]"),
+        (["-R", "span[ptile=4]"], "span[hosts=1]"),
+        (["-R", "rusage[ngpus_physical=1]"], "-gpu"),
+        (["-W", "5"], "-wt"),
+        (["-oo", "report"], "-o /dev/null"),
+    ],
+)
+def test_extra_args_replace_our_request_of_the_same_kind(tmp_path, theirs, ours):
+    keys = {"memory": "1GB", "time": "4h"}
+    assert ours in make_launcher(tmp_path, extra_args=["-R", "select[mem>9]"], **keys).script("job")
+    assert ours not in make_launcher(tmp_path, extra_args=theirs, **keys).script("job")
+
+
 def test_extra_args_that_would_rename_the_job_are_refused(tmp_path):
     with pytest.raises(ConfigError, match="has `-J`"):
         make_launcher(tmp_path, extra_args=["-J", "mine"])

@@ -1,3 +1,4 @@
+import contextlib
 import re
 import uuid
 from pathlib import Path
@@ -8,8 +9,25 @@ from blockpredict.config import WorkersConfig
 from blockpredict.errors import ConfigError, LauncherError
 from blockpredict.launchers.base import JobSpec, JobStatus
 from blockpredict.launchers.slurm import SlurmLauncher
+from blockpredict.launchers.slurm_requests import requests
 from tests.launchers.fixtures import wait_until
 
+NO_LOG = "FAILED, its log could not be opened on the node"
+# extra_args, and which of our requests are left beside them.
+CPUS, GPUS, MEMORY = "--cpus-per-task=1", "--gres=gpu:1", "--mem=1024M"
+REPLACEMENTS = {
+    "--mem-per-cpu=100M": {CPUS, GPUS},
+    "--mem-per-gpu 100M": {CPUS, GPUS},
+    "--mem 100M": {CPUS, GPUS},
+    "--gpus=2": {CPUS, MEMORY},
+    "-G2": {CPUS, MEMORY},
+    "--gpus-per-node 2": {CPUS, MEMORY},
+    "--gpus-per-task=2": {CPUS, MEMORY},
+    "--gres gpu:2": {CPUS, MEMORY},
+    "--cpus-per-gpu=2": {GPUS, MEMORY},
+    "-c 2": {GPUS, MEMORY},
+    "--mem-bind=local --gres-flags=enforce-binding --comment --gpu": {CPUS, GPUS, MEMORY},
+}
 STATUSES = {
     "PENDING|0|Resources": JobStatus("pending", "Resources"),
     "PENDING|0|None": JobStatus("pending", "PENDING"),
@@ -23,7 +41,16 @@ STATUSES = {
     "COMPLETED|0|None": JobStatus("ended", "COMPLETED"),
     "FAILED|768|NonZeroExitCode": JobStatus("ended", "FAILED, exit code 3"),
     "FAILED|9|JobLaunchFailure": JobStatus("ended", "FAILED, killed by signal 9"),
-    "FAILED|4021|JobLaunchFailure": JobStatus("ended", "FAILED, JobLaunchFailure"),
+    "FAILED|4021|JobLaunchFailure": JobStatus("ended", NO_LOG),
+    "FAILED|4020|JobLaunchFailure": JobStatus("ended", "FAILED, JobLaunchFailure (4020)"),
+    "FAILED|139|JobLaunchFailure": JobStatus("ended", "FAILED, killed by signal 11"),
+    "RUNNING|0:0|None": JobStatus("running"),
+    "EXPEDITING|0:0|None": JobStatus("pending", "EXPEDITING"),
+    "FAILED|3:0|NonZeroExitCode": JobStatus("ended", "FAILED, exit code 3"),
+    "FAILED|0:9|RaisedSignal:9(Killed)": JobStatus("ended", "FAILED, killed by signal 9"),
+    "FAILED|0:53|RaisedSignal:53(Real-time_signal_19)": JobStatus("ended", NO_LOG),
+    "FAILED|a new form|NonZeroExitCode": JobStatus("ended", "FAILED, NonZeroExitCode (a new form)"),
+    "OUT_OF_MEMORY|0:125|OutOfMemory": JobStatus("ended", "OUT_OF_MEMORY", out_of_memory=True),
     "OUT_OF_MEMORY|253|OutOfMemory": JobStatus("ended", "OUT_OF_MEMORY", out_of_memory=True),
     "TIMEOUT|15|TimeLimit": JobStatus("ended", "TIMEOUT", interrupted=True),
     "PREEMPTED|0|None": JobStatus("ended", "PREEMPTED", interrupted=True),
@@ -32,7 +59,63 @@ STATUSES = {
 
 
 def make_launcher(logs: Path, command=("true",), name="run", **keys) -> SlurmLauncher:
-    return SlurmLauncher(JobSpec(name, WorkersConfig(cpus=1, gpus=0, **keys), command, logs))
+    return SlurmLauncher(
+        JobSpec(name, WorkersConfig(**{"cpus": 1, "gpus": 0} | keys), command, logs)
+    )
+
+
+def requested(**keys) -> list[str]:
+    spec = JobSpec("run", WorkersConfig(cpus=1, **keys), ["true"], Path())
+    return [argument for group in requests(spec) for argument in group]
+
+
+@pytest.mark.parametrize("theirs", REPLACEMENTS)
+def test_extra_args_replace_our_request_of_the_same_kind(theirs):
+    arguments = requested(memory="1GB", extra_args=theirs.split())
+    assert set(arguments) == {"--nodes=1", "--ntasks=1", *REPLACEMENTS[theirs], *theirs.split()}
+
+
+def test_tres_per_task_replaces_what_it_names():
+    assert {CPUS, GPUS} & {*requested(extra_args=["--tres-per-task=gres/gpu:2"])} == {CPUS}
+    assert {CPUS, GPUS} & {*requested(extra_args=["--tres-per-task=cpu=2"])} == {GPUS}
+
+
+def test_a_gres_of_another_kind_keeps_the_gpus():
+    assert requested(extra_args=["--gres", "lscratch:50"])[-1] == "--gres=lscratch:50,gpu:1"
+
+
+def test_another_time_limit_takes_our_warning_with_it():
+    assert requested(gpus=0, time="4h", extra_args=["-t5"])[2:] == [CPUS, "-t5"]
+
+
+@pytest.mark.slurm
+def test_sbatch_accepts_each_replacement(slurm):
+    for theirs in REPLACEMENTS:
+        arguments = requested(memory="1GB", extra_args=theirs.split())
+        slurm.run("sbatch", "--test-only", *arguments, "--wrap=true")
+
+
+@pytest.mark.slurm
+@pytest.mark.parametrize(("label", "reason"), [("folder", NO_LOG), ("job", "by signal 9")])
+def test_how_a_real_job_failed(slurm, tmp_path, label, reason):
+    launcher = make_launcher(tmp_path, ["sh", "-c", "kill -9 $$"], f"test-{uuid.uuid4().hex[:12]}")
+    (tmp_path / "folder.log").mkdir()
+    job_id = launcher.submit(label, 0)
+    wait_until(lambda: launcher.poll([job_id])[job_id].state == "ended")
+    assert launcher.poll([job_id])[job_id].reason.endswith(reason)
+
+
+@pytest.mark.slurm
+def test_jobs_are_cancelled_though_squeue_fails(slurm, reply, tmp_path, request):
+    name = f"test-{uuid.uuid4().hex[:12]}"
+    ours, other = (make_launcher(tmp_path, name=n, extra_args=["-H"]) for n in (name, f"{name}2"))
+    ids = [ours.submit("job", 0), other.submit("job", 0)]
+    request.addfinalizer(lambda: other.cancel(ids[1:]))
+    reply("squeue", exit_code=1)
+    with contextlib.suppress(LauncherError):  # scancel may complain of the other job
+        ours.cancel(ids)
+    (tmp_path / "replies/squeue").unlink()
+    assert (ours.find(), other.find()) == ([], ids[1:])
 
 
 @pytest.mark.parametrize("row", STATUSES)

@@ -165,11 +165,50 @@ def test_running_out_of_memory_is_named_with_the_setting(cluster_of):
 def test_a_failed_poll_is_not_a_dead_job_and_polls_back_off(cluster_of):
     cluster = cluster_of(3)
     cluster.wait(1)
-    cluster.down = True
-    cluster.wait(3600)
+    for _ in range(3):
+        cluster.down = True
+        cluster.wait(280)
+        cluster.down = False
+        cluster.wait(40)
     assert len(cluster.jobs) == 3
-    assert cluster.polls < 140
+    assert cluster.polls < 50
     assert sum("Socket timed out" in note for note in cluster.ledger.notes) == 1
+
+
+@pytest.mark.parametrize(("at_work", "seconds"), [(False, 300), (True, 3600)])
+def test_polls_that_go_on_failing_end_the_run_with_the_reason(cluster_of, at_work, seconds):
+    cluster = cluster_of(1)
+    cluster.wait(1)
+    if at_work:
+        cluster.start(cluster.live[0])
+    cluster.down = True
+    cluster.wait(seconds)
+    with pytest.raises(StopRunError, match=r"has failed for .*Socket timed out"):
+        cluster.wait(40)
+
+
+def test_known_jobs_are_cancelled_though_they_cannot_be_listed(cluster_of):
+    cluster = cluster_of(2)
+    cluster.wait(1)
+    cluster.down = True
+    with pytest.raises(LauncherError):
+        end_jobs(cluster, cluster.fleet.job_ids())
+    assert (len(cluster.jobs), cluster.live) == (2, [])
+
+
+def test_with_no_count_the_ledger_allows_for_a_job_on_each_gpu(job, monkeypatch):
+    config = load_config(job.config)
+    plan = Planner(config, Sources(config)).draft
+    plan = plan.model_copy(update={"config": load_config(job.config, ["workers.device=cuda"])})
+    monkeypatch.setattr("blockpredict.devices.visible_gpus", lambda: list("0123"))
+    marks = Marks(RunFolder(config.run_folder), plan)
+    marks.start(np.zeros(12, bool))
+    ledger = Ledger(plan, marks)
+    ledger.next_round()
+    for index in range(12):
+        assert not ledger.doubts_the_job
+        ledger.lose(ledger_module.Worker(str(index), held={(0, index)}))
+    assert ledger.doubts_the_job
 
 
 def test_a_worker_that_winds_up_does_not_make_polls_frequent(cluster_of):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from blockpredict.cancelling import end_leftover_jobs
 from blockpredict.config import Config
-from blockpredict.devices import check_device, usable_cores
+from blockpredict.devices import check_device
 from blockpredict.errors import BusyError, IncompleteError, LauncherError, StopRunError, describe
 from blockpredict.fleet import Fleet, end_jobs
 from blockpredict.interrupts import DeferredSignals
@@ -96,7 +96,7 @@ class Scheduler:
         plan = Stored.read(self._config).intact_plan(self._config)
         try:
             if overwrite or not (plan and Marks(self._folder, plan).is_complete()):
-                launcher.stand_by(min(self._config.workers.count or 1, usable_cores()))
+                launcher.stand_by()
             yield
         finally:
             launcher.dismiss_standby()

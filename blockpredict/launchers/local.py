@@ -10,6 +10,7 @@ from collections.abc import Collection
 
 import psutil
 
+from blockpredict.devices import job_count, usable_cores
 from blockpredict.errors import LauncherError
 from blockpredict.launchers.base import JobSpec, JobStatus
 
@@ -25,9 +26,11 @@ class LocalLauncher:
         self._standing_by: list[subprocess.Popen[bytes]] = []
         self._jobs: dict[str, subprocess.Popen[bytes]] = {}
 
-    def stand_by(self, count: int) -> None:
+    def stand_by(self) -> None:
         """Start processes ahead of their jobs, while the scheduler plans."""
-        self._standing_by += [self._spawn() for _ in range(count)]
+        self._standing_by.append(self._spawn())  # first, since counting GPUs imports torch
+        while len(self._standing_by) < min(job_count(self._spec.workers), usable_cores()):
+            self._standing_by.append(self._spawn())
 
     def submit(self, label: str, slot: int) -> str:
         assignment = {

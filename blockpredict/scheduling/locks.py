@@ -1,18 +1,22 @@
 """One scheduler at a time for each output and each run folder."""
 
+import errno
+import fcntl
 import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import filelock
-
 from blockpredict.config import Config, is_url
 from blockpredict.errors import BusyError, OutputError
+from blockpredict.scheduling.lease import is_leased, lease
 from blockpredict.scheduling.run_folder import RunFolder
 
 _LOCK_NAME = ".blockpredict.lock"
+_PATIENCE_SECONDS = 0.5  # `refuse_if_locked` of another process holds a lock for an instant
+# From Lustre without its flock option, NFS without its lock daemon, and FUSE.
+_NO_FLOCK = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP}
 
 
 def refuse_if_live(folder: RunFolder) -> None:
@@ -34,13 +38,13 @@ def refuse_if_locked(config: Config) -> None:
     refuse_if_live(RunFolder(config.run_folder))
     for place in _places(config):
         if os.path.lexists(place / _LOCK_NAME):  # false, not an error, in a closed folder
-            with _locked(place):
+            with _locked(place, only_look=True):
                 pass
 
 
 @contextmanager
 def holding_locks(config: Config) -> Iterator[None]:
-    """The kernel drops the locks of a process that dies."""
+    """Lock the outputs and the run folder. A lock ends with the process that holds it."""
     with ExitStack() as stack:
         for place in _places(config):
             stack.enter_context(_locked(place))
@@ -54,20 +58,39 @@ def _places(config: Config) -> list[Path]:
 
 
 @contextmanager
-def _locked(place: Path) -> Iterator[None]:
-    lock = filelock.FileLock(place / _LOCK_NAME)
-    try:
-        lock.acquire(timeout=0.5)  # `refuse_if_locked` of another process holds it for an instant
-    except filelock.Timeout:
-        raise BusyError(
-            f"Another scheduler holds the lock of {place}. Wait for it, or stop it with "
-            "`blockpredict cancel` and its config."
-        ) from None
-    except OSError as error:
-        raise OutputError(
-            f"Can't write to {place}: {error.strerror}. Mend that, or choose another place."
-        ) from error
-    try:
+def _locked(place: Path, only_look: bool = False) -> Iterator[None]:
+    file = place / _LOCK_NAME
+    with ExitStack() as stack:
+        try:
+            place.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(file, os.O_RDWR | os.O_CREAT, 0o666)
+            stack.callback(os.close, descriptor)
+            try:
+                free = _flock(descriptor)
+            except OSError as error:
+                if error.errno not in _NO_FLOCK:
+                    raise
+                free = not is_leased(file) and (only_look or stack.enter_context(lease(file)))
+        except OSError as error:
+            raise OutputError(
+                f"Can't write to {place}: {error.strerror}. Fix that, or choose another place."
+            ) from error
+        if not free:
+            raise BusyError(
+                f"Another scheduler holds the lock of {place}. Wait for it, or stop it with "
+                "`blockpredict cancel` and its config."
+            )
         yield
-    finally:
-        lock.release()
+
+
+def _flock(descriptor: int) -> bool:
+    """Take the kernel's lock. False if another process keeps it."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.05)

@@ -1,5 +1,6 @@
 """A dataset in an HDF5 file."""
 
+import errno
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +15,7 @@ _CACHE_SLOTS = 100_003  # a prime, well above the number of chunks that fit
 
 
 def open_file(file: Path, inner: str) -> StoredArray:
-    handle = h5py.File(file, "r", rdcc_nbytes=CACHE_BYTES, rdcc_nslots=_CACHE_SLOTS)
+    handle = _open(file)
     try:
         dataset = _dataset(handle, inner)
         _check_filters(dataset)
@@ -23,6 +24,17 @@ def open_file(file: Path, inner: str) -> StoredArray:
     except BaseException:
         handle.close()
         raise
+
+
+def _open(file: Path) -> h5py.File:
+    """Open for reading, with HDF5's lock against writers if the file system has locks."""
+    cache = {"rdcc_nbytes": CACHE_BYTES, "rdcc_nslots": _CACHE_SLOTS}
+    try:
+        return h5py.File(file, "r", **cache)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        return h5py.File(file, "r", locking=False, **cache)
 
 
 def _dataset(handle: h5py.File, inner: str) -> h5py.Dataset:

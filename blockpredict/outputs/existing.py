@@ -176,6 +176,8 @@ def container_groups(path: str) -> dict[str, dict[str, Any] | None]:
     if roots or is_url(path):
         return {parent: read_metadata(parent) for parent in parents[: roots[0] + 1 if roots else 0]}
     present = next(i for i, parent in enumerate(parents) if os.path.lexists(parent))
+    if parents[present].endswith("/labels"):  # an image's; locking the output may have made it
+        present += read_metadata(parents[present + 1]) is not None
     if read_metadata(parents[present]) is None:
         return {}
     return {parent: read_metadata(parent) for parent in parents[: present + 1]}

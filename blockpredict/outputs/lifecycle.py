@@ -6,13 +6,8 @@ from pathlib import Path
 import tensorstore as ts
 
 from blockpredict.config import is_url
-from blockpredict.outputs.existing import (
-    CHUNK_NAME,
-    LEVEL_NAME,
-    METADATA_FILES,
-    container_groups,
-    names_in,
-)
+from blockpredict.outputs.containers import create_groups, update_consolidated
+from blockpredict.outputs.existing import CHUNK_NAME, LEVEL_NAME, METADATA_FILES, names_in
 from blockpredict.outputs.folder import Folder
 from blockpredict.outputs.metadata import array_metadata, group_metadata, ome_attributes, placement
 from blockpredict.outputs.provenance import ATTRIBUTE, level_record, now, provenance
@@ -21,14 +16,13 @@ from blockpredict.plan_file import OutputPlan, Plan
 
 def create_output(plan: Plan, output: OutputPlan) -> None:
     """Makes what is missing, and adopts an array that is there."""
-    for group, metadata in reversed(container_groups(output.path).items()):
-        if metadata is None:
-            Folder(group).write_zarr_metadata(group_metadata(output.zarr_format, {}))
+    create_groups(output)
     if output.layout == "ome":
         attributes = ome_attributes(plan, output) | {ATTRIBUTE: provenance(plan, output)}
         Folder(output.path).write_zarr_metadata(group_metadata(output.zarr_format, attributes))
     for level in range(output.levels):
         create_level(plan, output, level)
+    update_consolidated(output)
 
 
 def create_level(plan: Plan, output: OutputPlan, level: int) -> None:
@@ -71,3 +65,4 @@ def set_complete(output: OutputPlan, complete: bool) -> None:
     if record.get("complete") != complete:
         state = {"complete": complete, "finished": now() if complete else None}
         folder.update_attributes({ATTRIBUTE: record | state})
+    update_consolidated(output)

@@ -6,8 +6,15 @@ from pathlib import Path
 
 from blockpredict.config import Config, VolumeConfig, is_url, key_of
 from blockpredict.errors import OutputError
-from blockpredict.outputs.existing import check_writable, container_groups, is_same_place
-from blockpredict.volumes.dialects.ome_zarr import level_in
+from blockpredict.outputs.existing import (
+    check_writable,
+    container_groups,
+    is_same_place,
+    parents_of,
+    read_metadata,
+)
+from blockpredict.planning.stored import Stored
+from blockpredict.volumes.dialects.ome_zarr import level_in, multiscales_of
 from blockpredict.volumes.opening import storage_root
 from blockpredict.volumes.readers import plain_location
 from blockpredict.volumes.stored import Ancestor
@@ -29,7 +36,7 @@ def check_destinations(config: Config) -> None:
     model_files = [model.file, (model.factory or "").rpartition(":")[0], *model.weights]
     for key, path in outputs.items():
         for name, other in volumes:
-            if _contains(path, other) or _contains(other, path):
+            if _contains(path, other) or _is_inside_volume(path, other):
                 _refuse_overlap(key, path, name, other)
         for other in filter(None, model_files):
             if Path(other).is_absolute() and _contains(path, other):
@@ -45,13 +52,40 @@ def check_destinations(config: Config) -> None:
                 _refuse_overlap(key, path, "a level of an OME-Zarr image", parent)
         if any(part.lower().endswith(".n5") for part in path.split("/")):
             raise OutputError(f"{key} is {path}, but outputs are zarr, not N5. Use a .zarr folder.")
+        if path.lower().endswith((".tif", ".tiff")) and not _was_started(config, path):
+            raise OutputError(
+                f"{key} is {path}, but outputs are zarr folders, not TIFF files. "
+                "Use a path such as prediction.zarr/affs."
+            )
     for (key, path), (name, other) in itertools.permutations(outputs.items(), 2):
         if _contains(path, other):
             _refuse_overlap(key, path, name, other)
     check_writable(str(config.run_folder), "run_dir")
     for name, other in volumes:
-        if _contains(other, str(config.run_folder)):
+        if _is_inside_volume(str(config.run_folder), other):
             raise OutputError(f"run_dir is {config.run_folder}, inside {name}. Choose another.")
+
+
+def _was_started(config: Config, path: str) -> bool:
+    """Whether an earlier run has an output at this path."""
+    stored = Stored.read(config)
+    planned = [output.path for output in stored.plan.outputs] if stored.plan else []
+    found = [o.path for o, f in zip(config.output, stored.outputs, strict=True) if f.record]
+    return path in planned + found
+
+
+def _is_inside_volume(path: str, volume: str) -> bool:
+    """Whether a path is in a volume's folder, other than in the `labels` of an OME-Zarr image."""
+    if not _contains(volume, path):
+        return False
+    parents = parents_of(path if is_url(path) else os.path.realpath(path))
+    images = [parent.removesuffix("/labels") for parent in parents if parent.endswith("/labels")]
+    return not any(_contains(volume, image) and _is_image(image) for image in images)
+
+
+def _is_image(location: str) -> bool:
+    metadata = read_metadata(location) or {}
+    return metadata.get("node_type") == "group" and bool(multiscales_of(metadata["attributes"]))
 
 
 def _places_of(source: VolumeConfig) -> list[str]:
@@ -65,6 +99,8 @@ def _places_of(source: VolumeConfig) -> list[str]:
     # files, and no levels.
     has_levels = os.access(root, os.R_OK) and root.is_dir() and not (root / ".zarray").exists()
     links = [entry.path for entry in os.scandir(root) if entry.is_symlink()] if has_levels else []
+    if (labels := str(root / "labels")) in links and _is_image(str(root)):
+        links.remove(labels)
     return [str(root), *filter(os.path.isdir, links)]
 
 

@@ -1,0 +1,119 @@
+"""The zarr groups around an output, which other jobs may be writing to at the same time."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from blockpredict.config import is_url
+from blockpredict.errors import OutputError
+from blockpredict.outputs.existing import container_groups, parents_of
+from blockpredict.outputs.folder import Folder
+from blockpredict.outputs.metadata import group_metadata
+from blockpredict.plan_file import OutputPlan
+
+_LOCK_NAME = ".blockpredict.group.lock"
+_STALE_LOCK_SECONDS = 20
+
+
+def create_groups(output: OutputPlan) -> None:
+    """Create the output's missing parent groups. Refuse one that has the other zarr format."""
+    for group, metadata in reversed(container_groups(output.path).items()):
+        if metadata is None:
+            folder = Folder(group)
+            with _editing(group):
+                if (metadata := folder.zarr_metadata()) is None:
+                    metadata = group_metadata(output.zarr_format, {})
+                    folder.write_zarr_metadata(metadata)
+        if metadata["zarr_format"] != output.zarr_format:
+            raise OutputError(
+                f"Another job has just created {group} with zarr format "
+                f"{metadata['zarr_format']}, but {output.path} was planned with format "
+                f"{output.zarr_format}, and a container has one format. Run again without "
+                "zarr_format and shard, or write to a new container."
+            )
+
+
+def update_consolidated(output: OutputPlan) -> None:
+    """Update the output's entries in each group that has consolidated metadata.
+
+    zarr lists and opens such a group's members from that copy alone. `zarr.consolidate_metadata`
+    would read the whole container, and fail at any member that it can't parse.
+    """
+    groups = _groups_above(output.path)
+    levels = [output.array_path(level) for level in range(output.levels)]
+    name = ".zmetadata" if output.zarr_format == 2 else "zarr.json"
+    for group in [*groups, output.path]:
+        folder = Folder(group)
+        if not (is_url(group) or os.access(group, os.W_OK)):
+            continue
+        if _entries_in(folder.read_json(name)) is None:
+            continue
+        with _editing(group):
+            document = folder.read_json(name)
+            if document is None or (entries := _entries_in(document)) is None:
+                continue
+            before = dict(entries)
+            inside_output = f"{output.path}/".removeprefix(f"{group}/")
+            updated = {k: v for k, v in before.items() if not f"{k}/".startswith(inside_output)}
+            for node in [*groups, output.path, *levels]:
+                if f"{node}/".startswith(f"{group}/"):
+                    prefix = f"{node}/".removeprefix(f"{group}/")
+                    updated |= _entries_of(Folder(node), prefix, output.zarr_format)
+            if updated != before:
+                entries.clear()
+                # zarr loses members unless those of one group follow each other.
+                entries.update(sorted(updated.items(), key=lambda entry: entry[0].split("/")))
+                folder.write_json(name, document)
+
+
+def _groups_above(path: str) -> list[str]:
+    """The output's container, and on disk any groups that it is itself a member of."""
+    groups = list(container_groups(path))
+    for parent in parents_of(groups[-1]) if groups and not is_url(path) else ():
+        if not any(os.access(Path(parent, name), os.R_OK) for name in (".zgroup", "zarr.json")):
+            break
+        groups.append(parent)
+    return groups
+
+
+def _entries_in(document: dict[str, Any] | None) -> dict[str, Any] | None:
+    """The consolidated entries of a `.zmetadata` or a `zarr.json`, if it has any."""
+    holder = document and document.get("consolidated_metadata", document)
+    return holder.get("metadata") if holder else None
+
+
+def _entries_of(node: Folder, prefix: str, zarr_format: int) -> dict[str, Any]:
+    """What consolidated metadata holds of one array or group."""
+    if zarr_format == 2:
+        files = {name: node.read_json(name) for name in (".zarray", ".zgroup", ".zattrs")}
+        return {prefix + name: content for name, content in files.items() if content is not None}
+    metadata = node.read_json("zarr.json")
+    if metadata is None or not prefix:
+        return {}
+    if metadata["node_type"] == "group":  # its members are listed beside it
+        empty = {"kind": "inline", "must_understand": False, "metadata": {}}
+        metadata["consolidated_metadata"] = empty
+    return {prefix.rstrip("/"): metadata}
+
+
+@contextmanager
+def _editing(group: str) -> Iterator[None]:
+    """Hold a group's metadata for an instant. An object store has no lock."""
+    if is_url(group):
+        yield
+        return
+    # This kind of lock leaves no file, at which zarr would warn.
+    lock = filelock.SoftFileLock(Path(group, _LOCK_NAME))
+    try:
+        lock.acquire(timeout=_STALE_LOCK_SECONDS)
+    except filelock.Timeout:  # its holder was killed
+        Path(lock.lock_file).unlink(missing_ok=True)
+        lock.acquire(timeout=_STALE_LOCK_SECONDS)
+    try:
+        yield
+    finally:
+        lock.release()

@@ -7,6 +7,7 @@ import tensorstore as ts
 
 from blockpredict.config import is_url
 from blockpredict.errors import VolumeError
+from blockpredict.volumes.aws_config import s3_endpoint
 
 # About 20 s in all. tensorstore's default would spend 15 minutes on a mistyped host.
 _BACK_OFF = {"max_retries": 8, "initial_delay": "0.1s", "max_delay": "8s"}
@@ -34,13 +35,5 @@ def kvstore_spec(location: str) -> dict[str, Any]:
     if scheme == "gs":
         return {"driver": "gcs", "bucket": bucket, "path": path}
     if scheme == "s3":
-        return {"driver": "s3", "bucket": bucket, "path": path, **_s3_endpoint()}
+        return {"driver": "s3", "bucket": bucket, "path": path, **s3_endpoint()}
     raise VolumeError(f"{scheme}:// is not supported. Use a local path, s3://, gs:// or https://.")
-
-
-def _s3_endpoint() -> dict[str, str]:
-    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-    if not endpoint:
-        return {}
-    region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"
-    return {"endpoint": endpoint.rstrip("/"), "aws_region": region}

@@ -46,6 +46,10 @@ class _Reading:
         return replace(self, voxel_size=size, offset=offset)
 
 
+class _UnknownSizeError(ValueError):
+    """A claim's voxel size can't be used, but the rest of it can."""
+
+
 def resolve_placement(
     axes: Axes, claims: Sequence[Claim], config: VolumeConfig, key: str
 ) -> Placement:
@@ -108,13 +112,16 @@ def _readings(
     readings = []
     for claim in claims:
         try:
-            reading, partial = _read(claim, axes)
+            reading, partial = _read(claim, axes, bool(config.voxel_size))
         except ValueError as error:
             if config.voxel_size and config.offset:
                 continue
+            needed = f"both {key}.voxel_size and {key}.offset"
+            if isinstance(error, _UnknownSizeError):
+                needed = f"{key}.voxel_size"
             raise VolumeError(
                 f"has metadata that can't be used ({claim.source}): {error}. "
-                f"Mend it, or set both {key}.voxel_size and {key}.offset."
+                f"Fix it, or set {needed}."
             ) from error
         readings.append(reading)
         if partial and not config.units:
@@ -122,14 +129,20 @@ def _readings(
     return readings
 
 
-def _read(claim: Claim, axes: Axes) -> tuple[_Reading, bool]:
+def _read(claim: Claim, axes: Axes, size_given: bool) -> tuple[_Reading, bool]:
     """The reading, and whether only some axes had a unit."""
     if claim.fault:
         raise ValueError(claim.fault)
     size = claim.voxel_size and _spatial(claim.voxel_size, axes, claim.zyx)
     offset = claim.offset and _spatial(claim.offset, axes, claim.zyx)
     if size and min(size) <= 0:
-        raise ValueError(f"the voxel size {format_list(size)} is not positive")
+        fault = f"the voxel size {format_list(size)} is not positive"
+        # An offset may have been computed from that size, or be the far end of a mirrored axis.
+        if any(offset or ()) or (claim.centred and min(size) < 0):
+            raise ValueError(fault)
+        if not size_given:
+            raise _UnknownSizeError(fault)
+        size = None
 
     listed = [claim.units] if isinstance(claim.units, str | None) else claim.units
     if len(set(listed)) == 1:

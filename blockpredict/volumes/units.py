@@ -6,6 +6,7 @@ from blockpredict.errors import VolumeError
 
 # Symbol: nanometres, and the name that OME-Zarr uses.
 _UNITS = {
+    "fm": (Fraction(1, 10**6), "femtometer"),
     "pm": (Fraction(1, 1000), "picometer"),
     "angstrom": (Fraction(1, 10), "angstrom"),
     "nm": (Fraction(1), "nanometer"),
@@ -13,7 +14,10 @@ _UNITS = {
     "mm": (Fraction(10**6), "millimeter"),
     "cm": (Fraction(10**7), "centimeter"),
     "inch": (Fraction(254 * 10**5), "inch"),
+    "dm": (Fraction(10**8), "decimeter"),
+    "foot": (Fraction(3048 * 10**5), "foot"),
     "m": (Fraction(10**9), "meter"),
+    "km": (Fraction(10**12), "kilometer"),
 }
 KNOWN_UNITS = tuple(_UNITS)
 
@@ -26,6 +30,7 @@ _SPELLINGS: dict[str, str | None] = {
     **dict.fromkeys(("micron", "\N{GREEK SMALL LETTER MU}m", "\\u00b5m"), "um"),
     **dict.fromkeys(("å", "a", "ångström", "\\u00c5"), "angstrom"),
     **dict.fromkeys(("in", "inches"), "inch"),
+    **dict.fromkeys(("ft", "feet"), "foot"),
 }
 
 

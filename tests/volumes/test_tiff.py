@@ -147,9 +147,12 @@ def test_half_a_file_is_not_taken_for_fewer_sections(tmp_path, options):
     assert "cut short" in refusal_of(path)
 
 
-def test_a_tile_that_was_never_written_raises(tmp_path):
-    tiles = iter([noise((16, 16)), None])
-    path = write_tiff(tmp_path, tiles, shape=(16, 32), dtype="uint16", tile=(16, 16))
+def test_a_sparse_page_is_read_but_one_that_was_never_written_raises(tmp_path):
+    tile = noise((16, 16))
+    options = {"dtype": "uint16", "tile": (16, 16), "compression": "zlib"}
+    path = write_tiff(tmp_path, iter([tile, None]), shape=(16, 32), **options)
+    assert np.array_equal(voxels_of(path)[0, 0], np.hstack([tile, 0 * tile]))
+    path = write_tiff(tmp_path, iter([tile, tile, None, None]), shape=(2, 16, 32), **options)
     with pytest.raises(OSError, match="never written"):
         voxels_of(path)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 from blockpredict.volumes.dialects import (
     axis_labels,
+    bigdataviewer,
     cellmap,
     element_size,
     funke,
@@ -23,6 +24,7 @@ DIALECTS: dict[str, Callable[[StoredArray], Iterable[Claim]]] = {
     "`transform`": cellmap.claims,
     "`pixelResolution` or `downsamplingFactors`": n5_viewer.claims,
     "`element_size_um`": element_size.claims,
+    "BigDataViewer's XML": bigdataviewer.claims,
     "precomputed `info`": precomputed.claims,
     "OME-XML": ome_tiff.claims,
     "ImageJ calibration": imagej.claims,

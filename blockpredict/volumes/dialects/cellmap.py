@@ -39,4 +39,6 @@ def claims(stored: StoredArray) -> Iterator[Claim]:
     # Java writers list x first in N5 without saying so.
     default = "F" if stored.format == "n5" and lists_x_first(claim.axes) else "C"
     order = transform.get("ordering", transform.get("order", default))
+    if order not in ("C", "F"):
+        raise ValueError(f"the ordering {order!r} is neither C nor F")
     yield reverse(claim) if order == "F" else claim

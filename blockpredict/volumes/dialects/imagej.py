@@ -21,6 +21,8 @@ def claims(stored: StoredArray) -> Iterator[Claim]:
         return
     size = numbers([description.get("spacing", 1), y, x]) or ()
     origin = numbers([description.get(f"{axis}origin", 0) for axis in "zyx"]) or ()
+    if size[0] == 0 and origin[0]:
+        raise ValueError("`zorigin` counts slices whose `spacing` is 0")
     if unit is None and size == (1, 1, 1) and not any(origin):
         return
     # ImageJ leaves out a spacing of exactly 1, but so does a writer that never knew it.

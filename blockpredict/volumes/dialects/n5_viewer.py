@@ -12,9 +12,14 @@ from blockpredict.volumes.dialects.claim import Claim, Numbers, numbers, reverse
 from blockpredict.volumes.stored import Attributes, StoredArray
 from blockpredict.volumes.units import exact
 
+_IDENTITY = [[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, 0]]
+
 
 def claims(stored: StoredArray) -> Iterator[Claim]:
     own = stored.attributes
+    for holder in (own, *(ancestor.attributes for ancestor in stored.ancestors)):
+        if stored.format == "n5" and holder.get("affineTransform") not in (None, _IDENTITY):
+            yield Claim("attribute `affineTransform`", fault="an affine map is not supported")
     factors = numbers(own.get("downsamplingFactors"))
     if "pixelResolution" in own:
         yield _claim("attribute `pixelResolution`", own["pixelResolution"], factors)

@@ -1,6 +1,8 @@
 """OME-Zarr's `multiscales`, in a group above the array. Translations are of voxel centres."""
 
+import math
 import posixpath
+import re
 from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
@@ -9,11 +11,39 @@ from blockpredict.volumes.dialects.claim import Claim, lists_x_first, names, num
 from blockpredict.volumes.stored import Ancestor, Attributes, StoredArray
 from blockpredict.volumes.units import exact
 
+_SOURCE = "OME-Zarr `multiscales`"
+_NEWEST_VERSION = (0, 6)
+
+
+def ome_of(attributes: Attributes) -> Attributes:
+    """A group's OME metadata, which has been under the key `ome` since version 0.5."""
+    holder = attributes.get("ome")
+    return holder if isinstance(holder, dict) else attributes
+
 
 def multiscales_of(attributes: Attributes) -> list[Any]:
-    holder = attributes.get("ome")
-    found = (holder if isinstance(holder, dict) else attributes).get("multiscales")
+    found = ome_of(attributes).get("multiscales")
     return [entry for entry in found if isinstance(entry, dict)] if isinstance(found, list) else []
+
+
+def finest_level(multiscale: Any) -> str:
+    """The path of the level with the smallest voxel.
+
+    If a level's scale is unknown it is the first, as the specification orders them.
+    """
+    datasets = multiscale["datasets"]
+    try:
+        finest = min(datasets, key=_voxel_volume)
+    except (ValueError, KeyError, TypeError):
+        finest = datasets[0]
+    return posixpath.normpath(str(finest["path"])).strip("/")
+
+
+def _voxel_volume(dataset: Any) -> float:
+    steps = list(_steps(dataset.get("coordinateTransformations")))
+    if not steps:
+        raise ValueError("the level has no scale")
+    return float(math.prod(abs(size) for step in steps for size in step.get("scale", ())))
 
 
 def level_in(ancestor: Ancestor) -> tuple[Any, Any] | None:
@@ -26,26 +56,63 @@ def level_in(ancestor: Ancestor) -> tuple[Any, Any] | None:
 
 
 def claims(stored: StoredArray) -> Iterator[Claim]:
-    found = next(filter(None, map(level_in, stored.ancestors)), None)
-    if found is None:
+    for ancestor in stored.ancestors:
+        if found := level_in(ancestor):
+            break
+    else:
         return
     multiscale, dataset = found
     for claim in _level_claims(multiscale, dataset, len(stored.shape)):
         backwards = stored.format == "n5" and lists_x_first(names(multiscale.get("axes")))
         yield reverse(claim) if backwards else claim
+    version = str(ome_of(ancestor.attributes).get("version") or multiscale.get("version"))
+    number = re.match(r"(\d+)\.(\d+)", version)
+    if (
+        "ome" in ancestor.attributes
+        and number
+        and tuple(map(int, number.groups())) > _NEWEST_VERSION
+    ):
+        raise ValueError(f"version {version} is newer than 0.6, the newest that is supported")
+
+
+def _steps(transforms: Any) -> Iterator[Any]:
+    """Scales, translations and identities in the order that they apply, with sequences unpacked."""
+    for transform in transforms or ():
+        kind = transform["type"]
+        if kind == "sequence":
+            yield from _steps(transform["transformations"])
+        elif kind in ("identity", "scale", "translation"):
+            yield transform
+        else:
+            raise ValueError(f"a transformation of type `{kind}` is not supported")
+
+
+def _intrinsic_system(multiscale: Any, dataset: Any) -> Any:
+    """The coordinate system of version 0.6 that a level's one transformation leads to."""
+    transforms = dataset["coordinateTransformations"]
+    if len(transforms) != 1:
+        raise ValueError(f"a level has {len(transforms)} transformations, where 0.6 allows one")
+    output = transforms[0]["output"]
+    name = output["name"] if isinstance(output, dict) else output  # drafts give the bare name
+    for system in multiscale["coordinateSystems"]:
+        if system["name"] == name:
+            return system
+    raise ValueError(f"the coordinate system `{name}` is not defined")
 
 
 def _level_claims(multiscale: Any, dataset: Any, rank: int) -> Iterator[Claim]:
-    source = "OME-Zarr `multiscales`"
+    shared, warning = multiscale.get("coordinateTransformations"), None
     listed = multiscale.get("axes") or ("tczyx" if rank == 5 else ())  # fixed before version 0.3
+    if "coordinateSystems" in multiscale:
+        system = _intrinsic_system(multiscale, dataset)
+        if shared:  # They are no longer part of a level's placement: they lead to other systems.
+            warning = f"is placed in its coordinate system `{system['name']}`, not in its others"
+        listed, shared = system["axes"], None
     axes = [axis if isinstance(axis, dict) else {"name": axis} for axis in listed]
     if axes:
-        yield Claim(source, axes=names(axes), types=[axis.get("type") for axis in axes])
+        yield Claim(_SOURCE, axes=names(axes), types=[axis.get("type") for axis in axes])
 
-    transforms = [
-        *(dataset.get("coordinateTransformations") or ()),
-        *(multiscale.get("coordinateTransformations") or ()),
-    ]
+    transforms = [*_steps(dataset.get("coordinateTransformations")), *_steps(shared)]
     if not transforms:
         return
     scale, shift = [Fraction(1)] * rank, [Fraction(0)] * rank
@@ -53,8 +120,6 @@ def _level_claims(multiscale: Any, dataset: Any, rank: int) -> Iterator[Claim]:
         kind = transform["type"]
         if kind == "identity":
             continue
-        if kind not in ("scale", "translation"):
-            raise ValueError(f"a transformation of type `{kind}` is not supported")
         values = [exact(value) for value in numbers(transform[kind]) or ()]
         if len(values) != rank:
             raise ValueError(f"the {kind} {transform[kind]} does not fit {rank} axes")
@@ -64,10 +129,11 @@ def _level_claims(multiscale: Any, dataset: Any, rank: int) -> Iterator[Claim]:
         else:
             shift = [old + value for old, value in zip(shift, values, strict=True)]
     yield Claim(
-        source,
+        _SOURCE,
         voxel_size=tuple(map(float, scale)),
         offset=tuple(map(float, shift)),
         units=[axis.get("unit") for axis in axes] or None,
         centred=True,
         implied_offset=all(transform["type"] != "translation" for transform in transforms),
+        warning=warning,
     )

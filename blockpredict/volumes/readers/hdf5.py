@@ -1,10 +1,12 @@
 """A dataset in an HDF5 file."""
 
 import errno
+import re
 from dataclasses import replace
 from pathlib import Path
 
 import h5py
+import numpy as np
 
 from blockpredict.errors import VolumeError
 from blockpredict.volumes.readers.array_like import from_object
@@ -19,8 +21,12 @@ def open_file(file: Path, inner: str) -> StoredArray:
     try:
         dataset = _dataset(handle, inner)
         _check_filters(dataset)
-        _check_sources(dataset)
-        return replace(from_object(dataset), format="hdf5", close=handle.close)
+        _check_sources(dataset, set())
+        stored = replace(from_object(dataset), format="hdf5", close=handle.close)
+        if _was_never_written(dataset):
+            warning = f"was never written to, so it reads as {dataset.fillvalue}. Check the file"
+            stored = replace(stored, warnings=(warning,))
+        return _as_bigdataviewer(stored, handle, inner)
     except BaseException:
         handle.close()
         raise
@@ -41,6 +47,8 @@ def _dataset(handle: h5py.File, inner: str) -> h5py.Dataset:
     node = handle.get(inner or "/")
     if isinstance(node, h5py.Dataset):
         return node
+    if node is None and isinstance(link := handle.get(inner, getlink=True), h5py.ExternalLink):
+        raise VolumeError(f"is a link to {link.filename}{link.path}, which is missing. Restore it.")
     names: list[str] = []
     (handle if node is None else node).visititems(
         lambda name, item: names.append(name) if isinstance(item, h5py.Dataset) else None
@@ -63,11 +71,61 @@ def _check_filters(dataset: h5py.Dataset) -> None:
             )
 
 
-def _check_sources(dataset: h5py.Dataset) -> None:
-    """HDF5 reads the part of a virtual dataset whose file is missing as the fill value."""
-    folder = Path(dataset.file.filename).parent
+def _check_sources(dataset: h5py.Dataset, seen: set[tuple[Path, str]]) -> None:
+    """HDF5 reads the part of a virtual dataset whose source it can't find as the fill value."""
     for source in dataset.virtual_sources() if dataset.is_virtual else ():
-        name = Path(source.file_name)
-        # The places where HDF5 looks.
-        if not any(path.exists() for path in (name, folder / name, folder / name.name)):
-            raise VolumeError(f"is a virtual dataset whose source {name} is missing. Restore it.")
+        file = _source_file(Path(dataset.file.filename), source.file_name)
+        if (file, source.dset_name) in seen:
+            continue
+        seen.add((file, source.dset_name))
+        fault = f"is a virtual dataset whose source {source.dset_name} in {file}"
+        try:
+            handle = h5py.File(file, "r")
+        except OSError as error:
+            raise VolumeError(f"{fault} can't be opened ({error}). Restore it.") from error
+        with handle:
+            if not isinstance(part := handle.get(source.dset_name), h5py.Dataset):
+                raise VolumeError(f"{fault} is missing. Restore it.")
+            _check_filters(part)
+            _check_sources(part, seen)
+
+
+def _source_file(virtual: Path, source: str) -> Path:
+    """The first of the places where HDF5 looks."""
+    if source == ".":
+        return virtual.resolve()
+    name = Path(source)
+    relative = Path(name.name) if name.is_absolute() else name
+    places = (virtual.parent / name, virtual.parent / relative, relative)
+    for place in (*places, virtual.resolve().parent / relative):
+        if place.exists():
+            return place.resolve()
+    raise VolumeError(f"is a virtual dataset whose source {name} is missing. Restore it.")
+
+
+def _was_never_written(dataset: h5py.Dataset) -> bool:
+    if dataset.chunks:
+        return not dataset.id.chunk_iter(lambda _: True)  # stops at the first
+    return not (dataset.is_virtual or dataset.external or dataset.id.get_storage_size())
+
+
+def _as_bigdataviewer(stored: StoredArray, handle: h5py.File, inner: str) -> StoredArray:
+    """With BigDataViewer's metadata and true type, if it is one of that program's arrays."""
+    path = re.fullmatch(r"t\d+/(s(\d+))/(\d+)/cells", inner)
+    if not path or f"{path[1]}/resolutions" not in handle:
+        return stored
+    setup, xml = handle[path[1]], Path(handle.filename).with_suffix(".xml")
+    view = {
+        "setup": int(path[2]),
+        "level": int(path[3]),
+        "resolutions": setup["resolutions"][...].tolist(),
+        "xml": xml.read_bytes() if xml.is_file() else None,
+    }
+    stored = replace(stored, attributes={**stored.attributes, "bigdataviewer": view})
+    # Before it had `dataType`, every image was uint16, with its bits stored as int16.
+    if stored.dtype.name != "int16" or "dataType" in setup.attrs:
+        return stored
+    signed = stored.read
+    return replace(
+        stored, dtype=np.dtype("uint16"), read=lambda slices: signed(slices).astype("uint16")
+    )

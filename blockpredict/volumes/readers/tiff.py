@@ -1,4 +1,4 @@
-"""Multi-page, ImageJ and OME TIFF. Of several images in a file, `file.tif/1` is the second."""
+"""Multi-page, ImageJ, OME and Micro-Manager TIFF. `file.tif/1` is a file's second image."""
 
 import functools
 import math
@@ -15,6 +15,7 @@ import tifffile
 
 from blockpredict.errors import VolumeError
 from blockpredict.volumes.readers.folders import choose_among
+from blockpredict.volumes.readers.micro_manager import planes_of
 from blockpredict.volumes.readers.piece_cache import PieceCache
 from blockpredict.volumes.readers.tiff_pages import Page
 from blockpredict.volumes.stored import Slices, StoredArray, shape_of
@@ -50,16 +51,21 @@ def _open_image(
 ) -> StoredArray:
     _check_whole(tiff)
     images = [series for series in tiff.series if not series.keyframe.is_reduced] or tiff.series
-    if not inner and _is_one_stack(images):
+    pages: Any
+    warnings: tuple[str, ...] = ()
+    if images[0].kind == "mmstack":
         series = images[0]
-        pages: Any = sorted((page for image in images for page in image), key=_file_order)
+        pages, shape, axes, warnings = planes_of(tiff, inner)
+    elif not inner and _is_one_stack(images):
+        series = images[0]
+        pages = sorted((page for image in images for page in image), key=_file_order)
         shape, axes = (len(pages), *series.keyframe.shape), "I" + series.keyframe.axes
     else:
         series = pages = _chosen(images, inner)
         shape, axes = series.shape, series.axes
-    if series.kind == "ome" and (missing := sum(page is None for page in pages)):
+    if series.kind in ("ome", "ndtiff") and (missing := sum(page is None for page in pages)):
         raise VolumeError(
-            f"lacks {missing} of the {len(pages)} planes that its OME-XML lists. "
+            f"lacks {missing} of the {len(pages)} planes that its metadata lists. "
             "Put the other files of the set beside it, under their original names."
         )
     keyframe, lock = series.keyframe, threading.Lock()
@@ -70,19 +76,27 @@ def _open_image(
         with lock:
             if start is not None:
                 return Page(keyframe, start + index * keyframe.nbytes)
+            if pages[index] is None:
+                raise OSError(f"plane {index} of {tiff.filename} was never written")
             return _described(pages[index])
 
     stored = _assemble(shape, axes, page_at, cache)
     for index in range(0 if lazy else math.prod(shape) // keyframe.size):
         page_at(index)
     doubt = None
+    other = [axis for axis, n in zip(axes, shape, strict=True) if n > 1 and axis not in _ROLES]
     # What tifffile makes of a plain stack, if it is not told the axes.
     if (series.kind, axes) in (("shaped", "SYX"), ("imagej", "CYX")) and shape[0] > 2:
         doubt = f"is read as one image of {shape[0]} channels, which may be sections"
     elif tiff.is_ome and series.kind != "ome":
         doubt = "has OME-XML that does not describe its pages, which are taken as sections"
+    elif "Z" in axes and other:
+        name = tifffile.TIFF.AXES_NAMES.get(other[0], other[0])
+        doubt = f"has an axis `{name}`, which is taken as channels"
+    if 0 in keyframe.databytecounts:
+        warnings += (f"leaves out some tiles or strips, which read as {keyframe.nodata}",)
     attributes = _attributes(tiff, keyframe, tiff.series.index(series))
-    return replace(stored, attributes=attributes, axes_doubt=doubt)
+    return replace(stored, attributes=attributes, axes_doubt=doubt, warnings=warnings)
 
 
 def _check_whole(tiff: tifffile.TiffFile) -> None:

@@ -37,7 +37,8 @@ class Page:
         self._file = Path(page.parent.filehandle.path)
         self._stored_dtype = self.dtype.newbyteorder(page.parent.byteorder)
         self._offsets, self._counts = page.dataoffsets, page.databytecounts
-        self._start = None
+        self._has_pieces = any(self._counts)
+        self._start, self._nodata = None, page.nodata
         if page.is_final and page.dataoffsets[0] and sum(self._counts) >= page.nbytes:
             self._start = page.dataoffsets[0] if start is None else start
             piece = (1, _RAW_PIECE_SIDE, _RAW_PIECE_SIDE)
@@ -98,6 +99,9 @@ class Page:
     def _decoded(self, file: BinaryIO, index: int) -> np.ndarray:
         offset, count = self._offsets[index], self._counts[index]
         piece = None
+        # A sparse page leaves out its empty pieces. One with no piece at all was not finished.
+        if not count and self._has_pieces:
+            return np.full(self.piece, self._nodata, self.dtype)
         if offset and count:
             piece = self._decode(_bytes_at(file, offset, count), index)[0]
         if piece is None:

@@ -33,11 +33,13 @@ class ModelPlan(Record):
 class SourcePlan(Record):
     facts: VolumeFacts
     sample: tuple[str | None, ...]  # digests of fixed pieces; None where one was unreadable
+    roi_sample: tuple[str | None, ...] = ()  # the same, of the part that the run reads
 
 
 class InputPlan(SourcePlan):
     normalization: Normalization
     origin: Triple  # where voxel 0 of the first input is in this one
+    shortfall: str | None = None  # says where it ends inside the model's context
 
 
 class OutputPlan(Record):
@@ -92,6 +94,11 @@ class Plan(Record):
     def corner(self) -> Coordinate:
         """Add it to a region of the output array to count from the first input's corner."""
         return Coordinate(self.begin)
+
+    @property
+    def why_inexact(self) -> tuple[str, ...]:
+        """Why the output can't equal one whole-volume pass, for the model or for an input."""
+        return (*self.model.inexact, *(i.shortfall for i in self.inputs if i.shortfall))
 
     @property
     def ndim(self) -> int:

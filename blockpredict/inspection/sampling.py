@@ -24,7 +24,8 @@ def centre_of_work(plan: Plan, sources: Sources, masked: NDArray[np.bool_]) -> T
         return triple([length // 2 for length in plan.shape])
     cell = _most_central(~masked.reshape(grid.counts))
     block = grid.roi(int(np.ravel_multi_index(cell, grid.counts)))
-    return triple(block.offset + Coordinate(_most_central(mask.read(block + plan.corner))))
+    inside = mask.read(block + plan.corner)  # may be empty, as `masked` may be an estimate
+    return triple(block.offset + Coordinate(_most_central(inside if inside.any() else ~inside)))
 
 
 def _most_central(flags: NDArray[np.bool_]) -> tuple[int, ...]:

@@ -30,7 +30,7 @@ def provenance(plan: Plan, output: OutputPlan) -> dict[str, Any]:
             "started": plan.created,
             "finished": None,
             "range": output.range,
-            "exact": not plan.model.inexact,
+            "exact": not plan.why_inexact,
             "precision": plan.config.model.precision,
             "weights_hash": f"xxh3-128:{plan.model.digest}",
             "inputs": [

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 
+from funlib.geometry import Coordinate, Roi
+
 from blockpredict.config import RoiConfig
 from blockpredict.errors import ConfigError, VolumeError
 from blockpredict.facts import VolumeFacts
@@ -135,6 +137,29 @@ def align_input(
             )
         raise VolumeError(f"{key} ({_grid(other)}) does not cover the region to predict. {advice}")
     return whole
+
+
+def with_context(
+    needed: tuple[Sequence[int], Sequence[int]], axes: Sequence[AxisGeometry], first: VolumeFacts
+) -> Roi:
+    """The voxels of the first input on which the output depends."""
+    before, after = zip(*(axis.context for axis in axes), strict=True)
+    begin, end = (
+        Coordinate(needed[0]) - Coordinate(before),
+        Coordinate(needed[1]) + Coordinate(after),
+    )
+    return Roi(begin, end - begin).intersect(Roi((0, 0, 0), first.shape))
+
+
+def shortfall(other: VolumeFacts, key: str, origin: Triple, seen: Roi) -> str | None:
+    """Why an input that ends inside `seen` makes the output inexact: it is padded in mid-volume."""
+    if Roi(-Coordinate(origin), other.shape).contains(seen):
+        return None
+    offset, shape = (list(values[-other.ndim :]) for values in (seen.begin, seen.shape))
+    return (
+        f"{key} ends inside the model's context, and is padded where input.0 goes on (it should "
+        f"cover offset {offset}, shape {shape}, in voxels of input.0)"
+    )
 
 
 def _grid(facts: VolumeFacts) -> str:

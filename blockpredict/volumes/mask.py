@@ -1,18 +1,26 @@
 """A mask of any resolution and offset, looked up at the centres of output voxels."""
 
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from funlib.geometry import Roi
+from numpy.typing import NDArray
 
 from blockpredict.errors import VolumeError
-from blockpredict.volumes.sampling import grid_of, grown
+from blockpredict.volumes.sampling import Shape, capped, grid_of, grown
 from blockpredict.volumes.units import convert
 from blockpredict.volumes.volume import Volume
 
+Digests = NDArray[np.uint64]
+UNREAD, EMPTY = 0, 1  # any other digest is of a block with a voxel in the mask
+
 _PIECE_BYTES = 16 << 20
+_SUMMED_AT_ONCE = 1 << 18
+_MOST_BLOCKS_AT_ONCE = 1 << 18
+_LONGEST_AT_ONCE = 1 << 20  # output voxels
 # In mask voxels. A centre on an edge belongs to the later voxel, whichever way floats round.
 _EDGE = 1e-6
 
@@ -32,6 +40,28 @@ class _Span:
         if len(self.starts) == len(self.voxels):
             return inside
         return np.logical_or.reduceat(inside, self.starts, axis)
+
+    def weighted_sums(self, values: np.ndarray, axis: int) -> Digests:
+        """For each block, the sum of its values times fixed random weights, modulo 2**64."""
+        weights = _scrambled(3 * (self.begin + self.voxels) + axis)
+        values = np.moveaxis(values, axis, -1)
+        rows = values.reshape(-1, self.length)
+        sums = np.zeros((len(rows), len(self.starts)), np.uint64)
+        step = max(1, _SUMMED_AT_ONCE // len(weights))
+        for first in range(0, len(rows), step):
+            if (part := rows[first : first + step]).any():
+                terms = part.take(self.voxels, 1) * weights
+                sums[first : first + step] = np.add.reduceat(terms, self.starts, 1)
+        return np.moveaxis(sums.reshape(*values.shape[:-1], -1), -1, axis)
+
+
+def _scrambled(indices: np.ndarray) -> Digests:
+    """SplitMix64, made odd so that no product is 0. Stored digests depend on it."""
+    bits = (indices.astype(np.uint64) + 1) * np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
+    odd: Digests = (bits ^ (bits >> 31)) | 1
+    return odd
 
 
 class Mask:
@@ -79,20 +109,41 @@ class Mask:
         Each needed part of the mask is read at most once, a piece at a time.
         """
         occupied = np.zeros(grid_of(roi.shape, block_shape), bool)
+        for spans, inside in self._pieces(roi, block_shape):
+            occupied[_blocks_of(spans)] |= _reduced(inside, spans, _Span.reduce)
+        return occupied
+
+    def block_digests(self, roi: Roi, block_shape: Sequence[int]) -> Digests:
+        """For each block of that grid, `EMPTY`, or an odd hash of what `read` gives.
+
+        It is a sum over voxels, so it is the same however the mask is chunked or read.
+        """
+        occupied = np.zeros(grid_of(roi.shape, block_shape), bool)
+        sums = np.zeros(occupied.shape, np.uint64)
+        for spans, inside in self._pieces(roi, block_shape):
+            occupied[_blocks_of(spans)] |= _reduced(inside, spans, _Span.reduce)
+            sums[_blocks_of(spans)] += _reduced(inside, spans, _Span.weighted_sums)
+        return np.where(occupied, sums << 2 | 3, np.uint64(EMPTY))
+
+    def bytes_under(self, roi: Roi) -> float:
+        lengths = np.clip(np.array(roi.shape) * self._ratio, 1, self.volume.facts.shape)
+        return float(math.prod(lengths)) * self.volume.voxel_bytes
+
+    def blocks_per_piece(self, block_shape: Sequence[int]) -> Shape:
+        """How many blocks along each axis are best read together."""
+        lengths = np.minimum(self._piece / np.maximum(self._ratio, 1e-9), _LONGEST_AT_ONCE)
+        return capped([max(1, int(n)) for n in lengths // block_shape], _MOST_BLOCKS_AT_ONCE)
+
+    def _pieces(
+        self, roi: Roi, block_shape: Sequence[int]
+    ) -> Iterator[tuple[Sequence[_Span], np.ndarray]]:
+        """Each piece of the mask under `roi` that has a voxel inside, with its flags."""
         per_axis = [self._spans(a, roi.begin[a], roi.shape[a], block_shape[a]) for a in range(3)]
         for spans in itertools.product(*per_axis):
-            blocks = tuple(span.blocks for span in spans)
-            if occupied[blocks].all():
-                continue
             values = self.volume.read(Roi([s.begin for s in spans], [s.length for s in spans]))[0]
             inside = np.abs(values) > 0 if values.dtype.kind == "f" else values != 0
-            if not inside.any():
-                continue
-            # Axes that shrink go first, so that nothing is larger than the piece or the result.
-            for axis in sorted((2, 1, 0), key=lambda a: len(spans[a].starts) > spans[a].length):
-                inside = spans[axis].reduce(inside, axis)
-            occupied[blocks] |= inside
-        return occupied
+            if inside.any():
+                yield spans, inside
 
     def _spans(self, axis: int, begin: int, length: int, block_side: int) -> list[_Span]:
         steps = np.arange(length)
@@ -114,3 +165,18 @@ class Mask:
             )
             for own, owners in zip(np.split(voxels, cuts), np.split(blocks, cuts), strict=True)
         ]
+
+
+def _blocks_of(spans: Sequence[_Span]) -> tuple[slice, ...]:
+    return tuple(span.blocks for span in spans)
+
+
+def _reduced(
+    values: np.ndarray,
+    spans: Sequence[_Span],
+    reduce: Callable[[_Span, np.ndarray, int], np.ndarray],
+) -> np.ndarray:
+    """Axes that shrink go first, so that nothing is larger than the piece or the result."""
+    for axis in sorted((2, 1, 0), key=lambda a: len(spans[a].starts) > spans[a].length):
+        values = reduce(spans[axis], values, axis)
+    return values

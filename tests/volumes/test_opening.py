@@ -1,6 +1,5 @@
 """Axes, channels, time, live arrays, and what is said of a path that is no array."""
 
-import gzip
 
 import h5py
 import numpy as np
@@ -137,8 +136,8 @@ def test_paths_that_are_no_volume(tmp_path):
 
 def test_what_would_read_as_zeros_is_refused(tmp_path):
     chunk = next(write_precomputed(tmp_path, DATA).glob("*/0-*"))
-    chunk.with_suffix(".gz").write_bytes(gzip.compress(chunk.read_bytes()))
-    assert "compressed as whole files" in refusal_of(tmp_path / "precomputed")
+    chunk.rename(chunk.with_suffix(".lz4"))
+    assert "end in .lz4" in refusal_of(tmp_path / "precomputed")
 
     layout = h5py.VirtualLayout((5, 6, 7), "uint8")
     layout[...] = h5py.VirtualSource("gone.h5", "raw", (5, 6, 7))

@@ -19,6 +19,7 @@ FILE_READERS = {
 # Tried in turn. Each module has `open_folder(folder)`, which gives None for another format.
 FOLDER_READERS = ("zarr_arrays", "n5", "precomputed", "sections")
 
+_ARCHIVES = (".zip", ".ozx", ".tar", ".tgz", ".gz", ".7z")
 _SUPPORTED = "zarr, N5, precomputed, HDF5, TIFF, PNG or a folder of sections"
 
 
@@ -64,6 +65,8 @@ def _open_file(file: Path, inner: str) -> StoredArray:
     if name := file_reader_of(file):
         stored: StoredArray = importlib.import_module(f"{__name__}.{name}").open_file(file, inner)
         return replace(stored, stamp=lambda: file_stamp(file))
+    if file.suffix.lower() in _ARCHIVES:
+        raise VolumeError("is an archive. Unpack it, and give the path of what it holds.")
     raise VolumeError(
         f"is a file of no known format. Give {_SUPPORTED}, or read it with a `factory`."
     )

@@ -24,6 +24,8 @@ _CACHE_BYTES = 64 << 20  # for the chunks that a block shares with the next
 
 
 class Folder:
+    """A local folder or a URL, and the files below it."""
+
     def __init__(self, location: str, context: ts.Context | None = None) -> None:
         self.location = location
         self.local = None if is_url(location) else Path(location)
@@ -47,17 +49,44 @@ class Folder:
         return Folder(above + self._query, self.context)
 
     def read(self, name: str) -> bytes | None:
-        if self.local and not (self.local / name).is_file():
-            return None
+        """A file's content, or None if it is absent or access to it is denied."""
+        if link := self.dangling_link(name):
+            raise VolumeError(link)
         try:
-            result = self._store.read(name).result()
+            return self.fetch(name)
         except ValueError as error:
             # A bucket that may not be listed answers 403 for a file that is merely absent.
             if self.local or not str(error).startswith("PERMISSION_DENIED"):
                 raise
             self.refusal = describe(error)[:200]
             return None
+
+    def fetch(self, name: str) -> bytes | None:
+        """A file's content. None means that it is certainly absent."""
+        if self.local and not (self.local / name).is_file():
+            if link := self.dangling_link(name):
+                raise OSError(f"The array {link}")
+            return None
+        result = self._store.read(name).result()
         return result.value if result.state == "value" else None
+
+    def has(self, name: str) -> bool:
+        return (self.local / name).is_file() if self.local else self.read(name) is not None
+
+    def dangling_link(self, name: str) -> str | None:
+        """A message, if the file or a folder on the way to it is a link that leads nowhere."""
+        if self.local is None:
+            return None
+        for part in (Path(name), *Path(name).parents[:-1]):
+            path = self.local / part
+            if path.exists():
+                break
+            if path.is_symlink():
+                return (
+                    f"has a link that leads nowhere: {path} -> {path.readlink()}. "
+                    "Mount or fetch what it points to."
+                )
+        return None
 
     def json(self, name: str) -> dict[str, Any] | None:
         text = self.read(name)

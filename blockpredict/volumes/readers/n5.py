@@ -1,9 +1,11 @@
 """N5 datasets, with their axes reversed into numpy's order."""
 
+from blockpredict.volumes.readers.chunk_files import ChunkFiles, checked
+from blockpredict.volumes.readers.codec_settings import n5_compression
 from blockpredict.volumes.readers.folders import Folder
 from blockpredict.volumes.stored import Attributes, StoredArray, from_tensorstore
 
-_FORMAT_KEYS = ("dimensions", "blockSize", "dataType", "compression")
+_FORMAT_KEYS = ("dimensions", "blockSize", "dataType")
 
 
 def open_folder(folder: Folder) -> StoredArray | None:
@@ -12,13 +14,19 @@ def open_folder(folder: Folder) -> StoredArray | None:
         return None
     # tensorstore would also parse `axes`, `units` and `resolution`, and refuse some dialects.
     metadata = {key: attributes[key] for key in _FORMAT_KEYS if key in attributes}
-    metadata.setdefault("compression", {"type": attributes.get("compressionType", "raw")})
-    return from_tensorstore(
+    metadata["compression"] = n5_compression(
+        attributes.get("compression") or {"type": attributes.get("compressionType", "raw")}
+    )
+    stored = from_tensorstore(
         folder.open("n5", metadata=metadata, assume_metadata=True).T,
         "n5",
         attributes=attributes,
         stamp=lambda: folder.stamp("attributes.json"),
         ancestors=folder.ancestors(_attributes),
+    )
+    sides = attributes["blockSize"][::-1]
+    return checked(
+        stored, ChunkFiles(folder, stored.shape, sides, lambda cell: "/".join(map(str, cell[::-1])))
     )
 
 

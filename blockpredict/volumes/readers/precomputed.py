@@ -1,11 +1,15 @@
 """Neuroglancer's precomputed volumes: the finest scale, or the one that the path ends in."""
 
+import functools
 import json
 import math
+from dataclasses import replace
 from typing import Any
 
 from blockpredict.errors import VolumeError
+from blockpredict.volumes.readers.chunk_files import Cell, ChunkFiles, checked
 from blockpredict.volumes.readers.folders import Folder
+from blockpredict.volumes.readers.packed_chunks import UNPACKERS, read_packed
 from blockpredict.volumes.stored import StoredArray, from_tensorstore
 
 
@@ -31,22 +35,50 @@ def _info(folder: Folder) -> dict[str, Any] | None:
 
 
 def _open_scale(folder: Folder, info: dict[str, Any], scale: dict[str, Any]) -> StoredArray:
-    if folder.local:
-        # Such chunks are not found under their own names, and would read as zeros.
-        packed = next((folder.local / scale["key"]).glob("*-*_*-*_*-*.*"), None)
-        if packed:
-            raise VolumeError(
-                f"has chunks compressed as whole files, such as {packed.name}. "
-                "Decompress them (gunzip), or write the volume with `compress=False`."
-            )
     array = folder.open("neuroglancer_precomputed", scale_index=info["scales"].index(scale))
-    return from_tensorstore(
+    stored = from_tensorstore(
         array.translate_to[0].T,
         "precomputed",
         attributes={"scale": scale},
         stamp=lambda: _stamp(folder, scale["key"]),
         axis_names=("c", "z", "y", "x"),
     )
+    sides = (stored.shape[0], *scale["chunk_sizes"][0][::-1])
+    if scale.get("sharding"):
+        for shard in (folder.local / scale["key"]).glob("*.shard") if folder.local else ():
+            if link := folder.dangling_link(f"{scale['key']}/{shard.name}"):
+                raise VolumeError(link)
+        shards = ChunkFiles(folder, stored.shape, sides, lambda _: scale["key"])
+        return checked(stored, shards, by_voxels=True)
+
+    name = functools.partial(_chunk_name, scale)
+    files = ChunkFiles(folder, stored.shape, sides, name, lambda cell: [f"{name(cell)}.gz"])
+    if suffix := _packing(files, scale["key"]):
+        read = functools.partial(read_packed, files, info | {"scales": [scale]}, suffix)
+        return replace(stored, read=read, reread=read)
+    return checked(stored, files)
+
+
+def _chunk_name(scale: dict[str, Any], cell: Cell) -> str:
+    first = scale.get("voxel_offset", (0, 0, 0))
+    axes = zip(cell[:0:-1], scale["chunk_sizes"][0], scale["size"], first, strict=True)
+    ranges = (f"{at + i * side}-{at + min((i + 1) * side, size)}" for i, side, size, at in axes)
+    return f"{scale['key']}/{'_'.join(ranges)}"
+
+
+def _packing(files: ChunkFiles, key: str) -> str | None:
+    """The suffix of chunks that are compressed as whole files, which tensorstore would not find."""
+    if files.folder.local:
+        suffixes = (file.suffix for file in (files.folder.local / key).glob("*-*_*-*_*-*.*"))
+        suffix = next(suffixes, None)
+        if suffix and suffix not in UNPACKERS:
+            raise VolumeError(f"has chunk files that end in {suffix}. Unpack or remove them.")
+        return suffix
+
+    def suffix_of(cell: Cell) -> str | None:
+        return next((s for s in UNPACKERS if files.folder.has(files.name(cell) + s)), None)
+
+    return files.first_answer(suffix_of)
 
 
 def _stamp(folder: Folder, key: str) -> object:

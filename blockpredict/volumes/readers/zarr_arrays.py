@@ -1,19 +1,23 @@
 """Zarr formats 2 and 3. An OME-Zarr image stands for its finest level."""
 
-import math
+import itertools
 import os
-import posixpath
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from blockpredict.errors import VolumeError, describe
-from blockpredict.volumes.dialects.ome_zarr import multiscales_of
-from blockpredict.volumes.readers.folders import Folder
+from blockpredict.volumes.dialects.ome_zarr import finest_level, multiscales_of, ome_of
+from blockpredict.volumes.readers.chunk_files import Cell, ChunkFiles, checked
+from blockpredict.volumes.readers.codec_settings import zarr_2_compressor, zarr_3_codecs
+from blockpredict.volumes.readers.folders import Folder, choose_among
 from blockpredict.volumes.stored import Ancestor, Attributes, StoredArray, from_tensorstore
+
+_MOST_IMAGES = 21  # enough to show that the list goes on
 
 
 def open_folder(folder: Folder) -> StoredArray | None:
@@ -21,9 +25,9 @@ def open_folder(folder: Folder) -> StoredArray | None:
         return stored
     image = group_attributes(folder)
     if not (multiscales := multiscales_of(image)):
-        return None
-    finest = min(multiscales[0]["datasets"], key=_voxel_volume)
-    path = posixpath.normpath(str(finest["path"])).strip("/")
+        is_collection = "bioformats2raw.layout" in ome_of(image)
+        return open_folder(folder.child(_only_image(folder, image))) if is_collection else None
+    path = finest_level(multiscales[0])
     if stored := _open_array(folder.child(path), (Ancestor(path, image),)):
         return stored
     raise VolumeError(f"is an OME-Zarr image without its finest level, `{path}`. Name another.")
@@ -35,9 +39,22 @@ def group_attributes(folder: Folder) -> Attributes:
     return folder.json(".zattrs") or {}
 
 
-def _voxel_volume(dataset: Any) -> float:
-    transforms = dataset.get("coordinateTransformations") or ()
-    return float(math.prod(abs(s) for transform in transforms for s in transform.get("scale", ())))
+def _only_image(root: Folder, attributes: Attributes) -> str:
+    """The path of the image in a folder that bioformats2raw made. Several are refused."""
+    if plate := ome_of(attributes).get("plate"):
+        fields = [f"{well['path']}/0" for well in plate["wells"]]
+        raise VolumeError(f"is a plate, not an image. {choose_among(fields)}")
+
+    def is_image(path: str) -> bool:
+        return bool(multiscales_of(group_attributes(root.child(path))))
+
+    listed = ome_of(group_attributes(root.child("OME"))).get("series")
+    paths = listed or list(itertools.takewhile(is_image, map(str, range(_MOST_IMAGES))))
+    if len(paths) > 1:
+        raise VolumeError(f"holds several images. {choose_among(paths)}")
+    if not paths or not is_image(paths[0]):
+        raise VolumeError("was made by bioformats2raw, but its image is missing. Convert it again.")
+    return str(paths[0])
 
 
 def _open_array(folder: Folder, ancestors: tuple[Ancestor, ...]) -> StoredArray | None:
@@ -46,9 +63,13 @@ def _open_array(folder: Folder, ancestors: tuple[Ancestor, ...]) -> StoredArray 
         if metadata.get("node_type") != "array":
             return None
         driver, attributes = "zarr3", metadata.get("attributes") or {}
+        if (codecs := zarr_3_codecs(metadata["codecs"])) != metadata["codecs"]:
+            spec = {"metadata": metadata | {"codecs": codecs}, "assume_metadata": True}
+        files = _format_3_files(folder, metadata)
     elif metadata := folder.json(".zarray"):
         driver, attributes = "zarr", folder.json(".zattrs") or {}
-        spec = {"metadata": _mended(metadata, folder), "assume_metadata": True}
+        separator, files = _format_2_files(folder, metadata)
+        spec = {"metadata": _corrected(metadata, separator), "assume_metadata": True}
     else:
         return None
     fields: dict[str, Any] = {
@@ -58,13 +79,15 @@ def _open_array(folder: Folder, ancestors: tuple[Ancestor, ...]) -> StoredArray 
     }
     fields["stamp"] = stamp_of(folder, driver == "zarr3", attributes)
     try:
-        return from_tensorstore(folder.open(driver, **spec), "zarr", **fields)
+        stored = from_tensorstore(folder.open(driver, **spec), "zarr", **fields)
     except ValueError as error:
         if folder.local is None:
             raise VolumeError(
                 f"can't be read where it is ({describe(error)}).\nCopy it to a local folder."
             ) from error
-        return _open_with_zarr(folder.local, spec.get("metadata"), fields)
+        stored = _open_with_zarr(folder.local, spec.get("metadata"), fields)
+    sharded = tuple(files.sides) != stored.chunks
+    return checked(stored, files, by_voxels=sharded and not folder.local)
 
 
 def stamp_of(folder: Folder, is_format_3: bool, attributes: Attributes) -> Callable[[], object]:
@@ -76,29 +99,52 @@ def stamp_of(folder: Folder, is_format_3: bool, attributes: Attributes) -> Calla
     return lambda: (folder.stamp(name), group_attributes(owner).get("blockpredict"))
 
 
-def _mended(metadata: dict[str, Any], folder: Folder) -> dict[str, Any]:
-    """Format 2 metadata without the slips of some writers."""
-    mended = {**metadata, "filters": metadata.get("filters") or None}
-    if metadata.get("fill_value") == "0":
-        mended["fill_value"] = 0
-    # Before the key existed, nested chunks went unannounced. They would all read as missing.
-    if not metadata.get("dimension_separator"):
-        mended["dimension_separator"] = "/" if _is_nested(metadata, folder) else "."
-    return mended
+def _corrected(metadata: dict[str, Any], separator: str) -> dict[str, Any]:
+    """Format 2 metadata without the slips and additions of some writers."""
+    return metadata | {
+        "filters": metadata.get("filters") or None,
+        "compressor": zarr_2_compressor(metadata.get("compressor")),
+        "fill_value": 0 if metadata.get("fill_value") == "0" else metadata.get("fill_value"),
+        "dimension_separator": separator,
+    }
 
 
-def _is_nested(metadata: dict[str, Any], folder: Folder) -> bool:
+def _key(cell: Cell, separator: str) -> str:
+    return separator.join(map(str, cell)) or "0"
+
+
+def _format_3_files(folder: Folder, metadata: dict[str, Any]) -> ChunkFiles:
+    encoding = metadata["chunk_key_encoding"]
+    encoding = encoding if isinstance(encoding, dict) else {"name": encoding}
+    is_v2 = encoding["name"] == "v2"
+    separator = encoding.get("configuration", {}).get("separator", "." if is_v2 else "/")
+    prefix = "" if is_v2 else f"c{separator}"
+    sides = metadata["chunk_grid"]["configuration"]["chunk_shape"]
+    return ChunkFiles(folder, metadata["shape"], sides, lambda cell: prefix + _key(cell, separator))
+
+
+def _format_2_files(folder: Folder, metadata: dict[str, Any]) -> tuple[str, ChunkFiles]:
+    """The separator in the chunks' names, and their files.
+
+    Before `dimension_separator` existed, nested chunks went unannounced.
+    """
+    flat = ChunkFiles(folder, metadata["shape"], metadata["chunks"], lambda cell: _key(cell, "."))
+    if found := metadata.get("dimension_separator") or _separator_in_use(flat):
+        return found, replace(flat, name=lambda cell: _key(cell, found))
+    # No chunk was found to tell by, so each that seems absent is looked for under both names.
+    return ".", replace(flat, aliases=lambda cell: [_key(cell, "/")])
+
+
+def _separator_in_use(files: ChunkFiles) -> str | None:
+    folder = files.folder
     if folder.local:
         with os.scandir(folder.local) as entries:
-            chunks = (entry for entry in entries if re.fullmatch(r"\d+(\.\d+)*", entry.name))
-            return next((entry.is_dir() for entry in chunks), False)
-    # A server can't be listed: ask for the two chunks that are likeliest to be there.
-    middle = [n // 2 // side for n, side in zip(metadata["shape"], metadata["chunks"], strict=True)]
-    for cell in ([0] * len(middle), middle):
-        for separator in "./":
-            if folder.read(separator.join(map(str, cell))) is not None:
-                return separator == "/"
-    return False
+            names = (entry.name for entry in entries if re.fullmatch(r"\d+(\.\d+)*", entry.name))
+            return next(("." if "." in name else "/" for name in names), None)
+    # A server can't be listed.
+    return files.first_answer(
+        lambda cell: next((s for s in "./" if folder.has(_key(cell, s))), None)
+    )
 
 
 def _open_with_zarr(path: Path, metadata: Any, fields: dict[str, Any]) -> StoredArray:

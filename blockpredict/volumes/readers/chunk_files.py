@@ -1,0 +1,123 @@
+"""Telling a chunk that is absent, and so the fill value, from one that is only out of reach."""
+
+import itertools
+import math
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from blockpredict.errors import VolumeError
+from blockpredict.volumes.readers.folders import Folder
+from blockpredict.volumes.stored import Slices, StoredArray
+
+Cell = tuple[int, ...]
+
+_SAMPLED = 128
+_AT_ONCE = 16
+
+
+@dataclass(frozen=True)
+class ChunkFiles:
+    """The files of a chunked array: one for each cell of a grid, in numpy's order of axes."""
+
+    folder: Folder
+    shape: Sequence[int]
+    sides: Sequence[int]  # of a chunk, or of a shard
+    name: Callable[[Cell], str]
+    # Other names that a writer may have used, under which the reader would not find the chunk.
+    aliases: Callable[[Cell], Iterable[str]] = lambda cell: ()
+
+    def sample(self) -> list[Cell]:
+        """All cells of a small grid, or a fixed choice. The centre and the corner come first."""
+        grid = [-(-length // side) for length, side in zip(self.shape, self.sides, strict=True)]
+        others: Iterable[Cell]
+        if math.prod(grid) <= _SAMPLED:
+            others = itertools.product(*map(range, grid))
+        else:
+            choice = random.Random(0)
+            others = (tuple(map(choice.randrange, grid)) for _ in range(_SAMPLED))
+        first = [tuple(count // 2 for count in grid), (0,) * len(grid)] if all(grid) else []
+        return list(dict.fromkeys([*first, *others]))
+
+    def first_answer(self, ask: Callable[[Cell], str | None]) -> str | None:
+        """The first answer other than None over the sample. Most arrays need one question."""
+        cells = self.sample()
+        batches = [cells[:1], *(cells[i : i + _AT_ONCE] for i in range(1, len(cells), _AT_ONCE))]
+        with ThreadPoolExecutor(_AT_ONCE) as pool:
+            answers = (answer for batch in batches for answer in pool.map(ask, batch))
+            return next((answer for answer in answers if answer is not None), None)
+
+    def cells_in(self, slices: Slices) -> Iterator[Cell]:
+        pairs = zip(slices, self.sides, strict=True)
+        return itertools.product(*(range(s.start // n, -(-s.stop // n)) for s, n in pairs))
+
+    def fault_of(self, cell: Cell) -> str | None:
+        """Why a cell that has no file is not simply empty."""
+        if link := self.folder.dangling_link(self.name(cell)):
+            return link
+        for alias in self.aliases(cell):
+            if self.folder.has(alias) and not self.folder.has(self.name(cell)):
+                return (
+                    f"has a chunk under the name {alias}, where {self.name(cell)} is expected. "
+                    "Store all chunks in one way, and say which in the metadata."
+                )
+        return None
+
+
+def checked(stored: StoredArray, files: ChunkFiles, by_voxels: bool = False) -> StoredArray:
+    """The array, with a warning if it seems to have no chunks, and reads that miss none.
+
+    `by_voxels` looks at what a cell holds and not for its file, which may be a huge shard.
+    """
+
+    def evidence(cell: Cell) -> str | None:
+        if link := files.folder.dangling_link(files.name(cell)):
+            raise VolumeError(link)
+        try:
+            if by_voxels:
+                return None if _is_blank(stored.read(first_chunk(cell)), stored) else "voxels"
+            return "file" if files.folder.has(files.name(cell)) else None
+        except (ValueError, OSError):
+            return "fault"  # The block that needs this chunk will report it.
+
+    def first_chunk(cell: Cell) -> Slices:
+        axes = zip(cell, files.sides, stored.chunks or files.sides, stored.shape, strict=True)
+        return tuple(slice(i * side, min(i * side + chunk, n)) for i, side, chunk, n in axes)
+
+    def reread(slices: Slices) -> np.ndarray:
+        """Called only where a chunk may be absent, so other reads cost no more."""
+        voxels = (stored.reread or stored.read)(slices)
+        blank = [
+            cell
+            for cell in files.cells_in(slices)
+            if _is_blank(voxels[_part_of(cell, files.sides, slices)], stored)
+        ]
+        with ThreadPoolExecutor(_AT_ONCE) as pool:
+            faults = (map if files.folder.local else pool.map)(files.fault_of, blank)
+            if fault := next(filter(None, faults), None):
+                raise OSError(f"The array {fault}")  # In mid-run a failed block, not a refusal.
+        return voxels
+
+    warnings = stored.warnings
+    if files.first_answer(evidence) is None:
+        warnings += (
+            f"has no chunk at any of the {len(files.sample())} places sampled, so it reads as "
+            f"{stored.fill_value} there. Unless it is that sparse, check that it was copied whole",
+        )
+    return replace(stored, reread=reread, warnings=warnings)
+
+
+def _part_of(cell: Cell, sides: Sequence[int], slices: Slices) -> Slices:
+    """Where a cell lies in the voxels of `slices`."""
+    return tuple(
+        slice(max(index * side - read.start, 0), (index + 1) * side - read.start)
+        for index, side, read in zip(cell, sides, slices, strict=True)
+    )
+
+
+def _is_blank(voxels: np.ndarray, stored: StoredArray) -> bool:
+    fill = stored.fill_value
+    return bool((np.isnan(voxels) if np.isnan(fill) else voxels == fill).all())

@@ -8,10 +8,14 @@ import psutil
 from blockpredict.config import WorkersConfig
 from blockpredict.cost import Cost
 from blockpredict.errors import ConfigError
-from blockpredict.quantities import parse_memory
+from blockpredict.quantities import format_amount, parse_memory
 
 # For what convolutions need besides their input and output.
 _WORKSPACE_FACTOR = 1.6
+# What each lane pins for copies to and from a GPU. torch would round it up to a power of two.
+PINNED_PIECE_BYTES = 2**25
+_LANES = range(3, 7)
+_LANE_BYTES = 1e9
 
 
 def visible_gpus() -> list[str]:
@@ -63,6 +67,27 @@ def worker_count(workers: WorkersConfig) -> int:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def lane_count(block_bytes: int) -> int:
+    """How many blocks of this size, with their input, a worker holds at most."""
+    return min(max(int(_LANE_BYTES / block_bytes), _LANES[0]), _LANES[-1])
+
+
+def memory_warning(workers: WorkersConfig, block_bytes: int) -> str | None:
+    """Say so if a job's blocks and pinned buffers can outgrow `workers.memory`."""
+    if not (workers.on_cluster and workers.memory):
+        return None
+    # torch also keeps the buffers of smaller copies, which add up to less than one more piece.
+    pinned = 2 * PINNED_PIECE_BYTES if planned_device(workers) == "cuda" else 0
+    needed = workers_per_job(workers) * lane_count(block_bytes) * (block_bytes + pinned)
+    if needed <= parse_memory(workers.memory) * 2**20:
+        return None
+    held = "blocks and pinned memory" if pinned else "blocks"
+    return (
+        f"A job can hold {format_amount(needed, 'B')} of {held}, besides torch and the model, "
+        f"but workers.memory is {workers.memory}. Raise it, or lower blocks.shape."
+    )
 
 
 def cpu_tile_bytes(workers: WorkersConfig, sharers: int) -> float:

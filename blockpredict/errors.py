@@ -1,6 +1,7 @@
 """The errors that a user is meant to read. Each says what is wrong and what to change."""
 
 import importlib
+import re
 import sys
 from types import ModuleType
 
@@ -68,7 +69,8 @@ def describe(error: BaseException) -> str:
         return text
     # TorchScript puts a traceback in the message, and the cause at its end.
     if "TorchScript" in text:
-        text = text.splitlines()[-1]
+        causes = list(re.finditer(r"^[\w.]*(Error|Exception): ", text, re.MULTILINE))
+        text = text[causes[-1].start() :] if causes else text.splitlines()[-1]
     # tensorstore appends its source locations and the whole spec.
     text = text.split(" [source locations=")[0].split(" [tensorstore_spec=")[0]
     return f"{type(error).__name__}: {text[:600]}".removesuffix(": ")

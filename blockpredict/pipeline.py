@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
+from blockpredict.devices import lane_count
 from blockpredict.engine.lanes import Clock, Gate
 from blockpredict.engine.predictor import Computed, Predictor, Prepared
 from blockpredict.errors import BlockpredictError, StopRunError, describe
@@ -19,9 +20,6 @@ from blockpredict.outputs.arrays import Outputs, checksum
 from blockpredict.plan_file import Plan
 from blockpredict.scheduling.checksums import Checksums
 from blockpredict.scheduling.run_folder import RunFolder
-
-_LANES = range(3, 7)
-_LANE_BYTES = 1e9
 
 
 class Feed(Protocol):
@@ -63,13 +61,7 @@ class Pipeline:
 
     def run(self, feed: Feed, level: int, solo: bool) -> None:
         """One round. Raises `StopRunError` or `SickWorkerError` once its blocks are handed back."""
-        lanes = min(
-            max(
-                int(_LANE_BYTES / (self._plan.block_bytes + self._plan.block_input_bytes)),
-                _LANES[0],
-            ),
-            _LANES[-1],
-        )
+        lanes = lane_count(self._plan.block_bytes + self._plan.block_input_bytes)
         work: queue.SimpleQueue[tuple[Prepared, Future[Computed]] | None] = queue.SimpleQueue()
         self._gate.set_closed(False)
         open_lanes = set(range(1 if solo else lanes))

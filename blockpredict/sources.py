@@ -62,10 +62,17 @@ class Sources:
 
     def model_for(self, device: str) -> "LoadedModel":
         """For the engine to keep and change. Some formats must be loaded anew for a GPU."""
+        earlier = self.__dict__.get("model")
         if device != self._device and self._config.model.file:
             self.release_model()
-        self._device, model = device, self.model
+        self._device = device
+        model = self.model
         self.release_model()
+        if earlier and earlier.digest != model.digest:
+            raise StopRunError(
+                f"{self._config.model.file} changed after the run was planned. Restore it, and "
+                "give the run a copy that training does not rewrite."
+            )
         return model
 
     def release_model(self) -> None:

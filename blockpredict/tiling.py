@@ -9,10 +9,11 @@ import numpy as np
 from funlib.geometry import Roi
 
 from blockpredict.cost import Cost
-from blockpredict.geometry import AxisTiler, Tile, Triple, triple
+from blockpredict.geometry import AxisTiler, Span, Tile, Triple, triple
 
-# Many kernels index a tensor with 32 bits.
-MOST_ELEMENTS = 2**31 - 1
+# Many kernels index with 32 bits, and cuDNN has given wrong values well below 2**31
+# (pytorch issues 163539 and 167024).
+MOST_ELEMENTS = 2**30 - 1
 # Below this, a pass on a CPU is mostly overhead.
 MODEST_FOOTPRINT = 2**20
 _MODEST_WASTE = 1.06
@@ -83,6 +84,24 @@ def witness_of(tile: Tile, tilers: Sequence[AxisTiler]) -> Tile | None:
     """Another tile that must agree with this one. None if this one is the whole volume."""
     witness = Tile(tuple(t.witness(span) for t, span in zip(tilers, tile.spans, strict=True)))
     return None if witness == tile else witness
+
+
+def octants_of(tile: Tile, tilers: Sequence[AxisTiler]) -> list[Tile]:
+    """Smaller tiles that cover all that this one gets right, halved on each axis that allows it.
+
+    The list is empty if no axis does.
+    """
+    spans = [_halves(span, tiler) for tiler, span in zip(tilers, tile.spans, strict=True)]
+    octants = [Tile(combination) for combination in itertools.product(*spans)]
+    return octants if len(octants) > 1 else []
+
+
+def _halves(span: Span, tiler: AxisTiler) -> list[Span]:
+    if tiler.axis.is_fixed:
+        return [span]
+    begin, end = tiler.trusted(span.start + tiler.axis.pad, span.size)
+    smaller = [size for size, count in tiler.sizes(begin, end).items() if count > 1]
+    return tiler.spans(begin, end, max(smaller)) if smaller else [span]
 
 
 def useful_share(tilers: Sequence[AxisTiler], cost: Cost, roi: Roi, tiling: Tiling) -> float:

@@ -20,7 +20,7 @@ from blockpredict.engine.process import computing
 from blockpredict.outputs.arrays import Outputs
 from blockpredict.planning.planner import Planner
 from blockpredict.sources import Sources
-from blockpredict.tiling import MOST_ELEMENTS, cheapest_tiling
+from blockpredict.tiling import cheapest_tiling
 from tests import nets
 from tests.jobs import write_volume
 from tests.reference import whole_pass
@@ -47,13 +47,13 @@ def test_tiles_are_equal_and_an_edge_block_computes_only_what_it_needs(plan):
     assert TileBudget(plan, 150**3, on_cpu=True).tiling(cube(8))[0].shape == (48, 48, 48)
 
 
-def test_no_tensor_outgrows_32_bit_indices_however_much_memory_there_is(plan):
+def test_no_tensor_outgrows_2_to_the_30_values_however_much_memory_there_is(plan):
     shape = cheapest_tiling(plan.tilers(), plan.model.cost, cube(1000), 10**12).shape
     first_maps, joined_maps = (
         12 * math.prod(n - 2 for n in shape),
         24 * math.prod(n - 36 for n in shape),
     )
-    assert MOST_ELEMENTS / 2 < max(first_maps, joined_maps) <= MOST_ELEMENTS
+    assert 2**29 < max(first_maps, joined_maps) < 2**30
 
 
 def test_the_memory_that_a_tile_needs_is_known_from_the_probe(plan):

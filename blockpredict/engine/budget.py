@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 
 from funlib.geometry import Roi
 
@@ -21,6 +22,8 @@ _RUNG = 3
 _MOST_RUNGS = 4
 # cuDNN's search for kernels, on each new shape, costs about so many passes.
 _PASSES_FOR_A_SHAPE = 4
+# Tiles are chosen anew once there is so many times more room.
+_WORTH_GROWING = 1.5
 
 
 class TileBudget:
@@ -39,9 +42,26 @@ class TileBudget:
         self._warm = False
         self._shapes: list[Triple] = []
         self._wasted: Counter[Triple] = Counter()  # FLOPs, for want of each shape
+        self._measure_room: Callable[[], int] = lambda: 0
+        self._room = 0  # as measured when `voxels` was last set
+
+    def follow(self, measure_room: Callable[[], int]) -> None:
+        """Take the budget from a function that gives the footprint for which there is room now."""
+        self._measure_room = measure_room
+        self.voxels = self._room = measure_room()
+
+    def note_free_memory(self) -> None:
+        """After running out of memory, which another program may have taken."""
+        self._room = min(self._room, self._measure_room())
+
+    def grow_with_free_memory(self) -> None:
+        """Raise the budget if another program has given memory back."""
+        if (room := self._measure_room()) > _WORTH_GROWING * self._room:
+            self.voxels = self._room = room
+            self._shapes = []
 
     def tiling(self, roi: Roi) -> tuple[Tiling, int]:
-        """With its rung, for `record`."""
+        """Choose the tiles for a region. Also return the index of their size, for `record`."""
         choose = modest_tiling if self._on_cpu else cheapest_tiling
         best = choose(self._tilers, self._cost, roi, self.voxels)
         if self._reuses_shapes:

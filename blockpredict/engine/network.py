@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blockpredict.engine.agreement import disagreement, tolerance
+from blockpredict.engine.agreement import disagreement, scale_of, tolerance
 from blockpredict.engine.kernels import compiled, fast_convolutions
+from blockpredict.engine.process import rounding_as
 from blockpredict.errors import StopRunError, describe
+from blockpredict.models.attributes import move_attributes
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.results import select_result
 from blockpredict.plan_file import OutputPlan, Plan
@@ -41,7 +43,16 @@ class Network:
         self._casts_weights = self._channels_last = False
         self._modules: list[torch.nn.Module] = []
         self._members: Sequence[Callable[..., Any]] = []
-        self._warm_up([member.to(device) for member in model.members], model.normalizes)
+        # For each output. A quiet tile has the rounding errors of the net's larger values.
+        self.least_scales = [0.0] * len(plan.outputs)
+        members = [member.to(device) for member in model.members]
+        try:
+            self._warm_up(members, model.normalizes)
+        except Exception:
+            # Only now, since a model that runs may be keeping some on the CPU on purpose.
+            if not sum(move_attributes(member, device) for member in members):
+                raise
+            self._warm_up(members, model.normalizes)
         if settings.compile:
             self._members = [compiled(member) for member in self._modules]
 
@@ -64,7 +75,8 @@ class Network:
         tiles, _, *shape = inputs[0].shape
         if self._plan.model.ndim == 2:
             inputs = [x.movedim(2, 1).flatten(0, 1) for x in inputs]
-        results = self._in_any_layout(inputs)
+        with rounding_as(self._plan.config.model.precision):
+            results = self._in_any_layout(inputs)
         if self._plan.model.ndim == 2:
             results = [r.unflatten(0, (tiles, shape[0])).movedim(1, 2) for r in results]
         planned = [
@@ -143,7 +155,7 @@ class Network:
             for self._channels_last in layouts:
                 try:
                     self._members = self._modules = [self._prepared(m) for m in members]
-                    (alone, *_) = self(self.noise(shape))
+                    results = self(self.noise(shape))
                 except Exception as error:
                     if self._casts_weights or self._channels_last:
                         continue
@@ -154,7 +166,9 @@ class Network:
                         ) from error
                     raise
                 else:
-                    self._check_batches(shape, alone)
+                    if self._half or self._device.type != "cpu":
+                        self.least_scales = [scale_of(result) for result in results]
+                    self._check_batches(shape, results[0])
                     return
 
     def _prepared(self, member: torch.nn.Module) -> torch.nn.Module:

@@ -1,5 +1,7 @@
 """A predictor on this process's device, with as large a tile as fits there."""
 
+import functools
+
 import torch
 
 from blockpredict.devices import cpu_tile_bytes, gpu_tile_bytes, most_tile_voxels
@@ -12,14 +14,19 @@ def place_predictor(plan: Plan, sources: Sources, device: str, sharers: int = 1)
     """`sharers` is the number of workers on this device."""
     target = torch.device(device)
     predictor = Predictor(plan, sources, target, tile_voxels=0)
+    fitting = functools.partial(most_tile_voxels, plan.model.cost, plan.config.model.precision)
     if target.type == "cuda":
         torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info(target)
-        memory = gpu_tile_bytes(min(free, total / sharers), plan.bytes_beside_tiles)
+        weights = torch.cuda.memory_reserved(target)
+
+        def room() -> int:
+            free, total = torch.cuda.mem_get_info(target)
+            free += torch.cuda.memory_reserved(target) - weights  # our own blocks and tiles
+            return fitting(gpu_tile_bytes(min(free, total / sharers), plan.bytes_beside_tiles))
+
+        predictor.budget.follow(room)
     else:
-        memory = cpu_tile_bytes(plan.config.workers, sharers)
-    precision = plan.config.model.precision
-    predictor.budget.voxels = most_tile_voxels(plan.model.cost, precision, memory)
+        predictor.budget.voxels = fitting(cpu_tile_bytes(plan.config.workers, sharers))
     return predictor
 
 

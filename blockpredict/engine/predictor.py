@@ -13,23 +13,25 @@ from funlib.geometry import Roi
 from numpy.typing import NDArray
 from torch import Tensor
 
-from blockpredict.engine.agreement import disagreement
 from blockpredict.engine.blending import Blender, gaussian_weights
 from blockpredict.engine.budget import TileBudget
 from blockpredict.engine.encoding import encode
 from blockpredict.engine.feeding import Feeder, RawInput
 from blockpredict.engine.network import Network
+from blockpredict.engine.self_check import SelfCheck
 from blockpredict.engine.transfer import Transfer
-from blockpredict.errors import StopRunError, describe
+from blockpredict.errors import describe
 from blockpredict.geometry import Tile, ceil_div, slices_of
 from blockpredict.plan_file import Plan
 from blockpredict.sources import Sources
-from blockpredict.tiling import MODEST_FOOTPRINT, MOST_ELEMENTS, Tiling, witness_of
+from blockpredict.tiling import MODEST_FOOTPRINT, MOST_ELEMENTS, Tiling
 
 _LARGEST_BATCH = 64
-# How allocators, cuDNN and kernels with 32-bit indices say that a tile is too large.
+# How allocators, cuDNN, onnxruntime and kernels with 32-bit indices say that a tile is too large.
 _TOO_LARGE = re.compile(
-    "out of memory|can't allocate memory|failed to allocate|alloc_failed|unable to find an engine"
+    "out.?of.?memory|can't allocate memory|not enough memory|failed to allocate"
+    "|alloc(ation)?_failed|bad.alloc|smaller than requested bytes"
+    "|unable to find (an engine|a valid cudnn algorithm)"
     "|32-?bit ?index|int_max|invalid configuration argument",
     re.IGNORECASE,
 )
@@ -42,6 +44,7 @@ class Prepared:
     rung: int = 0
     raw: RawInput | None = None
     inside: Tensor | None = None  # None if all of it is in the mask
+    room: int = 0  # the budget for which the tiles were chosen
 
 
 @dataclass(frozen=True)
@@ -62,12 +65,13 @@ class Predictor:
         self._mask = sources.mask_on(plan)
         self._transfer = Transfer(device)
         self._feeder = Feeder(plan, sources.inputs, self._transfer)
-        self._unchecked = not plan.model.inexact
+        self._check = SelfCheck(plan, self.network, self._feeder, device)
         self.note: Callable[[str], None] = lambda _: None
 
     def measures_only(self) -> None:
-        """For timing: no other tile sizes, and no check of the overlap."""
-        self._unchecked = self.budget.measures = False
+        """For timing: no other tile sizes, and no self-check."""
+        self._check.turn_off()
+        self.budget.measures = False
 
     def predict(self, roi: Roi) -> list[NDArray[Any]]:
         return self.fetch(self.compute(self.read(roi)))
@@ -82,25 +86,28 @@ class Predictor:
             inside = None
         if inside is not None:
             needed = _bounding_box(inside) + roi.offset
+        room = self.budget.voxels
         tiling, rung = self.budget.tiling(needed)
         if inside is not None:
             tiling = tiling.only([t for t in tiling.tiles if inside[slices_of(t.keep, roi)].any()])
         raw = self._feeder.read(tiling.tiles)
-        return Prepared(
-            roi, tiling, rung, raw, None if inside is None else self._transfer.upload(inside)
-        )
+        uploaded = None if inside is None else self._transfer.upload(inside)
+        return Prepared(roi, tiling, rung, raw, uploaded, room)
 
     def compute(
         self, block: Prepared, before_pass: Callable[[int], None] = lambda _: None
     ) -> Computed:
         """`before_pass` is told how many passes will follow this one, and may raise."""
+        self.budget.grow_with_free_memory()
+        if block.tiling and len(block.tiling.tiles) > 1 and self.budget.voxels > 2 * block.room:
+            block = self.read(block.roi - self._plan.corner)
         while True:
             try:
                 with torch.inference_mode():
                     return self._compute(block, before_pass)
             except Exception as error:
                 text = describe(error)
-                if not (_TOO_LARGE.search(text) or isinstance(error, MemoryError)):
+                if not (_TOO_LARGE.search(str(error)) or isinstance(error, MemoryError)):
                     raise
             block = self._with_smaller_tiles(block, text)
 
@@ -117,9 +124,8 @@ class Predictor:
 
     def made_room_after(self, error: Exception) -> bool:
         """Whether `read` only lacked memory that tiles had taken, and they are smaller now."""
-        lacked_room = (
-            isinstance(error, torch.OutOfMemoryError) and self.budget.voxels > MODEST_FOOTPRINT
-        )
+        too_large = isinstance(error, RuntimeError) and bool(_TOO_LARGE.search(str(error)))
+        lacked_room = too_large and self.budget.voxels > MODEST_FOOTPRINT
         if lacked_room:
             self.budget.lower_below(self.budget.voxels)
         return lacked_room
@@ -153,8 +159,9 @@ class Predictor:
             for number, tiles in enumerate(batches):
                 before_pass(len(batches) - 1 - number)
                 results = self.network(self._feeder.tiles(block.raw, tiles))
-                if self._unchecked and number == len(batches) // 2:
-                    self._check_overlap(tiles[0], [result[0] for result in results])
+                if number == len(batches) // 2:
+                    self._check.check_model(tiles[0], [result[0] for result in results])
+                self._check.check_kernels(block.raw, tiles, results)
                 for index, tile in enumerate(tiles):
                     kept = [result[index][:, *tile.crop] for result in results]
                     if blender:
@@ -197,6 +204,7 @@ class Predictor:
 
     def _with_smaller_tiles(self, block: Prepared, error: str) -> Prepared:
         self._transfer.free_memory()
+        self.budget.note_free_memory()
         if block.tiling:
             batch = len(self._batches(block.tiling)[0])
             self.budget.lower_below(block.tiling.footprint * batch)
@@ -211,32 +219,6 @@ class Predictor:
             f"the device has no room for even the smallest tile ({error}). Use a 16-bit "
             "model.precision, a smaller blocks.shape or model.input_shape, or a larger device"
         )
-
-    def _check_overlap(self, tile: Tile, results: Sequence[Tensor]) -> None:
-        """Once, on real data: the probe may have missed what makes a model depend on its tile."""
-        witness = witness_of(tile, self._plan.tilers())
-        if witness is None:
-            return
-        inputs = self._feeder.tiles(self._feeder.read([witness]), [witness])
-        if all(x.amin() == x.amax() for x in inputs):
-            return  # a blank region agrees with anything
-        same_voxels = Tile(
-            tuple(
-                own._replace(keep_from=other.keep_from, keep_to=other.keep_to)
-                for own, other in zip(tile.spans, witness.spans, strict=True)
-            )
-        )
-        with self.network.uncompiled():
-            others = self.network(inputs)
-        for own, other in zip(results, others, strict=True):
-            pair = own[:, *same_voxels.crop], other[0][:, *witness.crop]
-            if difference := disagreement(*pair, self.network.tolerance):
-                raise StopRunError(
-                    f"The plan says exact, but two overlapping tiles disagree by {difference:.3g}: "
-                    "the model's result depends on the tile, or on chance. To run it on fixed "
-                    "tiles, set model.input_shape and model.overlap, and use --overwrite."
-                )
-        self._unchecked = False
 
 
 def _bounding_box(inside: NDArray[np.bool_]) -> Roi:

@@ -1,32 +1,56 @@
 """torch's flags, which hold for a whole process."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
-
-_HAS_NEW_FLAGS = hasattr(torch.backends.cudnn, "conv")
 
 
 @contextmanager
 def computing(precision: str) -> Iterator[None]:
     """torch's flags for a run, restored afterwards."""
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    owners = [(cudnn, getattr(cudnn, "conv", cudnn)), (matmul, matmul)]
-    loose: list[Any] = [old for old, new in owners if precision == "float32" and _uses_tf32(new)]
+    cudnn = torch.backends.cudnn
     searched, cudnn.benchmark = cudnn.benchmark, True
-    for owner in loose:
-        owner.allow_tf32 = False
     try:
-        with torch.no_grad():
+        with torch.no_grad(), rounding_as(precision):
             yield
     finally:
         cudnn.benchmark = searched
-        for owner in loose:
-            owner.allow_tf32 = True
 
 
-def _uses_tf32(owner: Any) -> bool:
-    # From torch 2.9 on, reading the old flag raises if the caller has set the new one.
-    return bool(owner.fp32_precision == "tf32" if _HAS_NEW_FLAGS else owner.allow_tf32)
+@contextmanager
+def rounding_as(precision: str) -> Iterator[None]:
+    """For `float32`, turn off TF32 and the like, whatever the model's code has asked for."""
+    if precision != "float32":
+        yield
+        return
+    cudnn, before = torch.backends.cudnn, [(op, op.fp32_precision) for op in _operator_flags()]
+    # The older flags must agree with the newer ones, or reading them raises.
+    allowed, matmul = True, "highest"
+    with suppress(RuntimeError):
+        allowed = cudnn.allow_tf32
+    with suppress(RuntimeError):
+        matmul = torch.get_float32_matmul_precision()
+    cudnn.allow_tf32 = False
+    torch.set_float32_matmul_precision("highest")
+    for operator, _ in before:
+        operator.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32 = allowed
+        torch.set_float32_matmul_precision(matmul)
+        for operator, value in before:
+            operator.fp32_precision = "none"  # inherit, if that gives the same value
+            if operator.fp32_precision != value:
+                operator.fp32_precision = value
+
+
+def _operator_flags() -> list[Any]:
+    """What has an `fp32_precision` of its own. torch has these from 2.9 on."""
+    backends: Any = torch.backends
+    if not hasattr(backends.cudnn, "conv"):
+        return []
+    cudnn, onednn = backends.cudnn, backends.mkldnn
+    return [cudnn.conv, cudnn.rnn, backends.cuda.matmul, onednn.conv, onednn.rnn, onednn.matmul]

@@ -1,6 +1,7 @@
 """Moving whole blocks to and from the device, beside its computing."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from blockpredict.devices import PINNED_PIECE_BYTES
+
 
 class Transfer:
-    """On CUDA through pinned memory, on a stream of its own. Each call waits for its copy."""
+    """On CUDA through pinned memory, on a stream of its own. Each call waits for its copy.
+
+    A block goes piece by piece. Pinned memory is the job's own RAM, and torch rounds each buffer
+    up to a power of two and keeps it.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -23,8 +30,10 @@ class Transfer:
         if self._stream is None:
             return tensor.to(self._device)
         with _on(self._stream):
-            uploaded = tensor.pin_memory().to(self._stream.device, non_blocking=True)
-        self._stream.synchronize()
+            uploaded = torch.empty(tensor.shape, dtype=tensor.dtype, device=self._stream.device)
+            for source, pinned, target in _pieces(tensor, uploaded):
+                target.copy_(pinned.copy_(source), non_blocking=True)
+                self._stream.synchronize()
         # The allocator must not hand this memory out again while kernels still read it.
         uploaded.record_stream(torch.cuda.default_stream(self._stream.device))
         return uploaded
@@ -32,11 +41,13 @@ class Transfer:
     def download(self, tensor: Tensor) -> NDArray[Any]:
         if self._stream is None:
             return tensor.cpu().numpy()
+        downloaded = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         with _on(self._stream):
-            pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
-            pinned.copy_(tensor, non_blocking=True)
-        self._stream.synchronize()
-        return pinned.numpy()
+            for source, pinned, target in _pieces(tensor, downloaded):
+                pinned.copy_(source, non_blocking=True)
+                self._stream.synchronize()
+                target.copy_(pinned)
+        return downloaded.numpy()
 
     def finish_computing(self) -> None:
         """Also raises the errors of kernels, while it is still known whose they are."""
@@ -47,6 +58,15 @@ class Transfer:
         with contextlib.suppress(RuntimeError):
             if self._device.type == "cuda":
                 torch.cuda.empty_cache()
+
+
+def _pieces(source: Tensor, target: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Each piece of the source, the pinned buffer to pass it through, and its place."""
+    size = max(1, min(source.numel(), PINNED_PIECE_BYTES // source.element_size()))
+    pinned = torch.empty(size, dtype=source.dtype, device="cpu", pin_memory=True)
+    sources, targets = source.reshape(-1).split(size), target.view(-1).split(size)
+    for piece, place in zip(sources, targets, strict=True):
+        yield piece, pinned[: len(piece)], place
 
 
 def _on(stream: torch.cuda.Stream) -> torch.cuda.StreamContext:

@@ -1,0 +1,134 @@
+"""Checking passes on real data against other passes that must give the same voxels."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from blockpredict.engine.agreement import disagreement, scale_of
+from blockpredict.engine.feeding import Feeder, RawInput
+from blockpredict.engine.network import Network
+from blockpredict.errors import StopRunError
+from blockpredict.geometry import Tile
+from blockpredict.plan_file import Plan
+from blockpredict.tiling import octants_of, witness_of
+
+_FIXED_TILES = "set model.input_shape and model.overlap, and use --overwrite."
+# For one part of a pass: each output as that pass gave it, and as a smaller pass did.
+Pairs = list[tuple[Tensor, Tensor]]
+
+
+class SelfCheck:
+    """Stops the run if a result depends on the tile in which it was computed.
+
+    The probe may have missed what makes a model do so. And a GPU has kernels for each shape, of
+    which some have been wrong in a part of a large tensor.
+    """
+
+    def __init__(self, plan: Plan, network: Network, feeder: Feeder, device: torch.device) -> None:
+        self._plan, self._network, self._feeder = plan, network, feeder
+        self._model_unchecked = not plan.model.inexact
+        self._checks_kernels = device.type != "cpu"
+        self._passes: Counter[tuple[int, ...]] = Counter()  # by batch size and tile shape
+        self._trusted: set[tuple[int, ...]] = set()
+
+    def turn_off(self) -> None:
+        self._model_unchecked = self._checks_kernels = False
+
+    def check_model(self, tile: Tile, results: Sequence[Tensor]) -> None:
+        """Once, compare the middle of a tile with a small tile that lies otherwise."""
+        witness = witness_of(tile, self._plan.tilers()) if self._model_unchecked else None
+        if witness is None:
+            return
+        inputs = self._feeder.tiles(self._feeder.read([witness]), [witness])
+        if _is_blank(inputs):
+            return
+        outputs = zip(results, self._run(inputs), self._network.least_scales, strict=True)
+        for own, other, least in outputs:
+            pair = _shared_voxels(tile, own, witness, other[0])
+            scale = max(least, scale_of(own[:, *tile.crop]))
+            if difference := self._difference(pair, scale):
+                raise StopRunError(
+                    f"The plan says exact, but two overlapping tiles disagree by {difference:.3g}: "
+                    "the model's result depends on the tile, or on chance. To run it on fixed "
+                    f"tiles, {_FIXED_TILES}"
+                )
+        self._model_unchecked = False
+
+    def check_kernels(
+        self, raw: RawInput, tiles: Sequence[Tile], results: Sequence[Tensor]
+    ) -> None:
+        """On a GPU, compute all of the first pass of each shape again, in smaller passes."""
+        shape = (len(tiles), *tiles[0].read.shape)
+        if not self._checks_kernels or shape in self._trusted:
+            return
+        self._passes[shape] += 1
+        # Blank input can hide a fault, so the check is then repeated, ever more rarely.
+        if self._passes[shape].bit_count() > 1:
+            return
+        if len(tiles) == 1 and not self._plan.model.inexact:
+            parts, blank = self._in_octants(tiles[0], results)
+        else:
+            parts, blank = self._in_smaller_batches(self._feeder.tiles(raw, tiles), results)
+        for index, pairs in enumerate(zip(*parts, strict=True)):
+            scale = max(self._network.least_scales[index], *(scale_of(b) for _, b in pairs))
+            if difference := max(self._difference(pair, scale) or 0 for pair in pairs):
+                raise StopRunError(
+                    f"A pass on {len(tiles)} x {list(shape[1:])} voxels and smaller tiles disagree "
+                    f"by {difference:.3g}. Either the GPU's kernels are wrong at this size: "
+                    "upgrade torch, or lower blocks.shape and use --overwrite. Or the model's "
+                    f"result depends on the tile: {_FIXED_TILES}"
+                )
+        if not blank:
+            self._trusted.add(shape)
+
+    def _in_octants(self, tile: Tile, results: Sequence[Tensor]) -> tuple[list[Pairs], bool]:
+        """The pairs for each octant, and whether the input of any was blank."""
+        parts, blank = [], False
+        if octants := octants_of(tile, self._plan.tilers()):
+            raw = self._feeder.read(octants)
+            for octant in octants:
+                inputs = self._feeder.tiles(raw, [octant])
+                blank = blank or _is_blank(inputs)
+                both = zip(results, self._run(inputs), strict=True)
+                parts.append([_shared_voxels(tile, a[0], octant, b[0]) for a, b in both])
+        return parts, blank
+
+    def _in_smaller_batches(
+        self, inputs: Sequence[Tensor], results: Sequence[Tensor]
+    ) -> tuple[list[Pairs], bool]:
+        """The same for each tile of a batch, or each half of a 2D model's sections."""
+        tiles, _, sections, *_ = inputs[0].shape
+        if tiles > 1:
+            size, axis = 1, 0
+        elif self._plan.model.ndim == 2 and sections > 1 and self._network.takes_batches:
+            size, axis = (sections + 1) // 2, 2
+        else:
+            return [], False  # nothing smaller gives the same result
+        parts, blank = [], False
+        for piece in zip(*(x.split(size, axis) for x in (*inputs, *results)), strict=True):
+            fed, own = piece[: len(inputs)], piece[len(inputs) :]
+            blank = blank or _is_blank(fed)
+            parts.append([(a[0], b[0]) for a, b in zip(own, self._run(fed), strict=True)])
+        return parts, blank
+
+    def _run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        with self._network.uncompiled():
+            return self._network(inputs)
+
+    def _difference(self, pair: tuple[Tensor, Tensor], scale: float) -> float | None:
+        return disagreement(*pair, self._network.tolerance, scale)
+
+
+def _is_blank(inputs: Sequence[Tensor]) -> bool:
+    return all(x.amin() == x.amax() for x in inputs)
+
+
+def _shared_voxels(tile: Tile, own: Tensor, part: Tile, other: Tensor) -> tuple[Tensor, Tensor]:
+    """What `part` keeps, from the result of each tile."""
+    spans = (
+        span._replace(keep_from=kept.keep_from, keep_to=kept.keep_to)
+        for span, kept in zip(tile.spans, part.spans, strict=True)
+    )
+    return own[:, *Tile(tuple(spans)).crop], other[:, *part.crop]

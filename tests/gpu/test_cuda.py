@@ -9,16 +9,7 @@ from tests import nets
 from tests.jobs import noise, write_volume
 from tests.reference import whole_pass
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
-]
-
-
-@pytest.fixture(autouse=True)
-def on_cuda(job):
-    job.settings["workers"]["device"] = "cuda"
-    job.settings["model"]["precision"] = "float32"
+pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize(
@@ -59,11 +50,14 @@ def test_batched_and_blended_tiles_equal_those_of_the_cpu(job):
 
 
 def test_tiles_shrink_when_the_gpu_really_runs_out_of_memory(job, monkeypatch):
-    job.set_raw(noise((128, 400, 400)))
+    # A real allocator takes memory in pieces of many megabytes.
+    simulated = torch.cuda.get_device_name() == "Simulated GPU"
+    shape, room = ((32, 100, 100), 1.4e7) if simulated else ((128, 400, 400), 7e8)
+    job.set_raw(noise(shape))
     job.settings["blocks"]["shape"] = list(job.raw.shape)
     monkeypatch.setattr(placement, "most_tile_voxels", lambda *_: 10**9)
     torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(7e8 / torch.cuda.mem_get_info()[1])
+    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
     try:
         reply = job.cli("run", "--serial")
     finally:

@@ -12,17 +12,24 @@ from typing import TypeVar
 
 import pytest
 
+from blockpredict.devices import usable_cores
 from tests.launchers import lsf_stand_in
 
 Found = TypeVar("Found")
 
 
 def wait_until(condition: Callable[[], Found], seconds: float = 60) -> Found:
-    """The condition's first true value. The limit only keeps a broken test from hanging."""
-    deadline = time.monotonic() + seconds
+    """The condition's first true value. The limit only keeps a broken test from hanging.
+
+    It counts seconds of a free core: a worker that imports torch in 3 s alone takes as many
+    times longer as there are processes for each core.
+    """
+    spent, pause = 0.0, 0.02
     while not (found := condition()):
-        assert time.monotonic() < deadline, f"still false after {seconds} s: {condition}"
-        time.sleep(0.05)
+        assert spent < seconds, f"still false after {seconds} s: {condition}"
+        time.sleep(pause)
+        spent += pause / max(1, os.getloadavg()[0] / usable_cores())
+        pause = min(1.2 * pause, 0.2)  # asking takes time from what is waited for
     return found
 
 

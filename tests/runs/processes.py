@@ -22,7 +22,8 @@ def wait_until_gone(pids):
 
 def finish(process, code=0):
     """Waits for the command, checks its exit code and gives its output."""
-    ended, text = process.wait(120), process.log.read_text()
+    wait_until(lambda: process.poll() is not None, 120)
+    ended, text = process.returncode, process.log.read_text()
     assert ended == code, text
     assert "Traceback" not in text or code == 1
     return text

@@ -94,12 +94,13 @@ def test_workers_leave_when_the_scheduler_is_killed(lsf, job, faults):
 def test_a_job_with_two_gpus_runs_two_workers_and_survives_scancel(slurm, job, faults):
     job.settings["workers"] |= {"launcher": "slurm", "gpus": 2, "cpus": 2}
     job.settings["blocks"]["retries"] = 0
-    faults.set(delay=0.4)
-    process = job.start()
+    process, held = faults.start_and_hold()
     wait_until(lambda: len(faults.pids("busy")) == 2)
     name = job_name(job)
     (first,) = slurm.live_jobs(name)
     slurm.run("scancel", first)
+    faults.waiting_worker(other_than=[held])
+    faults.set(poison="")
     finish(process)
     assert len(faults.pids("busy")) > 2
     job.assert_exact()

@@ -43,10 +43,13 @@ def run_with(job, on_progress):
 def test_after_sigkill_of_everything_only_unfinished_blocks_are_done_again(job, faults):
     job.settings["workers"]["count"] = 2
     process, _ = faults.start_and_hold()
-    wait_until(lambda: job.status()["done"] >= 6)
+    # On a busy machine reads are slow, so the held worker takes a block for each of its lanes.
+    wait_until(lambda: job.status()["done"] >= 3)
+    members = family(process)
     kill_tree(process)
+    wait_until_gone(members)
     status = job.status()
-    assert not status["running"] and 6 <= status["done"] < 12
+    assert not status["running"] and 3 <= status["done"] < 12
     chunks = {path: path.stat().st_mtime_ns for path in job.output.glob("0/*/*/[0-9]")}
     faults.set(poison="")
 
@@ -134,14 +137,14 @@ def test_stray_bytes_and_a_worker_of_another_run_get_no_block(job, faults):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR2, signal.SIGINT, signal.SIGKILL])
 def test_a_signalled_worker_is_replaced_and_costs_no_retry(job, faults, number):
     job.settings["blocks"]["retries"] = 0
-    faults.set(delay=0.1)
+    faults.set(poison="wait")
     signalled = set()
 
     def signal_the_first_worker(progress):
-        if progress.done and not signalled:
-            signalled.update(faults.pids("busy"))
+        if progress.done and faults.pids("waiting") and not signalled:
+            signalled.update(faults.pids("waiting"))
             os.kill(*signalled, number)
-            faults.set(delay=0)
+            faults.set(poison="")
 
     run_with(job, signal_the_first_worker)
     assert len(faults.pids("busy")) == 2
@@ -169,6 +172,8 @@ def test_a_frozen_worker_is_killed_and_replaced(job, faults, monkeypatch):
             frozen.update(faults.pids("waiting"))
             os.kill(*frozen, signal.SIGSTOP)
             faults.set(poison="")
+        if frozen and not is_alive(*frozen):  # its successor may be slow without being frozen
+            monkeypatch.setattr(fleet, "_LEAST_SILENCE_SECONDS", 600)
 
     assert "it froze" in run_with(job, freeze)
     assert not is_alive(*frozen)
@@ -185,11 +190,11 @@ def test_a_block_that_hangs_fails_at_its_timeout(job, faults):
 
 def test_a_sick_worker_retires_without_failing_a_block(job, faults):
     job.settings["blocks"]["retries"] = 0
-    faults.set(delay=0.1)
+    faults.set(poison="wait")
 
     def sicken_the_first_worker(_):
-        if len(faults.pids("busy")) == 1:
-            faults.set(sick=faults.pids("busy").pop(), delay=0)
+        if len(faults.pids("busy")) == 1 and faults.pids("waiting"):
+            faults.set(sick=faults.pids("busy").pop(), poison="")
 
     notes = run_with(job, sicken_the_first_worker)
     assert "retired" in notes and "ECC error" in notes
@@ -222,7 +227,7 @@ def test_a_worker_started_by_hand_that_wakes_after_an_overwrite_writes_nothing(j
     job.run(overwrite=True)
     replaced = job.stored()
     worker.send_signal(signal.SIGCONT)
-    worker.wait(60)
+    wait_until(lambda: worker.poll() is not None)
     assert (job.stored() == replaced).all()
 
 

@@ -45,6 +45,7 @@ class _Job:
     since: float = field(default_factory=lambda: time.monotonic())  # in this state
     listed: float = field(default_factory=lambda: time.monotonic())
     polls: int = 0
+    uncancelled_since: float | None = None
 
 
 class Fleet:
@@ -210,6 +211,13 @@ class Fleet:
                 continue
             if self._cancel([job]):
                 self._judge(job, f"{cause} (see blocks.timeout)")
+                continue
+            job.uncancelled_since = job.uncancelled_since or now
+            if now - job.uncancelled_since > _OUTAGE_SECONDS and not self._is_at_work():
+                raise StopRunError(
+                    f"Job {job.id} is stuck, and cancelling it keeps failing. End it by hand; the "
+                    "same command then resumes the run."
+                )
 
     def _cancel_surplus(self, count: int) -> None:
         """Jobs in the queue go first, then those that have had nothing to do for a while."""

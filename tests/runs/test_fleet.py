@@ -187,6 +187,18 @@ def test_polls_that_go_on_failing_end_the_run_with_the_reason(cluster_of, at_wor
         cluster.wait(40)
 
 
+def test_a_stuck_job_that_cannot_be_cancelled_ends_the_run(cluster_of):
+    def refuse(_):
+        raise LauncherError("Access denied")
+
+    cluster = cluster_of(1)
+    cluster.wait(1)
+    cluster.jobs[cluster.live[0]], cluster.cancel = RUNNING, refuse
+    with pytest.raises(StopRunError, match="cancelling it keeps failing"):
+        cluster.wait(7200)
+    assert any("Access denied" in note for note in cluster.ledger.notes)
+
+
 def test_known_jobs_are_cancelled_though_they_cannot_be_listed(cluster_of):
     cluster = cluster_of(2)
     cluster.wait(1)

@@ -8,7 +8,7 @@ from typing import Any
 
 from blockpredict.errors import VolumeError
 
-_ZARR_2 = {
+_ZARR_2: dict[str, dict[str, Any]] = {
     "blosc": {"cname": "lz4", "clevel": 5, "shuffle": 0, "blocksize": 0},
     **{name: {"level": 1} for name in ("zstd", "zlib", "bz2")},
 }

@@ -110,6 +110,17 @@ def _plain_data(value: Any) -> Any:
     )
 
 
+def _texts(value: Any) -> list[str]:
+    if isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+        return [text for item in items for text in _texts(item)]
+    return [value] if isinstance(value, str) else []
+
+
+def _existing(paths: list[str], folder: Path) -> dict[str, Path]:
+    return {path: (folder / path).resolve() for path in paths if os.path.exists(folder / path)}  # noqa: PTH110 (Path's raises on long text)
+
+
 def _one_line(value: str) -> str:
     if not value or re.search(r"[\x00-\x1f]", value):
         raise ValueError("must be one line of text")
@@ -133,7 +144,7 @@ PER_AXIS = Field(min_length=2, max_length=3)
 Shape = Annotated[tuple[PositiveInt, ...], PER_AXIS]
 Activation = Literal["none", "sigmoid", "softmax", "tanh"]
 Precision = Literal["tf32", "float32", "bfloat16", "float16"]
-Padding = Literal["zeros", "reflect", "edge"]
+Padding = Literal["zeros", "reflect", "symmetric", "edge"]
 
 
 class Section(BaseModel):
@@ -156,6 +167,7 @@ class ModelConfig(Section):
     args: Annotated[
         dict[str, Any], BeforeValidator(_empty_if_none), AfterValidator(_plain_data)
     ] = {}
+    workdir: Location | None = Field(None, validate_default=True)
     weights: Annotated[tuple[Location, ...], BeforeValidator(_as_list)] = ()
     file: Location | None = None
     input_shape: Shape | None = None
@@ -166,10 +178,23 @@ class ModelConfig(Section):
     precision: Precision = "tf32"
     compile: bool = False
 
+    @field_validator("workdir")
+    @classmethod
+    def _beside_the_config(cls, given: str | None, info: ValidationInfo) -> str | None:
+        """The config's folder, if `args` name files there and no others in the current one."""
+        folder = (info.context or {}).get("folder")
+        if given or not folder:
+            return given
+        paths = [text for text in _texts(info.data.get("args")) if text and text[0] != "/"]
+        here, there = _existing(paths, Path.cwd()), _existing(paths, folder)
+        return str(folder) if there and here.items() <= there.items() else None
+
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         if self.file and (self.factory or self.args or self.weights):
             raise ValueError("has `file` and also `factory`, `args` or `weights`; keep one kind")
+        if self.file and self.workdir:
+            raise ValueError("has `workdir`, which only a `factory` uses; remove it")
         if not self.file and not self.factory:
             raise ValueError("needs `file`, or `factory` (the class that `weights` belong to)")
         return self

@@ -31,7 +31,9 @@ _TEXT_KEYS = re.compile(
 def load_config(source: ConfigLike, overrides: Sequence[str] = ()) -> Config:
     """`overrides` are `key.path=value`, as `--set` takes them."""
     if isinstance(source, Config):
-        return load_config(source.model_dump(), overrides) if overrides else source
+        return (
+            load_config(source.model_dump(exclude_unset=True), overrides) if overrides else source
+        )
     if isinstance(source, Mapping):
         return _validate(copy.deepcopy(dict(source)), overrides, None, None)
     path = Path(os.path.expanduser(source)).absolute()  # noqa: PTH111

@@ -1,6 +1,7 @@
 """Settings for a process that is ours alone, and so not for the caller of the Python API."""
 
 import ctypes
+import multiprocessing
 import os
 import platform
 from pathlib import Path
@@ -20,6 +21,12 @@ def set_up_for_tiles() -> None:
         libc.mallopt(_M_ARENA_MAX, 1)  # the heaps of other threads shrink regardless
         if Path("/sys/kernel/mm/transparent_hugepage").exists():
             os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
+def end_child_processes() -> None:
+    """End what the user's code started with multiprocessing. `os._exit` would leave it running."""
+    for child in multiprocessing.active_children():
+        child.kill()  # a forked child has our handler for SIGTERM
 
 
 def release_freed_memory() -> None:

@@ -1,4 +1,4 @@
-"""Importing what a config names as `file.py:name` or `package.module:name`."""
+"""Importing and calling what a config names as `file.py:name` or `package.module:name`."""
 
 import functools
 import importlib
@@ -14,6 +14,20 @@ from typing import Any
 from blockpredict.errors import ConfigError, describe
 
 _IMPORT_LOCK = threading.RLock()
+
+
+class ExitCalledError(Exception):
+    """The user's code called `sys.exit`."""
+
+
+@contextmanager
+def exit_as_error() -> Iterator[None]:
+    """Turn `sys.exit` in the user's code into a failure. It would end a command with its code."""
+    try:
+        yield
+    except SystemExit as end:
+        code = "" if end.code is None else repr(end.code)
+        raise ExitCalledError(f"the code called sys.exit({code})") from end
 
 
 @contextmanager
@@ -33,7 +47,7 @@ def imported(factory: str, key: str) -> Iterator[tuple[Callable[..., Any], set[P
         except (Exception, SystemExit) as error:
             raise ConfigError(
                 f"{key}: importing {source} failed with {describe(error)}\n"
-                "Mend it, or install what it needs in this environment."
+                "Fix it, or install what it needs in this environment."
             ) from error
         try:
             function = functools.reduce(getattr, name.split("."), module)

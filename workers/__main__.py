@@ -11,7 +11,7 @@ import sys
 import threading
 from pathlib import Path
 
-from blockpredict.own_process import set_up_for_tiles
+from blockpredict.own_process import end_child_processes, set_up_for_tiles
 
 
 def _stand_by() -> tuple[str, int]:
@@ -45,6 +45,7 @@ def main() -> None:
     from .job import run_job
 
     code = run_job(Path(folder), session, label, slot)
+    end_child_processes()
     sys.stdout.flush()
     os._exit(code)  # tearing torch down takes a second, and a lane may be waiting on the server
 

@@ -7,6 +7,7 @@ import sys
 from blockpredict.cli.commands import cli
 from blockpredict.errors import BlockpredictError
 from blockpredict.interrupts import SIGNALS, Interrupted
+from blockpredict.own_process import end_child_processes
 
 
 def main() -> None:
@@ -17,6 +18,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     code = invoke(sys.argv[1:])
+    end_child_processes()
     try:
         sys.stdout.flush()
     finally:

@@ -16,6 +16,7 @@ from blockpredict.devices import (
     worker_count,
 )
 from blockpredict.facts import Record, VolumeFacts
+from blockpredict.inspection.idle_settings import idle_settings, misleading_settings
 from blockpredict.launchers import CLUSTERS, job_spec
 from blockpredict.outputs.metadata import axis_names, funlib_fault, stored_shape
 from blockpredict.plan_file import OutputPlan, Plan
@@ -177,6 +178,7 @@ def _notes(decision: Decision) -> Iterator[str]:
     block, shape = plan.block_shape[-plan.ndim :], plan.shape[-plan.ndim :]
     if asked and any(min(a, n) != min(b, n) for a, b, n in zip(asked, block, shape, strict=True)):
         yield f"blocks.shape {list(asked)} is rounded up to {list(block)}, for whole chunks."
+    yield from idle_settings(plan)
     if plan.model.measured:
         yield f"The geometry was measured on real passes, because of {plan.model.measured}."
 
@@ -190,5 +192,6 @@ def _warnings(plan: Plan) -> Iterator[str]:
     for key, facts in volumes.items():
         if known and not facts.units:
             yield f"{key} has no units, and is taken to be in {known}. If not, set {key}.units."
+    yield from misleading_settings(plan)
     if fault := funlib_fault(plan.voxel_size[-plan.ndim :], plan.offset[-plan.ndim :]):
         yield fault

@@ -39,6 +39,8 @@ class LoadedModel:
     native: bool = True  # False: torch can't cast or compile it
     normalizes: bool = False  # True: it takes raw values
     preprocessing: Preprocessing | None = None
+    # For a number of inputs, how the file says to pad each: an `input.pad`, or other words.
+    pads: Callable[[int], Sequence[str | None]] = lambda count: [None] * count
     former_digests: tuple[str, ...] = ()  # what earlier releases stored for this same model
 
     def has_digest(self, digest: str) -> bool:

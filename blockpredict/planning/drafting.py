@@ -9,16 +9,15 @@ import numpy as np
 
 from blockpredict.config import Config, OutputConfig, key_of
 from blockpredict.devices import planned_device, worker_count
-from blockpredict.errors import ConfigError, ModelError, OutputError
+from blockpredict.errors import ConfigError, OutputError
 from blockpredict.geometry import Triple, triple
 from blockpredict.models.loaded import LoadedModel
-from blockpredict.models.overrides import settle_axes
-from blockpredict.models.probe import survey_model
 from blockpredict.outputs.existing import Existing, container_groups
 from blockpredict.outputs.provenance import now
-from blockpredict.plan_file import InputPlan, ModelPlan, OutputPlan, Plan, SourcePlan
+from blockpredict.plan_file import InputPlan, OutputPlan, Plan, SourcePlan
 from blockpredict.planning import region
 from blockpredict.planning.layout import Workload, choose_layout
+from blockpredict.planning.model_fit import fit_model, with_own_padding
 from blockpredict.sources import Sources
 from blockpredict.volumes.normalization import resolve_normalization, sample_voxels
 
@@ -27,9 +26,16 @@ _MOST_CLASSES = {"uint8": 2**8, "float16": 2**11, "uint16": 2**16, "float32": 2*
 
 
 def draft_plan(
-    config: Config, sources: Sources, model: LoadedModel, adopted: Sequence[Existing | None]
+    config: Config,
+    sources: Sources,
+    model: LoadedModel,
+    adopted: Sequence[Existing | None],
+    started: Plan | None = None,
 ) -> Plan:
-    """`adopted` has, for each output, the array whose format and chunks it must follow."""
+    """`adopted` has, for each output, the array whose format and chunks it must follow.
+
+    With `started`, the draft is for resuming that run, and keeps its geometry and padding.
+    """
     first = sources.inputs[0].facts
     if not model.native and (config.model.precision.endswith("16") or config.model.compile):
         raise ConfigError(
@@ -37,19 +43,8 @@ def draft_plan(
             "set model.precision to tf32 or float32."
         )
     keys = [key_of("output", index, len(config.output)) for index in range(len(config.output))]
-    survey = survey_model(
-        model,
-        config.model,
-        first.ndim,
-        [volume.facts.channels for volume in sources.inputs],
-        {key: output.select for key, output in zip(keys, config.output, strict=True)},
-    )
-    if len(survey.axes) > first.ndim:
-        raise ModelError(
-            f"The model is 3D, but the input is a 2D image of {list(first.shape[1:])}. "
-            "If it has a z axis, name its axes with input.axes."
-        )
-    axes, inexact = settle_axes(survey, config.model, model.context)
+    fit = fit_model(config, model, [volume.facts for volume in sources.inputs], started)
+    config, axes = with_own_padding(config, model, started), fit.plan.axes
     begin, shape = region.output_region(config.roi, first, axes)
     voxel_size, offset = region.output_placement(first, axes, begin)
     needed = (
@@ -65,7 +60,7 @@ def draft_plan(
     outputs = [
         _output(config, *row)
         for row in zip(
-            config.output, keys, survey.channels, _zarr_formats(config, adopted), strict=True
+            config.output, keys, fit.channels, _zarr_formats(config, adopted), strict=True
         )
     ]
     input_bytes = sum(i.facts.channels * np.dtype(i.facts.dtype).itemsize for i in inputs)
@@ -73,7 +68,7 @@ def draft_plan(
         shape=shape,
         axes=axes,
         overlap=config.model.overlap,
-        cost=survey.cost,
+        cost=fit.plan.cost,
         input_bytes=input_bytes / float(math.prod(axis.scale for axis in axes)),
         output_bytes=[output.voxel_bytes for output in outputs],
         workers=worker_count(config.workers),
@@ -102,17 +97,7 @@ def draft_plan(
         run_id=uuid.uuid4().hex,
         created=now(),
         config=config,
-        model=ModelPlan(
-            digest=model.digest,
-            kind=model.kind,
-            members=len(model.members),
-            ndim=len(survey.axes),
-            axes=axes,
-            inexact=inexact,
-            measured=survey.measured,
-            cost=survey.cost,
-            statistics=statistics,
-        ),
+        model=fit.plan.model_copy(update={"statistics": statistics}),
         inputs=inputs,
         mask=SourcePlan(facts=mask.facts, sample=tuple(mask.sample_digest())) if mask else None,
         begin=begin,

@@ -11,7 +11,14 @@ from blockpredict.plan_file import OutputPlan, Plan, SourcePlan
 
 # A key that is in neither table must keep its value, so a new key is covered from the start.
 # These can't change a voxel. An output is known by the run's id in it, so it may move.
-FREE_KEYS = {"workers", "run_dir", "blocks.retries", "blocks.timeout", "model.compile"}
+FREE_KEYS = {
+    "workers",
+    "run_dir",
+    "blocks.retries",
+    "blocks.timeout",
+    "model.compile",
+    "model.workdir",
+}
 _PLACEMENT = ("path", "factory", "voxel_size", "offset", "units")
 # These are compared by what they resolve to, so that another spelling still resumes.
 RESOLVED_KEYS = {

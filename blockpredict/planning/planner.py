@@ -45,6 +45,7 @@ class Planner:
     def __init__(self, config: Config, sources: Sources) -> None:
         self._config, self._sources = config, sources
         self._folder = RunFolder(config.run_folder)
+        self._redrafts: dict[str, Plan] = {}
 
     def decide(self, overwrite: bool = False) -> Decision:
         """Raises if the run would mix results, or lose data without `overwrite`."""
@@ -69,10 +70,16 @@ class Planner:
         """The plan for outputs that do not exist yet."""
         return self._draft([None] * len(self._config.output))
 
-    def _draft(self, adopted: Sequence[Existing | None]) -> Plan:
+    def _redraft(self, old: Plan) -> Plan:
+        """The plan for the present config and sources, with the geometry and padding of `old`."""
+        if old.run_id not in self._redrafts:
+            self._redrafts[old.run_id] = self._draft([None] * len(self._config.output), old)
+        return self._redrafts[old.run_id]
+
+    def _draft(self, adopted: Sequence[Existing | None], started: Plan | None = None) -> Plan:
         from blockpredict.planning.drafting import draft_plan  # torch takes seconds to import
 
-        return draft_plan(self._config, self._sources, self._sources.model, adopted)
+        return draft_plan(self._config, self._sources, self._sources.model, adopted, started)
 
     def refuse_changes(self, old: Plan) -> None:
         if changed := self._changes(old):
@@ -84,8 +91,9 @@ class Planner:
             )
 
     def _changes(self, old: Plan) -> list[str]:
+        draft = self._redraft(old)
         # An adopted array may have another format than a new one would get.
-        rows = zip(self._config.output, self.draft.outputs, strict=True)
+        rows = zip(self._config.output, draft.outputs, strict=True)
         formats = {index: output.zarr_format for index, output in enumerate(old.outputs)}
         outputs = tuple(
             new.model_copy(update={"zarr_format": formats[index]})
@@ -93,10 +101,10 @@ class Planner:
             else new
             for index, (asked, new) in enumerate(rows)
         )
-        model = self.draft.model
+        model = draft.model
         if self._sources.model.has_digest(old.model.digest):
             model = model.model_copy(update={"digest": old.model.digest})
-        return changes(old, self.draft.model_copy(update={"outputs": outputs, "model": model}))
+        return changes(old, draft.model_copy(update={"outputs": outputs, "model": model}))
 
     def _resume(self, stored: Stored, old: Plan, overwrite: bool) -> Decision | None:
         config = self._config
@@ -112,7 +120,7 @@ class Planner:
         plan = stored.surviving_plan(config)
         if plan is None:
             return None
-        plan = _relocated(plan, self.draft)
+        plan = _relocated(plan, self._redraft(old))
         lost = stored.lost_arrays(plan, config)
         marks = Marks(self._folder, plan)
         if overwrite and (stored.is_finished or lost):

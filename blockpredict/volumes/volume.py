@@ -147,6 +147,7 @@ def _runs(channels: tuple[int, ...]) -> list[slice]:
 def _source_indices(indices: np.ndarray, length: int, pad: Padding) -> np.ndarray:
     if pad == "edge" or length == 1:
         return indices.clip(0, length - 1)
-    period = 2 * (length - 1)
-    folded: np.ndarray = np.minimum(indices % period, -indices % period)
+    repeated = int(pad == "symmetric")  # the voxel at the face
+    period = 2 * (length - 1 + repeated)
+    folded: np.ndarray = np.minimum(indices % period, (-indices - repeated) % period)
     return folded

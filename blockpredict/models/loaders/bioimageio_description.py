@@ -5,6 +5,7 @@ The library's own conversion from 0.4 is not used: it rejects metadata that 0.4 
 
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,8 @@ class TensorSpec:
     name: str
     axes: tuple[str, ...]  # in the net's order
     steps: tuple[Step, ...]
+    optional: bool = False
+    pad: str | None = None  # an `input.pad`, where there is one that does the same
 
     @property
     def space(self) -> tuple[str, ...]:
@@ -48,6 +51,15 @@ class Description:
     batch_size: int | None
     weights: dict[str, dict[str, Any]]  # by format
     tensors_as_written: str  # JSON, without the defaults that a version of the library adds
+
+
+def given_inputs(inputs: Sequence[TensorSpec], count: int) -> list[TensorSpec]:
+    """The tensors that so many volumes stand for: all required ones, and the first of the rest."""
+    optional = [tensor for tensor in inputs if tensor.optional]
+    if not 0 <= (missing := len(inputs) - count) <= len(optional):
+        names = [f"{t.name} (optional)" if t.optional else t.name for t in inputs]
+        raise ValueError(f"the package takes {names}, and was given {count} inputs")
+    return [tensor for tensor in inputs if tensor not in optional[len(optional) - missing :]]
 
 
 def read_description(path: Path, subject: str) -> Description:
@@ -111,7 +123,7 @@ def _validated(path: Path, subject: str) -> tuple[dict[str, Any], str]:
         ]
         raise ModelError(
             "\n".join([f"{subject} is not a valid bioimage.io description:", *errors])
-            + "\nMend it. If it is valid elsewhere, run: pip install --upgrade bioimageio.spec"
+            + "\nFix it. If it is valid elsewhere, run: pip install --upgrade bioimageio.spec"
         )
     if model.type != "model":
         raise ModelError(f"{subject} describes a {model.type}. Give a package of type `model`.")
@@ -134,7 +146,16 @@ def _tensor_spec(tensor: dict[str, Any], processing: str, subject: str) -> Tenso
         if "axes" in arguments:
             arguments["axes"] = [names.get(axis, axis) for axis in arguments["axes"]]
         steps.append(Step(step["id"], arguments))
-    return TensorSpec(tensor["id"], tuple(names.values()), tuple(steps))
+    optional, pad = tensor.get("optional", False), tensor.get("pad")
+    return TensorSpec(
+        tensor["id"], tuple(names.values()), tuple(steps), optional, _padding(pad) if pad else None
+    )
+
+
+def _padding(pad: dict[str, Any]) -> str:
+    if pad["mode"] != "constant":
+        return str(pad["mode"])
+    return f"the constant {pad['value']}" if pad["value"] else "zeros"
 
 
 def _has_halo(outputs: list[dict[str, Any]]) -> bool:

@@ -20,6 +20,7 @@ from blockpredict.models.loaders.bioimageio_description import (
     CHANNEL,
     Description,
     TensorSpec,
+    given_inputs,
     read_description,
 )
 from blockpredict.models.loaders.bioimageio_digest import package_digest, version_1_digest
@@ -34,20 +35,26 @@ _WEIGHT_FORMATS = ("torchscript", "pytorch_state_dict", "onnx")
 class Packaged(torch.nn.Module):
     """Takes raw values in our layout. The steps run in float32, whatever the net is cast to."""
 
-    def __init__(self, net: Callable[..., Any], package: Description, steps: StepBuilder) -> None:
+    def __init__(
+        self, net: Callable[..., Any], package: Description, steps: StepBuilder, native: bool
+    ) -> None:
+        """A `native` net is given None for an input that is left out, and any other nothing."""
         super().__init__()
+        self._native = native
         self.net = net
         self._inputs = [(tensor, steps.operations(tensor)) for tensor in package.inputs]
         self._outputs = [(tensor, steps.operations(tensor)) for tensor in package.outputs]
 
     def forward(self, *inputs: torch.Tensor) -> Any:
-        if len(inputs) != len(self._inputs):
-            names = [tensor.name for tensor, _ in self._inputs]
-            raise ValueError(f"the package takes {names}, and was given {len(inputs)} inputs")
+        fed = given_inputs([tensor for tensor, _ in self._inputs], len(inputs))
+        values = {tensor.name: x for tensor, x in zip(fed, inputs, strict=True)}
         dtype = next((weight.dtype for weight in self.parameters()), torch.float32)
-        arguments = []
-        for x, (tensor, operations) in zip(inputs, self._inputs, strict=True):
-            x = x.float()
+        arguments: list[torch.Tensor | None] = []
+        for tensor, operations in self._inputs:
+            if tensor.name not in values:
+                arguments += [None] * self._native
+                continue
+            x = values[tensor.name].float()
             for operation in operations:
                 x = operation(x)
             arguments.append(_in_own_layout(x.to(dtype), tensor))
@@ -73,7 +80,7 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
             steps.operations(tensor)  # refuses a step before the weights are loaded
         net, settings = _load_net(package, file.parent, config, device, subject)
     return LoadedModel(
-        members=(Packaged(net.members[0], package, steps).eval(),),
+        members=(Packaged(net.members[0], package, steps, net.native).eval(),),
         digest=package_digest(net.digest, settings, package),
         former_digests=(version_1_digest(net.digest, settings, package),),
         kind=f"bioimage.io package ({net.kind})",
@@ -81,10 +88,11 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
         input_shape=package.input_shape,
         batch_size=package.batch_size or net.batch_size,
         context=package.context,
-        shadow=net.shadow and Packaged(net.shadow, package, steps),
+        shadow=net.shadow and Packaged(net.shadow, package, steps, net.native),
         native=net.native,
         normalizes=True,
         preprocessing=steps.statistics if steps.statistics.measures else None,
+        pads=lambda count: [tensor.pad for tensor in given_inputs(package.inputs, count)],
     )
 
 
@@ -133,7 +141,7 @@ def _load_net(
             return onnx_model.load_in_own_layout(in_file, device), arguments
         factory = f"{origin or architecture['import_from']}:{architecture['callable']}"
         built = ModelConfig(factory=factory, args=arguments, weights=(weights,))
-        return load_factory(built), arguments
+        return load_factory(built, entry.get("strict", True)), arguments
     except (ConfigError, ModelError) as error:
         # Without the inner key, which the user did not write.
         cause = str(error).partition(": ")[2].replace(f"{folder}/", "")

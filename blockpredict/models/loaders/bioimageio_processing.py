@@ -14,7 +14,13 @@ from numpy.typing import NDArray
 
 from blockpredict.errors import ModelError
 from blockpredict.models.loaded import Statistics
-from blockpredict.models.loaders.bioimageio_description import BATCH, CHANNEL, Step, TensorSpec
+from blockpredict.models.loaders.bioimageio_description import (
+    BATCH,
+    CHANNEL,
+    Step,
+    TensorSpec,
+    given_inputs,
+)
 
 Operation = Callable[[torch.Tensor], torch.Tensor]
 
@@ -24,7 +30,7 @@ _EPS = 1e-6
 
 @dataclass(frozen=True)
 class _Measure:
-    input: int
+    input: str
     per_channel: bool
     function: Callable[[NDArray[Any]], NDArray[Any]]  # of each row
 
@@ -32,25 +38,37 @@ class _Measure:
 class VolumeStatistics:
     """The `Preprocessing` of a package: what its steps want to know of the whole volume."""
 
-    def __init__(self) -> None:
+    def __init__(self, inputs: Sequence[TensorSpec]) -> None:
+        self._inputs = inputs
         self.measures: dict[str, _Measure] = {}
+        self.references: set[tuple[str, str]] = set()  # a tensor, and the input that it measures
         self.values: Statistics = {}
 
     def measure(self, samples: Sequence[NDArray[Any]]) -> Statistics:
+        names = [tensor.name for tensor in given_inputs(self._inputs, len(samples))]
+        absent = {tensor.name for tensor in self._inputs} - set(names)
+        for tensor, source in sorted(self.references):
+            if source in absent and tensor not in absent:
+                raise ModelError(
+                    f"The package scales `{tensor}` by statistics of its optional input "
+                    f"`{source}`. Add that volume to `input`."
+                )
         statistics = {}
         for name, measure in self.measures.items():
-            sample = np.asarray(samples[measure.input], np.float64)
+            if measure.input in absent:
+                continue
+            sample = np.asarray(samples[names.index(measure.input)], np.float64)
             rows = sample if measure.per_channel else sample.reshape(1, -1)
             statistics[name] = measure.function(rows).tolist()
         return statistics
 
     def calibrate(self, statistics: Statistics) -> None:
-        self.values = {name: list(statistics[name]) for name in self.measures}
+        self.values = {name: list(values) for name, values in statistics.items()}
 
 
 class StepBuilder:
     def __init__(self, inputs: Sequence[TensorSpec], subject: str) -> None:
-        self.statistics = VolumeStatistics()
+        self.statistics = VolumeStatistics(inputs)
         self._inputs = [tensor.name for tensor in inputs]
         self._subject = subject
 
@@ -138,7 +156,8 @@ class StepBuilder:
         per_channel = axes is not None and CHANNEL not in axes
         name = f"{source}: {label}{' per channel' if per_channel else ''}"
         statistics = self.statistics
-        statistics.measures[name] = _Measure(self._inputs.index(source), per_channel, function)
+        statistics.measures[name] = _Measure(source, per_channel, function)
+        statistics.references.add((tensor.name, source))
         return lambda x: _per_channel(statistics.values.get(name, [neutral]), x)
 
     def _refusal(self, step: Step, tensor: TensorSpec, reason: str) -> ModelError:

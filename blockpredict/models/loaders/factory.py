@@ -4,11 +4,12 @@ import copy
 import itertools
 import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
 from blockpredict.config import ModelConfig, key_of
 from blockpredict.errors import ModelError, describe
@@ -26,7 +27,8 @@ from blockpredict.models.loaders.weights import load_weights, refuse_non_finite
 from blockpredict.user_code import imported
 
 
-def load_factory(config: ModelConfig) -> LoadedModel:
+def load_factory(config: ModelConfig, strict: bool = True) -> LoadedModel:
+    """Unless `strict`, a checkpoint may have extra keys, and lack those that the factory sets."""
     assert config.factory is not None
     count = len(config.weights)
     weights = {key_of("model.weights", i, count): path for i, path in enumerate(config.weights)}
@@ -34,7 +36,7 @@ def load_factory(config: ModelConfig) -> LoadedModel:
         identify(path, key)  # a wrong path should not wait for a large net to be built
     with _random_state_kept(), imported(config.factory, "model.factory") as (factory, files):
         builder = _Builder(factory, config)
-        members = builder.trained(weights) if weights else [builder.self_contained()]
+        members = builder.trained(weights, strict) if weights else [builder.self_contained()]
         files |= class_files(members[0])
     digest = digest_of([digest_of_state(member) for member in members], digest_of_files(files))
     return LoadedModel(tuple(members), digest, "torch module")
@@ -43,10 +45,10 @@ def load_factory(config: ModelConfig) -> LoadedModel:
 class _Builder:
     def __init__(self, factory: Callable[..., Any], config: ModelConfig) -> None:
         self._factory = factory
-        self._args = config.args
+        self._args, self._workdir = config.args, config.workdir
         self._subject = f"model.factory: {config.factory}"
 
-    def trained(self, weights: dict[str, str]) -> list[torch.nn.Module]:
+    def trained(self, weights: dict[str, str], strict: bool) -> list[torch.nn.Module]:
         members: list[torch.nn.Module] = []
         for key, path in weights.items():
             member = self._build()
@@ -55,7 +57,7 @@ class _Builder:
             elif _tensor_ids(member) & _tensor_ids(members[0]):
                 # A factory that caches its layers: every member would get the last weights.
                 member = copy.deepcopy(member)
-            load_weights(member, path, key)
+            load_weights(member, path, key, None if strict else self._constant_keys(member))
             refuse_non_finite(member, f"{key}: {path}")
             members.append(member)
         return members
@@ -71,6 +73,15 @@ class _Builder:
                 "Give its checkpoint as `model.weights`, or load the weights inside the factory."
             )
         return member
+
+    def _constant_keys(self, member: torch.nn.Module) -> list[str]:
+        """Those that have the same value on every call, and so in every worker."""
+        first, second = member.state_dict(), self._build().state_dict()
+        return [
+            name
+            for name, value in first.items()
+            if not is_lazy(value) and digest_of(value) == digest_of(second.get(name))
+        ]
 
     def _refuse_random_buffers(self, member: torch.nn.Module) -> None:
         if not (first := unsaved_buffers(member)):
@@ -89,7 +100,8 @@ class _Builder:
                 "Name its class, or a function that builds it."
             )
         try:
-            module = self._factory(**copy.deepcopy(self._args))
+            with chdir(self._workdir) if self._workdir else nullcontext():
+                module = self._factory(**copy.deepcopy(self._args))
         except (Exception, SystemExit) as error:
             raise ModelError(
                 f"{self._subject}, called with {self._args or 'no arguments'}, failed with "

@@ -12,6 +12,7 @@ from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.loaders.digest import digest_of, digest_of_state
 from blockpredict.models.loaders.formats import first_few
 from blockpredict.models.loaders.weights import refuse_non_finite
+from blockpredict.user_code import exit_as_error
 
 _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
@@ -23,7 +24,8 @@ def wrap_module(module: torch.nn.Module) -> LoadedModel:
     subject = f"model: this {type(module).__name__}"
     refuse_lazy(module, subject, "Load its weights first.")
     try:
-        member = _copy_on_cpu(_unwrapped(module))
+        with exit_as_error():
+            member = _copy_on_cpu(_unwrapped(module))
     except Exception as error:
         raise ModelError(
             f"{subject} can't be copied ({describe(error)}).\n"
@@ -38,9 +40,10 @@ def ready_for_inference(module: torch.nn.Module, subject: str) -> torch.nn.Modul
     """In place: on the CPU, in float32 and in eval mode, without a trainer's wrappers."""
     module = _unwrapped(module)
     try:
-        module.cpu()
-        module.float()
-        module.eval()
+        with exit_as_error():
+            module.cpu()
+            module.float()
+            module.eval()
     except Exception as error:
         raise ModelError(
             f"{subject} can't be put on the CPU in eval mode ({describe(error)}).\n"

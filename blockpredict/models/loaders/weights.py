@@ -1,6 +1,7 @@
 """Putting a state dict into a module, strictly, whatever wrappers the trainer had around it."""
 
 import itertools
+import re
 from collections import OrderedDict
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -11,15 +12,24 @@ from torch.nn.parameter import is_lazy
 from blockpredict.errors import ModelError, describe
 from blockpredict.models.loaders.checkpoint import read_state
 from blockpredict.models.loaders.formats import first_few
+from blockpredict.user_code import exit_as_error
 
 # What torch.compile, DataParallel and Lightning add to a key, the least ambiguous first.
 _WRAPPERS = ("_orig_mod", "module", "model")
+# Children that a training module has beside its net.
+_FOR_TRAINING = re.compile(r"[^.]*(loss|criterion|metric)[^.]*\.", re.IGNORECASE)
 
 
-def load_weights(module: torch.nn.Module, path: str, key: str) -> None:
+def load_weights(
+    module: torch.nn.Module, path: str, key: str, may_lack: Collection[str] | None = None
+) -> None:
+    """With `may_lack`, the file need not hold those keys, and its extra keys are ignored."""
     expected = module.state_dict(keep_vars=True)
     state = _renamed(read_state(path, key), expected)
     _fill_in_redundant(state, expected)
+    if may_lack is not None and any(name in state for name, _ in module.named_parameters()):
+        own = {name: expected[name] for name in may_lack}
+        state = OrderedDict(own | {name: state[name] for name in expected if name in state})
     if faults := _faults(state, expected):
         raise ModelError(
             f"{key}: {path} does not fit the net that was built.\n{faults}\n"
@@ -28,7 +38,8 @@ def load_weights(module: torch.nn.Module, path: str, key: str) -> None:
     # Without the layers' versions, some would take the keys for those of an old torch.
     vars(state)["_metadata"] = getattr(expected, "_metadata", None)
     try:
-        module.load_state_dict(state)
+        with exit_as_error():
+            module.load_state_dict(state)
     except Exception as error:
         raise ModelError(
             f"{key}: loading {path} into the net failed with {describe(error)}\n"
@@ -61,8 +72,23 @@ def _extremes(tensor: torch.Tensor) -> torch.Tensor:
 
 def _renamed(state: dict[str, Any], expected: Collection[str]) -> OrderedDict[str, Any]:
     """Under the first of the readings that fit best, so a real child `model` keeps its name."""
-    names = min(_readings(state, expected), key=lambda names: len(set(names) ^ set(expected)))
-    return OrderedDict(zip(names, state.values(), strict=True))
+    readings = (
+        OrderedDict(zip(names, part.values(), strict=True))
+        for part in (state, *_only_child(state))
+        for names in _readings(part, expected)
+    )
+    return min(readings, key=lambda reading: len(set(reading) ^ set(expected)))
+
+
+def _only_child(state: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The state of a training module's one child, such as `self.net`, then of that one's."""
+    names = [name for name in state if not _FOR_TRAINING.match(name)]
+    prefix = ""
+    for parent, *others in map(set, zip(*(name.split(".")[:-1] for name in names), strict=False)):
+        if others:
+            return
+        prefix += f"{parent}."
+        yield {name.removeprefix(prefix): state[name] for name in names}
 
 
 def _readings(saved: Collection[str], expected: Collection[str]) -> Iterator[list[str]]:

@@ -6,7 +6,7 @@ operator has no rule, real passes on noise take over (`measure`).
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from blockpredict.config import ModelConfig
@@ -22,7 +22,9 @@ from blockpredict.models.probe.findings import (
 )
 from blockpredict.models.probe.measure import measure_axis
 from blockpredict.models.probe.passes import Pass, Prober, Shape
+from blockpredict.models.probe.scale import find_scale
 from blockpredict.models.probe.search import find_shape
+from blockpredict.models.probe.state import Snapshot
 from blockpredict.models.probe.survey import (
     axis_of,
     centred,
@@ -46,6 +48,7 @@ class Survey:
     cost: Cost
     not_local: str | None = None
     measured: str | None = None  # the operator that made real passes necessary
+    state: str | None = None  # how a pass depends on the passes before it
 
 
 def survey_model(
@@ -56,18 +59,27 @@ def survey_model(
     selects: Mapping[str, int | str | None],
 ) -> Survey:
     failures = []
+    as_loaded = Snapshot(model.members[0])
     wrong_channels: ChannelError | None = None
     for ndim in _possible_ranks(model, config, data_ndim):
         prober = Prober(model, ndim, channels, selects)
         try:
             try:
-                return _survey(prober, model, config)
+                survey = _survey(prober, model, config)
             except UnknownOperatorError as culprit:
+                as_loaded.restore()  # it may have kept a tensor that has no values
                 prober.use_values(str(culprit))
-                return _survey(prober, model, config)
+                survey = _survey(prober, model, config)
+            if not as_loaded.changed() and not prober.reads_earlier_pass:
+                return survey
+            state = _state(prober, model, tuple(axis.min_size for axis in survey.axes))
+            as_loaded.restore()
+            return replace(survey, state=state)
         except RankError as failure:
+            as_loaded.restore()
             failures.append(f"As a {ndim}D model: {failure}.")
         except ChannelError as failure:
+            as_loaded.restore()
             wrong_channels = wrong_channels or failure
     raise wrong_channels or ModelError(
         "\n".join(["The model's geometry could not be found.", *failures])
@@ -75,6 +87,18 @@ def survey_model(
         f"{', '.join(map(str, channels))} channel(s). If that is right, set model.input_shape to "
         "a shape that it accepts, and if need be model.context and model.step."
     )
+
+
+def _state(prober: Prober, model: LoadedModel, shape: Shape) -> str | None:
+    """What a second pass on the same input changes or reads of the first. A cache is neither."""
+    prober.trace_pass(shape, lenient=True)
+    after_first = Snapshot(model.members[0])
+    prober.trace_pass(shape, lenient=True)
+    if changed := after_first.changed():
+        return f"the model has state: each pass changes its `{changed[0]}`"
+    if layer := prober.reads_earlier_pass:
+        return f"the model has state: {layer} reads what an earlier pass left"
+    return None
 
 
 def _possible_ranks(model: LoadedModel, config: ModelConfig, data_ndim: int) -> list[int]:
@@ -203,17 +227,7 @@ def _as_fixed(
 def _from_shapes(prober: Prober, tile: Pass, index: int, config: ModelConfig) -> AxisGeometry:
     """Where the trace lost an axis, the output's size must tell scale from crop."""
     size, outputs = tile.shape[index], tile.output_shape[index]
-    scale = Fraction(1) if size == outputs else None
-    for distance in () if scale else range(1, 65):
-        sizes = [resized(prober, tile, index, size + k * distance) for k in (1, 2, 3)]
-        if not any(larger.error for larger in sizes):
-            growth = {
-                b.output_shape[index] - a.output_shape[index]
-                for a, b in zip([tile, *sizes], sizes, strict=False)
-            }
-            if len(growth) == 1 and min(growth) > 0:
-                scale = Fraction(min(growth), distance)
-                break
+    scale = Fraction(1) if size == outputs else find_scale(prober, tile, index)
     context = config.context[index - prober.ndim] if config.context else None
     if scale is None and context is not None and size > 2 * context:
         scale = Fraction(outputs, size - 2 * context)

@@ -25,6 +25,7 @@ class Call:
     # Crops, pads, windows and factors. They must not change with the input's size.
     constants: list[object] = field(default_factory=list)
     margins: dict[int, tuple[int, int]] = field(default_factory=dict)  # cropped off each axis
+    factors: dict[int, float] = field(default_factory=dict)  # given, to resize each axis by
     flops: float = 0
 
     @cached_property

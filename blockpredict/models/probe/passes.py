@@ -18,6 +18,7 @@ from blockpredict.models.probe.findings import PassError, RankError, UnknownOper
 from blockpredict.models.probe.tracer import Tracer
 from blockpredict.models.probe.tracks import Axis
 from blockpredict.models.results import select_result
+from blockpredict.user_code import ExitCalledError, exit_as_error
 
 Shape = tuple[int, ...]
 # torch's messages when a model asks a meta tensor for its values.
@@ -40,6 +41,7 @@ class Pass:
     axes: tuple[Axis | None, ...] = ()
     constants: tuple[tuple[str, object], ...] = ()
     margins: Mapping[int, tuple[int, int]] = field(default_factory=dict)
+    factors: tuple[float, ...] = ()
     reach: Shape = ()
     not_local: str | None = None
     unknown: str | None = None
@@ -61,6 +63,7 @@ class Prober:
         self._passes: dict[tuple[Shape, bool], Pass] = {}
         self.lenient = False
         self.needs_values: str | None = None  # set to the culprit: passes are then real
+        self.reads_earlier_pass: str | None = None  # the layer that does
 
     def trace(self, shape: Sequence[int], lenient: bool = False) -> Pass:
         key = tuple(shape), lenient or self.lenient
@@ -81,8 +84,10 @@ class Prober:
     def compute(self, inputs: Sequence[Tensor]) -> Tensor:
         """A real pass: the channels of all outputs, then the spatial axes."""
         try:
-            with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            with torch.no_grad(), warnings.catch_warnings(action="ignore"), exit_as_error():
                 result = self._model.members[0](*(x.clone() for x in inputs))
+        except ExitCalledError as error:
+            raise _exited(error, inputs[0].shape[2:]) from error
         except Exception as error:
             raise PassError from error
         results = self._selected(result)
@@ -97,8 +102,10 @@ class Prober:
             inputs = [torch.empty(batch, c, *shape, device="meta") for c in self._channels]
             forward = self._model.shadow or model.__call__
         try:
-            with torch.no_grad(), warnings.catch_warnings(action="ignore"), tracer:
+            with torch.no_grad(), warnings.catch_warnings(action="ignore"), exit_as_error(), tracer:
                 result = forward(*map(tracer.watch, inputs))
+        except ExitCalledError as end:
+            raise _exited(end, shape) from end
         except Exception as raised:
             error = tracer.finding or raised
             if isinstance(error, RankError | UnknownOperatorError | RefusedError):
@@ -108,6 +115,8 @@ class Prober:
             if not self.needs_values and any(text in str(error) for text in _NEEDS_VALUES):
                 raise UnknownOperatorError("code that reads the input's values") from error
             return Pass(shape, tracer.operators, tuple(tracer.steps), error.with_traceback(None))
+        finally:
+            self.reads_earlier_pass = self.reads_earlier_pass or tracer.reads_earlier_pass
         return self._summary(tracer, self._selected(result), batch)
 
     def _selected(self, result: Any) -> list[Tensor]:
@@ -148,11 +157,19 @@ class Prober:
             axes=tuple(axes),
             constants=tuple(tracer.constants),
             margins=tracer.margins,
+            factors=tuple(tracer.factors),
             reach=tuple(tracer.reach),
             not_local=next((track.not_local for _, track in found if track.not_local), None),
             unknown=unknown,
             cost=_cost(tracer, batch) if tracer.operators else None,
         )
+
+
+def _exited(error: ExitCalledError, shape: Sequence[int]) -> ModelError:
+    return ModelError(
+        f"The model fails on an input of shape {list(shape)}: {error}.\n"
+        "Remove that call. To reject a shape, raise an exception."
+    )
 
 
 def _widest(axes: list[Axis | None]) -> Axis | None:

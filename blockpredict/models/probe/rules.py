@@ -40,7 +40,8 @@ def elementwise(call: Call) -> Track:
             broadcast = call.lenient and any(tensor.shape[dim] == 1 for tensor, _ in seen)
         rescaled |= len({axis.jump for _, axis in seen}) > 1
         before, after = (max(axis.halo[end] for _, axis in seen) for end in (0, 1))
-        axes.append(Axis(ndim + dim, seen[0][1].jump, (before, after)))
+        first = seen[0][1]
+        axes.append(Axis(ndim + dim, first.jump, (before, after), lacking=first.lacking))
     track = replace(call.track, axes=tuple(axes))
     if broadcast:
         return call.not_local("spreads one section over the whole tile", track)

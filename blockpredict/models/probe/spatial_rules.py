@@ -92,10 +92,20 @@ def interpolation(call: Call) -> Track:
     resized = {i: a.dim for i, a in enumerate(call.track.axes) if a and a.dim >= 2}
     factors = [value for name, value in arguments.items() if name.startswith("scale")]
     given = dict(zip(range(len(old) - 1, 1, -1), reversed(factors), strict=False))
+    call.factors = {
+        i: given[dim] for i, dim in resized.items() if isinstance(given.get(dim), float)
+    }
+    # Nearest from n - 1 voxels to n repeats the first voxel, whatever n is.
+    filled = {
+        axis.dim
+        for axis in call.track.axes
+        if axis and axis.lacking == new[axis.dim] - old[axis.dim] == 1
+        if call.name.startswith("upsample_nearest") and not isinstance(given.get(axis.dim), float)
+    }
     uneven = [
         index
         for index, dim in resized.items()
-        if max(old[dim], new[dim]) % min(old[dim], new[dim])
+        if (dim not in filled and max(old[dim], new[dim]) % min(old[dim], new[dim]))
         or (isinstance(given.get(dim), float) and not math.isclose(given[dim], new[dim] / old[dim]))
     ]
     if not call.lenient:
@@ -105,6 +115,9 @@ def interpolation(call: Call) -> Track:
 
     def resize(axis: Axis) -> Axis:
         size, output_size = old[axis.dim], new[axis.dim]
+        if axis.dim in filled:
+            call.constants.append("repeats the first voxel")
+            return replace(padded(axis, 1, 0), padding=0)
         call.constants.append(output_size / size)
         if output_size >= size:
             return upsampled(axis, output_size // size, taps if output_size > size else 1)

@@ -22,6 +22,8 @@ from blockpredict.models.probe.tracks import Axis, Track, Window
 
 _TRACK = "_blockpredict_track"
 _VIEW_OF = "_blockpredict_view_of"
+_PASS = "_blockpredict_pass"
+_ONNX_SHADOW = "blockpredict.models.loaders.onnx_shadow"
 # These take only the dtype and device of their first argument.
 _FACTORIES = {"new_empty", "new_zeros", "new_ones", "new_full", "empty_like", "new_empty_strided"}
 
@@ -36,6 +38,7 @@ class Tracer(TorchDispatchMode):
         self.steps = [1] * len(shape)
         self.constants: list[tuple[str, object]] = []  # with their layers
         self.margins: dict[int, tuple[int, int]] = {}  # of each axis's last crop
+        self.factors = [1.0] * len(shape)  # the product of the resizes that were given a factor
         self.reach = [0] * len(shape)  # input voxels that some operator is known to span
         # FLOPs per input voxel, by how much smaller than the input their feature map is.
         self.work: dict[tuple[float, ...], float] = defaultdict(float)
@@ -43,6 +46,8 @@ class Tracer(TorchDispatchMode):
         self.moments: list[tuple[tuple[float, tuple[float, ...]], ...]] = []
         self._live: dict[int, tuple[float, tuple[float, ...]]] = {}
         self.wrote_through_view: str | None = None
+        self._pass = object()
+        self.reads_earlier_pass: str | None = None  # the layer that does
         # TorchScript replaces an exception by its own, so keep ours.
         self.finding: Exception | None = None
 
@@ -52,6 +57,7 @@ class Tracer(TorchDispatchMode):
 
     def watch(self, tensor: Tensor) -> Tensor:
         setattr(tensor, _TRACK, Track(tuple(Axis(2 + i) for i in range(len(self.shape)))))
+        setattr(tensor, _PASS, self._pass)
         return tensor
 
     def track_of(self, tensor: Tensor) -> Track | None:
@@ -76,6 +82,8 @@ class Tracer(TorchDispatchMode):
         name = schema.name.partition("::")[2].removesuffix("_")
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         tracked = [(t, track) for t in tensors if (track := self.track_of(t))]
+        if any(getattr(tensor, _PASS, self._pass) is not self._pass for tensor, _ in tracked):
+            self.reads_earlier_pass = self._where(name)
         rule = rules.rule_for(operator, name)
         arguments = {a.name: a.default_value for a in schema.arguments}
         arguments.update(zip(list(arguments), args, strict=False), **kwargs)
@@ -100,6 +108,7 @@ class Tracer(TorchDispatchMode):
         outputs = [leaf for leaf in tree_leaves(call.result) if isinstance(leaf, Tensor)]
         for output in outputs:
             setattr(output, _TRACK, track)
+            setattr(output, _PASS, self._pass)
             if tracked and operator.is_view and output is not call.input:
                 own = (*tracked[0], call.where())
                 setattr(output, _VIEW_OF, getattr(call.input, _VIEW_OF, own))
@@ -112,6 +121,7 @@ class Tracer(TorchDispatchMode):
         if call.constants:
             self.constants.append((call.where(), call.constants))
         self.margins |= call.margins
+        self.factors = [own * call.factors.get(i, 1) for i, own in enumerate(self.factors)]
         extents = [c.extent for c in call.constants if isinstance(c, Window)]
         output, covered, shrink = call.output, Fraction(1), []
         for index, (axis, size) in enumerate(zip(track.axes, self.shape, strict=True)):
@@ -134,10 +144,10 @@ class Tracer(TorchDispatchMode):
         # Not from this frame: its locals would hold it, and with it the callers' tensors.
         frame: FrameType | None = sys._getframe(1)
         while frame and frame.f_code.co_name != "trace_pass":
-            if "layer_name" in frame.f_code.co_varnames:
+            if frame.f_globals.get("__name__") == _ONNX_SHADOW and "layer_name" in frame.f_locals:
                 return f"layer {frame.f_locals['layer_name']}"
             if "self" in frame.f_code.co_varnames[:1]:
-                module = frame.f_locals["self"]
+                module = frame.f_locals.get("self")
                 if name := self._layers.get(id(module)):
                     return f"layer `{name}` ({type(module).__name__})"
             frame = frame.f_back

@@ -14,6 +14,7 @@ class Axis:
     jump: Fraction = Fraction(1)  # input voxels from one element to the next
     halo: tuple[int, int] = (0, 0)  # elements at each end that depend on padding
     padding: int = 0  # elements just added by a pad operator, both ends together
+    lacking: int = 0  # elements by which a transposed convolution just fell short of its stride
 
 
 @dataclass(frozen=True)
@@ -67,13 +68,14 @@ class Window:
         before, after = axis.halo
         front = (before - 1) * self.stride - self.padding + self.extent
         back = output_size - ((size - after) * self.stride - self.padding)
-        return Axis(axis.dim, axis.jump / self.stride, (max(0, front), max(0, back)))
+        halo, lacking = (max(0, front), max(0, back)), size * self.stride - output_size
+        return Axis(axis.dim, axis.jump / self.stride, halo, lacking=lacking)
 
 
 def padded(axis: Axis, before: int, after: int) -> Axis:
     """Negative amounts crop."""
     halo = max(0, axis.halo[0] + before), max(0, axis.halo[1] + after)
-    return replace(axis, halo=halo, padding=max(0, before) + max(0, after))
+    return replace(axis, halo=halo, padding=max(0, before) + max(0, after), lacking=0)
 
 
 def reflected(axis: Axis, before: int, after: int) -> Axis:

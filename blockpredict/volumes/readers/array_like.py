@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from blockpredict.errors import VolumeError
-from blockpredict.user_code import imported
+from blockpredict.user_code import exit_as_error, imported
 from blockpredict.volumes.dialects import claims_of
 from blockpredict.volumes.readers.folders import Folder
 from blockpredict.volumes.readers.zarr_arrays import group_attributes, stamp_of
@@ -20,11 +20,13 @@ _PROPERTIES = ("voxel_size", "resolution", "offset", "units", "axes", "axis_name
 
 
 def from_factory(factory: str, key: str) -> StoredArray:
-    with imported(factory, key) as (function, _):
+    with imported(factory, key) as (function, _), exit_as_error():
         array = function()
-    return replace(from_object(array), format="factory", close=getattr(array, "close", lambda: 0))
+    close = exit_as_error()(getattr(array, "close", lambda: 0))
+    return replace(from_object(array), format="factory", close=close)
 
 
+@exit_as_error()
 def from_object(array: Any) -> StoredArray:
     if _library(array) == "funlib":
         return _from_funlib(array)
@@ -36,7 +38,7 @@ def from_object(array: Any) -> StoredArray:
     lock = contextlib.nullcontext() if _library(array) in _THREAD_SAFE else threading.Lock()
 
     def read(slices: Slices) -> np.ndarray:
-        with lock:
+        with lock, exit_as_error():
             # Always a copy: the object may hand out its own memory.
             voxels = np.asarray(array[slices]).astype(dtype, order="C", casting="safe")
         if voxels.shape != (wanted := shape_of(slices)):

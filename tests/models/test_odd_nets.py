@@ -107,7 +107,7 @@ def test_a_command_ends_the_processes_that_a_factory_started(job):
         assert logger.status() == psutil.STATUS_ZOMBIE
 
 
-@pytest.mark.parametrize(("factor", "size", "whole"), [(0.575, 64, 80), (1.5, 25, 26)])
+@pytest.mark.parametrize(("factor", "size", "whole"), [(0.575, 150, 160), (1.5, 25, 26)])
 def test_an_odd_factor_is_found_exactly_or_refused(job, factor, size, whole):
     job.settings["model"] = odd("Resizes", factor=factor) | {"input_shape": [size, size]}
     with pytest.raises(ModelError, match=f"Use {whole} for that axis"):

@@ -32,7 +32,6 @@ from blockpredict.models.probe.survey import (
     find_size_steps,
     is_frozen,
     other_shape,
-    resized,
     with_sizes,
 )
 

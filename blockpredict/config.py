@@ -167,7 +167,7 @@ class ModelConfig(Section):
     args: Annotated[
         dict[str, Any], BeforeValidator(_empty_if_none), AfterValidator(_plain_data)
     ] = {}
-    workdir: Location | None = Field(None, validate_default=True)
+    workdir: Location | None = Field(default=None, validate_default=True)
     weights: Annotated[tuple[Location, ...], BeforeValidator(_as_list)] = ()
     file: Location | None = None
     input_shape: Shape | None = None

@@ -19,6 +19,7 @@ from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.results import select_result
 from blockpredict.plan_file import OutputPlan, Plan
 from blockpredict.tiling import MODEST_FOOTPRINT
+from blockpredict.user_code import exit_as_error
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
@@ -32,6 +33,7 @@ _FLOAT_BUFFERS = (torch.nn.modules.batchnorm._NormBase,)
 class Network:
     """Tensors are (tile, channel, z, y, x), for a 2D model too. It takes over `model`."""
 
+    @exit_as_error()
     def __init__(self, plan: Plan, model: LoadedModel, device: torch.device) -> None:
         self._plan, self._device, self._batch_size = plan, device, model.batch_size
         settings = plan.config.model
@@ -129,7 +131,7 @@ class Network:
             fed = [
                 x.to(dtype=dtype, memory_format=layout, copy=len(self._members) > 1) for x in inputs
             ]
-            with self._kernels():
+            with self._kernels(), exit_as_error():
                 result = member(*(x.contiguous(memory_format=layout) for x in fed))
             parts = [_activated(result, output, count, ndim) for output in self._plan.outputs]
             totals = [a + b for a, b in zip(totals, parts, strict=True)] if totals else parts

@@ -35,7 +35,9 @@ def invoke(arguments: list[str]) -> int:
     except SystemExit as end:
         return int(end.code or 0)
     except BlockpredictError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        from blockpredict.cli.terminal import printable
+
+        print(printable(f"Error: {error}"), file=sys.stderr)
         return error.exit_code
     except Interrupted as interruption:
         if interruption.number != signal.SIGHUP:

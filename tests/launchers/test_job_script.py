@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from blockpredict.config import WorkersConfig
+from blockpredict.config_file import load_config
 from blockpredict.launchers.base import JobSpec
 from blockpredict.launchers.lsf import LsfLauncher
 from blockpredict.launchers.slurm import SlurmLauncher
@@ -58,6 +59,11 @@ def test_a_cpu_job_asks_for_a_gpu_only_if_gpus_is_given(kind):
     assert "gpu" not in recordable_script(kind, device="cpu")
     assert recordable_script(kind, device="cpu", gpus=1) == recordable_script(kind)
     assert "gpu" in recordable_script(kind)
+
+
+def test_overriding_a_loaded_config_does_not_make_gpus_given(job):
+    workers = load_config(load_config(job.config), ["workers.launcher=slurm"]).workers
+    assert JobSpec("run", workers, [], Path()).gpus == 0
 
 
 @pytest.mark.parametrize(

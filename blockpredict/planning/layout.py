@@ -26,6 +26,7 @@ _UNEVENNESS = 0.4
 _BLOCK_FLOPS = {"cpu": 2e13, "gpu": 5e14}
 _TILE_BYTES = {"cpu": (4e9, 12e9), "gpu": (18e9, 62e9)}
 _LEAST_FLOPS = 1e9  # what handing out, reading and writing a block is worth
+_LONGEST_TILED = 2**13  # the cost of a longer side is extrapolated: tiling it takes long
 _ENOUGH_USEFUL_SHARE = 0.93
 _ENOUGH_BYTES = 64e6
 
@@ -59,10 +60,12 @@ class Workload:
         if any(axis.is_fixed for axis in self.axes):
             return self.flops(block)
         tilers = [AxisTiler(axis, 2**40) for axis in self.axes]
-        roi = Roi([2**20 * axis.output_step for axis in self.axes], block)
+        part = [min(length, _LONGEST_TILED) for length in block]
+        roi = Roi([2**20 * axis.output_step for axis in self.axes], part)
         memories = _TILE_BYTES["cpu" if self.on_cpu else "gpu"]
         limits = [most_tile_voxels(self.cost, self.precision, memory) for memory in memories]
-        return statistics.fmean(cheapest_tiling(tilers, self.cost, roi, n).flops for n in limits)
+        flops = statistics.fmean(cheapest_tiling(tilers, self.cost, roi, n).flops for n in limits)
+        return flops * (math.prod(block) / math.prod(part))
 
     def useful_share(self, block: Sequence[int]) -> float:
         scale = math.prod(axis.scale for axis in self.axes)

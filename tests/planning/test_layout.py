@@ -6,6 +6,7 @@ import pytest
 import zarr
 
 import blockpredict
+from blockpredict.planning import layout
 
 
 def plan_for(job, shape, outputs, block=None, workers=1):
@@ -56,3 +57,14 @@ def test_a_block_is_rounded_up_to_given_chunks_and_plan_says_so(job):
     plan = plan_for(job, (500, 500, 500), outputs, [10, 70, 64])
     assert plan.block_shape == (12, 96, 64)
     assert "rounded up to [12, 96, 64]" in plan.notes[0]
+
+
+def test_the_search_for_a_block_of_a_very_long_line_tiles_only_short_parts(job, monkeypatch):
+    tile = layout.cheapest_tiling
+
+    def short_only(tilers, cost, roi, most):
+        assert max(roi.shape) < 10**4
+        return tile(tilers, cost, roi, most)
+
+    monkeypatch.setattr(layout, "cheapest_tiling", short_only)
+    assert plan_for(job, (1, 1, 10**12), [{}]).block_shape[2] > 10**4

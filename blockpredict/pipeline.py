@@ -19,7 +19,9 @@ from blockpredict.events import Event
 from blockpredict.outputs.arrays import Outputs, checksum
 from blockpredict.plan_file import Plan
 from blockpredict.scheduling.checksums import Checksums
+from blockpredict.scheduling.mask_record import MaskRecord
 from blockpredict.scheduling.run_folder import RunFolder
+from blockpredict.volumes.mask import Mask
 
 
 class Feed(Protocol):
@@ -44,6 +46,7 @@ class Pipeline:
         report: Callable[[Event], None],
         clock: Clock,
         log: Callable[[str], None],
+        mask: Mask | None = None,
     ) -> None:
         self._plan, self._predictor, self._clock = plan, predictor, clock
         self._send, self._log = report, log
@@ -51,6 +54,7 @@ class Pipeline:
             Outputs(plan),
             Checksums(folder, plan, predictor.device.type),
         )
+        self._mask, self._mask_record = mask, MaskRecord(folder, plan)
         self._gate = Gate()
         self._held: set[int] = set()
         self._fault: BaseException | None = None
@@ -165,6 +169,8 @@ class Pipeline:
             if self._stopping:
                 raise _Returned
             with self._clock.doing("read"):
+                if self._mask:
+                    self._mask_record.witness(self._mask, index)
                 work.put((self._predictor.read(roi), result))
         except BaseException:
             self._gate.leave()

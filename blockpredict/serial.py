@@ -38,7 +38,15 @@ class SerialRun:
                 raise
             except Exception as error:
                 raise StopRunError(f"The model fails on {device}: {describe(error)}") from error
-            pipeline = Pipeline(plan, self._folder, predictor, self._record, Clock(0), self._log)
+            pipeline = Pipeline(
+                plan,
+                self._folder,
+                predictor,
+                self._record,
+                Clock(0),
+                self._log,
+                sources.mask_on(plan),
+            )
             self._record({"kind": "ready", "device": describe_device(device)})
             self._tick()
             while blocks := self._ledger.next_round():

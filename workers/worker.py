@@ -113,7 +113,13 @@ class Worker:
         predictor = place_predictor(plan, sources, device, sharers)
         self._clock = Clock(start_up=max(0, time.time() - psutil.Process().create_time()))
         self._pipeline = Pipeline(
-            plan, self._folder, predictor, self._journal.write, self._clock, _log
+            plan,
+            self._folder,
+            predictor,
+            self._journal.write,
+            self._clock,
+            _log,
+            sources.mask_on(plan),
         )
         self._journal.write({"kind": "ready", "device": describe_device(device)})
         _log(f"Worker {seat.name} is ready on {socket.gethostname()}, {describe_device(device)}.")

@@ -90,28 +90,35 @@ def _assign(node: Any, passed: list[str], keys: list[str], value: Any) -> Any:
 
 
 def _validate(
-    data: dict[str, Any], overrides: Sequence[str], path: Path | None, root: Node | None
+    written: dict[str, Any], overrides: Sequence[str], path: Path | None, root: Node | None
 ) -> Config:
+    data, context = dict(written), {"folder": path and path.parent}
     for override in overrides:
         _apply(data, override)
     try:
-        return Config.model_validate(data, context={"folder": path and path.parent})
+        return Config.model_validate(data, context=context)
     except ValidationError as error:
         faults = _explain(error, data)
+    # A fault is the file's if the file has it alone, and no override replaced that value.
+    try:
+        Config.model_validate(written, context=context)
+        faulty_as_written = set()
+    except ValidationError as error:
+        faulty_as_written = set(map(_comparable, _explain(error, written)))
+    replaced = tuple(_comparable(o.partition("=")[0].strip().split(".")) for o in overrides)
     lines = []
     for keys, message in list(faults.items())[:_MOST_FAULTS_SHOWN]:
-        dotted = ".".join(map(str, keys))
-        if any(_touches(override, dotted) for override in overrides):
+        key = _comparable(keys)
+        if key not in faulty_as_written or key.startswith(replaced):
             lines.append(f"--set: {message}")
         else:
             lines.append(f"{path}, line {line_of(root, keys)}: {message}" if path else message)
     raise ConfigError("\n".join(lines))
 
 
-def _touches(override: str, dotted: str) -> bool:
-    """Whether one of the two keys lies inside the other. The first of a list needs no number."""
-    a, b = (f"{key.strip()}.".replace(".0.", ".") for key in (override.partition("=")[0], dotted))
-    return a.startswith(b) or b.startswith(a)
+def _comparable(keys: Sequence[str | int]) -> str:
+    """Join keys so that an outer one is a prefix. The first of a list needs no number."""
+    return "".join(f"{key}." for key in keys if str(key) != "0")
 
 
 def _explain(error: ValidationError, data: Any) -> dict[Keys, str]:

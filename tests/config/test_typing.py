@@ -213,12 +213,21 @@ def test_a_loaded_config_takes_overrides_too(load):
         ("output.1.dtype=uint8", "a list of 1"),
         ("blocks={retries: no}", "whole number"),
         ("blocks.shape=[1,", "expected"),
+        ("roi.offset=[0, 0, 0]", "roi.shape is missing"),
+        ("output=s3://bucket/out.zarr", "needs `run_dir`"),
     ],
 )
 def test_a_fault_in_set_is_laid_at_its_door(load, override, words):
     with pytest.raises(ConfigError, match=r"^--set") as refusal:
         load(LEAST, override)
     assert words in str(refusal.value)
+    assert ", line" not in str(refusal.value).replace("--set blocks.shape, line", "")
+
+
+def test_a_fault_in_the_file_is_not_blamed_on_set(load):
+    text = "model: {file: m.pt2}\ninput: in.zarr\noutput: {path: out.zarr, levels: 2}\n"
+    with pytest.raises(ConfigError, match="line 3: output has `levels: 2`"):
+        load(text, "output.dtype=uint8")
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from blockpredict.scheduling.heartbeat import Heartbeat
 from blockpredict.scheduling.ledger import Ledger
 from blockpredict.scheduling.locks import holding_locks, refuse_if_locked
 from blockpredict.scheduling.marks import Marks
+from blockpredict.scheduling.mask_record import MaskRecord
 from blockpredict.scheduling.progress import Meter, Progress
 from blockpredict.scheduling.run_folder import RunFolder, Session, new_session_name, write_record
 from blockpredict.sources import Sources
@@ -71,7 +72,8 @@ class Scheduler:
         if self._launcher:
             check_launcher(config.workers)
         with self._workers_standing_by(overwrite):
-            decision = Planner(config, self._sources).decide(overwrite)
+            planner = Planner(config, self._sources, self._observer.noted, thorough=True)
+            decision = planner.decide(overwrite)
             if self._serial or config.workers.launcher == "local":
                 check_device(config.workers.device)
             if not self._serial:
@@ -105,6 +107,8 @@ class Scheduler:
         """Create the outputs and the run folder. The order lets a run resume after any kill."""
         plan, marks = decision.plan, Marks(self._folder, decision.plan)
         try:
+            if decision.mask_digests is not None:
+                MaskRecord(self._folder, plan).start(decision.mask_digests)
             if decision.resumes:
                 restore(decision, self._folder, self._observer.noted)
                 if not marks.is_complete():

@@ -6,13 +6,16 @@ from typing import TYPE_CHECKING
 
 from blockpredict.config import Config, key_of
 from blockpredict.errors import StopRunError
-from blockpredict.plan_file import Plan
+from blockpredict.plan_file import Plan, SourcePlan
 from blockpredict.volumes.mask import Mask
 from blockpredict.volumes.opening import open_volume
+from blockpredict.volumes.pyramid import coarse_level
 from blockpredict.volumes.volume import Volume
 
 if TYPE_CHECKING:
     from blockpredict.models.loaded import LoadedModel
+
+_SAMPLE_STRIDE = 13  # a worker reads only a few of the plan's samples
 
 
 class Sources:
@@ -39,10 +42,13 @@ class Sources:
 
     def mask_on(self, plan: Plan) -> Mask | None:
         """In output voxels from the corner of the first input, so that the ROI plays no part."""
-        first = plan.inputs[0].facts
-        if self.mask is None:
+        return _on_output_grid(self.mask, plan)
+
+    def coarse_mask_on(self, plan: Plan, most_bytes: int) -> Mask | None:
+        """The same for a level of the mask's pyramid, if it has one of at most that size."""
+        if self.mask is None or self._config.mask is None:
             return None
-        return Mask(self.mask, plan.voxel_size, first.offset, first.units, first.ndim)
+        return _on_output_grid(coarse_level(self.mask, self._config.mask, most_bytes), plan)
 
     def check_against(self, plan: Plan) -> None:
         """Training may have rewritten the checkpoint since the plan was made."""
@@ -55,7 +61,7 @@ class Sources:
         for volume, planned in zip(
             [*self.inputs, self.mask], [*plan.inputs, plan.mask], strict=True
         ):
-            if volume and planned and volume.facts.identity != planned.facts.identity:
+            if volume and planned and not _is_as_planned(volume, planned):
                 raise StopRunError(
                     f"{planned.facts.location} was replaced after the run was planned. Restore it."
                 )
@@ -82,3 +88,17 @@ class Sources:
         for volume in [*self.__dict__.get("inputs", ()), self.__dict__.get("mask")]:
             if volume:
                 volume.close()
+
+
+def _on_output_grid(volume: Volume | None, plan: Plan) -> Mask | None:
+    first = plan.inputs[0].facts
+    return Mask(volume, plan.voxel_size, first.offset, first.units, first.ndim) if volume else None
+
+
+def _is_as_planned(volume: Volume, planned: SourcePlan) -> bool:
+    if volume.facts.identity != planned.facts.identity:
+        return False
+    pairs = zip(
+        planned.sample[::_SAMPLE_STRIDE], volume.sample_digest(_SAMPLE_STRIDE), strict=False
+    )
+    return not any(old and new and old != new for old, new in pairs)

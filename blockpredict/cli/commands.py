@@ -75,13 +75,14 @@ def _run(config: "Config", overwrite: bool = False, serial: bool = False) -> Non
 def plan(config: "Config", as_json: bool, overwrite: bool) -> None:
     """Say what `run` would do, and write nothing."""
     from blockpredict.cli.plan_display import plan_rows
-    from blockpredict.cli.terminal import say_json, say_rows
+    from blockpredict.cli.terminal import say, say_json, say_rows
     from blockpredict.inspection.summary import summarize
     from blockpredict.planning.planner import Planner
     from blockpredict.sources import Sources
 
     with _stdout_kept_clean():
-        summary = summarize(Planner(config, Sources(config)).decide(overwrite))
+        planner = Planner(config, Sources(config), lambda text: say(text, stderr=True))
+        summary = summarize(planner.decide(overwrite))
     if as_json:
         say_json(summary.model_dump(mode="json"))
     else:

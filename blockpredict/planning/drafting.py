@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
+from funlib.geometry import Coordinate, Roi
 
 from blockpredict.config import Config, OutputConfig, key_of
 from blockpredict.devices import planned_device, worker_count
@@ -54,8 +55,9 @@ def draft_plan(
             for b, s, a, n in zip(begin, shape, axes, first.shape, strict=True)
         ],
     )
+    seen = region.with_context(needed, axes, first)
     inputs = tuple(
-        _input(config, sources, index, model, needed) for index in range(len(config.input))
+        _input(config, sources, index, model, needed, seen) for index in range(len(config.input))
     )
     outputs = [
         _output(config, *row)
@@ -124,6 +126,7 @@ def _input(
     index: int,
     model: LoadedModel,
     needed: tuple[Sequence[int], Sequence[int]],
+    seen: Roi,
 ) -> InputPlan:
     key, volume = key_of("input", index, len(config.input)), sources.inputs[index]
     normalize = config.input[index].normalize
@@ -132,9 +135,12 @@ def _input(
             f"{key}.normalize is set, but a {model.kind} brings its own preprocessing, which "
             "expects raw values. Remove the key."
         )
+    origin = region.align_input(volume.facts, sources.inputs[0].facts, key, needed)
     return InputPlan(
         facts=volume.facts,
-        origin=region.align_input(volume.facts, sources.inputs[0].facts, key, needed),
+        origin=origin,
+        shortfall=region.shortfall(volume.facts, key, origin, seen),
+        roi_sample=tuple(volume.region_digest(seen + Coordinate(origin))),
         normalization=resolve_normalization(volume, "none" if model.normalizes else normalize, key),
         sample=tuple(volume.sample_digest()),
     )

@@ -119,7 +119,10 @@ def _seen_from_run(location: str, plan: Plan) -> str:
 
 def _voxels_differ(before: SourcePlan, after: SourcePlan) -> bool:
     """A piece that was or is unreadable says nothing: mending it must not stop a resume."""
-    pairs = zip(before.sample, after.sample, strict=False)
+    pairs = [
+        *zip(before.sample, after.sample, strict=False),
+        *zip(before.roi_sample, after.roi_sample, strict=False),
+    ]
     return any(old and new and old != new for old, new in pairs)
 
 

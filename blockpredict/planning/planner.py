@@ -1,6 +1,6 @@
 """What a run would do: the plan, and how it meets what is stored. Nothing here writes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
@@ -20,12 +20,12 @@ from blockpredict.outputs.existing import (
 )
 from blockpredict.plan_file import OutputPlan, Plan, SourcePlan
 from blockpredict.planning.fingerprint import changes
-from blockpredict.planning.masking import masked_blocks
+from blockpredict.planning.masking import MaskSurvey
 from blockpredict.planning.safety import check_destinations
 from blockpredict.planning.stored import ArrayId, Stored
-from blockpredict.scheduling.marks import Marks
 from blockpredict.scheduling.run_folder import RunFolder
 from blockpredict.sources import Sources
+from blockpredict.volumes.mask import Digests
 
 Source = TypeVar("Source", bound=SourcePlan)
 
@@ -39,10 +39,23 @@ class Decision:
     to_clear: tuple[str, ...] = ()
     lost: tuple[ArrayId, ...] = ()  # of a run that resumes: the arrays to make again
     note: str | None = None
+    mask_digests: Digests | None = None  # to be stored, where the run has none yet
 
 
 class Planner:
-    def __init__(self, config: Config, sources: Sources) -> None:
+    """Decides on a job. `report` is told the progress of long reads.
+
+    Only a `thorough` one takes more than a minute to check that a stored run's mask is unchanged.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        sources: Sources,
+        report: Callable[[str], None] = lambda _: None,
+        thorough: bool = False,
+    ) -> None:
+        self._report, self._thorough = report, thorough
         self._config, self._sources = config, sources
         self._folder = RunFolder(config.run_folder)
         self._redrafts: dict[str, Plan] = {}
@@ -82,7 +95,10 @@ class Planner:
         return draft_plan(self._config, self._sources, self._sources.model, adopted, started)
 
     def refuse_changes(self, old: Plan) -> None:
-        if changed := self._changes(old):
+        self._refuse(self._changes(old))
+
+    def _refuse(self, changed: Sequence[str]) -> None:
+        if changed:
             raise ResumeError(
                 f"The run in {self._folder.path} was started with other settings:\n"
                 + "".join(f"  {change}\n" for change in changed[:8])
@@ -122,9 +138,13 @@ class Planner:
             return None
         plan = _relocated(plan, self._redraft(old))
         lost = stored.lost_arrays(plan, config)
-        marks = Marks(self._folder, plan)
         if overwrite and (stored.is_finished or lost):
             return None
+        survey = MaskSurvey(plan, self._sources, self._report)
+        masking = survey.for_stored_run(self._folder, self._thorough)
+        if overwrite and masking.changed:
+            return None
+        self._refuse(masking.changed)
         self._check_can_remake(stored, old, plan, lost)
         notes = [
             f"{plan.outputs[i].array_path(level)} is missing or empty, and is made again."
@@ -132,9 +152,16 @@ class Planner:
         ]
         if overwrite:
             notes.append("--overwrite resumes this unfinished run, as nothing changed.")
-        masked = marks.masked(0) if marks.exist() else masked_blocks(plan, self._sources)
-        note = " ".join(notes) or None
-        return Decision(plan, stored, masked, resumes=True, lost=tuple(lost), note=note)
+        note = " ".join([*notes, *masking.notes]) or None
+        return Decision(
+            plan,
+            stored,
+            masking.masked,
+            resumes=True,
+            lost=tuple(lost),
+            note=note,
+            mask_digests=None if stored.is_finished and not lost else masking.digests,
+        )
 
     def _check_can_remake(self, stored: Stored, old: Plan, plan: Plan, lost: list[ArrayId]) -> None:
         """Refuse if a lost array is only mislaid, or if other data has taken its place."""
@@ -193,9 +220,15 @@ class Planner:
             elif obstacle:
                 notes.append(f"--overwrite replaces {output.path}.")
         plan = self._draft(adopted) if any(adopted) else self.draft
-        masked = masked_blocks(plan, self._sources)
+        masking = MaskSurvey(plan, self._sources, self._report).for_new_run()
+        note = " ".join([*notes, *masking.notes]) or None
         return Decision(
-            plan, stored, masked, to_clear=tuple(to_clear), note=" ".join(notes) or None
+            plan,
+            stored,
+            masking.masked,
+            to_clear=tuple(to_clear),
+            note=note,
+            mask_digests=masking.digests,
         )
 
     def _obstacle(self, output: OutputPlan, found: Existing) -> str | None:
@@ -223,7 +256,9 @@ def _relocated(stored: Plan, fresh: Plan) -> Plan:
     """The stored plan, with the present config and the places at which its volumes are now."""
 
     def moved(old: Source, new: SourcePlan) -> Source:
-        return old.model_copy(update={"facts": new.facts})
+        # What an older plan did not yet record is taken from now on.
+        update = {"facts": new.facts, "roi_sample": old.roi_sample or new.roi_sample}
+        return old.model_copy(update=update | new.model_dump(include={"shortfall"}))
 
     return stored.model_copy(
         update={

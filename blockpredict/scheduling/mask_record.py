@@ -55,7 +55,7 @@ class MaskRecord:
         return digests
 
     def witness(self, mask: Mask, index: int) -> None:
-        """Check a block's mask against the planned one, or record it if planning did not read it."""
+        """Check a block's mask against the planned one, or record it if there is none."""
         plan, planned = self._plan, self.planned()
         digest = mask.block_digests(plan.grid().roi(index) + plan.corner, plan.block_shape).item()
         if planned is None or planned[index] == UNREAD:

@@ -60,7 +60,7 @@ def _scrambled(indices: np.ndarray) -> Digests:
     bits = (indices.astype(np.uint64) + 1) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
-    odd: Digests = (bits ^ (bits >> 31)) | 1
+    odd: Digests = ((bits ^ (bits >> 31)) | 1).astype(np.uint64)
     return odd
 
 

@@ -1,6 +1,7 @@
 """An input or mask of any format, read as c, z, y, x."""
 
 import math
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
@@ -38,6 +39,7 @@ class Volume:
         self.dtype = np.dtype(facts.dtype)
         self.roi = Roi((0, 0, 0), facts.shape)
         self.remote = is_url(facts.location)
+        self.ancestors = stored.ancestors
         self._stored = stored
         self._watched = WatchedArray(stored, f"{key}: {without_credentials(facts.location)}")
         self._positions = positions
@@ -107,7 +109,7 @@ class Volume:
                 voxels = voxels.take(sources[axis] - needed.begin[axis], axis + 1)
         return voxels
 
-    def sample_digest(self) -> list[str | None]:
+    def sample_digest(self, every: int = 1) -> list[str | None]:
         """A hash of each of a fixed choice of pieces, or None where a piece can't be read.
 
         The pieces cover all of a small volume, and all of an array in memory.
@@ -115,14 +117,27 @@ class Volume:
         shape, chunk = self.facts.shape, self.facts.chunk_shape
         if self._stored.in_memory:
             box = grown(chunk, shape, _DIGEST_PIECE_BYTES)
-            return [self._digest(roi) for roi in covering_boxes(shape, box, _DIGEST_PIECES)]
+            return self._digests(covering_boxes(shape, box, _DIGEST_PIECES)[::every])
+        return self._digests(self._sample_of(shape)[::every])
+
+    def region_digest(self, roi: Roi) -> list[str | None]:
+        """The same for pieces of `roi`. There are none if they add nothing to `sample_digest`."""
+        roi = roi.intersect(self.roi)
+        is_small = self.roi.size * self.voxel_bytes <= _DIGEST_BYTES
+        if is_small or self._stored.in_memory or roi == self.roi:
+            return []
+        return self._digests([box + roi.begin for box in self._sample_of(roi.shape)])
+
+    def _sample_of(self, shape: Sequence[int]) -> list[Roi]:
+        chunk = self.facts.chunk_shape
         if math.prod(shape) * self.voxel_bytes <= _DIGEST_BYTES:
-            pieces = covering_boxes(shape, chunk, _DIGEST_PIECES)
-        else:
-            budget = _DIGEST_BYTES // 4 if self.remote else _DIGEST_BYTES
-            count = min(max(budget // self.chunk_bytes, 2), _DIGEST_PIECES)
-            voxels = min(math.prod(chunk), budget // count // self.voxel_bytes)
-            pieces = spread_boxes(shape, grown(chunk, shape, voxels), count)
+            return covering_boxes(shape, chunk, _DIGEST_PIECES)
+        budget = _DIGEST_BYTES // 4 if self.remote else _DIGEST_BYTES
+        count = min(max(budget // self.chunk_bytes, 2), _DIGEST_PIECES)
+        voxels = min(math.prod(chunk), budget // count // self.voxel_bytes)
+        return spread_boxes(shape, grown(chunk, shape, voxels), count)
+
+    def _digests(self, pieces: Sequence[Roi]) -> list[str | None]:
         with ThreadPoolExecutor(16) as pool:
             return list(pool.map(self._digest, pieces))
 

@@ -279,14 +279,18 @@ class RoiConfig(Section):
     units: Literal["voxels", "world"]
 
 
+DEFAULT_TIMEOUT_SECONDS = 30 * 60
+
+
 class BlocksConfig(Section):
     shape: Shape | None = None
     retries: NonNegativeInt = 2
-    timeout: Duration = "30m"
+    timeout: Duration | None = None
 
     @property
     def timeout_seconds(self) -> float:
-        return parse_duration(self.timeout)
+        """As given, or else the default for an ordinary block. A costly block gets longer."""
+        return parse_duration(self.timeout) if self.timeout else DEFAULT_TIMEOUT_SECONDS
 
 
 class WorkersConfig(Section):

@@ -182,7 +182,8 @@ class Fleet:
         if _KILLED.search(status.reason):
             return f"{status.reason}, as happens when it runs out of memory. If so: {advice}"
         if _TIMEOUT_EXIT.search(status.reason):
-            return f"a block took longer than blocks.timeout, {self._config.blocks.timeout}."
+            timeout = self._config.blocks.timeout or "which was left at its default"
+            return f"a block took longer than blocks.timeout, {timeout}."
         return status.reason
 
     def _strike(self, slot: int, kind: str) -> None:

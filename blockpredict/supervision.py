@@ -7,6 +7,7 @@ from blockpredict.errors import StopRunError
 from blockpredict.fleet import Fleet
 from blockpredict.plan_file import Plan
 from blockpredict.scheduling.block_server import BlockServer
+from blockpredict.scheduling.block_time import block_timeout_seconds
 from blockpredict.scheduling.heartbeat import Heartbeat
 from blockpredict.scheduling.journal import JournalReader
 from blockpredict.scheduling.ledger import Ledger, Round
@@ -33,7 +34,7 @@ class Supervisor:
     ) -> None:
         self._ledger, self._fleet, self._heartbeat, self._tick = ledger, fleet, heartbeat, tick
         self._marks, self._journals = Marks(folder, plan), JournalReader(folder.journals(session))
-        workers, timeout = plan.config.workers, plan.config.blocks.timeout_seconds
+        workers, timeout = plan.config.workers, block_timeout_seconds(plan)
         self._pause = _LOCAL_TICK_SECONDS if workers.launcher == "local" else _SHARED_TICK_SECONDS
         self._server = BlockServer(workers, timeout, folder.logs / "block-server.log")
 

@@ -20,6 +20,7 @@ from blockpredict.inspection.idle_settings import idle_settings, misleading_sett
 from blockpredict.launchers import CLUSTERS, job_spec
 from blockpredict.outputs.metadata import axis_names, funlib_fault, stored_shape
 from blockpredict.plan_file import OutputPlan, Plan
+from blockpredict.planning.layout import rereading_warnings
 from blockpredict.planning.planner import Decision
 from blockpredict.scheduling.marks import Marks
 from blockpredict.scheduling.run_folder import RunFolder
@@ -193,5 +194,6 @@ def _warnings(plan: Plan) -> Iterator[str]:
         if known and not facts.units:
             yield f"{key} has no units, and is taken to be in {known}. If not, set {key}.units."
     yield from misleading_settings(plan)
+    yield from rereading_warnings(plan)
     if fault := funlib_fault(plan.voxel_size[-plan.ndim :], plan.offset[-plan.ndim :]):
         yield fault

@@ -19,6 +19,7 @@ from blockpredict.plan_file import InputPlan, OutputPlan, Plan, SourcePlan
 from blockpredict.planning import region
 from blockpredict.planning.layout import Workload, choose_layout
 from blockpredict.planning.model_fit import fit_model, with_own_padding
+from blockpredict.quantities import parse_duration
 from blockpredict.sources import Sources
 from blockpredict.volumes.normalization import resolve_normalization, sample_voxels
 
@@ -66,6 +67,8 @@ def draft_plan(
         )
     ]
     input_bytes = sum(i.facts.channels * np.dtype(i.facts.dtype).itemsize for i in inputs)
+    blended_channels = 1 + sum(len(output.channels) for output in outputs)  # 1 is for the weights
+    job_time = config.workers.time if config.workers.on_cluster else None
     workload = Workload(
         shape=shape,
         axes=axes,
@@ -73,7 +76,9 @@ def draft_plan(
         cost=fit.plan.cost,
         input_bytes=input_bytes / float(math.prod(axis.scale for axis in axes)),
         output_bytes=[output.voxel_bytes for output in outputs],
+        sum_bytes=0 if config.model.overlap is None else 4 * blended_channels,
         workers=worker_count(config.workers),
+        job_seconds=parse_duration(job_time) if job_time else math.inf,
         on_cpu=planned_device(config.workers) == "cpu",
         precision=config.model.precision,
     )

@@ -2,44 +2,58 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from funlib.geometry import Roi
 
+from blockpredict.config import DEFAULT_TIMEOUT_SECONDS, key_of
 from blockpredict.cost import Cost
 from blockpredict.devices import most_tile_voxels
 from blockpredict.errors import ConfigError
 from blockpredict.geometry import AxisGeometry, AxisTiler, Triple, ceil_div, round_up, triple
+from blockpredict.plan_file import Plan
 from blockpredict.quantities import format_amount
+from blockpredict.scheduling.block_time import TILE_BYTES, USUAL_BLOCK_FLOPS
 from blockpredict.tiling import cheapest_tiling
 
 CHUNK_BYTES = 5e6
 ONE_CHUNK_BYTES = 8e6
 # A worker holds about three blocks, with their input.
 _DEFAULT_BLOCK_BYTES = 1e9
+# Blending holds one block's sums, on the device and beside its tiles.
+_DEFAULT_SUM_BYTES = 4e9
 _LARGEST_BLOCK_BYTES = 64e9
 _MOST_BLOCKS = 10**8
 # With n blocks for each worker, this over n is what start, end and an interruption cost.
 _UNEVENNESS = 0.4
-# A few minutes of work at the least that such a device does, well inside the default timeout.
-_BLOCK_FLOPS = {"cpu": 2e13, "gpu": 5e14}
-_TILE_BYTES = {"cpu": (4e9, 12e9), "gpu": (18e9, 62e9)}
+# While less than this share of its arithmetic is useful, a block may cost more than usual:
+_POOR_USEFUL_SHARE = 0.5
+_MOST_USUAL_BLOCKS = 20  # an hour or two, which an interruption loses
+_MOST_SMALLEST_BLOCKS = 8  # for a net whose context alone costs nearly that
 _LEAST_FLOPS = 1e9  # what handing out, reading and writing a block is worth
 _LONGEST_TILED = 2**13  # the cost of a longer side is extrapolated: tiling it takes long
 _ENOUGH_USEFUL_SHARE = 0.93
 _ENOUGH_BYTES = 64e6
+# Reading each input chunk more often than this gets a warning, if it adds up to so many bytes.
+_MOST_READS_OF_A_CHUNK = 4
+_NOTABLE_READ_BYTES = 10e9
 
 
 @dataclass(frozen=True)
 class Workload:
+    """What a job asks of its workers, as far as that bears on the shape of blocks."""
+
     shape: Triple
     axes: Sequence[AxisGeometry]
     overlap: float | None
     cost: Cost
     input_bytes: float  # per output voxel
     output_bytes: Sequence[int]  # per voxel, of each output
+    sum_bytes: int  # per voxel, while tiles are blended
     workers: int
+    job_seconds: float  # a cluster job's time limit, or infinity
     on_cpu: bool
     precision: str
 
@@ -62,7 +76,7 @@ class Workload:
         tilers = [AxisTiler(axis, 2**40) for axis in self.axes]
         part = [min(length, _LONGEST_TILED) for length in block]
         roi = Roi([2**20 * axis.output_step for axis in self.axes], part)
-        memories = _TILE_BYTES["cpu" if self.on_cpu else "gpu"]
+        memories = TILE_BYTES["cpu" if self.on_cpu else "gpu"]
         limits = [most_tile_voxels(self.cost, self.precision, memory) for memory in memories]
         flops = statistics.fmean(cheapest_tiling(tilers, self.cost, roi, n).flops for n in limits)
         return flops * (math.prod(block) / math.prod(part))
@@ -126,7 +140,7 @@ def _splits(block: Triple, voxel_bytes: dict[int, int]) -> dict[int, list[int]]:
 def _default_block(work: Workload) -> Triple:
     """Grows a block along the axis that saves most context, and keeps the quickest on the way."""
     voxel_bytes = work.input_bytes + sum(work.output_bytes)
-    most_flops = _BLOCK_FLOPS["cpu" if work.on_cpu else "gpu"]
+    usual_flops = USUAL_BLOCK_FLOPS["cpu" if work.on_cpu else "gpu"]
     counts = [ceil_div(n, round_up(8, work.unit(i))) for i, n in enumerate(work.shape)]
 
     def block_for(counts: Sequence[int]) -> list[int]:
@@ -139,10 +153,24 @@ def _default_block(work: Workload) -> Triple:
             larger[index] = min(larger[index] - 1, int(larger[index] / 1.1)) or 1
         return larger
 
-    def is_allowed(counts: Sequence[int]) -> bool:
-        block = block_for(counts)
-        fits = math.prod(block) * voxel_bytes <= _DEFAULT_BLOCK_BYTES
-        return fits and work.flops(block) <= most_flops
+    most_flops = min(
+        max(
+            _MOST_USUAL_BLOCKS * usual_flops, _MOST_SMALLEST_BLOCKS * work.flops(block_for(counts))
+        ),
+        # A job must outlast its blocks, by the same margin as the timeout.
+        usual_flops * work.job_seconds / DEFAULT_TIMEOUT_SECONDS,
+    )
+
+    def is_allowed(larger: Sequence[int]) -> bool:
+        old, new = block_for(counts), block_for(larger)
+        voxels, share = math.prod(new), work.useful_share(old)
+        if (
+            voxels * voxel_bytes > _DEFAULT_BLOCK_BYTES
+            or voxels * work.sum_bytes > _DEFAULT_SUM_BYTES
+        ):
+            return False
+        saves_context = share < _POOR_USEFUL_SHARE and work.useful_share(new) > 1.005 * share
+        return work.flops(new) <= max(usual_flops, most_flops if saves_context else 0)
 
     def burden(block: Sequence[int]) -> float:
         """The run's duration, weighted by the device time that it costs."""
@@ -174,6 +202,26 @@ def _default_block(work: Workload) -> Triple:
         CHUNK_BYTES / 2 / max(work.output_bytes), math.prod(work.shape) / work.workers / 2
     )
     return triple(min([b for b in path if math.prod(b) >= whole_chunks] or path[-1:], key=burden))
+
+
+def rereading_warnings(plan: Plan) -> Iterator[str]:
+    """Name each input whose chunks are so much wider than a block that reading is repeated."""
+    scales = [axis.scale for axis in plan.model.axes]
+    block = [math.ceil(n / scale) for n, scale in zip(plan.block_shape, scales, strict=True)]
+    voxels = math.prod(plan.shape) / math.prod(scales)
+    for index, source in enumerate(plan.inputs):
+        facts, key = source.facts, key_of("input", index, len(plan.inputs))
+        reads = list(map(min, map(ceil_div, facts.chunk_shape, block), plan.grid().counts))
+        count = math.prod(reads)
+        total = count * voxels * facts.channels * np.dtype(facts.dtype).itemsize
+        if count > _MOST_READS_OF_A_CHUNK and total > _NOTABLE_READ_BYTES:
+            wide = " and ".join(name for name, n in zip("zyx", reads, strict=True) if n > 1)
+            yield (
+                f"{key} is stored in chunks of {list(facts.chunk_shape[-plan.ndim :])}, so blocks "
+                f"of {list(plan.block_shape[-plan.ndim :])} read each chunk about {count} times. "
+                f"If reading is slow, widen blocks.shape along {wide}, or copy the input to zarr "
+                "with chunks that are smaller than a block."
+            )
 
 
 def _check_size(work: Workload, block: Triple) -> None:

@@ -3,10 +3,16 @@
 import math
 
 import pytest
+import torch
 import zarr
+from torch import nn
 
 import blockpredict
+from blockpredict.config_file import load_config
 from blockpredict.planning import layout
+from blockpredict.planning.planner import Planner
+from blockpredict.scheduling.block_time import block_timeout_seconds
+from blockpredict.sources import Sources
 
 
 def plan_for(job, shape, outputs, block=None, workers=1):
@@ -68,3 +74,65 @@ def test_the_search_for_a_block_of_a_very_long_line_tiles_only_short_parts(job, 
 
     monkeypatch.setattr(layout, "cheapest_tiling", short_only)
     assert plan_for(job, (1, 1, 10**12), [{}]).block_shape[2] > 10**4
+
+
+class Heavy(nn.Sequential):
+    """256 channels at a quarter of the resolution, with a context of 104 voxels."""
+
+    def __init__(self):
+        torch.manual_seed(0)
+        wide = nn.Conv3d(256, 256, 3, padding=1)
+        super().__init__(nn.Conv3d(1, 256, 4, 4), *[wide] * 26, nn.ConvTranspose3d(256, 1, 4, 4))
+
+
+def classes():
+    torch.manual_seed(0)
+    return nn.Conv3d(1, 105, 3, padding=1)
+
+
+def draft_for(job, shape, chunks=(128,) * 3, **settings):
+    zarr.create_array(job.input, shape=shape, chunks=chunks, dtype="u1", overwrite=True)
+    job.settings |= {"blocks": {}} | settings
+    config = load_config(job.config)
+    return Planner(config, Sources(config)).draft
+
+
+def test_a_heavy_net_gets_large_blocks_and_the_time_for_them(job):
+    plan = draft_for(job, (4000,) * 3, model={"factory": f"{__name__}:Heavy"})
+    assert math.prod(n / (n + 208) for n in plan.block_shape) > 0.2
+    flops = plan.model.cost.flops([n + 208 for n in plan.block_shape])
+    assert block_timeout_seconds(plan) > flops / 2e10 > 1800
+
+    def timeout_with(*overrides):
+        config = load_config(job.config, overrides)
+        return block_timeout_seconds(plan.model_copy(update={"config": config}))
+
+    assert timeout_with("blocks.timeout=30m") == 1800
+    assert timeout_with("workers.device=cuda") < timeout_with() / 5
+
+    short = draft_for(job, (4000,) * 3, workers={"launcher": "slurm", "gpus": 0, "time": "2h"})
+    assert 64**3 < math.prod(short.block_shape) < math.prod(plan.block_shape) / 4
+
+
+def test_a_light_block_has_half_an_hour(job):
+    assert block_timeout_seconds(draft_for(job, (200,) * 3)) == 1800
+
+
+def test_default_blocks_count_the_sums_of_a_blended_model(job):
+    model = {
+        "factory": f"{__name__}:classes",
+        "input_shape": [32, 32, 32],
+        "overlap": 0.5,
+    }
+    output = {"path": "out.zarr/classes", "argmax": True}
+    plan = draft_for(job, (1500,) * 3, model=model, output=output, workers={"launcher": "slurm"})
+    assert 1e9 < 4 * 106 * math.prod(plan.block_shape) < 5e9
+
+
+@pytest.mark.parametrize(("chunks", "warns"), [((1, 4096, 4096), True), ((128,) * 3, False)])
+def test_chunks_that_many_blocks_share_are_named(job, chunks, warns):
+    zarr.create_array(job.input, shape=(512, 4096, 4096), chunks=chunks, dtype="u1", overwrite=True)
+    job.settings["blocks"]["shape"] = [128, 256, 512]
+    warnings = " ".join(blockpredict.plan(job.config).warnings)
+    assert (f"stored in chunks of {list(chunks)}" in warnings) == warns
+    assert ("about 128 times" in warnings) == warns

@@ -143,6 +143,13 @@ def test_tensors_that_are_plain_attributes_follow_the_model(job):
     assert_blurs(job)
 
 
+@pytest.mark.parametrize(("device", "as_text"), [("cuda", False), ("cpu", True)])
+def test_a_model_that_names_its_own_device_runs_on_ours(job, device, as_text):
+    use(job, "OwnDevice", as_text=as_text)
+    job.settings["workers"]["device"] = device
+    assert_blurs(job)
+
+
 def test_a_block_of_any_size_pins_one_piece(monkeypatch):
     empty, pinned = torch.empty, []
 

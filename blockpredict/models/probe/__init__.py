@@ -9,10 +9,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
+import torch
+
 from blockpredict.config import ModelConfig
 from blockpredict.cost import Cost
 from blockpredict.errors import ConfigError, ModelError, describe
 from blockpredict.geometry import AxisGeometry
+from blockpredict.models.attributes import move_attributes
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.probe.findings import (
     ChannelError,
@@ -58,6 +61,7 @@ def survey_model(
     selects: Mapping[str, int | str | None],
 ) -> Survey:
     failures = []
+    move_attributes(model.members[0], torch.device("cpu"))
     as_loaded = Snapshot(model.members[0])
     wrong_channels: ChannelError | None = None
     for ndim in _possible_ranks(model, config, data_ndim):

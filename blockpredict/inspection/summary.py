@@ -11,6 +11,7 @@ from blockpredict.devices import (
     cpu_tile_bytes,
     gpu_tile_bytes,
     job_count,
+    memory_warning,
     most_tile_voxels,
     planned_device,
     worker_count,
@@ -195,5 +196,7 @@ def _warnings(plan: Plan) -> Iterator[str]:
             yield f"{key} has no units, and is taken to be in {known}. If not, set {key}.units."
     yield from misleading_settings(plan)
     yield from rereading_warnings(plan)
+    if lack := memory_warning(plan.config.workers, plan.block_bytes + plan.block_input_bytes):
+        yield lack
     if fault := funlib_fault(plan.voxel_size[-plan.ndim :], plan.offset[-plan.ndim :]):
         yield fault

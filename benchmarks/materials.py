@@ -13,7 +13,7 @@ import zarr
 from benchmarks import nets
 from benchmarks.contestants.assignment import CODEC
 from benchmarks.jobs import Job, Shape
-from blockpredict.demo.cells import make_cells
+from blockpredict.tools.demo.cells import make_cells
 
 # Primes, so that a tile in the wrong place can't land on the same content.
 _PATTERN_SHAPE = (97, 191, 193)

@@ -11,7 +11,7 @@ import torch
 from benchmarks.entries import PEERS
 from benchmarks.jobs import Job, spell
 from benchmarks.measuring import Result
-from blockpredict.devices import usable_cores
+from blockpredict.machine.devices import usable_cores
 
 
 def hardware() -> str:

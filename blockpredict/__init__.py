@@ -22,8 +22,8 @@ from blockpredict.errors import (
 if TYPE_CHECKING:
     from blockpredict.api import plan, predict, run
     from blockpredict.config import Config
-    from blockpredict.inspection.summary import PlanSummary
-    from blockpredict.results import Output, Result
+    from blockpredict.scheduler.results import Output, Result
+    from blockpredict.tools.summary import PlanSummary
 
 __all__ = [
     "BlockpredictError",
@@ -53,9 +53,9 @@ _HOMES = {
     "predict": "api",
     "run": "api",
     "Config": "config",
-    "PlanSummary": "inspection.summary",
-    "Output": "results",
-    "Result": "results",
+    "PlanSummary": "tools.summary",
+    "Output": "scheduler.results",
+    "Result": "scheduler.results",
 }
 
 if not TYPE_CHECKING:

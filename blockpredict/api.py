@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from blockpredict.config import Activation, Config, Padding, Precision, key_of
-from blockpredict.config_file import ConfigLike, load_config
-from blockpredict.inspection.summary import PlanSummary, summarize
+from blockpredict.config.loading import ConfigLike, load_config
+from blockpredict.engine.sources import Sources
 from blockpredict.planning.planner import Planner
-from blockpredict.results import Output, Result
-from blockpredict.scheduler import Observer, Scheduler
-from blockpredict.sources import Sources
+from blockpredict.scheduler.results import Output, Result
+from blockpredict.scheduler.scheduler import Observer, Scheduler
+from blockpredict.tools.summary import PlanSummary, summarize
 from blockpredict.volumes.opening import wrap_array
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ import zarr
 
 import blockpredict
 from blockpredict.cli import invoke
-from blockpredict.config_file import load_config
-from blockpredict.inspection.status import read_status, status_as_json
+from blockpredict.config.loading import load_config
+from blockpredict.tools.status import read_status, status_as_json
 from tests import nets
 from tests.reference import whole_pass
 

@@ -18,10 +18,10 @@ import zarr
 from funlib.geometry import Roi
 
 import blockpredict
-from blockpredict.config_file import load_config
+from blockpredict.config.loading import load_config
 from tests import nets
-from tests.inspection.models import Logarithm, Pair, linear, model
 from tests.jobs import files_in, noise
+from tests.tools.models import Logarithm, Pair, linear, model
 
 ARRAYS = {
     "numpy": lambda job: job.raw,

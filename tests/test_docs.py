@@ -9,8 +9,8 @@ from ruamel.yaml import YAML
 
 from blockpredict.cli import invoke
 from blockpredict.cli.commands import cli
-from blockpredict.config_file import load_config
-from blockpredict.demo import write_demo
+from blockpredict.config.loading import load_config
+from blockpredict.tools.demo import write_demo
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

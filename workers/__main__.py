@@ -11,12 +11,12 @@ import sys
 import threading
 from pathlib import Path
 
-from blockpredict.own_process import end_child_processes, set_up_for_tiles
+from blockpredict.machine.process import end_child_processes, set_up_for_tiles
 
 
 def _stand_by() -> tuple[str, int]:
     with contextlib.suppress(Exception):  # it is raised again once there is a log
-        for module in ("workers.worker", "models.loaders", "volumes.readers.zarr_arrays"):
+        for module in ("worker.worker", "models.loaders", "volumes.readers.zarr_arrays"):
             importlib.import_module(f"blockpredict.{module}")
     line = sys.stdin.readline()
     if not line:

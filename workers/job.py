@@ -7,10 +7,9 @@ import sys
 import time
 from pathlib import Path
 
-from blockpredict.devices import job_count, planned_device, usable_cores, workers_per_job
-from blockpredict.scheduling.run_folder import RunFolder
-
-from .worker import RETIRED, SIGNALS, Seat, Worker
+from blockpredict.machine.devices import job_count, planned_device, usable_cores, workers_per_job
+from blockpredict.runfolder.folder import RunFolder
+from blockpredict.worker.worker import RETIRED, SIGNALS, Seat, Worker
 
 # Set for each of the workers of a job with several GPUs.
 _MEMBER = "BLOCKPREDICT_JOB_MEMBER"

@@ -26,7 +26,7 @@ from benchmarks.limits.commands import (
 )
 from benchmarks.limits.slow_storage import slow_bucket
 from benchmarks.materials import write_materials, write_volume
-from blockpredict.inspection import summary
+from blockpredict.tools import summary
 
 _COPY = """
 import sys, time, tensorstore as ts

@@ -19,11 +19,11 @@ from benchmarks.limits.commands import (
     write_config,
 )
 from benchmarks.materials import write_volume
-from blockpredict import demo
-from blockpredict.scheduling.client import take_blocks
-from blockpredict.scheduling.journal import Journal
-from blockpredict.scheduling.marks import Marks
-from blockpredict.scheduling.run_folder import Announcement, RunFolder, read_record
+from blockpredict.blockserver.client import take_blocks
+from blockpredict.runfolder.folder import Announcement, RunFolder, read_record
+from blockpredict.runfolder.journal import Journal
+from blockpredict.stages.marks import Marks
+from blockpredict.tools import demo
 
 _CLIENTS, _BLOCKS_EACH = 256, 20
 _BY_HAND = {"launcher": "none", "host": "127.0.0.1", "device": "cpu"}

@@ -6,8 +6,8 @@ import sys
 
 from blockpredict.cli.commands import cli
 from blockpredict.errors import BlockpredictError
-from blockpredict.interrupts import SIGNALS, Interrupted
-from blockpredict.own_process import end_child_processes
+from blockpredict.machine.process import end_child_processes
+from blockpredict.scheduler.interrupts import SIGNALS, Interrupted
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from blockpredict.own_process import set_up_for_tiles
+from blockpredict.machine.process import set_up_for_tiles
 
 if TYPE_CHECKING:
     from blockpredict.config import Config
@@ -39,7 +39,7 @@ def config_command(function: Callable[..., None]) -> click.Command:
 
     @functools.wraps(function)
     def with_config(config: str, overrides: tuple[str, ...], **options: Any) -> None:
-        from blockpredict.config_file import load_config
+        from blockpredict.config.loading import load_config
 
         function(load_config(config, overrides), **options)
 
@@ -61,8 +61,8 @@ def run(config: "Config", overwrite: bool, serial: bool) -> None:
 
 def _run(config: "Config", overwrite: bool = False, serial: bool = False) -> None:
     from blockpredict.cli.run_display import RunDisplay
-    from blockpredict.scheduler import Scheduler
-    from blockpredict.sources import Sources
+    from blockpredict.engine.sources import Sources
+    from blockpredict.scheduler.scheduler import Scheduler
 
     if serial:
         set_up_for_tiles()
@@ -76,9 +76,9 @@ def plan(config: "Config", as_json: bool, overwrite: bool) -> None:
     """Say what `run` would do, and write nothing."""
     from blockpredict.cli.plan_display import plan_rows
     from blockpredict.cli.terminal import say, say_json, say_rows
-    from blockpredict.inspection.summary import summarize
+    from blockpredict.engine.sources import Sources
     from blockpredict.planning.planner import Planner
-    from blockpredict.sources import Sources
+    from blockpredict.tools.summary import summarize
 
     with _stdout_kept_clean():
         planner = Planner(config, Sources(config), lambda text: say(text, stderr=True))
@@ -95,7 +95,7 @@ def status(config: "Config", as_json: bool) -> None:
     """Show the progress of a live or stopped run."""
     from blockpredict.cli.status_display import status_rows
     from blockpredict.cli.terminal import say, say_json, say_rows
-    from blockpredict.inspection.status import read_status, status_as_json
+    from blockpredict.tools.status import read_status, status_as_json
 
     found = read_status(config)
     if as_json:
@@ -110,7 +110,7 @@ def status(config: "Config", as_json: bool) -> None:
 def worker(config: "Config") -> None:
     """Join a live run, from any machine that sees its files."""
     set_up_for_tiles()
-    from blockpredict.workers.joining import join
+    from blockpredict.scheduler.joining import join
 
     sys.exit(join(config))
 
@@ -118,8 +118,8 @@ def worker(config: "Config") -> None:
 @config_command
 def cancel(config: "Config") -> None:
     """Stop the run and its jobs, also after its scheduler was killed."""
-    from blockpredict.cancelling import cancel_run
     from blockpredict.cli.terminal import say
+    from blockpredict.scheduler.cancelling import cancel_run
 
     say(cancel_run(config))
 
@@ -210,8 +210,8 @@ def demo(folder: Path, overrides: tuple[str, ...]) -> None:
     import shlex
 
     from blockpredict.cli.terminal import say
-    from blockpredict.config_file import load_config
-    from blockpredict.demo import write_demo
+    from blockpredict.config.loading import load_config
+    from blockpredict.tools.demo import write_demo
 
     config = write_demo(folder)
     _run(load_config(config, overrides))

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from blockpredict.inspection.summary import (
+from blockpredict.config.quantities import format_amount, format_list
+from blockpredict.tools.summary import (
     ASSUMED_GPU_BYTES,
     OutputSummary,
     PlanSummary,
     VolumeSummary,
 )
-from blockpredict.quantities import format_amount, format_list
 
 
 def plan_rows(plan: PlanSummary, in_full: bool) -> Iterator[tuple[str, str]]:

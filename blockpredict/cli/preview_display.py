@@ -6,10 +6,10 @@ from pathlib import Path
 
 from blockpredict.cli.terminal import say_rows
 from blockpredict.config import Config
+from blockpredict.engine.sources import Sources
 from blockpredict.errors import RefusedError
-from blockpredict.inspection.picture import draw_preview
-from blockpredict.inspection.preview import make_preview
-from blockpredict.sources import Sources
+from blockpredict.tools.picture import draw_preview
+from blockpredict.tools.preview import make_preview
 from blockpredict.volumes.opening import storage_root
 
 

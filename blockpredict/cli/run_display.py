@@ -7,12 +7,12 @@ import rich.progress
 from blockpredict.cli.plan_display import plan_rows
 from blockpredict.cli.status_display import pace, time_shares
 from blockpredict.cli.terminal import console, say, say_rows
-from blockpredict.inspection.summary import summarize
-from blockpredict.plan_file import Plan
+from blockpredict.config.quantities import format_amount, format_duration, format_list
 from blockpredict.planning.planner import Decision
-from blockpredict.quantities import format_amount, format_duration, format_list
-from blockpredict.scheduler import Observer
-from blockpredict.scheduling.progress import Progress
+from blockpredict.plans.plan import Plan
+from blockpredict.scheduler.progress import Progress
+from blockpredict.scheduler.scheduler import Observer
+from blockpredict.tools.summary import summarize
 
 _LINE_SECONDS = (5.0, 300.0)  # between plain lines, at first and later
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from blockpredict.inspection.status import STATES, Status, shrunk
-from blockpredict.quantities import format_amount, format_duration
-from blockpredict.scheduling.progress import Progress
+from blockpredict.config.quantities import format_amount, format_duration
+from blockpredict.scheduler.progress import Progress
+from blockpredict.tools.status import STATES, Status, shrunk
 
 _SYMBOLS = " #.>X"  # as STATES
 _MAP_ROWS, _MAP_COLUMNS, _MAP_PANELS = 10, 64, 8

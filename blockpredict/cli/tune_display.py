@@ -2,10 +2,10 @@
 
 from blockpredict.cli.terminal import say, say_rows
 from blockpredict.config import Config
-from blockpredict.devices import planned_device
-from blockpredict.inspection.tune import Trial, Tuner
-from blockpredict.quantities import format_amount, format_duration
-from blockpredict.sources import Sources
+from blockpredict.config.quantities import format_amount, format_duration
+from blockpredict.engine.sources import Sources
+from blockpredict.machine.devices import planned_device
+from blockpredict.tools.tune import Trial, Tuner
 
 _ROW = "{:<10}{:<9}{:>16}{:>13}{:>15}{:>12}"
 

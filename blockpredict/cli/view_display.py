@@ -7,10 +7,10 @@ from urllib.parse import urlsplit
 
 from blockpredict.cli.terminal import say, say_rows
 from blockpredict.config import Config
+from blockpredict.engine.sources import Sources
 from blockpredict.errors import RefusedError
-from blockpredict.inspection.viewer import Viewer
-from blockpredict.interrupts import Interrupted
-from blockpredict.sources import Sources
+from blockpredict.scheduler.interrupts import Interrupted
+from blockpredict.tools.viewer import Viewer
 
 _REFRESH_SECONDS = 5
 

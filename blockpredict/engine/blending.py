@@ -7,7 +7,7 @@ from funlib.geometry import Roi
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from blockpredict.geometry import Tile, slices_of
+from blockpredict.plans.geometry import Tile, slices_of
 
 _SIGMA = 0.125  # of the tile
 _LEAST_WEIGHT = 1e-3

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from funlib.geometry import Roi
 
-from blockpredict.geometry import Triple
-from blockpredict.plan_file import Plan
-from blockpredict.tiling import (
+from blockpredict.plans.geometry import Triple
+from blockpredict.plans.plan import Plan
+from blockpredict.plans.tiling import (
     MODEST_FOOTPRINT,
     Tiling,
     cheapest_tiling,

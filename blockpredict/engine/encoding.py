@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from blockpredict.errors import BlockpredictError
-from blockpredict.plan_file import OutputPlan
+from blockpredict.plans.plan import OutputPlan
 
 
 class NotFiniteError(BlockpredictError):

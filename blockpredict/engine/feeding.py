@@ -9,8 +9,8 @@ from funlib.geometry import Coordinate, Roi
 from torch import Tensor
 
 from blockpredict.engine.transfer import Transfer
-from blockpredict.geometry import Tile, slices_of
-from blockpredict.plan_file import Plan
+from blockpredict.plans.geometry import Tile, slices_of
+from blockpredict.plans.plan import Plan
 from blockpredict.volumes.volume import Volume
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from blockpredict.config.user_code import exit_as_error
 from blockpredict.engine.agreement import disagreement, scale_of, tolerance
 from blockpredict.engine.kernels import compiled, fast_convolutions
 from blockpredict.engine.process import rounding_as
@@ -17,9 +18,8 @@ from blockpredict.errors import StopRunError, describe
 from blockpredict.models.attributes import move_attributes
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.results import select_result
-from blockpredict.plan_file import OutputPlan, Plan
-from blockpredict.tiling import MODEST_FOOTPRINT
-from blockpredict.user_code import exit_as_error
+from blockpredict.plans.plan import OutputPlan, Plan
+from blockpredict.plans.tiling import MODEST_FOOTPRINT
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,

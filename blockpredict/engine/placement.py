@@ -4,10 +4,10 @@ import functools
 
 import torch
 
-from blockpredict.devices import cpu_tile_bytes, gpu_tile_bytes, most_tile_voxels
 from blockpredict.engine.predictor import Predictor
-from blockpredict.plan_file import Plan
-from blockpredict.sources import Sources
+from blockpredict.engine.sources import Sources
+from blockpredict.machine.devices import cpu_tile_bytes, gpu_tile_bytes, most_tile_voxels
+from blockpredict.plans.plan import Plan
 
 
 def place_predictor(plan: Plan, sources: Sources, device: str, sharers: int = 1) -> Predictor:

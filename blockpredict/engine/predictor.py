@@ -19,12 +19,12 @@ from blockpredict.engine.encoding import encode
 from blockpredict.engine.feeding import Feeder, RawInput
 from blockpredict.engine.network import Network
 from blockpredict.engine.self_check import SelfCheck
+from blockpredict.engine.sources import Sources
 from blockpredict.engine.transfer import Transfer
 from blockpredict.errors import describe
-from blockpredict.geometry import Tile, ceil_div, slices_of
-from blockpredict.plan_file import Plan
-from blockpredict.sources import Sources
-from blockpredict.tiling import MODEST_FOOTPRINT, MOST_ELEMENTS, Tiling
+from blockpredict.plans.geometry import Tile, ceil_div, slices_of
+from blockpredict.plans.plan import Plan
+from blockpredict.plans.tiling import MODEST_FOOTPRINT, MOST_ELEMENTS, Tiling
 
 _LARGEST_BATCH = 64
 # How allocators, cuDNN, onnxruntime and kernels with 32-bit indices say that a tile is too large.

@@ -10,9 +10,9 @@ from blockpredict.engine.agreement import disagreement, scale_of
 from blockpredict.engine.feeding import Feeder, RawInput
 from blockpredict.engine.network import Network
 from blockpredict.errors import StopRunError
-from blockpredict.geometry import Tile
-from blockpredict.plan_file import Plan
-from blockpredict.tiling import octants_of, witness_of
+from blockpredict.plans.geometry import Tile
+from blockpredict.plans.plan import Plan
+from blockpredict.plans.tiling import octants_of, witness_of
 
 _FIXED_TILES = "set model.input_shape and model.overlap, and use --overwrite."
 # For one part of a pass: each output as that pass gave it, and as a smaller pass did.

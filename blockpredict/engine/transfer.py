@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from blockpredict.devices import PINNED_PIECE_BYTES
+from blockpredict.machine.devices import PINNED_PIECE_BYTES
 
 
 class Transfer:

@@ -6,8 +6,8 @@ import shlex
 from collections.abc import Sequence
 from importlib.resources import files
 
+from blockpredict.config.quantities import parse_duration
 from blockpredict.launchers.base import JobSpec
-from blockpredict.quantities import parse_duration
 
 LONGEST_WARNING_SECONDS = 300
 

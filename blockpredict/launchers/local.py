@@ -10,9 +10,9 @@ from collections.abc import Collection
 
 import psutil
 
-from blockpredict.devices import job_count, usable_cores
 from blockpredict.errors import LauncherError
 from blockpredict.launchers.base import JobSpec, JobStatus
+from blockpredict.machine.devices import job_count, usable_cores
 
 _GRACE_SECONDS = 1.0
 _FROM_OUTSIDE = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR2, signal.SIGHUP}

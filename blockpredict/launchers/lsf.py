@@ -6,11 +6,11 @@ from collections.abc import Collection, Sequence
 from itertools import chain, pairwise
 from typing import ClassVar
 
+from blockpredict.config.quantities import parse_memory
 from blockpredict.errors import ConfigError
 from blockpredict.launchers.base import JobSpec, JobStatus
 from blockpredict.launchers.cluster_command import Reply, run_cluster_command
 from blockpredict.launchers.job_script import limit_in_minutes, render_script, warning_in_seconds
-from blockpredict.quantities import parse_memory
 
 _WAITING = {"PEND", "PROV", "WAIT", "PSUSP"}
 _ENDED = {"DONE", "EXIT", "ZOMBI"}

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 
+from blockpredict.config.quantities import parse_memory
 from blockpredict.errors import ConfigError
 from blockpredict.launchers.base import JobSpec
 from blockpredict.launchers.job_script import limit_in_minutes, warning_in_seconds
-from blockpredict.quantities import parse_memory
 
 # Each of our requests, and the options of the same kind. sbatch refuses some such pairs, and
 # adds others up. Of an option that is merely repeated, the last counts.

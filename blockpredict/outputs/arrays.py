@@ -12,11 +12,11 @@ from funlib.geometry import Coordinate, Roi
 from numpy.typing import NDArray
 
 from blockpredict.errors import StopRunError, describe
-from blockpredict.geometry import ceil_div
 from blockpredict.outputs.existing import Existing, file_shape
 from blockpredict.outputs.folder import Folder
 from blockpredict.outputs.metadata import compressor
-from blockpredict.plan_file import OutputPlan, Plan
+from blockpredict.plans.geometry import ceil_div
+from blockpredict.plans.plan import OutputPlan, Plan
 
 # tensorstore gives the system's error only as text.
 _LASTING_FAULT = re.compile(

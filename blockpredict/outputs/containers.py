@@ -13,7 +13,7 @@ from blockpredict.errors import OutputError
 from blockpredict.outputs.existing import container_groups, parents_of
 from blockpredict.outputs.folder import Folder
 from blockpredict.outputs.metadata import group_metadata
-from blockpredict.plan_file import OutputPlan
+from blockpredict.plans.plan import OutputPlan
 
 _LOCK_NAME = ".blockpredict.group.lock"
 _STALE_LOCK_SECONDS = 20

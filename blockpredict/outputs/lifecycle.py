@@ -11,7 +11,7 @@ from blockpredict.outputs.existing import CHUNK_NAME, LEVEL_NAME, METADATA_FILES
 from blockpredict.outputs.folder import Folder
 from blockpredict.outputs.metadata import array_metadata, group_metadata, ome_attributes, placement
 from blockpredict.outputs.provenance import ATTRIBUTE, level_record, now, provenance
-from blockpredict.plan_file import OutputPlan, Plan
+from blockpredict.plans.plan import OutputPlan, Plan
 
 
 def create_output(plan: Plan, output: OutputPlan) -> None:

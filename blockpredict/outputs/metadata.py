@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from blockpredict.plan_file import OutputPlan, Plan
-from blockpredict.quantities import format_list
+from blockpredict.config.quantities import format_list
+from blockpredict.plans.plan import OutputPlan, Plan
 from blockpredict.volumes.units import exact, ome_unit
 
 _COMPRESSORS: dict[str, dict[str, Any]] = {

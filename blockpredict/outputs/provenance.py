@@ -4,8 +4,8 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
-from blockpredict.credentials import without_credentials
-from blockpredict.plan_file import OutputPlan, Plan
+from blockpredict.config.credentials import without_credentials
+from blockpredict.plans.plan import OutputPlan, Plan
 
 ATTRIBUTE = "blockpredict"
 

@@ -9,18 +9,18 @@ import numpy as np
 from funlib.geometry import Coordinate, Roi
 
 from blockpredict.config import Config, OutputConfig, key_of
-from blockpredict.devices import planned_device, worker_count
+from blockpredict.config.quantities import parse_duration
+from blockpredict.engine.sources import Sources
 from blockpredict.errors import ConfigError, OutputError
-from blockpredict.geometry import Triple, triple
+from blockpredict.machine.devices import planned_device, worker_count
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.outputs.existing import Existing, container_groups
 from blockpredict.outputs.provenance import now
-from blockpredict.plan_file import InputPlan, OutputPlan, Plan, SourcePlan
 from blockpredict.planning import region
 from blockpredict.planning.layout import Workload, choose_layout
 from blockpredict.planning.model_fit import fit_model, with_own_padding
-from blockpredict.quantities import parse_duration
-from blockpredict.sources import Sources
+from blockpredict.plans.geometry import Triple, triple
+from blockpredict.plans.plan import InputPlan, OutputPlan, Plan, SourcePlan
 from blockpredict.volumes.normalization import resolve_normalization, sample_voxels
 
 _LARGEST_CHUNK_BYTES = 2e9

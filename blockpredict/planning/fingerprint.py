@@ -5,9 +5,9 @@ import re
 from typing import Any
 
 from blockpredict.config import Config, NormalizeConfig, key_of
-from blockpredict.credentials import without_credentials
+from blockpredict.config.credentials import without_credentials
 from blockpredict.outputs.existing import is_same_place
-from blockpredict.plan_file import OutputPlan, Plan, SourcePlan
+from blockpredict.plans.plan import OutputPlan, Plan, SourcePlan
 
 # A key that is in neither table must keep its value, so a new key is covered from the start.
 # These can't change a voxel. An output is known by the run's id in it, so it may move.

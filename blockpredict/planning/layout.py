@@ -9,14 +9,14 @@ import numpy as np
 from funlib.geometry import Roi
 
 from blockpredict.config import DEFAULT_TIMEOUT_SECONDS, key_of
-from blockpredict.cost import Cost
-from blockpredict.devices import most_tile_voxels
+from blockpredict.config.quantities import format_amount
 from blockpredict.errors import ConfigError
-from blockpredict.geometry import AxisGeometry, AxisTiler, Triple, ceil_div, round_up, triple
-from blockpredict.plan_file import Plan
-from blockpredict.quantities import format_amount
-from blockpredict.scheduling.block_time import TILE_BYTES, USUAL_BLOCK_FLOPS
-from blockpredict.tiling import cheapest_tiling
+from blockpredict.machine.devices import most_tile_voxels
+from blockpredict.plans.cost import Cost
+from blockpredict.plans.geometry import AxisGeometry, AxisTiler, Triple, ceil_div, round_up, triple
+from blockpredict.plans.plan import Plan
+from blockpredict.plans.tiling import cheapest_tiling
+from blockpredict.stages.block_time import TILE_BYTES, USUAL_BLOCK_FLOPS
 
 CHUNK_BYTES = 5e6
 ONE_CHUNK_BYTES = 8e6

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 from funlib.geometry import Roi
 
+from blockpredict.config.quantities import format_list
+from blockpredict.engine.sources import Sources
 from blockpredict.errors import VolumeError
-from blockpredict.plan_file import Plan
-from blockpredict.quantities import format_list
-from blockpredict.scheduling.marks import Flags, Marks
-from blockpredict.scheduling.mask_record import MaskRecord
-from blockpredict.scheduling.run_folder import RunFolder
-from blockpredict.sources import Sources
+from blockpredict.plans.plan import Plan
+from blockpredict.runfolder.folder import RunFolder
+from blockpredict.runfolder.mask_record import MaskRecord
+from blockpredict.stages.marks import Flags, Marks
 from blockpredict.volumes.mask import EMPTY, UNREAD, Digests, Mask
 
 PLANNING_SECONDS = 60.0

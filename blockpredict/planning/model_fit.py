@@ -9,11 +9,11 @@ from typing import get_args
 
 from blockpredict.config import Config, Padding, key_of
 from blockpredict.errors import ConfigError, ModelError
-from blockpredict.facts import VolumeFacts
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.overrides import settle_axes
 from blockpredict.models.probe import survey_model
-from blockpredict.plan_file import ModelPlan, Plan
+from blockpredict.plans.facts import VolumeFacts
+from blockpredict.plans.plan import ModelPlan, Plan
 
 
 @dataclass(frozen=True)

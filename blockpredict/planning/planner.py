@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from blockpredict.config import Config, is_url
+from blockpredict.engine.sources import Sources
 from blockpredict.errors import OutputError, ResumeError
 from blockpredict.outputs.existing import (
     Existing,
@@ -18,13 +19,12 @@ from blockpredict.outputs.existing import (
     mismatches,
     writing_fault,
 )
-from blockpredict.plan_file import OutputPlan, Plan, SourcePlan
 from blockpredict.planning.fingerprint import changes
 from blockpredict.planning.masking import MaskSurvey
 from blockpredict.planning.safety import check_destinations
 from blockpredict.planning.stored import ArrayId, Stored
-from blockpredict.scheduling.run_folder import RunFolder
-from blockpredict.sources import Sources
+from blockpredict.plans.plan import OutputPlan, Plan, SourcePlan
+from blockpredict.runfolder.folder import RunFolder
 from blockpredict.volumes.mask import Digests
 
 Source = TypeVar("Source", bound=SourcePlan)

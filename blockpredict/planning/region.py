@@ -7,11 +7,11 @@ from fractions import Fraction
 from funlib.geometry import Coordinate, Roi
 
 from blockpredict.config import RoiConfig
+from blockpredict.config.quantities import format_list
 from blockpredict.errors import ConfigError, VolumeError
-from blockpredict.facts import VolumeFacts
-from blockpredict.geometry import AxisGeometry, Triple, ceil_div, triple
-from blockpredict.plan_file import Floats, Level
-from blockpredict.quantities import format_list
+from blockpredict.plans.facts import VolumeFacts
+from blockpredict.plans.geometry import AxisGeometry, Triple, ceil_div, triple
+from blockpredict.plans.plan import Floats, Level
 from blockpredict.volumes.units import convert, exact
 
 _SLACK = Fraction(1, 1000)  # of a voxel: metadata is often rounded

@@ -6,9 +6,9 @@ from blockpredict.config import Config, is_url
 from blockpredict.errors import OutputError
 from blockpredict.outputs.existing import Existing, holds_data, inspect_output, read_metadata
 from blockpredict.outputs.provenance import level_record
-from blockpredict.plan_file import OutputPlan, Plan
-from blockpredict.scheduling.marks import Marks
-from blockpredict.scheduling.run_folder import RunFolder
+from blockpredict.plans.plan import OutputPlan, Plan
+from blockpredict.runfolder.folder import RunFolder
+from blockpredict.stages.marks import Marks
 
 ArrayId = tuple[int, int]  # the number of an output, and a level of it
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from blockpredict.config import VolumeConfig, is_url
-from blockpredict.credentials import without_credentials
+from blockpredict.config.credentials import without_credentials
 from blockpredict.errors import RefusedError, VolumeError, describe
-from blockpredict.facts import VolumeFacts
+from blockpredict.plans.facts import VolumeFacts
 from blockpredict.volumes.axes import resolve_axes
 from blockpredict.volumes.dialects import claims_of
 from blockpredict.volumes.dialects.ome_zarr import multiscales_of

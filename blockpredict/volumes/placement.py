@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from blockpredict.config import VolumeConfig
+from blockpredict.config.quantities import format_list
 from blockpredict.errors import VolumeError
-from blockpredict.quantities import format_list
 from blockpredict.volumes.axes import Axes
 from blockpredict.volumes.dialects.claim import Claim, Numbers
 from blockpredict.volumes.units import KNOWN_UNITS, canonical_unit, convert, exact

@@ -10,8 +10,8 @@ import xxhash
 from funlib.geometry import Roi
 
 from blockpredict.config import Padding, is_url
-from blockpredict.credentials import without_credentials
-from blockpredict.facts import VolumeFacts
+from blockpredict.config.credentials import without_credentials
+from blockpredict.plans.facts import VolumeFacts
 from blockpredict.volumes.presence import WatchedArray
 from blockpredict.volumes.sampling import covering_boxes, grown, spread_boxes
 from blockpredict.volumes.stored import StoredArray

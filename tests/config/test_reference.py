@@ -8,8 +8,8 @@ import pytest
 from pydantic import BaseModel
 
 from blockpredict.config import Config
-from blockpredict.config_file import config_fields, load_config
-from blockpredict.config_yaml import parse_yaml
+from blockpredict.config.loading import config_fields, load_config
+from blockpredict.config.yaml_text import parse_yaml
 
 ROOT = Path(__file__).parents[2]
 REFERENCE = (ROOT / "docs/config.md").read_text(encoding="utf-8")

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from blockpredict.config_file import load_config
+from blockpredict.config.loading import load_config
+from blockpredict.config.quantities import parse_duration, parse_memory
 from blockpredict.errors import ConfigError
-from blockpredict.quantities import parse_duration, parse_memory
 
 LEAST = "model: {file: unet.pt2}\ninput: raw.zarr/raw\noutput: out.zarr/affs\n"
 CLEAN = """\

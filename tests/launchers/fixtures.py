@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import pytest
 
-from blockpredict.devices import usable_cores
+from blockpredict.machine.devices import usable_cores
 from tests.launchers import lsf_stand_in
 
 Found = TypeVar("Found")

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from blockpredict.config import WorkersConfig
-from blockpredict.config_file import load_config
+from blockpredict.config.loading import load_config
 from blockpredict.launchers.base import JobSpec
 from blockpredict.launchers.lsf import LsfLauncher
 from blockpredict.launchers.slurm import SlurmLauncher

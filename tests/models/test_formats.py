@@ -7,9 +7,9 @@ import torch
 import blockpredict
 from blockpredict.errors import ConfigError
 from tests.jobs import noise
-from tests.loaders import exports, nets
 from tests.models import zoo
 from tests.models.cases import LOCAL, Case, assert_planned, limit_tiles, prepare, valid, whole_pass
+from tests.models.loaders import exports, nets
 
 
 def channels_last(net, example, path):

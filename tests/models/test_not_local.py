@@ -10,9 +10,9 @@ import torch
 import blockpredict
 from blockpredict.errors import ModelError
 from tests.jobs import noise
-from tests.loaders import exports
 from tests.models import zoo
 from tests.models.cases import Case, from_zoo, limit_tiles, whole_pass
+from tests.models.loaders import exports
 
 CAUSES = {
     "InstanceNorm": "layer `1` (InstanceNorm2d)",

@@ -12,17 +12,18 @@ from ruamel.yaml import YAML
 
 import blockpredict
 from blockpredict.config import ModelConfig
-from blockpredict.config_file import load_config
+from blockpredict.config.loading import load_config
 from blockpredict.errors import ConfigError, ModelError, ResumeError, StopRunError
-from blockpredict.models.loaders import bioimageio_model, load_model
+from blockpredict.models.loaders import load_model
+from blockpredict.models.loaders.bioimageio import model as bioimageio_model
 from blockpredict.models.probe import search
 from blockpredict.models.probe.tracks import Window
-from blockpredict.pipeline import Pipeline
+from blockpredict.worker.pipeline import Pipeline
 from tests.jobs import noise
-from tests.loaders.exports import save_bioimageio
-from tests.loaders.test_bioimageio import unpacked
 from tests.models import odd_nets
 from tests.models.cases import Case, from_zoo, limit_tiles, valid, whole_pass
+from tests.models.loaders.exports import save_bioimageio
+from tests.models.loaders.test_bioimageio import unpacked
 from tests.reference import whole_pass as padded_pass
 
 assert_close = partial(np.testing.assert_allclose, rtol=0, atol=1e-4)

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from blockpredict.config_file import load_config
+from blockpredict.config.loading import load_config
 from blockpredict.outputs.lifecycle import set_complete
-from blockpredict.scheduling.marks import Marks
-from blockpredict.scheduling.run_folder import RunFolder
+from blockpredict.runfolder.folder import RunFolder
+from blockpredict.stages.marks import Marks
 from tests.outputs import models
 
 

@@ -8,7 +8,7 @@ import pytest
 import zarr
 from funlib.persistence import open_ds
 
-from blockpredict.credentials import without_credentials
+from blockpredict.config.credentials import without_credentials
 from tests.jobs import noise, write_volume
 from tests.outputs.shades import assert_close, shades, unfinish, use
 

@@ -10,7 +10,7 @@ from blockpredict.outputs import containers
 from blockpredict.outputs.existing import names_in
 from blockpredict.outputs.folder import Folder
 from blockpredict.planning import safety
-from blockpredict.scheduler import Scheduler
+from blockpredict.scheduler.scheduler import Scheduler
 from tests.jobs import files_in, write_volume
 from tests.outputs.shades import unfinish
 

@@ -129,6 +129,8 @@ def test_a_lost_level_is_never_taken_for_done(image, harm):
     level = image.output / "s1"
     if harm == "replaced":
         write_volume(level, np.ones_like(image.stored(level)))
+        assert "unknown origin" in image.cli("run", "--serial").err
+        shutil.rmtree(level)
     else:
         shutil.rmtree(level / "0" if harm == "emptied" else level)
     image.run()

@@ -10,11 +10,11 @@ from funlib.geometry import Roi
 
 import blockpredict
 from blockpredict.errors import ResumeError, StopRunError
-from blockpredict.pipeline import Pipeline
 from blockpredict.planning import masking
 from blockpredict.volumes import mask as mask_module
 from blockpredict.volumes import volume
 from blockpredict.volumes.mask import EMPTY, Mask
+from blockpredict.worker.pipeline import Pipeline
 from tests.jobs import noise, write_volume
 from tests.volumes import files
 

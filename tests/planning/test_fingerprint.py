@@ -5,7 +5,7 @@ from pydantic import create_model
 
 import blockpredict
 from blockpredict.planning.fingerprint import changes
-from blockpredict.scheduling.run_folder import RunFolder
+from blockpredict.runfolder.folder import RunFolder
 
 
 def with_new_key(section, value):

@@ -8,11 +8,11 @@ import zarr
 from torch import nn
 
 import blockpredict
-from blockpredict.config_file import load_config
+from blockpredict.config.loading import load_config
+from blockpredict.engine.sources import Sources
 from blockpredict.planning import layout
 from blockpredict.planning.planner import Planner
-from blockpredict.scheduling.block_time import block_timeout_seconds
-from blockpredict.sources import Sources
+from blockpredict.stages.block_time import block_timeout_seconds
 
 
 def plan_for(job, shape, outputs, block=None, workers=1):

@@ -7,7 +7,7 @@ import pytest
 
 from blockpredict.errors import OutputError, ResumeError
 from blockpredict.outputs.lifecycle import set_complete
-from blockpredict.scheduling.run_folder import RunFolder
+from blockpredict.runfolder.folder import RunFolder
 from tests.jobs import write_volume
 from tests.outputs.shades import assert_close, shades, unfinish, use
 

@@ -1,6 +1,5 @@
 """Axes, channels, time, live arrays, and what is said of a path that is no array."""
 
-
 import h5py
 import numpy as np
 import pytest

@@ -5,19 +5,19 @@ import importlib
 from blockpredict.config import ModelConfig
 from blockpredict.errors import ModelError
 from blockpredict.models.loaded import LoadedModel
-from blockpredict.models.loaders.checkpoint import refuse_pickled_module
-from blockpredict.models.loaders.factory import load_factory
 from blockpredict.models.loaders.formats import Format, identify
-from blockpredict.models.loaders.in_memory import wrap_module
+from blockpredict.models.loaders.pytorch.checkpoint import refuse_pickled_module
+from blockpredict.models.loaders.pytorch.factory import load_factory
+from blockpredict.models.loaders.pytorch.in_memory import wrap_module
 
 __all__ = ["load_model", "wrap_module"]
 
 # Each has `load(config, device)`. Imported on demand: their libraries take seconds to start.
 _LOADERS = {
-    Format.EXPORTED: "exported",
-    Format.TORCHSCRIPT: "torchscript",
-    Format.ONNX: "onnx_model",
-    Format.BIOIMAGEIO: "bioimageio_model",
+    Format.EXPORTED: "pytorch.exported",
+    Format.TORCHSCRIPT: "pytorch.torchscript",
+    Format.ONNX: "onnx.model",
+    Format.BIOIMAGEIO: "bioimageio.model",
 }
 
 

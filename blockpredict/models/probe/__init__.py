@@ -12,9 +12,7 @@ from fractions import Fraction
 import torch
 
 from blockpredict.config import ModelConfig
-from blockpredict.cost import Cost
 from blockpredict.errors import ConfigError, ModelError, describe
-from blockpredict.geometry import AxisGeometry
 from blockpredict.models.attributes import move_attributes
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.probe.findings import (
@@ -37,6 +35,8 @@ from blockpredict.models.probe.survey import (
     other_shape,
     with_sizes,
 )
+from blockpredict.plans.cost import Cost
+from blockpredict.plans.geometry import AxisGeometry
 
 _USUAL_TILE = {2: 256, 3: 96}
 

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blockpredict.cost import Cost, Term, fullest
+from blockpredict.config.user_code import ExitCalledError, exit_as_error
 from blockpredict.errors import ModelError, RefusedError, describe
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.probe.findings import PassError, RankError, UnknownOperatorError
 from blockpredict.models.probe.tracer import Tracer
 from blockpredict.models.probe.tracks import Axis
 from blockpredict.models.results import select_result
-from blockpredict.user_code import ExitCalledError, exit_as_error
+from blockpredict.plans.cost import Cost, Term, fullest
 
 Shape = tuple[int, ...]
 # torch's messages when a model asks a meta tensor for its values.

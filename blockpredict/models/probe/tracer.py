@@ -23,7 +23,7 @@ from blockpredict.models.probe.tracks import Axis, Track, Window
 _TRACK = "_blockpredict_track"
 _VIEW_OF = "_blockpredict_view_of"
 _PASS = "_blockpredict_pass"
-_ONNX_SHADOW = "blockpredict.models.loaders.onnx_shadow"
+_ONNX_SHADOW = "blockpredict.models.loaders.onnx.shadow"
 # These take only the dtype and device of their first argument.
 _FACTORIES = {"new_empty", "new_zeros", "new_ones", "new_full", "empty_like", "new_empty_strided"}
 

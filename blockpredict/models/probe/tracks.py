@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
-from blockpredict.geometry import ceil_div
+from blockpredict.plans.geometry import ceil_div
 
 
 @dataclass(frozen=True)

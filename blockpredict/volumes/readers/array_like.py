@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from blockpredict.config.user_code import exit_as_error, imported
 from blockpredict.errors import VolumeError
-from blockpredict.user_code import exit_as_error, imported
 from blockpredict.volumes.dialects import claims_of
 from blockpredict.volumes.readers.folders import Folder
 from blockpredict.volumes.readers.zarr_arrays import group_attributes, stamp_of

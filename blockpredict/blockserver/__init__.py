@@ -1,0 +1,1 @@
+"""daisy's server and client. Nothing else imports daisy."""

@@ -1,0 +1,220 @@
+"""Reading a config as people type it, and saying on which line it is wrong."""
+
+import copy
+import difflib
+import os
+import re
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+from ruamel.yaml.nodes import Node
+
+from blockpredict.config import Config
+from blockpredict.config.yaml_text import Keys, line_of, parse_yaml
+from blockpredict.errors import ConfigError
+
+ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
+
+MOST_BYTES = 1_000_000
+_MOST_FAULTS_SHOWN = 6
+# `--set` takes these as typed, though they may hold `#` or `: `, or look like a number.
+_TEXT_KEYS = re.compile(
+    r"run_dir|(input|output|mask)(\.path|\.factory)?|model\.(file|factory|weights)"
+    r"|workers\.(queue|account|host|setup|prefix|extra_args)"
+)
+
+
+def load_config(source: ConfigLike, overrides: Sequence[str] = ()) -> Config:
+    """`overrides` are `key.path=value`, as `--set` takes them."""
+    if isinstance(source, Config):
+        return (
+            load_config(source.model_dump(exclude_unset=True), overrides) if overrides else source
+        )
+    if isinstance(source, Mapping):
+        return _validate(copy.deepcopy(dict(source)), overrides, None, None)
+    path = Path(os.path.expanduser(source)).absolute()  # noqa: PTH111
+    try:
+        with path.open("rb") as file:
+            text = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"Can't read the config {path}: {error.strerror}.") from error
+    if len(text) > MOST_BYTES:
+        raise ConfigError(f"{path} is over 1 MB, so it is not a config. Give the YAML file.")
+    data, root = parse_yaml(text, str(path))
+    if not isinstance(data, dict):
+        raise ConfigError(f"{path} must be a mapping with the keys model, input and output.")
+    return _validate(data, overrides, path, root)
+
+
+def _apply(data: dict[str, Any], override: str) -> None:
+    dotted, equals, text = override.partition("=")
+    keys = dotted.strip().split(".")
+    if not equals or not all(keys) or not text.strip():
+        raise ConfigError(
+            f"--set {override}: write it as key.path=value, e.g. workers.count=4. "
+            "The value `null` removes a key."
+        )
+    name = ".".join(key for key in keys if not key.isdecimal())
+    as_typed = _TEXT_KEYS.fullmatch(name) and text != "null" and text[0] not in "[{\"'"
+    value = text if as_typed else parse_yaml(text, f"--set {dotted}")[0]
+    _assign(data, [], keys, value)
+
+
+def _assign(node: Any, passed: list[str], keys: list[str], value: Any) -> Any:
+    if not keys:
+        return value
+    key, rest = keys[0], keys[1:]
+    if isinstance(node, list | tuple) and not key.isdecimal() and len(node) == 1:
+        node = node[0]
+    if isinstance(node, list | tuple) or (passed and key.isdecimal()):
+        items = list(node) if isinstance(node, list | tuple) else [node]
+        if not key.isdecimal() or int(key) >= len(items):
+            raise ConfigError(
+                f"--set {'.'.join(passed + keys)}: `{key}` must be a position in a list of "
+                f"{len(items)}, counted from 0, as in output.0.dtype."
+            )
+        items[int(key)] = _assign(copy.copy(items[int(key)]), [*passed, key], rest, value)
+        return items
+    if not isinstance(node, dict):
+        is_path = passed[0] in ("input", "output", "mask") and all(map(str.isdecimal, passed[1:]))
+        node = {"path": node} if is_path and node is not None else {}
+    if value is None and not rest and key in node and passed[:2] != ["model", "args"]:
+        del node[key]
+    else:
+        node[key] = _assign(copy.copy(node.get(key)), [*passed, key], rest, value)
+    return node
+
+
+def _validate(
+    written: dict[str, Any], overrides: Sequence[str], path: Path | None, root: Node | None
+) -> Config:
+    data, context = dict(written), {"folder": path and path.parent}
+    for override in overrides:
+        _apply(data, override)
+    try:
+        return Config.model_validate(data, context=context)
+    except ValidationError as error:
+        faults = _explain(error, data)
+    # A fault is the file's if the file has it alone, and no override replaced that value.
+    try:
+        Config.model_validate(written, context=context)
+        faulty_as_written = set()
+    except ValidationError as error:
+        faulty_as_written = set(map(_comparable, _explain(error, written)))
+    replaced = tuple(_comparable(o.partition("=")[0].strip().split(".")) for o in overrides)
+    lines = []
+    for keys, message in list(faults.items())[:_MOST_FAULTS_SHOWN]:
+        key = _comparable(keys)
+        if key not in faulty_as_written or key.startswith(replaced):
+            lines.append(f"--set: {message}")
+        else:
+            lines.append(f"{path}, line {line_of(root, keys)}: {message}" if path else message)
+    raise ConfigError("\n".join(lines))
+
+
+def _comparable(keys: Sequence[str | int]) -> str:
+    """Join keys so that an outer one is a prefix. The first of a list needs no number."""
+    return "".join(f"{key}." for key in keys if str(key) != "0")
+
+
+def _explain(error: ValidationError, data: Any) -> dict[Keys, str]:
+    faults: dict[Keys, str] = {}
+    # A misspelt key also shows as a missing one, so it comes first.
+    for fault in sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden"):
+        kind, value = fault["type"], fault["input"]
+        keys, known = _locate(fault["loc"], data)
+        dotted = ".".join(map(str, keys)) or "the config"
+        if any(other[: len(keys)] == keys for other in faults):
+            continue  # follows from a fault inside it, or is another branch of a union
+        if kind in ("extra_forbidden", "invalid_key"):
+            message = f"unknown key `{dotted}`. {_suggest(str(keys[-1]), known)}"
+        elif kind == "missing" and isinstance(fault["loc"][-1], str):
+            advice = (
+                " Add `units: voxels` or `units: world`." if keys[-1] == "units" else " Add it."
+            )
+            message = f"{dotted} is missing.{advice}"
+        elif value is None:
+            message = f"{dotted} has no value. Give it one, or remove it."
+        elif keys and keys[-1] == "normalize" and not isinstance(value, dict):
+            message = (
+                f"{dotted} is {value!r}. It takes zscore, none, {{from: [0, 255], to: [0, 1]}}, "
+                "{mean: 128, std: 33} or {percentiles: [1, 99.8]}."
+            )
+        elif kind == "value_error":
+            shown = "" if isinstance(value, dict) else f" ({value!r:.80})"
+            message = f"{dotted}{shown} {fault['ctx']['error']}."
+        else:
+            message = f"{dotted} is {value!r:.80}. It {_in_plain_words(kind, fault['msg'])}."
+        faults[keys] = message
+    return faults
+
+
+def _in_plain_words(kind: str, message: str) -> str:
+    if kind == "string_type":
+        return "should be text: put it in quotes"
+    if kind == "tuple_type":
+        return "should be a list, in square brackets and with commas"
+    if kind == "missing":
+        return "should have two numbers, such as [0, 1]"
+    if kind in ("int_parsing", "int_type", "int_from_float"):
+        return "should be a whole number"
+    if kind in ("float_parsing", "float_type"):
+        return "should be a number, such as 4.6, with no unit"
+    if kind in ("model_type", "dict_type"):
+        return "should be a mapping of keys to values"
+    return message.partition(" ")[2].replace(" after validation", "")
+
+
+def _locate(location: Keys, data: Any) -> tuple[Keys, list[str]]:
+    """The keys as the user wrote them, and the keys that are allowed beside the last."""
+    keys: list[str | int] = []
+    section: type[BaseModel] | None = Config
+    known: list[str] = []
+    for position, key in enumerate(location):
+        fields = _fields(section)
+        is_stray = position == len(location) - 1 and isinstance(data, dict) and key in data
+        if isinstance(key, int) and isinstance(data, list | tuple) and key < len(data):
+            keys.append(key)
+            data = data[key]
+        elif key in fields or is_stray:  # anything else names a branch of a union
+            keys.append(key)
+            known, section = list(fields), fields.get(str(key))
+            data = data.get(key) if isinstance(data, dict) else None
+    return tuple(keys), known
+
+
+def _fields(section: type[BaseModel] | None) -> dict[str, type[BaseModel] | None]:
+    fields = section.model_fields if section else {}
+    return {field.alias or name: _section_in(field.annotation) for name, field in fields.items()}
+
+
+def _section_in(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_section_in, typing.get_args(annotation))), None)
+
+
+def config_fields(
+    section: type[BaseModel] = Config, prefix: str = ""
+) -> Iterator[tuple[str, FieldInfo]]:
+    """Every key of the schema, dotted."""
+    for name, field in section.model_fields.items():
+        dotted = prefix + (field.alias or name)
+        yield dotted, field
+        if inner := _section_in(field.annotation):
+            yield from config_fields(inner, f"{dotted}.")
+
+
+def _suggest(key: str, known: list[str]) -> str:
+    if ":" in key or "=" in key:
+        return "Write `key: value`, with a space after the colon."
+    if not key.isprintable():
+        return f"It holds an invisible character ({key!a}): type the line again."
+    elsewhere = [dotted for dotted, _ in config_fields() if dotted.endswith(f".{key}")]
+    if near := difflib.get_close_matches(key.lower(), known, n=1) or elsewhere:
+        return f"Did you mean `{near[0]}`?"
+    return f"The keys here are: {', '.join(known)}."

@@ -1,0 +1,349 @@
+"""The config's schema. It opens no files; `config_file` reads one."""
+
+import os
+import re
+import unicodedata
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from blockpredict.config.quantities import parse_duration, parse_memory
+
+
+def is_url(path: str) -> bool:
+    return re.match(r"[a-zA-Z][a-zA-Z0-9+]*://", path) is not None
+
+
+def _resolve_path(path: str, info: ValidationInfo) -> str:
+    if not path.strip():
+        raise ValueError("is empty; give a path")
+    if re.match(r"\$[{\w]", path):
+        raise ValueError("starts with a shell variable; write the path out, or pass it with --set")
+    if path[0] in "\u2018\u201c\u201e":
+        raise ValueError("is in curly quotes; use straight ones, or none")
+    path = path.removeprefix("file://")
+    if is_url(path):
+        return path.rstrip("/")
+    try:
+        encoded = os.fsencode(path)
+    except UnicodeError:
+        raise ValueError("can't be spelt in this locale; set LC_ALL=C.UTF-8") from None
+    if b"\0" in encoded or max(map(len, encoded.split(b"/"))) > 255:
+        raise ValueError("is not a possible path: a name has over 255 bytes, or a null character")
+    folder = (info.context or {}).get("folder") or Path.cwd()
+    joined = Path(folder, os.path.expanduser(path))  # noqa: PTH111 (Path's raises on ~unknown)
+    # Only the file system knows where `..` leads after a symbolic link.
+    return str(_as_on_disk(joined.resolve() if ".." in joined.parts else joined))
+
+
+def _as_on_disk(path: Path) -> Path:
+    """An accent is one character or two, which look the same; a Mac may have typed either."""
+    if str(path).isascii() or os.path.lexists(path):
+        return path
+    parent = _as_on_disk(path.parent)
+    names = [path.name, *(unicodedata.normalize(form, path.name) for form in ("NFC", "NFD"))]
+    return parent / next((name for name in names if os.path.lexists(parent / name)), path.name)
+
+
+def _resolve_factory(factory: str, info: ValidationInfo) -> str:
+    source, _, name = factory.rpartition(":")
+    if not source or not all(part.isidentifier() for part in name.split(".")):
+        raise ValueError("must be `file.py:name` or `package.module:name`")
+    return f"{_resolve_path(source, info)}:{name}" if source.endswith(".py") else factory
+
+
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _as_mapping(value: Any) -> Any:
+    return {"path": value} if isinstance(value, str | os.PathLike) else value
+
+
+def _as_letters(value: Any) -> Any:
+    return tuple(value) if isinstance(value, str) and re.fullmatch("[tczyx]+", value) else value
+
+
+def _empty_if_none(value: Any) -> Any:
+    """As a section is once all its keys are commented out."""
+    return {} if value is None else value
+
+
+def _checked_duration(value: Any) -> str:
+    parse_duration(str(value))
+    return str(value)
+
+
+def _checked_memory(value: Any) -> str:
+    parse_memory(str(value))
+    return str(value)
+
+
+def _plain_data(value: Any) -> Any:
+    """As workers will read it back from the plan."""
+    if isinstance(value, list | tuple):
+        return [_plain_data(item) for item in value]
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        return {key: _plain_data(item) for key, item in value.items()}
+    if value is None or (isinstance(value, str | int | float) and value == value):  # not NaN
+        return value
+    raise ValueError(
+        f"holds {value!r:.60}; use only numbers, text, lists and mappings with text keys, "
+        "and build anything else in the factory"
+    )
+
+
+def _texts(value: Any) -> list[str]:
+    if isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+        return [text for item in items for text in _texts(item)]
+    return [value] if isinstance(value, str) else []
+
+
+def _existing(paths: list[str], folder: Path) -> dict[str, Path]:
+    return {path: (folder / path).resolve() for path in paths if os.path.exists(folder / path)}  # noqa: PTH110 (Path's raises on long text)
+
+
+def _one_line(value: str) -> str:
+    if not value or re.search(r"[\x00-\x1f]", value):
+        raise ValueError("must be one line of text")
+    return value
+
+
+def _distinct_ends(ends: tuple[float, float]) -> tuple[float, float]:
+    if ends[0] == ends[1]:
+        raise ValueError("must have two different ends, such as [0, 1]")
+    return ends
+
+
+Location = Annotated[str, BeforeValidator(_as_text), AfterValidator(_resolve_path)]
+Factory = Annotated[str, AfterValidator(_resolve_factory)]
+Duration = Annotated[str, BeforeValidator(_checked_duration)]
+Memory = Annotated[str, BeforeValidator(_checked_memory)]
+Line = Annotated[str, AfterValidator(_one_line)]
+Range = Annotated[tuple[float, float], AfterValidator(_distinct_ends)]
+Channels = Annotated[tuple[NonNegativeInt, ...], BeforeValidator(_as_list), Field(min_length=1)]
+PER_AXIS = Field(min_length=2, max_length=3)
+Shape = Annotated[tuple[PositiveInt, ...], PER_AXIS]
+Activation = Literal["none", "sigmoid", "softmax", "tanh"]
+Precision = Literal["tf32", "float32", "bfloat16", "float16"]
+Padding = Literal["zeros", "reflect", "symmetric", "edge"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, serialize_by_alias=True
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_stray_booleans(cls, value: Any, info: ValidationInfo) -> Any:
+        """pydantic would take `true` for 1."""
+        is_switch = cls.model_fields[str(info.field_name)].annotation is bool
+        if not is_switch and any(isinstance(item, bool) for item in _as_list(value)):
+            raise ValueError("is not a switch, so it can't be true or false; give it a value")
+        return value
+
+
+class ModelConfig(Section):
+    factory: Factory | None = None
+    args: Annotated[
+        dict[str, Any], BeforeValidator(_empty_if_none), AfterValidator(_plain_data)
+    ] = {}
+    workdir: Location | None = Field(default=None, validate_default=True)
+    weights: Annotated[tuple[Location, ...], BeforeValidator(_as_list)] = ()
+    file: Location | None = None
+    input_shape: Shape | None = None
+    context: Annotated[tuple[NonNegativeInt, ...], PER_AXIS] | None = None
+    step: Shape | None = None
+    overlap: Annotated[float, Field(ge=0, lt=1)] | None = None
+    activation: Activation = "none"
+    precision: Precision = "tf32"
+    compile: bool = False
+
+    @field_validator("workdir")
+    @classmethod
+    def _beside_the_config(cls, given: str | None, info: ValidationInfo) -> str | None:
+        """The config's folder, if `args` name files there and no others in the current one."""
+        folder = (info.context or {}).get("folder")
+        if given or not folder:
+            return given
+        paths = [text for text in _texts(info.data.get("args")) if text and text[0] != "/"]
+        here, there = _existing(paths, Path.cwd()), _existing(paths, folder)
+        return str(folder) if there and here.items() <= there.items() else None
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.file and (self.factory or self.args or self.weights):
+            raise ValueError("has `file` and also `factory`, `args` or `weights`; keep one kind")
+        if self.file and self.workdir:
+            raise ValueError("has `workdir`, which only a `factory` uses; remove it")
+        if not self.file and not self.factory:
+            raise ValueError("needs `file`, or `factory` (the class that `weights` belong to)")
+        return self
+
+
+class NormalizeConfig(Section):
+    """One of: from and to, mean and std, percentiles."""
+
+    from_: Range | None = Field(None, alias="from")
+    to: Range | None = None
+    mean: float | None = None
+    std: PositiveFloat | None = None
+    percentiles: tuple[float, float] | None = None
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        given = set(self.model_dump(exclude_none=True))
+        if given not in ({"from", "to"}, {"mean", "std"}, {"percentiles"}):
+            raise ValueError("takes `from` with `to`, `mean` with `std`, or `percentiles`")
+        if self.percentiles and not 0 <= self.percentiles[0] < self.percentiles[1] <= 100:
+            raise ValueError("needs rising percentiles from 0 to 100, such as [1, 99.8]")
+        return self
+
+
+class VolumeConfig(Section):
+    """Where a volume is, and what overrides its metadata."""
+
+    path: Location | None = None
+    factory: Factory | None = None
+    channels: Channels | None = None
+    time: NonNegativeInt | None = None
+    axes: Annotated[tuple[str, ...], BeforeValidator(_as_letters), Field(min_length=2)] | None = (
+        None
+    )
+    voxel_size: Annotated[tuple[PositiveFloat, ...], PER_AXIS] | None = None
+    offset: Annotated[tuple[float, ...], PER_AXIS] | None = None
+    units: Line | None = None
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.path is None) == (self.factory is None):
+            raise ValueError("needs either `path` or `factory`")
+        return self
+
+
+class InputConfig(VolumeConfig):
+    normalize: NormalizeConfig | Literal["zscore", "none"] | None = None
+    pad: Padding = "zeros"
+
+
+class OutputConfig(Section):
+    path: Location
+    select: int | str | None = None
+    activation: Activation | None = None
+    channels: Channels | None = None
+    argmax: bool = False
+    dtype: Literal["float32", "float16", "uint8", "uint16"] | None = None
+    range: Range = (0.0, 1.0)
+    chunks: Shape | None = None
+    compression: Literal["zstd", "blosc", "gzip", "none"] = "zstd"
+    zarr_format: Annotated[int, Field(ge=2, le=3)] | None = None
+    shard: bool = False
+    layout: Literal["array", "ome"] = "array"
+    levels: Annotated[int, Field(ge=1, le=24)] = 1
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.levels > 1 and self.layout != "ome":
+            raise ValueError(f"has `levels: {self.levels}`, which needs `layout: ome`")
+        if self.shard and self.zarr_format == 2:
+            raise ValueError("has `shard: true`, which needs `zarr_format: 3`")
+        if is_url(self.path) and not self.path.startswith(("s3://", "gs://")):
+            raise ValueError("can be written only to a folder, s3:// or gs://; change `path`")
+        if "//" in self.path.partition("://")[2]:  # some stores read it as one slash, some don't
+            raise ValueError("has a doubled slash in `path`; remove one")
+        return self
+
+
+class RoiConfig(Section):
+    offset: Annotated[tuple[float, ...], PER_AXIS]
+    shape: Annotated[tuple[PositiveFloat, ...], PER_AXIS]
+    units: Literal["voxels", "world"]
+
+
+DEFAULT_TIMEOUT_SECONDS = 30 * 60
+
+
+class BlocksConfig(Section):
+    shape: Shape | None = None
+    retries: NonNegativeInt = 2
+    timeout: Duration | None = None
+
+    @property
+    def timeout_seconds(self) -> float:
+        """As given, or else the default for an ordinary block. A costly block gets longer."""
+        return parse_duration(self.timeout) if self.timeout else DEFAULT_TIMEOUT_SECONDS
+
+
+class WorkersConfig(Section):
+    launcher: Literal["local", "slurm", "lsf", "none"] = "local"
+    count: Annotated[int, Field(ge=1, le=10_000)] | None = None
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    cpus: PositiveInt = 4
+    gpus: NonNegativeInt = 1
+    memory: Memory | None = None
+    time: Duration | None = None
+    queue: Line | None = None
+    account: Line | None = None
+    setup: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
+    prefix: tuple[Line, ...] = ()
+    extra_args: tuple[Line, ...] = ()
+    host: Line | None = None
+
+    @property
+    def on_cluster(self) -> bool:
+        return self.launcher in ("slurm", "lsf")
+
+
+class Config(Section):
+    """A whole job. Relative paths start at the config file's folder, else the current one."""
+
+    model: ModelConfig
+    input: Annotated[
+        tuple[Annotated[InputConfig, BeforeValidator(_as_mapping)], ...],
+        BeforeValidator(_as_list),
+        Field(min_length=1),
+    ]
+    output: Annotated[
+        tuple[Annotated[OutputConfig, BeforeValidator(_as_mapping)], ...],
+        BeforeValidator(_as_list),
+        Field(min_length=1),
+    ]
+    roi: RoiConfig | None = None
+    mask: Annotated[VolumeConfig | None, BeforeValidator(_as_mapping)] = None
+    blocks: Annotated[BlocksConfig, BeforeValidator(_empty_if_none)] = BlocksConfig()
+    workers: Annotated[WorkersConfig, BeforeValidator(_empty_if_none)] = WorkersConfig()
+    run_dir: Location | None = None
+
+    @model_validator(mode="after")
+    def _local_run_folder(self) -> Self:
+        if is_url(self.run_dir or self.output[0].path):
+            raise ValueError("needs `run_dir` to be a local folder that the workers can see")
+        return self
+
+    @property
+    def run_folder(self) -> Path:
+        return Path(self.run_dir or f"{self.output[0].path}/.blockpredict")
+
+
+def key_of(section: str, index: int, count: int) -> str:
+    """How messages name one of a list of inputs or outputs, as `--set` spells it."""
+    return section if count == 1 else f"{section}.{index}"

@@ -1,0 +1,104 @@
+"""The volumes and the model of a job, each opened on first use."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from blockpredict.config import Config, key_of
+from blockpredict.errors import StopRunError
+from blockpredict.plans.plan import Plan, SourcePlan
+from blockpredict.volumes.mask import Mask
+from blockpredict.volumes.opening import open_volume
+from blockpredict.volumes.pyramid import coarse_level
+from blockpredict.volumes.volume import Volume
+
+if TYPE_CHECKING:
+    from blockpredict.models.loaded import LoadedModel
+
+_SAMPLE_STRIDE = 13  # a worker reads only a few of the plan's samples
+
+
+class Sources:
+    """The Python API sets `inputs`, `mask` and `model` to live objects."""
+
+    def __init__(self, config: Config, device: str = "cpu") -> None:
+        """`device` is where the model will run. Planning needs only the CPU."""
+        self._config, self._device = config, device
+
+    @cached_property
+    def inputs(self) -> Sequence[Volume]:
+        inputs = self._config.input
+        return [open_volume(c, key_of("input", i, len(inputs))) for i, c in enumerate(inputs)]
+
+    @cached_property
+    def mask(self) -> Volume | None:
+        return open_volume(self._config.mask, "mask") if self._config.mask else None
+
+    @cached_property
+    def model(self) -> "LoadedModel":
+        from blockpredict.models.loaders import load_model  # torch takes seconds to import
+
+        return load_model(self._config.model, self._device)
+
+    def mask_on(self, plan: Plan) -> Mask | None:
+        """In output voxels from the corner of the first input, so that the ROI plays no part."""
+        return _on_output_grid(self.mask, plan)
+
+    def coarse_mask_on(self, plan: Plan, most_bytes: int) -> Mask | None:
+        """The same for a level of the mask's pyramid, if it has one of at most that size."""
+        if self.mask is None or self._config.mask is None:
+            return None
+        return _on_output_grid(coarse_level(self.mask, self._config.mask, most_bytes), plan)
+
+    def check_against(self, plan: Plan) -> None:
+        """Training may have rewritten the checkpoint since the plan was made."""
+        if not self.model.has_digest(plan.model.digest):
+            raise StopRunError(
+                "The model's weights or source changed after the run was planned (hash "
+                f"{plan.model.digest}, now {self.model.digest}). Restore them, and give the run a "
+                "copy of the checkpoint that training does not rewrite."
+            )
+        for volume, planned in zip(
+            [*self.inputs, self.mask], [*plan.inputs, plan.mask], strict=True
+        ):
+            if volume and planned and not _is_as_planned(volume, planned):
+                raise StopRunError(
+                    f"{planned.facts.location} was replaced after the run was planned. Restore it."
+                )
+
+    def model_for(self, device: str) -> "LoadedModel":
+        """For the engine to keep and change. Some formats must be loaded anew for a GPU."""
+        earlier = self.__dict__.get("model")
+        if device != self._device and self._config.model.file:
+            self.release_model()
+        self._device = device
+        model = self.model
+        self.release_model()
+        if earlier and earlier.digest != model.digest:
+            raise StopRunError(
+                f"{self._config.model.file} changed after the run was planned. Restore it, and "
+                "give the run a copy that training does not rewrite."
+            )
+        return model
+
+    def release_model(self) -> None:
+        self.__dict__.pop("model", None)
+
+    def close(self) -> None:
+        for volume in [*self.__dict__.get("inputs", ()), self.__dict__.get("mask")]:
+            if volume:
+                volume.close()
+
+
+def _on_output_grid(volume: Volume | None, plan: Plan) -> Mask | None:
+    first = plan.inputs[0].facts
+    return Mask(volume, plan.voxel_size, first.offset, first.units, first.ndim) if volume else None
+
+
+def _is_as_planned(volume: Volume, planned: SourcePlan) -> bool:
+    if volume.facts.identity != planned.facts.identity:
+        return False
+    pairs = zip(
+        planned.sample[::_SAMPLE_STRIDE], volume.sample_digest(_SAMPLE_STRIDE), strict=False
+    )
+    return not any(old and new and old != new for old, new in pairs)

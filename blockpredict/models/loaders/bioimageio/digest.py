@@ -1,0 +1,81 @@
+"""The digest of a bioimage.io package, and the one that version 1 run folders hold."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from blockpredict.models.loaders.bioimageio.description import Description, TensorSpec
+from blockpredict.models.loaders.digest import Hasher, digest_of
+
+
+def package_digest(net_digest: str, arguments: dict[str, Any], package: Description) -> str:
+    """Hash the net, its arguments, and the tensors as the package's own file describes them."""
+    return digest_of(net_digest, arguments, package.tensors_as_written)
+
+
+def version_1_digest(net_digest: str, arguments: dict[str, Any], package: Description) -> str:
+    """The digest in older plans. It also hashed the source of two classes, which is kept below."""
+    hasher = _Version1Hasher()
+    hasher.add((net_digest, arguments, _records(package.inputs), _records(package.outputs)))
+    return hasher.hash.hexdigest()
+
+
+class _Record:
+    """Stands for an instance of one of those classes."""
+
+    def __init__(self, **fields: Any) -> None:
+        vars(self).update(fields)
+
+
+class _Step(_Record):
+    """A `Step`, as version 1 hashed it."""
+
+
+class _TensorSpec(_Record):
+    """A `TensorSpec`, as version 1 hashed it."""
+
+
+# Never edit this text: stored runs resume only while it hashes the same.
+_SOURCES: dict[type, str] = {
+    _Step: '''\
+@dataclass(frozen=True)
+class Step:
+    """Of preprocessing or postprocessing, with the names and arguments of 0.5."""
+
+    name: str
+    arguments: dict[str, Any]
+''',
+    _TensorSpec: '''\
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    axes: tuple[str, ...]  # in the net's order
+    steps: tuple[Step, ...]
+
+    @property
+    def space(self) -> tuple[str, ...]:
+        """In our order. Axes with other names than z, y, x keep the package's."""
+        space = [axis for axis in self.axes if axis not in (BATCH, CHANNEL)]
+        return tuple(sorted(space, reverse=True) if set(space) <= set("zyx") else space)
+''',
+}
+
+
+def _records(tensors: Sequence[TensorSpec]) -> list[_TensorSpec]:
+    return [
+        _TensorSpec(
+            name=tensor.name,
+            axes=tensor.axes,
+            steps=tuple(_Step(name=s.name, arguments=s.arguments) for s in tensor.steps),
+        )
+        for tensor in tensors
+    ]
+
+
+class _Version1Hasher(Hasher):
+    def add_class(self, cls: type) -> None:
+        if cls in _SOURCES:
+            self.add_text(cls.__name__.removeprefix("_"))
+            self.add((object,))
+            self.add_text(_SOURCES[cls])
+        else:
+            super().add_class(cls)

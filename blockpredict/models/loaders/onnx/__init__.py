@@ -1,0 +1,1 @@
+"""Loading ONNX files, which onnxruntime runs."""

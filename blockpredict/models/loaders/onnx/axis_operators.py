@@ -1,0 +1,128 @@
+"""The shadow's operators that move, cut and join voxels."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from blockpredict.models.loaders.onnx.call import Call, NotReproducedError, Operator
+
+_PAD_MODES = {"reflect": "reflect", "edge": "replicate", "wrap": "circular"}
+
+
+def pad_spatially(
+    x: torch.Tensor, before: Sequence[int], after: Sequence[int], mode: str = "constant"
+) -> torch.Tensor:
+    """Pad the last axes. torch lists the amounts from the last axis backwards."""
+    amounts = [
+        amount for pair in reversed(list(zip(before, after, strict=True))) for amount in pair
+    ]
+    return functional.pad(x, amounts, mode) if any(amounts) else x
+
+
+def over_space(
+    x: torch.Tensor,
+    changed: Sequence[bool],
+    operator: Callable[[torch.Tensor, slice], torch.Tensor],
+) -> torch.Tensor:
+    """Apply what torch does only after batch and channels. It is told which axes those were."""
+    if x.ndim < 3 or changed[0] or (changed[1] and changed[-1]):
+        raise NotReproducedError
+    if changed[1]:
+        return operator(x.movedim(-1, 1), slice(1, -1)).movedim(1, -1)
+    return operator(x, slice(2, None))
+
+
+def _pad(call: Call) -> torch.Tensor:
+    x, amounts, mode = call.x, call.numbers(1, "pads"), call.take("mode", "constant")
+    call.ignore("value")
+    call.constant(2)
+    before, after = [0] * x.ndim, [0] * x.ndim
+    axes = call.numbers(3) or range(x.ndim)
+    for index, axis in enumerate(axes):
+        before[axis], after[axis] = amounts[index], amounts[index + len(axes)]
+    changed = [any(pair) for pair in zip(before, after, strict=True)]
+    if mode == "constant":
+        return pad_spatially(x, before, after)
+    if min(amounts) < 0:
+        raise NotReproducedError
+    return over_space(
+        x, changed, lambda x, space: pad_spatially(x, before[space], after[space], _PAD_MODES[mode])
+    )
+
+
+def _slice(call: Call) -> torch.Tensor:
+    x, starts, ends = call.x, call.numbers(1, "starts"), call.numbers(2, "ends")
+    axes = call.numbers(3, "axes") or range(len(starts))
+    steps = call.numbers(4) or [1] * len(starts)
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        if step < 0:
+            raise NotReproducedError
+        # Not clamped, so that the probe sees a frozen crop that overruns a small input.
+        x = torch.ops.aten.slice(x, axis, start, end, step)
+    return x
+
+
+def _split(call: Call) -> Sequence[torch.Tensor]:
+    axis = call.take("axis", 0)
+    even = math.ceil(call.x.shape[axis] / call.take("num_outputs", call.output_count))
+    parts: Sequence[torch.Tensor] = call.x.split(call.numbers(1, "split") or even, axis)
+    return parts
+
+
+def _gather(call: Call) -> torch.Tensor:
+    axis, indices = call.take("axis", 0), call.numbers(1)
+    rank = np.ndim(call.constant(1))
+    if rank == 0:
+        return call.x.select(axis, indices[0])
+    if rank > 1:
+        raise NotReproducedError
+    return call.x.index_select(axis, torch.tensor(indices) % call.x.shape[axis])
+
+
+def _reshape(call: Call) -> torch.Tensor:
+    x, literal = call.x, call.take("allowzero", 0)
+    return x.reshape([n if n or literal else x.shape[i] for i, n in enumerate(call.numbers(1))])
+
+
+def _flatten(call: Call) -> torch.Tensor:
+    return call.x.reshape(math.prod(call.x.shape[: call.take("axis", 1)]), -1)
+
+
+def _squeeze(call: Call) -> torch.Tensor:
+    x, axes = call.x, call.numbers(1, "axes")
+    if any(x.shape[axis] != 1 for axis in axes):  # torch would pass over it
+        raise ValueError(f"can't squeeze axes {axes} of the shape {list(x.shape)}")
+    return x.squeeze(axes) if axes else x.squeeze()
+
+
+def _unsqueeze(call: Call) -> torch.Tensor:
+    x, axes = call.x, call.numbers(1, "axes")
+    for axis in sorted(axis % (x.ndim + len(axes)) for axis in axes):
+        x = x.unsqueeze(axis)
+    return x
+
+
+def _depth_to_space(call: Call) -> torch.Tensor:
+    call.ignore("mode")  # the order of the channels
+    return functional.pixel_shuffle(call.x, call.take("blocksize"))
+
+
+OPERATORS: dict[str, Operator] = {
+    "Concat": lambda call: torch.cat(call.tensors(), call.take("axis")),
+    "DepthToSpace": _depth_to_space,
+    "Expand": lambda call: call.x.expand(np.broadcast_shapes(call.x.shape, call.numbers(1))),
+    "Flatten": _flatten,
+    "Gather": _gather,
+    "Pad": _pad,
+    "Reshape": _reshape,
+    "Slice": _slice,
+    "SpaceToDepth": lambda call: functional.pixel_unshuffle(call.x, call.take("blocksize")),
+    "Split": _split,
+    "Squeeze": _squeeze,
+    "Tile": lambda call: call.x.repeat(call.numbers(1)),
+    "Transpose": lambda call: call.x.permute(call.take("perm", [*range(call.x.ndim)][::-1])),
+    "Unsqueeze": _unsqueeze,
+}

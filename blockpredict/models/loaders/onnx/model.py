@@ -1,0 +1,129 @@
+"""An ONNX file, run by onnxruntime."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from blockpredict.config import ModelConfig
+from blockpredict.errors import ModelError, describe, import_extra
+from blockpredict.models.loaded import LoadedModel
+from blockpredict.models.loaders.digest import digest_of_files
+from blockpredict.models.loaders.onnx.graph import Graph, read_graph
+from blockpredict.models.loaders.onnx.layout import find_channels_last
+from blockpredict.models.loaders.onnx.shadow import Shadow
+from blockpredict.models.loaders.sizes import spatial_ndim
+
+Runner = Callable[..., list[torch.Tensor]]
+
+
+class Session(torch.nn.Module):
+    """Takes and gives tensors in the graph's own layout, on the device of the input."""
+
+    def __init__(self, session: Any, graph: Graph) -> None:
+        super().__init__()
+        self.session = session
+        self._dtypes = {value.name: value.dtype for value in graph.inputs}
+
+    def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        feeds = {
+            name: tensor.detach().cpu().contiguous().numpy().astype(dtype, copy=False)
+            for (name, dtype), tensor in zip(self._dtypes.items(), inputs, strict=True)
+        }
+        results = self.session.run(None, feeds)
+        return [torch.from_numpy(result).to(inputs[0].device, torch.float32) for result in results]
+
+
+class ChannelsFirst(torch.nn.Module):
+    """Gives a session, or its shadow, our layout, and names the results if there are several."""
+
+    def __init__(self, run: Runner, graph: Graph, channels_last: set[str]) -> None:
+        super().__init__()
+        self.run = run
+        self._inputs = [value.name for value in graph.inputs]
+        self._outputs = [value.name for value in graph.outputs]
+        self._channels_last = channels_last
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        if len(inputs) != len(self._inputs):
+            raise ValueError(f"the model takes {self._inputs}, and was given {len(inputs)} inputs")
+        results = self.run(*self._moved(self._inputs, inputs, 1, -1))
+        results = self._moved(self._outputs, results, -1, 1)
+        return results[0] if len(results) == 1 else dict(zip(self._outputs, results, strict=True))
+
+    def _moved(
+        self, names: list[str], tensors: Sequence[torch.Tensor], source: int, target: int
+    ) -> list[torch.Tensor]:
+        return [
+            tensor.movedim(source, target) if name in self._channels_last else tensor
+            for name, tensor in zip(names, tensors, strict=True)
+        ]
+
+
+def load(config: ModelConfig, device: str) -> LoadedModel:
+    graph, session = _open(config, device)
+    ndim = spatial_ndim([len(value.sizes) for value in graph.inputs], f"model.file: {config.file}")
+    channels_last = find_channels_last(graph)
+    first = graph.inputs[0]
+    space = first.sizes[1:-1] if first.name in channels_last else first.sizes[2:]
+    return LoadedModel(
+        members=(ChannelsFirst(session, graph, channels_last).eval(),),
+        digest=digest_of_files(graph.files),
+        kind="ONNX",
+        ndim=ndim,
+        input_shape=None if any(s.step for s in space) else tuple(s.example for s in space),
+        batch_size=first.fixed_size(0),
+        shadow=ChannelsFirst(Shadow(graph), graph, channels_last),
+        native=False,
+    )
+
+
+def load_in_own_layout(config: ModelConfig, device: str) -> LoadedModel:
+    """For a caller that knows the axes. The results are a list."""
+    graph, session = _open(config, device)
+    return LoadedModel(
+        members=(session.eval(),),
+        digest=digest_of_files(graph.files),
+        kind="ONNX",
+        batch_size=graph.inputs[0].fixed_size(0),
+        shadow=Shadow(graph),
+        native=False,
+    )
+
+
+def _open(config: ModelConfig, device: str) -> tuple[Graph, Session]:
+    path, subject = Path(str(config.file)), f"model.file: {config.file}"
+    runtime = import_extra("onnxruntime", "onnx")
+    provider, settings = _provider(device, config)
+    no_provider = ModelError(
+        f"{subject} is to run on {device}, but onnxruntime can't start its {provider}.\n"
+        "Set `workers.device: cpu`. Or, for CUDA, replace onnxruntime by an onnxruntime-gpu "
+        "that was built for this machine's CUDA."
+    )
+    if provider not in runtime.get_available_providers():
+        raise no_provider
+    graph = read_graph(path, subject)
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 4  # it prints each error that it also raises
+    # Between tiles the cores are needed for reading and writing.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    try:
+        session = runtime.InferenceSession(
+            str(path), options, providers=[(provider, settings)], enable_fallback=False
+        )
+    except Exception as error:
+        raise ModelError(
+            f"{subject} can't be loaded by onnxruntime {runtime.__version__} ({describe(error)}).\n"
+            "Export it again with standard operators, or upgrade onnxruntime."
+        ) from error
+    if provider not in session.get_providers():  # with a library missing, it takes the CPU
+        raise no_provider
+    return graph, Session(session, graph)
+
+
+def _provider(device: str, config: ModelConfig) -> tuple[str, dict[str, int]]:
+    target = torch.device(device)
+    settings = {"device_id": target.index or 0, "use_tf32": int(config.precision != "float32")}
+    return f"{target.type.upper()}ExecutionProvider", settings if target.type == "cuda" else {}

@@ -1,0 +1,197 @@
+"""The shadow's operators that read a window of voxels: convolutions, pools and resizing."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn import functional
+
+from blockpredict.models.loaders.onnx.axis_operators import over_space, pad_spatially
+from blockpredict.models.loaders.onnx.call import Call, NotReproducedError, Operator
+
+_LINEAR = {1: "linear", 2: "bilinear", 3: "trilinear"}
+_ROUNDINGS: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round_prefer_floor": lambda position: np.ceil(position - 0.5),
+    "round_prefer_ceil": lambda position: np.floor(position + 0.5),
+}
+
+
+class _Window:
+    """The attributes that convolutions and pools share. All are per spatial axis."""
+
+    def __init__(self, call: Call, kernel: Sequence[int] = ()) -> None:
+        self.size = np.array(call.x.shape[2:])
+        self.ndim = ndim = len(self.size)
+        if ndim not in (1, 2, 3):
+            raise NotReproducedError
+        self.kernel = list(call.take("kernel_shape", kernel))
+        self.strides = call.take("strides", [1] * ndim)
+        self.dilations = call.take("dilations", [1] * ndim)
+        self.reach = (np.array(self.kernel) - 1) * self.dilations + 1
+        self.auto_pad = call.take("auto_pad", "NOTSET")
+        pads = call.take("pads", [0] * 2 * ndim)
+        if self.auto_pad == "VALID":
+            pads = [0] * 2 * ndim
+        self.before, self.after = pads[:ndim], pads[ndim:]
+
+    def pad_automatically(self) -> None:
+        if self.auto_pad.startswith("SAME"):
+            total = (self.size - 1) // self.strides * self.strides + self.reach - self.size
+            if max(self.dilations) > 1:  # onnxruntime departs from the standard there
+                raise NotReproducedError
+            self.share(np.where(total == -1, 0, total))
+
+    def share(self, total: NDArray[Any]) -> None:
+        if total.min() < 0:
+            raise NotReproducedError
+        less, more = (total // 2).tolist(), (total - total // 2).tolist()
+        self.before, self.after = (less, more) if self.auto_pad == "SAME_UPPER" else (more, less)
+
+    def padded(self, x: torch.Tensor, most: Sequence[float]) -> tuple[torch.Tensor, list[int]]:
+        """The input, and the padding that is left for torch's operator, which takes even ones."""
+        if self.before == self.after and all(np.less_equal(self.before, most)):
+            return x, self.before
+        return pad_spatially(x, self.before, self.after), [0] * self.ndim
+
+    def operator(self, name: str) -> Any:
+        return getattr(functional, f"{name}{self.ndim}d")
+
+
+def _conv(call: Call) -> torch.Tensor:
+    window = _Window(call, call.inputs[1].shape[2:])
+    window.pad_automatically()
+    x, padding = window.padded(call.x, [np.inf])
+    result: torch.Tensor = window.operator("conv")(
+        x,
+        call.weight(1),
+        call.weight(2),
+        window.strides,
+        padding,
+        window.dilations,
+        call.take("group", 1),
+    )
+    return result
+
+
+def _conv_transpose(call: Call) -> torch.Tensor:
+    window = _Window(call, call.inputs[1].shape[2:])
+    extra = call.take("output_padding", [0] * window.ndim)
+    full = (window.size - 1) * window.strides + window.reach + extra
+    if wanted := call.take("output_shape"):
+        window.share(full - wanted[-window.ndim :])
+    elif window.auto_pad.startswith("SAME"):
+        window.share(full - window.size * window.strides)
+    even = window.before == window.after
+    result: torch.Tensor = window.operator("conv_transpose")(
+        call.x,
+        call.weight(1),
+        call.weight(2),
+        window.strides,
+        window.before if even else 0,
+        extra,
+        call.take("group", 1),
+        window.dilations,
+    )
+    kept: list[Any] = [..., *map(slice, window.before, (full - window.after).tolist())]
+    return result if even else result[tuple(kept)]
+
+
+def _pool(call: Call, name: str) -> torch.Tensor:
+    call.ignore("count_include_pad", "storage_order", "p")
+    window, ceil_mode = _Window(call), bool(call.take("ceil_mode", 0))
+    window.pad_automatically()
+    x, padding = window.padded(call.x, [size // 2 for size in window.kernel])
+    # Whether a last, partial window is kept depends on where the padding starts.
+    if ceil_mode and (padding != window.after or window.auto_pad != "NOTSET"):
+        raise NotReproducedError
+    options: dict[str, Any] = {"ceil_mode": ceil_mode}
+    if max(window.dilations) > 1:
+        name, options["dilation"] = "max_pool", window.dilations
+    result: torch.Tensor = window.operator(name)(
+        x, window.kernel, window.strides, padding, **options
+    )
+    return result
+
+
+def _resize(call: Call) -> torch.Tensor:
+    x = call.x
+    call.ignore("cubic_coeff_a", "exclude_outside", "extrapolation_value")
+    call.require("antialias", 0)
+    call.require("keep_aspect_ratio_policy", "stretch")
+    modern = call.opset >= 11
+    mode = call.take("mode", "nearest")
+    origin = call.take("coordinate_transformation_mode", "half_pixel" if modern else "asymmetric")
+    rounding = call.take("nearest_mode", "round_prefer_floor" if modern else "floor")
+    given_scales, given_sizes = call.numbers(2 if modern else 1, "scales"), call.numbers(3)
+
+    sizes, scales = list(x.shape), [1.0] * x.ndim
+    for index, axis in enumerate(call.take("axes", range(x.ndim))):
+        if given_sizes:
+            sizes[axis], scales[axis] = given_sizes[index], given_sizes[index] / x.shape[axis]
+        else:
+            scales[axis] = given_scales[index]
+            sizes[axis] = int(np.float32(scales[axis]) * np.float32(x.shape[axis]))
+    if not modern and min(scales) < 1:
+        raise NotReproducedError
+
+    def interpolate(x: torch.Tensor, space: slice) -> torch.Tensor:
+        if mode == "nearest":
+            axes = list(zip(x.shape[2:], sizes[space], scales[space], strict=True))
+            options = {"mode": _nearest_mode(axes, origin, rounding)}
+        else:
+            options = _smooth_mode(mode, origin, sizes[space])
+        target = {"size": sizes[space]} if given_sizes else {"scale_factor": scales[space]}
+        result: torch.Tensor = functional.interpolate(x, **target, **options)  # type: ignore[arg-type]
+        if list(result.shape[2:]) != sizes[space]:
+            raise NotReproducedError
+        return result
+
+    return over_space(x, [scale != 1 for scale in scales], interpolate)
+
+
+def _nearest_mode(axes: list[tuple[int, int, float]], origin: str, rounding: str) -> str:
+    """Whichever of torch's two modes picks the same source for every voxel."""
+    for mode, shift in (("nearest", 0.0), ("nearest-exact", 0.5)):
+        if all(
+            np.array_equal(
+                _ROUNDINGS[rounding](_positions(old, new, scale, origin)).clip(0, old - 1),
+                np.floor((np.arange(new) + shift) / scale).clip(0, old - 1),
+            )
+            for old, new, scale in axes
+        ):
+            return mode
+    raise NotReproducedError
+
+
+def _positions(old: int, new: int, scale: float, origin: str) -> NDArray[Any]:
+    index = np.arange(new)
+    if origin == "asymmetric":
+        return index / scale
+    if origin == "half_pixel" or (origin == "pytorch_half_pixel" and new > 1):
+        return (index + 0.5) / scale - 0.5
+    if origin == "tf_half_pixel_for_nn":
+        return (index + 0.5) / scale
+    raise NotReproducedError
+
+
+def _smooth_mode(mode: str, origin: str, sizes: list[int]) -> dict[str, Any]:
+    centred = origin == "half_pixel" or (origin == "pytorch_half_pixel" and min(sizes) > 1)
+    name = {"linear": _LINEAR, "cubic": {2: "bicubic"}}.get(mode, {}).get(len(sizes))
+    if name is None or not (centred or origin == "align_corners"):
+        raise NotReproducedError
+    return {"mode": name, "align_corners": not centred}
+
+
+OPERATORS: dict[str, Operator] = {
+    "AveragePool": lambda call: _pool(call, "avg_pool"),
+    "Conv": _conv,
+    "ConvTranspose": _conv_transpose,
+    "LpPool": lambda call: _pool(call, "avg_pool"),
+    "MaxPool": lambda call: _pool(call, "max_pool"),
+    "Resize": _resize,
+    "Upsample": _resize,
+}

@@ -1,0 +1,1 @@
+"""Loading torch models: factories with checkpoints, exported programs and TorchScript."""

@@ -1,0 +1,130 @@
+"""A model that the user's own code builds, with weights from checkpoints."""
+
+import copy
+import itertools
+import random
+from collections.abc import Callable, Iterator
+from contextlib import chdir, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.parameter import is_lazy
+
+from blockpredict.config import ModelConfig, key_of
+from blockpredict.config.user_code import imported
+from blockpredict.errors import ModelError, describe
+from blockpredict.models.loaded import LoadedModel
+from blockpredict.models.loaders.digest import (
+    class_files,
+    digest_of,
+    digest_of_files,
+    digest_of_state,
+    unsaved_buffers,
+)
+from blockpredict.models.loaders.formats import first_few, identify
+from blockpredict.models.loaders.pytorch.in_memory import ready_for_inference, refuse_lazy
+from blockpredict.models.loaders.pytorch.weights import load_weights, refuse_non_finite
+
+
+def load_factory(config: ModelConfig, strict: bool = True) -> LoadedModel:
+    """Unless `strict`, a checkpoint may have extra keys, and lack those that the factory sets."""
+    assert config.factory is not None
+    count = len(config.weights)
+    weights = {key_of("model.weights", i, count): path for i, path in enumerate(config.weights)}
+    for key, path in weights.items():
+        identify(path, key)  # a wrong path should not wait for a large net to be built
+    with _random_state_kept(), imported(config.factory, "model.factory") as (factory, files):
+        builder = _Builder(factory, config)
+        members = builder.trained(weights, strict) if weights else [builder.self_contained()]
+        files |= class_files(members[0])
+    digest = digest_of([digest_of_state(member) for member in members], digest_of_files(files))
+    return LoadedModel(tuple(members), digest, "torch module")
+
+
+class _Builder:
+    def __init__(self, factory: Callable[..., Any], config: ModelConfig) -> None:
+        self._factory = factory
+        self._args, self._workdir = config.args, config.workdir
+        self._subject = f"model.factory: {config.factory}"
+
+    def trained(self, weights: dict[str, str], strict: bool) -> list[torch.nn.Module]:
+        members: list[torch.nn.Module] = []
+        for key, path in weights.items():
+            member = self._build()
+            if not members:
+                self._refuse_random_buffers(member)
+            elif _tensor_ids(member) & _tensor_ids(members[0]):
+                # A factory that caches its layers: every member would get the last weights.
+                member = copy.deepcopy(member)
+            load_weights(member, path, key, None if strict else self._constant_keys(member))
+            refuse_non_finite(member, f"{key}: {path}")
+            members.append(member)
+        return members
+
+    def self_contained(self) -> torch.nn.Module:
+        member = self._build()
+        refuse_lazy(member, self._subject, "Give its checkpoint as `model.weights`.")
+        refuse_non_finite(member, self._subject)
+        if digest_of_state(member) != digest_of_state(self._build()):
+            raise ModelError(
+                f"{self._subject} gives other parameters on a second call, so it is untrained and "
+                "each worker would predict with another net.\n"
+                "Give its checkpoint as `model.weights`, or load the weights inside the factory."
+            )
+        return member
+
+    def _constant_keys(self, member: torch.nn.Module) -> list[str]:
+        """Those that have the same value on every call, and so in every worker."""
+        first, second = member.state_dict(), self._build().state_dict()
+        return [
+            name
+            for name, value in first.items()
+            if not is_lazy(value) and digest_of(value) == digest_of(second.get(name))
+        ]
+
+    def _refuse_random_buffers(self, member: torch.nn.Module) -> None:
+        if not (first := unsaved_buffers(member)):
+            return
+        second = unsaved_buffers(self._build())
+        if names := [n for n in first if digest_of(first[n]) != digest_of(second.get(n))]:
+            raise ModelError(
+                f"{self._subject} gives other values on a second call for {first_few(names)}, "
+                "which no checkpoint holds.\nSeed them as in training, or make them persistent."
+            )
+
+    def _build(self) -> torch.nn.Module:
+        if isinstance(self._factory, torch.nn.Module):
+            raise ModelError(
+                f"{self._subject} is a net that is already built. "
+                "Name its class, or a function that builds it."
+            )
+        try:
+            with chdir(self._workdir) if self._workdir else nullcontext():
+                module = self._factory(**copy.deepcopy(self._args))
+        except (Exception, SystemExit) as error:
+            raise ModelError(
+                f"{self._subject}, called with {self._args or 'no arguments'}, failed with "
+                f"{describe(error)}\nCorrect `model.args`, or the factory."
+            ) from error
+        if not isinstance(module, torch.nn.Module):
+            raise ModelError(
+                f"{self._subject} gave a {type(module).__name__}. Make it return a torch.nn.Module."
+            )
+        return ready_for_inference(module, self._subject)
+
+
+def _tensor_ids(module: torch.nn.Module) -> set[int]:
+    return set(map(id, itertools.chain(module.parameters(), module.buffers())))
+
+
+@contextmanager
+def _random_state_kept() -> Iterator[None]:
+    """Building a net draws numbers, and may seed: neither should reach the caller's program."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

@@ -1,0 +1,275 @@
+"""Where tiles and blocks lie. Everything here is in whole voxels and in z, y, x.
+
+Along one axis, the whole-volume pass pads the input by `pad` voxels in front, and behind up to an
+accepted size. A tile is a window of that padded input which starts at a multiple of `step`, so
+that it meets the same pooling grid. Its output is that of the whole pass, but for the `halo` at
+each end that does not touch a face of the padded input.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import NamedTuple
+
+from funlib.geometry import Coordinate, Roi
+
+from blockpredict.plans.facts import Record
+
+Triple = tuple[int, int, int]
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def triple(values: Sequence[int]) -> Triple:
+    z, y, x = values
+    return int(z), int(y), int(x)
+
+
+def slices_of(roi: Roi, within: Roi) -> tuple[slice, ...]:
+    """Where `roi` is in an array that holds `within`."""
+    return tuple((roi - within.offset).to_slices())
+
+
+class Span(NamedTuple):
+    """One tile along one axis."""
+
+    start: int  # first input voxel, negative in the padding
+    size: int
+    first_output: int  # the output voxel at which the model's result starts
+    keep_from: int  # output voxels
+    keep_to: int
+
+
+class AxisGeometry(Record):
+    """How the model maps one axis. The defaults are a model that works section by section."""
+
+    scale: Fraction = Fraction(1)
+    shrink: Fraction = Fraction(0)  # input voxels by which the output is smaller than the input
+    halo: tuple[int, int] = (0, 0)  # output voxels that depend on the model's own padding
+    step: int = 1
+    min_size: int = 1
+    max_size: int = 2**16
+    size_step: int = 1  # it accepts min_size, min_size + size_step, ... up to max_size
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.min_size == self.max_size
+
+    @property
+    def largest_size(self) -> int:
+        return self.max_size - (self.max_size - self.min_size) % self.size_step
+
+    @property
+    def pad(self) -> int:
+        """Half the shrink, grown until it ends on an edge of an output voxel."""
+        pad = math.ceil(self._lost_in_front)
+        while ((pad - self._lost_in_front) * self.scale).denominator != 1:
+            pad += 1
+        return pad
+
+    @property
+    def skip(self) -> int:
+        """Output voxels of the whole pass that lie in front of the volume."""
+        return int((self.pad - self._lost_in_front) * self.scale)
+
+    @property
+    def _lost_in_front(self) -> Fraction:
+        fine = self.scale.numerator
+        return Fraction(self.shrink * fine // 2, fine)
+
+    @property
+    def context(self) -> tuple[int, int]:
+        behind = math.ceil(self.shrink - self._lost_in_front)
+        before, after = (math.ceil(halo / self.scale) for halo in self.halo)
+        return self.pad + before, behind + after
+
+    @property
+    def output_step(self) -> int:
+        return int(self.step * self.scale)
+
+    def output_size(self, size: int) -> int:
+        return int((size - self.shrink) * self.scale)
+
+    def output_length(self, length: int) -> int:
+        """Voxels in the output of a volume of this length."""
+        return math.ceil(length * self.scale)
+
+    def size_for(self, outputs: int) -> int:
+        """The least accepted size that gives so many output voxels, `max_size` aside."""
+        needed = math.ceil(outputs / self.scale + self.shrink)
+        return self.min_size + round_up(max(0, needed - self.min_size), self.size_step)
+
+    def advance(self, size: int) -> int:
+        """Output voxels from one tile of this size to the next."""
+        trusted = self.output_size(size) - sum(self.halo)
+        if self.is_fixed:
+            trusted -= (self.skip - self.halo[0]) % self.output_step
+        return trusted // self.output_step * self.output_step
+
+
+class AxisTiler:
+    """Cuts a range of output voxels into tiles, along one axis of one volume."""
+
+    def __init__(self, axis: AxisGeometry, length: int, overlap: float | None = None) -> None:
+        self.axis, self.overlap = axis, overlap
+        self._pad, self._skip = axis.pad, axis.skip
+        self._outputs = axis.output_length(length)
+        self._padded = axis.size_for(self._outputs + self._skip)
+
+    def sizes(self, begin: int, end: int) -> dict[int, int]:
+        """For each number of tiles that can cover the range: {the least size: that number}."""
+        axis = self.axis
+        if axis.is_fixed:
+            return {axis.min_size: len(self.spans(begin, end, axis.min_size))}
+        needed = self._reach(end) - int(self._start_for(begin) * axis.scale)
+        sizes = {}
+        single = axis.size_for(needed)
+        size = min(single, axis.largest_size)
+        while size >= axis.min_size and (size == single or axis.advance(size) > 0):
+            count = self._count(size, needed)
+            low, high = 0, (size - axis.min_size) // axis.size_step
+            while low < high:
+                middle = (low + high) // 2
+                if self._count(axis.min_size + middle * axis.size_step, needed) <= count:
+                    high = middle
+                else:
+                    low = middle + 1
+            size = axis.min_size + low * axis.size_step
+            sizes[size] = int(count)
+            size -= axis.size_step
+        return sizes
+
+    def spans(self, begin: int, end: int, size: int) -> list[Span]:
+        if self.axis.is_fixed:
+            tiles = self._on_grid if self.overlap is None else self._overlapping
+            return list(tiles(begin, end))
+        spans = []
+        while begin < end:
+            start = min(self._start_for(begin), self._padded - size)
+            spans.append(self._span(start, size, begin, min(end, self.trusted(start, size)[1])))
+            begin = spans[-1].keep_to
+        return spans
+
+    def trusted(self, start: int, size: int) -> tuple[int, int]:
+        """Output voxels in which a tile at `start` of the padded input equals the whole pass."""
+        first = int(start * self.axis.scale) - self._skip
+        before = self.axis.halo[0] if start > 0 else 0
+        after = self.axis.halo[1] if start + size < self._padded else 0
+        last = first + self.axis.output_size(size)
+        return max(0, first + before), min(self._outputs, last - after)
+
+    def witness(self, span: Span) -> Span:
+        """A small tile that lies otherwise, and keeps the voxels on which the two must agree.
+
+        It is `span` itself where the volume has room for no other.
+        """
+        axis, here = self.axis, span.start + self._pad
+        size = min(span.size, axis.size_for(sum(axis.halo) + max(4, axis.output_step)))
+        middle = min(self._start_for((span.keep_from + span.keep_to) // 2), self._padded - size)
+        own = self.trusted(here, span.size)
+        # A shift by a multiple of 2 or 3 steps would hide a step that is really that much larger.
+        shifted = [
+            start
+            for start in range(middle, middle - 4 * axis.step, -axis.step)
+            if math.gcd((start - here) // axis.step, 6) == 1
+        ]
+        for start in (*shifted, here + axis.step, here - axis.step, middle):
+            other = self.trusted(start, size)
+            begin, end = max(own[0], other[0]), min(own[1], other[1])
+            if (
+                0 <= start <= self._padded - size
+                and begin < end
+                and (start, size) != (here, span.size)
+            ):
+                return self._span(start, size, begin, end)
+        return span
+
+    def _count(self, size: int, needed: int) -> float:
+        left, advance = needed - self.axis.output_size(size), self.axis.advance(size)
+        return 1 if left <= 0 else math.inf if advance <= 0 else 1 + ceil_div(left, advance)
+
+    def _reach(self, end: int) -> int:
+        return min(end + self._skip + self.axis.halo[1], self.axis.output_size(self._padded))
+
+    def _start_for(self, begin: int) -> int:
+        steps = (begin + self._skip - self.axis.halo[0]) // self.axis.output_step
+        return max(0, steps * self.axis.step)
+
+    def _span(self, start: int, size: int, begin: int, end: int) -> Span:
+        first = int(start * self.axis.scale) - self._skip
+        return Span(start - self._pad, size, first, begin, end)
+
+    def _on_grid(self, begin: int, end: int) -> Iterator[Span]:
+        """Cells are counted from voxel 0, so a voxel's tile is the same for any block or ROI."""
+        size = self.axis.min_size
+        advance = self._outputs if size == self._padded else self.axis.advance(size)
+        for cell in range(begin // advance * advance, end, advance):
+            start = min(self._start_for(cell), self._padded - size)
+            yield self._span(start, size, max(begin, cell), min(end, cell + advance))
+
+    def _overlapping(self, begin: int, end: int) -> Iterator[Span]:
+        """The windows of MONAI's sliding_window_inference over the whole volume."""
+        axis, size = self.axis, self.axis.min_size
+        assert self.overlap is not None
+        unit, outputs = axis.scale.denominator, axis.output_size(size)
+        last = math.ceil((self._outputs + self._skip - outputs) / axis.scale)
+        if last <= 0:
+            starts = [-(-last // 2 // unit * unit)]
+        else:
+            interval = max(unit, int(outputs / axis.scale * (1 - self.overlap)) // unit * unit)
+            lowest = max(0, math.floor((begin - outputs) / axis.scale)) // interval * interval
+            highest = min(last, math.ceil((end + self._skip) / axis.scale))
+            starts = [*range(lowest, highest, interval), last]
+        for start in starts:
+            first = int(start * axis.scale) - self._skip
+            if max(begin, first) < min(end, first + outputs):
+                yield self._span(start, size, max(begin, first), min(end, first + outputs))
+
+
+@dataclass(frozen=True)
+class Tile:
+    """One forward pass."""
+
+    spans: tuple[Span, ...]
+
+    @property
+    def read(self) -> Roi:
+        return Roi([s.start for s in self.spans], [s.size for s in self.spans])
+
+    @property
+    def keep(self) -> Roi:
+        return Roi([s.keep_from for s in self.spans], [s.keep_to - s.keep_from for s in self.spans])
+
+    @property
+    def crop(self) -> tuple[slice, ...]:
+        """Where the kept part is in the model's result."""
+        return tuple(
+            slice(s.keep_from - s.first_output, s.keep_to - s.first_output) for s in self.spans
+        )
+
+
+@dataclass(frozen=True)
+class BlockGrid:
+    """Blocks over an array, numbered in C order."""
+
+    shape: Triple
+    block_shape: Triple
+
+    @property
+    def counts(self) -> Triple:
+        return triple([ceil_div(n, b) for n, b in zip(self.shape, self.block_shape, strict=True)])
+
+    def __len__(self) -> int:
+        return math.prod(self.counts)
+
+    def roi(self, index: int) -> Roi:
+        rest, x = divmod(index, self.counts[2])
+        begin = Coordinate(*divmod(rest, self.counts[1]), x) * Coordinate(self.block_shape)
+        return Roi(begin, self.block_shape).intersect(Roi((0, 0, 0), self.shape))

@@ -1,0 +1,175 @@
+"""The plan: everything that a worker needs to know, resolved once and stored as JSON."""
+
+import json
+import math
+from typing import Literal
+
+import numpy as np
+from funlib.geometry import Coordinate
+
+from blockpredict.config import Activation, Config
+from blockpredict.config.credentials import without_credentials
+from blockpredict.errors import ResumeError
+from blockpredict.plans.cost import Cost
+from blockpredict.plans.facts import Normalization, Record, VolumeFacts
+from blockpredict.plans.geometry import AxisGeometry, AxisTiler, BlockGrid, Triple
+
+RUN_FOLDER_VERSION = 1
+Floats = tuple[float, float, float]
+
+
+class ModelPlan(Record):
+    digest: str
+    kind: str
+    members: int
+    ndim: int
+    axes: tuple[AxisGeometry, ...]
+    inexact: tuple[str, ...]  # why the output can't equal one whole-volume pass
+    measured: str | None
+    cost: Cost
+    statistics: dict[str, list[float]] | None = None
+
+
+class SourcePlan(Record):
+    facts: VolumeFacts
+    sample: tuple[str | None, ...]  # digests of fixed pieces; None where one was unreadable
+    roi_sample: tuple[str | None, ...] = ()  # the same, of the part that the run reads
+
+
+class InputPlan(SourcePlan):
+    normalization: Normalization
+    origin: Triple  # where voxel 0 of the first input is in this one
+    shortfall: str | None = None  # says where it ends inside the model's context
+
+
+class OutputPlan(Record):
+    path: str
+    select: int | str | None
+    activation: Activation
+    channels: tuple[int, ...]  # of the model's result
+    argmax: bool
+    dtype: str
+    range: tuple[float, float] | None  # what an integer type's range stands for
+    chunks: Triple
+    compression: str
+    zarr_format: Literal[2, 3]
+    shard: bool
+    layout: Literal["array", "ome"]
+    levels: int
+
+    @property
+    def stored_channels(self) -> tuple[int, ...]:
+        """The shape in front of the spatial axes."""
+        return () if self.argmax else (len(self.channels),)
+
+    @property
+    def voxel_bytes(self) -> int:
+        return math.prod(self.stored_channels) * np.dtype(self.dtype).itemsize
+
+    def array_path(self, level: int = 0) -> str:
+        return f"{self.path}/s{level}" if self.layout == "ome" else self.path
+
+
+class Level(Record):
+    shape: Triple
+    voxel_size: Floats
+    factors: Triple  # from the level before
+
+
+class Plan(Record):
+    version: int = RUN_FOLDER_VERSION
+    run_id: str
+    created: str
+    config: Config
+    model: ModelPlan
+    inputs: tuple[InputPlan, ...]
+    mask: SourcePlan | None
+    begin: Triple  # of the ROI, in output voxels from the corner of the first input
+    offset: Floats  # of the ROI's corner, in world units
+    levels: tuple[Level, ...]
+    block_shape: Triple
+    outputs: tuple[OutputPlan, ...]
+
+    @property
+    def corner(self) -> Coordinate:
+        """Add it to a region of the output array to count from the first input's corner."""
+        return Coordinate(self.begin)
+
+    @property
+    def why_inexact(self) -> tuple[str, ...]:
+        """Why the output can't equal one whole-volume pass, for the model or for an input."""
+        return (*self.model.inexact, *(i.shortfall for i in self.inputs if i.shortfall))
+
+    @property
+    def ndim(self) -> int:
+        return self.inputs[0].facts.ndim
+
+    @property
+    def units(self) -> str | None:
+        return self.inputs[0].facts.units
+
+    @property
+    def shape(self) -> Triple:
+        return self.levels[0].shape
+
+    @property
+    def voxel_size(self) -> Floats:
+        return self.levels[0].voxel_size
+
+    @property
+    def block_bytes(self) -> int:
+        return int(self.grid().roi(0).size) * sum(output.voxel_bytes for output in self.outputs)
+
+    @property
+    def block_input_bytes(self) -> int:
+        axes = zip(self.model.axes, self.grid().roi(0).shape, strict=True)
+        voxels = math.prod(math.ceil(n / axis.scale) + sum(axis.context) for axis, n in axes)
+        each = (i.facts.channels * np.dtype(i.facts.dtype).itemsize for i in self.inputs)
+        return int(voxels * sum(each))
+
+    @property
+    def bytes_beside_tiles(self) -> int:
+        """On a GPU: the block being computed, the one before it and the one after it."""
+        channels = 1 + sum(len(output.channels) for output in self.outputs)
+        blended = 0 if self.config.model.overlap is None else 4 * channels * self.grid().roi(0).size
+        return 2 * (self.block_bytes + self.block_input_bytes) + int(blended)
+
+    @property
+    def holds_credentials(self) -> bool:
+        settings = self.config.model_dump(mode="json", exclude={"workers"})
+        return bool(without_credentials(settings) != settings)
+
+    def grid(self, level: int = 0) -> BlockGrid:
+        return BlockGrid(self.levels[level].shape, self.block_shape)
+
+    def tilers(self) -> list[AxisTiler]:
+        lengths, overlap = self.inputs[0].facts.shape, self.config.model.overlap
+        return [AxisTiler(a, n, overlap) for a, n in zip(self.model.axes, lengths, strict=True)]
+
+    def outputs_at(self, level: int) -> list[OutputPlan]:
+        return [output for output in self.outputs if level < output.levels]
+
+    def describe_block(self, level: int, index: int) -> str:
+        roi = self.grid(level).roi(index)
+        ranges = zip("zyx", roi.begin, roi.end, strict=True)
+        place = ", ".join([f"{name} {begin}:{end}" for name, begin, end in ranges][-self.ndim :])
+        return f"block {index}{f' of level s{level}' if level else ''} ({place})"
+
+    def to_json(self) -> str:
+        return json.dumps(self.model_dump(), indent=1, default=str)
+
+
+def parse_plan(text: bytes, source: str) -> Plan:
+    try:
+        stored = json.loads(text)
+        if stored["version"] > RUN_FOLDER_VERSION:
+            raise ResumeError(
+                f"{source} has version {stored['version']}, from a newer blockpredict; this one "
+                f"reads up to {RUN_FOLDER_VERSION}. Upgrade blockpredict."
+            )
+        return Plan.model_validate(stored)
+    except (ValueError, KeyError, TypeError) as error:
+        raise ResumeError(
+            f"{source} is damaged ({str(error).splitlines()[0]}). Restore it, or delete it and "
+            "start again with --overwrite."
+        ) from error

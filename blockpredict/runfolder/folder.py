@@ -1,0 +1,185 @@
+"""The files through which a scheduler, its workers and `status` know of each other."""
+
+import os
+import re
+import shutil
+import socket
+import time
+import uuid
+from pathlib import Path
+from typing import TypeVar
+
+import psutil
+
+from blockpredict.config import WorkersConfig
+from blockpredict.errors import OutputError
+from blockpredict.plans.facts import Record
+from blockpredict.plans.plan import Plan, parse_plan
+
+# A scheduler that has not touched its announcement for so long is taken for dead.
+SILENCE_SECONDS = 40.0
+_STATE_NAME = re.compile(r"run-[0-9a-f]{32}")
+_OWN_NAME = re.compile(
+    rf"{_STATE_NAME.pattern}|(plan|session|server|progress)\.json|cancel|logs|journals|\..*"
+)
+Stored = TypeVar("Stored", bound=Record)
+
+
+class Session(Record):
+    """One call of `run`. It stays on disk until none of its jobs is left."""
+
+    name: str  # also that of its jobs
+    launcher: str
+    host: str
+    pid: int
+    pid_space: str  # a container has process ids of its own
+    process_age: float  # from boot to its start, which tells it from a later one with that pid
+
+    @classmethod
+    def of_this_process(cls, name: str, launcher: str) -> "Session":
+        return cls(
+            name=name,
+            launcher=launcher,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            pid_space=_pid_space(),
+            process_age=_process_age(psutil.Process()),
+        )
+
+    @property
+    def is_here(self) -> bool:
+        return (self.host, self.pid_space) == (socket.gethostname(), _pid_space())
+
+    def process(self) -> psutil.Process | None:
+        """The scheduler, if it lives on this host."""
+        try:
+            found = psutil.Process(self.pid)
+            same = abs(_process_age(found) - self.process_age) < 1.5
+            return found if self.is_here and same and found.status() != "zombie" else None
+        except psutil.Error:
+            return None
+
+
+def _pid_space() -> str:
+    link = Path("/proc/self/ns/pid")
+    return str(link.readlink()) if link.is_symlink() else ""
+
+
+def _process_age(process: psutil.Process) -> float:
+    return process.create_time() - psutil.boot_time()
+
+
+def new_session_name() -> str:
+    return f"blockpredict-{uuid.uuid4().hex[:12]}"
+
+
+class Address(Record):
+    """Where the blocks of one round are served."""
+
+    host: str
+    port: int
+    secret: str
+    level: int
+    solo: bool
+
+
+class Announcement(Record):
+    """Rewritten every second, as the scheduler's heartbeat."""
+
+    session: str
+    beat: int
+    address: Address | None
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.logs = path / "logs"
+        self.plan_file = path / "plan.json"
+        self.session_file = path / "session.json"
+        self.server_file = path / "server.json"
+        self.progress_file = path / "progress.json"
+        self.cancel_file = path / "cancel"
+
+    def journals(self, session: str) -> Path:
+        return self.path / "journals" / session
+
+    def state(self, plan: Plan) -> Path:
+        """Named after the run, so that one run's marks can never pass for another's."""
+        return self.path / f"run-{plan.run_id}"
+
+    def check_usable(self) -> None:
+        if self.path.is_dir() and not self.plan_file.exists():
+            foreign = [e.name for e in self.path.iterdir() if not _OWN_NAME.fullmatch(e.name)]
+            if foreign:
+                raise OutputError(
+                    f"run_dir is {self.path}, which holds other files, such as {min(foreign)}. "
+                    "Give the run a new or empty folder."
+                )
+
+    def read_plan(self) -> Plan | None:
+        if not self.plan_file.is_file():
+            return None
+        return parse_plan(self.plan_file.read_bytes(), str(self.plan_file))
+
+    def write_plan(self, plan: Plan) -> None:
+        # Shell lines may export secrets, and workers have no use for them.
+        unneeded = {"setup": (), "prefix": (), "extra_args": ()}
+        workers: WorkersConfig = plan.config.workers.model_copy(update=unneeded)
+        config = plan.config.model_copy(update={"workers": workers})
+        text = plan.model_copy(update={"config": config}).to_json()
+        replace_file(self.plan_file, text.encode(), private=plan.holds_credentials, durable=True)
+
+    def forget_all_but(self, plan: Plan, session: str) -> None:
+        """Marks of replaced runs, and journals of earlier sessions."""
+        states = [e for e in self.path.iterdir() if _STATE_NAME.fullmatch(e.name)]
+        journals = self.journals(session).parent.glob("blockpredict-*")
+        for folder in {*states, *journals} - {self.state(plan), self.journals(session)}:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def read_session(self) -> Session | None:
+        return read_record(self.session_file, Session)
+
+    def last_beat(self) -> float | None:
+        try:
+            return self.server_file.stat().st_mtime
+        except OSError:
+            return None
+
+    def live_session(self) -> Session | None:
+        """Reads only. On another host, a heartbeat is the one sign of life."""
+        session = self.read_session()
+        if session is None:
+            return None
+        beat = self.last_beat()
+        if beat is None:
+            return None
+        alive = session.process() if session.is_here else time.time() - beat < SILENCE_SECONDS
+        return session if alive else None
+
+
+def read_record(path: Path, kind: type[Stored]) -> Stored | None:
+    """None also while another host replaces the file, or after a power cut emptied it."""
+    try:
+        return kind.model_validate_json(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def write_record(path: Path, record: Record, private: bool = False, durable: bool = False) -> None:
+    replace_file(path, record.model_dump_json().encode(), private, durable)
+
+
+def replace_file(path: Path, content: bytes, private: bool = False, durable: bool = False) -> None:
+    """Readers see the old file or the new one, never a part."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    try:
+        with os.fdopen(os.open(draft, flags, 0o600 if private else 0o666), "wb") as file:
+            file.write(content)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""One `run` command: its jobs, their rounds of blocks, and the fleet of workers."""

@@ -1,1 +1,0 @@
-"""Handing out blocks, and keeping track of them in the run folder."""

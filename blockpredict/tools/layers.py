@@ -1,0 +1,146 @@
+"""A job's inputs, mask and outputs, as a viewer needs them: lazy, and placed in one space."""
+
+import functools
+import posixpath
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+from funlib.geometry import Roi
+from numpy.typing import NDArray
+
+from blockpredict.config import Config, VolumeConfig, key_of
+from blockpredict.engine.sources import Sources
+from blockpredict.errors import VolumeError
+from blockpredict.outputs.arrays import OutputArray
+from blockpredict.plans.facts import VolumeFacts
+from blockpredict.plans.geometry import Triple, ceil_div, triple
+from blockpredict.plans.plan import Floats, OutputPlan, Plan
+from blockpredict.stages.marks import Marks
+from blockpredict.volumes.dialects.ome_zarr import multiscales_of
+from blockpredict.volumes.opening import open_volume
+from blockpredict.volumes.readers.folders import Folder
+from blockpredict.volumes.readers.zarr_arrays import group_attributes
+from blockpredict.volumes.units import convert
+from blockpredict.volumes.volume import Volume
+
+Read = Callable[[Roi], NDArray[Any]]  # gives c, z, y, x
+_CONTRAST_SAMPLE = (1, 256, 256)
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    kind: Literal["input", "mask", "values", "classes"]
+    shape: Triple
+    channels: int
+    dtype: str
+    voxel_size: Floats
+    offset: Floats  # both in the first input's units
+    levels: dict[Triple, Read]  # by how much coarser each is than the first
+    window: tuple[float, float] = (0, 1)
+
+
+def source_layers(config: Config, sources: Sources) -> Iterator[Layer]:
+    first = sources.inputs[0].facts
+    for volume, setting in zip(sources.inputs, config.input, strict=True):
+        layer = _placed(volume, setting, first)
+        whole = Roi((0, 0, 0), layer.shape)
+        window = (0, 255) if layer.dtype == "uint8" else _contrast(volume.read, whole)
+        yield replace(layer, window=window)
+    if sources.mask and config.mask:
+        yield replace(_placed(sources.mask, config.mask, first), kind="mask")
+
+
+def _placed(volume: Volume, setting: VolumeConfig, first: VolumeFacts) -> Layer:
+    facts = volume.facts
+    size, offset = (
+        [convert(value, facts.units, first.units) for value in values]
+        for values in (facts.voxel_size, facts.offset)
+    )
+    if 2 in (facts.ndim, first.ndim):  # it applies to every section
+        size[0], offset[0] = first.shape[0] * first.voxel_size[0], first.offset[0]
+    levels: dict[Triple, Read] = {
+        factors: functools.partial(level.read_padded, pad="edge")
+        for factors, level in [*_ome_levels(volume, setting), ((1, 1, 1), volume)]
+    }
+    return Layer(
+        name=volume.key,
+        kind="input",
+        shape=facts.shape,
+        channels=facts.channels,
+        dtype=facts.dtype,
+        voxel_size=(size[0], size[1], size[2]),
+        offset=(offset[0], offset[1], offset[2]),
+        levels=levels,
+    )
+
+
+def _ome_levels(volume: Volume, setting: VolumeConfig) -> Iterator[tuple[Triple, Volume]]:
+    """Those that are coarser than `volume` by whole factors."""
+    for location in _level_locations(volume.facts) if setting.path else ():
+        try:
+            level = open_volume(setting.model_copy(update={"path": location}), volume.key)
+        except VolumeError:
+            continue  # people copy only the levels that they need
+        pairs = list(zip(volume.facts.shape, level.facts.shape, strict=True))
+        factors = triple([max(1, round(fine / coarse)) for fine, coarse in pairs])
+        if all(n in (m // f, ceil_div(m, f)) for (m, n), f in zip(pairs, factors, strict=True)):
+            yield factors, level
+
+
+def _level_locations(facts: VolumeFacts) -> list[str]:
+    """The location is that of an OME-Zarr image, of one of its levels, or of neither."""
+    if facts.format != "zarr":
+        return []
+    own = Folder(facts.location)
+    for image in filter(None, (own, own.parent())):
+        for multiscale in multiscales_of(group_attributes(image))[:1]:
+            paths = [posixpath.normpath(str(level["path"])) for level in multiscale["datasets"]]
+            if image is own or own.name in paths:
+                return [image.child(path).location for path in paths]
+    return []
+
+
+def output_layers(plan: Plan, marks: Marks) -> Iterator[Layer]:
+    """A level of the pyramid is left out until it is complete, as it is written last."""
+    done = np.flatnonzero(marks.done(0))
+    stored = plan.grid().roi(int(done[len(done) // 2])) if len(done) else None
+    for index, output in enumerate(plan.outputs):
+        levels: dict[Triple, Read] = {}
+        for level in range(output.levels):
+            factors = np.prod([each.factors for each in plan.levels[: level + 1]], axis=0)
+            if level == 0 or not marks.left(level).any():
+                levels[triple(factors.tolist())] = OutputArray(plan, output, level).read
+        yield Layer(
+            name=f"{key_of('output', index, len(plan.outputs))} {output.path.rpartition('/')[2]}",
+            kind="classes" if output.argmax else "values",
+            shape=plan.shape,
+            channels=1 if output.argmax else len(output.channels),
+            dtype=output.dtype,
+            voxel_size=plan.voxel_size,
+            offset=plan.offset,
+            levels=levels,
+            window=_output_window(output, levels[1, 1, 1], stored),
+        )
+
+
+def _output_window(output: OutputPlan, read: Read, stored: Roi | None) -> tuple[float, float]:
+    if output.range:
+        return 0, int(np.iinfo(output.dtype).max)
+    if output.activation != "none" or stored is None:
+        return (-1, 1) if output.activation == "tanh" else (0, 1)
+    low, high = _contrast(read, stored)
+    return (0, 1) if low >= 0 and high <= 1 else (low, high)
+
+
+def _contrast(read: Read, within: Roi) -> tuple[float, float]:
+    shape: Sequence[int] = np.minimum(_CONTRAST_SAMPLE, within.shape).tolist()
+    try:
+        values = read(Roi(np.subtract(within.center, np.floor_divide(shape, 2)), shape))
+    except Exception:  # Each library has its own errors. A damaged chunk is no reason not to look.
+        return 0, 1
+    finite = values[np.isfinite(values)].astype(float)
+    low, high = np.percentile(finite, [0.1, 99.9]).tolist() if finite.size else (0, 0)
+    return (low, high) if low < high else (low, low + 1)

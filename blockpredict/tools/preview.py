@@ -1,0 +1,155 @@
+"""Predicting two sections through one voxel, to judge a job before it runs."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from funlib.geometry import Coordinate, Roi
+from numpy.typing import NDArray
+
+from blockpredict.config import Config, key_of
+from blockpredict.engine.sources import Sources
+from blockpredict.errors import RefusedError, VolumeError, describe
+from blockpredict.planning.masking import masked_blocks
+from blockpredict.planning.planner import Planner
+from blockpredict.plans.geometry import Triple, triple
+from blockpredict.plans.plan import Plan
+from blockpredict.tools.panels import Panel, Sections, input_panels, output_panels
+from blockpredict.tools.sampling import (
+    centre_of_work,
+    device_here,
+    plain_predictions,
+    region_around,
+)
+
+_SIDE = 256  # voxels of the input or the output, whichever are finer
+_FEWEST_OUTPUTS = 16
+_STRIP_SHARE = 0.25  # of the width
+
+
+@dataclass(frozen=True)
+class Preview:
+    at: tuple[int, ...]  # a voxel of the first input
+    extents: list[tuple[float, float]]  # height and width of each section, in `units`
+    finest: float  # the shortest side of a voxel in xy, in `units`
+    crossing: tuple[float, float]  # how far down each section the other one lies, from 0 to 1
+    units: str | None
+    panels: list[Panel]
+    remarks: list[tuple[str, str]]  # "Warning" or "Note", and its text
+
+
+def make_preview(config: Config, sources: Sources, at: Sequence[int] | None) -> Preview:
+    """Writes nothing."""
+    device, plan = device_here(config.workers), Planner(config, sources).draft
+    if at is None:
+        centre = centre_of_work(plan, sources, masked_blocks(plan, sources))
+    else:
+        centre = _output_voxel(plan, at)
+    box, mask = _box(plan, centre), sources.mask_on(plan)
+    rois = [_flattened(box, axis, centre) for axis in ((0, 1) if box.shape[0] > 1 else (0,))]
+    inside = [mask.read(roi + plan.corner) if mask else np.ones(roi.shape, bool) for roi in rois]
+    if not inside[0].any():
+        raise RefusedError(
+            f"The mask is 0 all around --at {list(at or ())}, so nothing is predicted there. "
+            "Give a voxel inside the mask, or leave --at out."
+        )
+    panels, remarks = list[Panel](), [("Warning", text) for text in _reading_warnings(plan)]
+    for index, source in enumerate(plan.inputs):
+        raw = _sections([_input_under(plan, sources, index, roi) for roi in rois])
+        key = key_of("input", index, len(plan.inputs))
+        made, said = input_panels(key, source, raw, sources.model.normalizes)
+        panels, remarks = panels + made, remarks + said
+    with plain_predictions(plan, sources, device) as predict:
+        results = [predict(roi) for roi in rois]
+    for index, output in enumerate(plan.outputs):
+        values = _sections([result[index] for result in results])
+        key = key_of("output", index, len(plan.outputs))
+        made, said = output_panels(key, output, values, _sections(inside))
+        panels, remarks = panels + made, remarks + said
+
+    depth, height, width = np.multiply(box.shape, plan.voxel_size).tolist()
+    z, y, _ = ((np.subtract(centre, box.offset) + 0.5) / box.shape).tolist()
+    return Preview(
+        at=tuple(at or _input_voxel(plan, centre)),
+        extents=[(height, width), (depth, width)][: len(rois)],
+        finest=min(*plan.voxel_size[1:], *plan.inputs[0].facts.voxel_size[1:]),
+        crossing=(y, z),
+        units=plan.units,
+        panels=panels,
+        remarks=remarks,
+    )
+
+
+def _reading_warnings(plan: Plan) -> Iterator[str]:
+    for source in filter(None, [*plan.inputs, plan.mask]):
+        yield from source.facts.warnings
+
+
+def _input_voxel(plan: Plan, voxel: Sequence[int]) -> list[int]:
+    rows = zip(voxel, plan.begin, plan.model.axes, plan.inputs[0].facts.shape, strict=True)
+    found = [min(int((2 * (v + b) + 1) / (2 * axis.scale)), n - 1) for v, b, axis, n in rows]
+    return found[-plan.ndim :]
+
+
+def _output_voxel(plan: Plan, at: Sequence[int]) -> Triple:
+    names = ",".join("zyx"[-plan.ndim :])
+    if len(at) != plan.ndim:
+        raise RefusedError(f"--at is {list(at)}, but the input is {plan.ndim}D. Give {names}.")
+    rows = list(zip(plan.begin, plan.shape, plan.model.axes, strict=True))[-plan.ndim :]
+    lengths = plan.inputs[0].facts.shape[-plan.ndim :]
+    first = [math.floor(begin / axis.scale) for begin, _, axis in rows]
+    last = [
+        min(math.ceil((begin + size) / axis.scale), length) - 1
+        for (begin, size, axis), length in zip(rows, lengths, strict=True)
+    ]
+    if not all(low <= n <= high for low, n, high in zip(first, at, last, strict=True)):
+        raise RefusedError(
+            f"--at is {list(at)}, outside the region to predict. Give {names} in voxels of the "
+            f"input, from {first} to {last}."
+        )
+    voxel = [
+        min(max(int((2 * n + 1) * axis.scale / 2) - begin, 0), size - 1)
+        for n, (begin, size, axis) in zip(at, rows, strict=True)
+    ]
+    return triple([0, *voxel][-3:])
+
+
+def _box(plan: Plan, centre: Triple) -> Roi:
+    """The two sections are cut from it."""
+    sides = [round(_SIDE * axis.scale) for axis in plan.model.axes]
+    shape = [min(max(side, _FEWEST_OUTPUTS), _SIDE) for side in sides]
+    width = min(shape[2], plan.shape[2]) * plan.voxel_size[2]
+    shape[0] = min(max(round(width * _STRIP_SHARE / plan.voxel_size[0]), 3), shape[0])
+    return region_around(plan, centre, shape)
+
+
+def _flattened(box: Roi, axis: int, centre: Triple) -> Roi:
+    offset, shape = list(box.offset), list(box.shape)
+    offset[axis], shape[axis] = centre[axis], 1
+    return Roi(offset, shape)
+
+
+def _sections(boxes: Sequence[NDArray[Any]]) -> Sections:
+    """From the boxes that are flat in z and in y."""
+    return [box.squeeze(axis) for axis, box in zip((-3, -2), boxes, strict=False)]
+
+
+def _input_under(plan: Plan, sources: Sources, index: int, roi: Roi) -> NDArray[Any]:
+    """Raw values that cover exactly `roi` of the output, on the finer of the two grids."""
+    indices = []
+    for begin, size, axis in zip(roi.offset + plan.corner, roi.shape, plan.model.axes, strict=True):
+        parts = math.ceil(1 / axis.scale) if size > 1 else 1
+        centres = begin + (np.arange(size * parts) + 0.5) / parts
+        indices.append((centres / float(axis.scale)).astype(int))
+    needed = Roi([i[0] for i in indices], [i[-1] + 1 - i[0] for i in indices])
+    volume, origin = sources.inputs[index], Coordinate(plan.inputs[index].origin)
+    try:
+        raw = volume.read_padded(needed + origin, plan.config.input[index].pad)
+    except Exception as error:
+        raise VolumeError(
+            f"{volume.key}: the voxels {needed} can't be read: {describe(error)}\n"
+            "Repair them, or look elsewhere with --at."
+        ) from error
+    return raw[:, *np.ix_(*(i - i[0] for i in indices))]

@@ -1,0 +1,92 @@
+"""Choosing a small part of a job, and trying it in this process."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+from funlib.geometry import Coordinate, Roi
+from numpy.typing import NDArray
+
+from blockpredict.config import Precision, WorkersConfig
+from blockpredict.engine.sources import Sources
+from blockpredict.errors import ModelError, RefusedError, describe
+from blockpredict.machine.devices import check_device, local_device
+from blockpredict.plans.geometry import Triple, triple
+from blockpredict.plans.plan import Plan
+
+Predict = Callable[[Roi], list[NDArray[np.float32]]]
+
+
+def centre_of_work(plan: Plan, sources: Sources, masked: NDArray[np.bool_]) -> Triple:
+    """The middle of the ROI, or a voxel in the middle of the mask, in the output array."""
+    mask, grid = sources.mask_on(plan), plan.grid()
+    if mask is None:
+        return triple([length // 2 for length in plan.shape])
+    cell = _most_central(~masked.reshape(grid.counts))
+    block = grid.roi(int(np.ravel_multi_index(cell, grid.counts)))
+    inside = mask.read(block + plan.corner)  # may be empty, as `masked` may be an estimate
+    return triple(block.offset + Coordinate(_most_central(inside if inside.any() else ~inside)))
+
+
+def _most_central(flags: NDArray[np.bool_]) -> tuple[int, ...]:
+    """The median plane of those set, then its median row, then that row's median."""
+    if flags.ndim == 0:
+        return ()
+    counts = np.count_nonzero(flags.reshape(len(flags), -1), axis=1).cumsum()
+    index = int(np.searchsorted(counts, counts[-1] // 2, side="right"))
+    return index, *_most_central(flags[index])
+
+
+def region_around(plan: Plan, centre: Triple, shape: Sequence[int]) -> Roi:
+    """Moved, and if need be cut, to lie inside the output array."""
+    size = np.minimum(shape, plan.shape)
+    return Roi(np.clip(np.subtract(centre, size // 2), 0, plan.shape - size), size)
+
+
+def with_plain_values(plan: Plan) -> Plan:
+    """Outputs as they are before argmax and quantising."""
+    plain = {"dtype": "float32", "range": None, "argmax": False}
+    outputs = tuple(output.model_copy(update=plain) for output in plan.outputs)
+    return plan.model_copy(update={"outputs": outputs})
+
+
+def with_settings(plan: Plan, precision: Precision, compiled: bool) -> Plan:
+    model = plan.config.model.model_copy(update={"precision": precision, "compile": compiled})
+    return plan.model_copy(update={"config": plan.config.model_copy(update={"model": model})})
+
+
+def device_here(workers: WorkersConfig) -> str:
+    """The config's device is that of its workers, and a login node need not have one."""
+    if workers.launcher != "local" and workers.device != "cpu":
+        return local_device("auto")
+    check_device(workers.device)
+    return local_device(workers.device)
+
+
+@contextmanager
+def plain_predictions(plan: Plan, sources: Sources, device: str) -> Iterator[Predict]:
+    """For regions of the output array. Compiling would take longer than these few passes."""
+    from blockpredict.engine.placement import place_predictor  # torch takes seconds to import
+    from blockpredict.engine.process import computing
+
+    precision = plan.config.model.precision
+    with computing(precision):
+        with _blaming_the_model(f"on {device}"):
+            plain = with_settings(with_plain_values(plan), precision, compiled=False)
+            predictor = place_predictor(plain, sources, device)
+
+        def predict(roi: Roi) -> list[NDArray[np.float32]]:
+            with _blaming_the_model(f"at output voxel {list(roi.center[-plan.ndim :])}"):
+                return predictor.predict(roi)
+
+        yield predict
+
+
+@contextmanager
+def _blaming_the_model(where: str) -> Iterator[None]:
+    try:
+        yield
+    except RefusedError:
+        raise
+    except Exception as error:
+        raise ModelError(f"Predicting fails {where}: {describe(error)}") from error

@@ -1,0 +1,202 @@
+"""A plan as people and scripts read it."""
+
+import math
+from collections.abc import Iterator
+
+from funlib.geometry import Roi
+
+from blockpredict.config import key_of
+from blockpredict.config.credentials import without_credentials
+from blockpredict.launchers import CLUSTERS, job_spec
+from blockpredict.machine.devices import (
+    cpu_tile_bytes,
+    gpu_tile_bytes,
+    job_count,
+    memory_warning,
+    most_tile_voxels,
+    planned_device,
+    worker_count,
+)
+from blockpredict.outputs.metadata import axis_names, funlib_fault, stored_shape
+from blockpredict.planning.layout import rereading_warnings
+from blockpredict.planning.planner import Decision
+from blockpredict.plans.facts import Record, VolumeFacts
+from blockpredict.plans.plan import OutputPlan, Plan
+from blockpredict.plans.tiling import cheapest_tiling, modest_tiling, useful_share
+from blockpredict.runfolder.folder import RunFolder
+from blockpredict.stages.marks import Marks
+from blockpredict.tools.idle_settings import idle_settings, misleading_settings
+
+ASSUMED_GPU_BYTES = 24e9
+
+
+class VolumeSummary(Record):
+    path: str
+    format: str
+    shape: tuple[int, ...]
+    channels: int
+    dtype: str
+    voxel_size: tuple[float, ...]
+    offset: tuple[float, ...]
+    units: str | None
+    origins: dict[str, str]
+    normalization: str | None = None
+
+
+class OutputSummary(Record):
+    path: str
+    axes: tuple[str, ...]
+    shape: tuple[int, ...]
+    chunks: tuple[int, ...]
+    dtype: str
+    range: tuple[float, float] | None
+    activation: str
+    voxel_size: tuple[float, ...]
+    offset: tuple[float, ...]
+    units: str | None
+    zarr_format: int
+    levels: int
+    bytes: int  # before compression, all levels
+
+
+class PlanSummary(Record):
+    """Shapes are in z, y, x, or y, x for a 2D image. `input` and `output` are the first of each."""
+
+    model: str
+    precision: str
+    context: tuple[int, ...]
+    context_after: tuple[int, ...]
+    step: tuple[int, ...]
+    scale: tuple[float, ...]
+    exact: bool
+    why_inexact: tuple[str, ...]
+    input: VolumeSummary
+    inputs: tuple[VolumeSummary, ...]
+    mask: VolumeSummary | None
+    output: OutputSummary
+    outputs: tuple[OutputSummary, ...]
+    block_shape: tuple[int, ...]
+    blocks: int
+    masked: int
+    done: int
+    complete: bool
+    tile_shape: tuple[int, ...]  # an estimate: each worker chooses for its own device
+    useful_arithmetic: float
+    device: str
+    launcher: str
+    jobs: int
+    job_script: str | None
+    run_dir: str
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
+def summarize(decision: Decision) -> PlanSummary:
+    plan, config = decision.plan, decision.plan.config
+    axes, workers, ndim = plan.model.axes[-plan.ndim :], config.workers, plan.ndim
+    device = planned_device(workers)
+    if device == "cuda":
+        memory = gpu_tile_bytes(ASSUMED_GPU_BYTES, plan.bytes_beside_tiles)
+    else:
+        memory = cpu_tile_bytes(
+            workers, worker_count(workers) if workers.launcher == "local" else 1
+        )
+    limit = most_tile_voxels(plan.model.cost, config.model.precision, memory)
+    block = _middle_block(plan)
+    choose = modest_tiling if device == "cpu" else cheapest_tiling
+    tiling = choose(plan.tilers(), plan.model.cost, block, limit)
+    marks = Marks(RunFolder(config.run_folder), plan)
+    inputs = tuple(_volume(i.facts, i.normalization.description) for i in plan.inputs)
+    outputs = tuple(_output(plan, output) for output in plan.outputs)
+    spec = job_spec("blockpredict-RUN", workers, config.run_folder)
+    members = f", an ensemble of {plan.model.members}" if plan.model.members > 1 else ""
+    return PlanSummary(
+        model=f"{plan.model.ndim}D {plan.model.kind}{members}",
+        precision=config.model.precision,
+        context=tuple(axis.context[0] for axis in axes),
+        context_after=tuple(axis.context[1] for axis in axes),
+        step=tuple(axis.step for axis in axes),
+        scale=tuple(float(axis.scale) for axis in axes),
+        exact=not plan.why_inexact,
+        why_inexact=plan.why_inexact,
+        input=inputs[0],
+        inputs=inputs,
+        mask=_volume(plan.mask.facts) if plan.mask else None,
+        output=outputs[0],
+        outputs=outputs,
+        block_shape=plan.block_shape[-ndim:],
+        blocks=len(plan.grid()),
+        masked=int(decision.masked.sum()),
+        done=int(marks.done(0).sum()),
+        complete=decision.resumes and marks.is_complete(),
+        tile_shape=tiling.shape[-ndim:],
+        useful_arithmetic=round(useful_share(plan.tilers(), plan.model.cost, block, tiling), 3),
+        device=device,
+        launcher=workers.launcher,
+        jobs=0 if workers.launcher == "none" else job_count(workers),
+        job_script=CLUSTERS[workers.launcher](spec).script("JOB") if workers.on_cluster else None,
+        run_dir=str(config.run_folder),
+        notes=tuple(_notes(decision)),
+        warnings=tuple(_warnings(plan)),
+    )
+
+
+def _middle_block(plan: Plan) -> Roi:
+    grid = plan.grid()
+    corner = [(count - 1) // 2 * n for count, n in zip(grid.counts, grid.block_shape, strict=True)]
+    return Roi(corner, grid.roi(0).shape) + plan.corner
+
+
+def _volume(facts: VolumeFacts, normalization: str | None = None) -> VolumeSummary:
+    per_axis = {n: getattr(facts, n)[-facts.ndim :] for n in ("shape", "voxel_size", "offset")}
+    return VolumeSummary(
+        path=without_credentials(facts.location),
+        normalization=normalization,
+        **per_axis,
+        **facts.model_dump(include={"format", "channels", "dtype", "units", "origins"}),
+    )
+
+
+def _output(plan: Plan, output: OutputPlan) -> OutputSummary:
+    voxels = sum(math.prod(level.shape) for level in plan.levels[: output.levels])
+    return OutputSummary(
+        axes=tuple(axis_names(plan, output)),
+        shape=tuple(stored_shape(plan, output, plan.shape)),
+        chunks=tuple(stored_shape(plan, output, output.chunks)),
+        voxel_size=plan.voxel_size[-plan.ndim :],
+        offset=plan.offset[-plan.ndim :],
+        units=plan.units,
+        bytes=voxels * output.voxel_bytes,
+        **output.model_dump(
+            include={"path", "dtype", "range", "activation", "zarr_format", "levels"}
+        ),
+    )
+
+
+def _notes(decision: Decision) -> Iterator[str]:
+    plan, asked = decision.plan, decision.plan.config.blocks.shape
+    if decision.note:
+        yield decision.note
+    block, shape = plan.block_shape[-plan.ndim :], plan.shape[-plan.ndim :]
+    if asked and any(min(a, n) != min(b, n) for a, b, n in zip(asked, block, shape, strict=True)):
+        yield f"blocks.shape {list(asked)} is rounded up to {list(block)}, for whole chunks."
+    yield from idle_settings(plan)
+    if plan.model.measured:
+        yield f"The geometry was measured on real passes, because of {plan.model.measured}."
+
+
+def _warnings(plan: Plan) -> Iterator[str]:
+    volumes = {key_of("input", i, len(plan.inputs)): s.facts for i, s in enumerate(plan.inputs)}
+    volumes |= {"mask": plan.mask.facts} if plan.mask else {}
+    for facts in volumes.values():
+        yield from facts.warnings
+    known = next(filter(None, (facts.units for facts in volumes.values())), None)
+    for key, facts in volumes.items():
+        if known and not facts.units:
+            yield f"{key} has no units, and is taken to be in {known}. If not, set {key}.units."
+    yield from misleading_settings(plan)
+    yield from rereading_warnings(plan)
+    if lack := memory_warning(plan.config.workers, plan.block_bytes + plan.block_input_bytes):
+        yield lack
+    if fault := funlib_fault(plan.voxel_size[-plan.ndim :], plan.offset[-plan.ndim :]):
+        yield fault

@@ -1,0 +1,187 @@
+"""Timing real tiles of the user's volume, for each precision, with and without `compile`."""
+
+import itertools
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from funlib.geometry import Roi
+from numpy.typing import NDArray
+
+from blockpredict.config import Config, Precision
+from blockpredict.engine.budget import TileBudget
+from blockpredict.engine.encoding import encode
+from blockpredict.engine.placement import describe_device, place_predictor
+from blockpredict.engine.process import computing
+from blockpredict.engine.sources import Sources
+from blockpredict.errors import ModelError, describe
+from blockpredict.machine.devices import check_device, local_device
+from blockpredict.machine.process import release_freed_memory
+from blockpredict.outputs.arrays import compressed_share
+from blockpredict.planning.masking import masked_blocks
+from blockpredict.planning.planner import Planner
+from blockpredict.plans.plan import Plan
+from blockpredict.tools.sampling import (
+    centre_of_work,
+    region_around,
+    with_plain_values,
+    with_settings,
+)
+
+_LEAST_SECONDS = 1.0
+# A precision that the device only emulates can be a hundred times slower.
+_HOPELESS, _SMALL_SHAPE = 5, (16, 32, 32)
+_USUAL_MEAN_ERROR = 0.005  # of the range of the values
+
+
+@dataclass(frozen=True)
+class Trial:
+    precision: Precision
+    compile: bool
+    voxels_per_second: float = 0
+    peak_bytes: float = 0
+    largest_error: float = 0
+    mean_error: float = 0
+    set_up_seconds: float = 0
+    problem: str | None = None
+
+
+class Tuner:
+    def __init__(self, config: Config, sources: Sources) -> None:
+        check_device(config.workers.device)
+        self._sources, self.device = sources, local_device(config.workers.device)
+        self.device_name = describe_device(self.device)
+        self.plan = Planner(config, sources).draft
+        self._native = sources.model.native
+        masked = masked_blocks(self.plan, sources)
+        self.voxels = math.prod(self.plan.shape) * float(1 - masked.mean())
+        self._centre = centre_of_work(self.plan, sources, masked)
+        sources.mask = None  # it would spare the timed tile some of its work
+        self._reference: list[NDArray[Any]] = []
+        self._roi = self._small_roi = region_around(self.plan, self._centre, _SMALL_SHAPE)
+        self._small_seconds = math.inf
+        self.stored_bytes = 0.0
+
+    def trials(self, with_compile: bool) -> Iterator[Trial]:
+        """float32 comes first, as the others are measured against it."""
+        precisions: list[Precision] = ["float32", "tf32", "bfloat16", "float16"]
+        if self.device != "cuda":
+            precisions.remove("tf32")  # the same as float32 here
+        hopeless = set()
+        for precision, compiled in itertools.product(precisions, [False, True][: 1 + with_compile]):
+            if not self._native and (compiled or precision.endswith("16")):
+                yield Trial(precision, compiled, problem="torch can't cast or compile this model")
+            elif precision in hopeless:
+                yield Trial(precision, compiled, problem="not tried")
+            else:
+                try:
+                    trial = self._trial(precision, compiled)
+                except Exception as error:
+                    if not self._reference:
+                        raise ModelError(f"The model fails: {describe(error)}") from error
+                    trial = Trial(precision, compiled, problem=describe(error))
+                hopeless |= {precision} if trial.problem else set()
+                yield trial
+
+    def best(self, trials: list[Trial], exact: bool) -> Trial:
+        """By the time for the whole job, compiling included."""
+        span = max(float(np.ptp(values)) for values in self._reference) or 1
+        usable = [
+            trial
+            for trial in trials
+            if not trial.problem
+            and trial.mean_error <= _USUAL_MEAN_ERROR * span
+            and not (exact and trial.precision.endswith("16"))
+        ]
+        return min(usable, key=self.seconds_for)
+
+    def seconds_for(self, trial: Trial) -> float:
+        return trial.set_up_seconds + self.voxels / trial.voxels_per_second
+
+    def _trial(self, precision: Precision, compiled: bool) -> Trial:
+        plan = with_settings(with_plain_values(self.plan), precision, compiled)
+        if compiled:
+            torch.compiler.reset()  # after a few variants of one function it stops compiling
+        with computing(precision), self._peak_memory() as peak:
+            predictor = place_predictor(plan, self._sources, self.device)
+            predictor.measures_only()
+            if not self._reference:
+                self._roi = self._one_tile(plan, predictor.budget)
+            if not compiled:
+                predictor.predict(self._small_roi)
+                seconds = _timed(lambda: predictor.predict(self._small_roi))
+                if self.device == "cpu" and seconds > _HOPELESS * self._small_seconds + 0.05:
+                    slower = seconds / self._small_seconds
+                    return Trial(precision, compiled, problem=f"{slower:.0f} times slower here")
+                self._small_seconds = min(self._small_seconds, seconds)
+            block, start = predictor.read(self._roi), time.perf_counter()
+            results = predictor.fetch(predictor.compute(block))
+            first, times = time.perf_counter() - start, list[float]()
+            while sum(times) < _LEAST_SECONDS:
+                times.append(_timed(lambda: predictor.compute(block)))
+        if not self._reference:
+            self._reference = results
+            self.stored_bytes = self._stored_bytes()
+        errors = [np.abs(a - b) for a, b in zip(results, self._reference, strict=True)]
+        return Trial(
+            precision,
+            compiled,
+            voxels_per_second=self._roi.size / float(np.median(times)),
+            peak_bytes=peak[0],
+            largest_error=max(float(error.max()) for error in errors),
+            mean_error=max(float(error.mean()) for error in errors),
+            set_up_seconds=max(0, first - min(times)) if compiled else 0,
+        )
+
+    def _one_tile(self, plan: Plan, budget: TileBudget) -> Roi:
+        """What a tile of a real block keeps."""
+        block = region_around(plan, self._centre, plan.block_shape) + plan.corner
+        tiles = budget.tiling(block)[0].tiles
+        if plan.model.inexact:
+            return block - plan.corner  # fixed tiles are small, and batched or blended
+        return max((tile.keep for tile in tiles), key=lambda keep: keep.size) - plan.corner
+
+    def _stored_bytes(self) -> float:
+        total = 0.0
+        for output, values in zip(self.plan.outputs, self._reference, strict=True):
+            shape = (*(output.stored_channels or (1,)), *values.shape[1:])
+            stored = np.empty(shape, output.dtype)
+            encode(torch.from_numpy(values), None, output, torch.from_numpy(stored))
+            levels = sum(math.prod(level.shape) for level in self.plan.levels[: output.levels])
+            share = compressed_share(stored, output) * levels / math.prod(self.plan.shape)
+            total += self.voxels * output.voxel_bytes * share
+        return total
+
+    @contextmanager
+    def _peak_memory(self) -> Iterator[list[float]]:
+        """Of the GPU, or else of the whole process."""
+        peak, ended = [0.0], threading.Event()
+        if self.device == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+            yield peak
+            peak[0] = torch.cuda.max_memory_allocated()
+            return
+
+        def watch() -> None:
+            while not ended.wait(0.01):
+                peak[0] = max(peak[0], psutil.Process().memory_info().rss)
+
+        release_freed_memory()
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield peak
+        finally:
+            ended.set()
+
+
+def _timed(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start

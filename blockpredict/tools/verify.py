@@ -1,0 +1,129 @@
+"""Checking stored blocks against their recorded checksums, and against the model."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from blockpredict.config import Config
+from blockpredict.engine.sources import Sources
+from blockpredict.errors import RefusedError, ResumeError, describe
+from blockpredict.machine.devices import usable_cores
+from blockpredict.outputs.arrays import Outputs, checksum
+from blockpredict.outputs.lifecycle import set_complete
+from blockpredict.planning.planner import Planner
+from blockpredict.planning.stored import Stored
+from blockpredict.plans.facts import Record
+from blockpredict.runfolder.checksums import Checksums, Recorded
+from blockpredict.runfolder.folder import RunFolder, read_record, write_record
+from blockpredict.stages.marks import Marks
+from blockpredict.tools.comparison import Comparison
+from blockpredict.tools.sampling import device_here, plain_predictions
+
+_READ_BYTES = 4e9
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: int
+    index: int
+    damage: str | None
+
+
+class _Damage(Record):
+    """The level and index of each block that was found damaged."""
+
+    blocks: list[tuple[int, int]]
+
+
+class Verifier:
+    def __init__(self, config: Config, sources: Sources) -> None:
+        plan = Stored.read(config).own_plan(config)
+        if plan is None:
+            raise RefusedError(
+                f"{config.run_folder} has no run that wrote {config.output[0].path}, so there is "
+                "nothing to verify. Check output.path and run_dir."
+            )
+        self.plan, self._config, self._sources = plan, config, sources
+        folder = RunFolder(config.run_folder)
+        self.marks, self._checksums = Marks(folder, plan), Checksums(folder, plan)
+        self._damage_file = folder.state(plan) / "damaged.json"
+        try:
+            self._outputs = Outputs(plan)
+        except ValueError as error:
+            raise ResumeError(
+                f"An array of the output can't be opened: {describe(error)}\n`run` makes it anew."
+            ) from error
+
+    def against_checksums(self) -> Iterator[Finding]:
+        """Every done block of every level."""
+        threads = int(min(max(_READ_BYTES / self.plan.block_bytes, 1), 2 * usable_cores()))
+        for level in self.marks.levels:
+            indices = iter(self._done(level))
+            check = functools.partial(self._examine, self._checksums.read(level), level)
+            with ThreadPoolExecutor(threads) as pool:
+                while batch := list(itertools.islice(indices, 8 * threads)):
+                    yield from pool.map(check, batch)
+
+    def remember(self, findings: list[Finding]) -> None:
+        """Keep what was found for a later `--repair`, unless the run folder is read-only."""
+        blocks = sorted({*self.suspects(), *((f.level, f.index) for f in findings)})
+        with contextlib.suppress(OSError):
+            write_record(self._damage_file, _Damage(blocks=blocks))
+
+    def suspects(self) -> list[tuple[int, int]]:
+        """The level and index of each done block that an earlier `verify` found damaged."""
+        damage = read_record(self._damage_file, _Damage)
+        done = [self.marks.done(level) for level in self.marks.levels]
+        return [(level, i) for level, i in (damage.blocks if damage else ()) if done[level][i]]
+
+    def suspects_against_checksums(self) -> Iterator[Finding]:
+        recorded = functools.cache(self._checksums.read)
+        return (self._examine(recorded(level), level, i) for level, i in self.suspects())
+
+    def against_model(self, count: int, also: Collection[int] = ()) -> Iterator[Finding]:
+        """Recompute a random sample of the done blocks of level 0, and those in `also`."""
+        from blockpredict.engine.agreement import tolerance  # torch takes seconds to import
+
+        plan, device = self.plan, device_here(self._config.workers)
+        Planner(self._config, self._sources).refuse_changes(plan)
+        devices = {device, *self._checksums.devices()}
+        relative = max(tolerance(plan.config.model.precision, used) for used in devices)
+        sample = np.random.default_rng().permutation(self._done(0))[:count].tolist()
+        recorded = self._checksums.read(0)
+        with plain_predictions(plan, self._sources, device) as predict:
+            comparison = Comparison(plan, predict, self._sources.mask_on(plan), relative)
+            for index in dict.fromkeys([*also, *sample]):
+                yield self._examine(recorded, 0, index, comparison)
+
+    def repair(self, findings: list[Finding]) -> None:
+        """The caller holds the locks."""
+        for output in self.plan.outputs:
+            set_complete(output, False)
+        for level in self.marks.levels:
+            flags = np.zeros(len(self.plan.grid(level)), bool)
+            flags[[finding.index for finding in findings if finding.level == level]] = True
+            self.marks.clear(level, flags)
+        self._damage_file.unlink(missing_ok=True)
+
+    def _done(self, level: int) -> list[int]:
+        """Read these before the checksums, to which a live run keeps adding."""
+        return [int(index) for index in np.flatnonzero(self.marks.done(level))]
+
+    def _examine(
+        self, recorded: Recorded, level: int, index: int, comparison: Comparison | None = None
+    ) -> Finding:
+        roi = self.plan.grid(level).roi(index)
+        try:
+            stored = [array.read(roi) for array in self._outputs.levels[level]]
+        except (ValueError, OSError) as error:
+            return Finding(level, index, f"it can't be read: {describe(error)}")
+        if not recorded.of(index):
+            return Finding(level, index, "it has no recorded checksum")
+        if checksum(stored) not in recorded.of(index):
+            return Finding(level, index, "a chunk was deleted or altered since it was written")
+        return Finding(level, index, comparison.difference(roi, stored) if comparison else None)

@@ -1,0 +1,195 @@
+"""Serving a job's layers to neuroglancer, on loopback."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import neuroglancer
+import numpy as np
+from funlib.geometry import Roi
+from neuroglancer import chunks, downsample
+from numpy.typing import NDArray
+
+from blockpredict.config import Config
+from blockpredict.engine.sources import Sources
+from blockpredict.errors import RefusedError, describe
+from blockpredict.planning.stored import Stored
+from blockpredict.runfolder.folder import RunFolder
+from blockpredict.stages.marks import Marks
+from blockpredict.tools.layers import Layer, output_layers, source_layers
+from blockpredict.volumes.units import KNOWN_UNITS, convert
+
+_SHOWN_DTYPES = ("uint8", "int8", "uint16", "int16", "uint32", "float32")
+_MOST_READ_PER_SHOWN = 64  # voxels, when zoomed out
+_PANEL_PIXELS = 400
+_MASK_SHADER = """void main() {
+  emitRGBA(vec4(0.15, 0.2, 0.33, toRaw(getDataValue()) == 0u ? 0.7 : 0.0));
+}"""
+
+
+class Viewer:
+    """Needs neither the model nor torch. Call `refresh` now and then, to follow a run."""
+
+    def __init__(self, config: Config, sources: Sources, port: int | None = None) -> None:
+        self._config, self._first = config, sources.inputs[0].facts
+        known = self._first.units in KNOWN_UNITS
+        self._unit = "nm" if known else ""
+        self._per_unit = convert(1, self._first.units, "nm") if known else 1
+        self.source_layers, self.output_layers = list(source_layers(config, sources)), list[Layer]()
+        self._outputs: list[_LazyVolume] = []
+        self._run_id, self._done = "", np.zeros(0, bool)
+        neuroglancer.set_server_bind_address("127.0.0.1", port or 0)
+        try:
+            self.neuroglancer = neuroglancer.Viewer()
+        except OSError as error:
+            raise RefusedError(
+                f"Can't listen on port {port}: {error.strerror}. Give another --port."
+            ) from error
+        self.url: str = self.neuroglancer.get_viewer_url()
+        with self.neuroglancer.txn() as state:
+            state.dimensions = self._space(self._first.voxel_size)
+            state.layout = "xy" if self._first.shape[0] == 1 else "4panel"
+            state.show_axis_lines = False
+            state.cross_section_background_color = "black"
+            # Further inputs and outputs would hide the first, so they wait for a click.
+            for index, layer in enumerate(self.source_layers):
+                self._add(state, layer, visible=index == 0 or layer.kind == "mask")
+            self._look_at(state, self.source_layers[0])
+        self.refresh()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        neuroglancer.stop()
+
+    def refresh(self) -> None:
+        """Shows blocks that were stored meanwhile, and the outputs of a run that has begun."""
+        plan = Stored.read(self._config).intact_plan(self._config)
+        if plan is None:
+            return
+        marks = Marks(RunFolder(self._config.run_folder), plan)
+        done = marks.done(0)
+        if plan.run_id != self._run_id:
+            self._replace_outputs(list(output_layers(plan, marks)))
+        elif not np.array_equal(done, self._done):
+            for volume in self._outputs:
+                volume.invalidate()
+        self._run_id, self._done = plan.run_id, done
+
+    def _replace_outputs(self, layers: list[Layer]) -> None:
+        # The browser may change the state at the same moment; this one then wins.
+        with self.neuroglancer.txn(overwrite=True) as state:
+            for old in self.output_layers:
+                if old.name in state.layers:
+                    del state.layers[old.name]
+            self._outputs = [
+                self._add(state, layer, visible=layer is layers[0]) for layer in layers
+            ]
+            if not self.output_layers:
+                self._look_at(state, layers[0])
+        self.output_layers = layers
+
+    def _add(self, state: Any, layer: Layer, visible: bool) -> "_LazyVolume":
+        space = self._space(layer.voxel_size, with_channels=layer.channels > 1)
+        volume = _LazyVolume(layer, space)
+        # A volume's own offset is in whole voxels, and a transform's need not be.
+        matrix = np.eye(space.rank, space.rank + 1)
+        matrix[:3, -1] = np.divide(layer.offset, layer.voxel_size)[::-1]
+        source = neuroglancer.LayerDataSource(
+            url=volume,
+            transform=neuroglancer.CoordinateSpaceTransform(output_dimensions=space, matrix=matrix),
+            # Without meshes, each of which would read the whole volume.
+            subsources={"default": True, "bounds": True},
+            enable_default_subsources=False,
+        )
+        if layer.kind == "classes":
+            state.layers[layer.name] = neuroglancer.SegmentationLayer(source=source)
+        else:
+            opacity = 0.7 if layer.kind == "values" else 1
+            shown = neuroglancer.ImageLayer(source=source, shader=_shader(layer), opacity=opacity)
+            state.layers[layer.name] = shown
+        state.layers[layer.name].visible = visible
+        return volume
+
+    def _space(self, voxel_size: Sequence[float], with_channels: bool = False) -> Any:
+        return neuroglancer.CoordinateSpace(
+            names=["x", "y", "z"] + ["c^"] * with_channels,
+            units=[self._unit] * 3 + [""] * with_channels,
+            scales=[size * self._per_unit for size in voxel_size[::-1]] + [1] * with_channels,
+        )
+
+    def _look_at(self, state: Any, layer: Layer) -> None:
+        centre = layer.offset + (np.floor_divide(layer.shape, 2) + 0.5) * layer.voxel_size
+        state.position = (centre / self._first.voxel_size)[::-1]
+        widest = np.multiply(layer.shape, layer.voxel_size)[1:].max() / min(self._first.voxel_size)
+        state.cross_section_scale = min(1, widest / _PANEL_PIXELS)
+
+
+class _LazyVolume(neuroglancer.LocalVolume):  # type: ignore[misc]
+    """In x, y, z and, if there are several, channels. Reads the coarsest level that will do."""
+
+    def __init__(self, layer: Layer, space: Any) -> None:
+        self._layer = layer
+        whole_numbers = {"mask": "uint8", "classes": "uint32"}.get(layer.kind)
+        dtype = whole_numbers or (layer.dtype if layer.dtype in _SHOWN_DTYPES else "float32")
+        shape = (*layer.shape[::-1], layer.channels)[: space.rank]
+        super().__init__(
+            np.broadcast_to(np.zeros((), dtype), shape),
+            space,
+            volume_type="segmentation" if layer.kind == "classes" else "image",
+            max_downsampling=_MOST_READ_PER_SHOWN * max(map(math.prod, layer.levels)),
+            max_downsampling_scales=math.inf,
+        )
+
+    def get_encoded_subvolume(
+        self, data_format: str, start: NDArray[Any], end: NDArray[Any], scale_key: str
+    ) -> tuple[bytes, str]:
+        """A ValueError becomes an error of this request alone."""
+        asked = np.array(scale_key.split(","), int)[2::-1]
+        try:
+            values = self._read(start[2::-1], end[2::-1], asked).T
+        except Exception as error:
+            raise ValueError(describe(error)) from error
+        values = values[..., start[3] : end[3]] if self.rank == 4 else values[..., 0]
+        return chunks.encode_npz(values), "application/octet-stream"
+
+    def _read(self, start: NDArray[Any], end: NDArray[Any], asked: NDArray[Any]) -> NDArray[Any]:
+        layer = self._layer
+        factors = max((f for f in layer.levels if not (asked % f).any()), key=math.prod)
+        rest = asked // factors
+        if np.minimum(rest, layer.shape).prod() > 8 * _MOST_READ_PER_SHOWN:
+            raise ValueError(f"no stored level is near {asked} times coarser")
+        stop = np.minimum(end * rest, -np.floor_divide(layer.shape, np.negative(factors)))
+        values = layer.levels[factors](Roi(start * rest, stop - start * rest))
+        values = (np.abs(values) > 0 if layer.kind == "mask" else values).astype(self.data_type)
+        if (rest == 1).all():
+            return values
+        if layer.kind in ("mask", "classes"):
+            return np.asarray(downsample.downsample_with_striding(values, (1, *rest)))
+        return np.asarray(downsample.downsample_with_averaging(values, (1, *rest)))
+
+
+def _shader(layer: Layer) -> str:
+    """Up to three channels as red, green and blue. The layer's controls can choose others."""
+    if layer.kind == "mask":
+        return _MASK_SHADER
+    names = ("red", "green", "blue")[: layer.channels] if layer.channels > 1 else ("value",)
+    window = f"range=[{layer.window[0]:.9g}, {layer.window[1]:.9g}]"
+    channels = [f"channel=[{index}], " * (layer.channels > 1) for index in range(len(names))]
+    controls = [
+        f"#uicontrol invlerp {n}({c}{window})" for n, c in zip(names, channels, strict=True)
+    ]
+    parts = [f"{name}()" for name in names]
+    colour = parts[0] if layer.channels == 1 else ", ".join([*parts, "0.0"][:3])
+    alpha = "1.0"
+    if layer.kind == "values":
+        # Low values are clear, and so are blocks that are not done, whatever 0 stands for.
+        indices = map(str, range(len(names))) if layer.channels > 1 else [""]
+        stored = " || ".join(f"float(toRaw(getDataValue({i}))) != 0.0" for i in indices)
+        brightest = functools.reduce("max({}, {})".format, parts)
+        alpha = f"({stored}) ? {brightest} : 0.0"
+        colour = "1.0, 0.2, 0.7" if layer.channels == 1 else colour
+    body = f"  float alpha = {alpha};\n  emitRGBA(vec4(vec3({colour}), alpha));"
+    return "\n".join([*controls, "void main() {", body, "}"])

@@ -1,0 +1,1 @@
+"""A worker: the threads that read, compute and write its blocks."""

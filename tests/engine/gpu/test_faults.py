@@ -1,0 +1,166 @@
+"""What goes wrong only on a GPU: its kernels, its memory, and models that assume a device."""
+
+import numpy as np
+import pytest
+import torch
+from funlib.geometry import Roi
+
+from blockpredict.config.loading import load_config
+from blockpredict.engine import transfer
+from blockpredict.engine.placement import place_predictor
+from blockpredict.engine.sources import Sources
+from blockpredict.errors import StopRunError
+from blockpredict.planning.planner import Planner
+from tests.engine.gpu import nets
+from tests.jobs import noise
+from tests.reference import whole_pass
+
+pytestmark = pytest.mark.gpu
+ALL = [None, None]
+
+
+@pytest.fixture(autouse=True)
+def one_block(job, on_cuda):
+    job.set_raw(noise((24, 24, 24)))
+    job.settings["blocks"]["shape"] = [24, 24, 24]
+
+
+def use(job, name, **args):
+    job.settings["model"] |= {"factory": f"{nets.__file__}:{name}", "args": args}
+
+
+def use_file(job, script):
+    script.save(job.folder / "net.pt")
+    job.settings["model"] = {"file": "net.pt", "precision": "float32"}
+
+
+def blurred(job):
+    return whole_pass(nets.Blur(), job.raw, (1, 1, 1), (1, 1, 1))
+
+
+def assert_blurs(job):
+    job.run()
+    np.testing.assert_allclose(job.stored(), blurred(job), rtol=0, atol=1e-5)
+
+
+def assert_stops(job):
+    reply = job.cli("run", "--serial")
+    assert (reply.code, job.status()["done"]) == (1, 0)
+    assert "smaller tiles disagree" in " ".join(reply.text.split())
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "part",
+    [[ALL, ALL, [0, 1]], [ALL, [1, 2], [23, 24]], [ALL, ALL, ALL, ALL, [20, 21]]],
+    ids=["first section", "last section of one channel", "one plane in x"],
+)
+def test_a_kernel_that_is_wrong_anywhere_in_a_tile_stops_the_run(job, part, precision):
+    use(job, "WrongWhenLarge", limit=10_000, part=part)
+    job.settings["model"]["precision"] = precision
+    assert_stops(job)
+
+
+def test_a_kernel_that_is_wrong_late_in_a_batch_stops_the_run(job):
+    use(job, "WrongWhenLarge", limit=10_000, part=[[5, None]])
+    job.settings["model"] |= {"input_shape": [12, 12, 12], "overlap": 0.25}
+    assert_stops(job)
+
+
+def placed(job):
+    config = load_config(job.config)
+    sources = Sources(config)
+    return place_predictor(Planner(config, sources).draft, sources, "cuda")
+
+
+def test_a_larger_tile_is_checked_though_a_smaller_one_has_passed(job):
+    use(job, "WrongWhenLarge", limit=10_000, part=[[0, 1], ALL, [20, None]])
+    predictor = placed(job)
+    predictor.predict(Roi((0, 0, 0), (8, 8, 8)))
+    predictor.budget.lower_below(predictor.budget.voxels)  # it forgets the small shape
+    with pytest.raises(StopRunError, match="smaller tiles disagree"):
+        predictor.predict(Roi((0, 0, 0), (24, 24, 24)))
+
+
+@pytest.mark.parametrize("quiet_from", [0, 4])
+def test_rounding_in_quiet_background_is_no_fault(job, quiet_from):
+    job.raw[quiet_from:] = 204 + noise(job.raw[quiet_from:].shape) % 2
+    job.set_raw(job.raw)
+    job.settings["input"]["pad"] = "reflect"
+    use(job, "RoundsByShape")
+    job.settings["model"]["precision"] = "tf32"
+    assert job.cli("run", "--serial").code == 0
+
+
+@pytest.mark.parametrize("flags", ["all", "conv"])
+def test_float32_is_strict_though_the_factory_asks_for_tf32(job, flags):
+    use(job, "asking_for_tf32", flags=flags)
+    try:
+        assert_blurs(job)
+    finally:
+        torch.backends.fp32_precision = "none"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        f"Name:'{'/down' * 200}' Available memory of 0 is smaller than requested bytes of 97517568",
+        "CUDA error: out of memory\nFor debugging consider passing CUDA_LAUNCH_BLOCKING=1\n",
+    ],
+    ids=["cuDNN", "onnxruntime", "with advice"],
+)
+def test_tiles_shrink_however_the_lack_of_memory_is_worded(job, text):
+    use_file(job, torch.jit.script(nets.Cramped(10_000, text).eval()))
+    assert_blurs(job)
+
+
+def test_an_error_in_torchscript_keeps_its_first_line(job):
+    use_file(job, torch.jit.script(nets.Cramped(10_000, "the cause\nsome advice").eval()))
+    assert "the cause" in job.cli("run", "--serial").text
+
+
+def test_tiles_grow_once_another_program_has_left(job, monkeypatch):
+    use(job, "Blur")
+    with monkeypatch.context() as crowded:
+        crowded.setattr(torch.cuda, "mem_get_info", lambda _: (400_000, 8e9))
+        predictor = placed(job)
+        block = predictor.read(Roi((0, 0, 0), job.raw.shape))
+    assert len(block.tiling.tiles) > 1
+    passes = []
+    (result,) = predictor.fetch(predictor.compute(block, passes.append))
+    assert passes == [0]
+    np.testing.assert_allclose(result, blurred(job), rtol=0, atol=1e-5)
+
+
+def test_a_trace_with_constants_runs_outside_a_worker(job):
+    use_file(job, torch.jit.trace(nets.PlainAttributes().eval(), torch.rand(1, 1, 9, 9, 9)))
+    assert_blurs(job)
+
+
+def test_tensors_that_are_plain_attributes_follow_the_model(job):
+    use(job, "PlainAttributes")
+    assert_blurs(job)
+
+
+@pytest.mark.parametrize(("device", "as_text"), [("cuda", False), ("cpu", True)])
+def test_a_model_that_names_its_own_device_runs_on_ours(job, device, as_text):
+    use(job, "OwnDevice", as_text=as_text)
+    job.settings["workers"]["device"] = device
+    assert_blurs(job)
+
+
+def test_a_block_of_any_size_pins_one_piece(monkeypatch):
+    empty, pinned = torch.empty, []
+
+    def watched(*arguments, **options):
+        tensor = empty(*arguments, **options)
+        pinned.extend([tensor.nbytes] if options.get("pin_memory") else [])
+        return tensor
+
+    monkeypatch.setattr(transfer, "PINNED_PIECE_BYTES", 1024)
+    monkeypatch.setattr(torch, "empty", watched)
+    values = np.arange(3003, dtype=np.uint16).reshape(3, 7, 143).transpose()
+    link = transfer.Transfer(torch.device("cuda"))
+    np.testing.assert_array_equal(link.download(link.upload(values)), values)
+    assert pinned == [1024, 1024]

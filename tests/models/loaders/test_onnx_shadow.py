@@ -1,0 +1,204 @@
+"""The shadow against onnxruntime: the same shapes, and the same reach of every input voxel."""
+
+import itertools
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnx import helper, numpy_helper
+from torch import nn
+
+from blockpredict.config import ModelConfig
+from blockpredict.models.loaders import load_model
+from blockpredict.models.probe.findings import UnknownOperatorError
+from tests.models.loaders import nets
+from tests.models.loaders.exports import save_onnx
+from tests.models.loaders.nets import noise, trained
+
+KERNEL = np.linspace(0.5, 1, 36, dtype=np.float32).reshape(2, 2, 3, 3)
+PAIR = np.ones(2, np.float32)
+
+
+def floats(*values):
+    return np.array(values, np.float32)
+
+
+def node(op_type, *constants, opset=19, outputs=1, dims=("n", 2, "y", "x"), **attributes):
+    """A model of one node, whose first input is the image."""
+    tensors = {f"c{i}": np.asarray(c) for i, c in enumerate(constants) if c is not None}
+    inputs = ["x", *(f"c{i}" if c is not None else "" for i, c in enumerate(constants))]
+    names = [f"y{index}" for index in range(outputs)]
+    graph = helper.make_graph(
+        [helper.make_node(op_type, inputs, names, name="layer", **attributes)],
+        "graph",
+        [helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, dims)],
+        [helper.make_empty_tensor_value_info(names[-1])],
+        [numpy_helper.from_array(value, name) for name, value in tensors.items()],
+    )
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
+
+
+def resize(scale, mode="nearest", origin="half_pixel", **attributes):
+    scales = floats(1, 1, scale, scale)
+    return node(
+        "Resize", None, scales, mode=mode, coordinate_transformation_mode=origin, **attributes
+    )
+
+
+def load(model, folder):
+    onnx.save(model, folder / "m.onnx")
+    return load_model(ModelConfig(file=folder / "m.onnx"))
+
+
+def reach(run, shape):
+    """For each input position, the outputs that change when its voxels rise or fall."""
+    x = noise(*shape)
+    base, changes = run(x), []
+    for position in itertools.product(*map(range, shape[2:])):
+        changed = torch.zeros(base.shape, dtype=torch.bool)
+        for amount in (-1000, 1000):
+            other = x.clone()
+            other[0, :, *position] += amount * torch.arange(1, shape[1] + 1)
+            changed |= run(other) != base
+        changes.append(changed.any(1))
+    return base.shape, torch.stack(changes)
+
+
+def assert_same_geometry(model, shape):
+    with torch.no_grad():
+        real_shape, real = reach(model.members[0], shape)
+        shadow_shape, shadow = reach(model.shadow, shape)
+    assert shadow_shape == real_shape
+    assert real.any()
+    assert torch.equal(shadow, real)
+
+
+WINDOWS = {
+    "plain": {},
+    "even pads": {"pads": [1, 0, 1, 0], "strides": [1, 2]},
+    "uneven pads": {"pads": [0, 2, 1, 0], "strides": [2, 1]},
+    "large pads": {"pads": [2, 2, 2, 2]},
+    "same upper": {"auto_pad": "SAME_UPPER", "strides": [2, 2]},
+    "same lower": {"auto_pad": "SAME_LOWER", "strides": [2, 2]},
+    "valid": {"auto_pad": "VALID", "strides": [2, 2]},
+    "dilated": {"dilations": [2, 1], "pads": [1, 1, 1, 1]},
+}
+REPRODUCED = {
+    **{f"{op} {name}": node(op, KERNEL, **window)
+       for op in ("Conv", "ConvTranspose") for name, window in WINDOWS.items()},
+    **{f"{op} {name}": node(op, kernel_shape=[3, 3], **window)
+       for op in ("MaxPool", "AveragePool") for name, window in WINDOWS.items()},
+    **{f"{op} ceil {kernel} {pad}":
+       node(op, kernel_shape=[kernel] * 2, strides=[2, 2], pads=[pad] * 4, ceil_mode=1)
+       for op in ("MaxPool", "AveragePool") for kernel in (2, 3) for pad in (0, 1)},
+    "grouped": node("Conv", KERNEL[:, :1], group=2),
+    "strided 1x1": node("Conv", KERNEL[..., :1, :1], strides=[2, 2], auto_pad="SAME_UPPER"),
+    "output padding": node("ConvTranspose", KERNEL, strides=[2, 2], output_padding=[1, 0]),
+    "output padding, uneven": node(
+        "ConvTranspose", KERNEL, strides=[2, 2], output_padding=[1, 1], pads=[1, 0, 0, 1]
+    ),
+    "output shape": node("ConvTranspose", KERNEL, strides=[2, 2], output_shape=[12, 14]),
+    "nearest": resize(2),
+    "nearest by 3": resize(3),
+    "nearest floor": resize(3, origin="asymmetric", nearest_mode="floor"),
+    "nearest down": resize(0.5, origin="asymmetric", nearest_mode="floor"),
+    "nearest by 1.5": resize(1.5, origin="asymmetric", nearest_mode="floor"),
+    "nearest of tensorflow": node(
+        "Resize", floats(), floats(1, 1, 2, 2), opset=11,
+        coordinate_transformation_mode="tf_half_pixel_for_nn", nearest_mode="floor",
+    ),
+    "linear": resize(2, "linear"),
+    "linear down": resize(0.5, "linear"),
+    "linear corners": resize(2, "linear", "align_corners"),
+    "cubic": resize(2, "cubic"),
+    "sizes": node("Resize", None, None, [12, 14], axes=[2, 3]),
+    "resize 10": node("Resize", floats(1, 1, 2, 2), opset=10),
+    "upsample 7": node("Upsample", scales=[1.0, 1.0, 2.0, 3.0], opset=7),
+    "upsample 9": node("Upsample", floats(1, 1, 2, 3), opset=9),
+    "slice": node("Slice", [1, -5], [-1, 2**63 - 1], [2, -1], [1, 2]),
+    "slice 9": node("Slice", starts=[1], ends=[-2], axes=[3], opset=9),
+    "split": node("Split", axis=3, num_outputs=2, outputs=2),
+    "split sizes": node("Split", [2, 4], axis=2, outputs=2),
+    **{f"pad {mode}": node("Pad", [0, 0, 1, 2, 0, 0, 0, 1], mode=mode)
+       for mode in ("constant", "reflect", "edge", "wrap")},
+    "pad axes": node("Pad", [-1, 2], None, [-1]),
+    "pad 10": node("Pad", pads=[0, 0, 1, 2, 0, 0, 0, 1], value=1.0, opset=10),
+    "transpose": node("Transpose", perm=[0, 1, 3, 2]),
+    "reshape": node("Reshape", [0, 0, 7, -1]),
+    "unsqueeze": node("Unsqueeze", [-1, 2]),
+    "squeeze": node("Squeeze", [0]),
+    "flatten": node("Flatten", axis=3),
+    "gather": node("Gather", [0, -1], axis=3),
+    "gather one": node("Gather", 1, axis=1),
+    "tile": node("Tile", [1, 1, 2, 1]),
+    "expand": node("Expand", [2, 1, 1, 1]),
+    "clip": node("Clip", np.float32(0), np.float32(1)),
+    "prelu": node("PRelu", PAIR.reshape(2, 1, 1)),
+    "batch norm": node("BatchNormalization", PAIR, PAIR, PAIR, PAIR),
+    "instance norm": node("InstanceNormalization", PAIR, PAIR),
+    "group norm": node("GroupNormalization", PAIR, PAIR, num_groups=1, opset=21),
+    "layer norm": node("LayerNormalization", np.ones(7, np.float32)),
+    "softmax": node("Softmax", axis=1),
+    "softmax along x": node("Softmax"),
+    "softmax 11": node("Softmax", axis=1, opset=11),
+    "global pool": node("GlobalMaxPool"),
+    "reduce": node("ReduceSum", [2]),
+    "reduce 13": node("ReduceMean", axes=[1], keepdims=0, opset=13),
+    "matmul": node("MatMul", np.ones((7, 3), np.float32)),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("case", REPRODUCED)
+def test_node_has_the_geometry_of_onnxruntime(case, tmp_path):
+    assert_same_geometry(load(REPRODUCED[case], tmp_path), (1, 2, 6, 7))
+
+
+NOT_REPRODUCED = {
+    "unknown": node("CumSum", 2),
+    "random": node("RandomUniformLike"),
+    "reversed": node("Slice", [-1], [-99], [2], [-1]),
+    "shifted nearest": resize(2, origin="asymmetric", nearest_mode="ceil"),
+    "shifted linear": resize(2, "linear", "asymmetric"),
+    "antialias": resize(0.5, "linear", antialias=1),
+    "indices": node("MaxPool", kernel_shape=[2, 2], outputs=2),
+    "uneven ceil": node("MaxPool", kernel_shape=[2, 2], pads=[0, 0, 1, 1], ceil_mode=1),
+}
+
+
+@pytest.mark.parametrize("case", NOT_REPRODUCED)
+def test_other_geometry_is_never_guessed(case, tmp_path):
+    op_type = NOT_REPRODUCED[case].graph.node[0].op_type
+    with pytest.raises(UnknownOperatorError, match=rf"^{op_type} \(layer\)$"):
+        load(NOT_REPRODUCED[case], tmp_path).shadow(noise(1, 2, 6, 7))
+
+
+@pytest.mark.parametrize("shape", [(1, 2, 7, 5), (1, 2, 6, 6), (1, 3, 6, 5), (1, 2, 6)])
+def test_shape_that_the_graph_forbids_is_refused(shape, tmp_path):
+    shadow = load(node("Relu", dims=("n", 2, "4*y + 2", 5)), tmp_path).shadow
+    assert shadow(noise(3, 2, 10, 5)).shape == (3, 2, 10, 5)
+    with pytest.raises(ValueError, match=r"takes the shape \[any, 2, 4n \+ 2, 5\]"):
+        shadow(noise(*shape))
+
+
+def shuffling():
+    return nn.Sequential(nn.Conv2d(1, 4, 3, padding=1, padding_mode="reflect"), nn.PixelShuffle(2))
+
+
+def normalizing():
+    return nn.Sequential(nn.Conv2d(1, 4, 3), nn.GroupNorm(2, 4))
+
+
+@pytest.mark.parametrize(
+    ("factory", "options"),
+    [
+        (nets.UNet, {"opset": 11}),
+        (nets.Cropping, {}),
+        (shuffling, {}),
+        (normalizing, {}),
+        pytest.param(nets.Cropping, {"dynamo": True}, marks=pytest.mark.slow),
+    ],
+)
+def test_exported_net_has_the_geometry_of_onnxruntime(factory, options, tmp_path):
+    path = save_onnx(trained(factory), noise(2, 1, 12, 16), tmp_path / "m.onnx", True, **options)
+    assert_same_geometry(load_model(ModelConfig(file=path)), (1, 1, 8, 10))

@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+import torch
+
+from blockpredict.config.loading import load_config
+from blockpredict.engine.sources import Sources
+from blockpredict.tools import tune
+from blockpredict.tools.tune import Trial, Tuner
+from tests.jobs import files_in
+from tests.tools.models import model
+
+
+@pytest.fixture(autouse=True)
+def brief_trials(monkeypatch):
+    monkeypatch.setattr(tune, "_LEAST_SECONDS", 0.03)
+    monkeypatch.setattr(tune, "_HOPELESS", np.inf)
+    # It would hold for the rest of the suite.
+    monkeypatch.setattr("blockpredict.cli.commands.set_up_for_tiles", lambda: None)
+
+
+def test_errors_cost_and_disk_space(job):
+    job.settings["output"] |= {"compression": "none", "dtype": "uint16"}
+    config = load_config(job.config)
+    tuner = Tuner(config, Sources(config))
+    full, brain, half = tuner.trials(with_compile=False)
+    assert [t.precision for t in (full, brain, half)] == ["float32", "bfloat16", "float16"]
+    assert full.largest_error == 0 < half.mean_error < brain.mean_error < brain.largest_error < 0.1
+    assert min(full.voxels_per_second, full.peak_bytes) > 0
+    assert tuner.stored_bytes == job.raw.size * 2 * 2
+
+    quick = Trial("bfloat16", False, voxels_per_second=job.raw.size)
+    slow = Trial("float32", False, voxels_per_second=job.raw.size / 10)
+    compiled = Trial("float32", True, voxels_per_second=job.raw.size, set_up_seconds=60)
+    wrong = Trial("float16", False, voxels_per_second=1e12, mean_error=0.5)
+    assert tuner.seconds_for(compiled) == 61
+    assert tuner.best([quick, slow, compiled, wrong], exact=True) is slow
+    assert tuner.best([quick, slow, compiled, wrong], exact=False) is quick
+
+
+def test_where_compile_cannot_work_it_says_why_and_goes_on(job, monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError("Python 9 is not supported")
+
+    monkeypatch.setattr(torch, "compile", refuse)
+    job.settings |= {"model": model("linear"), "workers": {"launcher": "slurm"}}
+    assert job.config
+    before = files_in(job.folder)
+    reply = job.cli("tune")
+    assert reply.code == 0
+    assert reply.out.count("failed; see below") == 3
+    assert reply.out.count("Python 9 is not supported") == 1
+    assert "C++ compiler" in reply.out
+    assert "device-hours" in reply.out
+    assert "model:\n  precision: float32\n  compile: false" in reply.out
+    assert ("The workers will use cuda" in reply.out) != torch.cuda.is_available()
+    assert files_in(job.folder) == before

@@ -17,7 +17,7 @@ from benchmarks.entries import PEERS, PRECISIONS, Blockpredict, Entry, Script, T
 from benchmarks.environments import WORK_FOLDER, peer_python
 from benchmarks.jobs import JOBS, Job
 from benchmarks.materials import write_materials
-from benchmarks.measuring import ContestantError, Result, Track
+from benchmarks.measuring import ContestantError, Result, Runner
 from benchmarks.tile_search import search
 
 CONTESTANTS = ("bare", *PRECISIONS, *PEERS)
@@ -60,15 +60,15 @@ def parse_options() -> argparse.Namespace:
     return options
 
 
-def entries_for(track: Track, options: argparse.Namespace) -> list[Entry]:
-    job = track.materials.job
+def entries_for(runner: Runner, options: argparse.Namespace) -> list[Entry]:
+    job = runner.materials.job
     entries: list[Entry] = [bare_loop(job)]
     entries += [Blockpredict(name) for name in PRECISIONS if name in options.contestants]
     # No tiles have been searched for the peers on a GPU, so a row there would be unfair.
     peers = [name for name in PEERS if name in options.contestants and job.device == "cpu"]
     for peer in peers:
         peer_python(peer)  # a failed install should not wait until minutes have been spent
-    best = search(track, peers) if options.search and peers else BEST_TILES.get(job.name, {})
+    best = search(runner, peers) if options.search and peers else BEST_TILES.get(job.name, {})
     for peer in peers:
         tilings = {"usual": Tiling(job.usual_tile), "best": best[peer]}
         entries += [Script(peer, f"{kind} tile", tilings[kind]) for kind in options.tiles]
@@ -76,17 +76,17 @@ def entries_for(track: Track, options: argparse.Namespace) -> list[Entry]:
 
 
 def run_job(job: Job, options: argparse.Namespace) -> bool:
-    """Prints the job's table. False if a contestant failed or disagreed with the bare loop."""
+    """Print the job's table. Return False if a contestant failed or differs from the bare loop."""
     results: dict[Entry, Result] = {}
     sound = True
     with tempfile.TemporaryDirectory(prefix=f"{job.name}-", dir=WORK_FOLDER) as folder:
-        track = Track(write_materials(job, Path(folder)), Path(folder))
-        entries = entries_for(track, options)
-        # Whole rounds, so that a slow spell of the machine can't hit all runs of one entry.
+        runner = Runner(write_materials(job, Path(folder)), Path(folder))
+        entries = entries_for(runner, options)
+        # Whole rounds, so that a slow period on the machine can't hit all runs of one entry.
         for entry in entries * options.repeats:
             label = f"{job.name}: {entry.name}, {entry.variant}"
             try:
-                result = track.run(entry)
+                result = runner.run(entry)
             except ContestantError as error:
                 print(f"{label} failed: {error}", file=sys.stderr)
                 if entry is entries[0]:

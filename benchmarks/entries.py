@@ -17,13 +17,15 @@ PRECISIONS = ("float32", "bfloat16")
 
 @dataclass(frozen=True)
 class Tiling:
+    """A tile shape, and how many tiles are computed at once."""
+
     tile: Shape  # of the output
     parallel: int = 1  # tiles in flight; only dask can have several
 
 
 @dataclass(frozen=True)
 class Script:
-    """The bare loop or a peer."""
+    """A row of the table that runs the bare loop or a peer."""
 
     name: str
     variant: str
@@ -58,6 +60,8 @@ class Script:
 
 @dataclass(frozen=True)
 class Blockpredict:
+    """A row of the table that runs `blockpredict run` in one precision."""
+
     variant: str  # the precision
     name: str = "blockpredict"
     tiling: None = None

@@ -17,7 +17,7 @@ REQUIREMENTS = {
 
 
 def peer_python(peer: str) -> Path:
-    """The peer's interpreter, installed now if it is missing or its pins have changed."""
+    """Return the peer's interpreter. Install it first if it is missing or its pins have changed."""
     folder = WORK_FOLDER / "environments" / peer
     python, receipt = folder / "bin" / "python", folder / "installed.txt"
     # Everyone gets our release of torch, so that no row wins by newer kernels.

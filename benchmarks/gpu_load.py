@@ -12,7 +12,7 @@ import torch
 
 @contextmanager
 def sampled_load() -> Iterator[list[float]]:
-    """Gives a list that holds the first GPU's load, in 0..1, once the block has ended."""
+    """Sample the first GPU's load, in 0..1. The yielded list is filled when the `with` ends."""
     samples: list[float] = []
     if not shutil.which("nvidia-smi"):
         yield samples
@@ -31,7 +31,7 @@ def sampled_load() -> Iterator[list[float]]:
 
 
 def busy_shares(samples: list[float]) -> tuple[float, float] | None:
-    """Over the whole command, and from the first kernel to the last."""
+    """Return the GPU's mean load over the whole command, and from the first kernel to the last."""
     active = [index for index, load in enumerate(samples) if load]
     if not active:
         return None

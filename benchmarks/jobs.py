@@ -1,4 +1,4 @@
-"""What the contestants are given to do."""
+"""The benchmark's jobs: the volume and net that every contestant is given."""
 
 import math
 from dataclasses import dataclass
@@ -75,5 +75,5 @@ GPU = Job(
 JOBS = {job.name: job for job in (SMALL, PRODUCTION, GPU)}
 
 
-def spell(shape: Shape) -> str:
+def format_shape(shape: Shape) -> str:
     return "x".join(map(str, shape))

@@ -22,13 +22,15 @@ _CHUNK = 128
 
 @dataclass(frozen=True)
 class Materials:
+    """The paths of a job's volume and weights."""
+
     job: Job
     volume: Path
     weights: Path
     pickled_net: Path  # the same net as a whole module, which volara needs
 
     def write_config(self, path: Path, output: Path, **model: Any) -> Path:
-        """A config with defaults for all but the job itself and the `model` keys given."""
+        """Write the job's config, with the given `model` keys and defaults for the rest."""
         config = {
             "model": {
                 "factory": f"{nets.__file__}:UNet",
@@ -58,7 +60,7 @@ def write_materials(job: Job, folder: Path) -> Materials:
 
 
 def write_volume(path: Path, shape: Shape) -> None:
-    """The demo's cells, repeated to fill `shape`, as an array in a zarr group of format 2."""
+    """Write the demo's cells, repeated to fill `shape`, as an array in a zarr 2 group."""
     array = zarr.open_group(path.parent, zarr_format=2).create_array(
         path.name,
         shape=shape,

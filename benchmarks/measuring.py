@@ -1,4 +1,4 @@
-"""Timing one contestant's whole command, and checking what it wrote."""
+"""Times one contestant's whole command, and checks what it wrote."""
 
 import contextlib
 import itertools
@@ -28,6 +28,8 @@ class ContestantError(Exception):
 
 @dataclass(frozen=True)
 class Result:
+    """The times of one entry, and how far its output is from the reference."""
+
     entry: Entry
     seconds: float
     cpu_seconds: float
@@ -35,7 +37,7 @@ class Result:
     gpu_busy: tuple[float, float] | None
 
 
-class Track:
+class Runner:
     """Runs entries of one job. The first one's output is the reference for the rest."""
 
     def __init__(self, materials: Materials, folder: Path) -> None:
@@ -62,7 +64,7 @@ class Track:
 
     def _call(self, command: list[str], folder: Path) -> None:
         environment = os.environ | {"PYTHONPATH": str(_ROOT)}
-        environment.pop("DAISY_CONTEXT", None)  # volara would dial the server that it names
+        environment.pop("DAISY_CONTEXT", None)  # volara would connect to the server that it names
         if self.materials.job.device == "cpu":
             environment["CUDA_VISIBLE_DEVICES"] = ""  # volara takes any GPU that it sees
         done = subprocess.run(

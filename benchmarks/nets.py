@@ -74,7 +74,7 @@ def _middle(x: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
 
 @torch.no_grad()
 def randomize(net: UNet, sample: torch.Tensor, seed: int = 0) -> None:
-    """Gives `net` weights whose outputs spread over most of 0..1 on inputs like `sample`.
+    """Give `net` weights whose outputs spread over most of 0..1 on inputs like `sample`.
 
     With torch's own initialisation every output is near 0.5. That would compress to nothing,
     and would hide a misplaced tile.

@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from benchmarks.entries import PEERS
-from benchmarks.jobs import Job, spell
+from benchmarks.jobs import Job, format_shape
 from benchmarks.measuring import Result
 from blockpredict.machine.devices import usable_cores
 
@@ -30,15 +30,16 @@ def hardware() -> str:
 
 
 def table(job: Job, results: list[Result]) -> str:
-    """The first result is the bare loop's."""
+    """Format a job's results as a Markdown table. The first result must be the bare loop's."""
     peer_seconds = [result.seconds for result in results if result.entry.name in PEERS]
     rows = [_row(job, r, results[0].seconds, min(peer_seconds, default=None)) for r in results]
     columns = [column for column in rows[0] if any(row[column] for row in rows)]
     lines = [columns, ["---"] * 2 + ["---:"] * (len(columns) - 2)]
     lines += [[row[column] for column in columns] for row in rows]
     heading = (
-        f"### {job.name}\n\n{spell(job.shape)} uint8 voxels. U-Net of {job.fmaps} maps, factor "
-        f"{job.factor}, downsampling {', '.join(map(spell, job.downsampling))}, "
+        f"### {job.name}\n\n{format_shape(job.shape)} uint8 voxels. "
+        f"U-Net of {job.fmaps} maps, factor {job.factor}, "
+        f"downsampling {', '.join(map(format_shape, job.downsampling))}, "
         f"{job.outputs} outputs stored as uint8. Differences are from the bare loop, out of 255."
     )
     return "\n".join([heading, "", *(f"| {' | '.join(cells)} |" for cells in lines)])
@@ -48,7 +49,7 @@ def _row(job: Job, result: Result, bare: float, peer: float | None) -> dict[str,
     entry, busy = result.entry, result.gpu_busy
     tile = "its own choice"
     if entry.tiling:
-        tile = spell(job.input_shape(entry.tiling.tile))
+        tile = format_shape(job.input_shape(entry.tiling.tile))
         tile += f", {entry.tiling.parallel} at a time" if entry.tiling.parallel > 1 else ""
     return {
         "Contestant": f"{entry.name}, {entry.variant}",

@@ -14,8 +14,8 @@ import psutil
 import torch
 
 from benchmarks.entries import Script, Tiling
-from benchmarks.jobs import Job, Shape, spell
-from benchmarks.measuring import Track
+from benchmarks.jobs import Job, Shape, format_shape
+from benchmarks.measuring import Runner
 from benchmarks.nets import UNet
 
 _FINALISTS = 3
@@ -25,7 +25,7 @@ _SMALLEST_SHARE = 1 / 3  # of the usual tile's input
 
 
 def candidates(job: Job, parallel: int) -> list[Tiling]:
-    """In each class of size, the tile that covers the volume with the least input."""
+    """List tilings to try: for each class of size, the one that reads the least input."""
     most = psutil.virtual_memory().available * 0.75 / (_BYTES_PER_INPUT_VALUE * job.fmaps)
     least = _SMALLEST_SHARE * _voxels(job, job.usual_tile)
     edges = map(_equal_parts, job.shape, job.step, job.context)
@@ -67,7 +67,7 @@ def finalists(job: Job, parallel: int) -> list[Tiling]:
 
 
 def _time_pass(net: UNet, shape: Shape, parallel: int) -> tuple[float, float]:
-    """Seconds on the clock, and of CPU."""
+    """Time a forward pass, and return its wall-clock and CPU seconds."""
 
     @torch.inference_mode()
     def forward(_: int) -> None:
@@ -87,8 +87,8 @@ def _time_pass(net: UNet, shape: Shape, parallel: int) -> tuple[float, float]:
     return min(times)
 
 
-def search(track: Track, peers: list[str]) -> dict[str, Tiling]:
-    job = track.materials.job
+def search(runner: Runner, peers: list[str]) -> dict[str, Tiling]:
+    job = runner.materials.job
     serial = finalists(job, parallel=1)
     found = {}
     for peer in peers:
@@ -97,7 +97,7 @@ def search(track: Track, peers: list[str]) -> dict[str, Tiling]:
             tilings = serial + finalists(job, parallel=torch.get_num_threads())
         seconds = {}
         for tiling in tilings:
-            result = track.run(Script(peer, "search", tiling))
+            result = runner.run(Script(peer, "search", tiling))
             seconds[tiling] = result.seconds
             _note_time(peer, tiling, result.seconds, result.cpu_seconds)
         found[peer] = min(seconds, key=seconds.__getitem__)
@@ -107,7 +107,7 @@ def search(track: Track, peers: list[str]) -> dict[str, Tiling]:
 
 def _note_time(subject: str, tiling: Tiling, seconds: float, cpu_seconds: float) -> None:
     print(
-        f"{subject}, output {spell(tiling.tile)}, {tiling.parallel} at a time: "
+        f"{subject}, output {format_shape(tiling.tile)}, {tiling.parallel} at a time: "
         f"{seconds:.1f} s, {cpu_seconds:.1f} s of CPU",
         file=sys.stderr,
     )

@@ -51,7 +51,7 @@ class IncompleteError(BlockpredictError):
 
 
 class StopRunError(IncompleteError):
-    """A fault that no retry mends, such as a full disk or a changed model."""
+    """A fault that no retry can fix, such as a full disk or a changed model."""
 
 
 class LauncherError(BlockpredictError):
@@ -63,7 +63,7 @@ class PlacementError(BlockpredictError):
 
 
 def describe(error: BaseException) -> str:
-    """An error in a few lines, for a message that has no traceback."""
+    """Summarise an error in a few lines, for a message that has no traceback."""
     text = str(error).strip()
     if isinstance(error, BlockpredictError):
         return text
@@ -77,6 +77,7 @@ def describe(error: BaseException) -> str:
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or raise an error that says how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

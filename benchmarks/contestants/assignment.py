@@ -1,4 +1,4 @@
-"""What a contestant's script is told, and the steps that all of them share."""
+"""The settings of a contestant's script, and the steps that all the scripts share."""
 
 import json
 import sys
@@ -18,6 +18,8 @@ CODEC = {"id": "zstd", "level": 1}  # blockpredict's default
 
 @dataclass(frozen=True)
 class Assignment:
+    """The files, net, device and tiling that a contestant's script must use."""
+
     volume: str
     output: str
     weights: str
@@ -46,7 +48,7 @@ class Assignment:
         return net.to(self.device).eval()
 
     def create_output(self, shape: tuple[int, ...]) -> Any:
-        """An array with a chunk per tile. Works with zarr 2 and 3."""
+        """Create the output array, with a chunk per tile. Works with zarr 2 and 3."""
         path = Path(self.output)
         version = {} if zarr.__version__.startswith("2.") else {"zarr_format": 2}
         zarr.open_group(str(path.parent), mode="a", **version)
@@ -62,6 +64,6 @@ class Assignment:
 
 @torch.inference_mode()
 def predict(net: UNet, raw: np.ndarray, device: str) -> np.ndarray:
-    """uint8 z, y, x to uint8 c, z, y, x."""
+    """Run the net on uint8 z, y, x, and return uint8 c, z, y, x."""
     probabilities = net(torch.from_numpy(raw).to(device)[None, None] / 255)[0]
     return (probabilities * 255).round().to(torch.uint8).cpu().numpy()

@@ -10,6 +10,8 @@ from benchmarks.contestants.assignment import Assignment
 
 
 class Quantize(gp.BatchFilter):
+    """A gunpowder node that turns probabilities into uint8."""
+
     def __init__(self, key: gp.ArrayKey) -> None:
         self.key = key
 

@@ -1,4 +1,4 @@
-"""Running the real command, and reading what its workers reported."""
+"""Runs the real command, and reads what its workers reported."""
 
 import contextlib
 import json
@@ -21,6 +21,8 @@ QUIET: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVN
 
 @dataclass(frozen=True)
 class Usage:
+    """The time and peak memory of one command."""
+
     seconds: float
     own_bytes: int  # peak resident memory of the command's own process
     all_bytes: int  # with its children
@@ -56,13 +58,13 @@ def measured(line: list[Any]) -> Usage:
 
 
 def worker_seconds(config: Path, kind: str) -> list[dict[str, float]]:
-    """The only worker's seconds by activity, at each event of this kind."""
+    """Return the only worker's seconds by activity, at each event of this kind."""
     (journal,) = (config.parent / "run/journals").glob("*/*.jsonl")
     events = map(json.loads, journal.read_text().splitlines())
     return [event["seconds"] for event in events if event["kind"] == kind]
 
 
 def working_seconds(config: Path) -> float:
-    """From when the worker was ready until its last block was stored."""
+    """Return the time from when the worker was ready until its last block was stored."""
     last = worker_seconds(config, "done")[-1]
     return sum(last.values()) - last["start-up"]

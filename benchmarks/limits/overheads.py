@@ -1,4 +1,4 @@
-"""What keeps the device from useful work."""
+"""Measures the overheads that keep the device from useful work."""
 
 import subprocess
 import sys
@@ -114,7 +114,7 @@ def masked_share(folder: Path) -> Rows:
 
 
 def useful_arithmetic(folder: Path) -> Rows:
-    """As planned, which needs no GPU."""
+    """Report the share of useful arithmetic from the plan, which needs no GPU."""
     volume = empty_volume(folder / "input.zarr", (4000, 20000, 20000))
     for name, job in JOBS.items():
         model = {

@@ -1,4 +1,4 @@
-"""Many blocks, many voxels and many workers."""
+"""Measures how blockpredict scales to many blocks, many voxels and many workers."""
 
 import os
 import subprocess

@@ -1,4 +1,4 @@
-"""An S3 server on loopback that holds up every request."""
+"""An S3 server on loopback that delays every request."""
 
 import logging
 import os
@@ -17,7 +17,7 @@ from werkzeug.serving import make_server
 
 @contextmanager
 def slow_bucket(copy_of: Path, delay: float) -> Iterator[str]:
-    """Gives the URL of a bucket that holds a copy of the folder."""
+    """Yield the URL of a bucket that holds a copy of the folder."""
     storage = create_backend_app("s3")
 
     def delayed(*request: Any) -> Any:

@@ -11,7 +11,7 @@ from blockpredict.scheduler.interrupts import SIGNALS, Interrupted
 
 
 def main() -> None:
-    """Each command imports what it needs, so that `--help` answers at once."""
+    """Run the command line and exit. Each command imports what it needs, so `--help` is fast."""
     for number in SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
             signal.signal(number, _interrupt)
@@ -29,7 +29,7 @@ def main() -> None:
 
 
 def invoke(arguments: list[str]) -> int:
-    """Gives the exit code."""
+    """Run one command in this process, and return its exit code."""
     try:
         cli.main(arguments, prog_name="blockpredict")
     except SystemExit as end:

@@ -1,4 +1,4 @@
-"""A plan, in a few lines."""
+"""`plan`: formats a plan's summary as labelled rows."""
 
 from collections.abc import Iterator
 
@@ -12,6 +12,7 @@ from blockpredict.tools.summary import (
 
 
 def plan_rows(plan: PlanSummary, in_full: bool) -> Iterator[tuple[str, str]]:
+    """Yield each row's label and text. `in_full` adds the metadata's origins and the job script."""
     for volume in plan.inputs:
         yield "Input", _volume(volume, in_full)
     if plan.mask:

@@ -1,4 +1,4 @@
-"""`preview`: the picture, and its captions as lines."""
+"""`preview`: saves the picture and prints its captions."""
 
 import contextlib
 from collections.abc import Sequence
@@ -30,6 +30,7 @@ def show_preview(config: Config, picture: Path, at: Sequence[int] | None) -> Non
 
 
 def _check_destination(config: Config, picture: Path) -> None:
+    """Refuse a path for the picture that is not a PNG, has no folder, or lies in an input."""
     if picture.suffix.lower() != ".png":
         raise RefusedError(f"-o is {picture}. Give a file whose name ends in .png.")
     if not picture.parent.is_dir():

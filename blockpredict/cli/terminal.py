@@ -1,4 +1,4 @@
-"""Writing to the terminal. Paths and messages are users' text, so none is markup or a command."""
+"""Terminal output. Paths and messages are users' text, never markup or escape sequences."""
 
 import json
 import re
@@ -11,17 +11,17 @@ from rich.segment import Segment
 from rich.text import Text
 
 _LABEL_WIDTH = 10
-# Control characters but tab and newline, and the marks that reverse the direction of text.
-_STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# Control characters except tab and newline, and the marks that reverse the direction of text.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def printable(text: str) -> str:
-    """The text with each character that a terminal would obey written out, as `\\x1b`."""
-    return _STEERING.sub(lambda match: ascii(match[0])[1:-1], text)
+    """Escape each character that a terminal would act on, as in `\\x1b`."""
+    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 class _Console(Console):
-    """Prints only what is `printable`, and outlives its reader."""
+    """A rich console that escapes control characters and survives a closed pipe."""
 
     def render(
         self, renderable: RenderableType, options: ConsoleOptions | None = None
@@ -42,7 +42,7 @@ def say(text: str | Text, style: str | None = None, stderr: bool = False) -> Non
 
 
 def say_rows(rows: Iterable[tuple[str, str]]) -> None:
-    """Long lines are left to the terminal, so that a path can be copied."""
+    """Print labelled rows. Long lines are not wrapped, so that a path can be copied."""
     for label, text in rows:
         body = textwrap.indent(text, " " * _LABEL_WIDTH).lstrip()
         style = "bold yellow" if label in ("Warning", "Inexact", "Failed", "Damaged") else "bold"

@@ -1,4 +1,4 @@
-"""`tune`: a row for each trial as it ends, then the cost and the settings to use."""
+"""`tune`: prints a row for each trial as it ends, then the cost and the settings to use."""
 
 from blockpredict.cli.terminal import say, say_rows
 from blockpredict.config import Config

@@ -1,4 +1,4 @@
-"""`view`: the address, and then waiting."""
+"""`view`: prints the viewer's address, and refreshes it until Ctrl-C."""
 
 import contextlib
 import socket
@@ -16,7 +16,7 @@ _REFRESH_SECONDS = 5
 
 
 def show_view(config: Config, port: int | None) -> int:
-    """Gives the exit code, once a signal has ended it."""
+    """Serve the viewer until a signal arrives, and return the exit code."""
     with contextlib.closing(Sources(config)) as sources, Viewer(config, sources, port) as viewer:
         names = [layer.name for layer in viewer.source_layers + viewer.output_layers]
         rows, port = [("Layers", ", ".join(names))], urlsplit(viewer.url).port

@@ -1,4 +1,7 @@
-"""Starting workers: each launcher offers submit, poll and cancel, and `fleet` is the policy."""
+"""Launchers start workers: as local processes, or as SLURM or LSF jobs.
+
+A launcher only submits, polls and cancels. `scheduler.fleet` decides when.
+"""
 
 import shutil
 import sys
@@ -20,7 +23,8 @@ _OWN_OR_ANY_PYTHON = 'if [ -x "$0" ]; then exec "$0" "$@"; else exec python3 "$@
 
 
 def job_spec(name: str, workers: WorkersConfig, run_folder: Path) -> JobSpec:
-    # -P keeps files in the job's folder from passing for libraries.
+    # -P keeps files in the job's folder from being imported in place of libraries.
+    """Describe a run's jobs, with the command that starts a worker in each."""
     command = [sys.executable, "-P", "-m", "blockpredict.workers", name, str(run_folder)]
     if workers.prefix and workers.on_cluster:
         command = ["sh", "-c", _OWN_OR_ANY_PYTHON, *command]
@@ -28,6 +32,7 @@ def job_spec(name: str, workers: WorkersConfig, run_folder: Path) -> JobSpec:
 
 
 def make_launcher(spec: JobSpec) -> Launcher | None:
+    """Return the configured launcher, or None if workers are started by hand."""
     kind = spec.workers.launcher
     if kind == "none":
         return None
@@ -35,6 +40,7 @@ def make_launcher(spec: JobSpec) -> Launcher | None:
 
 
 def check_launcher(workers: WorkersConfig) -> None:
+    """Refuse a cluster launcher whose commands are not on the PATH."""
     programs = CLUSTERS[workers.launcher].programs if workers.on_cluster else ()
     if missing := [program for program in programs if not shutil.which(program)]:
         raise ConfigError(

@@ -1,4 +1,4 @@
-"""What every launcher offers: submit, poll, cancel."""
+"""The interface that every launcher implements, and the values that it takes and returns."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from blockpredict.config import WorkersConfig
 
 @dataclass(frozen=True)
 class JobSpec:
-    """What all jobs of one run share."""
+    """The name, settings, command and log folder that all jobs of one run share."""
 
     name: str  # unique to the run; letters, digits and dashes
     workers: WorkersConfig
@@ -30,6 +30,8 @@ class JobSpec:
 
 @dataclass(frozen=True)
 class JobStatus:
+    """The state of one job, as its launcher reports it."""
+
     state: Literal["pending", "running", "ended"]
     reason: str = ""  # the cluster's words for why it waits, or how it ended
     out_of_memory: bool = False
@@ -37,16 +39,19 @@ class JobStatus:
 
 
 class Launcher(Protocol):
-    """Each method raises `LauncherError`, with the cluster's message, if it fails or times out."""
+    """Starts, polls and cancels the jobs of one run.
+
+    Each method raises `LauncherError`, with the cluster's message, if it fails or times out.
+    """
 
     def submit(self, label: str, slot: int) -> str:
-        """Start one job and give its id. `slot` counts from 0 to `workers.count`."""
+        """Start one job and return its id. `slot` counts from 0 to `workers.count`."""
 
     def poll(self, job_ids: Collection[str]) -> dict[str, JobStatus]:
-        """Ask once about all the jobs. One that the cluster doesn't know is left out."""
+        """Return the jobs' statuses, from one query. Jobs unknown to the cluster are left out."""
 
     def cancel(self, job_ids: Collection[str]) -> None:
         """End these jobs, frozen ones too. One that has already ended is no error."""
 
     def find(self) -> list[str]:
-        """Ids of this user's queued or running jobs with the run's name, whoever submitted them."""
+        """List this user's queued or running jobs with the run's name, from any session."""

@@ -1,4 +1,4 @@
-"""Running one of a cluster's commands, which may hang when its controller is busy."""
+"""Runs a cluster's commands, with a timeout: they can hang when its controller is busy."""
 
 import os
 import re
@@ -14,24 +14,30 @@ TIMEOUT_SECONDS = 60.0
 
 @dataclass(frozen=True)
 class Reply:
+    """The exit code and output of a cluster command."""
+
     program: str
     exit_code: int
     stdout: str
     stderr: str
 
     def error(self, problem: str = "", advice: str = "") -> LauncherError:
+        """Build an error that quotes the end of the command's output."""
         problem = problem or f"failed with exit code {self.exit_code}"
         return _error(f"`{self.program}` {problem}.", f"{self.stdout}\n{self.stderr}", advice)
 
     def check(self, harmless: re.Pattern[str]) -> None:
-        """Raise if the command failed, unless each of its complaints is a harmless one."""
-        complaints = [line for line in self.stderr.splitlines() if line.strip()]
-        if self.exit_code and not (complaints and all(map(harmless.search, complaints))):
+        """Raise if the command failed, unless every line of its stderr matches `harmless`."""
+        errors = [line for line in self.stderr.splitlines() if line.strip()]
+        if self.exit_code and not (errors and all(map(harmless.search, errors))):
             raise self.error()
 
 
 def run_cluster_command(arguments: Sequence[str], stdin: str = "") -> Reply:
-    """Raises only if there is no reply: what an exit code means is for the caller to say."""
+    """Run a command and return its reply.
+
+    It raises only if there is no reply. The caller decides what an exit code means.
+    """
     program = arguments[0]
     try:
         process = subprocess.run(

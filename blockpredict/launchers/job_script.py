@@ -17,8 +17,8 @@ def render_script(
 ) -> str:
     """Fill in a template of `blockpredict.workers`, showing one group of arguments per line.
 
-    Requests are arguments, not directives: directives have quoting rules of their own, and lose
-    to variables in the environment.
+    Requests are arguments, not directives: directives have quoting rules of their own, and
+    environment variables override them.
     """
     submit = " \\\n  ".join(shlex.join(group) for group in submit_command)
     return _fill(
@@ -31,12 +31,12 @@ def render_script(
 
 
 def limit_in_minutes(time: str) -> int:
-    """Both clusters count in whole minutes, and to SLURM 0 means no limit."""
+    """Round a time limit up to minutes, which both clusters use. To SLURM, 0 means no limit."""
     return math.ceil(parse_duration(time) / 60)
 
 
 def warning_in_seconds(time: str) -> int:
-    """How long before its limit a job is told to wind up: a short one keeps nine tenths."""
+    """Return how long before its limit a job is told to stop. A short job keeps 90% of its time."""
     return min(limit_in_minutes(time) * 60 // 10, LONGEST_WARNING_SECONDS)
 
 

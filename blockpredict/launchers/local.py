@@ -15,11 +15,15 @@ from blockpredict.launchers.base import JobSpec, JobStatus
 from blockpredict.machine.devices import job_count, usable_cores
 
 _GRACE_SECONDS = 1.0
-_FROM_OUTSIDE = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR2, signal.SIGHUP}
+_INTERRUPTING_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR2, signal.SIGHUP}
 
 
 class LocalLauncher:
-    """A process imports torch, then waits for a line on stdin, and ends when that is closed."""
+    """Runs each job as a child process.
+
+    A process imports torch, then waits for its assignment, which is one line on stdin. It exits
+    when stdin is closed.
+    """
 
     def __init__(self, spec: JobSpec) -> None:
         self._spec = spec
@@ -76,10 +80,12 @@ class LocalLauncher:
         return [str(process.pid) for process in psutil.process_iter() if self._is_ours(process)]
 
     def dismiss_standby(self) -> None:
+        """End the processes that were started ahead and never got a job."""
         while self._standing_by:
             self._reap(self._standing_by.pop())
 
     def _is_ours(self, process: psutil.Process) -> bool:
+        """Whether the process is this user's worker for this run, judging by its command line."""
         try:
             same_user = process.uids().real == os.getuid()
             return same_user and process.cmdline()[3:5] == list(self._spec.command[3:5])
@@ -110,4 +116,4 @@ def _status(code: int | None) -> JobStatus:
     if code >= 0:
         return JobStatus("ended", f"exit code {code}")
     reason = f"killed by signal {-code} ({signal.strsignal(-code)})"
-    return JobStatus("ended", reason, interrupted=-code in _FROM_OUTSIDE)
+    return JobStatus("ended", reason, interrupted=-code in _INTERRUPTING_SIGNALS)

@@ -1,4 +1,4 @@
-"""Workers as LSF jobs. Written from the manuals: it has not met a real LSF."""
+"""Workers as LSF jobs. Written from the manuals, and not tested on a real LSF."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from blockpredict.launchers.job_script import limit_in_minutes, render_script, w
 _WAITING = {"PEND", "PROV", "WAIT", "PSUSP"}
 _ENDED = {"DONE", "EXIT", "ZOMBI"}
 _OUT_OF_MEMORY = re.compile(r"TERM_(MEMLIMIT|SWAP)")
-# Not the reasons, such as TERM_CWD_NOTEXIST, that the next job would meet as well.
+# Leaves out the reasons, such as TERM_CWD_NOTEXIST, that would end the next job as well.
 _INTERRUPTED = re.compile(
     r"TERM_(RUNLIMIT|CPULIMIT|DEADLINE|WINDOW|PREEMPT|LOAD|OWNER|ADMIN|FORCE_|BUCKET_KILL"
     r"|EXTERNAL_SIGNAL|REQUEUE_|RC\b|MC_RECALL|REMOVE_HUNG_JOB|ZOMBIE)"
@@ -69,14 +69,14 @@ class LsfLauncher:
     def cancel(self, job_ids: Collection[str]) -> None:
         if not job_ids:
             return
-        # bkill ignores a name once it has ids, and LSF uses ids again: check whose they are.
+        # bkill ignores a name once it has ids, and LSF reuses ids: check whose they are.
         own = {*self.find(), *self._not_yet_listed}
         if live := [job_id for job_id in job_ids if job_id in own]:
             # bkill goes on to SIGKILL, which ends a frozen job too.
             run_cluster_command(["bkill", *live]).check(_ALREADY_ENDED)
 
     def find(self) -> list[str]:
-        reply = _run_bjobs("-J", self._spec.name)  # without -u, the user's own
+        reply = _run_bjobs("-J", self._spec.name)  # without -u, only the user's own jobs
         reply.check(_NONE_FOUND)
         return [job_id for job_id, job in self._read_jobs(reply).items() if job.state != "ended"]
 
@@ -113,7 +113,7 @@ class LsfLauncher:
 
 
 def _is_replaced(option: str, value: str, extra_args: Sequence[str]) -> bool:
-    """Whether `extra_args` has a request of the same kind. Other -R add up."""
+    """Whether `extra_args` has a request of the same kind. `-R` options of other kinds add up."""
     resources = " ".join(text for flag, text in pairwise(extra_args) if flag == "-R")
     if option == "-R":
         same_kind = r"\bspan\[" if value.startswith("span") else r"\brusage\[[^]]*\bmem\s*="
@@ -128,7 +128,7 @@ def _check_extra_args(extra_args: Collection[str]) -> None:
         if argument.startswith("-J") and argument != "-Jd":
             raise ConfigError(
                 f"`workers.extra_args` has `{argument}`, but a run finds its jobs by the name "
-                "that it gives them. Remove it; `-Jd` can carry a text of your own."
+                "that it gives them. Remove it; `-Jd` can hold your own label."
             )
 
 
@@ -142,7 +142,7 @@ def _status(state: str, *columns: str) -> JobStatus:
     )
     if state in _WAITING:
         return JobStatus("pending", pend_reason or state)
-    # Also a suspended job, and one out of contact (UNKWN): either may come back.
+    # A suspended job and one out of contact (UNKWN) count as running: either may come back.
     if state not in _ENDED:
         return JobStatus("running", "" if state == "RUN" else state)
     return JobStatus(

@@ -27,7 +27,7 @@ _WAITING = {
 _INTERRUPTED = {"CANCELLED", "TIMEOUT", "DEADLINE", "PREEMPTED", "NODE_FAIL", "BOOT_FAIL"}
 _ENDED = {"COMPLETED", "FAILED", "OUT_OF_MEMORY", "REVOKED", *_INTERRUPTED}
 
-# A suffix with no width before it lifts the cut at 20 characters.
+# A suffix with no width before it stops squeue from truncating a column to 20 characters.
 _COLUMNS = "JobID:|,State:|,exit_code:|,Reason:|,Name:|"
 _ROW = re.compile(r"^(\d+)\|(\w+)\|(.*?)\|(.*?)\|(.*)\|$", re.MULTILINE)
 _ALREADY_ENDED = re.compile("Invalid job id|already completing or completed")
@@ -92,7 +92,7 @@ class SlurmLauncher:
         }
 
     def _submit_command(self, label: str) -> list[list[str]]:
-        # The last of a repeated option counts, so these hold whatever came before.
+        # The last of a repeated option counts, so `extra_args` can't override these.
         log = _literal_pattern(self._spec.log_of(label).absolute())
         return [
             ["sbatch", "--parsable", "--export=ALL", "--no-requeue"],
@@ -103,7 +103,7 @@ class SlurmLauncher:
 
 
 def _literal_pattern(path: Path) -> str:
-    """SLURM expands `%j` and the like in a log's path, unless that has a backslash anywhere."""
+    """Escape a log's path. SLURM expands `%j` and the like, unless the path has a backslash."""
     text = str(path)
     return text.replace("\\", "\\\\") if "\\" in text else text.replace("%", "%%")
 
@@ -111,7 +111,7 @@ def _literal_pattern(path: Path) -> str:
 def _status(state: str, exit_code: str, reason: str) -> JobStatus:
     if state in _WAITING:
         return JobStatus("pending", state if reason == "None" else reason)
-    # Also COMPLETING, which hides how the job ended, and any state of a later SLURM.
+    # COMPLETING hides how the job ended, so it counts as running. So does any unknown state.
     if state not in _ENDED:
         return JobStatus("running", "" if state == "RUNNING" else state)
     out_of_memory = state == "OUT_OF_MEMORY" or reason == "OutOfMemory"
@@ -127,7 +127,7 @@ def _describe_failure(exit_code: str, reason: str) -> str:
     code, signal = _code_and_signal(exit_code)
     if signal == _IO_ERROR:
         return "FAILED, its log could not be opened on the node"
-    # SLURM's own error numbers, from 4000 up, pass for real-time signals.
+    # SLURM's own error numbers, from 4000 up, look like real-time signals.
     if 0 < signal < _REAL_TIME_SIGNALS:
         return f"FAILED, killed by signal {signal}"
     if code:

@@ -1,4 +1,4 @@
-"""What a SLURM job asks for: the keys under `workers`, less those that `extra_args` replace."""
+"""The resources that a SLURM job requests: the keys under `workers`, merged with `extra_args`."""
 
 import re
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from blockpredict.launchers.base import JobSpec
 from blockpredict.launchers.job_script import limit_in_minutes, warning_in_seconds
 
 # Each of our requests, and the options of the same kind. sbatch refuses some such pairs, and
-# adds others up. Of an option that is merely repeated, the last counts.
+# adds others up. If the same option is repeated, the last one counts.
 _REPLACED_BY = {
     "--cpus-per-task": r"-c.*|--cpus-per-.*|--tres-per-task=(.*,)?cpu[=:].*",
     "--gres": r"-G.*|--gpus.*|--gres=none|--(gres|tres-per-task)=(.*[,/:])?(gpu|shard|mps)\b.*",
@@ -21,7 +21,7 @@ _REPLACED_BY = {
 
 
 def requests(spec: JobSpec) -> list[list[str]]:
-    """sbatch's arguments for a job's resources, in groups for display."""
+    """Return sbatch's arguments for a job's resources, in groups for display."""
     workers, theirs = spec.workers, _with_values(spec.workers.extra_args)
 
     def ours(option: str, value: object) -> list[str]:
@@ -53,12 +53,12 @@ def requests(spec: JobSpec) -> list[list[str]]:
 
 
 def check_extra_args(extra_args: Sequence[str]) -> None:
-    """Refuse the options with which a run would lose sight of its jobs."""
+    """Refuse the options that would keep a run from finding its jobs."""
     for argument in extra_args:
         if re.match(r"-J|--job", argument):
             raise ConfigError(
                 f"`workers.extra_args` has `{argument}`, but a run finds its jobs by the name "
-                "that it gives them. Remove it; `--comment` can carry a text of your own."
+                "that it gives them. Remove it; `--comment` can hold your own label."
             )
         if re.match(r"-M|--clusters?(=|$)", argument):
             raise ConfigError(

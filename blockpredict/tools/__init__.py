@@ -1,1 +1,1 @@
-"""Looking at a job before, during and after its run."""
+"""Tools that inspect a job before, during and after its run, and the demo."""

@@ -9,7 +9,7 @@ _FOR_CLUSTERS = ("time", "queue", "account", "setup", "prefix", "extra_args")
 
 
 def misleading_settings(plan: Plan) -> Iterator[str]:
-    """Warnings: the result is not what the setting asks for."""
+    """Yield a warning for each setting that does not do what it asks for."""
     model, inputs = plan.config.model, plan.config.input
     axes = list(zip("zyx", plan.model.axes, strict=True))[-plan.model.ndim :]
     # Tiles that are blended have no halo, whatever the model sees.
@@ -33,7 +33,7 @@ def misleading_settings(plan: Plan) -> Iterator[str]:
 
 
 def idle_settings(plan: Plan) -> Iterator[str]:
-    """Notes: the result is the same without the setting."""
+    """Yield a note for each setting that could be removed without changing the result."""
     model, workers = plan.config.model, plan.config.workers
     axes = plan.model.axes[-plan.model.ndim :]
     if model.input_shape and not all(axis.is_fixed for axis in axes):

@@ -1,4 +1,4 @@
-"""A job's inputs, mask and outputs, as a viewer needs them: lazy, and placed in one space."""
+"""A job's inputs, mask and outputs as viewer layers: read lazily, and placed in one space."""
 
 import functools
 import posixpath
@@ -25,12 +25,14 @@ from blockpredict.volumes.readers.zarr_arrays import group_attributes
 from blockpredict.volumes.units import convert
 from blockpredict.volumes.volume import Volume
 
-Read = Callable[[Roi], NDArray[Any]]  # gives c, z, y, x
+Read = Callable[[Roi], NDArray[Any]]  # returns c, z, y, x
 _CONTRAST_SAMPLE = (1, 256, 256)
 
 
 @dataclass(frozen=True)
 class Layer:
+    """One volume for the viewer to show, with a read function for each pyramid level."""
+
     name: str
     kind: Literal["input", "mask", "values", "classes"]
     shape: Triple
@@ -38,11 +40,12 @@ class Layer:
     dtype: str
     voxel_size: Floats
     offset: Floats  # both in the first input's units
-    levels: dict[Triple, Read]  # by how much coarser each is than the first
+    levels: dict[Triple, Read]  # keyed by the level's downsampling factors
     window: tuple[float, float] = (0, 1)
 
 
 def source_layers(config: Config, sources: Sources) -> Iterator[Layer]:
+    """Yield a layer for each input, and one for the mask."""
     first = sources.inputs[0].facts
     for volume, setting in zip(sources.inputs, config.input, strict=True):
         layer = _placed(volume, setting, first)
@@ -54,6 +57,7 @@ def source_layers(config: Config, sources: Sources) -> Iterator[Layer]:
 
 
 def _placed(volume: Volume, setting: VolumeConfig, first: VolumeFacts) -> Layer:
+    """Make a layer of a volume, in the units of the first input."""
     facts = volume.facts
     size, offset = (
         [convert(value, facts.units, first.units) for value in values]
@@ -78,7 +82,7 @@ def _placed(volume: Volume, setting: VolumeConfig, first: VolumeFacts) -> Layer:
 
 
 def _ome_levels(volume: Volume, setting: VolumeConfig) -> Iterator[tuple[Triple, Volume]]:
-    """Those that are coarser than `volume` by whole factors."""
+    """Yield the OME-Zarr levels that are coarser than `volume` by whole factors."""
     for location in _level_locations(volume.facts) if setting.path else ():
         try:
             level = open_volume(setting.model_copy(update={"path": location}), volume.key)
@@ -91,7 +95,7 @@ def _ome_levels(volume: Volume, setting: VolumeConfig) -> Iterator[tuple[Triple,
 
 
 def _level_locations(facts: VolumeFacts) -> list[str]:
-    """The location is that of an OME-Zarr image, of one of its levels, or of neither."""
+    """List the levels of the OME-Zarr image that the volume is or belongs to, if any."""
     if facts.format != "zarr":
         return []
     own = Folder(facts.location)
@@ -104,7 +108,7 @@ def _level_locations(facts: VolumeFacts) -> list[str]:
 
 
 def output_layers(plan: Plan, marks: Marks) -> Iterator[Layer]:
-    """A level of the pyramid is left out until it is complete, as it is written last."""
+    """Yield a layer for each output. A coarser level is left out until it is complete."""
     done = np.flatnonzero(marks.done(0))
     stored = plan.grid().roi(int(done[len(done) // 2])) if len(done) else None
     for index, output in enumerate(plan.outputs):
@@ -136,6 +140,7 @@ def _output_window(output: OutputPlan, read: Read, stored: Roi | None) -> tuple[
 
 
 def _contrast(read: Read, within: Roi) -> tuple[float, float]:
+    """Choose the display range from a sample in the middle of `within`."""
     shape: Sequence[int] = np.minimum(_CONTRAST_SAMPLE, within.shape).tolist()
     try:
         values = read(Roi(np.subtract(within.center, np.floor_divide(shape, 2)), shape))

@@ -1,4 +1,4 @@
-"""What a preview shows of each channel, and what in its values looks like a mistake."""
+"""The panels of a preview: one for each channel, with warnings about suspicious values."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ _SIGMOID_OF_0_AND_1 = (0.5, 0.7311)
 
 @dataclass(frozen=True)
 class Panel:
-    """One channel. `window` is what the ends of its colours stand for."""
+    """One channel of a preview. `window` has the values at the two ends of its colour scale."""
 
     title: str
     facts: str
@@ -39,6 +39,7 @@ class Panel:
 def input_panels(
     key: str, source: InputPlan, raw: Sections, model_normalizes: bool
 ) -> tuple[list[Panel], Remarks]:
+    """Make the panels and remarks for an input, with its values as the model is fed them."""
     panels, remarks = list[Panel](), _not_drawn(key, len(raw[0]), _MOST_INPUT_CHANNELS)
     normalization = source.normalization
     for channel, (scale, shift) in enumerate(
@@ -76,7 +77,7 @@ def _input_alarm(values: NDArray[Any], low: float, high: float) -> str | None:
 def output_panels(
     key: str, output: OutputPlan, values: Sections, inside: Sections
 ) -> tuple[list[Panel], Remarks]:
-    """`values` are as before argmax and quantising."""
+    """Make the panels and remarks for an output, from `values` before argmax and quantising."""
     name = output.path.rpartition("/")[2]
     kept = np.concatenate([v[:, flags] for v, flags in zip(values, inside, strict=True)], axis=1)
     remarks = [*_output_remarks(key, output, kept)]

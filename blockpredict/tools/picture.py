@@ -1,4 +1,4 @@
-"""Drawing a preview: for each channel a caption, its sections, and a histogram of its colours."""
+"""Draws a preview: for each channel a caption, its sections, and a histogram of its colours."""
 
 import colorsys
 import itertools
@@ -32,6 +32,8 @@ def draw_preview(preview: Preview) -> Image.Image:
 
 
 class _Sheet:
+    """Lays out a preview's panels in a grid, and draws them on `image`."""
+
     def __init__(self, preview: Preview) -> None:
         self._preview, count = preview, len(preview.panels)
         longest = max(preview.extents[0]) / preview.finest
@@ -113,7 +115,7 @@ class _Sheet:
         self._pen.text((self.image.width - _MARGIN, top), text, _FAINT_INK, self._font, "ra")
 
     def _fitted(self, text: str) -> str:
-        """Without its middle, if need be: names often differ only at their ends."""
+        """Shorten text to a panel's width. It cuts the middle: names often differ at the ends."""
         text = shown = " ".join(text.split())
         for half in range(len(text) // 2, 0, -1):
             if self._font.getlength(shown) <= self._width:
@@ -123,7 +125,7 @@ class _Sheet:
 
 
 def scale_bar_length(width: float) -> float:
-    """1, 2 or 5 times a power of ten, and at most a third of the width."""
+    """Choose a scale bar: 1, 2 or 5 times a power of ten, and at most a third of the width."""
     power = 10.0 ** math.floor(math.log10(width / 3))
     return max(n * power for n in (1, 2, 5) if n == 1 or n * power <= width / 3)
 

@@ -1,4 +1,4 @@
-"""Predicting two sections through one voxel, to judge a job before it runs."""
+"""Predicts two sections through one voxel, to check a job before it runs."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -31,6 +31,8 @@ _STRIP_SHARE = 0.25  # of the width
 
 @dataclass(frozen=True)
 class Preview:
+    """The panels and remarks of a preview, and the geometry needed to draw them."""
+
     at: tuple[int, ...]  # a voxel of the first input
     extents: list[tuple[float, float]]  # height and width of each section, in `units`
     finest: float  # the shortest side of a voxel in xy, in `units`
@@ -41,7 +43,7 @@ class Preview:
 
 
 def make_preview(config: Config, sources: Sources, at: Sequence[int] | None) -> Preview:
-    """Writes nothing."""
+    """Predict the sections through input voxel `at`, or through the middle. Writes nothing."""
     device, plan = device_here(config.workers), Planner(config, sources).draft
     if at is None:
         centre = centre_of_work(plan, sources, masked_blocks(plan, sources))
@@ -117,7 +119,7 @@ def _output_voxel(plan: Plan, at: Sequence[int]) -> Triple:
 
 
 def _box(plan: Plan, centre: Triple) -> Roi:
-    """The two sections are cut from it."""
+    """Return the region of the output that the two sections are cut from."""
     sides = [round(_SIDE * axis.scale) for axis in plan.model.axes]
     shape = [min(max(side, _FEWEST_OUTPUTS), _SIDE) for side in sides]
     width = min(shape[2], plan.shape[2]) * plan.voxel_size[2]
@@ -132,12 +134,12 @@ def _flattened(box: Roi, axis: int, centre: Triple) -> Roi:
 
 
 def _sections(boxes: Sequence[NDArray[Any]]) -> Sections:
-    """From the boxes that are flat in z and in y."""
+    """Turn a box that is flat in z, and one that is flat in y, into xy and xz sections."""
     return [box.squeeze(axis) for axis, box in zip((-3, -2), boxes, strict=False)]
 
 
 def _input_under(plan: Plan, sources: Sources, index: int, roi: Roi) -> NDArray[Any]:
-    """Raw values that cover exactly `roi` of the output, on the finer of the two grids."""
+    """Read the raw values that cover `roi` of the output, on the finer of the two grids."""
     indices = []
     for begin, size, axis in zip(roi.offset + plan.corner, roi.shape, plan.model.axes, strict=True):
         parts = math.ceil(1 / axis.scale) if size > 1 else 1

@@ -1,4 +1,4 @@
-"""Choosing a small part of a job, and trying it in this process."""
+"""Chooses a small part of a job, and predicts it in this process."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ Predict = Callable[[Roi], list[NDArray[np.float32]]]
 
 
 def centre_of_work(plan: Plan, sources: Sources, masked: NDArray[np.bool_]) -> Triple:
-    """The middle of the ROI, or a voxel in the middle of the mask, in the output array."""
+    """Return the output voxel in the middle of the mask, or of the ROI if there is no mask."""
     mask, grid = sources.mask_on(plan), plan.grid()
     if mask is None:
         return triple([length // 2 for length in plan.shape])
@@ -29,7 +29,7 @@ def centre_of_work(plan: Plan, sources: Sources, masked: NDArray[np.bool_]) -> T
 
 
 def _most_central(flags: NDArray[np.bool_]) -> tuple[int, ...]:
-    """The median plane of those set, then its median row, then that row's median."""
+    """Return the index of a central true flag: the median plane, then row, then column."""
     if flags.ndim == 0:
         return ()
     counts = np.count_nonzero(flags.reshape(len(flags), -1), axis=1).cumsum()
@@ -38,13 +38,13 @@ def _most_central(flags: NDArray[np.bool_]) -> tuple[int, ...]:
 
 
 def region_around(plan: Plan, centre: Triple, shape: Sequence[int]) -> Roi:
-    """Moved, and if need be cut, to lie inside the output array."""
+    """Return a region around `centre`, moved and cropped to lie inside the output array."""
     size = np.minimum(shape, plan.shape)
     return Roi(np.clip(np.subtract(centre, size // 2), 0, plan.shape - size), size)
 
 
 def with_plain_values(plan: Plan) -> Plan:
-    """Outputs as they are before argmax and quantising."""
+    """Copy the plan, with float32 outputs that skip argmax and quantising."""
     plain = {"dtype": "float32", "range": None, "argmax": False}
     outputs = tuple(output.model_copy(update=plain) for output in plan.outputs)
     return plan.model_copy(update={"outputs": outputs})
@@ -56,7 +56,7 @@ def with_settings(plan: Plan, precision: Precision, compiled: bool) -> Plan:
 
 
 def device_here(workers: WorkersConfig) -> str:
-    """The config's device is that of its workers, and a login node need not have one."""
+    """Choose a device for this process. A login node may lack the one that the workers use."""
     if workers.launcher != "local" and workers.device != "cpu":
         return local_device("auto")
     check_device(workers.device)
@@ -65,25 +65,28 @@ def device_here(workers: WorkersConfig) -> str:
 
 @contextmanager
 def plain_predictions(plan: Plan, sources: Sources, device: str) -> Iterator[Predict]:
-    """For regions of the output array. Compiling would take longer than these few passes."""
+    """Yield a function that predicts a region of the output array, in float32.
+
+    The model is not compiled, since that would take longer than these few passes.
+    """
     from blockpredict.engine.placement import place_predictor  # torch takes seconds to import
     from blockpredict.engine.process import computing
 
     precision = plan.config.model.precision
     with computing(precision):
-        with _blaming_the_model(f"on {device}"):
+        with _as_model_error(f"on {device}"):
             plain = with_settings(with_plain_values(plan), precision, compiled=False)
             predictor = place_predictor(plain, sources, device)
 
         def predict(roi: Roi) -> list[NDArray[np.float32]]:
-            with _blaming_the_model(f"at output voxel {list(roi.center[-plan.ndim :])}"):
+            with _as_model_error(f"at output voxel {list(roi.center[-plan.ndim :])}"):
                 return predictor.predict(roi)
 
         yield predict
 
 
 @contextmanager
-def _blaming_the_model(where: str) -> Iterator[None]:
+def _as_model_error(where: str) -> Iterator[None]:
     try:
         yield
     except RefusedError:

@@ -1,4 +1,4 @@
-"""A plan as people and scripts read it."""
+"""The summary of a plan, which `plan` prints and the Python API returns."""
 
 import math
 from collections.abc import Iterator
@@ -31,6 +31,8 @@ ASSUMED_GPU_BYTES = 24e9
 
 
 class VolumeSummary(Record):
+    """The format, shape and placement of an input or mask."""
+
     path: str
     format: str
     shape: tuple[int, ...]
@@ -44,6 +46,8 @@ class VolumeSummary(Record):
 
 
 class OutputSummary(Record):
+    """The shape, storage and placement of an output."""
+
     path: str
     axes: tuple[str, ...]
     shape: tuple[int, ...]
@@ -60,7 +64,10 @@ class OutputSummary(Record):
 
 
 class PlanSummary(Record):
-    """Shapes are in z, y, x, or y, x for a 2D image. `input` and `output` are the first of each."""
+    """What `run` would do for a config.
+
+    Shapes are in z, y, x, or y, x for a 2D image. `input` and `output` are the first of each.
+    """
 
     model: str
     precision: str

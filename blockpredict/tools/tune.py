@@ -1,4 +1,4 @@
-"""Timing real tiles of the user's volume, for each precision, with and without `compile`."""
+"""Times real tiles of the user's volume, in each precision, with and without `compile`."""
 
 import itertools
 import math
@@ -43,6 +43,8 @@ _USUAL_MEAN_ERROR = 0.005  # of the range of the values
 
 @dataclass(frozen=True)
 class Trial:
+    """The speed, memory and error of one setting, or the problem that stopped it."""
+
     precision: Precision
     compile: bool
     voxels_per_second: float = 0
@@ -54,6 +56,8 @@ class Trial:
 
 
 class Tuner:
+    """Runs the trials for one config on this machine's device, and picks the best."""
+
     def __init__(self, config: Config, sources: Sources) -> None:
         check_device(config.workers.device)
         self._sources, self.device = sources, local_device(config.workers.device)
@@ -70,15 +74,15 @@ class Tuner:
         self.stored_bytes = 0.0
 
     def trials(self, with_compile: bool) -> Iterator[Trial]:
-        """float32 comes first, as the others are measured against it."""
+        """Time each setting. float32 comes first, as the others are compared with it."""
         precisions: list[Precision] = ["float32", "tf32", "bfloat16", "float16"]
         if self.device != "cuda":
             precisions.remove("tf32")  # the same as float32 here
-        hopeless = set()
+        ruled_out = set()
         for precision, compiled in itertools.product(precisions, [False, True][: 1 + with_compile]):
             if not self._native and (compiled or precision.endswith("16")):
                 yield Trial(precision, compiled, problem="torch can't cast or compile this model")
-            elif precision in hopeless:
+            elif precision in ruled_out:
                 yield Trial(precision, compiled, problem="not tried")
             else:
                 try:
@@ -87,11 +91,11 @@ class Tuner:
                     if not self._reference:
                         raise ModelError(f"The model fails: {describe(error)}") from error
                     trial = Trial(precision, compiled, problem=describe(error))
-                hopeless |= {precision} if trial.problem else set()
+                ruled_out |= {precision} if trial.problem else set()
                 yield trial
 
     def best(self, trials: list[Trial], exact: bool) -> Trial:
-        """By the time for the whole job, compiling included."""
+        """Return the accurate enough trial that would finish the job first, compiling included."""
         span = max(float(np.ptp(values)) for values in self._reference) or 1
         usable = [
             trial
@@ -141,7 +145,7 @@ class Tuner:
         )
 
     def _one_tile(self, plan: Plan, budget: TileBudget) -> Roi:
-        """What a tile of a real block keeps."""
+        """Return the region to time: the output of the largest tile of a real block."""
         block = region_around(plan, self._centre, plan.block_shape) + plan.corner
         tiles = budget.tiling(block)[0].tiles
         if plan.model.inexact:
@@ -161,7 +165,7 @@ class Tuner:
 
     @contextmanager
     def _peak_memory(self) -> Iterator[list[float]]:
-        """Of the GPU, or else of the whole process."""
+        """Measure the peak memory of the GPU, or else of the whole process."""
         peak, ended = [0.0], threading.Event()
         if self.device == "cuda":
             torch.cuda.reset_peak_memory_stats()

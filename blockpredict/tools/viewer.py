@@ -1,4 +1,4 @@
-"""Serving a job's layers to neuroglancer, on loopback."""
+"""Serves a job's layers to neuroglancer, on loopback."""
 
 import functools
 import math
@@ -29,7 +29,10 @@ _MASK_SHADER = """void main() {
 
 
 class Viewer:
-    """Needs neither the model nor torch. Call `refresh` now and then, to follow a run."""
+    """A neuroglancer server that shows one job. It needs neither the model nor torch.
+
+    Call `refresh` regularly to follow a run.
+    """
 
     def __init__(self, config: Config, sources: Sources, port: int | None = None) -> None:
         self._config, self._first = config, sources.inputs[0].facts
@@ -65,7 +68,7 @@ class Viewer:
         neuroglancer.stop()
 
     def refresh(self) -> None:
-        """Shows blocks that were stored meanwhile, and the outputs of a run that has begun."""
+        """Show newly stored blocks, and the outputs of a run that has begun."""
         plan = Stored.read(self._config).intact_plan(self._config)
         if plan is None:
             return
@@ -128,7 +131,10 @@ class Viewer:
 
 
 class _LazyVolume(neuroglancer.LocalVolume):  # type: ignore[misc]
-    """In x, y, z and, if there are several, channels. Reads the coarsest level that will do."""
+    """A layer as a neuroglancer volume, read on demand from the coarsest level that fits.
+
+    Its axes are x, y, z, and then channels if there are several.
+    """
 
     def __init__(self, layer: Layer, space: Any) -> None:
         self._layer = layer
@@ -146,7 +152,7 @@ class _LazyVolume(neuroglancer.LocalVolume):  # type: ignore[misc]
     def get_encoded_subvolume(
         self, data_format: str, start: NDArray[Any], end: NDArray[Any], scale_key: str
     ) -> tuple[bytes, str]:
-        """A ValueError becomes an error of this request alone."""
+        """Answer the browser's request for a chunk. A ValueError fails this request alone."""
         asked = np.array(scale_key.split(","), int)[2::-1]
         try:
             values = self._read(start[2::-1], end[2::-1], asked).T
@@ -172,7 +178,10 @@ class _LazyVolume(neuroglancer.LocalVolume):  # type: ignore[misc]
 
 
 def _shader(layer: Layer) -> str:
-    """Up to three channels as red, green and blue. The layer's controls can choose others."""
+    """Write a layer's shader. It draws up to three channels as red, green and blue.
+
+    The layer's controls can choose other channels.
+    """
     if layer.kind == "mask":
         return _MASK_SHADER
     names = ("red", "green", "blue")[: layer.channels] if layer.channels > 1 else ("value",)

@@ -25,9 +25,9 @@ _PLACEMENT: dict[str, Any] = {
 
 
 def write_demo(folder: Path) -> Path:
-    """Writes what is missing of the demo into `folder`, and gives the path of its config.
+    """Write the demo's missing files into `folder`, and return the path of its config.
 
-    Nothing that is there is changed, so a user's edits survive a second call.
+    Existing files are not changed, so a user's edits survive a second call.
     """
     try:
         _claim(folder)
@@ -78,11 +78,14 @@ def _write_array(path: Path, data: NDArray[np.uint8]) -> None:
 
 
 def _missing(folder: Path, names: tuple[str, ...]) -> list[str]:
-    # By listing, since `exists` takes a dangling link for nothing.
+    # By listing, since `exists` is false for a dangling link.
     present = {path.name for path in folder.iterdir()}
     return [name for name in names if name not in present]
 
 
 def _staging(folder: Path) -> tempfile.TemporaryDirectory[str]:
-    """Things are renamed into place: a later call would keep half of one as the user's own."""
+    """Make a temporary folder to write in. Files are renamed into place from there.
+
+    Otherwise a later call would keep a half-written file, taking it for the user's own.
+    """
     return tempfile.TemporaryDirectory(prefix=".partial-", dir=folder)

@@ -14,6 +14,8 @@ _MEMBRANE_WIDTH = 2.0
 
 
 class Cells(NamedTuple):
+    """A synthetic raw volume, and its true cell boundaries."""
+
     raw: NDArray[np.uint8]
     boundaries: NDArray[np.uint8]  # 1 on a membrane, else 0
 
@@ -32,9 +34,9 @@ def make_cells(seed: int = 0, shape: Shape = SHAPE) -> Cells:
 
 
 def _tessellate(rng: np.random.Generator, shape: Shape) -> tuple[Field, Field]:
-    """Warped Voronoi cells.
+    """Divide the volume into warped Voronoi cells.
 
-    Gives how much nearer each voxel is to its own centre than to the next, and its cell's shade.
+    Returns how much nearer each voxel is to its own centre than to the next, and its cell's shade.
     """
     counts = [size // _CELL_SPACING + 3 for size in shape]
     lattice = np.indices(counts).reshape(3, -1).T - 1

@@ -1,10 +1,10 @@
 # Nuclei in one channel and time point of a light-sheet OME-Zarr image.
-# The result is an OME-Zarr pyramid that lies over the input in a viewer.
+# The result is an OME-Zarr pyramid that overlays the input in a viewer.
 model:
   file: nuclei.onnx
   activation: sigmoid
 input:
-  path: embryo.ome.zarr           # an image means its finest level
+  path: embryo.ome.zarr           # its finest level is read
   channels: [1]
   time: 40
   normalize: {percentiles: [1, 99.8]}

@@ -8,7 +8,7 @@ output:
   path: /scratch/cell.zarr/mitochondria
   dtype: uint8
 roi:                              # z, y, x, in the input's units
-  offset: [7998, -2, 15998]       # on voxel corners; `plan` gives the nearest if they are not
+  offset: [7998, -2, 15998]       # must be on voxel corners; else `plan` names the nearest
   shape: [16000, 4000, 16000]
   units: world
 workers:

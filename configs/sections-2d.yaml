@@ -5,7 +5,7 @@ model:
   activation: softmax
 input:
   path: sections/raw_*.tif        # in natural order: 2 comes before 10
-  voxel_size: [50, 4.6, 4.6]      # z, y, x; these files don't say
+  voxel_size: [50, 4.6, 4.6]      # z, y, x; these files don't store it
   units: nm
   normalize: zscore               # of the whole stack, not of each section
   pad: reflect

@@ -1,10 +1,10 @@
 # Affinities and local shape descriptors of a large EM volume, from one pass, on 16 GPUs.
-# Start `blockpredict run` where it can stay up, such as in tmux or in a small job of its own.
+# Start `blockpredict run` where it can keep running: in tmux, or as a small cluster job.
 model:
   factory: mtlsd.py:MtlsdUNet     # returns (lsds, affinities)
   args: {fmaps: 12}
   weights: model_checkpoint_400000   # a copy that training does not rewrite
-  precision: bfloat16             # `blockpredict tune` gives its speed and its error
+  precision: bfloat16             # `blockpredict tune` measures its speed and its error
 input:
   path: /data/brain.zarr/volumes/raw/s0
   normalize: {from: [0, 255], to: [-1, 1]}   # as in training
@@ -20,7 +20,7 @@ output:
 mask: /data/brain.zarr/volumes/tissue_mask/s5   # coarse is enough; resin is skipped
 workers:
   launcher: slurm
-  count: 16                       # jobs; the keys below are for each job
+  count: 16                       # cluster jobs; the keys below are for each one
   gpus: 1
   cpus: 8
   memory: 48GB
@@ -30,4 +30,4 @@ workers:
   setup:
     - module load cuda
   extra_args: [--constraint=h100]
-run_dir: runs/affinities          # marks and logs; every node must see it
+run_dir: runs/affinities          # done marks and logs; every node must see it

@@ -1,4 +1,4 @@
-"""Keeping secrets out of what others can read."""
+"""Removing secrets from messages and stored attributes."""
 
 import re
 from typing import Any
@@ -11,7 +11,7 @@ _QUERY = re.compile(r"(\w://[^?\s]*)\?\S*")
 
 
 def without_credentials(value: Any, secret: bool = False) -> Any:
-    """Drops the user, password and query of URLs, and text under names such as `token`."""
+    """Return a copy without the login and query of URLs, or text under keys such as `token`."""
     if isinstance(value, dict):
         return {
             key: without_credentials(item, secret or bool(_SECRET_NAME.search(key)))

@@ -1,4 +1,4 @@
-"""Reading a config as people type it, and saying on which line it is wrong."""
+"""Loading and validating a config, with errors that name the line or the override."""
 
 import copy
 import difflib
@@ -20,7 +20,7 @@ from blockpredict.errors import ConfigError
 ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
 
 MOST_BYTES = 1_000_000
-_MOST_FAULTS_SHOWN = 6
+_MAX_ERRORS_SHOWN = 6
 # `--set` takes these as typed, though they may hold `#` or `: `, or look like a number.
 _TEXT_KEYS = re.compile(
     r"run_dir|(input|output|mask)(\.path|\.factory)?|model\.(file|factory|weights)"
@@ -29,7 +29,10 @@ _TEXT_KEYS = re.compile(
 
 
 def load_config(source: ConfigLike, overrides: Sequence[str] = ()) -> Config:
-    """`overrides` are `key.path=value`, as `--set` takes them."""
+    """Load and validate a config from a file, a mapping or a `Config`.
+
+    `overrides` are `key.path=value`, as `--set` takes them.
+    """
     if isinstance(source, Config):
         return (
             load_config(source.model_dump(exclude_unset=True), overrides) if overrides else source
@@ -50,7 +53,8 @@ def load_config(source: ConfigLike, overrides: Sequence[str] = ()) -> Config:
     return _validate(data, overrides, path, root)
 
 
-def _apply(data: dict[str, Any], override: str) -> None:
+def _apply_override(data: dict[str, Any], override: str) -> None:
+    """Apply one `key.path=value` override to `data`, in place."""
     dotted, equals, text = override.partition("=")
     keys = dotted.strip().split(".")
     if not equals or not all(keys) or not text.strip():
@@ -65,6 +69,7 @@ def _apply(data: dict[str, Any], override: str) -> None:
 
 
 def _assign(node: Any, passed: list[str], keys: list[str], value: Any) -> Any:
+    """Set the value at `keys` below `node`, and return the node. `passed` is the path so far."""
     if not keys:
         return value
     key, rest = keys[0], keys[1:]
@@ -92,14 +97,15 @@ def _assign(node: Any, passed: list[str], keys: list[str], value: Any) -> Any:
 def _validate(
     written: dict[str, Any], overrides: Sequence[str], path: Path | None, root: Node | None
 ) -> Config:
+    """Apply the overrides and validate. Each error names its line in the file, or `--set`."""
     data, context = dict(written), {"folder": path and path.parent}
     for override in overrides:
-        _apply(data, override)
+        _apply_override(data, override)
     try:
         return Config.model_validate(data, context=context)
     except ValidationError as error:
         faults = _explain(error, data)
-    # A fault is the file's if the file has it alone, and no override replaced that value.
+    # Blame the file if it has the error without overrides, and none replaced that value.
     try:
         Config.model_validate(written, context=context)
         faulty_as_written = set()
@@ -107,7 +113,7 @@ def _validate(
         faulty_as_written = set(map(_comparable, _explain(error, written)))
     replaced = tuple(_comparable(o.partition("=")[0].strip().split(".")) for o in overrides)
     lines = []
-    for keys, message in list(faults.items())[:_MOST_FAULTS_SHOWN]:
+    for keys, message in list(faults.items())[:_MAX_ERRORS_SHOWN]:
         key = _comparable(keys)
         if key not in faulty_as_written or key.startswith(replaced):
             lines.append(f"--set: {message}")
@@ -122,6 +128,7 @@ def _comparable(keys: Sequence[str | int]) -> str:
 
 
 def _explain(error: ValidationError, data: Any) -> dict[Keys, str]:
+    """Turn pydantic's errors into one plain message for each key."""
     faults: dict[Keys, str] = {}
     # A misspelt key also shows as a missing one, so it comes first.
     for fault in sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden"):
@@ -170,7 +177,7 @@ def _in_plain_words(kind: str, message: str) -> str:
 
 
 def _locate(location: Keys, data: Any) -> tuple[Keys, list[str]]:
-    """The keys as the user wrote them, and the keys that are allowed beside the last."""
+    """Return an error's keys as the user wrote them, and the keys allowed beside the last."""
     keys: list[str | int] = []
     section: type[BaseModel] | None = Config
     known: list[str] = []
@@ -201,7 +208,7 @@ def _section_in(annotation: Any) -> type[BaseModel] | None:
 def config_fields(
     section: type[BaseModel] = Config, prefix: str = ""
 ) -> Iterator[tuple[str, FieldInfo]]:
-    """Every key of the schema, dotted."""
+    """Yield every key of the schema in dotted form, with its field."""
     for name, field in section.model_fields.items():
         dotted = prefix + (field.alias or name)
         yield dotted, field

@@ -1,4 +1,4 @@
-"""Durations, sizes and shapes, from and to the way people write them."""
+"""Parsing and formatting durations, sizes and lists of numbers."""
 
 import math
 import re
@@ -9,7 +9,7 @@ _NUMBER = r"\d+(?:\.\d+)?"
 
 
 def parse_duration(text: str) -> float:
-    """Seconds in `90m`, `1h30m`, `4:00:00` or `1-00:00:00`."""
+    """Parse `90m`, `1h30m`, `4:00:00` or `1-00:00:00` into seconds."""
     compact = text.replace(" ", "").lower()
     part = rf"({_NUMBER})(d|h|min|m|s)"
     if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", compact):
@@ -27,7 +27,7 @@ def parse_duration(text: str) -> float:
 
 
 def parse_memory(text: str) -> int:
-    """MiB in `32GB`. As on clusters, a GB is 1024 MB."""
+    """Parse a size such as `32GB` into MiB. As on clusters, a GB is 1024 MB."""
     size = re.fullmatch(rf"({_NUMBER}) *([mgt])(?:i?b)?", text.strip().lower())
     if not size or float(size[1]) == 0:
         raise ValueError("must be a size with its unit, such as 32GB or 500MB")
@@ -42,7 +42,7 @@ def format_duration(seconds: float) -> str:
 
 
 def format_amount(amount: float, unit: str) -> str:
-    """`5.24 MB` or `1.3 Mvoxel/s`."""
+    """Format an amount with an SI prefix: `5.24 MB` or `1.3 Mvoxel/s`."""
     for prefix in ("", "k", "M", "G", "T"):
         if amount < 999.5:
             return f"{amount:.3g} {prefix}{unit}"
@@ -51,5 +51,5 @@ def format_amount(amount: float, unit: str) -> str:
 
 
 def format_list(values: Iterable[float]) -> str:
-    """`[50, 4.6, 4.6]`, as a config would have it."""
+    """Format numbers as a config would have them: `[50, 4.6, 4.6]`."""
     return "[" + ", ".join(f"{value:.12g}" for value in values) + "]"

@@ -1,4 +1,4 @@
-"""The config's schema. It opens no files; `config_file` reads one."""
+"""The config's schema, as pydantic models. It opens no files; `loading` reads one."""
 
 import os
 import re
@@ -50,7 +50,10 @@ def _resolve_path(path: str, info: ValidationInfo) -> str:
 
 
 def _as_on_disk(path: Path) -> Path:
-    """An accent is one character or two, which look the same; a Mac may have typed either."""
+    """Return the path in the Unicode form that exists on disk.
+
+    An accent is one character or two, which look the same; a Mac may have typed either.
+    """
     if str(path).isascii() or os.path.lexists(path):
         return path
     parent = _as_on_disk(path.parent)
@@ -82,7 +85,7 @@ def _as_letters(value: Any) -> Any:
 
 
 def _empty_if_none(value: Any) -> Any:
-    """As a section is once all its keys are commented out."""
+    """Treat None as an empty section. YAML reads one whose keys are all commented out as None."""
     return {} if value is None else value
 
 
@@ -97,7 +100,7 @@ def _checked_memory(value: Any) -> str:
 
 
 def _plain_data(value: Any) -> Any:
-    """As workers will read it back from the plan."""
+    """Convert a value to JSON types, as workers will read it from the plan, or refuse it."""
     if isinstance(value, list | tuple):
         return [_plain_data(item) for item in value]
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
@@ -148,6 +151,8 @@ Padding = Literal["zeros", "reflect", "symmetric", "edge"]
 
 
 class Section(BaseModel):
+    """The base of all config sections: immutable, and strict about unknown keys."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, serialize_by_alias=True
     )
@@ -155,7 +160,7 @@ class Section(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _no_stray_booleans(cls, value: Any, info: ValidationInfo) -> Any:
-        """pydantic would take `true` for 1."""
+        """Refuse a boolean for a key that is not one. pydantic would take `true` for 1."""
         is_switch = cls.model_fields[str(info.field_name)].annotation is bool
         if not is_switch and any(isinstance(item, bool) for item in _as_list(value)):
             raise ValueError("is not a switch, so it can't be true or false; give it a value")
@@ -163,6 +168,8 @@ class Section(BaseModel):
 
 
 class ModelConfig(Section):
+    """The `model` section: how to load the model, and how to run it."""
+
     factory: Factory | None = None
     args: Annotated[
         dict[str, Any], BeforeValidator(_empty_if_none), AfterValidator(_plain_data)
@@ -180,8 +187,11 @@ class ModelConfig(Section):
 
     @field_validator("workdir")
     @classmethod
-    def _beside_the_config(cls, given: str | None, info: ValidationInfo) -> str | None:
-        """The config's folder, if `args` name files there and no others in the current one."""
+    def _default_workdir(cls, given: str | None, info: ValidationInfo) -> str | None:
+        """Choose the default `workdir`.
+
+        It is the config's folder, if `args` name files there and no others in the current folder.
+        """
         folder = (info.context or {}).get("folder")
         if given or not folder:
             return given
@@ -201,7 +211,7 @@ class ModelConfig(Section):
 
 
 class NormalizeConfig(Section):
-    """One of: from and to, mean and std, percentiles."""
+    """An input's `normalize` mapping: `from` and `to`, `mean` and `std`, or `percentiles`."""
 
     from_: Range | None = Field(None, alias="from")
     to: Range | None = None
@@ -220,7 +230,7 @@ class NormalizeConfig(Section):
 
 
 class VolumeConfig(Section):
-    """Where a volume is, and what overrides its metadata."""
+    """A volume's location, and the keys that override its metadata. `mask` is one."""
 
     path: Location | None = None
     factory: Factory | None = None
@@ -241,11 +251,15 @@ class VolumeConfig(Section):
 
 
 class InputConfig(VolumeConfig):
+    """One `input`: a volume, and how to normalise and pad it."""
+
     normalize: NormalizeConfig | Literal["zscore", "none"] | None = None
     pad: Padding = "zeros"
 
 
 class OutputConfig(Section):
+    """One `output`: which of the model's results to store, where, and in what form."""
+
     path: Location
     select: int | str | None = None
     activation: Activation | None = None
@@ -274,6 +288,8 @@ class OutputConfig(Section):
 
 
 class RoiConfig(Section):
+    """The `roi` section: the region of the first input to predict."""
+
     offset: Annotated[tuple[float, ...], PER_AXIS]
     shape: Annotated[tuple[PositiveFloat, ...], PER_AXIS]
     units: Literal["voxels", "world"]
@@ -283,17 +299,21 @@ DEFAULT_TIMEOUT_SECONDS = 30 * 60
 
 
 class BlocksConfig(Section):
+    """The `blocks` section: the shape of a block, and its retries and timeout."""
+
     shape: Shape | None = None
     retries: NonNegativeInt = 2
     timeout: Duration | None = None
 
     @property
     def timeout_seconds(self) -> float:
-        """As given, or else the default for an ordinary block. A costly block gets longer."""
+        """The timeout as given, else the default. Planning extends that for costly blocks."""
         return parse_duration(self.timeout) if self.timeout else DEFAULT_TIMEOUT_SECONDS
 
 
 class WorkersConfig(Section):
+    """The `workers` section: how workers are started, and with what resources."""
+
     launcher: Literal["local", "slurm", "lsf", "none"] = "local"
     count: Annotated[int, Field(ge=1, le=10_000)] | None = None
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
@@ -345,5 +365,5 @@ class Config(Section):
 
 
 def key_of(section: str, index: int, count: int) -> str:
-    """How messages name one of a list of inputs or outputs, as `--set` spells it."""
+    """Return the name of an input or output in messages and `--set`, such as `output.1`."""
     return section if count == 1 else f"{section}.{index}"

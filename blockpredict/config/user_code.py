@@ -22,7 +22,7 @@ class ExitCalledError(Exception):
 
 @contextmanager
 def exit_as_error() -> Iterator[None]:
-    """Turn `sys.exit` in the user's code into a failure. It would end a command with its code."""
+    """Turn `sys.exit` in the user's code into an error, so it can't set our exit code."""
     try:
         yield
     except SystemExit as end:
@@ -32,14 +32,14 @@ def exit_as_error() -> Iterator[None]:
 
 @contextmanager
 def imported(factory: str, key: str) -> Iterator[tuple[Callable[..., Any], set[Path]]]:
-    """Give the callable, and a set that holds its source files once the block has ended.
+    """Import a factory. Yield it, and a set that holds its source files after the `with`.
 
-    Inside the block a file can import its neighbours. They are forgotten afterwards, so that
-    two jobs in one process can each have a `unet.py`, and an edited file is read anew.
+    Inside the `with`, the file can import the modules beside it. They are unloaded afterwards, so
+    that two jobs in one process can each have a `unet.py`, and an edited file is read again.
     """
     source, _, name = factory.rpartition(":")
     files: set[Path] = set()
-    with _IMPORT_LOCK, _neighbours_of(source, files):
+    with _IMPORT_LOCK, _sibling_imports(source, files):
         if source.endswith(".py") and not Path(source).is_file():
             raise ConfigError(f"{key}: there is no file {source}. Correct the path.")
         try:
@@ -84,7 +84,8 @@ def _run_file(source: str) -> ModuleType:
 
 
 @contextmanager
-def _neighbours_of(source: str, files: set[Path]) -> Iterator[None]:
+def _sibling_imports(source: str, files: set[Path]) -> Iterator[None]:
+    """Make the modules beside `source` importable. On exit, unload them and note their files."""
     if not source.endswith(".py"):
         yield
         return

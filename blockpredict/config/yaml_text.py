@@ -1,4 +1,4 @@
-"""YAML 1.2 or JSON text as plain data, within limits, and with the line of each key."""
+"""Parsing YAML 1.2 or JSON into plain data, with size limits and the line of each key."""
 
 import warnings
 from collections.abc import Iterator
@@ -14,20 +14,25 @@ from blockpredict.errors import ConfigError
 
 Keys = tuple[str | int, ...]
 
-_MOST_VALUES = 10_000
-_MOST_DEPTH = 32
+_MAX_VALUES = 10_000
+_MAX_DEPTH = 32
 
 
-class _TooMuch(Exception):
+class _TooLargeError(Exception):
+    """The text has too many values, or is nested too deeply."""
+
     pass
 
 
-class _Scanner(Scanner):
-    """YAML allows a tab wherever it does not indent; ruamel's own scanner does not."""
+class _TabScanner(Scanner):
+    """A scanner that accepts tabs between tokens, and stops early on oversized text.
+
+    YAML allows a tab wherever it does not indent; ruamel's own scanner does not.
+    """
 
     def scan_to_next_token(self) -> None:
-        if self.flow_level > _MOST_DEPTH or self.tokens_taken > 6 * _MOST_VALUES:
-            raise _TooMuch
+        if self.flow_level > _MAX_DEPTH or self.tokens_taken > 6 * _MAX_VALUES:
+            raise _TooLargeError
         super().scan_to_next_token()
         while self.reader.peek() == "\t":
             width = 1
@@ -40,9 +45,9 @@ class _Scanner(Scanner):
 
 
 def parse_yaml(text: bytes | str, name: str) -> tuple[Any, Node | None]:
-    """The data, and the nodes that `line_of` needs."""
+    """Parse text. Return the data, and the root node that `line_of` needs."""
     yaml = YAML(typ="safe", pure=True)
-    yaml.Scanner = _Scanner
+    yaml.Scanner = _TabScanner
     try:
         with warnings.catch_warnings(action="ignore"):
             root = yaml.compose(text)
@@ -50,17 +55,17 @@ def parse_yaml(text: bytes | str, name: str) -> tuple[Any, Node | None]:
                 return None, None
             # Aliases are still shared here, so one that multiplies has cost nothing yet.
             for count, node in enumerate(_walk(root, 0)):
-                if count > _MOST_VALUES:
-                    raise _TooMuch
-                _tidy(node, name)
+                if count > _MAX_VALUES:
+                    raise _TooLargeError
+                _normalize_node(node, name)
             return yaml.constructor.construct_document(root), root
-    except (_TooMuch, RecursionError):
+    except (_TooLargeError, RecursionError):
         raise ConfigError(
-            f"{name} has over {_MOST_VALUES:,} values or {_MOST_DEPTH} levels, once its aliases "
+            f"{name} has over {_MAX_VALUES:,} values or {_MAX_DEPTH} levels, once its aliases "
             "are expanded. Keep large data in a file that the model's factory reads."
         ) from None
     except MarkedYAMLError as error:
-        raise ConfigError(f"{name}, {_syntax_fault(error)}") from None
+        raise ConfigError(f"{name}, {_syntax_message(error)}") from None
     except ReaderError as error:
         raise ConfigError(
             f"{name} is not UTF-8 text ({error.reason}, at position {error.position}). "
@@ -70,7 +75,7 @@ def parse_yaml(text: bytes | str, name: str) -> tuple[Any, Node | None]:
         raise ConfigError(f"{name} holds a value that YAML can't read: {error}.") from None
 
 
-def _syntax_fault(error: MarkedYAMLError) -> str:
+def _syntax_message(error: MarkedYAMLError) -> str:
     line = error.problem_mark.line + 1
     if "'\\t'" in error.problem:
         return f"line {line}: YAML allows no tab here. Indent with spaces."
@@ -87,8 +92,8 @@ def _syntax_fault(error: MarkedYAMLError) -> str:
 
 
 def _walk(node: Node, depth: int) -> Iterator[Node]:
-    if depth > _MOST_DEPTH:
-        raise _TooMuch
+    if depth > _MAX_DEPTH:
+        raise _TooLargeError
     yield node
     if not isinstance(node, ScalarNode):
         for child in node.value:
@@ -96,9 +101,10 @@ def _walk(node: Node, depth: int) -> Iterator[Node]:
                 yield from _walk(part, depth + 1)
 
 
-def _tidy(node: Node, name: str) -> None:
+def _normalize_node(node: Node, name: str) -> None:
+    """Fix the text and tag of a scalar, or refuse a mapping's repeated or non-scalar keys."""
     if isinstance(node, ScalarNode):
-        # JSON escapes a rare character as two halves.
+        # JSON escapes a rare character as a surrogate pair.
         node.value = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
         if node.tag == "tag:yaml.org,2002:timestamp":  # a folder named after a day is text
             node.tag = "tag:yaml.org,2002:str"
@@ -117,7 +123,7 @@ def _tidy(node: Node, name: str) -> None:
 
 
 def line_of(node: Node | None, keys: Keys) -> int:
-    """Of the last of the keys that the text has."""
+    """Return the line number of the deepest of `keys` that is in the text."""
     line = 0
     for key in keys:
         if isinstance(node, SequenceNode) and isinstance(key, int) and key < len(node.value):

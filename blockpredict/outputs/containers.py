@@ -24,7 +24,7 @@ def create_groups(output: OutputPlan) -> None:
     for group, metadata in reversed(container_groups(output.path).items()):
         if metadata is None:
             folder = Folder(group)
-            with _editing(group):
+            with _group_lock(group):
                 if (metadata := folder.zarr_metadata()) is None:
                     metadata = group_metadata(output.zarr_format, {})
                     folder.write_zarr_metadata(metadata)
@@ -52,7 +52,7 @@ def update_consolidated(output: OutputPlan) -> None:
             continue
         if _entries_in(folder.read_json(name)) is None:
             continue
-        with _editing(group):
+        with _group_lock(group):
             document = folder.read_json(name)
             if document is None or (entries := _entries_in(document)) is None:
                 continue
@@ -71,7 +71,7 @@ def update_consolidated(output: OutputPlan) -> None:
 
 
 def _groups_above(path: str) -> list[str]:
-    """The output's container, and on disk any groups that it is itself a member of."""
+    """Return the groups of the output's container and, on disk, any groups that contain it."""
     groups = list(container_groups(path))
     for parent in parents_of(groups[-1]) if groups and not is_url(path) else ():
         if not any(os.access(Path(parent, name), os.R_OK) for name in (".zgroup", "zarr.json")):
@@ -81,13 +81,13 @@ def _groups_above(path: str) -> list[str]:
 
 
 def _entries_in(document: dict[str, Any] | None) -> dict[str, Any] | None:
-    """The consolidated entries of a `.zmetadata` or a `zarr.json`, if it has any."""
+    """Return the consolidated entries of a `.zmetadata` or a `zarr.json`, if it has any."""
     holder = document and document.get("consolidated_metadata", document)
     return holder.get("metadata") if holder else None
 
 
 def _entries_of(node: Folder, prefix: str, zarr_format: int) -> dict[str, Any]:
-    """What consolidated metadata holds of one array or group."""
+    """Return the consolidated metadata entries for one array or group."""
     if zarr_format == 2:
         files = {name: node.read_json(name) for name in (".zarray", ".zgroup", ".zattrs")}
         return {prefix + name: content for name, content in files.items() if content is not None}
@@ -101,12 +101,12 @@ def _entries_of(node: Folder, prefix: str, zarr_format: int) -> dict[str, Any]:
 
 
 @contextmanager
-def _editing(group: str) -> Iterator[None]:
-    """Hold a group's metadata for an instant. An object store has no lock."""
+def _group_lock(group: str) -> Iterator[None]:
+    """Lock a group's metadata for a short edit. An object store has no lock."""
     if is_url(group):
         yield
         return
-    # This kind of lock leaves no file, at which zarr would warn.
+    # This kind of lock leaves no file behind. zarr would warn about one.
     lock = filelock.SoftFileLock(Path(group, _LOCK_NAME))
     try:
         lock.acquire(timeout=_STALE_LOCK_SECONDS)

@@ -1,4 +1,4 @@
-"""What is at an output's path already. Nothing here writes."""
+"""Inspecting what already exists at an output's path. Nothing here writes."""
 
 import math
 import os
@@ -28,11 +28,14 @@ _NO_CONTENT = re.compile(r"\.blockpredict.*|\.zattrs|\.DS_Store|(\.z\w+|zarr\.js
 
 @dataclass(frozen=True)
 class Existing:
+    """What was found at an output's path, with its zarr metadata if it has any."""
+
     kind: Literal["nothing", "array", "image", "other"]  # an image is an OME one that we wrote
     metadata: dict[str, Any] | None = None
 
     @property
     def record(self) -> dict[str, Any]:
+        """The `blockpredict` attribute, or {} if there is none."""
         found = self.metadata["attributes"].get(ATTRIBUTE) if self.metadata else None
         return found if isinstance(found, dict) else {}
 
@@ -41,12 +44,12 @@ class Existing:
         return self.record.get("run_id")
 
     def is_output(self, plan: Plan, index: int) -> bool:
-        """Whether the run of `plan` made it, as its output with this number."""
+        """Return whether the run of `plan` wrote this, as its output number `index`."""
         return self.run_id == plan.run_id and self.record.get("output") == index
 
     @property
     def file_shape(self) -> list[int]:
-        """Of a chunk, or of a shard where there are shards."""
+        """The shape that one file holds: a chunk, or a shard if the array is sharded."""
         assert self.metadata
         return file_shape(self.metadata)
 
@@ -75,7 +78,7 @@ def _unreadable(location: str, error: Exception) -> OutputError:
 
 
 def is_same_place(one: str | Path, other: str | Path) -> bool:
-    """By identity on disk, which sees through links, bind mounts and letter case."""
+    """Return whether two paths are one file, even through links, bind mounts or letter case."""
     try:
         return str(one) == str(other) or Path(one).samefile(other)
     except OSError:
@@ -83,6 +86,7 @@ def is_same_place(one: str | Path, other: str | Path) -> bool:
 
 
 def inspect_output(path: str, run_folder: Path) -> Existing:
+    """Classify what is at an output's path. Locks and the run folder don't count as content."""
     metadata = read_metadata(path)
     if metadata and metadata.get("node_type") == "array":
         return Existing("array", metadata)
@@ -106,6 +110,7 @@ def names_in(location: str) -> set[str]:
 
 
 def holds_data(path: str) -> bool:
+    """Return whether an array has at least one chunk file."""
     if is_url(path):
         return any(CHUNK_NAME.fullmatch(name) for name in names_in(path))
     entries = (Path(path, name) for name in names_in(path) if CHUNK_NAME.fullmatch(name))
@@ -113,7 +118,7 @@ def holds_data(path: str) -> bool:
 
 
 def writing_fault(path: str, metadata: dict[str, Any]) -> str | None:
-    """Why workers could not write into an array, such as a codec that tensorstore lacks."""
+    """Return why workers can't write to an array, such as a codec that tensorstore lacks."""
     try:
         Folder(path).open_array(metadata["zarr_format"])
     except ValueError as error:
@@ -122,7 +127,7 @@ def writing_fault(path: str, metadata: dict[str, Any]) -> str | None:
 
 
 def mismatches(found: dict[str, Any], plan: Plan, output: OutputPlan) -> list[str]:
-    """How an array differs from the planned one. An attribute that it lacks is no difference."""
+    """List how an array differs from the planned one. A missing attribute is no difference."""
     wanted = array_metadata(plan, output, 0)
     try:
         dtype = np.dtype(found.get("dtype") or found.get("data_type", "absent")).name
@@ -162,7 +167,7 @@ def _same(name: str, theirs: Any, ours: Any) -> bool:
 
 
 def parents_of(path: str) -> list[str]:
-    """Nearest first, down to the bucket or the root."""
+    """Return a path's parents, nearest first, up to the bucket or the root."""
     if not is_url(path):
         return [str(parent) for parent in Path(path).parents]
     parts = path.split("/")
@@ -170,7 +175,7 @@ def parents_of(path: str) -> list[str]:
 
 
 def container_groups(path: str) -> dict[str, dict[str, Any] | None]:
-    """The folders between an output and the root of its container, with their metadata."""
+    """Return the folders between an output and its container's root, with their metadata."""
     parents = parents_of(path)
     roots = [i for i, parent in enumerate(parents) if parent.lower().endswith(".zarr")]
     if roots or is_url(path):

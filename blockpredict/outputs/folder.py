@@ -1,4 +1,4 @@
-"""A folder on disk, or a prefix in an object store."""
+"""Reading and writing an output's zarr metadata, on disk or in an object store."""
 
 import json
 from typing import Any
@@ -14,6 +14,8 @@ def writing_context() -> ts.Context:
 
 
 class Folder:
+    """A writable folder on disk, or prefix in an object store, that holds an array or group."""
+
     def __init__(self, location: str) -> None:
         self.location = location
         self.store = ts.KvStore.open(kvstore_spec(location), context=writing_context()).result()
@@ -31,7 +33,10 @@ class Folder:
         self.store.write(name, json.dumps(content, indent=2)).result()
 
     def zarr_metadata(self) -> dict[str, Any] | None:
-        """Of an array or group in either format, with `node_type` and `attributes` as in 3."""
+        """Read an array's or group's metadata, or return None if there is none.
+
+        Format 2 metadata gets the keys `node_type` and `attributes`, as format 3 has them.
+        """
         if metadata := self.read_json("zarr.json"):
             return {"zarr_format": 3, **metadata, "attributes": metadata.get("attributes") or {}}
         for name, node_type in ((".zarray", "array"), (".zgroup", "group")):
@@ -49,7 +54,7 @@ class Folder:
         if metadata["zarr_format"] == 3:
             self.write_json("zarr.json", metadata)
             return
-        # Attributes first: an array must never be seen without the mark of its run.
+        # Attributes first: an array must never be seen without the id of its run.
         if metadata["attributes"]:
             self.write_json(".zattrs", metadata["attributes"])
         rest = {k: v for k, v in metadata.items() if k not in ("node_type", "attributes")}

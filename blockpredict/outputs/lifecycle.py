@@ -15,7 +15,7 @@ from blockpredict.plans.plan import OutputPlan, Plan
 
 
 def create_output(plan: Plan, output: OutputPlan) -> None:
-    """Makes what is missing, and adopts an array that is there."""
+    """Create an output's missing groups and arrays. An array that exists is adopted."""
     create_groups(output)
     if output.layout == "ome":
         attributes = ome_attributes(plan, output) | {ATTRIBUTE: provenance(plan, output)}
@@ -37,9 +37,9 @@ def create_level(plan: Plan, output: OutputPlan, level: int) -> None:
 
 
 def clear_output(path: str) -> None:
-    """Deletes chunks, levels and metadata, and leaves whatever else is in the folder.
+    """Delete an output's chunks, levels and metadata, and keep anything else in the folder.
 
-    Metadata goes last, so that what an interruption leaves is still known as an output.
+    Metadata goes last, so that an interrupted deletion still leaves a recognisable output.
     """
     folder = Folder(path)
     metadata = folder.zarr_metadata()
@@ -60,6 +60,7 @@ def clear_output(path: str) -> None:
 
 
 def set_complete(output: OutputPlan, complete: bool) -> None:
+    """Record in an output's attributes whether all its blocks are stored."""
     folder = Folder(output.path)
     record = (folder.zarr_metadata() or {}).get("attributes", {}).get(ATTRIBUTE, {})
     if record.get("complete") != complete:

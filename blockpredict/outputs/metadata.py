@@ -1,4 +1,9 @@
-"""The zarr and OME-Zarr metadata that an output is given."""
+"""Building an output's zarr and OME-Zarr metadata.
+
+It is built as plain data, not by a library call that creates the array. Planning compares it with
+an existing array, and an array must appear together with the id of its run. tensorstore does not
+write groups or format 2 attributes, and zarr-python does not sync what it writes.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,8 +21,8 @@ _COMPRESSORS: dict[str, dict[str, Any]] = {
 }
 
 
-def _tidy(values: Sequence[float]) -> list[float]:
-    """Whole numbers as integers, which daisy's `Coordinate` expects."""
+def _whole_as_int(values: Sequence[float]) -> list[float]:
+    """Turn whole floats into integers, which daisy's `Coordinate` expects."""
     return [int(value) if float(value).is_integer() else value for value in values]
 
 
@@ -30,10 +35,11 @@ def stored_shape(plan: Plan, output: OutputPlan, spatial: Sequence[int]) -> list
 
 
 def placement(plan: Plan, output: OutputPlan, level: int) -> dict[str, Any]:
+    """Return the attributes that place a level in world space, for daisy and funlib.persistence."""
     axes = axis_names(plan, output)
-    voxel_size = _tidy(plan.levels[level].voxel_size[-plan.ndim :])
+    voxel_size = _whole_as_int(plan.levels[level].voxel_size[-plan.ndim :])
     return {
-        "offset": _tidy(plan.offset[-plan.ndim :]),
+        "offset": _whole_as_int(plan.offset[-plan.ndim :]),
         "resolution": voxel_size,
         "axes": axes,
         "voxel_size": voxel_size,
@@ -87,7 +93,7 @@ def array_metadata(plan: Plan, output: OutputPlan, level: int) -> dict[str, Any]
 
 
 def compressor(output: OutputPlan) -> dict[str, Any] | None:
-    """As format 2 writes it."""
+    """Return the output's compressor in the form of zarr format 2."""
     name, options = output.compression, _COMPRESSORS.get(output.compression)
     return options and {"id": name, **options, **({"shuffle": 1} if name == "blosc" else {})}
 
@@ -124,7 +130,7 @@ def ome_attributes(plan: Plan, output: OutputPlan) -> dict[str, Any]:
 
 
 def funlib_fault(voxel_size: Sequence[float], offset: Sequence[float]) -> str | None:
-    """Why funlib.persistence would put such an array in the wrong place."""
+    """Return a warning if funlib.persistence would put such an array in the wrong place."""
     if all(float(value).is_integer() for value in (*voxel_size, *offset)):
         return None
     return (

@@ -1,4 +1,4 @@
-"""The `blockpredict` attribute: which run made an output, from what, and whether it is whole."""
+"""The `blockpredict` attribute: which run made an output, from what, and if it is complete."""
 
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -15,11 +15,12 @@ def now() -> str:
 
 
 def level_record(plan: Plan, output: OutputPlan, level: int) -> dict[str, Any]:
-    """Tells a level of an OME-Zarr image from an array that has taken its place."""
+    """Build the attribute that tells an OME-Zarr level from an array put in its place."""
     return {"level_of": plan.run_id, "output": plan.outputs.index(output), "level": level}
 
 
 def provenance(plan: Plan, output: OutputPlan) -> dict[str, Any]:
+    """Build the `blockpredict` attribute of a new output, without credentials."""
     # `workers` is left out: its shell lines may export secrets.
     config = plan.config.model_dump(mode="json", exclude={"workers"}, exclude_none=True)
     record: dict[str, Any] = without_credentials(

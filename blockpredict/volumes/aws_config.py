@@ -9,7 +9,7 @@ from blockpredict.errors import VolumeError
 
 
 def s3_endpoint() -> dict[str, str]:
-    """tensorstore's `endpoint` and `aws_region` for another S3 service; nothing for Amazon's."""
+    """Return tensorstore's `endpoint` and `aws_region` for a custom S3 service, or {} for AWS."""
     config = _config_file()
     name = _variable("AWS_PROFILE", "AWS_DEFAULT_PROFILE") or "default"
     profile = config.get(f"profile {name}") or (config.get(name, {}) if name == "default" else {})
@@ -46,6 +46,6 @@ def _config_file() -> dict[str, dict[str, str]]:
 
 
 def _s3_endpoint_in(section: Mapping[str, str]) -> str | None:
-    """From the indented lines below `s3 =`."""
+    """Return the `endpoint_url` from the indented lines below `s3 =`, if there is one."""
     settings = (line.partition("=") for line in section.get("s3", "").splitlines())
     return next((url.strip() for key, _, url in settings if key.strip() == "endpoint_url"), None)

@@ -1,4 +1,4 @@
-"""Telling which stored axis is time, channel, z, y and x."""
+"""Working out which stored axis is time, channel, z, y and x."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _MOST_SAMPLES = 4  # RGBA
 
 @dataclass(frozen=True)
 class Axes:
-    """A role (t, c, z, y or x) for each stored axis. Only axes of length 1 repeat a role."""
+    """The role (t, c, z, y or x) of each stored axis. Only axes of length 1 repeat a role."""
 
     roles: tuple[str, ...]
     origin: str
@@ -32,9 +32,10 @@ class Axes:
 def resolve_axes(
     shape: tuple[int, ...], claims: Sequence[Claim], config: VolumeConfig, key: str
 ) -> Axes:
+    """Find the role of each axis from the config, else the metadata, else the shape."""
     if config.axes:
         roles = tuple(_role(name, None) for name in config.axes)
-        if not _usable(roles, shape):
+        if not _roles_fit(roles, shape):
             raise VolumeError(
                 f"has shape {list(shape)}, which {key}.axes {_listed(config.axes)} does not fit. "
                 f"Name each of its {len(shape)} axes once: y, x, and any of t, c and z."
@@ -43,10 +44,10 @@ def resolve_axes(
 
     fix = f"Set {key}.axes, in the order of that shape, such as {_example(shape)}."
     named = [(claim, found) for claim in claims if (found := _roles_in(claim, shape))]
-    # Axes that are only known to be spatial yield to ones that are named.
+    # Prefer metadata that names the axes to metadata that only marks them as spatial.
     named = [pair for pair in named if "x" in map(str.lower, pair[0].axes or ())] or named
     if not named:
-        return _unnamed(shape, claims, fix)
+        return _infer_from_shape(shape, claims, fix)
     first, roles = named[0]
     for other, other_roles in named[1:]:
         if other_roles != roles:
@@ -54,7 +55,7 @@ def resolve_axes(
                 f"has shape {list(shape)}, and axes {_listed(roles)} by {first.source} but "
                 f"{_listed(other_roles)} by {other.source}. {fix}"
             )
-    if not _usable(roles, shape):
+    if not _roles_fit(roles, shape):
         raise VolumeError(
             f"has shape {list(shape)} and axes {_listed(first.axes or ())} (by {first.source}), "
             f"which can't be told apart as time, channel, z, y and x. {fix}"
@@ -70,7 +71,7 @@ def _role(name: str, kind: str | None) -> str:
 
 
 def _roles_in(claim: Claim, shape: tuple[int, ...]) -> tuple[str, ...] | None:
-    """None if the names say nothing, as `dim_0` or `d0` do."""
+    """Return the roles that a claim's axis names imply, or None for names like `dim_0`."""
     names = claim.axes or ()
     types = claim.types if claim.types and len(claim.types) == len(names) else [None] * len(names)
     roles = [_role(name, kind) for name, kind in zip(names, types, strict=True)]
@@ -88,14 +89,14 @@ def _roles_in(claim: Claim, shape: tuple[int, ...]) -> tuple[str, ...] | None:
         for axis, role in zip(reversed(spatial), "xyz", strict=False):
             if roles[axis] == _SPACE:
                 roles[axis] = role
-    # Beside z, y and x, what else there is can only be channels.
+    # Once z, y and x are known, any other axis can only be channels.
     return tuple(
         "c" if role == _UNKNOWN and ("z" in roles or length == 1) else role
         for role, length in zip(roles, shape, strict=True)
     )
 
 
-def _usable(roles: tuple[str, ...], shape: tuple[int, ...]) -> bool:
+def _roles_fit(roles: tuple[str, ...], shape: tuple[int, ...]) -> bool:
     if len(roles) != len(shape) or not set(roles) <= set("tczyx"):
         return False
     long = [role for role, length in zip(roles, shape, strict=True) if length > 1]
@@ -106,7 +107,8 @@ def _usable(roles: tuple[str, ...], shape: tuple[int, ...]) -> bool:
     )
 
 
-def _unnamed(shape: tuple[int, ...], claims: Sequence[Claim], fix: str) -> Axes:
+def _infer_from_shape(shape: tuple[int, ...], claims: Sequence[Claim], fix: str) -> Axes:
+    """Infer the roles of unnamed axes from the shape. Refuse an ambiguous shape."""
     sized = next((c for c in claims if c.channels_first and (c.voxel_size or c.offset)), None)
     listed = len(sized.voxel_size or sized.offset or ()) if sized else 0
     spatial = listed if listed in (2, 3) and listed <= len(shape) else min(len(shape), 3)
@@ -115,7 +117,7 @@ def _unnamed(shape: tuple[int, ...], claims: Sequence[Claim], fix: str) -> Axes:
     samples_last = len(shape) > 2 and shape[-1] <= _MOST_SAMPLES < min(shape[-3:-1])
 
     channels_known = listed == spatial or all(length == 1 for length in leading)
-    if not _usable(roles, shape) or (leading and (samples_last or not channels_known)):
+    if not _roles_fit(roles, shape) or (leading and (samples_last or not channels_known)):
         raise VolumeError(f"has shape {list(shape)} and no names for its axes. {fix}")
     warning = None
     if samples_last:

@@ -19,15 +19,15 @@ UNREAD, EMPTY = 0, 1  # any other digest is of a block with a voxel in the mask
 
 _PIECE_BYTES = 16 << 20
 _SUMMED_AT_ONCE = 1 << 18
-_MOST_BLOCKS_AT_ONCE = 1 << 18
-_LONGEST_AT_ONCE = 1 << 20  # output voxels
+_MAX_BLOCKS_AT_ONCE = 1 << 18
+_MAX_LENGTH_AT_ONCE = 1 << 20  # output voxels
 # In mask voxels. A centre on an edge belongs to the later voxel, whichever way floats round.
 _EDGE = 1e-6
 
 
 @dataclass(frozen=True)
 class _Span:
-    """Along one axis: a stretch of the mask, and which of its voxels each block looks at."""
+    """A range of mask voxels along one axis, and which of them each block samples."""
 
     begin: int
     length: int
@@ -42,8 +42,8 @@ class _Span:
         return np.logical_or.reduceat(inside, self.starts, axis)
 
     def weighted_sums(self, values: np.ndarray, axis: int) -> Digests:
-        """For each block, the sum of its values times fixed random weights, modulo 2**64."""
-        weights = _scrambled(3 * (self.begin + self.voxels) + axis)
+        """Sum each block's values times fixed random weights, modulo 2**64."""
+        weights = _hash_indices(3 * (self.begin + self.voxels) + axis)
         values = np.moveaxis(values, axis, -1)
         rows = values.reshape(-1, self.length)
         sums = np.zeros((len(rows), len(self.starts)), np.uint64)
@@ -55,8 +55,11 @@ class _Span:
         return np.moveaxis(sums.reshape(*values.shape[:-1], -1), -1, axis)
 
 
-def _scrambled(indices: np.ndarray) -> Digests:
-    """SplitMix64, made odd so that no product is 0. Stored digests depend on it."""
+def _hash_indices(indices: np.ndarray) -> Digests:
+    """Hash indices with SplitMix64. Stored digests depend on these exact values.
+
+    The hashes are made odd so that no product is 0.
+    """
     bits = (indices.astype(np.uint64) + 1) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
@@ -65,7 +68,9 @@ def _scrambled(indices: np.ndarray) -> Digests:
 
 
 class Mask:
-    """`voxel_size`, `offset` (the corner of voxel 0), `units` and `ndim` describe the output.
+    """A mask volume, sampled on the output's voxel grid.
+
+    `voxel_size`, `offset` (the corner of voxel 0), `units` and `ndim` describe the output.
 
     A 2D mask applies to every section. NaN counts as absent.
     """
@@ -100,29 +105,30 @@ class Mask:
         self._piece = grown(facts.chunk_shape, facts.shape, _PIECE_BYTES // volume.voxel_bytes)
 
     def read(self, roi: Roi) -> np.ndarray:
-        """For each output voxel of `roi`, whether the mask at its centre is nonzero."""
+        """Return whether the mask is nonzero at the centre of each output voxel of `roi`."""
         return self.occupied_blocks(roi, (1, 1, 1))
 
     def occupied_blocks(self, roi: Roi, block_shape: Sequence[int]) -> np.ndarray:
-        """For each block of the grid that starts at `roi.offset`, whether `read` has any true.
+        """Return whether each block has a voxel in the mask. The grid starts at `roi.offset`.
 
         Each needed part of the mask is read at most once, a piece at a time.
         """
         occupied = np.zeros(grid_of(roi.shape, block_shape), bool)
         for spans, inside in self._pieces(roi, block_shape):
-            occupied[_blocks_of(spans)] |= _reduced(inside, spans, _Span.reduce)
+            occupied[_blocks_of(spans)] |= _reduce_to_blocks(inside, spans, _Span.reduce)
         return occupied
 
     def block_digests(self, roi: Roi, block_shape: Sequence[int]) -> Digests:
-        """For each block of that grid, `EMPTY`, or an odd hash of what `read` gives.
+        """Return an odd hash of the mask under each block, or `EMPTY` for a block outside it.
 
-        It is a sum over voxels, so it is the same however the mask is chunked or read.
+        The grid starts at `roi.offset`. The hash is a sum over voxels, so it is the same however
+        the mask is chunked or read.
         """
         occupied = np.zeros(grid_of(roi.shape, block_shape), bool)
         sums = np.zeros(occupied.shape, np.uint64)
         for spans, inside in self._pieces(roi, block_shape):
-            occupied[_blocks_of(spans)] |= _reduced(inside, spans, _Span.reduce)
-            sums[_blocks_of(spans)] += _reduced(inside, spans, _Span.weighted_sums)
+            occupied[_blocks_of(spans)] |= _reduce_to_blocks(inside, spans, _Span.reduce)
+            sums[_blocks_of(spans)] += _reduce_to_blocks(inside, spans, _Span.weighted_sums)
         return np.where(occupied, sums << 2 | 3, np.uint64(EMPTY))
 
     def bytes_under(self, roi: Roi) -> float:
@@ -130,14 +136,14 @@ class Mask:
         return float(math.prod(lengths)) * self.volume.voxel_bytes
 
     def blocks_per_piece(self, block_shape: Sequence[int]) -> Shape:
-        """How many blocks along each axis are best read together."""
-        lengths = np.minimum(self._piece / np.maximum(self._ratio, 1e-9), _LONGEST_AT_ONCE)
-        return capped([max(1, int(n)) for n in lengths // block_shape], _MOST_BLOCKS_AT_ONCE)
+        """Return how many blocks to read together along each axis."""
+        lengths = np.minimum(self._piece / np.maximum(self._ratio, 1e-9), _MAX_LENGTH_AT_ONCE)
+        return capped([max(1, int(n)) for n in lengths // block_shape], _MAX_BLOCKS_AT_ONCE)
 
     def _pieces(
         self, roi: Roi, block_shape: Sequence[int]
     ) -> Iterator[tuple[Sequence[_Span], np.ndarray]]:
-        """Each piece of the mask under `roi` that has a voxel inside, with its flags."""
+        """Yield each non-empty piece of the mask under `roi`, as its spans and a boolean array."""
         per_axis = [self._spans(a, roi.begin[a], roi.shape[a], block_shape[a]) for a in range(3)]
         for spans in itertools.product(*per_axis):
             values = self.volume.read(Roi([s.begin for s in spans], [s.length for s in spans]))[0]
@@ -171,12 +177,15 @@ def _blocks_of(spans: Sequence[_Span]) -> tuple[slice, ...]:
     return tuple(span.blocks for span in spans)
 
 
-def _reduced(
+def _reduce_to_blocks(
     values: np.ndarray,
     spans: Sequence[_Span],
     reduce: Callable[[_Span, np.ndarray, int], np.ndarray],
 ) -> np.ndarray:
-    """Axes that shrink go first, so that nothing is larger than the piece or the result."""
+    """Apply `reduce` along all three axes, leaving one value per block.
+
+    Axes that shrink go first, so that no intermediate is larger than the piece or the result.
+    """
     for axis in sorted((2, 1, 0), key=lambda a: len(spans[a].starts) > spans[a].length):
         values = reduce(spans[axis], values, axis)
     return values

@@ -1,4 +1,4 @@
-"""The linear map from raw values to what the model is fed, fixed once for the whole volume."""
+"""The linear map from raw values to the model's input, computed once for the whole volume."""
 
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -16,14 +16,15 @@ from blockpredict.volumes.volume import Volume
 
 Setting = NormalizeConfig | Literal["zscore", "none"] | None
 
-_MOST_VALUES = 1 << 25  # kept in memory, over all channels
+_MAX_VALUES = 1 << 25  # kept in memory, over all channels
 _DECODED_BYTES = 512 << 20
 _FETCHED_BYTES = 64 << 20
-_FEWEST_PIECES, _MOST_PIECES = 8, 1024
-_LARGEST_PIECE_BYTES = 16 << 20
+_MIN_PIECES, _MAX_PIECES = 8, 1024
+_MAX_PIECE_BYTES = 16 << 20
 
 
 def resolve_normalization(volume: Volume, setting: Setting, key: str) -> Normalization:
+    """Turn an input's `normalize` setting into a scale and a shift for each channel."""
     if setting == "zscore":
         return _from_statistics(volume, None, key)
     if isinstance(setting, NormalizeConfig):
@@ -46,12 +47,12 @@ def resolve_normalization(volume: Volume, setting: Setting, key: str) -> Normali
 
 
 def sample_voxels(volume: Volume, skip_unreadable: bool = True) -> np.ndarray:
-    """Raw values shaped (channels, count): all of a small volume, a fixed sample of a large one."""
+    """Return raw values as (channels, count): all of a small volume, or a fixed sample."""
     pieces = _pieces(volume)
     values = sum(piece.size for piece in pieces) * volume.facts.channels
-    stride = -(-values // _MOST_VALUES)
+    stride = -(-values // _MAX_VALUES)
 
-    def thinned(piece: Roi) -> np.ndarray:
+    def read_subsampled(piece: Roi) -> np.ndarray:
         try:
             voxels = volume.read(piece).reshape(volume.facts.channels, -1)
         except Exception as error:
@@ -61,16 +62,16 @@ def sample_voxels(volume: Volume, skip_unreadable: bool = True) -> np.ndarray:
                 f"{volume.key}: the voxels {piece} can't be read for its statistics: "
                 f"{describe(error)}\nRepair them, or set {volume.key}.normalize to fixed values."
             ) from error
-        # A stride that shared a factor with the rows would meet only some columns.
+        # A stride that shared a factor with the rows would sample only some columns.
         step = next(s for s in range(stride, stride + 64) if math.gcd(s, piece.shape[2]) == 1)
         return voxels[:, ::step].copy()
 
     with ThreadPoolExecutor(8) as pool:
-        return np.concatenate(list(pool.map(thinned, pieces)), axis=1)
+        return np.concatenate(list(pool.map(read_subsampled, pieces)), axis=1)
 
 
 def _is_small(volume: Volume) -> bool:
-    return math.prod(volume.facts.shape) * volume.facts.channels <= _MOST_VALUES
+    return math.prod(volume.facts.shape) * volume.facts.channels <= _MAX_VALUES
 
 
 def _pieces(volume: Volume) -> list[Roi]:
@@ -78,8 +79,8 @@ def _pieces(volume: Volume) -> list[Roi]:
     if _is_small(volume):
         return covering_boxes(shape, chunk, 64)
     budget = _FETCHED_BYTES if volume.remote else _DECODED_BYTES
-    count = min(max(budget // volume.chunk_bytes, _FEWEST_PIECES), _MOST_PIECES)
-    voxels = min(math.prod(chunk), _LARGEST_PIECE_BYTES // volume.voxel_bytes)
+    count = min(max(budget // volume.chunk_bytes, _MIN_PIECES), _MAX_PIECES)
+    voxels = min(math.prod(chunk), _MAX_PIECE_BYTES // volume.voxel_bytes)
     return spread_boxes(shape, grown(chunk, shape, voxels), count)
 
 

@@ -1,4 +1,4 @@
-"""From a config's `input` or `mask` to a `Volume`."""
+"""Opening a config's `input` or `mask` as a `Volume`."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -21,19 +21,22 @@ _UNCHUNKED_SIDE = 64
 
 
 def open_volume(config: VolumeConfig, key: str) -> Volume:
-    """`key` is how messages name the volume: `input`, `input.1` or `mask`."""
+    """Open a volume. `key` is its name in messages: `input`, `input.1` or `mask`."""
     if factory := config.factory:
-        return _volume(lambda: from_factory(factory, f"{key}.factory"), config, key)
-    return _volume(lambda: open_stored(str(config.path)), config, key)
+        return _open_with(lambda: from_factory(factory, f"{key}.factory"), config, key)
+    return _open_with(lambda: open_stored(str(config.path)), config, key)
 
 
 def wrap_array(array: Any, config: VolumeConfig, key: str) -> Volume:
-    """A live array with its own metadata. `config.path` is a label; closing leaves it open."""
-    return _volume(lambda: from_object(array), config, key)
+    """Wrap an array object, with its own metadata, as a `Volume`.
+
+    `config.path` is only a label. Closing the volume leaves the array open.
+    """
+    return _open_with(lambda: from_object(array), config, key)
 
 
 def storage_root(config: VolumeConfig) -> Path | None:
-    """The local file or folder that holds the voxels, with symbolic links followed."""
+    """Return the local file or folder that holds the voxels, with symbolic links resolved."""
     if config.path is None or is_url(config.path):
         return None
     file, _ = split_at_file(config.path)
@@ -41,8 +44,8 @@ def storage_root(config: VolumeConfig) -> Path | None:
     return (path.parent if is_pattern(path) else path).resolve()
 
 
-def _volume(opener: Callable[[], StoredArray], config: VolumeConfig, key: str) -> Volume:
-    """Readers and parsers say what is wrong; this puts the key and the location before it."""
+def _open_with(opener: Callable[[], StoredArray], config: VolumeConfig, key: str) -> Volume:
+    """Call `opener` and interpret its array. Prefix any error with the key and the location."""
     location = str(config.path or config.factory)
     name = f"{key}: {without_credentials(location)}"
     try:
@@ -54,7 +57,7 @@ def _volume(opener: Callable[[], StoredArray], config: VolumeConfig, key: str) -
     except Exception as error:
         raise VolumeError(
             f"{name} can't be opened: {without_credentials(describe(error))}\n"
-            f"Check {key}.{'factory' if config.factory else 'path'}, and that the data is whole "
+            f"Check {key}.{'factory' if config.factory else 'path'}, and that the data is intact "
             "and readable."
         ) from error
     try:
@@ -65,8 +68,9 @@ def _volume(opener: Callable[[], StoredArray], config: VolumeConfig, key: str) -
 
 
 def _interpret(stored: StoredArray, location: str, config: VolumeConfig, key: str) -> Volume:
+    """Build a `Volume` from a stored array, by resolving its axes and its placement."""
     _check_voxels(stored)
-    run_id = _finished_run(stored)
+    run_id = _finished_run_id(stored)
     claims = claims_of(stored)
     axes = resolve_axes(stored.shape, claims, config, key)
     placement = resolve_placement(axes, claims, config, key)
@@ -115,10 +119,11 @@ def _check_voxels(stored: StoredArray) -> None:
         raise VolumeError(f"has shape {list(stored.shape)}. Give an image or a volume.")
 
 
-def _finished_run(stored: StoredArray) -> str | None:
+def _finished_run_id(stored: StoredArray) -> str | None:
+    """Return the id of the run that wrote this array, if any. Refuse an incomplete output."""
     images = [a.attributes for a in stored.ancestors if multiscales_of(a.attributes)]
-    marks = [attributes.get("blockpredict") for attributes in (stored.attributes, *images[:1])]
-    runs = [mark for mark in marks if isinstance(mark, dict) and "run_id" in mark]
+    records = [attributes.get("blockpredict") for attributes in (stored.attributes, *images[:1])]
+    runs = [record for record in records if isinstance(record, dict) and "run_id" in record]
     if not all(run.get("complete", False) for run in runs):
         raise VolumeError(
             f"is the output of a run that is not complete (run {runs[0]['run_id']}). "

@@ -1,4 +1,4 @@
-"""One voxel size, offset and unit from the config and from all that the metadata claims."""
+"""Resolving a volume's voxel size, offset and unit from the config and the metadata."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,10 @@ _OFFSET_TOLERANCE = 1e-3  # in voxels
 
 @dataclass(frozen=True)
 class Placement:
-    """In z, y, x, or in y, x for a 2D image. The offset is the first voxel's corner."""
+    """A volume's voxel size, offset and unit, and where each came from.
+
+    Values are in z, y, x, or in y, x for a 2D image. The offset is the first voxel's corner.
+    """
 
     voxel_size: Numbers
     offset: Numbers
@@ -30,7 +33,7 @@ class Placement:
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _SpatialClaim:
     """A claim's numbers in z, y, x and in a single unit."""
 
     claim: Claim
@@ -38,7 +41,7 @@ class _Reading:
     offset: Numbers | None
     unit: str | None
 
-    def to(self, unit: str | None) -> "_Reading":
+    def to(self, unit: str | None) -> "_SpatialClaim":
         size, offset = (
             values and tuple(convert(value, self.unit, unit) for value in values)
             for values in (self.voxel_size, self.offset)
@@ -53,35 +56,38 @@ class _UnknownSizeError(ValueError):
 def resolve_placement(
     axes: Axes, claims: Sequence[Claim], config: VolumeConfig, key: str
 ) -> Placement:
+    """Combine the config with the metadata. The config wins; conflicting metadata is refused."""
     _check_overrides(axes, config, key)
     warnings: list[str] = []
-    readings = _readings(axes, claims, config, key, warnings)
-    stated = next((reading for reading in readings if reading.unit), None)
+    spatial_claims = _spatial_claims(axes, claims, config, key, warnings)
+    stated = next((c for c in spatial_claims if c.unit), None)
     units = stated.unit if stated else None
     origins = {"units": stated.claim.source if stated else "default"}
 
-    readings = _with_custom_units(readings, stated)
+    spatial_claims = _assume_nanometres(spatial_claims, stated)
     if config.units:
         chosen = canonical_unit(config.units)
         if (config.voxel_size or config.offset) and units in KNOWN_UNITS:
             # The config's numbers are in its unit, so the file's must follow.
-            readings = [replace(r, unit=r.unit or units).to(chosen or units) for r in readings]
+            spatial_claims = [
+                replace(c, unit=c.unit or units).to(chosen or units) for c in spatial_claims
+            ]
         else:
-            readings = [reading.to(units) for reading in readings]
+            spatial_claims = [c.to(units) for c in spatial_claims]
             if units and units != chosen:
                 warnings.append(f"is in {units}; {key}.units relabels its numbers, unconverted")
         units, origins["units"] = chosen, f"{key}.units"
     else:
-        readings = [reading.to(units) for reading in readings]
+        spatial_claims = [c.to(units) for c in spatial_claims]
 
     if config.voxel_size:
         size, origins["voxel_size"] = config.voxel_size, f"{key}.voxel_size"
     else:
-        size, origins["voxel_size"] = _voxel_size(readings, len(axes.spatial), key)
+        size, origins["voxel_size"] = _voxel_size(spatial_claims, len(axes.spatial), key)
     if config.offset:
         offset, origins["offset"] = config.offset, f"{key}.offset"
     else:
-        offset, origins["offset"] = _offset(readings, size, key)
+        offset, origins["offset"] = _offset(spatial_claims, size, key)
 
     if not config.voxel_size:
         warnings += [
@@ -106,13 +112,13 @@ def _check_overrides(axes: Axes, config: VolumeConfig, key: str) -> None:
         )
 
 
-def _readings(
+def _spatial_claims(
     axes: Axes, claims: Sequence[Claim], config: VolumeConfig, key: str, warnings: list[str]
-) -> list[_Reading]:
-    readings = []
+) -> list[_SpatialClaim]:
+    spatial_claims = []
     for claim in claims:
         try:
-            reading, partial = _read(claim, axes, bool(config.voxel_size))
+            spatial, partial = _to_spatial_claim(claim, axes, bool(config.voxel_size))
         except ValueError as error:
             if config.voxel_size and config.offset:
                 continue
@@ -123,18 +129,18 @@ def _readings(
                 f"has metadata that can't be used ({claim.source}): {error}. "
                 f"Fix it, or set {needed}."
             ) from error
-        readings.append(reading)
+        spatial_claims.append(spatial)
         if partial and not config.units:
             warnings.append(f"has a unit for only some axes, so none is used. Set {key}.units")
-    return readings
+    return spatial_claims
 
 
-def _read(claim: Claim, axes: Axes, size_given: bool) -> tuple[_Reading, bool]:
-    """The reading, and whether only some axes had a unit."""
+def _to_spatial_claim(claim: Claim, axes: Axes, size_given: bool) -> tuple[_SpatialClaim, bool]:
+    """Convert a claim to z, y, x in one unit. Also return whether only some axes had a unit."""
     if claim.fault:
         raise ValueError(claim.fault)
-    size = claim.voxel_size and _spatial(claim.voxel_size, axes, claim.zyx)
-    offset = claim.offset and _spatial(claim.offset, axes, claim.zyx)
+    size = claim.voxel_size and _spatial_entries(claim.voxel_size, axes, claim.zyx)
+    offset = claim.offset and _spatial_entries(claim.offset, axes, claim.zyx)
     if size and min(size) <= 0:
         fault = f"the voxel size {format_list(size)} is not positive"
         # An offset may have been computed from that size, or be the far end of a mirrored axis.
@@ -148,18 +154,18 @@ def _read(claim: Claim, axes: Axes, size_given: bool) -> tuple[_Reading, bool]:
     if len(set(listed)) == 1:
         listed = [listed[0]] * len(axes.spatial)
     else:
-        listed = _spatial(listed, axes, claim.zyx)
+        listed = _spatial_entries(listed, axes, claim.zyx)
     units = [canonical_unit(unit) for unit in listed]
     unit = units[-1] if all(units) else None
     size, offset = (
         values and tuple(convert(v, own, unit) for v, own in zip(values, units, strict=True))
         for values in (size, offset)
     )
-    return _Reading(claim, size, offset, unit), any(units) and not all(units)
+    return _SpatialClaim(claim, size, offset, unit), any(units) and not all(units)
 
 
-def _spatial(values: Sequence[T], axes: Axes, zyx: bool) -> tuple[T, ...]:
-    """The entries for z, y and x, from a list over all axes, all but channels, or space alone."""
+def _spatial_entries(values: Sequence[T], axes: Axes, zyx: bool) -> tuple[T, ...]:
+    """Pick the z, y and x entries of a list of all axes, all but channels, or spatial ones."""
     if zyx and len(axes.spatial) <= len(values) <= 3:
         return tuple(values[-len(axes.spatial) :])
     for covered in ("tczyx", "zyx", "tzyx"):
@@ -169,14 +175,18 @@ def _spatial(values: Sequence[T], axes: Axes, zyx: bool) -> tuple[T, ...]:
     raise ValueError(f"{list(values)} does not fit the axes {', '.join(axes.roles)}")
 
 
-def _with_custom_units(readings: list[_Reading], stated: _Reading | None) -> list[_Reading]:
-    """A bare `resolution` is in nanometres by custom, which shows if another dialect agrees."""
+def _assume_nanometres(
+    spatial_claims: list[_SpatialClaim], stated: _SpatialClaim | None
+) -> list[_SpatialClaim]:
+    """Take a unitless `resolution` as nanometres, the convention, if another dialect agrees."""
     if stated is None or stated.voxel_size is None or stated.unit not in KNOWN_UNITS:
-        return readings
+        return spatial_claims
     in_nm = stated.to("nm").voxel_size or ()
-    if any(r.unit is None and r.voxel_size and _same_size(r.voxel_size, in_nm) for r in readings):
-        return [replace(reading, unit=reading.unit or "nm") for reading in readings]
-    return readings
+    if any(
+        c.unit is None and c.voxel_size and _same_size(c.voxel_size, in_nm) for c in spatial_claims
+    ):
+        return [replace(c, unit=c.unit or "nm") for c in spatial_claims]
+    return spatial_claims
 
 
 def _same_size(first: Numbers, second: Numbers) -> bool:
@@ -184,8 +194,8 @@ def _same_size(first: Numbers, second: Numbers) -> bool:
     return all(math.isclose(a, b, rel_tol=_SIZE_TOLERANCE) for a, b in pairs)
 
 
-def _voxel_size(readings: list[_Reading], ndim: int, key: str) -> tuple[Numbers, str]:
-    sizes = [(r.voxel_size, r.claim) for r in readings if r.voxel_size]
+def _voxel_size(spatial_claims: list[_SpatialClaim], ndim: int, key: str) -> tuple[Numbers, str]:
+    sizes = [(c.voxel_size, c.claim) for c in spatial_claims if c.voxel_size]
     sizes = [pair for pair in sizes if not pair[1].implied_size] or sizes[:1]
     if not sizes:
         return (1.0,) * ndim, "default"
@@ -196,8 +206,10 @@ def _voxel_size(readings: list[_Reading], ndim: int, key: str) -> tuple[Numbers,
     return size, first.source
 
 
-def _offset(readings: list[_Reading], size: Numbers, key: str) -> tuple[Numbers, str]:
-    corners = [(_corner(r.offset, size, r.claim.centred), r.claim) for r in readings if r.offset]
+def _offset(spatial_claims: list[_SpatialClaim], size: Numbers, key: str) -> tuple[Numbers, str]:
+    corners = [
+        (_corner(c.offset, size, c.claim.centred), c.claim) for c in spatial_claims if c.offset
+    ]
     corners = [pair for pair in corners if not pair[1].implied_offset] or corners[:1]
     if not corners:
         return (0.0,) * len(size), "default"

@@ -1,11 +1,11 @@
-"""Reads that hold only if the array was there, and the same one, while they were made."""
+"""Detecting that an array was moved, deleted or replaced while it was being read."""
 
 import numpy as np
 
 from blockpredict.errors import StopRunError
 from blockpredict.volumes.stored import Slices, StoredArray
 
-_MOST_READS = 4
+_MAX_REREADS = 4
 
 
 class WatchedArray:
@@ -29,7 +29,7 @@ class WatchedArray:
             slice(whole.start + own.start, whole.start + own.stop)
             for whole, own in zip(slices, part, strict=True)
         )
-        for _ in range(_MOST_READS):
+        for _ in range(_MAX_REREADS):
             again = reread(stored_part)
             self._check()
             if np.array_equal(again, voxels[part], equal_nan=again.dtype.kind == "f"):
@@ -38,7 +38,7 @@ class WatchedArray:
         raise self._stop("keeps changing")
 
     def _blank_part(self, slices: Slices, voxels: np.ndarray) -> Slices | None:
-        """A box in `voxels` around every chunk that holds only the fill value, if there is one."""
+        """Return the bounding box of the chunks in `voxels` that hold only the fill value."""
         edges = [
             np.r_[0, np.arange(side - s.start % side, length, side), length]
             for s, side, length in zip(

@@ -12,11 +12,14 @@ from blockpredict.volumes.readers import plain_location
 from blockpredict.volumes.readers.folders import Folder
 from blockpredict.volumes.volume import Volume
 
-_MOST_LEVELS = 16
+_MAX_LEVELS = 16
 
 
 def coarse_level(volume: Volume, config: VolumeConfig, most_bytes: int) -> Volume | None:
-    """The first level that is small enough, stretched over `volume`: it lies only roughly right."""
+    """Open the first pyramid level of at most `most_bytes`, or return None.
+
+    The level is stretched to cover `volume`, so its placement is only approximate.
+    """
     if config.path is None or volume.facts.format not in ("zarr", "n5", "precomputed"):
         return None
     for location in _levels(volume, plain_location(config.path)):
@@ -36,6 +39,7 @@ def coarse_level(volume: Volume, config: VolumeConfig, most_bytes: int) -> Volum
 
 
 def _levels(volume: Volume, location: str) -> Iterator[str]:
+    """Yield the locations at which the other levels of the volume's pyramid may be."""
     address, mark, query = location.rstrip("/").partition("?")
     listed = [(a.path, found[0]) for a in volume.ancestors if (found := level_in(a))]
     if listed:
@@ -46,7 +50,7 @@ def _levels(volume: Volume, location: str) -> Iterator[str]:
         info = Folder(root + mark + query).json("info") or {}
         names = [scale["key"] for scale in info.get("scales", ())]
     elif numbered := re.fullmatch(r"(.*)/s(\d+)", address):
-        root, names = numbered[1], [f"s{n}" for n in range(int(numbered[2]) + 1, _MOST_LEVELS)]
+        root, names = numbered[1], [f"s{n}" for n in range(int(numbered[2]) + 1, _MAX_LEVELS)]
     else:
         return
     yield from (f"{root}/{name}{mark}{query}" for name in names)

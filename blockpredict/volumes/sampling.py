@@ -1,4 +1,4 @@
-"""Fixed choices of boxes that cover a small volume, or stand for a large one."""
+"""Choosing boxes, deterministically, that cover a small volume or sample a large one."""
 
 import itertools
 import math
@@ -13,11 +13,12 @@ _STEPS = (0.8191725133961645, 0.6710436067037893, 0.5497004779019703)
 
 
 def grid_of(shape: Sequence[int], box: Sequence[int]) -> Shape:
+    """Return how many boxes it takes to cover `shape` along each axis."""
     return tuple(-(-length // side) for length, side in zip(shape, box, strict=True))
 
 
 def capped(box: Sequence[int], voxels: int) -> Shape:
-    """The box, halved along its longest sides until it has at most so many voxels."""
+    """Halve the longest side of `box` until it has at most `voxels` voxels."""
     sides = list(box)
     while math.prod(sides) > max(voxels, 1):
         longest = sides.index(max(sides))
@@ -26,7 +27,7 @@ def capped(box: Sequence[int], voxels: int) -> Shape:
 
 
 def grown(chunk: Sequence[int], shape: Sequence[int], voxels: int) -> Shape:
-    """A box of whole chunks with at most so many voxels, or a part of a larger chunk."""
+    """Return a box of at most `voxels` voxels: whole chunks, or a part of a larger chunk."""
     sides = list(capped(chunk, voxels))
     while math.prod(sides) * 2 <= voxels:
         short = [axis for axis in (2, 1, 0) if sides[axis] < shape[axis]]
@@ -37,7 +38,7 @@ def grown(chunk: Sequence[int], shape: Sequence[int], voxels: int) -> Shape:
 
 
 def covering_boxes(shape: Sequence[int], chunk: Sequence[int], most: int) -> list[Roi]:
-    """At most so many boxes of whole chunks, which together are the volume."""
+    """Split the volume into at most `most` boxes of whole chunks."""
     box = list(chunk)
     while math.prod(grid := grid_of(shape, box)) > most:
         box[grid.index(max(grid))] *= 2
@@ -45,7 +46,7 @@ def covering_boxes(shape: Sequence[int], chunk: Sequence[int], most: int) -> lis
 
 
 def spread_boxes(shape: Sequence[int], box: Sequence[int], count: int) -> list[Roi]:
-    """At most `count` cells of the grid of boxes, spread evenly from the centre."""
+    """Pick at most `count` cells of the grid of boxes, spread evenly from the centre."""
     if math.prod(grid_of(shape, box)) <= count:
         return covering_boxes(shape, box, count)
     cells = {

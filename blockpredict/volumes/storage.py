@@ -15,7 +15,7 @@ RETRIES = {f"{service}_request_retries": _BACK_OFF for service in ("http", "s3",
 
 
 def storage_context(cache_bytes: int = 0, **resources: Any) -> ts.Context:
-    """A context that retries passing errors. `resources` are further context resources."""
+    """Create a tensorstore context that retries transient errors, with extra `resources`."""
     if os.environ.get("AWS_ACCESS_KEY_ID"):
         # They come first anyway, and the full search logs an error for each file that is missing.
         resources = {"aws_credentials": {"type": "environment"}, **resources}
@@ -23,7 +23,7 @@ def storage_context(cache_bytes: int = 0, **resources: Any) -> ts.Context:
 
 
 def kvstore_spec(location: str) -> dict[str, Any]:
-    """The store whose keys are the files below a folder or URL."""
+    """Return the spec of the key-value store whose keys are the files below a folder or URL."""
     folder = location.rstrip("/") + "/"
     if not is_url(location):
         return {"driver": "file", "path": folder}

@@ -1,4 +1,4 @@
-"""What a reader hands over: an array as its file has it, before any axis has a meaning."""
+"""`StoredArray`, which every reader returns: an array before its axes are interpreted."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -25,11 +25,13 @@ class Ancestor:
 
 @dataclass(frozen=True, kw_only=True)
 class StoredArray:
-    """Axes are in numpy's order, so N5 and precomputed, which list x first, are reversed.
+    """An array as its file stores it, with its metadata and a function that reads it.
 
-    `read` takes a slice per axis, is thread-safe, and gives an array that the caller may change.
-    `stamp` gives another value once the array is replaced, and raises `FileNotFoundError` once it
-    is gone. A format whose absent chunks read as `fill_value` has `reread`, which trusts no cache.
+    Axes are in numpy's order, so N5 and precomputed, which list x first, are reversed.
+
+    `read` takes a slice per axis, is thread-safe, and returns an array that the caller may change.
+    `stamp` returns another value once the array is replaced, and raises `FileNotFoundError` once it
+    is gone. A format whose absent chunks read as `fill_value` has `reread`, which bypasses caches.
     """
 
     format: str
@@ -49,7 +51,7 @@ class StoredArray:
     close: Callable[[], object] = lambda: None
 
     def length_of(self, name: str) -> int:
-        """Along the axis that the format gives this name; 1 if there is none."""
+        """Return the length of the axis with this name, or 1 if there is none."""
         return dict(zip(self.axis_names or (), self.shape, strict=False)).get(name, 1)
 
 

@@ -35,7 +35,7 @@ _SPELLINGS: dict[str, str | None] = {
 
 
 def canonical_unit(text: str | None) -> str | None:
-    """The symbol of a unit, or None for pixels and no unit. An unknown name stays as it is."""
+    """Return a unit's symbol, or None for pixels and no unit. Unknown names are unchanged."""
     name = (text or "").strip()
     folded = name.casefold()
     # The plural of a symbol is another unit: `ms` is not metres.
@@ -48,12 +48,12 @@ def ome_unit(symbol: str | None) -> str | None:
 
 
 def exact(value: float) -> Fraction:
-    """The decimal that a float prints as: 0.1 is one tenth."""
+    """Return the decimal that a float prints as, as a fraction: 0.1 is one tenth."""
     return Fraction(repr(float(value)))
 
 
 def convert(value: float, source: str | None, target: str | None) -> float:
-    """A length in another unit. Where either unit is unknown (None), they count as the same."""
+    """Convert a length to another unit. If either unit is None, the value is unchanged."""
     source, target = canonical_unit(source), canonical_unit(target)
     if source is None or target is None or source == target:
         return float(value)

@@ -22,7 +22,10 @@ _DIGEST_PIECE_BYTES = 1 << 20
 
 
 class Volume:
-    """Made by `open_volume` and `wrap_array`. Any number of threads may read at once."""
+    """An open input or mask, read as c, z, y, x. Any number of threads may read at once.
+
+    Create one with `open_volume` or `wrap_array`.
+    """
 
     def __init__(
         self,
@@ -33,7 +36,7 @@ class Volume:
         channels: tuple[int, ...],
         time: int,
     ) -> None:
-        """`positions` gives the stored axis of each of t, c, z, y and x that the array has."""
+        """Wrap `stored`. `positions` maps each of its roles (t, c, z, y, x) to a stored axis."""
         self.facts = facts
         self.key = key
         self.dtype = np.dtype(facts.dtype)
@@ -44,7 +47,7 @@ class Volume:
         self._watched = WatchedArray(stored, f"{key}: {without_credentials(facts.location)}")
         self._positions = positions
         self._time = time
-        self._channel_runs = _runs(channels)
+        self._channel_slices = _consecutive_slices(channels)
         kept = [positions[role] for role in "czyx" if role in positions]
         self._order = [axis for axis in range(len(stored.shape)) if axis not in kept] + kept
 
@@ -63,18 +66,18 @@ class Volume:
 
     @property
     def chunk_bytes(self) -> int:
-        """What must be decoded to read one voxel, with any channels and times that share it."""
+        """The bytes decoded to read one voxel, with any channels and times in its chunk."""
         chunk = self._stored.chunks or self.facts.chunk_shape
         stored = math.prod(chunk) * self.dtype.itemsize
         return max(stored, math.prod(self.facts.chunk_shape) * self.voxel_bytes)
 
     def read(self, roi: Roi) -> np.ndarray:
-        """A new C-contiguous array of the raw values in `roi`, which lies inside the volume."""
+        """Read the raw values in `roi`, which lies inside the volume, as a new C-order array."""
         if roi.empty:
             return np.zeros((self.facts.channels, *roi.shape), self.dtype)
         if not self.roi.contains(roi):
             raise ValueError(f"{roi} is not inside {self.key}, of shape {self.facts.shape}")
-        parts = [self._read_channels(roi, run) for run in self._channel_runs]
+        parts = [self._read_channels(roi, part) for part in self._channel_slices]
         return np.ascontiguousarray(
             parts[0] if len(parts) == 1 else np.concatenate(parts), self.dtype
         )
@@ -88,7 +91,7 @@ class Volume:
         return self._watched.read(tuple(slices)).transpose(self._order).reshape(-1, *roi.shape)
 
     def read_padded(self, roi: Roi, pad: Padding) -> np.ndarray:
-        """`roi` of the volume as if `np.pad` had extended it without end."""
+        """Read `roi`, padding like `np.pad` wherever it reaches outside the volume."""
         if roi.empty or self.roi.contains(roi):
             return self.read(roi)
         if pad == "zeros":
@@ -110,7 +113,7 @@ class Volume:
         return voxels
 
     def sample_digest(self, every: int = 1) -> list[str | None]:
-        """A hash of each of a fixed choice of pieces, or None where a piece can't be read.
+        """Hash each piece of a fixed sample. A piece that can't be read has None.
 
         The pieces cover all of a small volume, and all of an array in memory.
         """
@@ -121,7 +124,7 @@ class Volume:
         return self._digests(self._sample_of(shape)[::every])
 
     def region_digest(self, roi: Roi) -> list[str | None]:
-        """The same for pieces of `roi`. There are none if they add nothing to `sample_digest`."""
+        """Hash a fixed sample of `roi`. Return [] if it would add nothing to `sample_digest`."""
         roi = roi.intersect(self.roi)
         is_small = self.roi.size * self.voxel_bytes <= _DIGEST_BYTES
         if is_small or self._stored.in_memory or roi == self.roi:
@@ -144,22 +147,24 @@ class Volume:
     def _digest(self, roi: Roi) -> str | None:
         try:
             voxels = self.read(roi)
-        except Exception:  # Each library has its own errors. The block that needs it will say.
+        except Exception:  # Each library has its own errors. The block's read will report it.
             return None
         return xxhash.xxh3_128_hexdigest(voxels.data)
 
 
-def _runs(channels: tuple[int, ...]) -> list[slice]:
-    runs: list[slice] = []
+def _consecutive_slices(channels: tuple[int, ...]) -> list[slice]:
+    """Group channel numbers into slices of consecutive ones."""
+    slices: list[slice] = []
     for channel in channels:
-        if runs and runs[-1].stop == channel:
-            runs[-1] = slice(runs[-1].start, channel + 1)
+        if slices and slices[-1].stop == channel:
+            slices[-1] = slice(slices[-1].start, channel + 1)
         else:
-            runs.append(slice(channel, channel + 1))
-    return runs
+            slices.append(slice(channel, channel + 1))
+    return slices
 
 
 def _source_indices(indices: np.ndarray, length: int, pad: Padding) -> np.ndarray:
+    """Map indices along a padded axis to the indices of the voxels that they copy."""
     if pad == "edge" or length == 1:
         return indices.clip(0, length - 1)
     repeated = int(pad == "symmetric")  # the voxel at the face

@@ -31,7 +31,7 @@ def samples_miss(monkeypatch):
 def no_time(monkeypatch):
     """Planning gets as far as the first block."""
     monkeypatch.setattr(masking, "PLANNING_SECONDS", 0)
-    monkeypatch.setattr(mask_module, "_MOST_BLOCKS_AT_ONCE", 1)
+    monkeypatch.setattr(mask_module, "_MAX_BLOCKS_AT_ONCE", 1)
 
 
 def with_mask(job):
@@ -116,7 +116,7 @@ def test_a_pyramid_spares_reading_but_never_hides_a_thin_thing(job, monkeypatch)
     monkeypatch.setattr(masking, "_LARGE_BYTES", 0)
     monkeypatch.setattr(masking, "_COARSE_BYTES", 5000)
     monkeypatch.setattr(masking, "_REPORT_SECONDS", 0)
-    monkeypatch.setattr(mask_module, "_MOST_BLOCKS_AT_ONCE", 1)
+    monkeypatch.setattr(mask_module, "_MAX_BLOCKS_AT_ONCE", 1)
     mask = with_mask(job)
     mask[11, 29, 39] = 1
     write_volume(job.folder / "mask.zarr/s1", mask[::2, ::2, ::2])

@@ -59,7 +59,7 @@ class Ramp:
 
 
 def test_a_large_volume_gives_a_fixed_and_fair_sample(monkeypatch):
-    monkeypatch.setattr(normalization, "_MOST_VALUES", 1 << 17)
+    monkeypatch.setattr(normalization, "_MAX_VALUES", 1 << 17)
     volume = wrapped(Ramp())
     found = resolved(volume, "zscore")
     assert found == resolved(volume, "zscore") and "a fixed sample" in found.description

@@ -1,4 +1,4 @@
-"""A parser for each way of writing down an array's axes, voxel size, offset and units."""
+"""A parser for each metadata dialect: a convention for axes, voxel size, offset and units."""
 
 from collections.abc import Callable, Iterable
 
@@ -17,7 +17,7 @@ from blockpredict.volumes.dialects import (
 from blockpredict.volumes.dialects.claim import Claim
 from blockpredict.volumes.stored import StoredArray
 
-# Of dialects that agree, the first gives the numbers: corners come before centres, which round.
+# If dialects agree, the first one's numbers are used. Corners come before centres, which round.
 DIALECTS: dict[str, Callable[[StoredArray], Iterable[Claim]]] = {
     "`resolution`, `voxel_size` or `offset`": funke.claims,
     "OME-Zarr `multiscales`": ome_zarr.claims,
@@ -33,7 +33,10 @@ DIALECTS: dict[str, Callable[[StoredArray], Iterable[Claim]]] = {
 
 
 def claims_of(stored: StoredArray) -> list[Claim]:
-    """What every dialect says. Malformed metadata is a claim too, so the config can override it."""
+    """Parse an array's metadata with every dialect.
+
+    Malformed metadata becomes a claim with a `fault`, so that the config can override it.
+    """
     found: list[Claim] = []
     for name, parse in DIALECTS.items():
         try:

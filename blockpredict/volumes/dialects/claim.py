@@ -1,4 +1,4 @@
-"""What one dialect of metadata says of an array."""
+"""`Claim`, which every dialect's parser yields, and functions that parse attribute values."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,10 @@ Numbers = tuple[float, ...]
 
 @dataclass(frozen=True)
 class Claim:
-    """Lists follow the stored axes, with an entry for each axis or for each spatial one."""
+    """What one metadata dialect says about an array's axes, voxel size, offset and units.
+
+    Lists follow the stored axes, with an entry for each axis or for each spatial one.
+    """
 
     source: str  # as `plan` and messages name it
     axes: Sequence[str] | None = None
@@ -20,7 +23,7 @@ class Claim:
     units: Sequence[str | None] | str | None = None
     zyx: bool = False  # sizes, offsets and units are in z, y, x, however the axes are stored
     centred: bool = False  # the offset is of the first voxel's centre, not its corner
-    # What is implied is the dialect's default, and yields to what another dialect states.
+    # An implied value is the dialect's default. A value that another dialect states overrides it.
     implied_size: bool = False
     implied_offset: bool = False
     channels_first: bool = False  # axes that the lists leave out are leading channels
@@ -29,7 +32,7 @@ class Claim:
 
 
 def numbers(value: Any) -> Numbers | None:
-    """A list of finite numbers; raises ValueError for anything else but None."""
+    """Parse a list of finite numbers. None stays None; anything else raises ValueError."""
     if value is None:
         return None
     try:
@@ -42,7 +45,7 @@ def numbers(value: Any) -> Numbers | None:
 
 
 def names(value: Any) -> tuple[str, ...] | None:
-    """Axis names from `"zyx"`, `["z", "y", "x"]` or `[{"name": "z"}, ...]`."""
+    """Parse axis names from `"zyx"`, `["z", "y", "x"]` or `[{"name": "z"}, ...]`."""
     if not isinstance(value, str | list | tuple) or not value:
         return None
     return tuple(str((v.get("name") if isinstance(v, dict) else v) or "") for v in value)
@@ -55,7 +58,7 @@ def unit_names(value: Any) -> tuple[str | None, ...] | str | None:
 
 
 def reverse(claim: Claim) -> Claim:
-    """The same claim, from lists that run the other way than the stored axes."""
+    """Return the claim with its lists reversed, for metadata that lists x first."""
     lists = {
         name: tuple(reversed(values))
         for name in ("axes", "types", "voxel_size", "offset", "units")

@@ -1,5 +1,8 @@
-"""`resolution`, `offset` and `axes` (daisy, gunpowder, DaCapo, CREMI), and funlib.persistence's
-`voxel_size`, `axis_names`, `types` and `units`. The offset is the corner, in world units."""
+"""The attributes of daisy, gunpowder, DaCapo, CREMI and funlib.persistence.
+
+These are `resolution`, `offset` and `axes`, and funlib.persistence's `voxel_size`, `axis_names`,
+`types` and `units`. The offset is the corner, in world units.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -23,9 +26,9 @@ def claims(stored: StoredArray) -> Iterator[Claim]:
         if stored.format != "n5":
             yield claim
         elif not axes or lists_x_first(axes):
-            yield _doubting_order(reverse(claim), named=bool(axes))
+            yield _with_order_warning(reverse(claim), named=bool(axes))
         elif claim.axes:
-            # Java and Python writers mean opposite things by z, y, x here: let the two collide.
+            # Java and Python writers mean opposite things by z, y, x. Yield both, to conflict.
             yield replace(claim, source=f"{claim.source} read as numpy's order")
             yield replace(reverse(claim), source=f"{claim.source} read as N5's order")
         else:
@@ -58,7 +61,8 @@ def _as_listed(stored: StoredArray, labels: dict[str, tuple[str, ...] | None]) -
         yield Claim("attribute `offset`", offset=offset, units=units, channels_first=True)
 
 
-def _doubting_order(claim: Claim, named: bool) -> Claim:
+def _with_order_warning(claim: Claim, named: bool) -> Claim:
+    """Add a warning if an N5 voxel size with no axis names looks like z, y, x."""
     size = claim.voxel_size
     if named or not size or len(size) != 3 or not size[0] == size[1] < size[2]:
         return claim

@@ -38,7 +38,10 @@ def claims(stored: StoredArray) -> Iterator[Claim]:
 
 
 def _pixel_size(pixels: int, length: int) -> float:
-    """The shortest decimal that the tag may stand for: ImageJ cuts 1 / 0.108 to six places."""
+    """Return the shortest decimal that fits a resolution tag.
+
+    ImageJ truncates a resolution such as 1 / 0.108 to six places.
+    """
     if not pixels or not length:
         raise ValueError(f"the resolution is {pixels}/{length} pixels per unit")
     for digits in range(1, 12):

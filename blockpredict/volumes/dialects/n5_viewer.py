@@ -50,7 +50,7 @@ def _factors_in(group: Attributes, level: int) -> Numbers | None:
     return None
 
 
-def _times(resolution: Any, factors: Numbers | None) -> tuple[Numbers, Numbers]:
+def _finest_and_scaled(resolution: Any, factors: Numbers | None) -> tuple[Numbers, Numbers]:
     finest = numbers(resolution) or ()
     if factors and len(factors) != len(finest):
         raise ValueError(f"the factors {list(factors)} do not fit the resolution {resolution}")
@@ -60,7 +60,7 @@ def _times(resolution: Any, factors: Numbers | None) -> tuple[Numbers, Numbers]:
 
 def _claim(source: str, resolution: Any, factors: Numbers | None, implied: bool = False) -> Claim:
     fields = resolution if isinstance(resolution, dict) else {"dimensions": resolution}
-    finest, size = _times(fields["dimensions"], factors)
+    finest, size = _finest_and_scaled(fields["dimensions"], factors)
     centre = tuple(float((exact(s) - exact(f)) / 2) for s, f in zip(size, finest, strict=True))
     return reverse(
         Claim(
@@ -76,11 +76,11 @@ def _claim(source: str, resolution: Any, factors: Numbers | None, implied: bool 
 
 
 def _paintera_claim(group: Attributes, factors: Numbers | None) -> Claim:
-    """`resolution` and `offset` mean in a group what they mean on an array: a corner."""
+    """Parse a group's `resolution` and `offset`. As on an array, the offset is a corner."""
     return reverse(
         Claim(
             "the group's `resolution` and `offset`",
-            voxel_size=_times(group["resolution"], factors)[1],
+            voxel_size=_finest_and_scaled(group["resolution"], factors)[1],
             offset=numbers(group.get("offset")),
             units=unit_names(group.get("units")),
         )

@@ -16,7 +16,7 @@ _NEWEST_VERSION = (0, 6)
 
 
 def ome_of(attributes: Attributes) -> Attributes:
-    """A group's OME metadata, which has been under the key `ome` since version 0.5."""
+    """Return a group's OME metadata, which is under the key `ome` from version 0.5 on."""
     holder = attributes.get("ome")
     return holder if isinstance(holder, dict) else attributes
 
@@ -27,9 +27,9 @@ def multiscales_of(attributes: Attributes) -> list[Any]:
 
 
 def finest_level(multiscale: Any) -> str:
-    """The path of the level with the smallest voxel.
+    """Return the path of the level with the smallest voxel.
 
-    If a level's scale is unknown it is the first, as the specification orders them.
+    If a level's scale is unknown, return the first: the specification lists the finest first.
     """
     datasets = multiscale["datasets"]
     try:
@@ -47,7 +47,7 @@ def _voxel_volume(dataset: Any) -> float:
 
 
 def level_in(ancestor: Ancestor) -> tuple[Any, Any] | None:
-    """The multiscale and the entry of `datasets` that list the array, if this group has them."""
+    """Return the multiscale and the `datasets` entry that list the array, or None."""
     for multiscale in multiscales_of(ancestor.attributes):
         for dataset in multiscale.get("datasets", ()):
             if posixpath.normpath(str(dataset["path"])).strip("/") == ancestor.path:
@@ -76,7 +76,7 @@ def claims(stored: StoredArray) -> Iterator[Claim]:
 
 
 def _steps(transforms: Any) -> Iterator[Any]:
-    """Scales, translations and identities in the order that they apply, with sequences unpacked."""
+    """Yield scales, translations and identities in order, with sequences unpacked."""
     for transform in transforms or ():
         kind = transform["type"]
         if kind == "sequence":
@@ -88,7 +88,7 @@ def _steps(transforms: Any) -> Iterator[Any]:
 
 
 def _intrinsic_system(multiscale: Any, dataset: Any) -> Any:
-    """The coordinate system of version 0.6 that a level's one transformation leads to."""
+    """Return the coordinate system (version 0.6) that a level's transformation maps to."""
     transforms = dataset["coordinateTransformations"]
     if len(transforms) != 1:
         raise ValueError(f"a level has {len(transforms)} transformations, where 0.6 allows one")

@@ -1,4 +1,4 @@
-"""A reader for each format. Each is imported only when it is needed, and its library with it."""
+"""A reader for each format. A reader and its library are imported only when needed."""
 
 import importlib
 import re
@@ -16,7 +16,7 @@ FILE_READERS = {
     "tiff": (".tif", ".tiff", ".btf", ".tf8"),
     "png": (".png",),
 }
-# Tried in turn. Each module has `open_folder(folder)`, which gives None for another format.
+# Tried in turn. Each module has `open_folder(folder)`, which returns None for another format.
 FOLDER_READERS = ("zarr_arrays", "n5", "precomputed", "sections")
 
 _ARCHIVES = (".zip", ".ozx", ".tar", ".tgz", ".gz", ".7z")
@@ -24,7 +24,7 @@ _SUPPORTED = "zarr, N5, precomputed, HDF5, TIFF, PNG or a folder of sections"
 
 
 def split_at_file(path: str) -> tuple[Path | None, str]:
-    """`a.h5/volumes/raw` as the file and the path inside it; no file if the path meets none."""
+    """Split `a.h5/volumes/raw` into the file (None if there is none) and the path inside it."""
     whole = Path(path)
     for candidate in (whole, *whole.parents):
         if candidate.is_file():
@@ -33,7 +33,7 @@ def split_at_file(path: str) -> tuple[Path | None, str]:
 
 
 def is_pattern(path: Path) -> bool:
-    """Whether it ends like `sections/raw_*.tif`."""
+    """Return whether the path ends in a glob pattern, like `sections/raw_*.tif`."""
     return any(mark in path.name for mark in "*?") and not path.exists()
 
 
@@ -43,11 +43,12 @@ def file_reader_of(file: Path) -> str | None:
 
 
 def plain_location(location: str) -> str:
-    """Without the format that neuroglancer's addresses name first."""
+    """Remove neuroglancer's format prefix, such as `precomputed://`, from a URL."""
     return re.sub(r"^(precomputed|n5|zarr[23]?)://(?=(https?|gs|s3)://)", "", location)
 
 
 def open_stored(location: str) -> StoredArray:
+    """Open a path or URL with the reader for its format."""
     location = plain_location(location)
     file, inner = (None, "") if is_url(location) else split_at_file(location)
     if file:
@@ -58,7 +59,7 @@ def open_stored(location: str) -> StoredArray:
         stored: StoredArray | None = reader.open_folder(folder)
         if stored:
             return stored
-    raise _no_array(folder)
+    raise _no_array_error(folder)
 
 
 def _open_file(file: Path, inner: str) -> StoredArray:
@@ -72,7 +73,8 @@ def _open_file(file: Path, inner: str) -> StoredArray:
     )
 
 
-def _no_array(folder: Folder) -> VolumeError:
+def _no_array_error(folder: Folder) -> VolumeError:
+    """Build the error that explains why no reader could open a folder."""
     if folder.refusal:
         return VolumeError(
             f"is missing, or access is denied ({folder.refusal}).\n"

@@ -1,4 +1,4 @@
-"""Live objects with a shape, a dtype and slicing: from a factory, or from the Python API."""
+"""Reading objects with a shape, a dtype and slicing, from a factory or the Python API."""
 
 import contextlib
 import threading
@@ -63,7 +63,7 @@ def from_object(array: Any) -> StoredArray:
 
 
 def plain(value: Any) -> Any:
-    """Attributes as JSON would have them. A float32 becomes the decimal that it prints as."""
+    """Convert attributes to JSON types. A float32 becomes the decimal that it prints as."""
     if isinstance(value, Mapping):
         return {str(name): plain(entry) for name, entry in value.items()}
     if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
@@ -121,7 +121,10 @@ def _ancestors(array: Any) -> tuple[Ancestor, ...]:
 
 
 def _from_funlib(array: Any) -> StoredArray:
-    """Its own values, beside those of the array that it wraps, which it may have misread."""
+    """Wrap a funlib.persistence array.
+
+    Both its metadata and that of the array underneath are kept, since it may have misread that.
+    """
     # Unless an operation changed the view, go around dask: that is many times faster.
     stored = source = from_object(array._source_data)
     if array.lazy_ops:
@@ -141,7 +144,7 @@ def _from_funlib(array: Any) -> StoredArray:
     for name, values in _properties(array).items():
         if name in defaults and all(value == defaults[name] for value in values):
             continue
-        if name not in attributes or _whole(attributes[name]) != values:
+        if name not in attributes or _truncated(attributes[name]) != values:
             attributes[name] = values
     return replace(stored, format="funlib.persistence", attributes=attributes)
 
@@ -156,6 +159,6 @@ def _is_misread(source: StoredArray, array: Any) -> bool:
     )
 
 
-def _whole(values: Any) -> list[Any]:
-    """What funlib.persistence makes of stored values: it cuts off fractions."""
+def _truncated(values: Any) -> list[Any]:
+    """Truncate floats to integers, as funlib.persistence does with stored values."""
     return [int(value) if isinstance(value, float) else value for value in values]

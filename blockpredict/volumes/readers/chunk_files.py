@@ -1,4 +1,4 @@
-"""Telling a chunk that is absent, and so the fill value, from one that is only out of reach."""
+"""Telling an absent chunk, which reads as the fill value, from one that is unreachable."""
 
 import itertools
 import math
@@ -31,7 +31,7 @@ class ChunkFiles:
     aliases: Callable[[Cell], Iterable[str]] = lambda cell: ()
 
     def sample(self) -> list[Cell]:
-        """All cells of a small grid, or a fixed choice. The centre and the corner come first."""
+        """Return all cells of a small grid, or a fixed sample; the centre and corner first."""
         grid = [-(-length // side) for length, side in zip(self.shape, self.sides, strict=True)]
         others: Iterable[Cell]
         if math.prod(grid) <= _SAMPLED:
@@ -43,7 +43,10 @@ class ChunkFiles:
         return list(dict.fromkeys([*first, *others]))
 
     def first_answer(self, ask: Callable[[Cell], str | None]) -> str | None:
-        """The first answer other than None over the sample. Most arrays need one question."""
+        """Call `ask` on the sampled cells, and return the first result that is not None.
+
+        Most arrays need only one call.
+        """
         cells = self.sample()
         batches = [cells[:1], *(cells[i : i + _AT_ONCE] for i in range(1, len(cells), _AT_ONCE))]
         with ThreadPoolExecutor(_AT_ONCE) as pool:
@@ -55,7 +58,7 @@ class ChunkFiles:
         return itertools.product(*(range(s.start // n, -(-s.stop // n)) for s, n in pairs))
 
     def fault_of(self, cell: Cell) -> str | None:
-        """Why a cell that has no file is not simply empty."""
+        """Explain why a cell's chunk is unreachable. Return None if it is simply absent."""
         if link := self.folder.dangling_link(self.name(cell)):
             return link
         for alias in self.aliases(cell):
@@ -68,9 +71,10 @@ class ChunkFiles:
 
 
 def checked(stored: StoredArray, files: ChunkFiles, by_voxels: bool = False) -> StoredArray:
-    """The array, with a warning if it seems to have no chunks, and reads that miss none.
+    """Wrap an array so that unreachable chunks raise, and warn if it seems to have no chunks.
 
-    `by_voxels` looks at what a cell holds and not for its file, which may be a huge shard.
+    With `by_voxels`, a cell is checked by its voxels and not by its file, which may be a huge
+    shard.
     """
 
     def evidence(cell: Cell) -> str | None:
@@ -88,7 +92,7 @@ def checked(stored: StoredArray, files: ChunkFiles, by_voxels: bool = False) -> 
         return tuple(slice(i * side, min(i * side + chunk, n)) for i, side, chunk, n in axes)
 
     def reread(slices: Slices) -> np.ndarray:
-        """Called only where a chunk may be absent, so other reads cost no more."""
+        """Read again and check blank chunks. Only reads that may hold an absent one pay this."""
         voxels = (stored.reread or stored.read)(slices)
         blank = [
             cell
@@ -98,7 +102,7 @@ def checked(stored: StoredArray, files: ChunkFiles, by_voxels: bool = False) -> 
         with ThreadPoolExecutor(_AT_ONCE) as pool:
             faults = (map if files.folder.local else pool.map)(files.fault_of, blank)
             if fault := next(filter(None, faults), None):
-                raise OSError(f"The array {fault}")  # In mid-run a failed block, not a refusal.
+                raise OSError(f"The array {fault}")  # OSError fails only this block.
         return voxels
 
     warnings = stored.warnings
@@ -111,7 +115,7 @@ def checked(stored: StoredArray, files: ChunkFiles, by_voxels: bool = False) -> 
 
 
 def _part_of(cell: Cell, sides: Sequence[int], slices: Slices) -> Slices:
-    """Where a cell lies in the voxels of `slices`."""
+    """Return where a cell lies in the array that was read for `slices`."""
     return tuple(
         slice(max(index * side - read.start, 0), (index + 1) * side - read.start)
         for index, side, read in zip(cell, sides, slices, strict=True)

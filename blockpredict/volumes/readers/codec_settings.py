@@ -1,4 +1,4 @@
-"""Compression settings cut down to what decoding needs.
+"""Reducing compression settings to those that decoding needs.
 
 Writers add their own, such as `nthreads` and `checksum`, and tensorstore refuses any that it does
 not know. These streams describe themselves, so a setting for encoding can't change a voxel.

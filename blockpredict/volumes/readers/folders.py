@@ -1,4 +1,4 @@
-"""The JSON files of chunked formats, in a local folder or below a URL."""
+"""Reading the files of chunked formats from a local folder or a URL, and listing arrays."""
 
 import itertools
 import json
@@ -18,13 +18,13 @@ CONTAINERS = (".zarr", ".n5")
 
 _LEVELS_UP = 3
 _LEVELS_DOWN = 5
-_MOST_LISTED = 20
-_MOST_SEARCHED = 2000
+_MAX_LISTED = 20
+_MAX_SEARCHED = 2000
 _CACHE_BYTES = 64 << 20  # for the chunks that a block shares with the next
 
 
 class Folder:
-    """A local folder or a URL, and the files below it."""
+    """A read-only view of the files below a local folder or a URL."""
 
     def __init__(self, location: str, context: ts.Context | None = None) -> None:
         self.location = location
@@ -49,7 +49,7 @@ class Folder:
         return Folder(above + self._query, self.context)
 
     def read(self, name: str) -> bytes | None:
-        """A file's content, or None if it is absent or access to it is denied."""
+        """Return a file's content, or None if it is absent or access to it is denied."""
         if link := self.dangling_link(name):
             raise VolumeError(link)
         try:
@@ -62,7 +62,7 @@ class Folder:
             return None
 
     def fetch(self, name: str) -> bytes | None:
-        """A file's content. None means that it is certainly absent."""
+        """Return a file's content, or None only if it is certainly absent."""
         if self.local and not (self.local / name).is_file():
             if link := self.dangling_link(name):
                 raise OSError(f"The array {link}")
@@ -74,7 +74,7 @@ class Folder:
         return (self.local / name).is_file() if self.local else self.read(name) is not None
 
     def dangling_link(self, name: str) -> str | None:
-        """A message, if the file or a folder on the way to it is a link that leads nowhere."""
+        """Return a message if the file, or a folder above it, is a broken symbolic link."""
         if self.local is None:
             return None
         for part in (Path(name), *Path(name).parents[:-1]):
@@ -100,7 +100,10 @@ class Folder:
             ) from error
 
     def stamp(self, name: str) -> object:
-        """Tells a metadata file from one in its place. Mirrors may disagree on its date."""
+        """Return a value that changes when a metadata file is replaced.
+
+        For a URL it is the content alone, since mirrors may disagree on the date.
+        """
         if self.local:
             return file_stamp(self.local / name), (self.local / name).read_bytes()
         if (content := self.read(name)) is None:
@@ -114,7 +117,7 @@ class Folder:
         return ts.open(spec, read=True, context=self.context).result()
 
     def ancestors(self, attributes_of: Callable[["Folder"], Attributes]) -> tuple[Ancestor, ...]:
-        """The nearest groups above, both of the path as given and of where its links lead."""
+        """Return the nearest parent groups, of both the given path and its resolved form."""
         starts = [self]
         if self.local and self.local.resolve() != self.local:
             starts.append(Folder(str(self.local.resolve()), self.context))
@@ -134,13 +137,13 @@ class Folder:
 
 
 def arrays_below(root: Path) -> list[str]:
-    folders = itertools.islice(_walk(root, _LEVELS_DOWN), _MOST_SEARCHED)
+    folders = itertools.islice(_walk(root, _LEVELS_DOWN), _MAX_SEARCHED)
     return [str(folder.relative_to(root)) for folder, is_array in folders if is_array]
 
 
 def choose_among(names: Sequence[str]) -> str:
-    more = ", ..." if len(names) > _MOST_LISTED else ""
-    return f"Add one of these to the path: {', '.join(names[:_MOST_LISTED])}{more}"
+    more = ", ..." if len(names) > _MAX_LISTED else ""
+    return f"Add one of these to the path: {', '.join(names[:_MAX_LISTED])}{more}"
 
 
 def _walk(root: Path, depth: int) -> Iterator[tuple[Path, bool]]:

@@ -1,4 +1,4 @@
-"""A dataset in an HDF5 file."""
+"""Reading a dataset in an HDF5 file."""
 
 import errno
 import re
@@ -72,7 +72,7 @@ def _check_filters(dataset: h5py.Dataset) -> None:
 
 
 def _check_sources(dataset: h5py.Dataset, seen: set[tuple[Path, str]]) -> None:
-    """HDF5 reads the part of a virtual dataset whose source it can't find as the fill value."""
+    """Refuse a virtual dataset with a missing source, which HDF5 would read as the fill value."""
     for source in dataset.virtual_sources() if dataset.is_virtual else ():
         file = _source_file(Path(dataset.file.filename), source.file_name)
         if (file, source.dset_name) in seen:
@@ -91,7 +91,7 @@ def _check_sources(dataset: h5py.Dataset, seen: set[tuple[Path, str]]) -> None:
 
 
 def _source_file(virtual: Path, source: str) -> Path:
-    """The first of the places where HDF5 looks."""
+    """Find a virtual dataset's source file, searching in the same order as HDF5."""
     if source == ".":
         return virtual.resolve()
     name = Path(source)
@@ -110,7 +110,7 @@ def _was_never_written(dataset: h5py.Dataset) -> bool:
 
 
 def _as_bigdataviewer(stored: StoredArray, handle: h5py.File, inner: str) -> StoredArray:
-    """With BigDataViewer's metadata and true type, if it is one of that program's arrays."""
+    """Add BigDataViewer's metadata and true dtype, if this is one of that program's arrays."""
     path = re.fullmatch(r"t\d+/(s(\d+))/(\d+)/cells", inner)
     if not path or f"{path[1]}/resolutions" not in handle:
         return stored

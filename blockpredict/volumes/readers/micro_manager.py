@@ -15,7 +15,7 @@ _FIX = "Put any other files of the set beside it, under their original names, or
 def planes_of(
     tiff: tifffile.TiffFile, inner: str
 ) -> tuple[list[Any], tuple[int, ...], str, tuple[str, ...]]:
-    """The pages, shape, axes and warnings of one stage position: `inner`, or the file's own.
+    """Return the pages, shape, axes and warnings of stage position `inner`, or the file's own.
 
     A page is None only in the time points after an acquisition was stopped.
     """

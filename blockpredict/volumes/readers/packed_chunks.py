@@ -1,4 +1,4 @@
-"""Precomputed chunks that are compressed as whole files, as CloudVolume leaves them on a disk."""
+"""Reading precomputed chunks that are compressed as whole files, as CloudVolume writes them."""
 
 import bz2
 import gzip

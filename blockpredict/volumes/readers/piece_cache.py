@@ -1,4 +1,4 @@
-"""Decoded strips, tiles and sections, kept because neighbouring blocks need the same ones."""
+"""A cache of decoded strips, tiles and sections, which neighbouring blocks share."""
 
 import threading
 from collections import OrderedDict
@@ -10,7 +10,7 @@ from blockpredict.volumes.stored import CACHE_BYTES
 
 
 class PieceCache:
-    """Thread-safe. It drops what was used least recently, and always keeps the last piece."""
+    """A thread-safe LRU cache of arrays, limited in bytes. It always keeps the newest one."""
 
     def __init__(self, most_bytes: int = CACHE_BYTES) -> None:
         self._free = most_bytes
@@ -18,7 +18,7 @@ class PieceCache:
         self._lock = threading.Lock()
 
     def get(self, key: Hashable, decode: Callable[[], np.ndarray]) -> np.ndarray:
-        """The piece itself: copy what you hand on."""
+        """Return the cached piece, decoding it if needed. It is shared, so copy it before use."""
         with self._lock:
             if key in self._pieces:
                 self._pieces.move_to_end(key)

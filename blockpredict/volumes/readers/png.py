@@ -1,11 +1,11 @@
-"""A PNG image. The format can only be decoded whole."""
+"""Reading a PNG image. The format can only be decoded whole."""
 
 import io
 from pathlib import Path
 
 import numpy as np
 
-# Not through `Image.open`, which takes a section of 180 megapixels for an attack.
+# Not through `Image.open`, which refuses a 180-megapixel section as a decompression bomb.
 from PIL.PngImagePlugin import PngImageFile
 
 from blockpredict.errors import VolumeError
@@ -57,6 +57,6 @@ def open_section(file: Path, cache: PieceCache) -> StoredArray:
 
 
 def _is_grey(image: PngImageFile) -> bool:
-    """Whether any palette maps each index to itself, as those that ImageJ writes do."""
+    """Return whether the palette, if any, maps each index to itself, as ImageJ's do."""
     colours = bytes(image.palette.palette) if image.mode == "P" and image.palette else b""
     return all(value == position // 3 for position, value in enumerate(colours))

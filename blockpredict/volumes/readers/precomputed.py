@@ -26,7 +26,7 @@ def open_folder(folder: Folder) -> StoredArray | None:
 
 
 def _info(folder: Folder) -> dict[str, Any] | None:
-    """`info` is also a likely name for somebody's notes."""
+    """Parse the `info` file, or return None: a file of that name may be somebody's notes."""
     try:
         info = json.loads(folder.read("info") or b"null")
     except ValueError:
@@ -53,7 +53,7 @@ def _open_scale(folder: Folder, info: dict[str, Any], scale: dict[str, Any]) -> 
 
     name = functools.partial(_chunk_name, scale)
     files = ChunkFiles(folder, stored.shape, sides, name, lambda cell: [f"{name(cell)}.gz"])
-    if suffix := _packing(files, scale["key"]):
+    if suffix := _compression_suffix(files, scale["key"]):
         read = functools.partial(read_packed, files, info | {"scales": [scale]}, suffix)
         return replace(stored, read=read, reread=read)
     return checked(stored, files)
@@ -66,8 +66,8 @@ def _chunk_name(scale: dict[str, Any], cell: Cell) -> str:
     return f"{scale['key']}/{'_'.join(ranges)}"
 
 
-def _packing(files: ChunkFiles, key: str) -> str | None:
-    """The suffix of chunks that are compressed as whole files, which tensorstore would not find."""
+def _compression_suffix(files: ChunkFiles, key: str) -> str | None:
+    """Return the suffix of chunks compressed as whole files, which tensorstore would not find."""
     if files.folder.local:
         suffixes = (file.suffix for file in (files.folder.local / key).glob("*-*_*-*_*-*.*"))
         suffix = next(suffixes, None)
@@ -82,5 +82,5 @@ def _packing(files: ChunkFiles, key: str) -> str | None:
 
 
 def _stamp(folder: Folder, key: str) -> object:
-    """A scale's folder can go while `info` stays."""
+    """Return a value that changes if `info` does, or if the scale's folder alone is removed."""
     return folder.stamp("info"), folder.local and (folder.local / key).is_dir()

@@ -1,4 +1,4 @@
-"""Which files of a folder are its sections, and in what order."""
+"""Choosing which files of a folder are its sections, and their order."""
 
 import itertools
 import re
@@ -14,14 +14,14 @@ _NUMBER = re.compile(r"\d+")
 
 
 def in_order(files: Sequence[Path]) -> list[Path]:
-    """2 comes before 10. Sorting twice settles ties, which the file system would not."""
+    """Sort files naturally: 2 before 10. Sorting twice breaks ties the same way everywhere."""
     return natsorted(sorted(files), key=lambda file: file.stem, alg=ns.IGNORECASE)
 
 
 def without_strays(
     files: Sequence[Path], alike: Callable[[Path, Path], bool]
 ) -> tuple[list[Path], list[str]]:
-    """The longest series of names that differ only in their numbers, and a warning of the rest.
+    """Return the longest series of names that differ only in numbers, and warn of the rest.
 
     `alike` tells whether two images have one shape and type.
     """
@@ -46,7 +46,7 @@ def without_strays(
 
 
 def numbering_doubts(files: Sequence[Path]) -> list[str]:
-    """A warning if the numbers in the names suggest a lost section, or more than one stack."""
+    """Return a warning if the numbers in the names suggest a lost section or several stacks."""
     rows = [[int(digits) for digits in _NUMBER.findall(file.stem)] for file in files]
     if len({len(row) for row in rows}) > 1:
         return []

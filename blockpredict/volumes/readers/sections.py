@@ -1,4 +1,4 @@
-"""A folder of TIFF or PNG files, one for each section; or those that `folder/raw_*.tif` matches."""
+"""Reading a stack with one TIFF or PNG file per section: a folder, or `folder/raw_*.tif`."""
 
 import fnmatch
 import functools
@@ -33,7 +33,7 @@ def open_folder(folder: Folder) -> StoredArray | None:
 
     def alike(first: Path, other: Path) -> bool:
         try:
-            return _kind(section(first)) == _kind(section(other))
+            return _dtype_and_shape(section(first)) == _dtype_and_shape(section(other))
         except VolumeError:
             return False
 
@@ -80,7 +80,7 @@ def _open_section(file: Path, cache: PieceCache) -> StoredArray:
     return stored
 
 
-def _kind(section: StoredArray) -> str:
+def _dtype_and_shape(section: StoredArray) -> str:
     return f"{section.dtype.name} of shape {list(section.shape)}"
 
 
@@ -88,10 +88,11 @@ def _stack(files: list[Path], section: Callable[[Path], StoredArray]) -> StoredA
     first = section(files[0])
 
     def checked(file: Path) -> StoredArray:
-        if _kind(other := section(file)) != _kind(first):
+        if _dtype_and_shape(other := section(file)) != _dtype_and_shape(first):
             raise VolumeError(
-                f"has sections that differ: {files[0].name} is {_kind(first)}, but {file.name} is "
-                f"{_kind(other)}. Make them alike, or move away what is not a section."
+                f"has sections that differ: {files[0].name} is {_dtype_and_shape(first)}, "
+                f"but {file.name} is {_dtype_and_shape(other)}. "
+                "Give them one shape and type, or move the files that are not sections."
             )
         return other
 
@@ -103,7 +104,7 @@ def _stack(files: list[Path], section: Callable[[Path], StoredArray]) -> StoredA
         for position, file in enumerate(files[slices[0]]):
             try:
                 voxels[position] = checked(file).read(slices[1:])
-            except VolumeError as error:  # In mid-run this is a failed block, not a refusal.
+            except VolumeError as error:  # OSError fails only this block.
                 raise OSError(f"{file.parent} {error}") from error
         return voxels
 

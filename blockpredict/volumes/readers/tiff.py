@@ -35,7 +35,7 @@ def open_file(file: Path, inner: str) -> StoredArray:
 
 
 def open_section(file: Path, cache: PieceCache) -> StoredArray:
-    """One file of a folder of sections. It is not kept open, as there may be thousands."""
+    """Open one file of a folder of sections. It is not kept open: there may be thousands."""
     with tifffile.TiffFile(file) as tiff:
         first = tiff.pages.first
         if len(tiff.pages) == 1 and (tiff.imagej_metadata or {}).get("images", 1) == 1:
@@ -49,7 +49,7 @@ def open_section(file: Path, cache: PieceCache) -> StoredArray:
 def _open_image(
     tiff: tifffile.TiffFile, inner: str, cache: PieceCache, lazy: bool = True
 ) -> StoredArray:
-    _check_whole(tiff)
+    _check_not_truncated(tiff)
     images = [series for series in tiff.series if not series.keyframe.is_reduced] or tiff.series
     pages: Any
     warnings: tuple[str, ...] = ()
@@ -61,7 +61,7 @@ def _open_image(
         pages = sorted((page for image in images for page in image), key=_file_order)
         shape, axes = (len(pages), *series.keyframe.shape), "I" + series.keyframe.axes
     else:
-        series = pages = _chosen(images, inner)
+        series = pages = _choose_image(images, inner)
         shape, axes = series.shape, series.axes
     if series.kind in ("ome", "ndtiff") and (missing := sum(page is None for page in pages)):
         raise VolumeError(
@@ -78,7 +78,7 @@ def _open_image(
                 return Page(keyframe, start + index * keyframe.nbytes)
             if pages[index] is None:
                 raise OSError(f"plane {index} of {tiff.filename} was never written")
-            return _described(pages[index])
+            return _page_from_own_tags(pages[index])
 
     stored = _assemble(shape, axes, page_at, cache)
     for index in range(0 if lazy else math.prod(shape) // keyframe.size):
@@ -99,8 +99,8 @@ def _open_image(
     return replace(stored, attributes=attributes, axes_doubt=doubt, warnings=warnings)
 
 
-def _check_whole(tiff: tifffile.TiffFile) -> None:
-    """tifffile only logs that a file is cut short, and goes on with the pages that it found."""
+def _check_not_truncated(tiff: tifffile.TiffFile) -> None:
+    """Refuse a truncated file. tifffile only logs it, and goes on with the pages it found."""
     kinds = {series.kind for series in tiff.series}
     end = tiff.pages.next_page_offset
     tiff.filehandle.seek(end or 0)
@@ -114,7 +114,7 @@ def _check_whole(tiff: tifffile.TiffFile) -> None:
 
 
 def _is_one_stack(images: Sequence[tifffile.TiffPageSeries]) -> bool:
-    """Pages that were appended one by one are each a series of their own to tifffile."""
+    """Return whether the series form one stack. tifffile makes a series of each appended page."""
     return (
         len(images) > 1
         and len({(image.keyframe.shaped, image.dtype) for image in images}) == 1
@@ -130,7 +130,7 @@ def _file_order(page: Any) -> Any:
     return page.treeindex
 
 
-def _chosen(images: Sequence[tifffile.TiffPageSeries], inner: str) -> tifffile.TiffPageSeries:
+def _choose_image(images: Sequence[tifffile.TiffPageSeries], inner: str) -> tifffile.TiffPageSeries:
     if not inner and len(images) == 1:
         return images[0]
     if inner.isdecimal() and int(inner) < len(images):
@@ -141,8 +141,8 @@ def _chosen(images: Sequence[tifffile.TiffPageSeries], inner: str) -> tifffile.T
     raise VolumeError(f"holds {len(images)} images. {choose_among(names)}")
 
 
-def _described(page: Any) -> Page:
-    """By its own tags: tifffile takes it on trust that a page is encoded like the first."""
+def _page_from_own_tags(page: Any) -> Page:
+    """Build a `Page` from its own tags. tifffile assumes that it is encoded like the first."""
     handle = page.parent.filehandle
     was_closed = handle.closed  # as the other files of an OME set are
     handle.open()
@@ -156,7 +156,7 @@ def _described(page: Any) -> Page:
 def _assemble(
     shape: tuple[int, ...], axes: str, page_at: Callable[[int], Page], cache: PieceCache
 ) -> StoredArray:
-    """An array whose leading axes count pages, and whose other axes are those of a page."""
+    """Stack pages into an array: the leading axes select a page, and the rest are the page's."""
     first = page_at(0)
     long = [axis for axis, length in enumerate(shape) if length > 1]
     long_in_page = [axis for axis, length in enumerate(first.shape) if length > 1]

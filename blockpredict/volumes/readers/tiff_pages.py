@@ -1,4 +1,7 @@
-"""Part of one TIFF page, from only the strips, tiles or rows that hold it.
+"""Reading part of one TIFF page, from only the strips, tiles or rows that hold it.
+
+tifffile's zarr store is not used: it returns the fill value for a page that was never written,
+decodes every page like the first, and reads a whole strip for any part of it.
 
 A page's axes are tifffile's normal form: separate samples, depth, y, x, interleaved samples.
 Each read opens the file anew, so threads share no file position.
@@ -22,7 +25,11 @@ _SKIPPED_BYTES = 8192  # between two rows: less is quicker to read than to seek 
 
 
 class Page:
-    """`start` moves uncompressed data: a large ImageJ stack describes only its first page."""
+    """One TIFF page, of which any box can be read.
+
+    `start` overrides the file offset of uncompressed data, because a large ImageJ stack has tags
+    for only its first page.
+    """
 
     def __init__(self, page: tifffile.TiffPage, start: int | None = None) -> None:
         if page.dtype is None:

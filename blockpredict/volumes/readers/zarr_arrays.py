@@ -1,4 +1,4 @@
-"""Zarr formats 2 and 3. An OME-Zarr image stands for its finest level."""
+"""Reading zarr formats 2 and 3. An OME-Zarr image opens as its finest level."""
 
 import itertools
 import os
@@ -17,7 +17,7 @@ from blockpredict.volumes.readers.codec_settings import zarr_2_compressor, zarr_
 from blockpredict.volumes.readers.folders import Folder, choose_among
 from blockpredict.volumes.stored import Ancestor, Attributes, StoredArray, from_tensorstore
 
-_MOST_IMAGES = 21  # enough to show that the list goes on
+_MAX_IMAGES = 21  # enough to show that the list goes on
 
 
 def open_folder(folder: Folder) -> StoredArray | None:
@@ -40,7 +40,7 @@ def group_attributes(folder: Folder) -> Attributes:
 
 
 def _only_image(root: Folder, attributes: Attributes) -> str:
-    """The path of the image in a folder that bioformats2raw made. Several are refused."""
+    """Return the path of the image in a folder that bioformats2raw made. Several are refused."""
     if plate := ome_of(attributes).get("plate"):
         fields = [f"{well['path']}/0" for well in plate["wells"]]
         raise VolumeError(f"is a plate, not an image. {choose_among(fields)}")
@@ -49,7 +49,7 @@ def _only_image(root: Folder, attributes: Attributes) -> str:
         return bool(multiscales_of(group_attributes(root.child(path))))
 
     listed = ome_of(group_attributes(root.child("OME"))).get("series")
-    paths = listed or list(itertools.takewhile(is_image, map(str, range(_MOST_IMAGES))))
+    paths = listed or list(itertools.takewhile(is_image, map(str, range(_MAX_IMAGES))))
     if len(paths) > 1:
         raise VolumeError(f"holds several images. {choose_among(paths)}")
     if not paths or not is_image(paths[0]):
@@ -91,16 +91,20 @@ def _open_array(folder: Folder, ancestors: tuple[Ancestor, ...]) -> StoredArray 
 
 
 def stamp_of(folder: Folder, is_format_3: bool, attributes: Attributes) -> Callable[[], object]:
-    """A run that replaces its output first takes its id from the array, or from its image."""
-    name, mark = "zarr.json" if is_format_3 else ".zarray", attributes.get("blockpredict")
-    owner = folder.parent() if isinstance(mark, dict) and "level_of" in mark else folder
-    if not mark or owner is None:
+    """Return a function whose result changes when the array is replaced.
+
+    It includes the `blockpredict` attribute of the array, or of its image, because a run that
+    replaces its output first removes the run id there.
+    """
+    name, record = "zarr.json" if is_format_3 else ".zarray", attributes.get("blockpredict")
+    owner = folder.parent() if isinstance(record, dict) and "level_of" in record else folder
+    if not record or owner is None:
         return lambda: folder.stamp(name)
     return lambda: (folder.stamp(name), group_attributes(owner).get("blockpredict"))
 
 
 def _corrected(metadata: dict[str, Any], separator: str) -> dict[str, Any]:
-    """Format 2 metadata without the slips and additions of some writers."""
+    """Return format 2 metadata without the mistakes and extra settings of some writers."""
     return metadata | {
         "filters": metadata.get("filters") or None,
         "compressor": zarr_2_compressor(metadata.get("compressor")),
@@ -124,9 +128,9 @@ def _format_3_files(folder: Folder, metadata: dict[str, Any]) -> ChunkFiles:
 
 
 def _format_2_files(folder: Folder, metadata: dict[str, Any]) -> tuple[str, ChunkFiles]:
-    """The separator in the chunks' names, and their files.
+    """Return the separator in the chunks' names, and their files.
 
-    Before `dimension_separator` existed, nested chunks went unannounced.
+    Writers from before `dimension_separator` could nest chunks without saying so.
     """
     flat = ChunkFiles(folder, metadata["shape"], metadata["chunks"], lambda cell: _key(cell, "."))
     if found := metadata.get("dimension_separator") or _separator_in_use(flat):
@@ -148,7 +152,7 @@ def _separator_in_use(files: ChunkFiles) -> str | None:
 
 
 def _open_with_zarr(path: Path, metadata: Any, fields: dict[str, Any]) -> StoredArray:
-    """Slower, but has every codec and filter of numcodecs."""
+    """Open an array with zarr-python, which is slower but has every numcodecs codec and filter."""
     import zarr
     from zarr.storage import LocalStore, StorePath
 

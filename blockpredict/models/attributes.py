@@ -1,37 +1,46 @@
-"""Moving what `Module.to` leaves behind: plain attributes that hold a tensor or name a device."""
+"""Moves what `Module.to` leaves behind: plain attributes that hold a tensor or name a device."""
 
 import re
 from typing import Any
 
 import torch
 
-_TORCHS_OWN = frozenset(vars(torch.nn.Module()))
+_TORCH_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
 _DEVICE_NAME = re.compile(r"(cpu|cuda|mps)(:\d+)?")
 
 
 def move_attributes(module: torch.nn.Module, device: torch.device) -> bool:
-    """Also those in lists, tuples and dicts. Return whether there were any to move."""
-    count = 0
+    """Move a module's plain attributes to a device. Return whether any had to move.
 
-    def moved(name: str, value: Any) -> Any:
-        nonlocal count
-        if type(value) in (list, tuple):
-            return type(value)(moved(name, item) for item in value)
-        if type(value) is dict:
-            return {key: moved(str(key), item) for key, item in value.items()}
-        if _device_of(name, value) in (None, device):
-            return value
-        count += 1
-        if isinstance(value, torch.Tensor):
-            return value.to(device)
-        return str(device) if isinstance(value, str) else device
-
+    This includes the items of lists, tuples and dicts.
+    """
+    any_moved = False
     for layer in module.modules():
-        for name in vars(layer).keys() - _TORCHS_OWN:
-            before, value = count, moved(name, vars(layer)[name])
-            if count > before:
-                vars(layer)[name] = value
-    return count > 0
+        for name in vars(layer).keys() - _TORCH_ATTRIBUTES:
+            if _needs_moving(name, vars(layer)[name], device):
+                vars(layer)[name] = _moved(name, vars(layer)[name], device)
+                any_moved = True
+    return any_moved
+
+
+def _needs_moving(name: str, value: Any, device: torch.device) -> bool:
+    if type(value) in (list, tuple):
+        return any(_needs_moving(name, item, device) for item in value)
+    if type(value) is dict:
+        return any(_needs_moving(str(key), item, device) for key, item in value.items())
+    return _device_of(name, value) not in (None, device)
+
+
+def _moved(name: str, value: Any, device: torch.device) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_moved(name, item, device) for item in value)
+    if type(value) is dict:
+        return {key: _moved(str(key), item, device) for key, item in value.items()}
+    if not _needs_moving(name, value, device):
+        return value
+    if isinstance(value, torch.Tensor):
+        return value.to(device)
+    return str(device) if isinstance(value, str) else device
 
 
 def _device_of(name: str, value: Any) -> torch.device | None:

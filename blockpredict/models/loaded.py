@@ -1,4 +1,4 @@
-"""What a loader gives, whatever the model's format."""
+"""The loaded model that every loader returns, whatever the file's format."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,17 +14,18 @@ class Preprocessing(Protocol):
     """A model's own normalisation, where it needs statistics of the whole volume."""
 
     def measure(self, samples: Sequence[NDArray[Any]]) -> Statistics:
-        """From raw voxels of each input, shaped (channels, count)."""
+        """Compute the statistics from raw voxels of each input, shaped (channels, count)."""
 
     def calibrate(self, statistics: Statistics) -> None:
-        """Make the members use these. Until then they use neutral values."""
+        """Make the model use these statistics. Until then it uses neutral values."""
 
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """Members take one float32 tensor per input, shaped (batch, channel, [z,] y, x).
+    """One net or an ensemble, ready to run, with what its file says about it.
 
-    They are on the CPU and in eval mode, and give a tensor, a tuple, a list or a dict.
+    Each member is on the CPU and in eval mode. It takes one float32 tensor per input, shaped
+    (batch, channel, [z,] y, x), and returns a tensor, a tuple, a list or a dict.
     """
 
     members: tuple[torch.nn.Module, ...]  # several are an ensemble
@@ -34,12 +35,12 @@ class LoadedModel:
     input_shape: tuple[int, ...] | None = None  # a spatial shape that the file says it accepts
     batch_size: int | None = None  # set if it takes only this many samples at once
     context: tuple[int, ...] | None = None  # the file's own halo, in input voxels
-    # Stands in for members[0] in the probe, where that does not run on torch's operators.
-    shadow: Callable[..., Any] | None = None
+    # What the probe traces instead of members[0], if that does not run on torch's operators.
+    stand_in: Callable[..., Any] | None = None
     native: bool = True  # False: torch can't cast or compile it
     normalizes: bool = False  # True: it takes raw values
     preprocessing: Preprocessing | None = None
-    # For a number of inputs, how the file says to pad each: an `input.pad`, or other words.
+    # Given the number of inputs, how the file says to pad each: an `input.pad` or a description.
     pads: Callable[[int], Sequence[str | None]] = lambda count: [None] * count
     former_digests: tuple[str, ...] = ()  # what earlier releases stored for this same model
 

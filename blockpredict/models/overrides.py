@@ -1,4 +1,4 @@
-"""From the model as surveyed, and what the config says of it, to the tiles that a run uses."""
+"""Applies the config's `context`, `step`, `overlap` and `input_shape` to the probed geometry."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,10 @@ _DEFAULT_TILE_OUTPUT = 128
 def settle_axes(
     survey: Survey, config: ModelConfig, own_halo: Sequence[int] | None
 ) -> tuple[tuple[AxisGeometry, ...], tuple[str, ...]]:
-    """Three axes, and the reasons why the result can't equal one whole-volume pass."""
+    """Return the geometry of z, y and x that a run uses, and any reasons why it is not exact.
+
+    `own_halo` is the halo that the model's file declares, in input voxels.
+    """
     axes, ndim = list(survey.axes), len(survey.axes)
     _check(axes, config)
     reasons = [survey.not_local] if survey.not_local else []
@@ -38,12 +41,12 @@ def settle_axes(
             )
         axes = [_with_step(axis, step) for axis, step in zip(axes, config.step, strict=True)]
 
-    cramped = [index for index, axis in enumerate(axes) if axis.advance(axis.max_size) <= 0]
-    if cramped and not reasons:
-        axis = axes[cramped[0]]
+    too_small = [index for index, axis in enumerate(axes) if axis.advance(axis.max_size) <= 0]
+    if too_small and not reasons:
+        axis = axes[too_small[0]]
         reasons.append(
-            f"the model's largest input along {'zyx'[cramped[0] - ndim]}, {axis.max_size}, is too "
-            f"small for its receptive field, {_least_context(axis)}, and its step, {axis.step}"
+            f"the model's largest input along {'zyx'[too_small[0] - ndim]}, {axis.max_size}, is "
+            f"too small for its receptive field, {_least_context(axis)}, and its step, {axis.step}"
         )
     for index, axis in enumerate(axes):
         if reasons:
@@ -101,7 +104,10 @@ def _fixed(axis: AxisGeometry, size: int) -> AxisGeometry:
 
 
 def _fit_into_tile(axis: AxisGeometry, config: ModelConfig, own_halo: int | None) -> AxisGeometry:
-    """Exactness is lost already, so leave each tile something to keep."""
+    """Reduce the halo and the step so that a fixed tile keeps some output.
+
+    This is only for plans that are already not exact.
+    """
     outputs = axis.output_size(axis.min_size)
     if config.context is None and own_halo is not None:
         axis = _with_halo(axis, own_halo)

@@ -9,6 +9,7 @@ from blockpredict.errors import ConfigError, ModelError
 
 
 def select_result(result: Any, select: int | str | None, key: str = "output") -> Tensor:
+    """Return the tensor that `select` names. `key` is the output's config key, for messages."""
     if isinstance(result, Tensor):
         if select not in (None, 0):
             raise ConfigError(

@@ -119,7 +119,7 @@ def limit_tiles(monkeypatch, voxels):
 
 
 def prepare(job, case):
-    """Several blocks whose edges are on no net's grid. Gives the raw inputs."""
+    """Several blocks whose edges are on no net's grid. Returns the raw inputs."""
     job.set_raw(noise(case.shape))
     job.settings["blocks"]["shape"] = [
         math.ceil(n * scale * 0.55) | 1

@@ -36,6 +36,8 @@ class Remembers(nn.Module):
 
 
 class NamesItsLayers(nn.Module):
+    """A net with a local variable `layer_name`, as the ONNX stand-in has."""
+
     def forward(self, x):
         x = functional.avg_pool2d(x, 3, 1)
         for layer_name in ("relu", "tanh"):
@@ -44,6 +46,8 @@ class NamesItsLayers(nn.Module):
 
 
 class Quits(nn.Module):
+    """A net that calls `sys.exit` at the moment that `when` names."""
+
     def __init__(self, when):
         super().__init__()
         self.when = when
@@ -59,6 +63,8 @@ class Quits(nn.Module):
 
 
 class QuittingArray:
+    """An input array that calls `sys.exit` when it is read."""
+
     shape, dtype = (2, 8, 8), "uint8"
 
     def __getitem__(self, where):
@@ -66,6 +72,8 @@ class QuittingArray:
 
 
 class Resizes(nn.Module):
+    """A net that only resizes, by any factor."""
+
     def __init__(self, factor):
         super().__init__()
         self.factor = factor
@@ -89,6 +97,8 @@ class ShortUpsampling(nn.Module):
 
 
 class Hinted(nn.Module):
+    """A convolution with an optional second input."""
+
     def __init__(self):
         super().__init__()
         self.conv = nn.Conv2d(1, 1, 3)

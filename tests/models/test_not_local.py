@@ -102,7 +102,7 @@ def test_an_override_that_loses_exactness_is_named(job, override, cause):
 
 
 @pytest.mark.parametrize("override", [{"context": [9, 8]}, {"step": [6, 4]}])
-def test_a_generous_override_stays_exact(job, monkeypatch, override):
+def test_a_larger_context_or_step_stays_exact(job, monkeypatch, override):
     job.set_raw(noise((1, 50, 61)))
     limit_tiles(monkeypatch, 900)
     job.settings["model"] = from_zoo("padded U-Net", **override)
@@ -154,7 +154,7 @@ def test_overlap_equals_monai(job, name, shape, window, overlap):
         ("dropout", {}, ["layer `1`", "random"]),
         ("square only", {}, ["depend on the others", "model.input_shape"]),
         ("resizes to one size", {}, ["[24, 24]", "model.input_shape"]),
-        ("valid U-Net", {"input_shape": [21, 21]}, ["[22, 22] would do"]),
+        ("valid U-Net", {"input_shape": [21, 21]}, ["Use [22, 22]"]),
         ("valid U-Net", {"context": [1, 1]}, ["crops [4, 4]"]),
         ("valid", {"step": [1, 1, 1]}, ["Give 2 numbers"]),
         ("valid", {"overlap": 0.5}, ["model.input_shape"]),

@@ -109,7 +109,7 @@ def test_a_command_ends_the_processes_that_a_factory_started(job):
 
 
 @pytest.mark.parametrize(("factor", "size", "whole"), [(0.575, 150, 160), (1.5, 25, 26)])
-def test_an_odd_factor_is_found_exactly_or_refused(job, factor, size, whole):
+def test_an_uneven_resize_factor_is_found_exactly_or_refused(job, factor, size, whole):
     job.settings["model"] = odd("Resizes", factor=factor) | {"input_shape": [size, size]}
     with pytest.raises(ModelError, match=f"Use {whole} for that axis"):
         blockpredict.plan(job.config)
@@ -117,7 +117,7 @@ def test_an_odd_factor_is_found_exactly_or_refused(job, factor, size, whole):
     assert blockpredict.plan(job.config).scale == (1, factor, factor)
 
 
-def test_a_short_upsampling_that_nearest_fills_up_is_local(job, monkeypatch):
+def test_a_short_upsampling_completed_by_nearest_is_local(job, monkeypatch):
     limit_tiles(monkeypatch, 600)
     job.settings["model"] = odd("ShortUpsampling")
     assert blockpredict.plan(job.config).exact
@@ -125,16 +125,16 @@ def test_a_short_upsampling_that_nearest_fills_up_is_local(job, monkeypatch):
     assert_close(job.stored(), whole_pass(odd_nets.ShortUpsampling(), [job.raw], Case(0, 2)))
 
 
-def test_one_that_is_stretched_is_not(job, monkeypatch):
-    monkeypatch.setattr(search, "_EFFORT", 200)
+def test_a_short_upsampling_that_is_interpolated_is_not_local(job, monkeypatch):
+    monkeypatch.setattr(search, "_SEARCH_BUDGET", 200)
     job.settings["model"] = odd("ShortUpsampling", mode="bilinear") | {"input_shape": [16, 16]}
     assert not blockpredict.plan(job.config).exact
 
 
 def test_a_run_keeps_its_tiles_when_its_net_is_now_found_local(job, monkeypatch):
-    monkeypatch.setattr(search, "_EFFORT", 200)
+    monkeypatch.setattr(search, "_SEARCH_BUDGET", 200)
     spread = Window.spread
-    monkeypatch.setattr(Window, "spread", lambda *a: dataclasses.replace(spread(*a), lacking=0))
+    monkeypatch.setattr(Window, "spread", lambda *a: dataclasses.replace(spread(*a), shortfall=0))
     job.settings["model"] = odd("ShortUpsampling") | {"input_shape": [16, 16]}
     job.run()
     expected = job.stored()

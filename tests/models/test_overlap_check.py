@@ -42,7 +42,7 @@ def test_the_advice_lets_the_run_finish(job):
     ids=["logits", "small probabilities", "labels"],
 )
 @pytest.mark.parametrize(("precision", "error"), [("bfloat16", 0.12), ("tf32", 0.015)])
-def test_rounding_is_no_disagreement(activation, precision, error):
+def test_rounding_errors_pass_the_check(activation, precision, error):
     generator = torch.Generator().manual_seed(0)
     logits, rounding = torch.randn(2, 3, 8, 8, 8, generator=generator)
     first, second = activation(2 * logits), activation(2 * logits + error * rounding)

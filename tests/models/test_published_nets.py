@@ -21,7 +21,7 @@ WIDTHS = {
 
 
 def use(job, factory, args):
-    """Gives the net whose checkpoint the job is to load."""
+    """Return the net whose checkpoint the job is to load."""
     net = seeded(lambda: pkgutil.resolve_name(factory)(**args))
     torch.save({"state_dict": net.state_dict()}, job.folder / "checkpoint.pt")
     job.settings["model"] = {"factory": factory, "args": args, "weights": "checkpoint.pt"}

@@ -1,4 +1,4 @@
-"""From a config, or a module in memory, to a `LoadedModel`."""
+"""Builds a `LoadedModel` from a config or from a module in memory."""
 
 import importlib
 
@@ -22,7 +22,10 @@ _LOADERS = {
 
 
 def load_model(config: ModelConfig, device: str = "cpu") -> LoadedModel:
-    """Members stay on the CPU. `device` is where they will run, which some formats must know."""
+    """Load the model that a config names, on the CPU.
+
+    `device` is where it will run, which some formats must know when they load.
+    """
     if config.file is None:
         return load_factory(config)
     key = "model.file"

@@ -20,14 +20,14 @@ _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy"}
 
 
 def digest_of(*values: Any) -> str:
-    """Of tensors, arrays, plain values and containers of them."""
+    """Hash tensors, arrays, plain values and containers of them."""
     hasher = Hasher()
     hasher.add(values)
     return hasher.hash.hexdigest()
 
 
 def digest_of_files(paths: Iterable[Path]) -> str:
-    """Of their contents alone, so that a model can be moved or renamed."""
+    """Hash the files' contents but not their paths, so that a model can be moved or renamed."""
     digests = set()
     for path in paths:
         hash = xxhash.xxh3_128()
@@ -48,7 +48,7 @@ def unsaved_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 def class_files(module: torch.nn.Module) -> set[Path]:
-    """Where the classes of its layers are defined, apart from torch's own."""
+    """Return the files that define the classes of a module's layers, apart from torch's own."""
     classes = {base for layer in module.modules() for base in type(layer).__mro__}
     origins = {sys.modules.get(cls.__module__) for cls in classes if not _in_library(cls)}
     paths = {Path(getattr(origin, "__file__", None) or "") for origin in origins}
@@ -60,11 +60,11 @@ def _in_library(definition: Any) -> bool:
 
 
 class Hasher:
-    """Walks values without ever reading an address, a hash() or the order of a set."""
+    """Hashes nested values. It never depends on an address, a hash() or the order of a set."""
 
     def __init__(self) -> None:
         self.hash = xxhash.xxh3_128()
-        # Holds the objects too, or a temporary's id could come round again.
+        # Holds the objects too, or a temporary's id could be reused.
         self._seen: dict[int, tuple[int, Any]] = {}
 
     def add(self, value: Any) -> None:
@@ -123,7 +123,7 @@ class Hasher:
         else:
             self.add(type(value))
             # A logger or an open file leads to the whole process.
-            if isinstance(value, types.SimpleNamespace) or not _is_machinery(value):
+            if isinstance(value, types.SimpleNamespace) or not _is_stdlib_object(value):
                 self.add(getattr(value, "__dict__", None))
 
     def _module(self, module: torch.nn.Module) -> None:
@@ -155,6 +155,6 @@ class Hasher:
             self.add((function.__code__, function.__defaults__, function.__kwdefaults__, cells))
 
 
-def _is_machinery(value: Any) -> bool:
+def _is_stdlib_object(value: Any) -> bool:
     package = type(value).__module__.partition(".")[0]
     return package in sys.stdlib_module_names and package != "argparse"

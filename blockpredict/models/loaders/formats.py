@@ -1,4 +1,4 @@
-"""Telling what a model file is by its content: trainers give every kind the suffix `.pt`."""
+"""Identifies a model file by its content, since trainers use the suffix `.pt` for every kind."""
 
 import enum
 import zipfile
@@ -21,6 +21,8 @@ _NOT_MODELS = {
 
 
 class Format(enum.Enum):
+    """A kind of model or weights file. The value describes it in messages."""
+
     CHECKPOINT = "a torch checkpoint"
     SAFETENSORS = "a safetensors file of weights"
     EXPORTED = "a .pt2 program from torch.export"
@@ -30,6 +32,7 @@ class Format(enum.Enum):
 
 
 def identify(location: str, key: str) -> Format:
+    """Return the format of a file or folder. `key` is its config key, for messages."""
     if is_url(location):
         raise ModelError(f"{key}: {location} is a URL. Download it, and give the file's path.")
     path = Path(location)
@@ -40,7 +43,7 @@ def identify(location: str, key: str) -> Format:
     except zipfile.BadZipFile as error:
         raise ModelError(
             f"{key}: {path} is truncated or damaged. If training is still writing it, wait; "
-            "else copy it again."
+            "otherwise copy it again."
         ) from error
     except OSError as error:
         raise ModelError(
@@ -84,7 +87,7 @@ def _identify_file(path: Path, key: str) -> Format:
         return Format.ONNX
     if path.suffix in (".yaml", ".yml"):
         return Format.BIOIMAGEIO
-    raise ModelError(f"{key}: {path} is no kind of model file that is known here.\n{_KNOWN_KINDS}")
+    raise ModelError(f"{key}: {path} is not in a known model format.\n{_KNOWN_KINDS}")
 
 
 def _identify_zip(path: Path, key: str) -> Format:
@@ -106,6 +109,6 @@ def _identify_zip(path: Path, key: str) -> Format:
 
 
 def first_few(names: list[str], count: int = 6) -> str:
-    """A listing that fits in a message."""
+    """Join the first few names, for a message."""
     rest = f" and {len(names) - count} more" if len(names) > count else ""
     return ", ".join(names[:count]) + rest

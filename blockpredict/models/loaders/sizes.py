@@ -8,7 +8,7 @@ from blockpredict.errors import ModelError
 
 @dataclass(frozen=True)
 class Sizes:
-    """Those a multiple of `step` away from `example`. A step of 0 allows only the example."""
+    """The sizes that an axis accepts: `example` plus any multiple of `step`, which may be 0."""
 
     example: int
     step: int = 0
@@ -23,7 +23,10 @@ class Sizes:
 
 
 def check_shapes(shapes: Sequence[Sequence[int]], declared: Sequence[Sequence[Sizes]]) -> None:
-    """Runtimes check fixed sizes at best, and a graph can run at a wrong one with wrong crops."""
+    """Raise unless the shapes are among those that the file declares.
+
+    Runtimes check fixed sizes at best, and at a wrong size a graph can run with wrong crops.
+    """
     if len(shapes) != len(declared):
         raise ValueError(f"the model takes {len(declared)} input(s), and was given {len(shapes)}")
     for shape, allowed in zip(shapes, declared, strict=True):

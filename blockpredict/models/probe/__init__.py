@@ -1,7 +1,7 @@
-"""Finds a model's geometry from the model itself, with no GPU.
+"""The probe: finds a model's geometry from the model itself, with no GPU.
 
-A pass without arithmetic follows each axis through the operators (`tracer`, `rules`). Where an
-operator has no rule, real passes on noise take over (`measure`).
+A traced pass, which does no arithmetic, follows each axis through the operators (`tracer`,
+`rules`). If an operator has no rule, real passes on noise are used instead (`measure`).
 """
 
 import math
@@ -15,7 +15,7 @@ from blockpredict.config import ModelConfig
 from blockpredict.errors import ConfigError, ModelError, describe
 from blockpredict.models.attributes import move_attributes
 from blockpredict.models.loaded import LoadedModel
-from blockpredict.models.probe.findings import (
+from blockpredict.models.probe.errors import (
     ChannelError,
     RankError,
     SizeError,
@@ -43,7 +43,7 @@ _USUAL_TILE = {2: 256, 3: 96}
 
 @dataclass(frozen=True)
 class Survey:
-    """The model as it is, before `context`, `step` and `overlap` of the config apply."""
+    """The probe's result: a model's geometry and cost, before the config's overrides apply."""
 
     axes: tuple[AxisGeometry, ...]  # two or three
     channels: Shape  # of each output
@@ -60,6 +60,7 @@ def survey_model(
     channels: Sequence[int],
     selects: Mapping[str, int | str | None],
 ) -> Survey:
+    """Probe a model. If its number of spatial axes is unknown, try the likelier one first."""
     failures = []
     move_attributes(model.members[0], torch.device("cpu"))
     as_loaded = Snapshot(model.members[0])
@@ -69,9 +70,9 @@ def survey_model(
         try:
             try:
                 survey = _survey(prober, model, config)
-            except UnknownOperatorError as culprit:
+            except UnknownOperatorError as operator:
                 as_loaded.restore()  # it may have kept a tensor that has no values
-                prober.use_values(str(culprit))
+                prober.use_values(str(operator))
                 survey = _survey(prober, model, config)
             if not as_loaded.changed() and not prober.reads_earlier_pass:
                 return survey
@@ -88,12 +89,16 @@ def survey_model(
         "\n".join(["The model's geometry could not be found.", *failures])
         + f"\nIt was given {len(channels)} input(s) of shape (batch, channel, [z,] y, x), with "
         f"{', '.join(map(str, channels))} channel(s). If that is right, set model.input_shape to "
-        "a shape that it accepts, and if need be model.context and model.step."
+        "a shape that it accepts, and if necessary model.context and model.step."
     )
 
 
 def _state(prober: Prober, model: LoadedModel, shape: Shape) -> str | None:
-    """What a second pass on the same input changes or reads of the first. A cache is neither."""
+    """Describe the state that the model keeps between passes, or return None if it has none.
+
+    State is what a second pass on the same input changes, or reads from the first. A cache does not
+    count.
+    """
     prober.trace_pass(shape, lenient=True)
     after_first = Snapshot(model.members[0])
     prober.trace_pass(shape, lenient=True)
@@ -105,6 +110,7 @@ def _state(prober: Prober, model: LoadedModel, shape: Shape) -> str | None:
 
 
 def _possible_ranks(model: LoadedModel, config: ModelConfig, data_ndim: int) -> list[int]:
+    """Return the numbers of spatial axes to try, the likeliest first."""
     kernels = {
         tensor.ndim - 2
         for tensor in model.members[0].state_dict().values()
@@ -118,62 +124,67 @@ def _possible_ranks(model: LoadedModel, config: ModelConfig, data_ndim: int) -> 
 
 
 def _survey(prober: Prober, model: LoadedModel, config: ModelConfig) -> Survey:
+    """Probe the model with the prober's number of spatial axes."""
     given = config.input_shape or model.input_shape
-    found = _accepted_pass(prober, given, typed=config.input_shape is not None)
+    found = _accepted_pass(prober, given, from_config=config.input_shape is not None)
     if config.overlap is not None or (given and found.not_local):
         return _as_fixed(prober, found, config, bool(given), found.not_local)
-    roomy, size_steps = (found, []) if prober.needs_values else find_size_steps(prober, found)
-    not_local = roomy.not_local
+    large, size_steps = (found, []) if prober.needs_values else find_size_steps(prober, found)
+    not_local = large.not_local
     one_size = bool(size_steps) and not any(size_steps)
     fixed = [index for index, size_step in enumerate(size_steps) if not size_step]
-    if other := other_shape(prober, roomy, fixed) if fixed else None:
+    if other := other_shape(prober, large, fixed) if fixed else None:
         one_size, not_local = False, not_local or other.not_local
         if not given and not not_local:
             why = "The sizes that the model accepts along one axis depend on the others."
             raise _shape_needed(prober, found, why)
     for index in () if given else fixed:
-        if is_frozen(prober, roomy, index):
-            middle = centred(prober, roomy, index)
+        if is_frozen(prober, large, index):
+            middle = centred(prober, large, index)
             if middle is None or not_local:
-                why = f"The model's output is {list(roomy.output_shape)} for larger inputs too."
+                why = f"The model's output is {list(large.output_shape)} for larger inputs too."
                 raise _shape_needed(prober, found, why)
-            roomy = middle
+            large = middle
     if not not_local:
-        axes, not_local = _local_axes(prober, roomy, size_steps, found.shape)
+        axes, not_local = _local_axes(prober, large, size_steps, found.shape)
         if not not_local:
-            return Survey(axes, roomy.channels, roomy.cost or Cost(), None, roomy.unknown)
+            return Survey(axes, large.channels, large.cost or Cost(), None, large.unknown)
     return _as_fixed(prober, found, config, bool(given) or one_size, not_local)
 
 
 def _local_axes(
-    prober: Prober, roomy: Pass, size_steps: list[int | None], least: Shape
+    prober: Prober, large: Pass, size_steps: list[int | None], least: Shape
 ) -> tuple[tuple[AxisGeometry, ...], str | None]:
-    """The axes, or why there are none."""
+    """Return the geometry of each axis, or no axes and the reason why the model is not local."""
     axes = []
     for index, name in enumerate("zyx"[-prober.ndim :]):
-        if roomy.unknown or None in roomy.axes:
+        if large.unknown or None in large.axes:
             is_fixed = [step is None for step in size_steps] or [False] * prober.ndim
-            # Real passes are dear, so the other axes are as short as they can be.
+            # Real passes are slow, so the other axes are as short as they can be.
             narrow = prober.trace(
-                [n if is_fixed[i] or i == index else least[i] for i, n in enumerate(roomy.shape)]
+                [n if is_fixed[i] or i == index else least[i] for i, n in enumerate(large.shape)]
             )
-            axis = measure_axis(prober, roomy if narrow.error else narrow, index, is_fixed[index])
+            axis = measure_axis(prober, large if narrow.error else narrow, index, is_fixed[index])
             if axis is None:
-                cause = f", perhaps because of {roomy.unknown}" if roomy.unknown else ""
+                cause = f", perhaps because of {large.unknown}" if large.unknown else ""
                 return (), f"overlapping tiles disagree along {name}{cause}"
         elif size_step := size_steps[index]:
-            axis = with_sizes(prober, roomy, index, size_step)
+            axis = with_sizes(prober, large, index, size_step)
             if axis is None:
-                layer = changing_layer(prober, roomy, index, size_step)
+                layer = changing_layer(prober, large, index, size_step)
                 return (), f"{layer} crops, pads or scales by the tile's size along {name}"
         else:
-            axis = axis_of(roomy, index)
+            axis = axis_of(large, index)
         assert axis
         axes.append(axis)
     return tuple(axes), None
 
 
-def _accepted_pass(prober: Prober, given: Shape | None, typed: bool) -> Pass:
+def _accepted_pass(prober: Prober, given: Shape | None, from_config: bool) -> Pass:
+    """Return a pass at a shape that the model accepts, which is `given` if possible.
+
+    `from_config` says that the user set `given`, so no other shape may replace it.
+    """
     start = given or (1,) * prober.ndim
     found = find_shape(prober, start)
     if not found.error and (not given or found.shape == given):
@@ -193,13 +204,13 @@ def _accepted_pass(prober: Prober, given: Shape | None, typed: bool) -> Pass:
     if not loose.error and (not nearest or nearest.not_local):
         return loose
     prober.lenient = False
-    if nearest and not typed:
+    if nearest and not from_config:
         return nearest
     cause = str(fault) if isinstance(fault, SizeError) else describe(fault)
-    if not typed:
+    if not from_config:
         raise RankError(f"no shape was accepted; at {list(found.shape)}: {cause}")
     least = nearest or find_shape(prober, (1,) * prober.ndim)
-    advice = "Give a shape that it accepts" if least.error else f"{list(least.shape)} would do"
+    advice = "Give a shape that it accepts" if least.error else f"Use {list(least.shape)}"
     raise ConfigError(f"model.input_shape {list(start)} is not accepted: {cause}\n{advice}.")
 
 
@@ -216,6 +227,7 @@ def _shape_needed(prober: Prober, tile: Pass, why: str) -> ModelError:
 def _as_fixed(
     prober: Prober, tile: Pass, config: ModelConfig, shape_known: bool, not_local: str | None
 ) -> Survey:
+    """Build the survey of a model that runs on tiles of one shape."""
     if not shape_known:
         why = f"The model is not local: {not_local}." if not_local else "model.overlap is set."
         raise _shape_needed(prober, tile, why)
@@ -228,7 +240,7 @@ def _as_fixed(
 
 
 def _from_shapes(prober: Prober, tile: Pass, index: int, config: ModelConfig) -> AxisGeometry:
-    """Where the trace lost an axis, the output's size must tell scale from crop."""
+    """Derive the geometry of an axis that the trace lost, from input and output sizes."""
     size, outputs = tile.shape[index], tile.output_shape[index]
     scale = Fraction(1) if size == outputs else find_scale(prober, tile, index)
     context = config.context[index - prober.ndim] if config.context else None
@@ -236,8 +248,8 @@ def _from_shapes(prober: Prober, tile: Pass, index: int, config: ModelConfig) ->
         scale = Fraction(outputs, size - 2 * context)
     if scale is None:
         raise ModelError(
-            f"The model turns {list(tile.shape)} into {list(tile.output_shape)}, and it could not "
-            "be told whether it crops or rescales. Set model.context to the input voxels that it "
+            f"The model turns {list(tile.shape)} into {list(tile.output_shape)}, and it is not "
+            "clear whether it crops or rescales. Set model.context to the input voxels that it "
             "crops on each side (0 if it only rescales)."
         )
     shrink, step = size - outputs / scale, math.lcm(tile.steps[index], scale.denominator)

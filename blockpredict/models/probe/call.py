@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from blockpredict.models.probe.findings import SizeError
+from blockpredict.models.probe.errors import SizeError
 from blockpredict.models.probe.tracks import Axis, Track
 
 AxisRule = Callable[[int, Axis], Axis | None]
@@ -16,12 +16,14 @@ AxisRule = Callable[[int, Axis], Axis | None]
 
 @dataclass
 class Call:
+    """An operator's arguments and result, with methods that build the track of its output."""
+
     name: str  # without overload or trailing underscore
     arguments: dict[str, Any]  # by their names in the operator's schema, defaults included
     tracked: list[tuple[Tensor, Track]]  # the arguments that depend on the model's input
     run: Callable[[], Any]
     where: Callable[[], str]  # names the layer
-    lenient: bool  # note a wrong size as a finding, rather than raise
+    lenient: bool  # mark a wrong size as not local, instead of raising
     # Crops, pads, windows and factors. They must not change with the input's size.
     constants: list[object] = field(default_factory=list)
     margins: dict[int, tuple[int, int]] = field(default_factory=dict)  # cropped off each axis
@@ -42,7 +44,7 @@ class Call:
 
     @property
     def track(self) -> Track:
-        """The first tracked argument's axes, with the findings of all."""
+        """The first tracked argument's axes, with `not_local` and `unknown` from any argument."""
         tracks = [track for _, track in self.tracked]
         return Track(
             tracks[0].axes,
@@ -51,29 +53,33 @@ class Call:
         )
 
     def dims(self, name: str) -> set[int]:
-        """The dimensions that an argument names. None or nothing means all."""
+        """Return the dimensions that an argument names: all of them if it is None or empty."""
         value = self.arguments.get(name)
         dims = [value] if isinstance(value, int) else value or range(self.input.ndim)
         return {dim % max(1, self.input.ndim) for dim in dims}
 
     def moved(self, rule: AxisRule) -> Track:
+        """Return the track with `rule` applied to each axis."""
         axes = (axis and rule(index, axis) for index, axis in enumerate(self.track.axes))
         return replace(self.track, axes=tuple(axes))
 
     def not_local(self, why: str, track: Track | None = None) -> Track:
-        track = track or self._hypothesis()
+        """Return the track, marked as not local because of this call."""
+        track = track or self._assumed_track()
         return replace(track, not_local=track.not_local or f"{self.where()} {why}")
 
     def unknown(self) -> Track:
-        track = self._hypothesis()
+        """Return the track, marked as having passed an operator with no rule."""
+        track = self._assumed_track()
         return replace(track, unknown=track.unknown or self.where())
 
     def require(self, wrong_axes: Iterable[int], fault: str) -> None:
+        """Raise a `SizeError` if `wrong_axes` is not empty."""
         if axes := set(wrong_axes):
             raise SizeError(f"{self.where()} {fault}", axes)
 
-    def _hypothesis(self) -> Track:
-        """Axes that look untouched, so that the search for a size still has guidance."""
+    def _assumed_track(self) -> Track:
+        """Return a track that keeps the axes whose size is unchanged, to guide the shape search."""
         old, new = self.input.shape, self.output.shape
         return self.moved(
             lambda _, axis: (

@@ -1,6 +1,6 @@
-"""The geometry of an axis from real passes, for a model with an operator that has no rule.
+"""Measures an axis's geometry with real passes, for a model with an operator that has no rule.
 
-It asks directly what tiling needs: do two tiles, a step apart, agree where they overlap?
+It tests directly what tiling needs: do two tiles, a step apart, agree where they overlap?
 """
 
 import contextlib
@@ -11,7 +11,7 @@ from fractions import Fraction
 import torch
 from torch import Tensor
 
-from blockpredict.models.probe.findings import PassError
+from blockpredict.models.probe.errors import PassError
 from blockpredict.models.probe.passes import Pass, Prober
 from blockpredict.models.probe.search import LARGEST_SIZE
 from blockpredict.models.probe.survey import last_true, resized
@@ -19,48 +19,48 @@ from blockpredict.plans.geometry import AxisGeometry
 
 _STEPS = (1, 2, 3, 4, 6, 8, 9, 12, 16, 18, 24, 27, 32, 36, 48, 64)
 _SCALES = tuple(map(Fraction, ("1", "2", "1/2", "4", "1/4", "3", "1/3")))
-_MOST_VOXELS = 2**22
-# So long an axis costs little where the others are short, and shows what reaches far.
+_MAX_VOXELS = 2**22
+# A long axis is cheap when the others are short, and shows long-range dependence.
 _CHEAP_VOXELS, _CHEAP_LENGTH = 2**14, 512
-_LEAST_WIDTH = 6  # of the other axes: in a single row, a dependence can vanish by chance
-Emphasis = Callable[[Tensor], None]
+_MIN_WIDTH = 6  # of the other axes: in a single row, a dependence can vanish by chance
+Perturbation = Callable[[Tensor], None]
 
 
-def _loud(part: Tensor) -> None:
-    """For what only one of two tiles sees, so that a faint dependence shows."""
+def _amplify(part: Tensor) -> None:
+    """Amplify the voxels that only one of two tiles sees, so that a faint dependence shows."""
     part.sub_(0.5).mul_(400)
 
 
-def _gentle(part: Tensor) -> None:
+def _set_to_one(part: Tensor) -> None:
     part.fill_(1)
 
 
 def measure_axis(prober: Prober, base: Pass, index: int, is_fixed: bool) -> AxisGeometry | None:
-    """None if no two tiles agree, so that the model is not local."""
+    """Measure one axis. Return None if no two tiles agree, which means that it is not local."""
     for other, size in enumerate(base.shape):
-        if other != index and size < _LEAST_WIDTH:
-            wider = _first_accepted(prober, base, other, _LEAST_WIDTH)
+        if other != index and size < _MIN_WIDTH:
+            wider = _first_accepted(prober, base, other, _MIN_WIDTH)
             base = wider if wider and wider.output_shape != base.output_shape else base
     # A model may insist on values from 0 to 1. One that fails on those too can't be shown local.
-    for emphasise in (_loud, _gentle):
+    for perturb in (_amplify, _set_to_one):
         with contextlib.suppress(PassError):
-            return _measure(prober, base, index, is_fixed, emphasise)
+            return _measure(prober, base, index, is_fixed, perturb)
     return None
 
 
 def _measure(
-    prober: Prober, base: Pass, index: int, is_fixed: bool, emphasise: Emphasis
+    prober: Prober, base: Pass, index: int, is_fixed: bool, perturb: Perturbation
 ) -> AxisGeometry | None:
     size, voxels = base.shape[index], math.prod(base.shape)
     if is_fixed or _first_accepted(prober, base, index, size + 1) is None:
-        return _measure_fixed(prober, base, index, emphasise)
+        return _measure_fixed(prober, base, index, perturb)
     cheap = min(_CHEAP_LENGTH, _CHEAP_VOXELS * size // voxels)
     length = min(LARGEST_SIZE, max(size + 32, 4 * base.reach[index] + 32, cheap))
-    longest = min(LARGEST_SIZE, max(4 * length, _MOST_VOXELS * size // voxels))
+    longest = min(LARGEST_SIZE, max(4 * length, _MAX_VOXELS * size // voxels))
     while length <= longest and (long := _first_accepted(prober, base, index, length)):
-        if _reach_of_ends(prober, long, index, emphasise) <= long.output_shape[index] // 4:
+        if _reach_of_ends(prober, long, index, perturb) <= long.output_shape[index] // 4:
             for step in _steps(long, index):
-                if axis := _measure_growing(prober, long, index, step, emphasise):
+                if axis := _measure_growing(prober, long, index, step, perturb):
                     return axis
             return None
         length *= 2
@@ -78,8 +78,10 @@ def _first_accepted(prober: Prober, base: Pass, index: int, size: int) -> Pass |
 
 
 def _measure_growing(
-    prober: Prober, long: Pass, index: int, step: int, emphasise: Emphasis
+    prober: Prober, long: Pass, index: int, step: int, perturb: Perturbation
 ) -> AxisGeometry | None:
+    """Measure an axis that accepts many sizes. Return None if `step` is not its step."""
+
     def outputs(size: int) -> int:
         attempt = resized(prober, long, index, size)
         return 0 if attempt.error else attempt.output_shape[index]
@@ -95,7 +97,7 @@ def _measure_growing(
         key=lambda n: (n * scale - outputs(n), n % step),
     )
     axis = _compare_tiles(
-        prober, resized(prober, long, index, size), index, step, scale, True, emphasise
+        prober, resized(prober, long, index, size), index, step, scale, True, perturb
     )
     if axis is None or sum(axis.halo) > outputs(size) // 2 + 2 * shift:
         return None
@@ -108,19 +110,20 @@ def _measure_growing(
 
 
 def _measure_fixed(
-    prober: Prober, base: Pass, index: int, emphasise: Emphasis
+    prober: Prober, base: Pass, index: int, perturb: Perturbation
 ) -> AxisGeometry | None:
+    """Measure an axis that accepts one size, by trying the usual steps and scales."""
     size, outputs = base.shape[index], base.output_shape[index]
     if outputs == 1 and index == prober.ndim - 3:  # a few sections in, the middle one out
         return AxisGeometry(shrink=Fraction(size - 1), min_size=size, max_size=size)
-    if _reach_of_ends(prober, base, index, emphasise) >= outputs:
+    if _reach_of_ends(prober, base, index, perturb) >= outputs:
         return None
     for step in _steps(base, index):
         for scale in _SCALES:
             shift = step * scale
             possible = shift.denominator == 1 and shift < outputs <= base.shape[index] * scale
             if possible and (
-                axis := _compare_tiles(prober, base, index, step, scale, False, emphasise)
+                axis := _compare_tiles(prober, base, index, step, scale, False, perturb)
             ):
                 return axis
     return None
@@ -133,13 +136,14 @@ def _compare_tiles(
     step: int,
     scale: Fraction,
     grows: bool,
-    emphasise: Emphasis,
+    perturb: Perturbation,
 ) -> AxisGeometry | None:
+    """Run two tiles a step apart, and derive the halo from where they disagree."""
     size, outputs, shift = tile.shape[index], tile.output_shape[index], int(step * scale)
     inputs = prober.noise([n + step * (i == index) for i, n in enumerate(tile.shape)])
     for tensor in inputs:
-        emphasise(tensor.narrow(2 + index, 0, step))
-        emphasise(tensor.narrow(2 + index, size, step))
+        perturb(tensor.narrow(2 + index, 0, step))
+        perturb(tensor.narrow(2 + index, size, step))
     front, back = (
         _planes(prober.compute([x.narrow(2 + index, start, size) for x in inputs]), index)
         for start in (0, step)
@@ -177,7 +181,10 @@ def _compare_tiles(
 def _agrees_with_longer(
     prober: Prober, longer: list[Tensor], index: int, size: int, trusted: int
 ) -> bool:
-    """On noise, and where the shorter tile is blank, which some models take a short cut for."""
+    """Whether a tile and a longer one agree on their first `trusted` output planes.
+
+    This is tested on noise, and with the shorter tile blank, as some models skip blank tiles.
+    """
     blank = [tensor.clone() for tensor in longer]
     for tensor in blank:
         tensor.narrow(2 + index, 0, size).zero_()
@@ -189,14 +196,14 @@ def _agrees_with_longer(
     return True
 
 
-def _reach_of_ends(prober: Prober, tile: Pass, index: int, emphasise: Emphasis) -> int:
-    """How far into the output a change at either end of the input is felt."""
+def _reach_of_ends(prober: Prober, tile: Pass, index: int, perturb: Perturbation) -> int:
+    """Return how many output voxels deep a change at either end of the input has an effect."""
     inputs = prober.noise(tile.shape)
     plain, reach = _planes(prober.compute(inputs), index), 0
     for end in (0, -1):
         changed = [tensor.clone() for tensor in inputs]
         for tensor in changed:
-            emphasise(tensor.select(2 + index, end))
+            perturb(tensor.select(2 + index, end))
         felt = _differ(plain, _planes(prober.compute(changed), index))
         depths = (felt.flip(0) if end else felt).nonzero()
         reach = max(reach, int(depths.max()) + 1 if len(depths) else 0)

@@ -14,7 +14,7 @@ from torch import Tensor
 from blockpredict.config.user_code import ExitCalledError, exit_as_error
 from blockpredict.errors import ModelError, RefusedError, describe
 from blockpredict.models.loaded import LoadedModel
-from blockpredict.models.probe.findings import PassError, RankError, UnknownOperatorError
+from blockpredict.models.probe.errors import PassError, RankError, UnknownOperatorError
 from blockpredict.models.probe.tracer import Tracer
 from blockpredict.models.probe.tracks import Axis
 from blockpredict.models.results import select_result
@@ -32,6 +32,8 @@ _WRONG_RANK = re.compile(
 
 @dataclass(frozen=True)
 class Pass:
+    """What one traced pass found at one input shape, or the error that ended it."""
+
     shape: Shape
     operators: int  # how far it got
     steps: Shape
@@ -49,7 +51,10 @@ class Pass:
 
 
 class Prober:
-    """`selects` maps each output's config key to its `select`."""
+    """Runs traced and real passes of one model, and caches the traced ones by shape.
+
+    `selects` maps each output's config key to its `select`.
+    """
 
     def __init__(
         self,
@@ -62,17 +67,19 @@ class Prober:
         self._layers = {id(module): name for name, module in model.members[0].named_modules()}
         self._passes: dict[tuple[Shape, bool], Pass] = {}
         self.lenient = False
-        self.needs_values: str | None = None  # set to the culprit: passes are then real
-        self.reads_earlier_pass: str | None = None  # the layer that does
+        self.needs_values: str | None = None  # the operator that makes real passes necessary
+        self.reads_earlier_pass: str | None = None  # the layer that reads an earlier tensor
 
     def trace(self, shape: Sequence[int], lenient: bool = False) -> Pass:
+        """Return the cached pass at a shape. A `lenient` pass allows dropped remainders."""
         key = tuple(shape), lenient or self.lenient
         if key not in self._passes:
             self._passes[key] = self.trace_pass(*key)
         return self._passes[key]
 
-    def use_values(self, culprit: str) -> None:
-        self.needs_values = culprit
+    def use_values(self, operator: str) -> None:
+        """Trace with noise instead of meta tensors from now on, because of this operator."""
+        self.needs_values = operator
         self._passes.clear()
 
     def noise(self, shape: Sequence[int]) -> list[Tensor]:
@@ -82,7 +89,7 @@ class Prober:
         return [torch.rand(size, generator=generator) / 2 + 0.25 for size in sizes]
 
     def compute(self, inputs: Sequence[Tensor]) -> Tensor:
-        """A real pass: the channels of all outputs, then the spatial axes."""
+        """Run a real pass. Return the channels of all outputs, shaped (channel, [z,] y, x)."""
         try:
             with torch.no_grad(), warnings.catch_warnings(action="ignore"), exit_as_error():
                 result = self._model.members[0](*(x.clone() for x in inputs))
@@ -94,20 +101,21 @@ class Prober:
         return torch.cat([r.reshape(-1, *r.shape[-self.ndim :]).float() for r in results])
 
     def trace_pass(self, shape: Shape, lenient: bool) -> Pass:
+        """Trace one pass, without the cache."""
         tracer = Tracer(shape, self._layers, lenient)
         batch, model = self._model.batch_size or 1, self._model.members[0]
         if self.needs_values:
             inputs, forward = self.noise(shape), model.__call__
         else:
             inputs = [torch.empty(batch, c, *shape, device="meta") for c in self._channels]
-            forward = self._model.shadow or model.__call__
+            forward = self._model.stand_in or model.__call__
         try:
             with torch.no_grad(), warnings.catch_warnings(action="ignore"), exit_as_error(), tracer:
                 result = forward(*map(tracer.watch, inputs))
         except ExitCalledError as end:
             raise _exited(end, shape) from end
         except Exception as raised:
-            error = tracer.finding or raised
+            error = tracer.error or raised
             if isinstance(error, RankError | UnknownOperatorError | RefusedError):
                 raise error from None
             if _WRONG_RANK.search(str(error)):
@@ -173,6 +181,7 @@ def _exited(error: ExitCalledError, shape: Sequence[int]) -> ModelError:
 
 
 def _widest(axes: list[Axis | None]) -> Axis | None:
+    """Merge one axis of several outputs, with the widest halo. Return None if scales differ."""
     known = [axis for axis in axes if axis]
     if len(known) < len(axes) or len({axis.jump for axis in known}) != 1:
         return None
@@ -186,10 +195,12 @@ def _cost(tracer: Tracer, batch: int) -> Cost:
         return Term.model_validate({"per_voxel": amount, "shrink": (0, *shrink)[-3:]})
 
     fed = Term(per_voxel=2)  # the input, as read and as fed
-    moments = [(fed, *(term(n / batch, shrink) for n, shrink in m)) for m in tracer.moments or [()]]
+    live_sets = [
+        (fed, *(term(n / batch, shrink) for n, shrink in live)) for live in tracer.live_sets or [()]
+    ]
     work = tuple(term(flops, shrink) for shrink, flops in tracer.work.items())
     return Cost(
         work=work or (Term(per_voxel=tracer.operators),),
-        peaks=fullest(moments),
-        tensors=tuple(largest for (largest,) in fullest([moment[-1:] for moment in moments])),
+        peaks=fullest(live_sets),
+        tensors=tuple(largest for (largest,) in fullest([live[-1:] for live in live_sets])),
     )

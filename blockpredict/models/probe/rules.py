@@ -1,4 +1,7 @@
-"""A rule for each known operator. Any other is `unknown`, and the model is then measured."""
+"""The rules that compute an operator's output track from the tracks of its arguments.
+
+An operator with no rule is `unknown`, and the model is then measured with real passes.
+"""
 
 import math
 from collections.abc import Callable
@@ -19,7 +22,7 @@ RANDOM = "draws random numbers"
 
 
 def elementwise(call: Call) -> Track:
-    """Arguments are lined up from their last dimension, as in broadcasting."""
+    """The rule for pointwise operators. Arguments line up from the end, as in broadcasting."""
     tensors = [leaf for leaf in tree_leaves(call.arguments) if isinstance(leaf, Tensor)]
     ndim = max(tensor.ndim for tensor in tensors)
     constants = [t for t in tensors if not any(t is tracked for tracked, _ in call.tracked)]
@@ -41,7 +44,7 @@ def elementwise(call: Call) -> Track:
         rescaled |= len({axis.jump for _, axis in seen}) > 1
         before, after = (max(axis.halo[end] for _, axis in seen) for end in (0, 1))
         first = seen[0][1]
-        axes.append(Axis(ndim + dim, first.jump, (before, after), lacking=first.lacking))
+        axes.append(Axis(ndim + dim, first.jump, (before, after), shortfall=first.shortfall))
     track = replace(call.track, axes=tuple(axes))
     if broadcast:
         return call.not_local("spreads one section over the whole tile", track)
@@ -50,7 +53,7 @@ def elementwise(call: Call) -> Track:
 
 
 def _numbers(call: Call) -> list[str]:
-    """As text, in which NaN equals NaN."""
+    """Return the call's scalar arguments as text, so that NaN equals NaN."""
     return [
         repr(value.item() if isinstance(value, Tensor) else value)
         for value in call.arguments.values()
@@ -78,7 +81,7 @@ def layer_norm(call: Call) -> Track:
 
 
 def along_dims(call: Call) -> Track:
-    """Reductions, softmax and the like: local if they stay within a voxel."""
+    """The rule for reductions, softmax and the like: local unless they run along space."""
     if "other" in call.arguments:  # max and min of two tensors
         return elementwise(call)
     dims = call.dims("dim")
@@ -90,7 +93,7 @@ def along_dims(call: Call) -> Track:
 
 
 def pick(call: Call) -> Track:
-    """Some channels, by number."""
+    """The rule for operators that select channels by index."""
     if len(call.tracked) > 1 or call.dims("dim") & call.track.dims:
         return call.unknown()
     return replace(along_dims(call), is_crop=call.tracked[0][1].is_crop)
@@ -115,7 +118,10 @@ def concatenate(call: Call) -> Track:
 
 
 def reshape(call: Call) -> Track:
-    """An axis survives if a new dimension has its size, and as many elements in front."""
+    """The rule for views and reshapes.
+
+    An axis is kept if a new dimension has its size, and as many elements in front of it.
+    """
     old, new = call.input.shape, call.output.shape
     if unfolded := call.tracked[0][1].unfolded:
         rows, track = unfolded
@@ -146,7 +152,10 @@ def reshape(call: Call) -> Track:
 
 
 def _folded(call: Call, rows: tuple[int, ...], track: Track) -> Track:
-    """A linear layer over the channels folds the other axes into rows, and then unfolds them."""
+    """Return the track of a tensor whose axes, but for the channels, became rows of a matrix.
+
+    A linear layer over the channels does that and then undoes it, so the old track is kept.
+    """
     is_same_rows = math.prod(call.output.shape[:-1]) == math.prod(rows)
     return replace(call.unknown(), unfolded=(rows, track) if is_same_rows else None)
 

@@ -1,4 +1,4 @@
-"""The scale of an axis that the trace has lost, from the output's size at several input sizes."""
+"""Finds the scale of an axis that the trace lost, from the output's size at several input sizes."""
 
 import itertools
 from collections.abc import Iterator
@@ -9,15 +9,17 @@ from blockpredict.models.probe.passes import Pass, Prober
 from blockpredict.models.probe.survey import resized
 
 # Input voxels over which a scale must hold, in traced passes and in real ones.
-_FAR, _FAR_IF_REAL = 2048, 256
+_CHECK_DISTANCE, _REAL_CHECK_DISTANCE = 2048, 256
 
 
 def find_scale(prober: Prober, tile: Pass, index: int) -> Fraction | None:
-    """Output voxels per input voxel. None if no ratio fits."""
+    """Return the output voxels per input voxel, or None if no ratio fits."""
     size, outputs = tile.shape[index], tile.output_shape[index]
     for distance, growth, slack in _candidates(prober, tile, index):
         # Over a few steps, 0.575 looks like 4/7.
-        steps = max(1, (_FAR_IF_REAL if prober.needs_values else _FAR) // distance)
+        steps = max(
+            1, (_REAL_CHECK_DISTANCE if prober.needs_values else _CHECK_DISTANCE) // distance
+        )
         far = resized(prober, tile, index, size + steps * distance)
         if far.error and slack:
             continue
@@ -29,9 +31,9 @@ def find_scale(prober: Prober, tile: Pass, index: int) -> Fraction | None:
 
 
 def _candidates(prober: Prober, tile: Pass, index: int) -> Iterator[tuple[int, int, int]]:
-    """A step of the input's size, the output's, and the voxels by which a size may be off."""
+    """Yield possible scales as (input step, output step, voxels by which a size may be off)."""
     stated = Fraction(tile.factors[index]).limit_denominator(1000)
-    if _is_odd(stated):
+    if _is_uneven(stated):
         yield stated.denominator, stated.numerator, 1  # in floats, 120 * 0.575 is below 69
     for distance in range(1, 65):
         sizes = [resized(prober, tile, index, tile.shape[index] + k * distance) for k in (1, 2, 3)]
@@ -42,13 +44,17 @@ def _candidates(prober: Prober, tile: Pass, index: int) -> Iterator[tuple[int, i
                 yield distance, min(growth), 0
 
 
-def _is_odd(scale: Fraction) -> bool:
+def _is_uneven(scale: Fraction) -> bool:
+    """Whether the scale is neither a whole number nor one over a whole number."""
     return 1 not in (scale.numerator, scale.denominator)
 
 
 def _refuse_rounded_size(prober: Prober, tile: Pass, index: int, scale: Fraction) -> None:
-    """A resized tile whose size was rounded down would be taken for a cropped one, and moved."""
-    if not _is_odd(scale):
+    """Raise if resizing this tile rounds its size down.
+
+    The rounding would be taken for a crop, and the output would be misplaced.
+    """
+    if not _is_uneven(scale):
         return
     size = tile.shape[index]
     passes = (resized(prober, tile, index, size + n) for n in range(2 * scale.denominator))

@@ -4,21 +4,21 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from blockpredict.models.probe.findings import SizeError
+from blockpredict.models.probe.errors import SizeError
 from blockpredict.models.probe.passes import Pass, Prober, Shape
 
 LARGEST_SIZE = 2048
-# In operators traced, or in thousands of voxels computed, so that the result is repeatable.
-_EFFORT = 40_000
-# A try that came no further is dearer, so that a model that takes no shape is soon refused.
-_IN_VAIN = 4
+# Counted in operators traced or thousands of voxels computed, not time, so that it is repeatable.
+_SEARCH_BUDGET = 40_000
+# An attempt that gets no further costs more, so a model that accepts no shape is refused quickly.
+_NO_PROGRESS_PENALTY = 4
 
 
 def find_shape(prober: Prober, start: Sequence[int]) -> Pass:
-    """The first accepted pass from `start` upward, or else the one that got furthest.
+    """Return the first accepted pass from `start` upward, or else the one that got furthest.
 
-    A size that suits the layers so far still does after a whole number of their steps, so the
-    search goes on from each failure in such steps, along the axes that are at fault.
+    A size that suits the layers so far still does after a whole number of their steps. So after a
+    failure the search moves by such steps, along the axes that caused it.
     """
     best, effort = prober.trace(start), 0.0
     while best.error:
@@ -26,7 +26,7 @@ def find_shape(prober: Prober, start: Sequence[int]) -> Pass:
             if max(shape) > LARGEST_SIZE:
                 continue
             effort += math.prod(shape) / 1000 if prober.needs_values else 0
-            if effort > _EFFORT:
+            if effort > _SEARCH_BUDGET:
                 return best
             attempt = prober.trace(shape)
             effort += attempt.operators + 1
@@ -34,7 +34,7 @@ def find_shape(prober: Prober, start: Sequence[int]) -> Pass:
             if guided or not attempt.error or attempt.operators > best.operators:
                 best = attempt
                 break
-            effort += _IN_VAIN * (attempt.operators + 2)
+            effort += _NO_PROGRESS_PENALTY * (attempt.operators + 2)
         else:
             break
     return best
@@ -45,13 +45,13 @@ def _next_shapes(failed: Pass) -> Iterator[Shape]:
     if isinstance(failed.error, SizeError):
         moves: Iterator[Sequence[int]] = iter([[i in failed.error.axes for i in range(ndim)]])
     else:
-        moves = _blind_moves(ndim)
+        moves = _unguided_moves(ndim)
     for move in moves:
         yield tuple(n + k * s for n, k, s in zip(failed.shape, move, failed.steps, strict=True))
 
 
-def _blind_moves(ndim: int) -> Iterator[Sequence[int]]:
-    """The model's own checks name no axis: try near shapes first, then square and cubic ones."""
+def _unguided_moves(ndim: int) -> Iterator[Sequence[int]]:
+    """Yield steps to try after an error that names no axis: near ones, then squares and cubes."""
     yield from sorted(itertools.product(range(4), repeat=ndim), key=sum)[1:]
     for far in range(4, 640):
         yield [far] * ndim

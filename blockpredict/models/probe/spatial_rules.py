@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from blockpredict.models.probe.call import Call
-from blockpredict.models.probe.findings import ChannelError, RankError
+from blockpredict.models.probe.errors import ChannelError, RankError
 from blockpredict.models.probe.tracks import Axis, Track, Window, padded, reflected, upsampled
 from blockpredict.plans.geometry import ceil_div
 
@@ -88,7 +88,6 @@ def pooling(call: Call) -> Track:
 def interpolation(call: Call) -> Track:
     old, new = call.input.shape, call.output.shape
     arguments = call.arguments
-    taps = 4 if "cubic" in call.name else 2 if "linear" in call.name else 1
     resized = {i: a.dim for i, a in enumerate(call.track.axes) if a and a.dim >= 2}
     factors = [value for name, value in arguments.items() if name.startswith("scale")]
     given = dict(zip(range(len(old) - 1, 1, -1), reversed(factors), strict=False))
@@ -99,7 +98,7 @@ def interpolation(call: Call) -> Track:
     filled = {
         axis.dim
         for axis in call.track.axes
-        if axis and axis.lacking == new[axis.dim] - old[axis.dim] == 1
+        if axis and axis.shortfall == new[axis.dim] - old[axis.dim] == 1
         if call.name.startswith("upsample_nearest") and not isinstance(given.get(axis.dim), float)
     }
     uneven = [
@@ -113,21 +112,26 @@ def interpolation(call: Call) -> Track:
     if uneven:
         return call.not_local("resizes by a factor that depends on the tile's size")
 
-    def resize(axis: Axis) -> Axis:
-        size, output_size = old[axis.dim], new[axis.dim]
-        if axis.dim in filled:
-            call.constants.append("repeats the first voxel")
-            return replace(padded(axis, 1, 0), padding=0)
-        call.constants.append(output_size / size)
-        if output_size >= size:
-            return upsampled(axis, output_size // size, taps if output_size > size else 1)
-        factor, beyond = size // output_size, taps // 4
-        return Window(factor + 2 * beyond, factor, beyond).slide(axis, size, output_size)
-
-    track = call.moved(lambda index, axis: resize(axis) if index in resized else axis)
+    track = call.moved(
+        lambda i, axis: _resized_axis(call, axis, axis.dim in filled) if i in resized else axis
+    )
     if arguments.get("align_corners") and any(old[dim] != new[dim] for dim in resized.values()):
         return call.not_local("uses align_corners=True, which depends on the tile's size", track)
     return track
+
+
+def _resized_axis(call: Call, axis: Axis, repeats_first: bool) -> Axis:
+    """Return an axis after interpolation, and add its factor to the call's constants."""
+    if repeats_first:
+        call.constants.append("repeats the first voxel")
+        return replace(padded(axis, 1, 0), padding=0)
+    size, output_size = call.input.shape[axis.dim], call.output.shape[axis.dim]
+    taps = 4 if "cubic" in call.name else 2 if "linear" in call.name else 1
+    call.constants.append(output_size / size)
+    if output_size >= size:
+        return upsampled(axis, output_size // size, taps if output_size > size else 1)
+    factor, beyond = size // output_size, taps // 4
+    return Window(factor + 2 * beyond, factor, beyond).slide(axis, size, output_size)
 
 
 def pixel_shuffle(call: Call) -> Track:

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from blockpredict.models.loaders.digest import digest_of
 
-_TORCHS_OWN = frozenset(vars(torch.nn.Module()))
+_TORCH_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
 _MUTABLE = (list, dict, OrderedDict, defaultdict)
-_DEEPEST = 3  # containers within containers
+_MAX_DEPTH = 3  # containers within containers
 
 
 class Snapshot:
@@ -25,7 +25,7 @@ class Snapshot:
         self._buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
 
     def changed(self) -> list[str]:
-        """The names of what has another value now."""
+        """Return the names of the attributes, buffers and parameters that have changed."""
         now = _summaries(self._module)
         return [name for name, value in now.items() if self._summary.get(name) != value]
 
@@ -43,7 +43,7 @@ def _summaries(module: torch.nn.Module) -> dict[str, object]:
     summaries |= {name: _summary(buffer) for name, buffer in module.named_buffers()}
     for prefix, layer in module.named_modules():
         for name, value in vars(layer).items():
-            if name not in _TORCHS_OWN:
+            if name not in _TORCH_ATTRIBUTES:
                 summaries[f"{prefix}.{name}".removeprefix(".")] = _summary(value)
     return summaries
 
@@ -52,7 +52,7 @@ def _summary(value: Any, depth: int = 0) -> object:
     if isinstance(value, Tensor):
         # A kept feature map is harmless until a later pass reads it, which the tracer sees.
         return "traced" if value.is_meta else (_writes(value), digest_of(value))
-    if isinstance(value, dict | list | tuple) and depth < _DEEPEST:
+    if isinstance(value, dict | list | tuple) and depth < _MAX_DEPTH:
         items = value.values() if isinstance(value, dict) else value
         return [_summary(item, depth + 1) for item in items]
     if isinstance(value, int | float | str) or type(value).__module__ == "numpy":
@@ -61,5 +61,5 @@ def _summary(value: Any, depth: int = 0) -> object:
 
 
 def _writes(tensor: Tensor) -> int:
-    """How often it was changed in place. A traced pass raises this, and leaves the values."""
+    """Count a tensor's in-place changes. A traced pass adds to this without changing values."""
     return 0 if tensor.is_inference() else int(tensor._version)

@@ -1,4 +1,4 @@
-"""The geometry of each axis, from traced passes at several sizes."""
+"""Finds the geometry of each axis from traced passes at several sizes."""
 
 from collections.abc import Callable
 from fractions import Fraction
@@ -11,13 +11,15 @@ _LONGEST_SIZE_STEP = 64
 
 
 def resized(prober: Prober, base: Pass, index: int, size: int) -> Pass:
+    """Trace a pass like `base`, with another size along one axis."""
     return prober.trace([size if i == index else n for i, n in enumerate(base.shape)])
 
 
 def find_size_steps(prober: Prober, found: Pass) -> tuple[Pass, list[int | None]]:
-    """A roomy pass, and the distance between accepted sizes: None where there is only one.
+    """Return a larger pass, and for each axis the distance between accepted sizes.
 
-    In the least shape, feature maps are one voxel long, which hides how they were made.
+    The distance is None if only one size is accepted. A larger pass is needed because at the
+    smallest shape feature maps are one voxel long, which hides how they were made.
     """
     size_steps: list[int | None] = []
     for index in range(len(found.shape)):
@@ -27,7 +29,11 @@ def find_size_steps(prober: Prober, found: Pass) -> tuple[Pass, list[int | None]
 
 
 def _size_step(prober: Prober, found: Pass, index: int) -> tuple[Pass, int | None]:
-    """The least at which the model's constants stay, or else the least at which it runs."""
+    """Return a larger pass and the size step of one axis.
+
+    That is the smallest step that keeps the model's constants, or else the smallest at which it
+    runs.
+    """
     size, step = found.shape[index], found.steps[index]
     fallback: tuple[Pass, int | None] = found, None
     for distance in range(step, max(2 * step, _LONGEST_SIZE_STEP) + 1, step):
@@ -43,15 +49,18 @@ def _size_step(prober: Prober, found: Pass, index: int) -> tuple[Pass, int | Non
                 break
             larger.append(attempt)
         else:
-            roomy = larger[2]
-            if roomy.not_local or roomy.constants == larger[3].constants == larger[1].constants:
-                return roomy, distance
-            fallback = fallback if fallback[1] else (roomy, distance)
+            large = larger[2]
+            if large.not_local or large.constants == larger[3].constants == larger[1].constants:
+                return large, distance
+            fallback = fallback if fallback[1] else (large, distance)
     return fallback
 
 
 def other_shape(prober: Prober, found: Pass, fixed: list[int]) -> Pass | None:
-    """A pass that is larger along axes that seemed fixed, with sizes no longer held to be exact."""
+    """Look for an accepted shape that is larger along axes that seemed fixed.
+
+    The passes are lenient, so layers may drop remainders.
+    """
     for grown in (fixed, *([index] for index in fixed)):
         for count in (3, 4, 8, 16):
             sizes = enumerate(zip(found.shape, found.steps, strict=True))
@@ -62,14 +71,14 @@ def other_shape(prober: Prober, found: Pass, fixed: list[int]) -> Pass | None:
 
 
 def is_frozen(prober: Prober, found: Pass, index: int) -> bool:
-    """Whether it runs on larger inputs, but gives no larger an output."""
+    """Whether the model runs on a larger input but returns the same output size."""
     size = found.shape[index]
     larger = resized(prober, found, index, size + round_up(size, found.steps[index]))
     return not larger.error and larger.output_shape[index] == found.output_shape[index]
 
 
 def centred(prober: Prober, found: Pass, index: int) -> Pass | None:
-    """At the size that a frozen crop was made for: the one at which it is in the middle."""
+    """Return the pass at the size that a frozen crop was made for, where the crop is centred."""
     while not found.error and index in found.margins and found.shape[index] < LARGEST_SIZE:
         before, after = found.margins[index]
         if after >= before:
@@ -78,14 +87,15 @@ def centred(prober: Prober, found: Pass, index: int) -> Pass | None:
     return None
 
 
-def changing_layer(prober: Prober, roomy: Pass, index: int, size_step: int) -> str:
-    larger = resized(prober, roomy, index, roomy.shape[index] + size_step)
-    pairs = zip(roomy.constants, larger.constants, strict=False)
+def changing_layer(prober: Prober, large: Pass, index: int, size_step: int) -> str:
+    """Name the first layer whose constants change with the input's size."""
+    larger = resized(prober, large, index, large.shape[index] + size_step)
+    pairs = zip(large.constants, larger.constants, strict=False)
     return next((own[0] for own, other in pairs if own != other), "it")
 
 
 def axis_of(traced: Pass, index: int) -> AxisGeometry | None:
-    """As one pass shows it: accepting that size alone."""
+    """Return an axis's geometry from a single pass, with that pass's size as the only one."""
     axis, size, step = traced.axes[index], traced.shape[index], traced.steps[index]
     if axis is None:
         return None
@@ -100,16 +110,19 @@ def axis_of(traced: Pass, index: int) -> AxisGeometry | None:
     )
 
 
-def with_sizes(prober: Prober, roomy: Pass, index: int, size_step: int) -> AxisGeometry | None:
-    """With the sizes at which the model behaves alike. None if the next one already differs."""
-    axis, size = axis_of(roomy, index), roomy.shape[index]
+def with_sizes(prober: Prober, large: Pass, index: int, size_step: int) -> AxisGeometry | None:
+    """Return an axis's geometry, with the range of sizes at which the model behaves the same.
+
+    Return None if the next larger size already differs.
+    """
+    axis, size = axis_of(large, index), large.shape[index]
     assert axis
 
     def alike(distance: int) -> bool:
-        other = resized(prober, roomy, index, size + distance * size_step)
-        if other.error or other.constants != roomy.constants:
+        other = resized(prober, large, index, size + distance * size_step)
+        if other.error or other.constants != large.constants:
             return False
-        if distance > 0 and (other.not_local or other.unknown or other.axes != roomy.axes):
+        if distance > 0 and (other.not_local or other.unknown or other.axes != large.axes):
             return False
         return other.output_shape[index] == axis.output_size(other.shape[index])
 
@@ -122,6 +135,7 @@ def with_sizes(prober: Prober, roomy: Pass, index: int, size_step: int) -> AxisG
 
 
 def last_true(holds: Callable[[int], bool], known: int, limit: int) -> int:
+    """Bisect for the largest number up to `limit` for which `holds` is true, as for `known`."""
     if holds(limit):
         return limit
     while limit - known > 1:

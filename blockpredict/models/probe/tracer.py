@@ -1,10 +1,11 @@
 """Follows the input's axes through a forward pass that does no arithmetic."""
 
+import functools
 import math
 import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from types import FrameType
 from typing import Any
@@ -17,51 +18,55 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from blockpredict.errors import RefusedError
 from blockpredict.models.probe import rules
 from blockpredict.models.probe.call import Call
-from blockpredict.models.probe.findings import RankError, SizeError, UnknownOperatorError
+from blockpredict.models.probe.errors import RankError, SizeError, UnknownOperatorError
 from blockpredict.models.probe.tracks import Axis, Track, Window
 
 _TRACK = "_blockpredict_track"
 _VIEW_OF = "_blockpredict_view_of"
 _PASS = "_blockpredict_pass"
-_ONNX_SHADOW = "blockpredict.models.loaders.onnx.shadow"
+_ONNX_STAND_IN = "blockpredict.models.loaders.onnx.stand_in"
 # These take only the dtype and device of their first argument.
 _FACTORIES = {"new_empty", "new_zeros", "new_ones", "new_full", "empty_like", "new_empty_strided"}
 
 
 class Tracer(TorchDispatchMode):
-    """One pass. The input is on the meta device, unless the model needs real numbers."""
+    """Intercepts each operator of one forward pass, and applies its rule to the tensors' tracks.
+
+    The input is on the meta device, unless the model needs real values.
+    """
 
     def __init__(self, shape: Sequence[int], layers: Mapping[int, str], lenient: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.shape, self._layers, self._lenient = tuple(shape), layers, lenient
         self.operators = 0
         self.steps = [1] * len(shape)
-        self.constants: list[tuple[str, object]] = []  # with their layers
-        self.margins: dict[int, tuple[int, int]] = {}  # of each axis's last crop
+        self.constants: list[tuple[str, object]] = []  # (layer, its `Call.constants`)
+        self.margins: dict[int, tuple[int, int]] = {}  # cut off each axis by its last crop
         self.factors = [1.0] * len(shape)  # the product of the resizes that were given a factor
         self.reach = [0] * len(shape)  # input voxels that some operator is known to span
         # FLOPs per input voxel, by how much smaller than the input their feature map is.
         self.work: dict[tuple[float, ...], float] = defaultdict(float)
         # The tensors alive after each operator, newest last: values per input voxel, and shrink.
-        self.moments: list[tuple[tuple[float, tuple[float, ...]], ...]] = []
+        self.live_sets: list[tuple[tuple[float, tuple[float, ...]], ...]] = []
         self._live: dict[int, tuple[float, tuple[float, ...]]] = {}
         self.wrote_through_view: str | None = None
         self._pass = object()
-        self.reads_earlier_pass: str | None = None  # the layer that does
+        self.reads_earlier_pass: str | None = None  # the layer that reads an earlier tensor
         # TorchScript replaces an exception by its own, so keep ours.
-        self.finding: Exception | None = None
+        self.error: Exception | None = None
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # importing it takes seconds
 
     def watch(self, tensor: Tensor) -> Tensor:
+        """Mark a tensor as an input of the model."""
         setattr(tensor, _TRACK, Track(tuple(Axis(2 + i) for i in range(len(self.shape)))))
         setattr(tensor, _PASS, self._pass)
         return tensor
 
     def track_of(self, tensor: Tensor) -> Track | None:
-        """None for a constant."""
+        """Return a tensor's track, or None if it does not depend on the input."""
         base, track, where = getattr(tensor, _VIEW_OF, (None, None, None))
         if track and (now := getattr(base, _TRACK)) and now.dependence != track.dependence:
             self.wrote_through_view = f"{where}, whose view is changed in place"
@@ -73,11 +78,12 @@ class Tracer(TorchDispatchMode):
     ) -> Any:
         try:
             return self._follow(operator, args, kwargs or {})
-        except (SizeError, RankError, UnknownOperatorError, RefusedError) as finding:
-            self.finding = finding
+        except (SizeError, RankError, UnknownOperatorError, RefusedError) as error:
+            self.error = error
             raise
 
     def _follow(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run one operator, and attach a track to each of its outputs."""
         schema = operator._schema
         name = schema.name.partition("::")[2].removesuffix("_")
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
@@ -88,16 +94,10 @@ class Tracer(TorchDispatchMode):
         arguments = {a.name: a.default_value for a in schema.arguments}
         arguments.update(zip(list(arguments), args, strict=False), **kwargs)
 
-        def run() -> Any:
-            try:
-                return _shapes_only(operator, args, kwargs, tensors, rule is not Call.unknown)
-            except Exception as error:
-                needs_values = rule is Call.unknown or isinstance(error, NotImplementedError)
-                if needs_values and any(tensor.is_meta for tensor in tensors):
-                    raise UnknownOperatorError(self._where(name)) from error
-                raise
-
-        call = Call(name, arguments, tracked, run, lambda: self._where(name), self._lenient)
+        where = functools.partial(self._where, name)
+        has_rule = rule is not Call.unknown
+        run = functools.partial(_run_operator, operator, args, kwargs, tensors, has_rule, where)
+        call = Call(name, arguments, tracked, run, where, self._lenient)
         outputs_tensors = any("Tensor" in str(result.type) for result in schema.returns)
         track = rule(call) if tracked and outputs_tensors and name not in _FACTORIES else None
         if not tracked and torch.Tag.nondeterministic_seeded in operator.tags:
@@ -113,10 +113,11 @@ class Tracer(TorchDispatchMode):
                 own = (*tracked[0], call.where())
                 setattr(output, _VIEW_OF, getattr(call.input, _VIEW_OF, own))
         if track:
-            self._account(call, track, owns_memory=not (operator.is_view or schema.is_mutable))
+            self._record(call, track, owns_memory=not (operator.is_view or schema.is_mutable))
         return call.result
 
-    def _account(self, call: Call, track: Track, owns_memory: bool) -> None:
+    def _record(self, call: Call, track: Track, owns_memory: bool) -> None:
+        """Add a call to the pass's totals: steps, reach, FLOPs and live memory."""
         self.operators += 1
         if call.constants:
             self.constants.append((call.where(), call.constants))
@@ -136,15 +137,18 @@ class Tracer(TorchDispatchMode):
             self.work[tuple(shrink)] += call.flops / covered
         if owns_memory:
             self._live[self.operators] = float(output.numel() / covered), tuple(shrink)
-            self.moments.append(tuple(self._live.values()))
+            self.live_sets.append(tuple(self._live.values()))
             weakref.finalize(output, self._live.pop, self.operators)
 
     def _where(self, operator: str) -> str:
-        """The innermost layer on the stack: hooks would not reach into every kind of model."""
+        """Name the innermost layer on the call stack, or else the operator.
+
+        The stack is used because hooks do not reach into every kind of model.
+        """
         # Not from this frame: its locals would hold it, and with it the callers' tensors.
         frame: FrameType | None = sys._getframe(1)
         while frame and frame.f_code.co_name != "trace_pass":
-            if frame.f_globals.get("__name__") == _ONNX_SHADOW and "layer_name" in frame.f_locals:
+            if frame.f_globals.get("__name__") == _ONNX_STAND_IN and "layer_name" in frame.f_locals:
                 return f"layer {frame.f_locals['layer_name']}"
             if "self" in frame.f_code.co_varnames[:1]:
                 module = frame.f_locals.get("self")
@@ -161,15 +165,36 @@ def _changes_only_itself(call: Call, track: Track, target: Any) -> bool:
     return not hasattr(tensor, _VIEW_OF) or track.dependence == before.dependence
 
 
+def _run_operator(
+    operator: Any,
+    args: Any,
+    kwargs: Any,
+    tensors: list[Tensor],
+    has_rule: bool,
+    where: Callable[[], str],
+) -> Any:
+    """Run an operator. Raise `UnknownOperatorError` if it seems to need real values."""
+    try:
+        return _shapes_only(operator, args, kwargs, tensors, has_rule)
+    except Exception as error:
+        needs_values = not has_rule or isinstance(error, NotImplementedError)
+        if needs_values and any(tensor.is_meta for tensor in tensors):
+            raise UnknownOperatorError(where()) from error
+        raise
+
+
 def _shapes_only(operator: Any, args: Any, kwargs: Any, tensors: list[Tensor], known: bool) -> Any:
-    """Weights stay on the CPU, so a model needs no copy on the meta device."""
-    ghosts = [tensor for tensor in tensors if tensor.is_meta]
-    if not ghosts or operator.is_view:
+    """Run an operator for the shapes of its results.
+
+    Weights stay on the CPU, so the model needs no copy on the meta device.
+    """
+    meta_tensors = [tensor for tensor in tensors if tensor.is_meta]
+    if not meta_tensors or operator.is_view:
         return operator(*args, **kwargs)
     # Meta kernels import sympy, which takes seconds. An empty batch gives the same shapes.
-    batch, ndim = ghosts[0].shape[:1], ghosts[0].ndim
+    batch, ndim = meta_tensors[0].shape[:1], meta_tensors[0].ndim
     known = known and "shuffle" not in operator.name()  # these return an empty input as it is
-    if known and ndim >= 4 and all((t.shape[:1], t.ndim) == (batch, ndim) for t in ghosts):
+    if known and ndim >= 4 and all((t.shape[:1], t.ndim) == (batch, ndim) for t in meta_tensors):
         result = _on_empty_batch(operator, args, kwargs, batch[0])
         if result is not None:
             return args[0] if operator._schema.is_mutable else result
@@ -178,6 +203,8 @@ def _shapes_only(operator: Any, args: Any, kwargs: Any, tensors: list[Tensor], k
 
 
 def _on_empty_batch(operator: Any, args: Any, kwargs: Any, batch: int) -> Any:
+    """Run an operator on a batch of size 0. Return meta tensors, or None if that fails."""
+
     def emptied(tensor: Tensor) -> Tensor:
         return torch.empty(0, *tensor.shape[1:], dtype=tensor.dtype) if tensor.is_meta else tensor
 

@@ -1,4 +1,4 @@
-"""What the tracer knows of a tensor, and how sliding windows change that."""
+"""What the tracer knows about a tensor's axes, and how windows and pads change it."""
 
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -14,12 +14,15 @@ class Axis:
     jump: Fraction = Fraction(1)  # input voxels from one element to the next
     halo: tuple[int, int] = (0, 0)  # elements at each end that depend on padding
     padding: int = 0  # elements just added by a pad operator, both ends together
-    lacking: int = 0  # elements by which a transposed convolution just fell short of its stride
+    shortfall: int = 0  # elements by which a transposed convolution just fell short of its stride
 
 
 @dataclass(frozen=True)
 class Track:
-    """Of a tensor that depends on the input. An axis that was pooled away or lost is None."""
+    """Where the input's spatial axes are in a tensor that depends on the input.
+
+    An axis is None if it was pooled away, or if the tracer could not follow it.
+    """
 
     axes: tuple[Axis | None, ...]
     not_local: str | None = None  # the first operator on the way here that is not local
@@ -49,7 +52,11 @@ class Window:
         return (size + 2 * self.padding - self.extent) // self.stride + 1
 
     def drops_remainder(self, axis: Axis, size: int) -> bool:
-        """A window padded to keep its size wants a multiple of the stride; others, an exact fit."""
+        """Whether the stride leaves voxels unused at this size.
+
+        A window that is padded to keep the size needs a multiple of the stride. Any other must fit
+        exactly.
+        """
         if 2 * self.padding + axis.padding >= self.extent - self.stride:
             return (size - axis.padding) % self.stride != 0
         return not self.fits(size)
@@ -58,28 +65,32 @@ class Window:
         return (size + 2 * self.padding - self.extent) % self.stride == 0
 
     def slide(self, axis: Axis, size: int, output_size: int) -> Axis:
+        """Return the axis after a convolution or pooling with this window."""
         before, after = axis.halo
-        first_spoilt = ceil_div(size - after + self.padding - self.extent + 1, self.stride)
-        halo = ceil_div(before + self.padding, self.stride), max(0, output_size - first_spoilt)
+        first_in_halo = ceil_div(size - after + self.padding - self.extent + 1, self.stride)
+        halo = ceil_div(before + self.padding, self.stride), max(0, output_size - first_in_halo)
         return Axis(axis.dim, axis.jump * self.stride, halo)
 
     def spread(self, axis: Axis, size: int, output_size: int) -> Axis:
-        """The transposed convolution."""
+        """Return the axis after a transposed convolution with this window."""
         before, after = axis.halo
         front = (before - 1) * self.stride - self.padding + self.extent
         back = output_size - ((size - after) * self.stride - self.padding)
-        halo, lacking = (max(0, front), max(0, back)), size * self.stride - output_size
-        return Axis(axis.dim, axis.jump / self.stride, halo, lacking=lacking)
+        halo, shortfall = (max(0, front), max(0, back)), size * self.stride - output_size
+        return Axis(axis.dim, axis.jump / self.stride, halo, shortfall=shortfall)
 
 
 def padded(axis: Axis, before: int, after: int) -> Axis:
-    """Negative amounts crop."""
+    """Return the axis after padding. Negative amounts crop."""
     halo = max(0, axis.halo[0] + before), max(0, axis.halo[1] + after)
-    return replace(axis, halo=halo, padding=max(0, before) + max(0, after), lacking=0)
+    return replace(axis, halo=halo, padding=max(0, before) + max(0, after), shortfall=0)
 
 
 def reflected(axis: Axis, before: int, after: int) -> Axis:
-    """At a face of the volume the wider pad mirrors voxels that may lie in the opposite halo."""
+    """Return the axis after reflection padding.
+
+    At a face of the volume, the wider pad mirrors voxels that may lie in the opposite halo.
+    """
     halo = (
         axis.halo[0] and axis.halo[0] + max(0, after - before),
         axis.halo[1] and axis.halo[1] + max(0, before - after),
@@ -88,6 +99,9 @@ def reflected(axis: Axis, before: int, after: int) -> Axis:
 
 
 def upsampled(axis: Axis, factor: int, taps: int = 1) -> Axis:
-    """Interpolation from several elements clamps at the border, which spoils what lies near."""
+    """Return the axis after upsampling that interpolates between `taps` elements.
+
+    Interpolation clamps at the border, so the elements near it join the halo.
+    """
     before, after = (factor * halo + factor * (taps - 1) // 2 for halo in axis.halo)
     return Axis(axis.dim, axis.jump / factor, (before, after))

@@ -1,4 +1,4 @@
-"""Saving a torch module in each format that `model.file` takes. Each function gives the path."""
+"""Saving a torch module in each format that `model.file` takes. Each function returns the path."""
 
 import warnings
 from pathlib import Path

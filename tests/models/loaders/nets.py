@@ -38,6 +38,8 @@ class Cropping(nn.Module):
 
 
 class TwoByTwo(nn.Module):
+    """A net with two inputs and two outputs."""
+
     def __init__(self):
         super().__init__()
         self.conv = nn.Conv2d(2, 2, 3)
@@ -60,6 +62,8 @@ class BakedIn(nn.Module):
 
 
 class WithConstant(BakedIn):
+    """A net that holds a tensor as a plain attribute."""
+
     def __init__(self):
         super().__init__()
         self.gain = torch.tensor([2.0, 3.0]).view(2, 1, 1)

@@ -146,10 +146,12 @@ def test_package_gives_its_own_test_output_in_every_form(weights, tmp_path):
     model = load(path)
     assert (model.ndim, model.input_shape, model.context) == (2, (16, 20), (4, 4))
     assert (model.normalizes, model.native) == (True, weights != "onnx")
-    assert (model.shadow or model.members[0])(RAW).shape == expected.shape
+    assert (model.stand_in or model.members[0])(RAW).shape == expected.shape
 
 
 class InLayout(nn.Module):
+    """Wraps a net so that it takes and returns its axes in another order."""
+
     def __init__(self, net, axes):
         super().__init__()
         self.net, self.axes = net, axes

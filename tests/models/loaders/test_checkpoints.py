@@ -32,14 +32,18 @@ class AttributeDict(dict):
 
 
 class Stage(enum.Enum):
+    """An enum of the kind that trainers store beside the weights."""
+
     FIT = 1
 
 
 class Tagged(torch.Tensor):
-    pass
+    """A tensor subclass."""
 
 
 class Touch:
+    """An object that creates a file if it is unpickled."""
+
     def __init__(self, path):
         self.path = path
 
@@ -194,7 +198,7 @@ BAD_FILES = {
     "empty": (written(b""), "is empty"),
     "git-lfs": (written(b"version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
     "keras": (written(b"\x89HDF\r\n\x1a\n"), "Convert the model to ONNX"),
-    "text": (written(b"hello"), "no kind of model file"),
+    "text": (written(b"hello"), "not in a known model format"),
     "other zip": (zipped, "zip archive of notes.txt"),
     "truncated": (truncated(saved(STATE)), "truncated"),
     "truncated legacy": (truncated(saved(STATE, **SAVE_OPTIONS["legacy"])), "truncated"),

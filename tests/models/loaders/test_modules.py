@@ -67,7 +67,7 @@ def test_each_member_gets_its_own_weights(body, tmp_path):
     [
         ("def build(): return nn.Conv2d(1, 1, 3)", 0, "other parameters on a second call"),
         ("def build(): return nn.LazyConv2d(1, 3)", 0, "lazy layers with no values: weight"),
-        ("def build(): return 3", 0, "gave a int"),
+        ("def build(): return 3", 0, "returned a int"),
         ("def build(depth): pass", 0, "called with no arguments, failed with TypeError.*depth"),
         ("def build(): raise SystemExit(2)", 0, "SystemExit"),
         ("build = nn.ReLU()", 0, "already built"),

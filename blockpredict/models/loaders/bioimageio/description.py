@@ -21,7 +21,7 @@ _LETTERS = {"b": BATCH, "c": CHANNEL, "i": "index", "t": "time"}
 
 @dataclass(frozen=True)
 class Step:
-    """Of preprocessing or postprocessing, with the names and arguments of 0.5."""
+    """One step of preprocessing or postprocessing, with the name and arguments of format 0.5."""
 
     name: str
     arguments: dict[str, Any]
@@ -29,6 +29,8 @@ class Step:
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """One input or output of a package."""
+
     name: str
     axes: tuple[str, ...]  # in the net's order
     steps: tuple[Step, ...]
@@ -37,13 +39,15 @@ class TensorSpec:
 
     @property
     def space(self) -> tuple[str, ...]:
-        """In our order. Axes with other names than z, y, x keep the package's."""
+        """The spatial axes, in z, y, x order. Axes with other names keep the package's order."""
         space = [axis for axis in self.axes if axis not in (BATCH, CHANNEL)]
         return tuple(sorted(space, reverse=True) if set(space) <= set("zyx") else space)
 
 
 @dataclass(frozen=True)
 class Description:
+    """The parts of a package's description that are needed to run it."""
+
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
     input_shape: tuple[int, ...]
@@ -54,7 +58,7 @@ class Description:
 
 
 def given_inputs(inputs: Sequence[TensorSpec], count: int) -> list[TensorSpec]:
-    """The tensors that so many volumes stand for: all required ones, and the first of the rest."""
+    """Return the inputs that `count` volumes fill: the required ones, and the first optional."""
     optional = [tensor for tensor in inputs if tensor.optional]
     if not 0 <= (missing := len(inputs) - count) <= len(optional):
         names = [f"{t.name} (optional)" if t.optional else t.name for t in inputs]
@@ -163,7 +167,7 @@ def _has_halo(outputs: list[dict[str, Any]]) -> bool:
 
 
 def _context(axis: dict[str, Any], outputs: list[dict[str, Any]]) -> int:
-    """The halo and what the net itself crops, from output voxels to those of the input."""
+    """Return an axis's context in input voxels: the halo plus what the net itself crops."""
     margins = [0.0]
     for other in (a for output in outputs for a in output["axes"] if a["id"] == axis["id"]):
         offset = other["size"].get("offset", 0) if isinstance(other["size"], dict) else 0
@@ -183,7 +187,10 @@ def _tested_sizes(tensor: dict[str, Any], folder: Path) -> dict[str, int]:
 def _input_size(
     axis: dict[str, Any], inputs: list[dict[str, Any]], tested: int | None, context: int
 ) -> int:
-    """That of the test input, at which a net that is not local gives what its authors saw."""
+    """Choose the tile's size along an axis.
+
+    The test input's size is preferred: there a net that is not local returns what its authors saw.
+    """
     size = axis["size"]
     if isinstance(size, int):
         return size
@@ -243,7 +250,10 @@ def _input_axes(tensor: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _output_axes(tensor: dict[str, Any]) -> list[dict[str, Any]]:
-    """In 0.4 a size is the input's times `scale`, plus twice `offset`; 0.5 scales the voxel."""
+    """Convert an output's axes from format 0.4 to 0.5.
+
+    In 0.4 a size is the input's times `scale`, plus twice `offset`. In 0.5 `scale` is the voxel's.
+    """
     count = len(tensor["axes"])
     shape = tensor["shape"] if isinstance(tensor["shape"], dict) else {}
     return [

@@ -33,12 +33,16 @@ _WEIGHT_FORMATS = ("torchscript", "pytorch_state_dict", "onnx")
 
 
 class Packaged(torch.nn.Module):
-    """Takes raw values in our layout. The steps run in float32, whatever the net is cast to."""
+    """A package's net with its preprocessing and postprocessing, as one module.
+
+    It takes raw values shaped (batch, channel, [z,] y, x). The steps run in float32, whatever the
+    net is cast to.
+    """
 
     def __init__(
         self, net: Callable[..., Any], package: Description, steps: StepBuilder, native: bool
     ) -> None:
-        """A `native` net is given None for an input that is left out, and any other nothing."""
+        """Wrap a net. An omitted input is passed as None if it is `native`, and else skipped."""
         super().__init__()
         self._native = native
         self.net = net
@@ -62,7 +66,7 @@ class Packaged(torch.nn.Module):
         results = {}
         given = _as_list(self.net(*arguments))
         if len(given) < len(self._outputs):
-            raise ValueError(f"the net gives {len(given)} of {len(self._outputs)} listed outputs")
+            raise ValueError(f"the net returns {len(given)} of {len(self._outputs)} listed outputs")
         for y, (tensor, operations) in zip(given, self._outputs, strict=False):
             y = _in_our_layout(y, tensor).float()
             for operation in operations:
@@ -88,7 +92,7 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
         input_shape=package.input_shape,
         batch_size=package.batch_size or net.batch_size,
         context=package.context,
-        shadow=net.shadow and Packaged(net.shadow, package, steps, net.native),
+        stand_in=net.stand_in and Packaged(net.stand_in, package, steps, net.native),
         native=net.native,
         normalizes=True,
         preprocessing=steps.statistics if steps.statistics.measures else None,
@@ -119,7 +123,7 @@ def _description_file(path: Path, subject: str) -> Iterator[Path]:
 def _load_net(
     package: Description, folder: Path, config: ModelConfig, device: str, subject: str
 ) -> tuple[LoadedModel, dict[str, Any]]:
-    """The net, and the arguments that it was built with."""
+    """Load the package's net. Return it and the arguments that it was built with."""
     usable = [name for name in _WEIGHT_FORMATS if name in package.weights]
     if not usable:
         raise ModelError(

@@ -30,13 +30,15 @@ _EPS = 1e-6
 
 @dataclass(frozen=True)
 class _Measure:
+    """One statistic of one input, and how to compute it."""
+
     input: str
     per_channel: bool
     function: Callable[[NDArray[Any]], NDArray[Any]]  # of each row
 
 
 class VolumeStatistics:
-    """The `Preprocessing` of a package: what its steps want to know of the whole volume."""
+    """The `Preprocessing` of a package: the whole-volume statistics that its steps need."""
 
     def __init__(self, inputs: Sequence[TensorSpec]) -> None:
         self._inputs = inputs
@@ -67,6 +69,8 @@ class VolumeStatistics:
 
 
 class StepBuilder:
+    """Turns a package's steps into tensor functions, and collects the statistics that they need."""
+
     def __init__(self, inputs: Sequence[TensorSpec], subject: str) -> None:
         self.statistics = VolumeStatistics(inputs)
         self._inputs = [tensor.name for tensor in inputs]
@@ -169,7 +173,7 @@ class StepBuilder:
 
 
 def _cast(dtype: np.dtype[Any]) -> Operation:
-    """The values that the type would hold, still as floats."""
+    """Return an operation that rounds values as a cast to `dtype` would, but keeps them floats."""
     if dtype.kind == "b":
         return lambda x: (x != 0).to(x.dtype)
     return torch.trunc if dtype.kind in "iu" else lambda x: x

@@ -1,4 +1,4 @@
-"""The shadow's operators that move, cut and join voxels."""
+"""The stand-in's operators that move, cut and join voxels."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from blockpredict.models.loaders.onnx.call import Call, NotReproducedError, Operator
+from blockpredict.models.loaders.onnx.call import Call, Operator, UnsupportedNodeError
 
 _PAD_MODES = {"reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 
@@ -27,9 +27,12 @@ def over_space(
     changed: Sequence[bool],
     operator: Callable[[torch.Tensor, slice], torch.Tensor],
 ) -> torch.Tensor:
-    """Apply what torch does only after batch and channels. It is told which axes those were."""
+    """Apply an operator that torch has only for channels-first tensors, in either layout.
+
+    `operator` gets the tensor, and the slice of the original axes that are spatial.
+    """
     if x.ndim < 3 or changed[0] or (changed[1] and changed[-1]):
-        raise NotReproducedError
+        raise UnsupportedNodeError
     if changed[1]:
         return operator(x.movedim(-1, 1), slice(1, -1)).movedim(1, -1)
     return operator(x, slice(2, None))
@@ -47,7 +50,7 @@ def _pad(call: Call) -> torch.Tensor:
     if mode == "constant":
         return pad_spatially(x, before, after)
     if min(amounts) < 0:
-        raise NotReproducedError
+        raise UnsupportedNodeError
     return over_space(
         x, changed, lambda x, space: pad_spatially(x, before[space], after[space], _PAD_MODES[mode])
     )
@@ -59,7 +62,7 @@ def _slice(call: Call) -> torch.Tensor:
     steps = call.numbers(4) or [1] * len(starts)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         if step < 0:
-            raise NotReproducedError
+            raise UnsupportedNodeError
         # Not clamped, so that the probe sees a frozen crop that overruns a small input.
         x = torch.ops.aten.slice(x, axis, start, end, step)
     return x
@@ -78,7 +81,7 @@ def _gather(call: Call) -> torch.Tensor:
     if rank == 0:
         return call.x.select(axis, indices[0])
     if rank > 1:
-        raise NotReproducedError
+        raise UnsupportedNodeError
     return call.x.index_select(axis, torch.tensor(indices) % call.x.shape[axis])
 
 

@@ -1,4 +1,4 @@
-"""What the shadow hands to each of its operators."""
+"""One ONNX node's inputs and attributes, as the stand-in passes them to an operator."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,12 +8,14 @@ import numpy as np
 import torch
 
 
-class NotReproducedError(Exception):
-    """The shadow has nothing with exactly this node's geometry."""
+class UnsupportedNodeError(Exception):
+    """The stand-in has no torch operator with exactly this node's geometry."""
 
 
 @dataclass
 class Call:
+    """A node's inputs and attributes. An attribute that no one takes makes the node unsupported."""
+
     inputs: list[Any]
     attributes: dict[str, Any]  # those not yet taken
     output_count: int
@@ -30,19 +32,19 @@ class Call:
         return self.attributes.pop(name, default)
 
     def ignore(self, *names: str) -> None:
-        """For attributes that change values alone."""
+        """Take attributes that affect only values, not geometry."""
         for name in names:
             self.take(name)
 
     def require(self, name: str, default: Any) -> None:
         if self.take(name, default) != default:
-            raise NotReproducedError
+            raise UnsupportedNodeError
 
     def constant(self, index: int) -> Any:
-        """An input that must not depend on the voxels. None if it is left out."""
+        """Return an input that must not depend on the voxels, or None if it is left out."""
         value = self.inputs[index] if index < len(self.inputs) else None
         if isinstance(value, torch.Tensor):
-            raise NotReproducedError
+            raise UnsupportedNodeError
         return value
 
     def weight(self, index: int) -> torch.Tensor | None:
@@ -50,7 +52,7 @@ class Call:
         return None if value is None else as_tensor(value)
 
     def numbers(self, index: int, attribute: str = "") -> list[Any]:
-        """From an input, or from the attribute that older opsets have in its place."""
+        """Return a constant input as a list, or the attribute that older opsets have instead."""
         value = self.constant(index)
         return list(self.take(attribute, [])) if value is None else np.ravel(value).tolist()
 

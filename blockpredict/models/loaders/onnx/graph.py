@@ -36,6 +36,8 @@ class Value:
 
 @dataclass(frozen=True)
 class Node:
+    """One operator of the graph."""
+
     op_type: str  # with its domain, unless that is the standard one
     name: str
     inputs: tuple[str, ...]  # "" is an optional one that is left out
@@ -46,6 +48,8 @@ class Node:
 
 @dataclass(frozen=True)
 class Graph:
+    """A model's graph, or a branch within it. The nodes are in the order in which they run."""
+
     inputs: list[Value]
     outputs: list[Value]
     nodes: list[Node]

@@ -20,11 +20,11 @@ _CHANNELS_FIRST = {
     "SpaceToDepth",
 }
 _LOSE_THE_AXES = {"Flatten", "Gather", "Reshape", "Shape", "Size", "Squeeze", "Unsqueeze"}
-_MOST_COLOURS = 4
+_MAX_COLOUR_CHANNELS = 4
 
 
 def find_channels_last(graph: Graph) -> set[str]:
-    """The names of those inputs and outputs."""
+    """Return the names of the graph's inputs and outputs that have their channels last."""
     readers: dict[str, list[Node]] = defaultdict(list)
     writers: dict[str, list[Node]] = defaultdict(list)
     for node in graph.nodes:
@@ -76,9 +76,12 @@ def _follow(
 
 
 def _input_looks_last(value: Value) -> bool:
-    """tf2onnx reshapes where it would transpose a single channel. Then only sizes are left."""
+    """Guess from an input's sizes whether its channels are last.
+
+    For a single channel tf2onnx reshapes instead of transposing, so only the sizes can tell.
+    """
     second, last = value.fixed_size(1), value.fixed_size(-1)
-    return last is not None and (second is None or last <= _MOST_COLOURS < second)
+    return last is not None and (second is None or last <= _MAX_COLOUR_CHANNELS < second)
 
 
 def _output_looks_last(value: Value, input_is_last: bool) -> bool:

@@ -12,14 +12,17 @@ from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.loaders.digest import digest_of_files
 from blockpredict.models.loaders.onnx.graph import Graph, read_graph
 from blockpredict.models.loaders.onnx.layout import find_channels_last
-from blockpredict.models.loaders.onnx.shadow import Shadow
+from blockpredict.models.loaders.onnx.stand_in import StandIn
 from blockpredict.models.loaders.sizes import spatial_ndim
 
 Runner = Callable[..., list[torch.Tensor]]
 
 
 class Session(torch.nn.Module):
-    """Takes and gives tensors in the graph's own layout, on the device of the input."""
+    """An onnxruntime session as a torch module.
+
+    It takes and returns tensors in the graph's own layout, on the device of the input.
+    """
 
     def __init__(self, session: Any, graph: Graph) -> None:
         super().__init__()
@@ -36,7 +39,10 @@ class Session(torch.nn.Module):
 
 
 class ChannelsFirst(torch.nn.Module):
-    """Gives a session, or its shadow, our layout, and names the results if there are several."""
+    """Wraps a session or its stand-in so that inputs and results have their channels first.
+
+    Several results are returned as a dict, by name.
+    """
 
     def __init__(self, run: Runner, graph: Graph, channels_last: set[str]) -> None:
         super().__init__()
@@ -74,20 +80,23 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
         ndim=ndim,
         input_shape=None if any(s.step for s in space) else tuple(s.example for s in space),
         batch_size=first.fixed_size(0),
-        shadow=ChannelsFirst(Shadow(graph), graph, channels_last),
+        stand_in=ChannelsFirst(StandIn(graph), graph, channels_last),
         native=False,
     )
 
 
 def load_in_own_layout(config: ModelConfig, device: str) -> LoadedModel:
-    """For a caller that knows the axes. The results are a list."""
+    """Load a file without reordering its axes, for a caller that knows them.
+
+    The model returns a list of results.
+    """
     graph, session = _open(config, device)
     return LoadedModel(
         members=(session.eval(),),
         digest=digest_of_files(graph.files),
         kind="ONNX",
         batch_size=graph.inputs[0].fixed_size(0),
-        shadow=Shadow(graph),
+        stand_in=StandIn(graph),
         native=False,
     )
 

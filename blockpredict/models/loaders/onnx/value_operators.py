@@ -1,4 +1,4 @@
-"""The shadow's operators that compute values: voxel by voxel, or over whole axes."""
+"""The stand-in's operators that compute values: voxel by voxel, or over whole axes."""
 
 import functools
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch.nn import functional
 
-from blockpredict.models.loaders.onnx.call import Call, NotReproducedError, Operator, as_tensor
+from blockpredict.models.loaders.onnx.call import Call, Operator, UnsupportedNodeError, as_tensor
 
 # All have one geometry, so one smooth function stands for them. Other inputs are parameters.
 _UNARY = """
@@ -37,7 +37,7 @@ def _broadcasting(call: Call) -> torch.Tensor:
 def _dropout(call: Call) -> torch.Tensor:
     call.ignore("ratio", "seed")
     if any(call.numbers(2)):  # training_mode
-        raise NotReproducedError
+        raise UnsupportedNodeError
     return call.x
 
 

@@ -1,4 +1,4 @@
-"""The shadow's operators that read a window of voxels: convolutions, pools and resizing."""
+"""The stand-in's operators that read a window of voxels: convolutions, pools and resizing."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 from blockpredict.models.loaders.onnx.axis_operators import over_space, pad_spatially
-from blockpredict.models.loaders.onnx.call import Call, NotReproducedError, Operator
+from blockpredict.models.loaders.onnx.call import Call, Operator, UnsupportedNodeError
 
 _LINEAR = {1: "linear", 2: "bilinear", 3: "trilinear"}
 _ROUNDINGS: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
@@ -27,7 +27,7 @@ class _Window:
         self.size = np.array(call.x.shape[2:])
         self.ndim = ndim = len(self.size)
         if ndim not in (1, 2, 3):
-            raise NotReproducedError
+            raise UnsupportedNodeError
         self.kernel = list(call.take("kernel_shape", kernel))
         self.strides = call.take("strides", [1] * ndim)
         self.dilations = call.take("dilations", [1] * ndim)
@@ -42,17 +42,21 @@ class _Window:
         if self.auto_pad.startswith("SAME"):
             total = (self.size - 1) // self.strides * self.strides + self.reach - self.size
             if max(self.dilations) > 1:  # onnxruntime departs from the standard there
-                raise NotReproducedError
-            self.share(np.where(total == -1, 0, total))
+                raise UnsupportedNodeError
+            self.split_padding(np.where(total == -1, 0, total))
 
-    def share(self, total: NDArray[Any]) -> None:
+    def split_padding(self, total: NDArray[Any]) -> None:
+        """Split each axis's total padding between its two ends, as `auto_pad` says."""
         if total.min() < 0:
-            raise NotReproducedError
+            raise UnsupportedNodeError
         less, more = (total // 2).tolist(), (total - total // 2).tolist()
         self.before, self.after = (less, more) if self.auto_pad == "SAME_UPPER" else (more, less)
 
     def padded(self, x: torch.Tensor, most: Sequence[float]) -> tuple[torch.Tensor, list[int]]:
-        """The input, and the padding that is left for torch's operator, which takes even ones."""
+        """Return the input and the padding to pass to torch's operator.
+
+        That takes only symmetric padding up to `most`, so any other is applied here.
+        """
         if self.before == self.after and all(np.less_equal(self.before, most)):
             return x, self.before
         return pad_spatially(x, self.before, self.after), [0] * self.ndim
@@ -82,9 +86,9 @@ def _conv_transpose(call: Call) -> torch.Tensor:
     extra = call.take("output_padding", [0] * window.ndim)
     full = (window.size - 1) * window.strides + window.reach + extra
     if wanted := call.take("output_shape"):
-        window.share(full - wanted[-window.ndim :])
+        window.split_padding(full - wanted[-window.ndim :])
     elif window.auto_pad.startswith("SAME"):
-        window.share(full - window.size * window.strides)
+        window.split_padding(full - window.size * window.strides)
     even = window.before == window.after
     result: torch.Tensor = window.operator("conv_transpose")(
         call.x,
@@ -107,7 +111,7 @@ def _pool(call: Call, name: str) -> torch.Tensor:
     x, padding = window.padded(call.x, [size // 2 for size in window.kernel])
     # Whether a last, partial window is kept depends on where the padding starts.
     if ceil_mode and (padding != window.after or window.auto_pad != "NOTSET"):
-        raise NotReproducedError
+        raise UnsupportedNodeError
     options: dict[str, Any] = {"ceil_mode": ceil_mode}
     if max(window.dilations) > 1:
         name, options["dilation"] = "max_pool", window.dilations
@@ -117,44 +121,53 @@ def _pool(call: Call, name: str) -> torch.Tensor:
     return result
 
 
-def _resize(call: Call) -> torch.Tensor:
-    x = call.x
-    call.ignore("cubic_coeff_a", "exclude_outside", "extrapolation_value")
-    call.require("antialias", 0)
-    call.require("keep_aspect_ratio_policy", "stretch")
-    modern = call.opset >= 11
-    mode = call.take("mode", "nearest")
-    origin = call.take("coordinate_transformation_mode", "half_pixel" if modern else "asymmetric")
-    rounding = call.take("nearest_mode", "round_prefer_floor" if modern else "floor")
-    given_scales, given_sizes = call.numbers(2 if modern else 1, "scales"), call.numbers(3)
+class _Resize:
+    """A Resize or Upsample node's settings, with the output size and scale of every axis."""
 
-    sizes, scales = list(x.shape), [1.0] * x.ndim
-    for index, axis in enumerate(call.take("axes", range(x.ndim))):
-        if given_sizes:
-            sizes[axis], scales[axis] = given_sizes[index], given_sizes[index] / x.shape[axis]
-        else:
-            scales[axis] = given_scales[index]
-            sizes[axis] = int(np.float32(scales[axis]) * np.float32(x.shape[axis]))
-    if not modern and min(scales) < 1:
-        raise NotReproducedError
+    def __init__(self, call: Call) -> None:
+        call.ignore("cubic_coeff_a", "exclude_outside", "extrapolation_value")
+        call.require("antialias", 0)
+        call.require("keep_aspect_ratio_policy", "stretch")
+        shape, modern = call.x.shape, call.opset >= 11
+        self.mode = call.take("mode", "nearest")
+        self.origin = call.take(
+            "coordinate_transformation_mode", "half_pixel" if modern else "asymmetric"
+        )
+        self.rounding = call.take("nearest_mode", "round_prefer_floor" if modern else "floor")
+        given_scales, given_sizes = call.numbers(2 if modern else 1, "scales"), call.numbers(3)
+        self.by_size = bool(given_sizes)
+        self.sizes, self.scales = list(shape), [1.0] * len(shape)
+        for index, axis in enumerate(call.take("axes", range(len(shape)))):
+            if given_sizes:
+                self.sizes[axis] = given_sizes[index]
+                self.scales[axis] = given_sizes[index] / shape[axis]
+            else:
+                self.scales[axis] = given_scales[index]
+                self.sizes[axis] = int(np.float32(self.scales[axis]) * np.float32(shape[axis]))
+        if not modern and min(self.scales) < 1:
+            raise UnsupportedNodeError
 
-    def interpolate(x: torch.Tensor, space: slice) -> torch.Tensor:
-        if mode == "nearest":
-            axes = list(zip(x.shape[2:], sizes[space], scales[space], strict=True))
-            options = {"mode": _nearest_mode(axes, origin, rounding)}
+    def interpolate(self, x: torch.Tensor, space: slice) -> torch.Tensor:
+        sizes, scales = self.sizes[space], self.scales[space]
+        if self.mode == "nearest":
+            axes = list(zip(x.shape[2:], sizes, scales, strict=True))
+            options = {"mode": _nearest_mode(axes, self.origin, self.rounding)}
         else:
-            options = _smooth_mode(mode, origin, sizes[space])
-        target = {"size": sizes[space]} if given_sizes else {"scale_factor": scales[space]}
+            options = _smooth_mode(self.mode, self.origin, sizes)
+        target = {"size": sizes} if self.by_size else {"scale_factor": scales}
         result: torch.Tensor = functional.interpolate(x, **target, **options)  # type: ignore[arg-type]
-        if list(result.shape[2:]) != sizes[space]:
-            raise NotReproducedError
+        if list(result.shape[2:]) != sizes:
+            raise UnsupportedNodeError
         return result
 
-    return over_space(x, [scale != 1 for scale in scales], interpolate)
+
+def _resize(call: Call) -> torch.Tensor:
+    resize = _Resize(call)
+    return over_space(call.x, [scale != 1 for scale in resize.scales], resize.interpolate)
 
 
 def _nearest_mode(axes: list[tuple[int, int, float]], origin: str, rounding: str) -> str:
-    """Whichever of torch's two modes picks the same source for every voxel."""
+    """Return the one of torch's two nearest modes that picks ONNX's source for every voxel."""
     for mode, shift in (("nearest", 0.0), ("nearest-exact", 0.5)):
         if all(
             np.array_equal(
@@ -164,7 +177,7 @@ def _nearest_mode(axes: list[tuple[int, int, float]], origin: str, rounding: str
             for old, new, scale in axes
         ):
             return mode
-    raise NotReproducedError
+    raise UnsupportedNodeError
 
 
 def _positions(old: int, new: int, scale: float, origin: str) -> NDArray[Any]:
@@ -175,14 +188,14 @@ def _positions(old: int, new: int, scale: float, origin: str) -> NDArray[Any]:
         return (index + 0.5) / scale - 0.5
     if origin == "tf_half_pixel_for_nn":
         return (index + 0.5) / scale
-    raise NotReproducedError
+    raise UnsupportedNodeError
 
 
 def _smooth_mode(mode: str, origin: str, sizes: list[int]) -> dict[str, Any]:
     centred = origin == "half_pixel" or (origin == "pytorch_half_pixel" and min(sizes) > 1)
     name = {"linear": _LINEAR, "cubic": {2: "bicubic"}}.get(mode, {}).get(len(sizes))
     if name is None or not (centred or origin == "align_corners"):
-        raise NotReproducedError
+        raise UnsupportedNodeError
     return {"mode": name, "align_corners": not centred}
 
 

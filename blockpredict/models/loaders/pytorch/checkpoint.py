@@ -25,7 +25,10 @@ _SAVE_STATE = "`torch.save(model.state_dict(), path)`"
 
 
 def read_state(path: str, key: str) -> dict[str, Any]:
-    """The tensors may be mapped from the file: copy them, and let go."""
+    """Read a checkpoint's state dict.
+
+    The tensors may be memory-mapped from the file: copy them, and keep no reference.
+    """
     found = identify(path, key)
     if found not in (Format.CHECKPOINT, Format.SAFETENSORS):
         raise ModelError(
@@ -64,8 +67,8 @@ def _read(path: str, key: str, found: Format) -> Any:
     except Exception as error:
         raise ModelError(
             f"{key}: {path} starts like {found.value}, but is truncated or damaged "
-            f"({describe(error)}).\nIf training is still writing it, wait; else copy it again, "
-            f"or save it anew with {_SAVE_STATE}."
+            f"({describe(error)}).\nIf training is still writing it, wait; otherwise copy it "
+            f"again, or save it again with {_SAVE_STATE}."
         ) from error
 
 
@@ -98,7 +101,7 @@ def _state_in(content: Any, subject: str) -> dict[str, Any]:
 
 
 def _holds_weights(value: Any) -> bool:
-    """False for a name or a dict of settings, which trainers also store under `model`."""
+    """Whether a value contains tensors. Trainers also store names and settings under `model`."""
     if isinstance(value, Placeholder):
         return value.is_module or _holds_weights(value.entries)
     return isinstance(value, dict) and any(

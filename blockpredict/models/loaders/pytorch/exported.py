@@ -26,7 +26,7 @@ from blockpredict.models.loaders.sizes import Sizes, check_shapes, spatial_ndim
 
 
 class Exported(torch.nn.Module):
-    """The program as an ordinary module, which can be moved, cast and given any large batch."""
+    """An exported program as an ordinary module: it can be moved, cast and given any batch."""
 
     def __init__(self, program: ExportedProgram, examples: list[Any]) -> None:
         super().__init__()
@@ -88,7 +88,7 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """torch logs whole tracebacks, and warns of its own internals."""
+    """Silence torch.export, which logs whole tracebacks and warns about its own internals."""
     logger = logging.getLogger("torch.export")
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -111,7 +111,10 @@ def _read(path: Path, subject: str) -> ExportedProgram:
 
 
 def _on_cpu(file: IO[bytes]) -> IO[bytes]:
-    """`torch.export.load` has no map_location, and a login node has no GPU."""
+    """Return the archive with every device replaced by the CPU.
+
+    `torch.export.load` has no map_location, and a login node has no GPU.
+    """
     moved = False
 
     def move(entry: dict[str, Any]) -> dict[str, Any]:
@@ -165,7 +168,7 @@ def _example_inputs(program: ExportedProgram) -> list[Any]:
 
 
 def _sizes(size: int | torch.SymInt) -> Sizes:
-    """A dynamic size is a symbol, or a multiple of one plus a constant."""
+    """Return the sizes that an axis accepts. A dynamic one is `step * symbol + constant`."""
     if isinstance(size, int):
         return Sizes(size)
     expression = size.node.expr
@@ -183,7 +186,7 @@ def _joined(*parts: Any) -> Any:
 
 
 def _register_constants(module: GraphModule) -> None:
-    """Tensors that were plain attributes, which `.to()` would leave behind."""
+    """Turn plain tensor attributes into buffers, so that `.to()` moves them."""
     for node in module.graph.find_nodes(op="get_attr"):
         path, _, name = node.target.rpartition(".")
         owner = module.get_submodule(path)
@@ -218,7 +221,10 @@ def _follow_input(module: GraphModule, exported_dtype: torch.dtype) -> None:
 
 
 def _runs_on_one_sample(member: Exported) -> bool:
-    """Its range does not tell: torch records 2 as the least for most batches that may be 1."""
+    """Test on the meta device whether the program runs with a batch of 1.
+
+    Its declared range does not tell: torch records a minimum of 2 for most batches that may be 1.
+    """
     tensors = dict(member.named_parameters()) | dict(member.named_buffers())
     state = {name: tensor.to("meta") for name, tensor in tensors.items()}
     inputs = tuple(

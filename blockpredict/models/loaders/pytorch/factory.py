@@ -28,7 +28,10 @@ from blockpredict.models.loaders.pytorch.weights import load_weights, refuse_non
 
 
 def load_factory(config: ModelConfig, strict: bool = True) -> LoadedModel:
-    """Unless `strict`, a checkpoint may have extra keys, and lack those that the factory sets."""
+    """Build the model with `model.factory`, and load each of `model.weights` into a member.
+
+    Unless `strict`, a checkpoint may have extra keys, and lack those that the factory sets.
+    """
     assert config.factory is not None
     count = len(config.weights)
     weights = {key_of("model.weights", i, count): path for i, path in enumerate(config.weights)}
@@ -43,12 +46,15 @@ def load_factory(config: ModelConfig, strict: bool = True) -> LoadedModel:
 
 
 class _Builder:
+    """Calls a factory, and checks that every worker would get the same net from it."""
+
     def __init__(self, factory: Callable[..., Any], config: ModelConfig) -> None:
         self._factory = factory
         self._args, self._workdir = config.args, config.workdir
         self._subject = f"model.factory: {config.factory}"
 
     def trained(self, weights: dict[str, str], strict: bool) -> list[torch.nn.Module]:
+        """Build one net for each checkpoint. `weights` maps config keys to paths."""
         members: list[torch.nn.Module] = []
         for key, path in weights.items():
             member = self._build()
@@ -63,19 +69,20 @@ class _Builder:
         return members
 
     def self_contained(self) -> torch.nn.Module:
+        """Build a net that has no checkpoint, so that the factory must set its weights."""
         member = self._build()
         refuse_lazy(member, self._subject, "Give its checkpoint as `model.weights`.")
         refuse_non_finite(member, self._subject)
         if digest_of_state(member) != digest_of_state(self._build()):
             raise ModelError(
-                f"{self._subject} gives other parameters on a second call, so it is untrained and "
-                "each worker would predict with another net.\n"
+                f"{self._subject} returns other parameters on a second call, so it is untrained "
+                "and each worker would predict with another net.\n"
                 "Give its checkpoint as `model.weights`, or load the weights inside the factory."
             )
         return member
 
     def _constant_keys(self, member: torch.nn.Module) -> list[str]:
-        """Those that have the same value on every call, and so in every worker."""
+        """Return the state dict's keys whose values are the same on every call of the factory."""
         first, second = member.state_dict(), self._build().state_dict()
         return [
             name
@@ -89,7 +96,7 @@ class _Builder:
         second = unsaved_buffers(self._build())
         if names := [n for n in first if digest_of(first[n]) != digest_of(second.get(n))]:
             raise ModelError(
-                f"{self._subject} gives other values on a second call for {first_few(names)}, "
+                f"{self._subject} returns other values on a second call for {first_few(names)}, "
                 "which no checkpoint holds.\nSeed them as in training, or make them persistent."
             )
 
@@ -109,7 +116,8 @@ class _Builder:
             ) from error
         if not isinstance(module, torch.nn.Module):
             raise ModelError(
-                f"{self._subject} gave a {type(module).__name__}. Make it return a torch.nn.Module."
+                f"{self._subject} returned a {type(module).__name__}. "
+                "Make it return a torch.nn.Module."
             )
         return ready_for_inference(module, self._subject)
 
@@ -120,7 +128,7 @@ def _tensor_ids(module: torch.nn.Module) -> set[int]:
 
 @contextmanager
 def _random_state_kept() -> Iterator[None]:
-    """Building a net draws numbers, and may seed: neither should reach the caller's program."""
+    """Restore the caller's random state afterwards: building a net draws numbers, and may seed."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):

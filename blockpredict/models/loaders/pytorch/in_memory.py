@@ -18,7 +18,7 @@ _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
 
 def wrap_module(module: torch.nn.Module) -> LoadedModel:
-    """A copy, so that the caller can go on training the original."""
+    """Make a `LoadedModel` from a copy of a module, so the caller can go on training its own."""
     if not isinstance(module, torch.nn.Module):
         raise ModelError(f"model: got a {type(module).__name__}. Give a torch.nn.Module.")
     subject = f"model: this {type(module).__name__}"
@@ -37,7 +37,7 @@ def wrap_module(module: torch.nn.Module) -> LoadedModel:
 
 
 def ready_for_inference(module: torch.nn.Module, subject: str) -> torch.nn.Module:
-    """In place: on the CPU, in float32 and in eval mode, without a trainer's wrappers."""
+    """Unwrap a module, and put it on the CPU, in float32 and in eval mode, in place."""
     module = _unwrapped(module)
     try:
         with exit_as_error():
@@ -59,7 +59,7 @@ def refuse_lazy(module: torch.nn.Module, subject: str, remedy: str) -> None:
 
 
 def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
-    """Those wrappers choose devices and compile, which is the engine's job."""
+    """Remove parallel and compile wrappers, since the engine chooses devices and compiles."""
     if isinstance(module, _PARALLEL):
         return _unwrapped(module.module)
     compiled = dict(module.named_children()).get("_orig_mod")

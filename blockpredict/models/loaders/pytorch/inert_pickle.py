@@ -14,7 +14,7 @@ import torch
 
 
 class Placeholder:
-    """Takes whatever the pickle does to the real object, and keeps its items and state."""
+    """An inert substitute for an object in a pickle. It only records its items and state."""
 
     origin = ""
     dump_patches = False  # torch's old format asks a module's class for this
@@ -62,6 +62,8 @@ _CONSTRUCTORS: dict[str, Callable[..., Any]] = {
 
 
 class Unpickler(pickle.Unpickler):
+    """Builds tensors and plain containers, and a `Placeholder` for everything else."""
+
     def find_class(self, module: str, name: str) -> Any:
         origin = f"{module}.{name}"
         if constructor := _CONSTRUCTORS.get(origin):

@@ -18,10 +18,10 @@ from blockpredict.models.loaders.pytorch.weights import refuse_non_finite
 
 
 class Scripted(torch.nn.Module):
-    """Runs the graph as it is.
+    """A TorchScript module that runs without graph optimisation.
 
-    The profiling executor would optimise it anew for each shape of tile, and fuse operators
-    where the probe can't see them.
+    The profiling executor would optimise it again for each shape of tile, and fuse operators where
+    the probe can't see them.
     """
 
     def __init__(self, script: torch.jit.ScriptModule) -> None:
@@ -42,7 +42,7 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
     except Exception as error:
         raise ModelError(
             f"{subject} can't be loaded on {device} by torch {torch.__version__} "
-            f"({describe(error)}).\nCopy it again, or export it anew with `torch.export.save`."
+            f"({describe(error)}).\nCopy it again, or export it again with `torch.export.save`."
         ) from error
     if not hasattr(script, "forward"):
         raise ModelError(f"{subject} has no `forward` method. Script or trace that method.")
@@ -63,7 +63,10 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
 
 
 def _calls(graph: Any) -> Iterator[Call]:
-    """Those outside any branch, which in a trace is all. What is not constant stays a `Value`."""
+    """Yield the aten calls outside any branch, which in a trace is all of them.
+
+    An argument that is not constant stays a `Value`.
+    """
     for node in graph.nodes():
         if node.kind().startswith("aten::") and node.schema() != "(no schema)":
             names = (argument.name for argument in torch._C.parse_schema(node.schema()).arguments)
@@ -80,7 +83,7 @@ def _constants(graph: Any) -> list[Any]:
 
 
 def _follow_input_device(graph: Any) -> None:
-    """A trace records `x.device` as the device that it was made on."""
+    """Replace constant devices by the input's: a trace records `x.device` as a constant."""
     baked = [value for value in _constants(graph) if value.type().kind() == "DeviceObjType"]
     tensors = [value for value in graph.inputs() if value.type().kind() == "TensorType"]
     if baked and tensors:
@@ -91,7 +94,7 @@ def _follow_input_device(graph: Any) -> None:
 
 
 def _has_frozen_weights(graph: Any) -> bool:
-    """Constant tensors can't be cast, so the rest must stay in float32 with them."""
+    """Whether weights are constants of the graph. Those can't be cast, so all stays float32."""
     tensors = (v.toIValue() for v in _constants(graph) if v.type().kind() == "TensorType")
     return any(tensor.is_floating_point() and tensor.ndim for tensor in tensors)
 

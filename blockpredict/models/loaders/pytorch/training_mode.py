@@ -9,7 +9,10 @@ Call = tuple[str, Mapping[str, Any]]  # an aten operator, and its arguments by n
 
 
 def refuse_training_mode(calls: Iterable[Call], subject: str) -> None:
-    """`eval()` has no effect on these, so the output would be random, or depend on the tile."""
+    """Raise if a call was saved in training mode.
+
+    `eval()` has no effect on such calls, so the output would be random or depend on the tile.
+    """
     for operator, arguments in calls:
         if effect := _training_effect(operator, arguments):
             raise ModelError(

@@ -23,16 +23,19 @@ _FOR_TRAINING = re.compile(r"[^.]*(loss|criterion|metric)[^.]*\.", re.IGNORECASE
 def load_weights(
     module: torch.nn.Module, path: str, key: str, may_lack: Collection[str] | None = None
 ) -> None:
-    """With `may_lack`, the file need not hold those keys, and its extra keys are ignored."""
+    """Load a checkpoint into a module, or raise an error that names the keys that differ.
+
+    With `may_lack`, the file need not hold those keys, and its extra keys are ignored.
+    """
     expected = module.state_dict(keep_vars=True)
     state = _renamed(read_state(path, key), expected)
     _fill_in_redundant(state, expected)
     if may_lack is not None and any(name in state for name, _ in module.named_parameters()):
         own = {name: expected[name] for name in may_lack}
         state = OrderedDict(own | {name: state[name] for name in expected if name in state})
-    if faults := _faults(state, expected):
+    if mismatches := _mismatches(state, expected):
         raise ModelError(
-            f"{key}: {path} does not fit the net that was built.\n{faults}\n"
+            f"{key}: {path} does not fit the net that was built.\n{mismatches}\n"
             "Give the `model.factory` and `model.args` that it was trained with."
         )
     # Without the layers' versions, some would take the keys for those of an old torch.
@@ -64,24 +67,27 @@ def refuse_non_finite(module: torch.nn.Module, subject: str) -> None:
 
 
 def _extremes(tensor: torch.Tensor) -> torch.Tensor:
-    """One pass that allocates nothing, and that any NaN comes through."""
+    """Return the minimum and maximum, in one pass that allocates nothing. Any NaN shows in them."""
     if not tensor.is_floating_point() or not tensor.numel() or tensor.layout != torch.strided:
         return torch.zeros(1)
     return torch.stack(torch.aminmax(tensor.detach()))
 
 
 def _renamed(state: dict[str, Any], expected: Collection[str]) -> OrderedDict[str, Any]:
-    """Under the first of the readings that fit best, so a real child `model` keeps its name."""
-    readings = (
+    """Return the state with its keys renamed to match the expected ones best.
+
+    The first of equally good renamings wins, so a real child called `model` keeps its name.
+    """
+    candidates = (
         OrderedDict(zip(names, part.values(), strict=True))
         for part in (state, *_only_child(state))
-        for names in _readings(part, expected)
+        for names in _candidate_keys(part, expected)
     )
-    return min(readings, key=lambda reading: len(set(reading) ^ set(expected)))
+    return min(candidates, key=lambda candidate: len(set(candidate) ^ set(expected)))
 
 
 def _only_child(state: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """The state of a training module's one child, such as `self.net`, then of that one's."""
+    """Yield the state of a training module's only child, such as `self.net`, and so on down."""
     names = [name for name in state if not _FOR_TRAINING.match(name)]
     prefix = ""
     for parent, *others in map(set, zip(*(name.split(".")[:-1] for name in names), strict=False)):
@@ -91,7 +97,8 @@ def _only_child(state: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield {name.removeprefix(prefix): state[name] for name in names}
 
 
-def _readings(saved: Collection[str], expected: Collection[str]) -> Iterator[list[str]]:
+def _candidate_keys(saved: Collection[str], expected: Collection[str]) -> Iterator[list[str]]:
+    """Yield the saved keys with each choice of wrapper prefixes removed or added."""
     prefixes = sorted({prefix for name in saved for prefix in _wrapper_prefixes(name)} | {""})
     for count in range(len(_WRAPPERS) + 1):
         ignored = _WRAPPERS[:count]
@@ -115,7 +122,10 @@ def _without(name: str, wrappers: Collection[str]) -> str:
 
 
 def _fill_in_redundant(state: dict[str, Any], expected: dict[str, Any]) -> None:
-    """safetensors stores a shared tensor once, and old checkpoints lack BatchNorm's counter."""
+    """Add the keys that a valid file may omit.
+
+    safetensors stores a shared tensor once, and old checkpoints lack BatchNorm's counter.
+    """
     saved = {id(own): state[name] for name, own in expected.items() if name in state}
     for name, own in expected.items():
         if isinstance(own, torch.Tensor) and id(own) in saved:
@@ -124,8 +134,8 @@ def _fill_in_redundant(state: dict[str, Any], expected: dict[str, Any]) -> None:
             state.setdefault(name, own)
 
 
-def _faults(state: dict[str, Any], expected: dict[str, Any]) -> str:
-    faults = {
+def _mismatches(state: dict[str, Any], expected: dict[str, Any]) -> str:
+    mismatches = {
         "Missing from the file": [name for name in expected if name not in state],
         "Unexpected in the file": [name for name in state if name not in expected],
         "Of another shape": [
@@ -139,7 +149,7 @@ def _faults(state: dict[str, Any], expected: dict[str, Any]) -> str:
         ],
     }
     return "\n".join(
-        f"  {fault}: {first_few(names, 4)}" for fault, names in faults.items() if names
+        f"  {kind}: {first_few(names, 4)}" for kind, names in mismatches.items() if names
     )
 
 

@@ -1,7 +1,11 @@
-"""An ONNX graph acted out with torch operators of the same geometry, for the probe to follow.
+"""The stand-in for an ONNX graph: torch operators of the same geometry, which the probe traces.
 
 Shapes, and which voxels depend on which, are those of onnxruntime. Values need not be. Whatever
 derives from the input's voxels is a float32 tensor; constants and shapes are numpy arrays.
+
+A converter such as onnx2torch can't replace this. It substitutes the nearest torch operator, as for
+Resize's coordinate modes, and the probe would then report a wrong context as exact. Here a node
+without an exact match is unsupported, and the probe measures the real session instead.
 """
 
 from collections.abc import Sequence
@@ -15,16 +19,18 @@ from blockpredict.models.loaders.onnx import (
     value_operators,
     window_operators,
 )
-from blockpredict.models.loaders.onnx.call import Call, NotReproducedError, as_tensor
+from blockpredict.models.loaders.onnx.call import Call, UnsupportedNodeError, as_tensor
 from blockpredict.models.loaders.onnx.graph import Graph, Node
 from blockpredict.models.loaders.sizes import check_shapes
-from blockpredict.models.probe.findings import UnknownOperatorError
+from blockpredict.models.probe.errors import UnknownOperatorError
 
 _OPERATORS = value_operators.OPERATORS | axis_operators.OPERATORS | window_operators.OPERATORS
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
-class Shadow:
+class StandIn:
+    """Runs a graph node by node with torch operators, in place of its onnxruntime session."""
+
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._evaluators: dict[int, Any] = {}
@@ -42,8 +48,8 @@ class Shadow:
             try:
                 results = self._results(node, values)
                 if any(node.outputs[len(results) :]):  # such as a pool's indices
-                    raise NotReproducedError
-            except NotReproducedError as error:
+                    raise UnsupportedNodeError
+            except UnsupportedNodeError as error:
                 raise UnknownOperatorError(layer_name) from error
             values.update(zip(node.outputs, results, strict=False))
         return [values[output.name] for output in graph.outputs]
@@ -64,18 +70,19 @@ class Shadow:
         if not any(isinstance(value, torch.Tensor) for value in inputs):
             return self._evaluated(node, inputs)
         if node.op_type not in _OPERATORS:
-            raise NotReproducedError
+            raise UnsupportedNodeError
         results = _OPERATORS[node.op_type](call)
         if call.attributes:  # one that the operator did not take may change the geometry
-            raise NotReproducedError
+            raise UnsupportedNodeError
         return [results] if isinstance(results, torch.Tensor) else results
 
     def _evaluated(self, node: Node, inputs: list[Any]) -> Sequence[Any]:
+        """Compute a node whose inputs are all constants, with ONNX's reference implementation."""
         from onnx.reference import ReferenceEvaluator  # slow to import, and workers never get here
 
         # A loop's body can read voxels that are not among the node's inputs.
         if node.op_type.startswith(_RANDOM) or "body" in node.attributes:
-            raise NotReproducedError
+            raise UnsupportedNodeError
         try:
             if id(node) not in self._evaluators:
                 opsets = {"": self._graph.opset}
@@ -83,4 +90,4 @@ class Shadow:
             feeds = dict(zip(node.inputs, inputs, strict=True))
             return list(self._evaluators[id(node)].run(None, feeds))
         except Exception as error:
-            raise NotReproducedError from error
+            raise UnsupportedNodeError from error

@@ -1,4 +1,4 @@
-"""The shadow against onnxruntime: the same shapes, and the same reach of every input voxel."""
+"""The stand-in against onnxruntime: the same shapes, and the same reach of every input voxel."""
 
 import itertools
 
@@ -11,7 +11,7 @@ from torch import nn
 
 from blockpredict.config import ModelConfig
 from blockpredict.models.loaders import load_model
-from blockpredict.models.probe.findings import UnknownOperatorError
+from blockpredict.models.probe.errors import UnknownOperatorError
 from tests.models.loaders import nets
 from tests.models.loaders.exports import save_onnx
 from tests.models.loaders.nets import noise, trained
@@ -68,10 +68,10 @@ def reach(run, shape):
 def assert_same_geometry(model, shape):
     with torch.no_grad():
         real_shape, real = reach(model.members[0], shape)
-        shadow_shape, shadow = reach(model.shadow, shape)
-    assert shadow_shape == real_shape
+        stand_in_shape, stand_in = reach(model.stand_in, shape)
+    assert stand_in_shape == real_shape
     assert real.any()
-    assert torch.equal(shadow, real)
+    assert torch.equal(stand_in, real)
 
 
 WINDOWS = {
@@ -167,18 +167,18 @@ NOT_REPRODUCED = {
 
 
 @pytest.mark.parametrize("case", NOT_REPRODUCED)
-def test_other_geometry_is_never_guessed(case, tmp_path):
+def test_a_node_with_no_exact_match_is_unsupported(case, tmp_path):
     op_type = NOT_REPRODUCED[case].graph.node[0].op_type
     with pytest.raises(UnknownOperatorError, match=rf"^{op_type} \(layer\)$"):
-        load(NOT_REPRODUCED[case], tmp_path).shadow(noise(1, 2, 6, 7))
+        load(NOT_REPRODUCED[case], tmp_path).stand_in(noise(1, 2, 6, 7))
 
 
 @pytest.mark.parametrize("shape", [(1, 2, 7, 5), (1, 2, 6, 6), (1, 3, 6, 5), (1, 2, 6)])
 def test_shape_that_the_graph_forbids_is_refused(shape, tmp_path):
-    shadow = load(node("Relu", dims=("n", 2, "4*y + 2", 5)), tmp_path).shadow
-    assert shadow(noise(3, 2, 10, 5)).shape == (3, 2, 10, 5)
+    stand_in = load(node("Relu", dims=("n", 2, "4*y + 2", 5)), tmp_path).stand_in
+    assert stand_in(noise(3, 2, 10, 5)).shape == (3, 2, 10, 5)
     with pytest.raises(ValueError, match=r"takes the shape \[any, 2, 4n \+ 2, 5\]"):
-        shadow(noise(*shape))
+        stand_in(noise(*shape))
 
 
 def shuffling():

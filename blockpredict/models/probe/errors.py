@@ -1,4 +1,4 @@
-"""How a traced pass says that it can't go on."""
+"""The exceptions that end a pass of the probe."""
 
 from blockpredict.errors import ModelError
 

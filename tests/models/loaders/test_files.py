@@ -151,6 +151,8 @@ def test_pt2_from_a_gpu_loads_without_one(tmp_path):
 
 def test_pt2_keeps_its_other_arguments(tmp_path):
     class Scaled(nn.Module):
+        """A net that takes a factor as a further argument."""
+
         def forward(self, factor, *, image):
             return {"scaled": image * factor}
 
@@ -204,6 +206,8 @@ def test_truncated_file_is_refused(kind, tmp_path):
 
 def test_torchscript_shows_the_same_operators_on_every_call(tmp_path):
     class Recorder(TorchDispatchMode):
+        """Records the operators that a pass calls."""
+
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
             calls[-1].append(str(operator))
             return operator(*args, **kwargs or {})

@@ -72,6 +72,8 @@ def _records(tensors: Sequence[TensorSpec]) -> list[_TensorSpec]:
 
 
 class _Version1Hasher(Hasher):
+    """Hashes the frozen text above in place of the source of those two classes."""
+
     def add_class(self, cls: type) -> None:
         if cls in _SOURCES:
             self.add_text(cls.__name__.removeprefix("_"))

@@ -9,9 +9,9 @@ from typing import Any
 import filelock
 
 from blockpredict.config import is_url
-from blockpredict.errors import OutputError
+from blockpredict.errors import OutputError, StopRunError
 from blockpredict.outputs.existing import container_groups, parents_of
-from blockpredict.outputs.folder import Folder
+from blockpredict.outputs.folder import DamagedMetadataError, Folder
 from blockpredict.outputs.metadata import group_metadata
 from blockpredict.plans.plan import OutputPlan
 
@@ -43,6 +43,16 @@ def update_consolidated(output: OutputPlan) -> None:
     zarr lists and opens such a group's members from that copy alone. `zarr.consolidate_metadata`
     would read the whole container, and fail at any member that it can't parse.
     """
+    try:
+        _update_consolidated(output)
+    except DamagedMetadataError as error:
+        fix = "Restore it"
+        if error.file.endswith("/.zmetadata"):  # only a copy of the other metadata files
+            fix = "Delete it, or rebuild it with zarr.consolidate_metadata"
+        raise StopRunError(f"{error}.\n{fix}. The same command then resumes the run.") from error
+
+
+def _update_consolidated(output: OutputPlan) -> None:
     groups = _groups_above(output.path)
     levels = [output.array_path(level) for level in range(output.levels)]
     name = ".zmetadata" if output.zarr_format == 2 else "zarr.json"
@@ -50,12 +60,12 @@ def update_consolidated(output: OutputPlan) -> None:
         folder = Folder(group)
         if not (is_url(group) or os.access(group, os.W_OK)):
             continue
-        if _entries_in(folder.read_json(name)) is None:
+        if _read_consolidated(folder, name) is None:
             continue
         with _group_lock(group):
-            document = folder.read_json(name)
-            if document is None or (entries := _entries_in(document)) is None:
+            if (found := _read_consolidated(folder, name)) is None:
                 continue
+            document, entries = found
             before = dict(entries)
             inside_output = f"{output.path}/".removeprefix(f"{group}/")
             updated = {k: v for k, v in before.items() if not f"{k}/".startswith(inside_output)}
@@ -80,10 +90,16 @@ def _groups_above(path: str) -> list[str]:
     return groups
 
 
-def _entries_in(document: dict[str, Any] | None) -> dict[str, Any] | None:
-    """Return the consolidated entries of a `.zmetadata` or a `zarr.json`, if it has any."""
-    holder = document and document.get("consolidated_metadata", document)
-    return holder.get("metadata") if holder else None
+def _read_consolidated(folder: Folder, name: str) -> tuple[dict[str, Any], dict[str, Any]] | None:
+    """Return a `.zmetadata` or `zarr.json` and its consolidated entries, or None without any."""
+    document = folder.read_json(name) or {}
+    holder = document.get("consolidated_metadata", document) or {}
+    entries = holder.get("metadata") if isinstance(holder, dict) else holder
+    if entries is None:
+        return None
+    if not isinstance(entries, dict):
+        raise DamagedMetadataError(f"{folder.location}/{name}", "its entries are not a mapping")
+    return document, entries
 
 
 def _entries_of(node: Folder, prefix: str, zarr_format: int) -> dict[str, Any]:

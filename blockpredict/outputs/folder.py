@@ -8,6 +8,14 @@ import tensorstore as ts
 from blockpredict.volumes.storage import kvstore_spec, storage_context
 
 
+class DamagedMetadataError(ValueError):
+    """A metadata file does not hold the JSON that it should."""
+
+    def __init__(self, file: str, cause: object) -> None:
+        super().__init__(f"{file} is damaged ({cause})")
+        self.file = file
+
+
 def writing_context() -> ts.Context:
     # Blocks own their files, and a frozen writer's lock would hold up its replacement.
     return storage_context(file_io_locking={"mode": "none"})
@@ -27,7 +35,12 @@ class Folder:
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         found = self.store.read(name).result()
-        return dict(json.loads(found.value)) if found.state == "value" else None
+        if found.state != "value":
+            return None
+        try:
+            return dict(json.loads(found.value))
+        except (ValueError, TypeError) as error:
+            raise DamagedMetadataError(f"{self.location}/{name}", error) from error
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:
         self.store.write(name, json.dumps(content, indent=2)).result()

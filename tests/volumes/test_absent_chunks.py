@@ -61,18 +61,18 @@ def test_a_dangling_link_fails_its_read_or_the_opening(tmp_path, kind):
     first, *others = chunks_of(path)
     with opened(path) as volume:
         dangle(first)
-        with pytest.raises(OSError, match="leads nowhere"):
+        with pytest.raises(OSError, match="broken symbolic link"):
             volume.read(volume.roi)
     for chunk in others:
         dangle(chunk)
-    assert "leads nowhere" in refusal_of(path)
+    assert "broken symbolic link" in refusal_of(path)
 
 
 @pytest.mark.parametrize("name", ["1", ".zattrs"])
 def test_a_dangling_folder_of_chunks_or_metadata_file(tmp_path, name):
     path = WRITERS["nested"](tmp_path)
     dangle(path / name)
-    assert "leads nowhere" in refusal_of(path)
+    assert "broken symbolic link" in refusal_of(path)
 
 
 def test_unannounced_nesting_in_a_sparse_remote_array(tmp_path, http, monkeypatch):

@@ -83,7 +83,7 @@ class Folder:
                 break
             if path.is_symlink():
                 return (
-                    f"has a link that leads nowhere: {path} -> {path.readlink()}. "
+                    f"has a broken symbolic link: {path} -> {path.readlink()}. "
                     "Mount or fetch what it points to."
                 )
         return None

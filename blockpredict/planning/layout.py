@@ -1,5 +1,6 @@
 """Choosing the shapes of blocks and chunks."""
 
+import functools
 import math
 import statistics
 from collections.abc import Iterator, Sequence
@@ -26,6 +27,7 @@ _DEFAULT_BLOCK_BYTES = 1e9
 _DEFAULT_SUM_BYTES = 4e9
 _LARGEST_BLOCK_BYTES = 64e9
 _MOST_BLOCKS = 10**8
+_SMALLEST_SIDE = 8  # of a default block
 # With n blocks for each worker, this over n is what start, end and an interruption cost.
 _UNEVENNESS = 0.4
 # While less than this share of its arithmetic is useful, a block may cost more than usual:
@@ -58,7 +60,7 @@ class Workload:
     precision: str
 
     def flops(self, block: Sequence[int]) -> float:
-        """Of a block inside the volume, if the device can take it in one tile."""
+        """Return the FLOPs of a block inside the volume, if it fits the device in one tile."""
         sizes, count = [], 1.0
         for axis, length in zip(self.axes, block, strict=True):
             size = min(axis.size_for(length + sum(axis.halo)), axis.max_size)
@@ -70,7 +72,7 @@ class Workload:
         return float(self.cost.flops(sizes)) * count
 
     def tiled_flops(self, block: Sequence[int]) -> float:
-        """The same on real devices, as the mean for a small and a large one."""
+        """Return a block's FLOPs when it is tiled: the mean for a small and a large device."""
         if any(axis.is_fixed for axis in self.axes):
             return self.flops(block)
         tilers = [AxisTiler(axis, 2**40) for axis in self.axes]
@@ -82,11 +84,18 @@ class Workload:
         return flops * (math.prod(block) / math.prod(part))
 
     def useful_share(self, block: Sequence[int]) -> float:
+        """Return the share of a block's FLOPs that is not spent on context."""
         scale = math.prod(axis.scale for axis in self.axes)
         return self.cost.flops_per_voxel * math.prod(block) / float(scale) / self.flops(block)
 
+    def run_cost(self, block: Sequence[int]) -> float:
+        """Score a block shape by the run's duration, weighted by the device time that it takes."""
+        blocks = math.prod(map(ceil_div, self.shape, block))
+        each = self.tiled_flops(block) + _LEAST_FLOPS
+        return each * (ceil_div(blocks, self.workers) + _UNEVENNESS) * math.sqrt(each * blocks)
+
     def unit(self, index: int) -> int:
-        """Blocks that are multiples of this waste nothing on the way to the model's grid."""
+        """Return the step of the model's grid on an axis. Multiples of it waste no arithmetic."""
         axis = self.axes[index]
         on_grid = axis.is_fixed and self.overlap is None
         return axis.advance(axis.min_size) if on_grid else axis.output_step
@@ -95,7 +104,7 @@ class Workload:
 def choose_layout(
     work: Workload, given_block: Triple | None, given_chunks: Sequence[Triple | None]
 ) -> tuple[Triple, list[Triple]]:
-    """A block shape, and for each output a chunk shape that divides it."""
+    """Return a block shape, and for each output a chunk shape that divides it."""
     target = triple(list(map(min, given_block or _default_block(work), work.shape)))
     free = [index for index, chunks in enumerate(given_chunks) if chunks is None]
     splits = _splits(target, {index: work.output_bytes[index] for index in free})
@@ -121,7 +130,10 @@ def choose_layout(
 
 
 def _splits(block: Triple, voxel_bytes: dict[int, int]) -> dict[int, list[int]]:
-    """Chunks per block along each axis. A heavier output cuts a lighter one's chunks further."""
+    """Return each output's number of chunks per block, along each axis.
+
+    An output with more bytes per voxel cuts a lighter one's chunks further.
+    """
     splits, parts = {}, [1, 1, 1]
     for index in sorted(voxel_bytes, key=voxel_bytes.__getitem__):
         base, cuts = list(parts), [1, 1, 1]
@@ -138,70 +150,82 @@ def _splits(block: Triple, voxel_bytes: dict[int, int]) -> dict[int, list[int]]:
 
 
 def _default_block(work: Workload) -> Triple:
-    """Grows a block along the axis that saves most context, and keeps the quickest on the way."""
-    voxel_bytes = work.input_bytes + sum(work.output_bytes)
-    usual_flops = USUAL_BLOCK_FLOPS["cpu" if work.on_cpu else "gpu"]
-    counts = [ceil_div(n, round_up(8, work.unit(i))) for i, n in enumerate(work.shape)]
-
-    def block_for(counts: Sequence[int]) -> list[int]:
-        pairs = enumerate(zip(work.shape, counts, strict=True))
-        return [min(n, round_up(ceil_div(n, count), work.unit(i))) for i, (n, count) in pairs]
-
-    def grown(index: int) -> list[int]:
-        larger, before = list(counts), block_for(counts)
-        while larger[index] > 1 and block_for(larger) == before:
-            larger[index] = min(larger[index] - 1, int(larger[index] / 1.1)) or 1
-        return larger
-
-    most_flops = min(
-        max(
-            _MOST_USUAL_BLOCKS * usual_flops, _MOST_SMALLEST_BLOCKS * work.flops(block_for(counts))
-        ),
-        # A job must outlast its blocks, by the same margin as the timeout.
-        usual_flops * work.job_seconds / DEFAULT_TIMEOUT_SECONDS,
+    """Choose a block shape: of those on the way from small to large, the one that costs least."""
+    candidates = list(_BlockGrowth(work).shapes())
+    # Chunks of the usual size come first, unless that would leave workers without a block.
+    least_voxels = min(
+        CHUNK_BYTES / 2 / max(work.output_bytes), math.prod(work.shape) / work.workers / 2
     )
+    large_enough = [block for block in candidates if math.prod(block) >= least_voxels]
+    return min(large_enough or candidates[-1:], key=work.run_cost)
 
-    def is_allowed(larger: Sequence[int]) -> bool:
-        old, new = block_for(counts), block_for(larger)
-        voxels, share = math.prod(new), work.useful_share(old)
+
+class _BlockGrowth:
+    """Grows a block step by step, each time along the axis that saves most context.
+
+    A step lowers the number of blocks along one axis, so the blocks stay nearly equal.
+    """
+
+    def __init__(self, work: Workload) -> None:
+        self._work = work
+        self._most_counts = [
+            ceil_div(n, round_up(_SMALLEST_SIDE, work.unit(i))) for i, n in enumerate(work.shape)
+        ]
+        self._usual_flops = USUAL_BLOCK_FLOPS["cpu" if work.on_cpu else "gpu"]
+        smallest_flops = work.flops(self._block_for(self._most_counts))
+        self._most_flops = min(
+            max(_MOST_USUAL_BLOCKS * self._usual_flops, _MOST_SMALLEST_BLOCKS * smallest_flops),
+            # A cluster job must outlast its blocks, by the same margin as the timeout.
+            self._usual_flops * work.job_seconds / DEFAULT_TIMEOUT_SECONDS,
+        )
+
+    def shapes(self) -> Iterator[Triple]:
+        """Yield ever larger block shapes, until one is large enough or no larger one is allowed."""
+        counts = self._most_counts
+        while True:
+            yield (block := self._block_for(counts))
+            steps = {self._block_for(c): c for c in (self._grown(counts, i) for i in range(3))}
+            allowed = [new for new in steps if new != block and self._is_allowed(block, new)]
+            if not allowed or self._is_enough(block):
+                return
+            counts = steps[max(allowed, key=functools.partial(self._gain, block))]
+
+    def _block_for(self, counts: Sequence[int]) -> Triple:
+        """Return the block shape that covers the output in so many blocks along each axis."""
+        work = self._work
+        pairs = enumerate(zip(work.shape, counts, strict=True))
+        return triple([min(n, round_up(ceil_div(n, c), work.unit(i))) for i, (n, c) in pairs])
+
+    def _grown(self, counts: Sequence[int], axis: int) -> list[int]:
+        """Lower the count along one axis until the block grows, or the count is 1."""
+        fewer, before = list(counts), self._block_for(counts)
+        while fewer[axis] > 1 and self._block_for(fewer) == before:
+            fewer[axis] = min(fewer[axis] - 1, int(fewer[axis] / 1.1)) or 1
+        return fewer
+
+    def _is_allowed(self, old: Triple, new: Triple) -> bool:
+        """Whether a step stays within the limits on a block's memory and arithmetic."""
+        work, voxels = self._work, math.prod(new)
         if (
-            voxels * voxel_bytes > _DEFAULT_BLOCK_BYTES
+            voxels * (work.input_bytes + sum(work.output_bytes)) > _DEFAULT_BLOCK_BYTES
             or voxels * work.sum_bytes > _DEFAULT_SUM_BYTES
         ):
             return False
+        share = work.useful_share(old)
         saves_context = share < _POOR_USEFUL_SHARE and work.useful_share(new) > 1.005 * share
-        return work.flops(new) <= max(usual_flops, most_flops if saves_context else 0)
+        return work.flops(new) <= max(self._usual_flops, self._most_flops if saves_context else 0)
 
-    def burden(block: Sequence[int]) -> float:
-        """The run's duration, weighted by the device time that it costs."""
-        blocks, each = (
-            math.prod(map(ceil_div, work.shape, block)),
-            work.tiled_flops(block) + _LEAST_FLOPS,
-        )
-        return each * (ceil_div(blocks, work.workers) + _UNEVENNESS) * math.sqrt(each * blocks)
+    def _is_enough(self, block: Triple) -> bool:
+        """Whether a block holds enough output, and spends little enough on context."""
+        sizes = self._work.output_bytes
+        roomy = math.prod(block) >= max(_ENOUGH_BYTES / sum(sizes), CHUNK_BYTES / min(sizes))
+        return roomy and self._work.useful_share(block) >= _ENOUGH_USEFUL_SHARE
 
-    def gain(larger: Sequence[int]) -> float:
-        old, new = block_for(counts), block_for(larger)
+    def _gain(self, old: Triple, new: Triple) -> float:
+        """Score a step by the context that it saves for its growth. Short sides get a bonus."""
         growth = math.log(math.prod(new) / math.prod(old))
-        saving = math.log(work.useful_share(new) / work.useful_share(old)) / growth
+        saving = math.log(self._work.useful_share(new) / self._work.useful_share(old)) / growth
         return saving + 1 / min(n for n, o in zip(new, old, strict=True) if n != o)
-
-    path = []
-    enough_voxels = max(
-        _ENOUGH_BYTES / sum(work.output_bytes), CHUNK_BYTES / min(work.output_bytes)
-    )
-    while True:
-        path.append(block := block_for(counts))
-        roomy = math.prod(block) >= enough_voxels
-        options = [c for c in map(grown, range(3)) if block_for(c) != block and is_allowed(c)]
-        if not options or (roomy and work.useful_share(block) >= _ENOUGH_USEFUL_SHARE):
-            break
-        counts = max(options, key=gain)
-    # Chunks of the usual size come first, unless that would leave workers without a block.
-    whole_chunks = min(
-        CHUNK_BYTES / 2 / max(work.output_bytes), math.prod(work.shape) / work.workers / 2
-    )
-    return triple(min([b for b in path if math.prod(b) >= whole_chunks] or path[-1:], key=burden))
 
 
 def rereading_warnings(plan: Plan) -> Iterator[str]:
@@ -225,6 +249,7 @@ def rereading_warnings(plan: Plan) -> Iterator[str]:
 
 
 def _check_size(work: Workload, block: Triple) -> None:
+    """Refuse blocks that are too large for a worker, or too many to keep track of."""
     size = math.prod(map(min, block, work.shape)) * (work.input_bytes + sum(work.output_bytes))
     if size > _LARGEST_BLOCK_BYTES:
         raise ConfigError(

@@ -1,4 +1,4 @@
-"""Config, plus the facts of the volumes and of the model, gives a plan."""
+"""Making a plan from the config and the facts of the volumes and of the model."""
 
 import math
 import uuid
@@ -34,8 +34,9 @@ def draft_plan(
     adopted: Sequence[Existing | None],
     started: Plan | None = None,
 ) -> Plan:
-    """`adopted` has, for each output, the array whose format and chunks it must follow.
+    """Make a plan for a config. Nothing is written.
 
+    `adopted` has, for each output, the existing array whose format and chunks it must follow.
     With `started`, the draft is for resuming that run, and keeps its geometry and padding.
     """
     first = sources.inputs[0].facts
@@ -133,6 +134,7 @@ def _input(
     needed: tuple[Sequence[int], Sequence[int]],
     seen: Roi,
 ) -> InputPlan:
+    """Plan one input: its alignment with the first, its normalisation and its fingerprint."""
     key, volume = key_of("input", index, len(config.input)), sources.inputs[index]
     normalize = config.input[index].normalize
     if model.normalizes and normalize not in (None, "none"):
@@ -154,6 +156,7 @@ def _input(
 def _output(
     config: Config, output: OutputConfig, key: str, available: int, zarr_format: Literal[2, 3]
 ) -> OutputPlan:
+    """Plan one output from `available` channels. Its chunks are chosen later, with the blocks."""
     channels = output.channels or tuple(range(available))
     if max(channels) >= available:
         raise ConfigError(
@@ -197,7 +200,10 @@ def _output(
 
 
 def _zarr_formats(config: Config, adopted: Sequence[Existing | None]) -> list[Literal[2, 3]]:
-    """A group lists only members of its own format, so all in one container have the same."""
+    """Choose each output's zarr format.
+
+    A group lists only members of its own format, so all outputs in one container get the same.
+    """
     containers = [[output.path, *container_groups(output.path)][-1] for output in config.output]
     demands: dict[str, dict[int, str]] = {container: {} for container in containers}
     for index, (output, found) in enumerate(zip(config.output, adopted, strict=True)):

@@ -21,7 +21,7 @@ class ModelFit:
     """The model as it runs on one job's inputs."""
 
     plan: ModelPlan  # without statistics
-    channels: tuple[int, ...]  # that each output can choose from
+    channels: tuple[int, ...]  # how many each output can choose from
 
 
 def fit_model(
@@ -31,8 +31,8 @@ def fit_model(
     if (
         started
         and model.has_digest(started.model.digest)
-        and _question(config, inputs)
-        == _question(started.config, [i.facts for i in started.inputs])
+        and _probe_settings(config, inputs)
+        == _probe_settings(started.config, [i.facts for i in started.inputs])
     ):
         # A plan has only the chosen channels. That a softmax had two was checked at the start.
         channels = tuple(
@@ -67,8 +67,8 @@ def fit_model(
     return ModelFit(plan, survey.channels)
 
 
-def _question(config: Config, inputs: Sequence[VolumeFacts]) -> object:
-    """All that the probe's answer depends on, beside the model's digest."""
+def _probe_settings(config: Config, inputs: Sequence[VolumeFacts]) -> object:
+    """Return all that the probe's answer depends on, besides the model's digest."""
     model = config.model
     return (
         model.factory and model.factory.rpartition(":")[2],
@@ -79,7 +79,7 @@ def _question(config: Config, inputs: Sequence[VolumeFacts]) -> object:
 
 
 def with_own_padding(config: Config, model: LoadedModel, started: Plan | None) -> Config:
-    """The config, with the padding of the model's file for each input that sets none."""
+    """Return the config, with the padding of the model's file for each input that sets none."""
     inputs = list(config.input)
     earlier = dict(enumerate(started.config.input if started else ()))
     for index, (setting, own) in enumerate(zip(config.input, model.pads(len(inputs)), strict=True)):

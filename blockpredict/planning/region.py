@@ -25,7 +25,7 @@ def _floats(values: Sequence[Fraction | float]) -> Floats:
 def output_region(
     roi: RoiConfig | None, source: VolumeFacts, axes: Sequence[AxisGeometry]
 ) -> tuple[Triple, Triple]:
-    """Begin and shape of the ROI, in output voxels."""
+    """Return the ROI's begin and shape, in output voxels."""
     begin, end = [Fraction(0)] * 3, [Fraction(n) for n in source.shape]
     if roi:
         begin[-source.ndim :], end[-source.ndim :] = _in_input_voxels(roi, source, axes)
@@ -37,6 +37,7 @@ def output_region(
 def _in_input_voxels(
     roi: RoiConfig, source: VolumeFacts, axes: Sequence[AxisGeometry]
 ) -> tuple[list[Fraction], list[Fraction]]:
+    """Return the ROI's begin and end in input voxels. Refuse one that is outside or off grid."""
     ndim, world = source.ndim, roi.units == "world"
     given = (
         f"roi (offset {format_list(roi.offset)}, shape {format_list(roi.shape)}, in {roi.units})"
@@ -73,14 +74,14 @@ def _in_input_voxels(
 def output_placement(
     source: VolumeFacts, axes: Sequence[AxisGeometry], begin: Triple
 ) -> tuple[Floats, Floats]:
-    """Voxel size and offset."""
+    """Return the output's voxel size and offset, in the input's units."""
     sizes = [exact(n) / axis.scale for n, axis in zip(source.voxel_size, axes, strict=True)]
     corner = [exact(o) + b * n for o, b, n in zip(source.offset, begin, sizes, strict=True)]
     return _floats(sizes), _floats(corner)
 
 
 def pyramid(shape: Triple, voxel_size: Floats, count: int) -> tuple[Level, ...]:
-    """Finer axes are halved alone until the voxel is nearly a cube."""
+    """Plan `count` levels. Only the finer axes are halved until the voxel is nearly a cube."""
     levels = [Level(shape=shape, voxel_size=voxel_size, factors=(1, 1, 1))]
     while len(levels) < count:
         last = levels[-1]
@@ -105,7 +106,7 @@ def pyramid(shape: Triple, voxel_size: Floats, count: int) -> tuple[Level, ...]:
 def align_input(
     other: VolumeFacts, first: VolumeFacts, key: str, needed: tuple[Sequence[int], Sequence[int]]
 ) -> Triple:
-    """Where voxel 0 of the first input is in `other`, which must cover the `needed` voxels."""
+    """Return where voxel 0 of the first input is in `other`, which must cover `needed`."""
     ndim = first.ndim
 
     def in_first_units(values: Floats) -> list[float]:
@@ -142,7 +143,7 @@ def align_input(
 def with_context(
     needed: tuple[Sequence[int], Sequence[int]], axes: Sequence[AxisGeometry], first: VolumeFacts
 ) -> Roi:
-    """The voxels of the first input on which the output depends."""
+    """Return the voxels of the first input on which the output depends."""
     before, after = zip(*(axis.context for axis in axes), strict=True)
     begin, end = (
         Coordinate(needed[0]) - Coordinate(before),
@@ -152,7 +153,7 @@ def with_context(
 
 
 def shortfall(other: VolumeFacts, key: str, origin: Triple, seen: Roi) -> str | None:
-    """Why an input that ends inside `seen` makes the output inexact: it is padded in mid-volume."""
+    """Explain that the output is inexact if an input ends inside `seen`. Otherwise return None."""
     if Roi(-Coordinate(origin), other.shape).contains(seen):
         return None
     offset, shape = (list(values[-other.ndim :]) for values in (seen.begin, seen.shape))

@@ -1,4 +1,4 @@
-"""Refusing outputs that would land on something else."""
+"""Refusing output paths that would overwrite an input, the model or another array."""
 
 import itertools
 import os
@@ -21,6 +21,7 @@ from blockpredict.volumes.stored import Ancestor
 
 
 def check_destinations(config: Config) -> None:
+    """Raise `OutputError` unless every output and the run folder are safe to write."""
     outputs = {
         f"{key_of('output', index, len(config.output))}.path": output.path
         for index, output in enumerate(config.output)
@@ -89,6 +90,7 @@ def _is_image(location: str) -> bool:
 
 
 def _places_of(source: VolumeConfig) -> list[str]:
+    """Return the paths that hold a volume, including folders that it links to."""
     try:
         root = storage_root(source)
     except OSError:  # opening it will say why

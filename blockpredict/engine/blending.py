@@ -16,7 +16,10 @@ _LEAST_WEIGHT = 1e-3
 def gaussian_weights(
     shape: Sequence[int], output_shape: Sequence[int], ndim: int, device: torch.device
 ) -> Tensor:
-    """Made in `shape`, the output's extent in input voxels. A 2D model's sections weigh alike."""
+    """Return the weight of each voxel of a tile's output. A 2D model's sections weigh alike.
+
+    The weights are made in `shape`, the output's extent in input voxels, and then resized.
+    """
     weights = torch.ones(shape, device=device)
     for axis in range(3 - ndim, 3):
         distance = torch.arange(shape[axis], device=device) - (shape[axis] - 1) / 2
@@ -27,6 +30,8 @@ def gaussian_weights(
 
 
 class Blender:
+    """Sums the weighted results of overlapping tiles over one region."""
+
     def __init__(self, roi: Roi, channels: Sequence[int], weights: Tensor) -> None:
         self._roi, self._weights = roi, weights
         self._sums = [weights.new_zeros((count, *roi.shape)) for count in channels]
@@ -39,5 +44,5 @@ class Blender:
             total[:, *place].addcmul_(values, weights)
 
     def finish(self) -> list[Tensor]:
-        """NaN where no tile was added, which is only outside the mask."""
+        """Return each output's mean. It is NaN where no tile was added: only outside the mask."""
         return [total.div_(self._total) for total in self._sums]

@@ -1,4 +1,4 @@
-"""Choosing each block's tiles."""
+"""Choosing each block's tiles, within the memory of the device."""
 
 import math
 from collections import Counter
@@ -18,8 +18,9 @@ from blockpredict.plans.tiling import (
 
 # A smaller tile is tried only if it costs at most this much more arithmetic.
 _WORTH_TRYING = 1.15
-_RUNG = 3
-_MOST_RUNGS = 4
+# Each tile size that is tried has this many times less footprint than the one before.
+_SIZE_RATIO = 3
+_MOST_SIZES = 4
 # cuDNN's search for kernels, on each new shape, costs about so many passes.
 _PASSES_FOR_A_SHAPE = 4
 # Tiles are chosen anew once there is so many times more room.
@@ -27,7 +28,7 @@ _WORTH_GROWING = 1.5
 
 
 class TileBudget:
-    """`voxels` is the footprint that memory allows.
+    """Chooses the tile size for each region. `voxels` is the footprint that memory allows.
 
     A GPU takes tiles as large as that, in few shapes. On a CPU smaller ones may suit the caches
     better, so each block is a measurement: sizes are tried downward for as long as they gain.
@@ -38,20 +39,20 @@ class TileBudget:
         self._reuses_shapes = plan.config.model.compile or not on_cpu
         self.voxels = most_voxels
         self.measures = not self._reuses_shapes and not plan.model.axes[-1].is_fixed
-        self._seconds_per_flop: dict[int, float] = {}  # by rung
+        self._seconds_per_flop: dict[int, float] = {}  # by size index
         self._warm = False
         self._shapes: list[Triple] = []
-        self._wasted: Counter[Triple] = Counter()  # FLOPs, for want of each shape
+        self._wasted: Counter[Triple] = Counter()  # FLOPs, lost by avoiding each shape
         self._measure_room: Callable[[], int] = lambda: 0
         self._room = 0  # as measured when `voxels` was last set
 
     def follow(self, measure_room: Callable[[], int]) -> None:
-        """Take the budget from a function that gives the footprint for which there is room now."""
+        """Take the budget from a function that returns the footprint that fits now."""
         self._measure_room = measure_room
         self.voxels = self._room = measure_room()
 
     def note_free_memory(self) -> None:
-        """After running out of memory, which another program may have taken."""
+        """Measure the room again after running out: another program may have taken memory."""
         self._room = min(self._room, self._measure_room())
 
     def grow_with_free_memory(self) -> None:
@@ -70,28 +71,37 @@ class TileBudget:
         if not (self.measures and rates) or best.footprint <= 2 * MODEST_FOOTPRINT:
             return best, 0
         options = {
-            rung: cheapest_tiling(self._tilers, self._cost, roi, best.footprint // _RUNG**rung)
-            for rung in range(min(max(rates) + 2, _MOST_RUNGS))
+            index: cheapest_tiling(
+                self._tilers, self._cost, roi, best.footprint // _SIZE_RATIO**index
+            )
+            for index in range(min(max(rates) + 2, _MOST_SIZES))
         }
-        rung = min(rates, key=lambda rung: options[rung].flops * rates[rung])
-        lower = options.get(rung + 1)
-        if lower and rung == max(rates) and lower.flops <= _WORTH_TRYING * options[rung].flops:
-            rung += 1
-        return options[rung], rung
+        index = min(rates, key=lambda index: options[index].flops * rates[index])
+        lower = options.get(index + 1)
+        if lower and index == max(rates) and lower.flops <= _WORTH_TRYING * options[index].flops:
+            index += 1
+        return options[index], index
 
-    def record(self, rung: int, flops: float, seconds: float) -> None:
-        """The best time counts, and not the first block's: that also pays for its memory."""
+    def record(self, size_index: int, flops: float, seconds: float) -> None:
+        """Record how long a region took, and keep the best rate for each tile size.
+
+        The first region is left out, because it also pays for allocating memory.
+        """
         if self._warm and flops:
-            known = self._seconds_per_flop.get(rung, math.inf)
-            self._seconds_per_flop[rung] = min(known, seconds / flops)
+            known = self._seconds_per_flop.get(size_index, math.inf)
+            self._seconds_per_flop[size_index] = min(known, seconds / flops)
         self._warm = self._warm or bool(flops)
 
     def lower_below(self, footprint: int) -> None:
+        """Lower the budget to half of a footprint that did not fit, and forget what was timed."""
         self.voxels = min(self.voxels, footprint // 2)
         self._seconds_per_flop, self._shapes = {}, []
 
     def _in_known_shape(self, best: Tiling, roi: Roi) -> Tiling:
-        """A new shape is taken once doing without it has cost as much as taking it."""
+        """Return a tiling in a shape that has run before, or else `best`.
+
+        A new shape is taken once doing without it has cost as much as its search for kernels.
+        """
         known = (tiling_of_shape(self._tilers, self._cost, roi, s) for s in list(self._shapes))
         other = min(filter(None, known), key=lambda tiling: tiling.flops, default=None)
         if other:

@@ -1,4 +1,4 @@
-"""From the model's float32 values to those that are stored."""
+"""Converting the model's float32 values to the output's dtype."""
 
 import math
 
@@ -11,11 +11,11 @@ from blockpredict.plans.plan import OutputPlan
 
 
 class NotFiniteError(BlockpredictError):
-    """The model's result can't be stored."""
+    """Raised when the model's result is NaN or infinite, or would be so in the output's dtype."""
 
 
 def encode(values: Tensor, inside: Tensor | None, output: OutputPlan, target: Tensor) -> int:
-    """Fills `target`, with 0 where `inside` is false. Gives the number of clipped values."""
+    """Encode `values` into `target`, with 0 where `inside` is false. Return how many clipped."""
     if inside is not None:
         values = values.masked_fill(~inside, output.range[0] if output.range else 0)
     # Far faster than `aminmax` on a view with gaps. Both propagate NaN.

@@ -1,4 +1,4 @@
-"""From the input volumes to normalised tiles on the device."""
+"""Reading the input volumes, and making normalised tiles of them on the device."""
 
 import functools
 from collections.abc import Sequence
@@ -16,13 +16,15 @@ from blockpredict.volumes.volume import Volume
 
 @dataclass(frozen=True)
 class RawInput:
-    """All that some tiles read, in the volumes' own dtypes."""
+    """The input of some tiles, on the device: a tensor for each volume, in its own dtype."""
 
     roi: Roi
     tensors: list[Tensor]
 
 
 class Feeder:
+    """Reads a job's input volumes and cuts them into batches for the model."""
+
     def __init__(self, plan: Plan, volumes: Sequence[Volume], transfer: Transfer) -> None:
         self._plan, self._volumes, self._transfer = plan, volumes, transfer
         self._linear = []
@@ -36,6 +38,7 @@ class Feeder:
         )
 
     def read(self, tiles: Sequence[Tile]) -> RawInput:
+        """Read the box around the tiles, padded beyond the volume, and copy it to the device."""
         roi = functools.reduce(Roi.union, (tile.read for tile in tiles))
         sources = zip(self._volumes, self._plan.inputs, self._plan.config.input, strict=True)
         arrays = [
@@ -45,7 +48,7 @@ class Feeder:
         return RawInput(roi, [self._transfer.upload(array) for array in arrays])
 
     def tiles(self, raw: RawInput, tiles: Sequence[Tile]) -> list[Tensor]:
-        """For each input, float32 of shape (tile, channel, z, y, x)."""
+        """Return a normalised batch for each input: float32, (tile, channel, z, y, x)."""
         return [self._normalised(index, raw, tiles) for index in range(len(raw.tensors))]
 
     def _normalised(self, index: int, raw: RawInput, tiles: Sequence[Tile]) -> Tensor:
@@ -62,7 +65,7 @@ class Feeder:
         return batch.float()
 
     def _zero_outside(self, batch: Tensor, tiles: Sequence[Tile]) -> None:
-        """MONAI pads a volume that is smaller than a window after normalising it."""
+        """Zero what is outside the volume. MONAI pads a small volume after normalising it."""
         volume = Roi((0, 0, 0), self._plan.inputs[0].facts.shape)
         for place, tile in zip(batch, tiles, strict=True):
             if not volume.contains(tile.read):

@@ -17,9 +17,10 @@ _MOST_COMPILED_SHAPES = 16
 
 
 class _AlwaysOneDnn(TorchFunctionMode):
-    """torch leaves the last axis out when it judges whether a convolution is worth oneDNN.
+    """Sends every convolution that oneDNN supports to oneDNN.
 
-    So thin tiles get a fallback that takes several times the time and the memory.
+    torch leaves the last axis out when it judges whether a convolution is worth that, so thin
+    tiles would get a fallback that takes several times the time and the memory.
     """
 
     def __torch_function__(
@@ -42,12 +43,13 @@ def _is_supported(dtype: torch.dtype) -> bool:
 
 
 def fast_convolutions(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Return a context in which a CPU's convolutions use oneDNN. Other devices need none."""
     usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
     return _AlwaysOneDnn() if device.type == "cpu" and usable else contextlib.nullcontext()
 
 
 def compiled(member: Callable[..., Any]) -> Callable[..., Any]:
-    """For each shape anew: with symbolic sizes, plain 3D convolutions fail to compile."""
+    """Compile a model for each shape anew: with symbolic sizes, 3D convolutions fail to compile."""
     try:
         with warnings.catch_warnings(action="ignore"):
             function = torch.compile(member, dynamic=False)
@@ -68,5 +70,5 @@ def _refusal(error: Exception) -> StopRunError:
     cause = describe(error).split("\n\n")[0]
     return StopRunError(
         f"torch.compile can't compile this model here: {cause}\nIt needs a C++ compiler, and on "
-        "a GPU also Triton. Mend that, or set model.compile to false."
+        "a GPU also Triton. Install them, or set model.compile to false."
     )

@@ -13,12 +13,12 @@ from torch import Tensor
 from blockpredict.config.user_code import exit_as_error
 from blockpredict.engine.agreement import disagreement, scale_of, tolerance
 from blockpredict.engine.kernels import compiled, fast_convolutions
+from blockpredict.engine.network_spec import Head, NetworkSpec
 from blockpredict.engine.process import rounding_as
 from blockpredict.errors import StopRunError, describe
 from blockpredict.models.attributes import move_attributes
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.results import select_result
-from blockpredict.plans.plan import OutputPlan, Plan
 from blockpredict.plans.tiling import MODEST_FOOTPRINT
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -31,22 +31,25 @@ _FLOAT_BUFFERS = (torch.nn.modules.batchnorm._NormBase,)
 
 
 class Network:
-    """Tensors are (tile, channel, z, y, x), for a 2D model too. It takes over `model`."""
+    """Runs a loaded model, or an ensemble, in the fastest layout and dtype that it accepts.
+
+    Tensors are (tile, channel, z, y, x), for a 2D model too. The network moves and changes `model`,
+    so the caller must not use that again.
+    """
 
     @exit_as_error()
-    def __init__(self, plan: Plan, model: LoadedModel, device: torch.device) -> None:
-        self._plan, self._device, self._batch_size = plan, device, model.batch_size
-        settings = plan.config.model
-        if model.preprocessing and plan.model.statistics:
-            model.preprocessing.calibrate(plan.model.statistics)
-        self.tolerance = tolerance(settings.precision, device.type)
+    def __init__(self, spec: NetworkSpec, model: LoadedModel, device: torch.device) -> None:
+        self.spec, self.device, self._batch_size = spec, device, model.batch_size
+        if model.preprocessing and spec.model.statistics:
+            model.preprocessing.calibrate(spec.model.statistics)
+        self.tolerance = tolerance(spec.precision, device.type)
         self._native = model.native
-        self._half = _HALVES.get(settings.precision)
+        self._half = _HALVES.get(spec.precision)
         self._casts_weights = self._channels_last = False
         self._modules: list[torch.nn.Module] = []
         self._members: Sequence[Callable[..., Any]] = []
-        # For each output. A quiet tile has the rounding errors of the net's larger values.
-        self.least_scales = [0.0] * len(plan.outputs)
+        # The least error scale of each output: a quiet tile has the errors of larger values.
+        self.least_scales = [0.0] * len(spec.heads)
         members = [member.to(device) for member in model.members]
         try:
             self._warm_up(members, model.normalizes)
@@ -55,12 +58,12 @@ class Network:
             if not sum(move_attributes(member, device) for member in members):
                 raise
             self._warm_up(members, model.normalizes)
-        if settings.compile:
+        if spec.compile:
             self._members = [compiled(member) for member in self._modules]
 
     @contextlib.contextmanager
     def uncompiled(self) -> Iterator[None]:
-        """For a single pass in a shape of its own."""
+        """Bypass `torch.compile`, which is not worth it for a single pass in a new shape."""
         members, self._members = self._members, self._modules
         try:
             yield
@@ -73,17 +76,15 @@ class Network:
 
     @torch.no_grad()
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """For each output its channels, averaged over the ensemble."""
+        """Run one pass. Return each output's activated channels, averaged over the ensemble."""
         tiles, _, *shape = inputs[0].shape
-        if self._plan.model.ndim == 2:
+        if self.spec.model.ndim == 2:
             inputs = [x.movedim(2, 1).flatten(0, 1) for x in inputs]
-        with rounding_as(self._plan.config.model.precision):
+        with rounding_as(self.spec.precision):
             results = self._in_any_layout(inputs)
-        if self._plan.model.ndim == 2:
+        if self.spec.model.ndim == 2:
             results = [r.unflatten(0, (tiles, shape[0])).movedim(1, 2) for r in results]
-        planned = [
-            axis.output_size(n) for axis, n in zip(self._plan.model.axes, shape, strict=True)
-        ]
+        planned = [axis.output_size(n) for axis, n in zip(self.spec.model.axes, shape, strict=True)]
         if list(results[0].shape[2:]) != planned:
             raise StopRunError(
                 f"For a tile of {shape} the model gave {list(results[0].shape[2:])}, but the plan "
@@ -93,13 +94,16 @@ class Network:
         return results
 
     def noise(self, shape: Sequence[int], tiles: int = 1) -> list[Tensor]:
-        """Input that no sound model on a sound device objects to."""
+        """Return harmless input, on which no sound model on a sound device fails."""
         generator = torch.Generator().manual_seed(0)
-        sizes = [(tiles, source.facts.channels, *shape) for source in self._plan.inputs]
-        return [(torch.rand(n, generator=generator) / 2 + 0.25).to(self._device) for n in sizes]
+        sizes = [(tiles, channels, *shape) for channels in self.spec.input_channels]
+        return [(torch.rand(n, generator=generator) / 2 + 0.25).to(self.device) for n in sizes]
 
     def _in_any_layout(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """A `.view` that rejects channels-last may pass on the small tile of the warm-up."""
+        """Run a pass, and switch to the contiguous layout if the model rejects channels-last.
+
+        A `.view` that rejects it may have passed on the small tile of the warm-up.
+        """
         try:
             return self._in_batches(inputs)
         except RuntimeError as error:
@@ -112,6 +116,7 @@ class Network:
         return self._in_batches(inputs)
 
     def _in_batches(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Run the samples in batches of the size that the model requires, if it has one."""
         size, count = self._batch_size, len(inputs[0])
         if size in (None, count):
             return self._forward(inputs)
@@ -122,7 +127,7 @@ class Network:
         return [torch.cat(part)[:count] for part in zip(*parts, strict=True)]
 
     def _forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        ndim, count = self._plan.model.ndim, len(inputs[0])
+        ndim, count = self.spec.model.ndim, len(inputs[0])
         layout = _channels_last(ndim) if self._channels_last else torch.contiguous_format
         dtype = self._half if self._casts_weights else None
         totals: list[Tensor] = []
@@ -133,25 +138,25 @@ class Network:
             ]
             with self._kernels(), exit_as_error():
                 result = member(*(x.contiguous(memory_format=layout) for x in fed))
-            parts = [_activated(result, output, count, ndim) for output in self._plan.outputs]
+            parts = [_activated(result, head, count, ndim) for head in self.spec.heads]
             totals = [a + b for a, b in zip(totals, parts, strict=True)] if totals else parts
         return [t / len(self._members) for t in totals] if len(self._members) > 1 else totals
 
     def _kernels(self) -> contextlib.AbstractContextManager[Any]:
         if self._half and not self._casts_weights:
-            return torch.autocast(self._device.type, self._half)
+            return torch.autocast(self.device.type, self._half)
         if self._members is self._modules:
-            return fast_convolutions(self._device)
+            return fast_convolutions(self.device)
         return contextlib.nullcontext()
 
     def _warm_up(self, members: list[torch.nn.Module], takes_raw_values: bool) -> None:
-        """Takes the fastest way in which the model runs on a small tile."""
-        shape = [min(a.size_for(2 * a.output_step), a.largest_size) for a in self._plan.model.axes]
-        shape[0] = shape[0] if self._plan.model.ndim == 3 else 1
+        """Choose the fastest dtype and layout in which the model runs on a small tile."""
+        shape = [min(a.size_for(2 * a.output_step), a.largest_size) for a in self.spec.model.axes]
+        shape[0] = shape[0] if self.spec.model.ndim == 3 else 1
         # Raw values would lose digits in 16 bits, before the model has normalised them.
         casts = [True, False] if self._half and not takes_raw_values else [False]
         # A CPU's channels-last GroupNorm loses digits, and only a model that is not local has one.
-        strict = self._device.type == "cpu" and not self._half and self._plan.model.inexact
+        strict = self.device.type == "cpu" and not self._half and self.spec.model.inexact
         layouts = [True, False] if self._native and not strict else [False]
         for self._casts_weights in casts:
             for self._channels_last in layouts:
@@ -168,7 +173,7 @@ class Network:
                         ) from error
                     raise
                 else:
-                    if self._half or self._device.type != "cpu":
+                    if self._half or self.device.type != "cpu":
                         self.least_scales = [scale_of(result) for result in results]
                     self._check_batches(shape, results[0])
                     return
@@ -188,13 +193,13 @@ class Network:
                 )
 
     def _check_batches(self, shape: Sequence[int], alone: Tensor) -> None:
-        """A sample's result must not depend on the others in its batch."""
-        model = self._plan.model
+        """Allow batches only if a sample's result does not depend on the others in its batch."""
+        model = self.spec.model
         batched = model.ndim == 2 or all(axis.is_fixed for axis in model.axes)
         if self._batch_size is not None:
             return
         large = model.ndim == 3 and 2 * model.cost.footprint(shape) > MODEST_FOOTPRINT
-        if not batched or (large and self._device.type == "cpu"):
+        if not batched or (large and self.device.type == "cpu"):
             self._batch_size = 1
             return
         try:
@@ -210,7 +215,10 @@ class Network:
 
 
 def _cast(member: torch.nn.Module, dtype: torch.dtype | None) -> torch.nn.Module:
-    """A copy, as autocast needs the original. Running statistics would lose too much."""
+    """Return a copy in `dtype`. The original is kept, in case autocast is needed instead.
+
+    Layers with running statistics stay as they are, since those would lose too many digits.
+    """
     twin = copy.deepcopy(member)
     for layer in twin.modules():
         if not isinstance(layer, _FLOAT_BUFFERS):
@@ -222,14 +230,15 @@ def _channels_last(ndim: int) -> torch.memory_format:
     return torch.channels_last_3d if ndim == 3 else torch.channels_last
 
 
-def _activated(result: Any, output: OutputPlan, count: int, ndim: int) -> Tensor:
-    raw = select_result(result, output.select)
+def _activated(result: Any, head: Head, count: int, ndim: int) -> Tensor:
+    """Return one output's channels of a model's result, activated and in float32."""
+    raw = select_result(result, head.select)
     raw = raw.reshape(count, -1, *raw.shape[-ndim:]).float()
     values = raw
-    if output.activation != "none":
+    if head.activation != "none":
         # Plus 0 times the logits, so that a sigmoid can't hide an infinity.
-        values = _ACTIVATIONS[output.activation](raw).add_(raw, alpha=0)
-    first, count = output.channels[0], len(output.channels)
-    if output.channels == tuple(range(first, first + count)):
+        values = _ACTIVATIONS[head.activation](raw).add_(raw, alpha=0)
+    first, count = head.channels[0], len(head.channels)
+    if head.channels == tuple(range(first, first + count)):
         return values[:, first : first + count]
-    return values[:, list(output.channels)]
+    return values[:, list(head.channels)]

@@ -1,36 +1,59 @@
-"""A predictor on this process's device, with as large a tile as fits there."""
+"""Building a predictor on this process's device, with tiles as large as fit there."""
 
 import functools
 
 import torch
 
+from blockpredict.engine.budget import TileBudget
+from blockpredict.engine.feeding import Feeder
+from blockpredict.engine.network import Network
+from blockpredict.engine.network_spec import NetworkSpec
 from blockpredict.engine.predictor import Predictor
 from blockpredict.engine.sources import Sources
+from blockpredict.engine.tile_runner import TileRunner
+from blockpredict.engine.transfer import Transfer
 from blockpredict.machine.devices import cpu_tile_bytes, gpu_tile_bytes, most_tile_voxels
 from blockpredict.plans.plan import Plan
 
 
 def place_predictor(plan: Plan, sources: Sources, device: str, sharers: int = 1) -> Predictor:
-    """`sharers` is the number of workers on this device."""
-    target = torch.device(device)
-    predictor = Predictor(plan, sources, target, tile_voxels=0)
+    """Load the model onto a device that `sharers` workers use, and return its predictor."""
+    transfer = Transfer(torch.device(device))
+    runner = place_tile_runner(plan, sources, transfer, sharers)
+    return Predictor(plan, sources.mask_on(plan), runner, transfer)
+
+
+def place_tile_runner(
+    plan: Plan, sources: Sources, transfer: Transfer, sharers: int = 1
+) -> TileRunner:
+    """Load the model onto the device of `transfer`, and return a runner that uses tiles."""
+    device = transfer.device
+    network = Network(NetworkSpec.of(plan), sources.model_for(str(device)), device)
+    feeder = Feeder(plan, sources.inputs, transfer)
+    return TileRunner(plan, network, feeder, _tile_budget(plan, device, sharers))
+
+
+def _tile_budget(plan: Plan, device: torch.device, sharers: int) -> TileBudget:
+    """Return a budget for the memory that is left. The weights must be on the device already."""
+    budget = TileBudget(plan, most_voxels=0, on_cpu=device.type == "cpu")
     fitting = functools.partial(most_tile_voxels, plan.model.cost, plan.config.model.precision)
-    if target.type == "cuda":
+    if device.type == "cuda":
         torch.cuda.empty_cache()
-        weights = torch.cuda.memory_reserved(target)
+        weights = torch.cuda.memory_reserved(device)
 
         def room() -> int:
-            free, total = torch.cuda.mem_get_info(target)
-            free += torch.cuda.memory_reserved(target) - weights  # our own blocks and tiles
+            free, total = torch.cuda.mem_get_info(device)
+            free += torch.cuda.memory_reserved(device) - weights  # our own blocks and tiles
             return fitting(gpu_tile_bytes(min(free, total / sharers), plan.bytes_beside_tiles))
 
-        predictor.budget.follow(room)
+        budget.follow(room)
     else:
-        predictor.budget.voxels = fitting(cpu_tile_bytes(plan.config.workers, sharers))
-    return predictor
+        budget.voxels = fitting(cpu_tile_bytes(plan.config.workers, sharers))
+    return budget
 
 
 def describe_device(device: str) -> str:
+    """Name a device for the user, with the GPU's model or the number of CPU threads."""
     if device.startswith("cuda"):
         return f"{device} ({torch.cuda.get_device_name(device)})"
     threads = torch.get_num_threads()

@@ -1,4 +1,4 @@
-"""torch's flags, which hold for a whole process."""
+"""Setting and restoring torch's flags, which hold for a whole process."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,7 +9,7 @@ import torch
 
 @contextmanager
 def computing(precision: str) -> Iterator[None]:
-    """torch's flags for a run, restored afterwards."""
+    """Set torch's flags for inference in a precision, and restore them afterwards."""
     cudnn = torch.backends.cudnn
     searched, cudnn.benchmark = cudnn.benchmark, True
     try:
@@ -42,13 +42,13 @@ def rounding_as(precision: str) -> Iterator[None]:
         cudnn.allow_tf32 = allowed
         torch.set_float32_matmul_precision(matmul)
         for operator, value in before:
-            operator.fp32_precision = "none"  # inherit, if that gives the same value
+            operator.fp32_precision = "none"  # inherit, if that has the same value
             if operator.fp32_precision != value:
                 operator.fp32_precision = value
 
 
 def _operator_flags() -> list[Any]:
-    """What has an `fp32_precision` of its own. torch has these from 2.9 on."""
+    """Return the backends that have an `fp32_precision` of their own, from torch 2.9 on."""
     backends: Any = torch.backends
     if not hasattr(backends.cudnn, "conv"):
         return []

@@ -1,9 +1,8 @@
-"""Checking passes on real data against other passes that must give the same voxels."""
+"""Checking passes on real data against other passes that must compute the same voxels."""
 
 from collections import Counter
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from blockpredict.engine.agreement import disagreement, scale_of
@@ -12,10 +11,10 @@ from blockpredict.engine.network import Network
 from blockpredict.errors import StopRunError
 from blockpredict.plans.geometry import Tile
 from blockpredict.plans.plan import Plan
-from blockpredict.plans.tiling import octants_of, witness_of
+from blockpredict.plans.tiling import check_tile_of, octants_of
 
 _FIXED_TILES = "set model.input_shape and model.overlap, and use --overwrite."
-# For one part of a pass: each output as that pass gave it, and as a smaller pass did.
+# For one part of a pass: each output from that pass, and from a smaller pass.
 Pairs = list[tuple[Tensor, Tensor]]
 
 
@@ -26,10 +25,10 @@ class SelfCheck:
     which some have been wrong in a part of a large tensor.
     """
 
-    def __init__(self, plan: Plan, network: Network, feeder: Feeder, device: torch.device) -> None:
+    def __init__(self, plan: Plan, network: Network, feeder: Feeder) -> None:
         self._plan, self._network, self._feeder = plan, network, feeder
         self._model_unchecked = not plan.model.inexact
-        self._checks_kernels = device.type != "cpu"
+        self._checks_kernels = network.device.type != "cpu"
         self._passes: Counter[tuple[int, ...]] = Counter()  # by batch size and tile shape
         self._trusted: set[tuple[int, ...]] = set()
 
@@ -37,16 +36,16 @@ class SelfCheck:
         self._model_unchecked = self._checks_kernels = False
 
     def check_model(self, tile: Tile, results: Sequence[Tensor]) -> None:
-        """Once, compare the middle of a tile with a small tile that lies otherwise."""
-        witness = witness_of(tile, self._plan.tilers()) if self._model_unchecked else None
-        if witness is None:
+        """Compare the middle of a tile with a small, shifted tile, until that has passed once."""
+        check_tile = check_tile_of(tile, self._plan.tilers()) if self._model_unchecked else None
+        if check_tile is None:
             return
-        inputs = self._feeder.tiles(self._feeder.read([witness]), [witness])
+        inputs = self._feeder.tiles(self._feeder.read([check_tile]), [check_tile])
         if _is_blank(inputs):
             return
         outputs = zip(results, self._run(inputs), self._network.least_scales, strict=True)
         for own, other, least in outputs:
-            pair = _shared_voxels(tile, own, witness, other[0])
+            pair = _shared_voxels(tile, own, check_tile, other[0])
             scale = max(least, scale_of(own[:, *tile.crop]))
             if difference := self._difference(pair, scale):
                 raise StopRunError(
@@ -84,7 +83,7 @@ class SelfCheck:
             self._trusted.add(shape)
 
     def _in_octants(self, tile: Tile, results: Sequence[Tensor]) -> tuple[list[Pairs], bool]:
-        """The pairs for each octant, and whether the input of any was blank."""
+        """Recompute a tile in octants. Return their pairs, and whether any input was blank."""
         parts, blank = [], False
         if octants := octants_of(tile, self._plan.tilers()):
             raw = self._feeder.read(octants)
@@ -98,14 +97,17 @@ class SelfCheck:
     def _in_smaller_batches(
         self, inputs: Sequence[Tensor], results: Sequence[Tensor]
     ) -> tuple[list[Pairs], bool]:
-        """The same for each tile of a batch, or each half of a 2D model's sections."""
+        """Recompute a batch tile by tile, or a 2D model's sections in two halves.
+
+        Return the pairs of each part, and whether any input was blank.
+        """
         tiles, _, sections, *_ = inputs[0].shape
         if tiles > 1:
             size, axis = 1, 0
         elif self._plan.model.ndim == 2 and sections > 1 and self._network.takes_batches:
             size, axis = (sections + 1) // 2, 2
         else:
-            return [], False  # nothing smaller gives the same result
+            return [], False  # nothing smaller has the same result
         parts, blank = [], False
         for piece in zip(*(x.split(size, axis) for x in (*inputs, *results)), strict=True):
             fed, own = piece[: len(inputs)], piece[len(inputs) :]
@@ -126,7 +128,7 @@ def _is_blank(inputs: Sequence[Tensor]) -> bool:
 
 
 def _shared_voxels(tile: Tile, own: Tensor, part: Tile, other: Tensor) -> tuple[Tensor, Tensor]:
-    """What `part` keeps, from the result of each tile."""
+    """Return the voxels that `part` keeps, from `tile`'s result and from its own."""
     spans = (
         span._replace(keep_from=kept.keep_from, keep_to=kept.keep_to)
         for span, kept in zip(tile.spans, part.spans, strict=True)

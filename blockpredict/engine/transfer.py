@@ -1,4 +1,4 @@
-"""Moving whole blocks to and from the device, beside its computing."""
+"""Moving whole blocks to and from the device, while it computes."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,22 +13,23 @@ from blockpredict.machine.devices import PINNED_PIECE_BYTES
 
 
 class Transfer:
-    """On CUDA through pinned memory, on a stream of its own. Each call waits for its copy.
+    """Copies arrays to and from one device. Each call waits for its copy.
 
-    A block goes piece by piece. Pinned memory is the job's own RAM, and torch rounds each buffer
-    up to a power of two and keeps it.
+    On CUDA a block goes through pinned memory, on a stream of its own. It goes piece by piece,
+    because pinned memory counts as the worker's RAM, and torch rounds each buffer up to a power of
+    two and keeps it.
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def upload(self, array: NDArray[Any]) -> Tensor:
-        if self._device.type == "mps" and array.dtype not in (np.uint8, np.bool_):
+        if self.device.type == "mps" and array.dtype not in (np.uint8, np.bool_):
             array = array.astype(np.float32)  # it has neither float64 nor uint16
         tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
         if self._stream is None:
-            return tensor.to(self._device)
+            return tensor.to(self.device)
         with _on(self._stream):
             uploaded = torch.empty(tensor.shape, dtype=tensor.dtype, device=self._stream.device)
             for source, pinned, target in _pieces(tensor, uploaded):
@@ -50,18 +51,18 @@ class Transfer:
         return downloaded.numpy()
 
     def finish_computing(self) -> None:
-        """Also raises the errors of kernels, while it is still known whose they are."""
-        if self._device.type == "cuda":
-            torch.cuda.current_stream(self._device).synchronize()
+        """Wait for the device, so that a kernel's error is raised for the block that caused it."""
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
 
     def free_memory(self) -> None:
         with contextlib.suppress(RuntimeError):
-            if self._device.type == "cuda":
+            if self.device.type == "cuda":
                 torch.cuda.empty_cache()
 
 
 def _pieces(source: Tensor, target: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Each piece of the source, the pinned buffer to pass it through, and its place."""
+    """Yield each piece of the source, the pinned buffer to pass it through, and its place."""
     size = max(1, min(source.numel(), PINNED_PIECE_BYTES // source.element_size()))
     pinned = torch.empty(size, dtype=source.dtype, device="cpu", pin_memory=True)
     sources, targets = source.reshape(-1).split(size), target.view(-1).split(size)

@@ -22,7 +22,10 @@ Terms = tuple[Term, ...]
 
 
 class Cost(Record):
-    """The defaults stand for a model whose layers are hidden. Sizes may be arrays."""
+    """A model's arithmetic and memory for any tile shape. The sizes in a shape may be arrays.
+
+    The defaults stand for a model whose layers are hidden.
+    """
 
     work: Terms = (Term(per_voxel=1e5),)  # FLOPs
     peaks: tuple[Terms, ...] = ((Term(per_voxel=256),),)  # values alive at the fullest moments
@@ -32,17 +35,17 @@ class Cost(Record):
         return _total(self.work, shape)
 
     def footprint(self, shape: Sequence[Any]) -> NDArray[np.float64]:
-        """Memory, as the voxels that would need as much if no feature map shrank."""
+        """Return a pass's peak memory, as the voxels that need as much if no map shrinks."""
         fullest = functools.reduce(np.maximum, (_total(peak, shape) for peak in self.peaks))
         return fullest / self.values_per_voxel
 
     def widest(self, shape: Sequence[Any]) -> NDArray[np.float64]:
-        """Values in the largest tensor."""
+        """Return the number of values in the largest tensor of a pass."""
         return functools.reduce(np.maximum, (_total([term], shape) for term in self.tensors))
 
     @property
     def flops_per_voxel(self) -> float:
-        """With no context at all."""
+        """The FLOPs for each input voxel, if none were spent on context."""
         return sum(term.per_voxel for term in self.work)
 
     @property
@@ -51,7 +54,7 @@ class Cost(Record):
 
 
 def fullest(moments: Sequence[Terms]) -> tuple[Terms, ...]:
-    """Those that hold most for a tile that is hardly larger than the context, or a larger one."""
+    """Return the moments of a pass that hold most memory, for tiles from tiny to very large."""
     shrink = np.max([term.shrink for moment in moments for term in moment], axis=0)
     shapes = (shrink + 1)[:, np.newaxis] * [1.05, 1.5, 3, 100]
     totals = np.array([_total(moment, list(shapes)) for moment in moments])

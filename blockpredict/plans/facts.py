@@ -4,11 +4,16 @@ from pydantic import BaseModel, ConfigDict
 
 
 class Record(BaseModel):
+    """The base of all that is stored as JSON: immutable, and with no unknown fields."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 class VolumeFacts(Record):
-    """Always in z, y, x: a 2D image has one section, of thickness 1, at z = 0."""
+    """A volume's shape, dtype and place in the world.
+
+    Triples are always z, y, x: a 2D image has one section, of thickness 1, at z = 0.
+    """
 
     location: str
     format: str
@@ -33,7 +38,7 @@ class VolumeFacts(Record):
 
 
 class Normalization(Record):
-    """The model is fed raw * scale + shift, with a value for each channel."""
+    """How raw values become the model's input: raw * scale + shift, for each channel."""
 
     scale: tuple[float, ...]
     shift: tuple[float, ...]

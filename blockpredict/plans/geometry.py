@@ -33,7 +33,7 @@ def triple(values: Sequence[int]) -> Triple:
 
 
 def slices_of(roi: Roi, within: Roi) -> tuple[slice, ...]:
-    """Where `roi` is in an array that holds `within`."""
+    """Return the slices that select `roi` from an array that holds `within`."""
     return tuple((roi - within.offset).to_slices())
 
 
@@ -68,7 +68,7 @@ class AxisGeometry(Record):
 
     @property
     def pad(self) -> int:
-        """Half the shrink, grown until it ends on an edge of an output voxel."""
+        """The padding in front: half the shrink, grown to end on an output voxel's edge."""
         pad = math.ceil(self._lost_in_front)
         while ((pad - self._lost_in_front) * self.scale).denominator != 1:
             pad += 1
@@ -86,6 +86,7 @@ class AxisGeometry(Record):
 
     @property
     def context(self) -> tuple[int, int]:
+        """The input voxels that an output voxel depends on, before and after its own."""
         behind = math.ceil(self.shrink - self._lost_in_front)
         before, after = (math.ceil(halo / self.scale) for halo in self.halo)
         return self.pad + before, behind + after
@@ -95,19 +96,20 @@ class AxisGeometry(Record):
         return int(self.step * self.scale)
 
     def output_size(self, size: int) -> int:
+        """Return the size of the model's result for a tile of this size."""
         return int((size - self.shrink) * self.scale)
 
     def output_length(self, length: int) -> int:
-        """Voxels in the output of a volume of this length."""
+        """Return the output's length for a volume of this length."""
         return math.ceil(length * self.scale)
 
     def size_for(self, outputs: int) -> int:
-        """The least accepted size that gives so many output voxels, `max_size` aside."""
+        """Return the least accepted size with so many output voxels. It may exceed `max_size`."""
         needed = math.ceil(outputs / self.scale + self.shrink)
         return self.min_size + round_up(max(0, needed - self.min_size), self.size_step)
 
     def advance(self, size: int) -> int:
-        """Output voxels from one tile of this size to the next."""
+        """Return the distance from one tile of this size to the next, in output voxels."""
         trusted = self.output_size(size) - sum(self.halo)
         if self.is_fixed:
             trusted -= (self.skip - self.halo[0]) % self.output_step
@@ -124,7 +126,7 @@ class AxisTiler:
         self._padded = axis.size_for(self._outputs + self._skip)
 
     def sizes(self, begin: int, end: int) -> dict[int, int]:
-        """For each number of tiles that can cover the range: {the least size: that number}."""
+        """Return {tile size: tile count}, with the least size for each possible count."""
         axis = self.axis
         if axis.is_fixed:
             return {axis.min_size: len(self.spans(begin, end, axis.min_size))}
@@ -147,6 +149,7 @@ class AxisTiler:
         return sizes
 
     def spans(self, begin: int, end: int, size: int) -> list[Span]:
+        """Cover a range of output voxels with tiles of this size."""
         if self.axis.is_fixed:
             tiles = self._on_grid if self.overlap is None else self._overlapping
             return list(tiles(begin, end))
@@ -158,17 +161,17 @@ class AxisTiler:
         return spans
 
     def trusted(self, start: int, size: int) -> tuple[int, int]:
-        """Output voxels in which a tile at `start` of the padded input equals the whole pass."""
+        """Return the output range where a tile at padded `start` equals the whole pass."""
         first = int(start * self.axis.scale) - self._skip
         before = self.axis.halo[0] if start > 0 else 0
         after = self.axis.halo[1] if start + size < self._padded else 0
         last = first + self.axis.output_size(size)
         return max(0, first + before), min(self._outputs, last - after)
 
-    def witness(self, span: Span) -> Span:
-        """A small tile that lies otherwise, and keeps the voxels on which the two must agree.
+    def check_span(self, span: Span) -> Span:
+        """Return a small, shifted span that keeps the voxels on which it must agree with `span`.
 
-        It is `span` itself where the volume has room for no other.
+        Return `span` itself where the volume has room for no other.
         """
         axis, here = self.axis, span.start + self._pad
         size = min(span.size, axis.size_for(sum(axis.halo) + max(4, axis.output_step)))
@@ -207,7 +210,10 @@ class AxisTiler:
         return Span(start - self._pad, size, first, begin, end)
 
     def _on_grid(self, begin: int, end: int) -> Iterator[Span]:
-        """Cells are counted from voxel 0, so a voxel's tile is the same for any block or ROI."""
+        """Yield fixed-size tiles on a grid.
+
+        The grid starts at voxel 0, so a voxel's tile is the same for any block or ROI.
+        """
         size = self.axis.min_size
         advance = self._outputs if size == self._padded else self.axis.advance(size)
         for cell in range(begin // advance * advance, end, advance):
@@ -215,7 +221,7 @@ class AxisTiler:
             yield self._span(start, size, max(begin, cell), min(end, cell + advance))
 
     def _overlapping(self, begin: int, end: int) -> Iterator[Span]:
-        """The windows of MONAI's sliding_window_inference over the whole volume."""
+        """Yield the windows of MONAI's sliding_window_inference over the whole volume."""
         axis, size = self.axis, self.axis.min_size
         assert self.overlap is not None
         unit, outputs = axis.scale.denominator, axis.output_size(size)
@@ -235,16 +241,18 @@ class AxisTiler:
 
 @dataclass(frozen=True)
 class Tile:
-    """One forward pass."""
+    """The input that the model sees at once, and the part of its output that is kept."""
 
     spans: tuple[Span, ...]
 
     @property
     def read(self) -> Roi:
+        """The input voxels that the tile reads, padding included."""
         return Roi([s.start for s in self.spans], [s.size for s in self.spans])
 
     @property
     def keep(self) -> Roi:
+        """The output voxels that are taken from this tile."""
         return Roi([s.keep_from for s in self.spans], [s.keep_to - s.keep_from for s in self.spans])
 
     @property
@@ -257,7 +265,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class BlockGrid:
-    """Blocks over an array, numbered in C order."""
+    """The blocks that cover an array, numbered in C order."""
 
     shape: Triple
     block_shape: Triple

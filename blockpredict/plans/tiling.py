@@ -21,7 +21,7 @@ _MODEST_WASTE = 1.06
 
 @dataclass(frozen=True)
 class Tiling:
-    """Tiles of one shape, so that kernels are chosen and compiled once."""
+    """The tiles of a region. All have one shape, so that kernels are chosen and compiled once."""
 
     tiles: list[Tile]
     shape: Triple
@@ -33,19 +33,22 @@ class Tiling:
 
 
 def cheapest_tiling(tilers: Sequence[AxisTiler], cost: Cost, roi: Roi, most: int) -> Tiling:
-    """With a footprint of at most `most`, or else the least that there is."""
+    """Return the tiling with the fewest FLOPs within the footprint `most`, or else the smallest."""
     return _best(tilers, cost, roi, most, waste=1)
 
 
 def modest_tiling(tilers: Sequence[AxisTiler], cost: Cost, roi: Roi, most: int) -> Tiling:
-    """Nearly as cheap, in as little memory as that allows: a CPU gains nothing from size itself."""
+    """Return the smallest tiles that cost nearly as few FLOPs as the cheapest.
+
+    A CPU gains nothing from size itself.
+    """
     return _best(tilers, cost, roi, most, _MODEST_WASTE)
 
 
 def tiling_of_shape(
     tilers: Sequence[AxisTiler], cost: Cost, roi: Roi, shape: Triple
 ) -> Tiling | None:
-    """None if such tiles can't cover the region."""
+    """Cover a region with tiles of this shape. Return None if they are too small for that."""
     for tiler, begin, end, size in zip(tilers, roi.begin, roi.end, shape, strict=True):
         if size < min(tiler.sizes(begin, end)):
             return None
@@ -80,14 +83,14 @@ def _tiling(tilers: Sequence[AxisTiler], cost: Cost, roi: Roi, shape: Triple) ->
     return Tiling(tiles, shape, flops, math.ceil(cost.footprint(shape)))
 
 
-def witness_of(tile: Tile, tilers: Sequence[AxisTiler]) -> Tile | None:
-    """Another tile that must agree with this one. None if this one is the whole volume."""
-    witness = Tile(tuple(t.witness(span) for t, span in zip(tilers, tile.spans, strict=True)))
-    return None if witness == tile else witness
+def check_tile_of(tile: Tile, tilers: Sequence[AxisTiler]) -> Tile | None:
+    """Return a small, shifted tile that must agree with `tile`. None if the volume has none."""
+    check_tile = Tile(tuple(t.check_span(span) for t, span in zip(tilers, tile.spans, strict=True)))
+    return None if check_tile == tile else check_tile
 
 
 def octants_of(tile: Tile, tilers: Sequence[AxisTiler]) -> list[Tile]:
-    """Smaller tiles that cover all that this one gets right, halved on each axis that allows it.
+    """Return tiles that cover all that `tile` gets right, halved on each axis that allows it.
 
     The list is empty if no axis does.
     """
@@ -105,6 +108,6 @@ def _halves(span: Span, tiler: AxisTiler) -> list[Span]:
 
 
 def useful_share(tilers: Sequence[AxisTiler], cost: Cost, roi: Roi, tiling: Tiling) -> float:
-    """The model's FLOPs with no context, over those spent."""
+    """Return the share of a tiling's FLOPs that the model would need if it had no context."""
     input_voxels = roi.size / math.prod(tiler.axis.scale for tiler in tilers)
     return min(1.0, float(cost.flops_per_voxel * input_voxels / tiling.flops))

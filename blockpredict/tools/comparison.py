@@ -1,4 +1,4 @@
-"""Whether a stored block is what the model gives, to the rounding of precision and dtype."""
+"""Comparing a stored block with a new prediction, to the rounding of precision and dtype."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,24 +8,26 @@ import numpy as np
 from funlib.geometry import Coordinate, Roi
 from numpy.typing import NDArray
 
+from blockpredict.engine.agreement import allowed_strays, strict_scale
 from blockpredict.plans.geometry import slices_of
 from blockpredict.plans.plan import OutputPlan, Plan
 from blockpredict.tools.sampling import Predict
 from blockpredict.volumes.mask import Mask
 
 _MOST_VALUES = 1 << 26  # recomputed at once
-# A threshold or a steep sigmoid turns rounding into a few large differences.
-_MOST_STRAY_SHARE = 0.002
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """Predicts stored blocks again and compares them, by the strict tolerance policy."""
+
     plan: Plan
     predict: Predict
     mask: Mask | None
-    relative: float  # the precision's rounding, as a share of the largest value
+    relative: float  # see `agreement.tolerance`
 
     def difference(self, roi: Roi, stored: Sequence[NDArray[Any]]) -> str | None:
+        """Describe how the stored arrays are wrong, or return None if they are right."""
         outputs = self.plan.outputs
         most_voxels = _MOST_VALUES // sum(len(output.channels) for output in outputs)
         wrong, worst = [0] * len(outputs), [0.0] * len(outputs)
@@ -38,26 +40,28 @@ class Comparison:
                 wrong[index] += int(beyond.any(0).sum())
                 worst[index] = max(worst[index], float(errors.max()))
         for output, count, error in zip(outputs, wrong, worst, strict=True):
-            if count > min(self.relative, _MOST_STRAY_SHARE) * roi.size:
+            if count > allowed_strays(roi.size, self.relative, strict=True):
                 how = "has another class" if output.argmax else f"is off by up to {error:.3g}"
                 return f"{output.path} {how} in {count:,} of {roi.size:,} voxels"
         return None
 
     def _allowed(self, expected: NDArray[Any], output: OutputPlan) -> float:
-        largest = float(np.abs(expected).max())
-        # Small probabilities come from large logits, and so do their errors.
-        if output.activation != "none" or (expected.min() >= 0 and self.relative >= 0.01):
-            largest = max(largest, 1)
+        """Return the error allowed in a value: the model's rounding plus that of the dtype."""
+        low, high = float(expected.min()), float(expected.max())
+        scale = strict_scale(low, high, self.relative, activated=output.activation != "none")
         if output.argmax:
-            return 2 * self.relative * largest
+            return 2 * self.relative * scale
         if output.range:
             level = abs(output.range[1] - output.range[0]) / np.iinfo(output.dtype).max
-            return self.relative * largest + 0.51 * level
-        return (self.relative + float(np.finfo(output.dtype).eps)) * largest + 1e-7
+            return self.relative * scale + 0.51 * level
+        return (self.relative + float(np.finfo(output.dtype).eps)) * scale + 1e-7
 
 
 def _errors(stored: NDArray[Any], expected: NDArray[Any], output: OutputPlan) -> NDArray[Any]:
-    """In the model's values. For argmax, by how much the stored class loses: it may be a tie."""
+    """Return the error of each stored value, in the model's units.
+
+    For argmax it is the margin by which the stored class loses, since two classes may tie.
+    """
     if output.argmax:
         chosen = np.take_along_axis(expected, stored.astype(int).clip(0, len(expected) - 1), 0)
         return np.asarray(expected.max(0) - chosen)
@@ -70,7 +74,7 @@ def _errors(stored: NDArray[Any], expected: NDArray[Any], output: OutputPlan) ->
 
 
 def _unequal_parts(roi: Roi, most_voxels: int) -> Iterator[Roi]:
-    """Cut where no worker would, so that an exact model's tiles lie otherwise."""
+    """Split a region where no worker would, so that an exact model runs on different tiles."""
     if roi.size <= most_voxels:
         yield roi
         return

@@ -18,9 +18,11 @@ from numpy.typing import NDArray
 from blockpredict.config import Config, Precision
 from blockpredict.engine.budget import TileBudget
 from blockpredict.engine.encoding import encode
-from blockpredict.engine.placement import describe_device, place_predictor
+from blockpredict.engine.placement import describe_device, place_tile_runner
+from blockpredict.engine.predictor import Predictor
 from blockpredict.engine.process import computing
 from blockpredict.engine.sources import Sources
+from blockpredict.engine.transfer import Transfer
 from blockpredict.errors import ModelError, describe
 from blockpredict.machine.devices import check_device, local_device
 from blockpredict.machine.process import release_freed_memory
@@ -114,10 +116,12 @@ class Tuner:
         if compiled:
             torch.compiler.reset()  # after a few variants of one function it stops compiling
         with computing(precision), self._peak_memory() as peak:
-            predictor = place_predictor(plan, self._sources, self.device)
-            predictor.measures_only()
+            transfer = Transfer(torch.device(self.device))
+            runner = place_tile_runner(plan, self._sources, transfer)
+            runner.measures_only()
+            predictor = Predictor(plan, self._sources.mask_on(plan), runner, transfer)
             if not self._reference:
-                self._roi = self._one_tile(plan, predictor.budget)
+                self._roi = self._one_tile(plan, runner.budget)
             if not compiled:
                 predictor.predict(self._small_roi)
                 seconds = _timed(lambda: predictor.predict(self._small_roi))

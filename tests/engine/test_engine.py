@@ -14,9 +14,12 @@ from benchmarks import nets as benchmark_nets
 from blockpredict.config.loading import load_config
 from blockpredict.engine.budget import TileBudget
 from blockpredict.engine.kernels import fast_convolutions
+from blockpredict.engine.network_spec import NetworkSpec
+from blockpredict.engine.placement import place_tile_runner
 from blockpredict.engine.predictor import Predictor
 from blockpredict.engine.process import computing
 from blockpredict.engine.sources import Sources
+from blockpredict.engine.transfer import Transfer
 from blockpredict.outputs.arrays import Outputs
 from blockpredict.planning.planner import Planner
 from blockpredict.plans.tiling import cheapest_tiling
@@ -78,8 +81,10 @@ def test_a_gpu_keeps_to_few_shapes_but_takes_a_new_one_that_pays(plan):
 def test_a_cpu_keeps_smaller_tiles_only_if_they_measure_faster(plan, small_tiles_take, shrinks):
     budget, footprints = TileBudget(plan, 10**8, on_cpu=True), []
     for _ in range(8):
-        tiling, rung = budget.tiling(cube(600))
-        budget.record(rung, tiling.flops, tiling.flops * (small_tiles_take if rung else 1))
+        tiling, size_index = budget.tiling(cube(600))
+        budget.record(
+            size_index, tiling.flops, tiling.flops * (small_tiles_take if size_index else 1)
+        )
         footprints.append(tiling.footprint)
     assert min(footprints) < footprints[0]
     assert (footprints[-1] < footprints[0]) == shrinks
@@ -155,12 +160,86 @@ def test_tiles_outside_the_mask_are_not_computed(job, monkeypatch):
     config = load_config(job.config)
     sources = Sources(config)
     plan = Planner(config, sources).draft
-    predictor = Predictor(plan, sources, torch.device("cpu"), tile_voxels=4000)
+    transfer = Transfer(torch.device("cpu"))
+    runner = place_tile_runner(plan, sources, transfer)
+    runner.budget.voxels = 4000
+    predictor = Predictor(plan, sources.mask_on(plan), runner, transfer)
     whole = Roi((0, 0, 0), job.raw.shape)
     assert (
-        len(predictor.read(whole).tiling.tiles) == 2 < len(predictor.budget.tiling(whole)[0].tiles)
+        len(predictor.read(whole).passes.tiling.tiles)
+        == 2
+        < len(runner.budget.tiling(whole)[0].tiles)
     )
     np.testing.assert_allclose(predictor.predict(whole)[0], job.expected() * mask, atol=1e-5)
+
+
+def test_a_mask_leaves_blended_values_inside_it_as_they_are(job):
+    job.settings["model"] |= {"input_shape": [20, 28, 28], "overlap": 0.25}
+    mask = np.zeros(job.raw.shape, np.uint8)
+    mask[2, 3, 4] = mask[5:8, 19:22, 17:23] = 1
+    placed = {"resolution": [40, 4, 4], "offset": [80, 8, 12]}
+    job.settings["mask"] = write_volume(job.folder / "mask.zarr", mask, **placed)
+    config = load_config(job.config)
+    sources = Sources(config)
+    plan = Planner(config, sources).draft
+    transfer, whole = Transfer(torch.device("cpu")), Roi((0, 0, 0), job.raw.shape)
+    runner = place_tile_runner(plan, sources, transfer)
+    (plain,) = Predictor(plan, None, runner, transfer).predict(whole)
+    (masked,) = Predictor(plan, sources.mask_on(plan), runner, transfer).predict(whole)
+    assert masked.any()
+    np.testing.assert_allclose(masked, plain * mask, atol=1e-5)
+
+
+class Slabs:
+    """A runner with no tiles and no model: each voxel is its z. It fails once, halfway."""
+
+    def __init__(self, region=None, fails=True):
+        self.region, self.fails = region, fails
+
+    def prepare(self, region):
+        return Slabs(region)
+
+    def with_more_memory(self):
+        return self
+
+    def with_less_memory(self, note):
+        return Slabs(self.region, fails=False)
+
+    def run(self, take, before_pass):
+        roi = self.region.roi
+        for z in range(roi.begin[0], roi.end[0]):
+            slab = Roi((z, *roi.begin[1:]), (1, *roi.shape[1:]))
+            take(slab, [torch.full((1, *slab.shape), float(z))])
+            if self.fails:
+                raise MemoryError
+
+
+def test_a_predictor_masks_and_retries_any_runner(job):
+    mask = np.zeros(job.raw.shape, np.uint8)
+    mask[2, 3, 4] = mask[5, 9, 7] = 1
+    placed = {"resolution": [40, 4, 4], "offset": [80, 8, 12]}
+    job.settings["mask"] = write_volume(job.folder / "mask.zarr", mask, **placed)
+    job.settings["output"]["channels"] = [0]
+    config = load_config(job.config)
+    sources = Sources(config)
+    plan = Planner(config, sources).draft
+    predictor = Predictor(plan, sources.mask_on(plan), Slabs(), Transfer(torch.device("cpu")))
+    (result,) = predictor.predict(Roi((1, 1, 1), (6, 10, 10)))
+    expected = mask * np.arange(len(mask))[:, None, None]
+    np.testing.assert_array_equal(result[0], expected[1:7, 1:11, 1:11])
+
+
+def test_jobs_that_differ_only_in_volumes_and_storage_need_the_same_network(job):
+    def spec():
+        config = load_config(job.config)
+        return NetworkSpec.of(Planner(config, Sources(config)).draft)
+
+    first = spec()
+    job.settings["input"] = write_volume(job.folder / "other.zarr", job.raw[:-1, :-2])
+    job.settings["output"] |= {"path": str(job.folder / "else.zarr/out"), "dtype": "float16"}
+    assert spec() == first
+    job.settings["output"]["channels"] = [0]
+    assert spec() != first
 
 
 @pytest.mark.parametrize("own_setting", ["tf32", "ieee"])

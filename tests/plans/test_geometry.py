@@ -47,16 +47,16 @@ def assert_trustworthy(span, axis, length):
 
 @settings(max_examples=300, deadline=None, derandomize=True)
 @given(tilings())
-def test_tiles_and_witnesses_lie_on_the_grid_and_keep_nothing_of_their_halo(tiling):
+def test_tiles_and_check_tiles_lie_on_the_grid_and_keep_nothing_of_their_halo(tiling):
     tiler, length, begin, end, size = tiling
     spans = tiler.spans(begin, end, size)
     assert [n for span in spans for n in range(span.keep_from, span.keep_to)] == [
         *range(begin, end)
     ]
     for span in spans:
-        witness = tiler.witness(span)
-        shared = span._replace(keep_from=witness.keep_from, keep_to=witness.keep_to)
-        for each in (span, witness, shared):
+        check = tiler.check_span(span)
+        shared = span._replace(keep_from=check.keep_from, keep_to=check.keep_to)
+        for each in (span, check, shared):
             assert_trustworthy(each, tiler.axis, length)
 
 

@@ -77,7 +77,8 @@ def test_a_larger_tile_is_checked_though_a_smaller_one_has_passed(job):
     use(job, "WrongWhenLarge", limit=10_000, part=[[0, 1], ALL, [20, None]])
     predictor = placed(job)
     predictor.predict(Roi((0, 0, 0), (8, 8, 8)))
-    predictor.budget.lower_below(predictor.budget.voxels)  # it forgets the small shape
+    budget = predictor._runner.budget
+    budget.lower_below(budget.voxels)  # it forgets the small shape
     with pytest.raises(StopRunError, match="smaller tiles disagree"):
         predictor.predict(Roi((0, 0, 0), (24, 24, 24)))
 
@@ -126,7 +127,7 @@ def test_tiles_grow_once_another_program_has_left(job, monkeypatch):
         crowded.setattr(torch.cuda, "mem_get_info", lambda _: (400_000, 8e9))
         predictor = placed(job)
         block = predictor.read(Roi((0, 0, 0), job.raw.shape))
-    assert len(block.tiling.tiles) > 1
+    assert len(block.passes.tiling.tiles) > 1
     passes = []
     (result,) = predictor.fetch(predictor.compute(block, passes.append))
     assert passes == [0]

@@ -1,0 +1,66 @@
+"""The interface for running a model on a region. `TileRunner` is one form of it.
+
+A runner decides which forward passes cover a region, reads their input, and produces the model's
+activated float32 values piece by piece. It knows nothing of output dtypes or of storage, so one
+runner can wrap another. Regions are in output voxels from the corner of the first input.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from funlib.geometry import Roi
+from numpy.typing import NDArray
+from torch import Tensor
+
+from blockpredict.plans.geometry import slices_of
+
+# Takes a piece of the result: its place, and a (channel, z, y, x) tensor for each output.
+# It must not keep the tensors, since the next pass needs their memory.
+TakePiece = Callable[[Roi, Sequence[Tensor]], None]
+# Called before each pass with the number of passes that will follow it. It may raise.
+BeforePass = Callable[[int], None]
+
+
+@dataclass(frozen=True)
+class Region:
+    """A box of output voxels, and which of them are wanted."""
+
+    roi: Roi
+    wanted: NDArray[np.bool_] | None = None  # None means all
+
+    def wants_any(self, part: Roi) -> bool:
+        return self.wanted is None or bool(self.wanted[slices_of(part, self.roi)].any())
+
+
+class Passes(Protocol):
+    """The forward passes that cover one region, ready to run on the computing thread."""
+
+    def run(self, take: TakePiece, before_pass: BeforePass) -> None:
+        """Compute the region and hand it to `take`, in pieces that do not overlap.
+
+        The pieces cover every wanted voxel. An unwanted voxel in a piece may be anything, even NaN.
+        """
+
+    def with_more_memory(self) -> "Passes":
+        """Return passes that use memory freed since these were prepared, or else these."""
+
+    def with_less_memory(self, note: Callable[[str], None]) -> "Passes | None":
+        """Return smaller passes after `run` ran out of memory, or None if there are none.
+
+        They may be of another form. `note` is told what changed, in words for the user.
+        """
+
+
+class Runner(Protocol):
+    """A way of covering regions with forward passes of one model, on one job's inputs."""
+
+    def prepare(self, region: Region) -> Passes:
+        """Choose the passes for a region and read their input. Any thread may call this."""
+
+    def use_less_memory(self) -> bool:
+        """Make later passes smaller, to leave room for input. Return False if they are small."""
+
+    def run_on_noise(self, roi: Roi) -> list[Tensor]:
+        """Run one pass of the size that this region would get now, on harmless input."""

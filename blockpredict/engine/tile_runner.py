@@ -1,0 +1,128 @@
+"""Running a model on a region in tiles: separate forward passes, each with its own context."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from funlib.geometry import Roi
+from torch import Tensor
+
+from blockpredict.engine.blending import Blender, gaussian_weights
+from blockpredict.engine.budget import TileBudget
+from blockpredict.engine.feeding import Feeder, RawInput
+from blockpredict.engine.network import Network
+from blockpredict.engine.runner import BeforePass, Region, TakePiece
+from blockpredict.engine.self_check import SelfCheck
+from blockpredict.plans.geometry import Tile, ceil_div
+from blockpredict.plans.plan import Plan
+from blockpredict.plans.tiling import MODEST_FOOTPRINT, MOST_ELEMENTS, Tiling
+
+_LARGEST_BATCH = 64
+
+
+class TileRunner:
+    """The `Runner` that cuts each region into the tiles that `budget` allows."""
+
+    def __init__(self, plan: Plan, network: Network, feeder: Feeder, budget: TileBudget) -> None:
+        self._plan, self._network, self._feeder, self.budget = plan, network, feeder, budget
+        self._check = SelfCheck(plan, network, feeder)
+
+    def measures_only(self) -> None:
+        """Turn off the self-check and trials of other tile sizes, which would spoil a timing."""
+        self._check.turn_off()
+        self.budget.measures = False
+
+    def prepare(self, region: Region) -> "TilePasses":
+        room = self.budget.voxels
+        tiling, size_index = self.budget.tiling(region.roi)
+        if region.wanted is not None:
+            tiling = tiling.only([tile for tile in tiling.tiles if region.wants_any(tile.keep)])
+        return TilePasses(self, region, tiling, self._feeder.read(tiling.tiles), size_index, room)
+
+    def use_less_memory(self) -> bool:
+        if self.budget.voxels <= MODEST_FOOTPRINT:
+            return False
+        self.budget.lower_below(self.budget.voxels)
+        return True
+
+    def run_on_noise(self, roi: Roi) -> list[Tensor]:
+        shape = self.budget.tiling(roi)[0].shape
+        with self._network.uncompiled():
+            return self._network(self._network.noise(shape))
+
+    def run_tiles(self, passes: "TilePasses", take: TakePiece, before_pass: BeforePass) -> None:
+        """Run the tiles batch by batch. Each tile is a piece, unless tiles are blended."""
+        tiling, start = passes.tiling, time.perf_counter()
+        blender, batches = self._blender(passes.region.roi, tiling), self.batches(tiling)
+        for number, tiles in enumerate(batches):
+            before_pass(len(batches) - 1 - number)
+            results = self._network(self._feeder.tiles(passes.raw, tiles))
+            if number == len(batches) // 2:
+                self._check.check_model(tiles[0], [result[0] for result in results])
+            self._check.check_kernels(passes.raw, tiles, results)
+            for index, tile in enumerate(tiles):
+                kept = [result[index][:, *tile.crop] for result in results]
+                if blender:
+                    blender.add(tile, kept)
+                else:
+                    take(tile.keep, kept)
+            del results, kept  # before the next pass needs the memory
+        if blender:
+            take(passes.region.roi, blender.finish())
+        self.budget.record(passes.size_index, tiling.flops, time.perf_counter() - start)
+
+    def batches(self, tiling: Tiling) -> list[list[Tile]]:
+        """Group the tiles into batches of equal size, so that there are few shapes."""
+        tiles, size = tiling.tiles, 1
+        if self._network.takes_batches:
+            room = self.budget.voxels
+            room = min(room, MODEST_FOOTPRINT) if self._network.device.type == "cpu" else room
+            indexable = int(MOST_ELEMENTS / self._plan.model.cost.widest(tiling.shape))
+            size = max(1, min(room // tiling.footprint, indexable, _LARGEST_BATCH))
+            size = ceil_div(len(tiles), ceil_div(len(tiles), size))
+        return [tiles[start : start + size] for start in range(0, len(tiles), size)]
+
+    def _blender(self, roi: Roi, tiling: Tiling) -> Blender | None:
+        model = self._plan.model
+        if self._plan.config.model.overlap is None:
+            return None
+        shape = [axis.output_size(n) for axis, n in zip(model.axes, tiling.shape, strict=True)]
+        channels = [len(output.channels) for output in self._plan.outputs]
+        extent = [int(n / axis.scale) or 1 for axis, n in zip(model.axes, shape, strict=True)]
+        weights = gaussian_weights(extent, shape, model.ndim, self._network.device)
+        return Blender(roi, channels, weights)
+
+
+@dataclass(frozen=True)
+class TilePasses:
+    """The `Passes` of a `TileRunner`: one region's tiles, with their input on the device."""
+
+    runner: TileRunner
+    region: Region
+    tiling: Tiling
+    raw: RawInput
+    size_index: int  # see `TileBudget.tiling`
+    room: int  # the budget for which the tiles were chosen
+
+    def run(self, take: TakePiece, before_pass: BeforePass) -> None:
+        self.runner.run_tiles(self, take, before_pass)
+
+    def with_more_memory(self) -> "TilePasses":
+        budget = self.runner.budget
+        budget.grow_with_free_memory()
+        if len(self.tiling.tiles) > 1 and budget.voxels > 2 * self.room:
+            return self.runner.prepare(self.region)
+        return self
+
+    def with_less_memory(self, note: Callable[[str], None]) -> "TilePasses | None":
+        self.runner.budget.note_free_memory()
+        batch = len(self.runner.batches(self.tiling)[0])
+        self.runner.budget.lower_below(self.tiling.footprint * batch)
+        smaller = self.runner.prepare(self.region)
+        if batch == 1 and smaller.tiling.footprint >= self.tiling.footprint:
+            return None
+        note(
+            f"Tiles of {list(self.tiling.shape)} ran out of memory; going on with "
+            f"{list(smaller.tiling.shape)}."
+        )
+        return smaller

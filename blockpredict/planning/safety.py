@@ -13,6 +13,7 @@ from blockpredict.outputs.existing import (
     parents_of,
     read_metadata,
 )
+from blockpredict.outputs.other_formats import other_format_of
 from blockpredict.planning.stored import Stored
 from blockpredict.volumes.dialects.ome_zarr import level_in, multiscales_of
 from blockpredict.volumes.opening import storage_root
@@ -53,9 +54,9 @@ def check_destinations(config: Config) -> None:
                 _refuse_overlap(key, path, "a level of an OME-Zarr image", parent)
         if any(part.lower().endswith(".n5") for part in path.split("/")):
             raise OutputError(f"{key} is {path}, but outputs are zarr, not N5. Use a .zarr folder.")
-        if path.lower().endswith((".tif", ".tiff")) and not _was_started(config, path):
+        if (other_format := other_format_of(path)) and not _was_started(config, path):
             raise OutputError(
-                f"{key} is {path}, but outputs are zarr folders, not TIFF files. "
+                f"{key} is {path}, but outputs are zarr folders, not {other_format} files. "
                 "Use a path such as prediction.zarr/affs."
             )
     for (key, path), (name, other) in itertools.permutations(outputs.items(), 2):

@@ -5,10 +5,11 @@ import shutil
 import pytest
 import zarr
 
-from blockpredict.errors import OutputError
+from blockpredict.errors import OutputError, StopRunError
 from blockpredict.outputs import containers
 from blockpredict.outputs.existing import names_in
 from blockpredict.outputs.folder import Folder
+from blockpredict.outputs.other_formats import other_format_of
 from blockpredict.planning import safety
 from blockpredict.scheduler.scheduler import Scheduler
 from tests.jobs import files_in, write_volume
@@ -42,6 +43,20 @@ def test_consolidated_metadata_follows_the_output(job, zarr_format):
         assert members(container, True)["a/new/result"][1]["blockpredict"]["complete"]
         for path in (container, container / "a"):
             assert members(path, True) == members(path, False)
+
+
+@pytest.mark.parametrize("content", [b"", b'{"metadata": {', b"null", b'{"metadata": 5}'])
+def test_damaged_consolidated_metadata_is_named_and_the_run_resumes_without_it(job, content):
+    zarr.open_group(job.output.parent, mode="w", zarr_format=2)
+    file = job.output.parent / ".zmetadata"
+    file.write_bytes(content)
+    with pytest.raises(StopRunError, match="Delete it") as stop:
+        job.run()
+    assert f"{file} is damaged" in str(stop.value)
+    assert file.read_bytes() == content
+    file.unlink()
+    job.run()
+    job.assert_exact()
 
 
 @pytest.mark.parametrize(("ours", "theirs"), [(2, 3), (3, 2)])
@@ -117,6 +132,22 @@ def test_a_new_output_named_like_a_tiff_is_refused(job, name):
     with pytest.raises(OutputError, match="not TIFF files"):
         job.run(overwrite=True)
     assert not (job.folder / name).exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("a.h5", "HDF5"), ("a.hdf/volumes/affs", "HDF5"), ("a.nii.gz", "NIfTI"), ("a.MRC", "MRC")],
+)
+def test_a_new_output_named_like_another_format_is_refused(job, name, kind):
+    job.settings["output"]["path"] = name
+    with pytest.raises(OutputError, match=f"not {kind} files"):
+        job.run(overwrite=True)
+    assert not (job.folder / name.partition("/")[0]).exists()
+
+
+@pytest.mark.parametrize("path", ["/a.h5/out.zarr/affs", "/a.tif/affs", "/a.h5.zarr", "/a/b.raw"])
+def test_a_zarr_name_is_not_taken_for_another_format(path):
+    assert other_format_of(path) is None
 
 
 def test_a_stored_run_named_like_a_tiff_resumes(job, monkeypatch):

@@ -2,10 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet -c constraints.txt
 
-.PHONY: demo test lint bench
+.PHONY: demo quick test lint bench
 
 demo: .venv/product
 	$(BIN)/blockpredict demo
+
+# The fast tests that start no process. tests/quick.py chooses them.
+quick: .venv/tests
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --quick -n 2 --dist worksteal $(ARGS)
 
 # More processes than cores, since many tests wait for a cluster or a timeout.
 test: .venv/tests

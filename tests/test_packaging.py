@@ -38,7 +38,8 @@ def test_an_install_runs_the_demo(tmp_path, source, origin):
     home = tmp_path / "environment"
     venv.create(home, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": home}))
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    libraries = [entry for entry in sys.path if Path(entry).name == "site-packages"]
+    (packages / "borrowed.pth").write_text("\n".join([sysconfig.get_path("purelib"), *libraries]))
     offline = ["--no-deps", "--no-build-isolation", "--no-index", "--disable-pip-version-check"]
     if origin == "wheel":
         call(sys.executable, "-m", "pip", "wheel", *offline, "--wheel-dir", tmp_path, source)

@@ -9,8 +9,9 @@ from blockpredict.config import Activation, Config, Padding, Precision, key_of
 from blockpredict.config.loading import ConfigLike, load_config
 from blockpredict.engine.sources import Sources
 from blockpredict.planning.planner import Planner
+from blockpredict.scheduler.observer import Observer
 from blockpredict.scheduler.results import Output, Result
-from blockpredict.scheduler.scheduler import Observer, Scheduler
+from blockpredict.scheduler.scheduler import run_job
 from blockpredict.tools.summary import PlanSummary, summarize
 from blockpredict.volumes.opening import wrap_array
 
@@ -28,12 +29,11 @@ def run(
     Raises a `RefusedError` before anything is written, or `IncompleteError` with blocks left.
     """
     loaded = load_config(config)
-    with contextlib.closing(Sources(loaded)) as sources:
-        return _run(loaded, sources, overwrite, serial, progress)
+    return _run(loaded, Sources(loaded), overwrite, serial, progress)
 
 
 def plan(config: ConfigLike, *, overwrite: bool = False) -> PlanSummary:
-    """What `run` would do. Writes nothing."""
+    """Say what `run` would do, and write nothing."""
     loaded = load_config(config)
     with contextlib.closing(Sources(loaded)) as sources:
         return summarize(Planner(loaded, sources).decide(overwrite))
@@ -114,7 +114,7 @@ def predict(
 
 
 def _location(array: Any) -> str:
-    """The folder of a zarr array on disk, so that no output can be laid over it."""
+    """Return the folder of a zarr array on disk, so that no output can be laid over it."""
     stored = getattr(array, "_source_data", array)  # inside a funlib.persistence array
     root = getattr(getattr(stored, "store", None), "root", None)
     return str(root / stored.path) if root else f"memory://{type(array).__name__}"
@@ -126,7 +126,7 @@ def _run(config: Config, sources: Sources, overwrite: bool, serial: bool, progre
         from blockpredict.cli.run_display import RunDisplay
 
         observer = RunDisplay(serial)
-    outcome = Scheduler(config, sources, observer, serial).run(overwrite)
+    outcome = run_job(config, sources, observer, serial, overwrite)
     plan, ended = outcome.plan, outcome.progress
     outputs = (Output.of(plan, *pair) for pair in zip(plan.outputs, ended.clipped, strict=True))
     return Result(tuple(outputs), ended.total, ended.computed, ended.elapsed)

@@ -13,10 +13,18 @@ from pathlib import Path
 
 from blockpredict.machine.process import end_child_processes, set_up_for_tiles
 
+_SLOW_IMPORTS = (
+    "worker.worker",
+    "stages.predict_processor",
+    "models.loaders",
+    "volumes.readers.zarr_arrays",
+)
+
 
 def _stand_by() -> tuple[str, int]:
+    """Import what takes long, and then wait for a label and a slot."""
     with contextlib.suppress(Exception):  # it is raised again once there is a log
-        for module in ("worker.worker", "models.loaders", "volumes.readers.zarr_arrays"):
+        for module in _SLOW_IMPORTS:
             importlib.import_module(f"blockpredict.{module}")
     line = sys.stdin.readline()
     if not line:
@@ -42,12 +50,12 @@ def main() -> None:
     session, folder, *given = sys.argv[1:]
     label, slot = (given[0], None) if given else _stand_by()
 
-    from .job import run_job
+    from .job import run_cluster_job
 
-    code = run_job(Path(folder), session, label, slot)
+    code = run_cluster_job(Path(folder), session, label, slot)
     end_child_processes()
     sys.stdout.flush()
-    os._exit(code)  # tearing torch down takes a second, and a lane may be waiting on the server
+    os._exit(code)  # tearing torch down takes a second, and a thread may be waiting on the server
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A job: one worker, or one on each of its GPUs."""
+"""What a cluster job runs: one worker, or one on each of its GPUs."""
 
 import os
 import signal
@@ -7,37 +7,46 @@ import sys
 import time
 from pathlib import Path
 
-from blockpredict.machine.devices import job_count, planned_device, usable_cores, workers_per_job
-from blockpredict.runfolder.folder import RunFolder
-from blockpredict.worker.worker import RETIRED, SIGNALS, Seat, Worker
+from blockpredict.config import WorkersConfig
+from blockpredict.machine.devices import (
+    Slot,
+    job_count,
+    planned_device,
+    usable_cores,
+    workers_per_job,
+)
+from blockpredict.runfolder.folder import RunFolder, read_record
+from blockpredict.worker.worker import RETIRED, SIGNALS, Worker
 
 # Set for each of the workers of a job with several GPUs.
 _MEMBER = "BLOCKPREDICT_JOB_MEMBER"
 
 
-def run_job(run_folder: Path, session: str, label: str, slot: int | None) -> int:
-    """`slot` is set for a local process, and None for a cluster's job. Gives the exit code."""
-    folder = RunFolder(run_folder)
-    plan = folder.read_plan()
-    if plan is None:
-        print(f"There is no plan in {run_folder}. Check that this host sees that folder.")
+def run_cluster_job(home: Path, session: str, label: str, index: int | None) -> int:
+    """Work, and return the exit code. `index` numbers a local process, and is None on a cluster."""
+    folder = RunFolder(home)
+    workers = read_record(folder.workers_file(session), WorkersConfig)
+    if workers is None and home.is_dir():
+        print("The run has ended.")
+        return 0
+    if workers is None:
+        print(f"There is no run folder {home}. Check that this host sees that folder.")
         return 1
-    workers = plan.config.workers
-    if slot is not None:
-        count = job_count(workers)
-        seat = Seat(label, label, workers.device, slot, count, max(1, usable_cores() // count))
+    if index is not None:
+        name, count = label, job_count(workers)
+        slot = Slot(workers.device, index, count, max(1, usable_cores() // count))
     else:
         count, member = workers_per_job(workers), os.environ.get(_MEMBER)
         if count > 1 and member is None:
             return _supervise(count)
         name = f"{label}-gpu{member}" if member else label
         threads = max(1, min(workers.cpus, usable_cores()) // count)
-        seat = Seat(name, label, planned_device(workers), int(member or 0), count, threads)
-    return Worker(folder, plan, session, seat).work()
+        slot = Slot(planned_device(workers), int(member or 0), count, threads)
+    return Worker(folder, session, name, label, slot).work()
 
 
 def _supervise(count: int) -> int:
-    """A worker that retires leaves the others at work. One that dies ends the whole job."""
+    """Run a worker on each GPU. One that retires leaves the others; one that dies ends all."""
     command = [sys.executable, "-P", "-m", "blockpredict.workers", *sys.argv[1:]]
     members = [
         subprocess.Popen(command, env=os.environ | {_MEMBER: str(index)}) for index in range(count)

@@ -47,9 +47,9 @@ def million_blocks(folder: Path) -> Rows:
     plan = run_folder.read_plan()
     assert plan and len(plan.grid()) == 10**6
     zarr.open_array(folder / "out.zarr/prediction")[0, 0, 0, 10] = 1  # or it counts as emptied
-    done = np.ones(10**6, np.uint8)
+    done = np.ones(10**6, bool)
     done[[0, 500_000, -1]] = 0
-    done.tofile(Marks(run_folder, plan).tracking_path(0) / "done/c/0")
+    Marks(run_folder, plan).of_stage[0].replace(done)
     usages["`status`"] = measured([*COMMAND, "status", config])
     usages["a resume with 3 left"] = measured([*COMMAND, "run", write_config(folder, **job)])
     for name, usage in usages.items():
@@ -85,9 +85,11 @@ def many_workers(folder: Path) -> Rows:
             journal = Journal(run_folder.journals(found.session), name)
 
             def do(index: int) -> bool:
-                journal.write({"kind": "taken", "level": 0, "index": index})
+                journal.write({"kind": "taken", "job": 0, "stage": 0, "index": index})
                 time.sleep(1)
-                journal.write({"kind": "done", "level": 0, "index": index, "clipped": [0]})
+                journal.write(
+                    {"kind": "done", "job": 0, "stage": 0, "index": index, "clipped": [0]}
+                )
                 return True
 
             assert found.address

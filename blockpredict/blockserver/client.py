@@ -11,7 +11,7 @@ _DIAL_SECONDS = 5.0
 
 
 def dial_error(address: Address) -> OSError | None:
-    """daisy takes a refusal for the end of the run, and waits minutes on a firewall."""
+    """Try to connect. daisy takes a refusal for the end, and waits minutes on a firewall."""
     try:
         socket.create_connection((address.host, address.port), _DIAL_SECONDS).close()
     except OSError as error:
@@ -20,7 +20,7 @@ def dial_error(address: Address) -> OSError | None:
 
 
 def take_blocks(address: Address, may_take: Callable[[], bool], do: Callable[[int], bool]) -> None:
-    """One lane, until the round ends. A block is marked done only if `do` gives True.
+    """Take blocks until the round ends. A block is marked done only if `do` returns True.
 
     A daisy client may hold only one block, and be used from only one thread.
     """

@@ -9,19 +9,22 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
+from blockpredict.blockserver.mark_copier import MarkRange
 from blockpredict.config import WorkersConfig
+from blockpredict.runfolder.done_marks import Flags
 from blockpredict.runfolder.folder import Address
-from blockpredict.scheduler.ledger import Round
 
 LOOPBACK = "127.0.0.1"
 
 
 def host_to_dial(workers: WorkersConfig) -> str:
+    """Return the address at which workers reach the block server."""
     if workers.host is None:
         return LOOPBACK if workers.launcher == "local" else socket.gethostname()
     try:
@@ -33,25 +36,27 @@ def host_to_dial(workers: WorkersConfig) -> str:
 class BlockServer:
     """Serves one round at a time, each with a new port and a new secret."""
 
-    def __init__(self, workers: WorkersConfig, timeout: float, log: Path) -> None:
-        self._host, self._timeout, self.log = host_to_dial(workers), timeout, log
+    def __init__(self, workers: WorkersConfig, log: Path) -> None:
+        self._host, self._log = host_to_dial(workers), log
         self._process: subprocess.Popen[bytes] | None = None
         self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._unbound: Address | None = None
         self.address: Address | None = None
 
-    def serve(self, blocks: Round, tracking_path: Path) -> None:
+    def serve(
+        self, number: int, flags: Flags, tracking: Path, marks: Sequence[MarkRange], timeout: float
+    ) -> None:
+        """Start round `number`, of the flagged blocks. daisy keeps its own marks in `tracking`."""
         self._process = self._process or self._start()
         secret = secrets.token_hex(16)
-        self._unbound = Address(
-            host=self._host, port=0, secret=secret, level=blocks.level, solo=blocks.solo
-        )
+        self._unbound = Address(host=self._host, port=0, secret=secret, round=number)
         request = {
             "secret": secret,
-            "count": len(blocks.flags),
-            "skip": base64.b64encode(np.packbits(~blocks.flags).data).decode(),
-            "tracking_path": str(tracking_path),
-            "timeout": self._timeout,
+            "count": len(flags),
+            "skip": base64.b64encode(np.packbits(~flags).data).decode(),
+            "tracking_path": str(tracking),
+            "marks": marks,
+            "timeout": timeout,
             "loopback": self._host == LOOPBACK,
         }
         assert self._process.stdin
@@ -62,6 +67,7 @@ class BlockServer:
             pass  # `wait` reports its death
 
     def wait(self, seconds: float) -> Literal["serving", "finished", "died"]:
+        """Wait for news of the server, and update `address`."""
         try:
             reply = self._replies.get(timeout=seconds)
         except queue.Empty:
@@ -85,9 +91,9 @@ class BlockServer:
             self._process = None
 
     def _start(self) -> "subprocess.Popen[bytes]":
-        with self.log.open("ab") as log:
+        with self._log.open("ab") as log:
             process = subprocess.Popen(
-                [sys.executable, "-P", str(Path(__file__).with_name("server_process.py"))],
+                [sys.executable, "-P", "-m", "blockpredict.blockserver.server_process"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

@@ -1,11 +1,14 @@
 """The block server's process. For each request on stdin it prints a port, and then `finished`."""
 
 import base64
+import contextlib
 import json
 import os
 import queue
 import sys
 import threading
+import time
+from pathlib import Path
 from typing import Any
 
 import daisy.logging
@@ -14,9 +17,13 @@ import numpy as np
 import psutil
 from funlib.geometry import Roi
 
+from blockpredict.blockserver.mark_copier import MarkCopier, MarkRange
+
+_COPY_SECONDS = 0.05
+
 
 class _PortReporter:
-    """daisy has no way to give its port."""
+    """Prints the port, which daisy has no way to tell."""
 
     def on_start(self, *_: object) -> None:
         sockets = psutil.Process().net_connections("tcp")
@@ -28,11 +35,38 @@ class _PortReporter:
     on_finish = on_progress
 
 
+class _MarkKeeper:
+    """Copies the marks of the round being served, here and not in the scheduler.
+
+    So they reach their jobs while the scheduler is stalled, and after it was killed.
+    """
+
+    def __init__(self) -> None:
+        self._copier: MarkCopier | None = None
+        self._lock = threading.Lock()
+
+    def follow(self, copier: MarkCopier | None) -> None:
+        with self._lock:
+            self._copier = copier
+
+    def copy(self) -> None:
+        # After a full disk, the scheduler's own last copy reports the error.
+        with self._lock, contextlib.suppress(OSError):
+            if self._copier:
+                self._copier.copy()
+
+    def keep_copying(self) -> None:
+        while True:
+            start = time.monotonic()
+            self.copy()
+            time.sleep(max(_COPY_SECONDS, 10 * (time.monotonic() - start)))
+
+
 def _serve(request: dict[str, Any]) -> None:
     skip = np.frombuffer(base64.b64decode(request["skip"]), np.uint8)
     unit = Roi((0,), (1,))
     # Blocks are indices, so that daisy's marks line up with our grid. Retries are ours to count:
-    # daisy would charge a block for a preempted job.
+    # daisy would count a preempted job against its block.
     task = daisy_v2.Task(
         request["secret"],
         Roi((0,), (request["count"],)),
@@ -51,18 +85,26 @@ def _serve(request: dict[str, Any]) -> None:
     daisy_v2.Server().run_blockwise(task, progress=_PortReporter(), host=host, summary=False)
 
 
-def _read_requests(requests: "queue.SimpleQueue[str]") -> None:
+def _read_requests(requests: "queue.SimpleQueue[str]", keeper: _MarkKeeper) -> None:
     for line in sys.stdin:
         requests.put(line)
+    keeper.copy()
     os._exit(0)  # the scheduler is gone
 
 
 def main() -> None:
     daisy.logging.set_log_basedir(None)
     requests: queue.SimpleQueue[str] = queue.SimpleQueue()
-    threading.Thread(target=_read_requests, args=(requests,), daemon=True).start()
+    keeper = _MarkKeeper()
+    threading.Thread(target=_read_requests, args=(requests, keeper), daemon=True).start()
+    threading.Thread(target=keeper.keep_copying, daemon=True).start()
     while True:
-        _serve(json.loads(requests.get()))
+        request = json.loads(requests.get())
+        ranges = [MarkRange(*each) for each in request["marks"]]
+        keeper.follow(MarkCopier(Path(request["tracking_path"]), ranges))
+        _serve(request)
+        keeper.copy()
+        keeper.follow(None)
         print("finished", flush=True)
 
 

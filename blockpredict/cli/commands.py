@@ -35,7 +35,7 @@ def cli() -> None:
 
 
 def config_command(function: Callable[..., None]) -> click.Command:
-    """A command that takes CONFIG and --set, and is called with the loaded config."""
+    """Make a command that takes CONFIG and --set, and is called with the loaded config."""
 
     @functools.wraps(function)
     def with_config(config: str, overrides: tuple[str, ...], **options: Any) -> None:
@@ -47,7 +47,7 @@ def config_command(function: Callable[..., None]) -> click.Command:
 
 
 def _stdout_kept_clean() -> contextlib.AbstractContextManager[Any]:
-    """A model's own code may print."""
+    """Send what a model's own code prints to stderr."""
     return contextlib.redirect_stdout(sys.stderr)
 
 
@@ -62,11 +62,11 @@ def run(config: "Config", overwrite: bool, serial: bool) -> None:
 def _run(config: "Config", overwrite: bool = False, serial: bool = False) -> None:
     from blockpredict.cli.run_display import RunDisplay
     from blockpredict.engine.sources import Sources
-    from blockpredict.scheduler.scheduler import Scheduler
+    from blockpredict.scheduler.scheduler import run_job
 
     if serial:
         set_up_for_tiles()
-    Scheduler(config, Sources(config), RunDisplay(serial), serial).run(overwrite)
+    run_job(config, Sources(config), RunDisplay(serial), serial, overwrite)
 
 
 @config_command

@@ -10,15 +10,15 @@ from blockpredict.cli.terminal import console, say, say_rows
 from blockpredict.config.quantities import format_amount, format_duration, format_list
 from blockpredict.planning.planner import Decision
 from blockpredict.plans.plan import Plan
+from blockpredict.scheduler.observer import Observer
 from blockpredict.scheduler.progress import Progress
-from blockpredict.scheduler.scheduler import Observer
 from blockpredict.tools.summary import summarize
 
 _LINE_SECONDS = (5.0, 300.0)  # between plain lines, at first and later
 
 
 class RunDisplay(Observer):
-    """A terminal that has gone away must not end the run, nor keep it from ending its jobs."""
+    """Shows a run. It ignores a terminal that has gone, so that the run can end its workers."""
 
     def __init__(self, serial: bool = False) -> None:
         self._console, self._serial = console(), serial

@@ -35,10 +35,10 @@ def status_rows(status: Status) -> Iterator[tuple[str, str]]:
         yield "Running", f"process {session.pid} on {session.host}: {pace(report)}"
     else:
         yield "State", "complete" if status.complete else "stopped; `blockpredict run` resumes it"
-    for index, level in enumerate(status.levels):
-        failed = sum(failure.level == index for failure in status.failures)
-        counts = f"{level['done']:,} done, {failed:,} failed, {level['masked']:,} masked"
-        yield f"Level s{index}" if index else "Blocks", f"{counts}, of {level['total']:,}"
+    for stage, blocks in zip(status.stages, status.counts, strict=True):
+        failed = sum(failure.stage == stage.number for failure in status.failures)
+        counts = f"{blocks['done']:,} done, {failed:,} failed, {blocks['masked']:,} masked"
+        yield stage.title, f"{counts}, of {blocks['total']:,}"
     if any(report.worker_seconds.values()):
         yield "Time", time_shares(report)
     workers = [f"{w.name} on {w.host}, {w.device}: {w.done} done" for w in report.workers]
@@ -53,7 +53,7 @@ def status_rows(status: Status) -> Iterator[tuple[str, str]]:
 
 
 def _map(status: Status) -> str:
-    """A panel of y by x for each range of z."""
+    """Draw a panel of y by x for each range of z."""
     depth, _, width = status.states.shape
     panels = min(depth, _MAP_PANELS, max(3, _MAP_COLUMNS // (width + 1)))
     cells = shrunk(status.states, (panels, _MAP_ROWS, _MAP_COLUMNS // panels - 1))

@@ -16,7 +16,7 @@ _MOST_SHOWN = 50
 
 
 def show_verification(config: Config, sample: int, every_block: bool, repair: bool) -> bool:
-    """True if the output is complete and no damage was found."""
+    """Verify, and return True if the output is complete and no damage was found."""
     verifier = Verifier(config, Sources(config))
     marks, damaged = verifier.marks, dict[tuple[int, int], Finding]()
 
@@ -33,17 +33,17 @@ def show_verification(config: Config, sample: int, every_block: bool, repair: bo
         for finding in shown:
             count += 1
             if finding.damage:
-                damaged.setdefault((finding.level, finding.index), finding)
+                damaged.setdefault((finding.stage, finding.index), finding)
         say_rows([("Checked", f"{count:,} block(s) against {what}")])
 
     with holding_locks(config) if repair else contextlib.nullcontext():
         if every_block:
-            total = sum(int(marks.done(level).sum()) for level in marks.levels)
+            total = sum(int(marks.done(stage).sum()) for stage in verifier.checked_stages)
             collect(verifier.against_checksums(), total, "their checksums")
         suspects = verifier.suspects() if repair else []
         if suspects and not every_block:
             collect(verifier.suspects_against_checksums(), None, "their checksums, as found before")
-        unexplained = [i for level, i in suspects if level == 0 and (0, i) not in damaged]
+        unexplained = [i for stage, i in suspects if stage == 0 and (0, i) not in damaged]
         try:
             if sample or unexplained:
                 collect(verifier.against_model(sample, unexplained), None, "the model")
@@ -52,9 +52,9 @@ def show_verification(config: Config, sample: int, every_block: bool, repair: bo
                 raise
             sample = 0
             say_rows([("Warning", f"No block was checked against the model. {error}")])
-        for (level, index), finding in sorted(damaged.items())[:_MOST_SHOWN]:
+        for (stage, index), finding in sorted(damaged.items())[:_MOST_SHOWN]:
             say_rows(
-                [("Damaged", f"{verifier.plan.describe_block(level, index)}: {finding.damage}")]
+                [("Damaged", f"{marks.stages[stage].describe_block(index)}: {finding.damage}")]
             )
         if len(damaged) > _MOST_SHOWN:
             say_rows([("Damaged", f"and {len(damaged) - _MOST_SHOWN:,} more")])
@@ -63,7 +63,7 @@ def show_verification(config: Config, sample: int, every_block: bool, repair: bo
         elif damaged:
             verifier.remember(list(damaged.values()))
 
-    left = sum(int(marks.left(level).sum()) for level in marks.levels)
+    left = sum(int(marks.left(stage.number).sum()) for stage in marks.stages)
     if damaged and repair:
         say(f"{len(damaged):,} damaged block(s) are marked as not done. `run` redoes them.")
     elif damaged:

@@ -3,6 +3,7 @@
 from blockpredict.config.schema import (
     DEFAULT_TIMEOUT_SECONDS,
     Activation,
+    BlocksConfig,
     Channels,
     Config,
     InputConfig,
@@ -26,6 +27,7 @@ from blockpredict.config.schema import (
 __all__ = [
     "DEFAULT_TIMEOUT_SECONDS",
     "Activation",
+    "BlocksConfig",
     "Channels",
     "Config",
     "InputConfig",

@@ -1,15 +1,16 @@
 """The volumes and the model of a job, each opened on first use."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from blockpredict.config import Config, key_of
+from blockpredict.config import Config, VolumeConfig, key_of
 from blockpredict.errors import StopRunError
 from blockpredict.plans.plan import Plan, SourcePlan
 from blockpredict.volumes.mask import Mask
-from blockpredict.volumes.opening import open_volume
+from blockpredict.volumes.opening import open_volume, wrap_stored
 from blockpredict.volumes.pyramid import coarse_level
+from blockpredict.volumes.stored import StoredArray
 from blockpredict.volumes.volume import Volume
 
 if TYPE_CHECKING:
@@ -19,20 +20,26 @@ _SAMPLE_STRIDE = 13  # a worker reads only a few of the plan's samples
 
 
 class Sources:
-    """The Python API sets `inputs`, `mask` and `model` to live objects."""
+    """Opens a job's volumes and model. The Python API sets them to live objects instead."""
 
-    def __init__(self, config: Config, device: str = "cpu") -> None:
-        """`device` is where the model will run. Planning needs only the CPU."""
-        self._config, self._device = config, device
+    def __init__(
+        self, config: Config, device: str = "cpu", expected: Mapping[str, StoredArray] = {}
+    ) -> None:
+        """`device` is where the model will run. Planning needs only the CPU.
+
+        `expected` has the arrays that earlier jobs have yet to write, by path. A plan made from
+        them describes the job, but can't be run.
+        """
+        self._config, self._device, self._expected = config, device, expected
 
     @cached_property
     def inputs(self) -> Sequence[Volume]:
         inputs = self._config.input
-        return [open_volume(c, key_of("input", i, len(inputs))) for i, c in enumerate(inputs)]
+        return [self._open(c, key_of("input", i, len(inputs))) for i, c in enumerate(inputs)]
 
     @cached_property
     def mask(self) -> Volume | None:
-        return open_volume(self._config.mask, "mask") if self._config.mask else None
+        return self._open(self._config.mask, "mask") if self._config.mask else None
 
     @cached_property
     def model(self) -> "LoadedModel":
@@ -41,17 +48,17 @@ class Sources:
         return load_model(self._config.model, self._device)
 
     def mask_on(self, plan: Plan) -> Mask | None:
-        """In output voxels from the corner of the first input, so that the ROI plays no part."""
+        """Return the mask in output voxels from the first input's corner, whatever the ROI."""
         return _on_output_grid(self.mask, plan)
 
     def coarse_mask_on(self, plan: Plan, most_bytes: int) -> Mask | None:
-        """The same for a level of the mask's pyramid, if it has one of at most that size."""
+        """Return the same for a level of the mask's pyramid, if it has one of at most that size."""
         if self.mask is None or self._config.mask is None:
             return None
         return _on_output_grid(coarse_level(self.mask, self._config.mask, most_bytes), plan)
 
     def check_against(self, plan: Plan) -> None:
-        """Training may have rewritten the checkpoint since the plan was made."""
+        """Stop if the model or a volume has changed, as when training rewrites a checkpoint."""
         if not self.model.has_digest(plan.model.digest):
             raise StopRunError(
                 "The model's weights or source changed after the run was planned (hash "
@@ -67,7 +74,7 @@ class Sources:
                 )
 
     def model_for(self, device: str) -> "LoadedModel":
-        """For the engine to keep and change. Some formats must be loaded anew for a GPU."""
+        """Hand the model over to the engine. Some formats must be loaded again for a GPU."""
         earlier = self.__dict__.get("model")
         if device != self._device and self._config.model.file:
             self.release_model()
@@ -85,9 +92,15 @@ class Sources:
         self.__dict__.pop("model", None)
 
     def close(self) -> None:
-        for volume in [*self.__dict__.get("inputs", ()), self.__dict__.get("mask")]:
+        """Close the volumes and drop the model. The next use opens them again."""
+        self.release_model()
+        for volume in [*self.__dict__.pop("inputs", ()), self.__dict__.pop("mask", None)]:
             if volume:
                 volume.close()
+
+    def _open(self, config: VolumeConfig, key: str) -> Volume:
+        expected = self._expected.get(str(config.path))
+        return wrap_stored(expected, config, key) if expected else open_volume(config, key)
 
 
 def _on_output_grid(volume: Volume | None, plan: Plan) -> Mask | None:

@@ -1,6 +1,8 @@
 """Which devices there are, and how much of each a worker may use."""
 
+import math
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -12,46 +14,68 @@ from blockpredict.plans.cost import Cost
 
 # For what convolutions need besides their input and output.
 _WORKSPACE_FACTOR = 1.6
-# What each lane pins for copies to and from a GPU. torch would round it up to a power of two.
+# What each I/O thread pins for copies to and from a GPU. torch would round it up to a power of two.
 PINNED_PIECE_BYTES = 2**25
-_LANES = range(3, 7)
-_LANE_BYTES = 1e9
+_IO_THREADS = range(3, 7)
+_HELD_BYTES = 1e9
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A worker's place on its machine."""
+
+    device: str  # as `workers.device` has it
+    index: int = 0  # among `count` workers that share the machine's GPUs
+    count: int = 1
+    threads: int | None = None  # None in the caller's process, whose settings are left alone
 
 
 def visible_gpus() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES would name each."""
+    """Return the GPUs, as CUDA_VISIBLE_DEVICES would name them."""
     import torch  # takes seconds, and `status` has no need of it
 
     count, listed = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
     return listed.split(",")[:count] if listed else [str(index) for index in range(count)]
 
 
-def local_device(setting: str) -> str:
+def choose_device(setting: str) -> str:
+    """Return the kind of device that `workers.device` means here. Refuses a GPU that is absent."""
+    if setting == "cpu":
+        return setting
     import torch
 
-    if setting != "auto":
-        return setting
-    return "cuda" if visible_gpus() else "mps" if torch.backends.mps.is_available() else "cpu"
+    present = {"cuda": bool(visible_gpus()), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if setting == "auto":
+        return next(kind for kind, is_here in present.items() if is_here)
+    if not present[setting]:
+        raise ConfigError(
+            f"workers.device is {setting}, but torch {torch.__version__} sees no such GPU here. "
+            "Check the driver and the torch build, or set workers.device to cpu."
+        )
+    return setting
+
+
+def take_device(slot: Slot) -> tuple[str, int]:
+    """Make a slot's device the current one. Return it, and how many workers share it."""
+    kind = choose_device(slot.device)
+    if kind != "cuda" or slot.threads is None:
+        return kind, slot.count
+    import torch
+
+    gpus = torch.cuda.device_count()
+    torch.cuda.set_device(slot.index % gpus)
+    return f"cuda:{slot.index % gpus}", math.ceil(slot.count / gpus)
 
 
 def planned_device(workers: WorkersConfig) -> str:
-    if workers.on_cluster and workers.device == "auto":
-        return "cuda" if workers.gpus else "cpu"
-    return local_device(workers.device)
-
-
-def check_device(device: str) -> None:
-    import torch
-
-    missing = {"cuda": not visible_gpus(), "mps": not torch.backends.mps.is_available()}
-    if missing.get(device):
-        raise ConfigError(
-            f"workers.device is {device}, but torch {torch.__version__} sees no such GPU here. "
-            "Check the driver and the torch build, or set workers.device to cpu."
-        )
+    """Return the kind of device that the workers will have, which this host may lack."""
+    if workers.device != "auto":
+        return workers.device
+    return ("cuda" if workers.gpus else "cpu") if workers.on_cluster else choose_device("auto")
 
 
 def job_count(workers: WorkersConfig) -> int:
+    """The number of cluster jobs, or of local processes."""
     if workers.count is None and workers.launcher == "local" and planned_device(workers) == "cuda":
         return max(1, len(visible_gpus()))
     return workers.count or 1
@@ -69,9 +93,9 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def lane_count(block_bytes: int) -> int:
+def io_thread_count(block_bytes: int) -> int:
     """How many blocks of this size, with their input, a worker holds at most."""
-    return min(max(int(_LANE_BYTES / block_bytes), _LANES[0]), _LANES[-1])
+    return min(max(int(_HELD_BYTES / block_bytes), _IO_THREADS[0]), _IO_THREADS[-1])
 
 
 def memory_warning(workers: WorkersConfig, block_bytes: int) -> str | None:
@@ -80,7 +104,7 @@ def memory_warning(workers: WorkersConfig, block_bytes: int) -> str | None:
         return None
     # torch also keeps the buffers of smaller copies, which add up to less than one more piece.
     pinned = 2 * PINNED_PIECE_BYTES if planned_device(workers) == "cuda" else 0
-    needed = workers_per_job(workers) * lane_count(block_bytes) * (block_bytes + pinned)
+    needed = workers_per_job(workers) * io_thread_count(block_bytes) * (block_bytes + pinned)
     if needed <= parse_memory(workers.memory) * 2**20:
         return None
     held = "blocks and pinned memory" if pinned else "blocks"
@@ -91,7 +115,7 @@ def memory_warning(workers: WorkersConfig, block_bytes: int) -> str | None:
 
 
 def cpu_tile_bytes(workers: WorkersConfig, sharers: int) -> float:
-    """Half of this worker's share of memory: its blocks and the interpreter need the rest."""
+    """Return the memory for tiles: half of a worker's share, as its blocks need the rest."""
     limits = [psutil.virtual_memory().available, *_cgroup_limits()]
     if workers.on_cluster and workers.memory:
         limits.append(parse_memory(workers.memory) * 2**20)
@@ -99,12 +123,12 @@ def cpu_tile_bytes(workers: WorkersConfig, sharers: int) -> float:
 
 
 def gpu_tile_bytes(free: float, beside_tiles: int) -> float:
-    """A fifth is for cuDNN's workspace and for gaps."""
+    """Return the memory for tiles, leaving a fifth for cuDNN's workspace and for gaps."""
     return max(0, 0.8 * free - beside_tiles)
 
 
 def _cgroup_limits() -> list[int]:
-    """A job or a container is killed at these, however much the machine has."""
+    """Return the memory limits at which a cluster job or a container is killed."""
     membership = Path("/proc/self/cgroup")
     files = []
     for line in membership.read_text().splitlines() if membership.exists() else []:

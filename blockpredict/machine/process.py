@@ -10,7 +10,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def set_up_for_tiles() -> None:
-    """Call it before torch is imported, which reads the environment only once."""
+    """Tune the allocator and OpenMP. Call it before torch is imported, which reads them once."""
     # Idle OpenMP threads would spin on cores that compression needs.
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     if platform.libc_ver()[0] == "glibc":

@@ -3,12 +3,12 @@
 import itertools
 import re
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import tensorstore as ts
 import xxhash
-from funlib.geometry import Coordinate, Roi
+from funlib.geometry import Roi
 from numpy.typing import NDArray
 
 from blockpredict.errors import StopRunError, describe
@@ -54,7 +54,7 @@ class OutputArray:
             return False
 
     def write(self, roi: Roi, values: NDArray[Any]) -> None:
-        """Returns once the data is durable."""
+        """Write a block, and return once it is durable."""
         try:
             self._write(roi, values)
         except ValueError:
@@ -71,7 +71,7 @@ class OutputArray:
             if _LASTING_FAULT.search(str(error)):
                 raise StopRunError(
                     f"Can't write to {self._folder.location}: {describe(error)}\n"
-                    "Free some space or mend the permissions."
+                    "Free some space or fix the permissions."
                 ) from error
             raise
 
@@ -92,55 +92,31 @@ class OutputArray:
 
 
 class Outputs:
-    """All arrays of a run."""
+    """The arrays of one level of a job's outputs."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, level: int = 0) -> None:
         self._plan = plan
         self._is_complete: dict[str, bool] = {}
         self._folders = [Folder(output.path) for output in plan.outputs]
-        self.levels = [
-            [OutputArray(plan, output, level) for output in plan.outputs_at(level)]
-            for level in range(len(plan.levels))
-        ]
+        self.arrays = [OutputArray(plan, output, level) for output in plan.outputs_at(level)]
 
     def check_run_id(self) -> None:
-        """Before each write: an open handle would write into an array that replaced it."""
+        """Stop if an output was replaced, since an open handle would write into the new array."""
         for folder in self._folders:
             found = Existing("array", folder.zarr_metadata())
             if found.run_id != self._plan.run_id:
                 raise StopRunError(f"{folder.location} was deleted or replaced during the run.")
             self._is_complete[folder.location] = bool(found.record.get("complete"))
 
-    def write(self, level: int, roi: Roi, blocks: Sequence[NDArray[Any]]) -> None:
-        for array, values in zip(self.levels[level], blocks, strict=True):
+    def write(self, roi: Roi, blocks: Sequence[NDArray[Any]]) -> None:
+        for array, values in zip(self.arrays, blocks, strict=True):
             # A complete output is computed again only for the sake of another that was lost.
             if not (self._is_complete.get(array.output.path) and array.holds(roi, values)):
                 array.write(roi, values)
 
-    def downsample(self, level: int, roi: Roi) -> list[NDArray[Any]]:
-        """A block of `level`, made from the level before it."""
-        factors = self._plan.levels[level].factors
-        blocks = []
-        for finer in self.levels[level - 1]:
-            if level < finer.output.levels:
-                method: Literal["mode", "mean"] = "mode" if finer.output.argmax else "mean"
-                coarse = ts.downsample(finer.store, [1, *factors], method)
-                block = np.empty((coarse.shape[0], *roi.shape), finer.output.dtype)
-                # A chunk at a time, since the source is up to eight times the block.
-                for piece in _pieces(roi, finer.output.chunks):
-                    target = (slice(None), *(piece - roi.offset).to_slices())
-                    block[target] = coarse[(slice(None), *piece.to_slices())].read().result()
-                blocks.append(block)
-        return blocks
-
-
-def _pieces(roi: Roi, shape: Sequence[int]) -> list[Roi]:
-    corners = itertools.product(*map(range, roi.begin, roi.end, shape))
-    return [Roi(Coordinate(corner), shape).intersect(roi) for corner in corners]
-
 
 def compressed_share(values: NDArray[Any], output: OutputPlan) -> float:
-    """What is left of these values after the output's compression."""
+    """Return the share of their size that these values keep when compressed."""
     metadata = {"compressor": compressor(output), "chunks": values.shape}
     spec = {"driver": "zarr", "kvstore": "memory://", "metadata": metadata}
     store = ts.open(spec, create=True, dtype=values.dtype, shape=values.shape).result()

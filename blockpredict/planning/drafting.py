@@ -98,7 +98,7 @@ def draft_plan(
     given_block = _in_3d(config.blocks.shape, "blocks.shape", first.ndim)
     block_shape, chunks = choose_layout(workload, given_block, given_chunks)
     statistics = None
-    if model.preprocessing:
+    if model.preprocessing and all(volume.is_written for volume in sources.inputs):
         statistics = model.preprocessing.measure([sample_voxels(v) for v in sources.inputs])
     mask = sources.mask
     return Plan(

@@ -8,6 +8,7 @@ from blockpredict.config import Config, NormalizeConfig, key_of
 from blockpredict.config.credentials import without_credentials
 from blockpredict.outputs.existing import is_same_place
 from blockpredict.plans.plan import OutputPlan, Plan, SourcePlan
+from blockpredict.stages import stages_of
 
 # A key that is in neither table must keep its value, so a new key is covered from the start.
 # These can't change a voxel. An output is known by the run's id in it, so it may move.
@@ -32,12 +33,11 @@ RESOLVED_KEYS = {
 
 
 def fingerprint(plan: Plan) -> dict[str, Any]:
-    """Named values rather than one hash, so that a refusal can say what changed."""
+    """Return what must not change, as named values, so that a refusal can say which did."""
     config = plan.config
     entries = _settings(config)
-    # Two classes of one file can share their weights, and so their hash. The file may move.
-    entries["model.factory"] = config.model.factory and config.model.factory.rpartition(":")[2]
-    entries["the hash of the model's weights and source"] = plan.model.digest
+    for stage in stages_of(plan):
+        entries |= stage.fingerprint()
     entries["roi (offset and shape in output voxels)"] = [list(plan.begin), list(plan.shape)]
     entries["the number of inputs"] = len(plan.inputs)
     entries["the number of outputs"] = len(plan.outputs)
@@ -76,6 +76,7 @@ def _settings(config: Config) -> dict[str, Any]:
 
 
 def changes(stored: Plan, fresh: Plan) -> list[str]:
+    """Describe each difference that keeps `stored` from resuming as `fresh`."""
     old, new = fingerprint(stored), fingerprint(fresh)
     for key in old.keys() & new.keys():
         if re.fullmatch(r"(input|mask)[.\d]*\.path", key) and (
@@ -113,12 +114,12 @@ def changes(stored: Plan, fresh: Plan) -> list[str]:
 
 
 def _seen_from_run(location: str, plan: Plan) -> str:
-    """This stays the same when a job's folder is moved with its input."""
+    """Return a path from the run folder, which stays the same if both are moved together."""
     return os.path.relpath(location, plan.config.run_folder) if location[0] == "/" else location
 
 
 def _voxels_differ(before: SourcePlan, after: SourcePlan) -> bool:
-    """A piece that was or is unreadable says nothing: mending it must not stop a resume."""
+    """Compare the samples. An unreadable piece is skipped, so that fixing it allows a resume."""
     pairs = [
         *zip(before.sample, after.sample, strict=False),
         *zip(before.roi_sample, after.roi_sample, strict=False),
@@ -130,7 +131,7 @@ def _source(key: str, source: SourcePlan) -> dict[str, Any]:
     values = source.facts.identity
     del values["channels"]  # their number; the key of that name says which
     values["channel count"] = source.facts.channels
-    # A signed URL is signed anew for a resume.
+    # A signed URL is signed again for a resume.
     return _prefixed(key, {"path": without_credentials(source.facts.location), **values})
 
 

@@ -12,9 +12,10 @@ from blockpredict.config.quantities import format_list
 from blockpredict.engine.sources import Sources
 from blockpredict.errors import VolumeError
 from blockpredict.plans.plan import Plan
+from blockpredict.runfolder.done_marks import Flags
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.runfolder.mask_record import MaskRecord
-from blockpredict.stages.marks import Flags, Marks
+from blockpredict.stages.marks import Marks
 from blockpredict.volumes.mask import EMPTY, UNREAD, Digests, Mask
 
 PLANNING_SECONDS = 60.0
@@ -42,7 +43,7 @@ class MaskSurvey:
         self, plan: Plan, sources: Sources, report: Callable[[str], None] = lambda _: None
     ) -> None:
         self._plan, self._sources, self._report = plan, sources, report
-        self._mask = sources.mask_on(plan) if plan.mask else None
+        self._mask = sources.mask_on(plan) if sources.mask and sources.mask.is_written else None
         self._roi, self._count = Roi(plan.begin, plan.shape), len(plan.grid())
 
     def for_new_run(self) -> Masking:
@@ -129,7 +130,7 @@ class MaskSurvey:
     def _describe(self, differs: Flags) -> tuple[str, ...]:
         if not differs.any():
             return ()
-        first = self._plan.describe_block(0, int(differs.argmax()))
+        first = self._plan.describe_block(int(differs.argmax()))
         return (
             f"the mask has changed in {np.count_nonzero(differs):,} block(s), first in {first}",
         )

@@ -22,7 +22,7 @@ from blockpredict.outputs.existing import (
 from blockpredict.planning.fingerprint import changes
 from blockpredict.planning.masking import MaskSurvey
 from blockpredict.planning.safety import check_destinations
-from blockpredict.planning.stored import ArrayId, Stored
+from blockpredict.planning.stored import LostArray, Stored
 from blockpredict.plans.plan import OutputPlan, Plan, SourcePlan
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.volumes.mask import Digests
@@ -32,12 +32,14 @@ Source = TypeVar("Source", bound=SourcePlan)
 
 @dataclass(frozen=True)
 class Decision:
+    """What a run will do: its plan, and whether it resumes, replaces or starts."""
+
     plan: Plan
     stored: Stored
     masked: NDArray[np.bool_]
     resumes: bool = False  # the stored done marks hold
     to_clear: tuple[str, ...] = ()
-    lost: tuple[ArrayId, ...] = ()  # of a run that resumes: the arrays to make again
+    lost: tuple[LostArray, ...] = ()  # of a run that resumes: the arrays to make again
     note: str | None = None
     mask_digests: Digests | None = None  # to be stored, where the run has none yet
 
@@ -61,7 +63,7 @@ class Planner:
         self._redrafts: dict[str, Plan] = {}
 
     def decide(self, overwrite: bool = False) -> Decision:
-        """Raises if the run would mix results, or lose data without `overwrite`."""
+        """Decide to resume or to start. Refuses to mix results, or to lose data unasked."""
         config = self._config
         check_destinations(config)
         stored = Stored.read(config)
@@ -95,6 +97,7 @@ class Planner:
         return draft_plan(self._config, self._sources, self._sources.model, adopted, started)
 
     def refuse_changes(self, old: Plan) -> None:
+        """Refuse if the config, the model or a volume differs from that of `old`."""
         self._refuse(self._changes(old))
 
     def _refuse(self, changed: Sequence[str]) -> None:
@@ -146,10 +149,7 @@ class Planner:
             return None
         self._refuse(masking.changed)
         self._check_can_remake(stored, old, plan, lost)
-        notes = [
-            f"{plan.outputs[i].array_path(level)} is missing or empty, and is made again."
-            for i, level in lost
-        ]
+        notes = [f"{array.path} is missing or empty, and is made again." for array in lost]
         if overwrite:
             notes.append("--overwrite resumes this unfinished run, as nothing changed.")
         note = " ".join([*notes, *masking.notes]) or None
@@ -163,12 +163,15 @@ class Planner:
             mask_digests=None if stored.is_finished and not lost else masking.digests,
         )
 
-    def _check_can_remake(self, stored: Stored, old: Plan, plan: Plan, lost: list[ArrayId]) -> None:
+    def _check_can_remake(
+        self, stored: Stored, old: Plan, plan: Plan, lost: list[LostArray]
+    ) -> None:
         """Refuse if a lost array is only mislaid, or if other data has taken its place."""
-        for index, level in lost:
+        for array in lost:
+            index = array.output
             output, found, before = plan.outputs[index], stored.outputs[index], old.outputs[index]
             if stored.is_ours(found):
-                path = output.array_path(level)
+                path = array.path
                 obstacle = "holds data of unknown origin" if holds_data(path) else None
             elif is_same_place(old.config.run_folder, self._folder.path) and inspect_output(
                 before.path, self._folder.path
@@ -186,7 +189,7 @@ class Planner:
                 )
 
     def _check_no_other_owner(self, old: Plan, stored: Stored) -> None:
-        """One set of marks can't serve two jobs, nor an output and a copy of it."""
+        """Refuse to let one set of marks serve two jobs, or an output and a copy of it."""
         if not is_same_place(old.config.run_folder, self._folder.path):
             return  # the run folder is itself a copy
         is_other_job = not any(map(stored.is_ours, stored.outputs))

@@ -1,6 +1,7 @@
 """What an earlier run left."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from blockpredict.config import Config, is_url
 from blockpredict.errors import OutputError
@@ -9,8 +10,18 @@ from blockpredict.outputs.provenance import level_record
 from blockpredict.plans.plan import OutputPlan, Plan
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.stages.marks import Marks
+from blockpredict.stages.output_stage import OutputStage
 
-ArrayId = tuple[int, int]  # the number of an output, and a level of it
+
+class LostArray(NamedTuple):
+    """An array that must be made again: the number of its output, and the stage that fills it."""
+
+    output: int
+    stage: OutputStage
+
+    @property
+    def path(self) -> str:
+        return self.stage.plan.outputs[self.output].array_path(self.stage.level)
 
 
 @dataclass(frozen=True)
@@ -55,14 +66,20 @@ class Stored:
         plan = self.own_plan(config)
         return plan if plan and not self.lost_arrays(plan, config) else None
 
-    def lost_arrays(self, plan: Plan, config: Config) -> list[ArrayId]:
+    def is_complete(self, config: Config) -> bool:
+        """Whether every block of the stored plan is done, and none of its arrays is lost."""
+        plan = self.intact_plan(config)
+        return plan is not None and Marks(RunFolder(config.run_folder), plan).is_complete()
+
+    def lost_arrays(self, plan: Plan, config: Config) -> list[LostArray]:
         """The arrays that were deleted, replaced or emptied, or that a kill left uncreated."""
         marks = Marks(RunFolder(config.run_folder), plan)
         return [
-            (index, level)
+            LostArray(index, stage)
             for index, (output, found) in enumerate(zip(plan.outputs, self.outputs, strict=True))
-            for level in range(output.levels)
-            if not (self.is_ours(found) and _is_intact(plan, marks, output, level, found))
+            for stage in marks.stages
+            if isinstance(stage, OutputStage) and stage.level < output.levels
+            if not (self.is_ours(found) and _is_intact(marks, output, stage, found))
         ]
 
     @property
@@ -71,12 +88,12 @@ class Stored:
         return all(self.is_ours(found) and found.record.get("complete") for found in self.outputs)
 
 
-def _is_intact(plan: Plan, marks: Marks, output: OutputPlan, level: int, found: Existing) -> bool:
-    path = output.array_path(level)
-    mark = level_record(plan, output, level)
+def _is_intact(marks: Marks, output: OutputPlan, stage: OutputStage, found: Existing) -> bool:
+    path = output.array_path(stage.level)
+    mark = level_record(stage.plan, output, stage.level)
     if output.layout == "ome" and Existing("array", read_metadata(path)).record != mark:
         return False
-    has_done_block = found.record.get("complete") or marks.done(level).any()
+    has_done_block = found.record.get("complete") or marks.done(stage.number).any()
     # `rm -r output/*` spares hidden files, and so the metadata and the marks. Listing an object
     # store would take minutes.
     return is_url(path) or not has_done_block or holds_data(path)

@@ -5,7 +5,7 @@ import math
 from typing import Literal
 
 import numpy as np
-from funlib.geometry import Coordinate
+from funlib.geometry import Coordinate, Roi
 
 from blockpredict.config import Activation, Config
 from blockpredict.config.credentials import without_credentials
@@ -13,12 +13,14 @@ from blockpredict.errors import ResumeError
 from blockpredict.plans.cost import Cost
 from blockpredict.plans.facts import Normalization, Record, VolumeFacts
 from blockpredict.plans.geometry import AxisGeometry, AxisTiler, BlockGrid, Triple
+from blockpredict.plans.migrations import RUN_FOLDER_VERSION, migrated
 
-RUN_FOLDER_VERSION = 1
 Floats = tuple[float, float, float]
 
 
 class ModelPlan(Record):
+    """Which model it is, and what the probe found out about it."""
+
     digest: str
     kind: str
     members: int
@@ -31,18 +33,24 @@ class ModelPlan(Record):
 
 
 class SourcePlan(Record):
+    """An input or a mask, with samples that tell whether it has changed."""
+
     facts: VolumeFacts
     sample: tuple[str | None, ...]  # digests of fixed pieces; None where one was unreadable
     roi_sample: tuple[str | None, ...] = ()  # the same, of the part that the run reads
 
 
 class InputPlan(SourcePlan):
+    """An input, with its normalisation and its place on the first input's grid."""
+
     normalization: Normalization
     origin: Triple  # where voxel 0 of the first input is in this one
     shortfall: str | None = None  # says where it ends inside the model's context
 
 
 class OutputPlan(Record):
+    """One output: which of the model's values it holds, and how they are stored."""
+
     path: str
     select: int | str | None
     activation: Activation
@@ -71,12 +79,16 @@ class OutputPlan(Record):
 
 
 class Level(Record):
+    """One resolution of the outputs."""
+
     shape: Triple
     voxel_size: Floats
     factors: Triple  # from the level before
 
 
 class Plan(Record):
+    """A job with every choice made. Shapes are z, y, x, also for a 2D image."""
+
     version: int = RUN_FOLDER_VERSION
     run_id: str
     created: str
@@ -92,7 +104,7 @@ class Plan(Record):
 
     @property
     def corner(self) -> Coordinate:
-        """Add it to a region of the output array to count from the first input's corner."""
+        """The ROI's corner. Add it to a region of the output to count from the input's corner."""
         return Coordinate(self.begin)
 
     @property
@@ -129,7 +141,7 @@ class Plan(Record):
 
     @property
     def bytes_beside_tiles(self) -> int:
-        """On a GPU: the block being computed, the one before it and the one after it."""
+        """The GPU memory for the block being computed, the one before it and the one after."""
         channels = 1 + sum(len(output.channels) for output in self.outputs)
         blended = 0 if self.config.model.overlap is None else 4 * channels * self.grid().roi(0).size
         return 2 * (self.block_bytes + self.block_input_bytes) + int(blended)
@@ -149,11 +161,13 @@ class Plan(Record):
     def outputs_at(self, level: int) -> list[OutputPlan]:
         return [output for output in self.outputs if level < output.levels]
 
-    def describe_block(self, level: int, index: int) -> str:
-        roi = self.grid(level).roi(index)
+    def describe_block(self, index: int) -> str:
+        """Name a block of the finest level and its place, for messages."""
+        return f"block {index} ({self.describe_region(self.grid().roi(index))})"
+
+    def describe_region(self, roi: Roi) -> str:
         ranges = zip("zyx", roi.begin, roi.end, strict=True)
-        place = ", ".join([f"{name} {begin}:{end}" for name, begin, end in ranges][-self.ndim :])
-        return f"block {index}{f' of level s{level}' if level else ''} ({place})"
+        return ", ".join([f"{name} {begin}:{end}" for name, begin, end in ranges][-self.ndim :])
 
     def to_json(self) -> str:
         return json.dumps(self.model_dump(), indent=1, default=str)
@@ -167,7 +181,7 @@ def parse_plan(text: bytes, source: str) -> Plan:
                 f"{source} has version {stored['version']}, from a newer blockpredict; this one "
                 f"reads up to {RUN_FOLDER_VERSION}. Upgrade blockpredict."
             )
-        return Plan.model_validate(stored)
+        return Plan.model_validate(migrated(stored))
     except (ValueError, KeyError, TypeError) as error:
         raise ResumeError(
             f"{source} is damaged ({str(error).splitlines()[0]}). Restore it, or delete it and "

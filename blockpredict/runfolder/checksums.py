@@ -6,14 +6,15 @@ import uuid
 import numpy as np
 from numpy.typing import NDArray
 
+from blockpredict.errors import StopRunError
 from blockpredict.plans.plan import Plan
 from blockpredict.runfolder.folder import RunFolder
 
-_ENTRY = np.dtype([("level", "<u4"), ("index", "<u4"), ("checksum", "<u8")])
+_ENTRY = np.dtype([("stage", "<u4"), ("index", "<u4"), ("checksum", "<u8")])
 
 
 class Checksums:
-    """Each writer has a file of its own, since appends from two hosts may overlap."""
+    """A job's checksums. Each writer has its own file, as appends from two hosts may overlap."""
 
     def __init__(self, folder: RunFolder, plan: Plan, device: str = "cpu") -> None:
         self._folder = folder.state(plan) / "checksums"
@@ -23,22 +24,29 @@ class Checksums:
         """The kinds of device that have computed blocks, each with a rounding of its own."""
         return {file.name.partition("-")[0] for file in self._folder.glob("*.bin")}
 
-    def record(self, level: int, index: int, checksum: int) -> None:
-        self._folder.mkdir(exist_ok=True)
-        with self._file.open("ab") as file:
-            file.write(np.array((level, index, checksum), _ENTRY).tobytes())
-            file.flush()
-            os.fsync(file.fileno())
+    def record(self, stage: int, index: int, checksum: int) -> None:
+        try:
+            self._folder.mkdir(exist_ok=True)
+            with self._file.open("ab") as file:
+                file.write(np.array((stage, index, checksum), _ENTRY).tobytes())
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise StopRunError(
+                f"Can't write to the run folder: {error}\nFree some space or fix the permissions."
+            ) from error
 
-    def read(self, level: int) -> "Recorded":
+    def read(self, stage: int) -> "Recorded":
         files = self._folder.glob("*.bin")
         parts = [np.fromfile(f, _ENTRY, f.stat().st_size // _ENTRY.itemsize) for f in files]
         entries = np.concatenate([np.empty(0, _ENTRY), *parts])
-        entries = entries[entries["level"] == level]
+        entries = entries[entries["stage"] == stage]
         return Recorded(entries[entries["index"].argsort()])
 
 
 class Recorded:
+    """The checksums of one stage, by block."""
+
     def __init__(self, entries: NDArray[np.void]) -> None:
         self._indices, self._checksums = entries["index"].astype(np.int64), entries["checksum"]
 
@@ -51,6 +59,6 @@ class Recorded:
         return [int(index) for index in np.unique(self._indices)]
 
     def of(self, index: int) -> list[int]:
-        """Several, if the block was written more than once."""
+        """Return a block's checksums: several, if it was written more than once."""
         begin, end = np.searchsorted(self._indices, [index, index + 1])
         return [int(checksum) for checksum in self._checksums[begin:end]]

@@ -6,26 +6,29 @@ ACTIVITIES = ("start-up", "read", "compute", "write", "idle")
 
 
 class Event(TypedDict, total=False):
+    """One line of a worker's journal. The comments name the fields that each kind has."""
+
     kind: Required[
         Literal[
-            "hello",  # job, host
+            "hello",  # cluster_job, host
             "ready",  # device
             "alive",
-            "taken",  # level, index
-            "done",  # level, index, clipped
-            "failed",  # level, index, text
-            "returned",  # level, index: untouched, or through no fault of its own
+            "taken",  # job, stage, index
+            "done",  # job, stage, index, clipped
+            "failed",  # job, stage, index, text
+            "returned",  # job, stage, index: untouched, or through no fault of its own
             "note",  # text
             "interrupted",  # by a signal, or by the scheduler's silence
             "retired",  # text: this worker can't go on, but others may
-            "stop",  # text: no worker can go on
+            "stop",  # job, text: no worker can go on with this job
             "bye",
         ]
     ]
-    job: str
+    cluster_job: str
     host: str
     device: str
-    level: int
+    job: int
+    stage: int
     index: int
     text: str
     clipped: list[int]  # values of each output that were outside its range

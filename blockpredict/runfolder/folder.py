@@ -1,4 +1,4 @@
-"""The files through which a scheduler, its workers and `status` know of each other."""
+"""A run folder's paths, and the small records in it that say who is running."""
 
 import os
 import re
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import psutil
+from pydantic import BaseModel
 
 from blockpredict.config import WorkersConfig
 from blockpredict.errors import OutputError
@@ -22,18 +23,19 @@ _STATE_NAME = re.compile(r"run-[0-9a-f]{32}")
 _OWN_NAME = re.compile(
     rf"{_STATE_NAME.pattern}|(plan|session|server|progress)\.json|cancel|logs|journals|\..*"
 )
-Stored = TypeVar("Stored", bound=Record)
+Stored = TypeVar("Stored", bound=BaseModel)
 
 
 class Session(Record):
-    """One call of `run`. It stays on disk until none of its jobs is left."""
+    """The record of a running scheduler. It stays on disk until its cluster jobs have ended."""
 
-    name: str  # also that of its jobs
+    name: str  # also that of its cluster jobs
     launcher: str
     host: str
     pid: int
     pid_space: str  # a container has process ids of its own
     process_age: float  # from boot to its start, which tells it from a later one with that pid
+    home: str | None = None  # the folder of the session's own files, if it is not this one
 
     @classmethod
     def of_this_process(cls, name: str, launcher: str) -> "Session":
@@ -51,7 +53,7 @@ class Session(Record):
         return (self.host, self.pid_space) == (socket.gethostname(), _pid_space())
 
     def process(self) -> psutil.Process | None:
-        """The scheduler, if it lives on this host."""
+        """Return the scheduler, if it is alive on this host."""
         try:
             found = psutil.Process(self.pid)
             same = abs(_process_age(found) - self.process_age) < 1.5
@@ -79,12 +81,11 @@ class Address(Record):
     host: str
     port: int
     secret: str
-    level: int
-    solo: bool
+    round: int
 
 
 class Announcement(Record):
-    """Rewritten every second, as the scheduler's heartbeat."""
+    """The scheduler's heartbeat, rewritten every second."""
 
     session: str
     beat: int
@@ -92,6 +93,8 @@ class Announcement(Record):
 
 
 class RunFolder:
+    """The folder with a job's plan and marks, and with the files of its session."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.logs = path / "logs"
@@ -104,11 +107,18 @@ class RunFolder:
     def journals(self, session: str) -> Path:
         return self.path / "journals" / session
 
+    def round_file(self, session: str) -> Path:
+        return self.journals(session) / "round.json"
+
+    def workers_file(self, session: str) -> Path:
+        return self.journals(session) / "workers.json"
+
     def state(self, plan: Plan) -> Path:
-        """Named after the run, so that one run's marks can never pass for another's."""
+        """The folder of a run's marks. Its name keeps them from passing for another run's."""
         return self.path / f"run-{plan.run_id}"
 
     def check_usable(self) -> None:
+        """Refuse a folder that holds files of the user's."""
         if self.path.is_dir() and not self.plan_file.exists():
             foreign = [e.name for e in self.path.iterdir() if not _OWN_NAME.fullmatch(e.name)]
             if foreign:
@@ -123,55 +133,73 @@ class RunFolder:
         return parse_plan(self.plan_file.read_bytes(), str(self.plan_file))
 
     def write_plan(self, plan: Plan) -> None:
-        # Shell lines may export secrets, and workers have no use for them.
-        unneeded = {"setup": (), "prefix": (), "extra_args": ()}
-        workers: WorkersConfig = plan.config.workers.model_copy(update=unneeded)
-        config = plan.config.model_copy(update={"workers": workers})
+        config = plan.config.model_copy(update={"workers": _without_shell(plan.config.workers)})
         text = plan.model_copy(update={"config": config}).to_json()
         replace_file(self.plan_file, text.encode(), private=plan.holds_credentials, durable=True)
 
-    def forget_all_but(self, plan: Plan, session: str) -> None:
-        """Marks of replaced runs, and journals of earlier sessions."""
-        states = [e for e in self.path.iterdir() if _STATE_NAME.fullmatch(e.name)]
-        journals = self.journals(session).parent.glob("blockpredict-*")
-        for folder in {*states, *journals} - {self.state(plan), self.journals(session)}:
+    def forget_other_runs(self, plan: Plan) -> None:
+        """Delete the marks of runs that `plan` has replaced."""
+        for folder in self.path.iterdir():
+            if _STATE_NAME.fullmatch(folder.name) and folder != self.state(plan):
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def begin_session(self, session: str, workers: WorkersConfig) -> None:
+        """Delete the files of earlier sessions, and make those of a new one."""
+        for folder in self.journals(session).parent.glob("blockpredict-*"):
             shutil.rmtree(folder, ignore_errors=True)
+        self.cancel_file.unlink(missing_ok=True)
+        self.journals(session).mkdir(parents=True)
+        self.logs.mkdir(exist_ok=True)
+        write_record(self.workers_file(session), _without_shell(workers))
 
     def read_session(self) -> Session | None:
         return read_record(self.session_file, Session)
 
+    def home(self) -> "RunFolder":
+        """Return the folder of the session that has this job: this one, unless it has several."""
+        session = self.read_session()
+        if session is None or session.home is None:
+            return self
+        home = RunFolder(Path(session.home))
+        own = home.read_session()
+        return home if own and own.name == session.name else self
+
     def last_beat(self) -> float | None:
         try:
-            return self.server_file.stat().st_mtime
+            return self.home().server_file.stat().st_mtime
         except OSError:
             return None
 
     def live_session(self) -> Session | None:
-        """Reads only. On another host, a heartbeat is the one sign of life."""
-        session = self.read_session()
-        if session is None:
-            return None
-        beat = self.last_beat()
-        if beat is None:
+        """Return the session if its scheduler is alive. On another host, the heartbeat tells."""
+        session, beat = self.read_session(), self.last_beat()
+        if session is None or beat is None:
             return None
         alive = session.process() if session.is_here else time.time() - beat < SILENCE_SECONDS
         return session if alive else None
 
 
+def _without_shell(workers: WorkersConfig) -> WorkersConfig:
+    """Drop the shell lines, which may export secrets. Workers have no use for them."""
+    return workers.model_copy(update={"setup": (), "prefix": (), "extra_args": ()})
+
+
 def read_record(path: Path, kind: type[Stored]) -> Stored | None:
-    """None also while another host replaces the file, or after a power cut emptied it."""
+    """Return None if the file is missing, being replaced by another host, or torn."""
     try:
         return kind.model_validate_json(path.read_bytes())
     except (OSError, ValueError):
         return None
 
 
-def write_record(path: Path, record: Record, private: bool = False, durable: bool = False) -> None:
+def write_record(
+    path: Path, record: BaseModel, private: bool = False, durable: bool = False
+) -> None:
     replace_file(path, record.model_dump_json().encode(), private, durable)
 
 
 def replace_file(path: Path, content: bytes, private: bool = False, durable: bool = False) -> None:
-    """Readers see the old file or the new one, never a part."""
+    """Write a file so that readers see the old one or the new one, never a part."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
     try:

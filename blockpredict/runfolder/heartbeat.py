@@ -18,7 +18,7 @@ _BEAT_SECONDS = 1.0
 
 
 class Heartbeat:
-    """On a thread, since a cluster's commands can hold up the scheduler for a minute."""
+    """Rewrites the announcement on a thread, as cluster commands can stall the scheduler."""
 
     def __init__(self, folder: RunFolder, session: Session) -> None:
         self._folder, self._session = folder, session
@@ -53,6 +53,7 @@ class Heartbeat:
             self._beat()
 
     def check(self) -> None:
+        """Raise if beats keep failing."""
         if self._fault:
             raise self._fault
 

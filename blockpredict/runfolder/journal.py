@@ -9,7 +9,7 @@ from blockpredict.runfolder.events import Event
 
 
 class Journal:
-    """Safe from any thread and from a signal handler."""
+    """One worker's journal. Any thread may write to it, and so may a signal handler."""
 
     def __init__(self, folder: Path, worker: str) -> None:
         self._file = folder / f"{worker}.jsonl"
@@ -24,6 +24,8 @@ class Journal:
 
 
 class JournalReader:
+    """Follows the journals of a session."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._offsets: dict[str, int] = {}
@@ -34,7 +36,7 @@ class JournalReader:
         self._closed.add(worker)
 
     def news(self) -> Iterator[tuple[str, Event]]:
-        """Each event since the last call, with its worker."""
+        """Yield each event since the last call, with its worker."""
         for file in self._folder.iterdir():
             if file.suffix != ".jsonl" or file.stem in self._closed:
                 continue

@@ -20,7 +20,7 @@ _NO_FLOCK = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP}
 
 
 def refuse_if_live(folder: RunFolder) -> None:
-    """Also holds where a file system's locks do not reach from host to host."""
+    """Refuse if a scheduler is alive here. It works where locks do not reach across hosts."""
     session, first = folder.live_session(), folder.last_beat()
     # Of another host's scheduler, only time can tell whether it has died.
     while session and not session.is_here and folder.last_beat() == first:
@@ -34,7 +34,7 @@ def refuse_if_live(folder: RunFolder) -> None:
 
 
 def refuse_if_locked(config: Config) -> None:
-    """Creates nothing."""
+    """Refuse if another scheduler has this job. It creates nothing."""
     refuse_if_live(RunFolder(config.run_folder))
     for place in _places(config):
         if os.path.lexists(place / _LOCK_NAME):  # false, not an error, in a closed folder
@@ -49,6 +49,14 @@ def holding_locks(config: Config) -> Iterator[None]:
         for place in _places(config):
             stack.enter_context(_locked(place))
         refuse_if_live(RunFolder(config.run_folder))
+        yield
+
+
+@contextmanager
+def holding_folder_lock(folder: RunFolder) -> Iterator[None]:
+    """Lock the folder of a session that has several jobs."""
+    with _locked(folder.path):
+        refuse_if_live(folder)
         yield
 
 

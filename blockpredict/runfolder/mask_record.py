@@ -27,13 +27,14 @@ class MaskRecord:
         self._own_file = self._folder / f"{uuid.uuid4().hex}.bin"
 
     def start(self, digests: Digests) -> None:
+        """Store the digests that planning has found."""
         self._folder.mkdir(parents=True, exist_ok=True)
         packed = io.BytesIO()
         np.save(packed, digests)
         replace_file(self._planned_file, packed.getvalue(), durable=True)
 
     def planned(self) -> Digests | None:
-        """None if the file is missing or damaged."""
+        """Return the digests from planning, or None if their file is missing or damaged."""
         try:
             digests: Digests = np.load(self._planned_file, mmap_mode="r")
         except (OSError, ValueError, EOFError):
@@ -41,7 +42,7 @@ class MaskRecord:
         return digests if digests.shape == (len(self._plan.grid()),) else None
 
     def known(self) -> Digests:
-        """From planning and from workers. A block that saw two masks matches neither."""
+        """Return those from planning and workers. A block that saw two masks matches neither."""
         planned = self.planned()
         digests = np.full(len(self._plan.grid()), UNREAD, np.uint64)
         if planned is not None:
@@ -54,7 +55,7 @@ class MaskRecord:
         digests[entries["index"][digests[entries["index"]] != entries["digest"]]] = _DISPUTED
         return digests
 
-    def witness(self, mask: Mask, index: int) -> None:
+    def check_block(self, mask: Mask, index: int) -> None:
         """Check a block's mask against the planned one, or record it if there is none."""
         plan, planned = self._plan, self.planned()
         digest = mask.block_digests(plan.grid().roi(index) + plan.corner, plan.block_shape).item()
@@ -62,7 +63,7 @@ class MaskRecord:
             self._append(index, digest)
         elif planned[index] != digest:
             raise StopRunError(
-                f"The mask has changed in {plan.describe_block(0, index)} since the run was "
+                f"The mask has changed in {plan.describe_block(index)} since the run was "
                 "planned. Restore it to resume, or start again with --overwrite."
             )
 

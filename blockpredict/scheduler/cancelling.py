@@ -1,4 +1,4 @@
-"""Ending a run from outside, and the jobs that a killed scheduler left."""
+"""Ending a run from outside, and the cluster jobs that a killed scheduler left."""
 
 import contextlib
 import os
@@ -15,21 +15,26 @@ from blockpredict.scheduler.fleet import end_jobs
 _PATIENCE_SECONDS = 30.0
 
 
-def end_leftover_jobs(folder: RunFolder) -> int:
-    """Of the recorded session, whatever the config says now. Gives their number."""
+def end_leftover_jobs(folder: RunFolder, ended: set[str] | None = None) -> int:
+    """End the cluster jobs of the recorded session, and return their number.
+
+    `ended` collects the sessions that are dealt with, since many jobs may name the same one.
+    """
     session = folder.read_session()
     if session is None:
         return 0
     # Workers that no launcher can reach leave when they miss the announcement.
     folder.server_file.unlink(missing_ok=True)
-    count = _end_jobs_of(session, folder)
+    ended = set() if ended is None else ended
+    count = 0 if session.name in ended else _end_jobs_of(session, folder)
+    ended.add(session.name)
     folder.session_file.unlink(missing_ok=True)
     return count
 
 
 def cancel_run(config: Config) -> str:
     """Stop the run and end its jobs. Returns what was done, as a message."""
-    folder = RunFolder(config.run_folder)
+    folder = RunFolder(config.run_folder).home()
     try:
         return _cancel(folder)
     except OSError as error:
@@ -65,7 +70,7 @@ def _cancel(folder: RunFolder) -> str:
 
 
 def _refuse_colleagues_jobs(folder: RunFolder) -> None:
-    """Launchers see only our own jobs, so finding none says nothing about another user's."""
+    """Refuse if another user may have cluster jobs left, which our launcher can't see."""
     session, colleague = folder.read_session(), _colleague(folder)
     launcher = _launcher_of(session, folder) if session else None
     # Some mounts show another owner for our own files, so our own jobs overrule that.

@@ -1,4 +1,7 @@
-"""Keeping the right number of jobs alive: one policy for every launcher."""
+"""Keeping the right number of cluster jobs alive: one policy for every launcher.
+
+In this file a job is a cluster job, or a local process that takes its place.
+"""
 
 import itertools
 import math
@@ -9,20 +12,20 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from blockpredict.config import Config
+from blockpredict.config import BlocksConfig
 from blockpredict.config.quantities import format_duration
 from blockpredict.errors import LauncherError, StopRunError
 from blockpredict.launchers.base import JobSpec, JobStatus, Launcher
 from blockpredict.machine.devices import job_count, workers_per_job
-from blockpredict.scheduler.ledger import Ledger, Worker
+from blockpredict.scheduler.roster import Roster, WorkerState
 
-# A slot closes at _MOST_STRIKES, and is forgiven when its job completes a block.
-_MOST_STRIKES = 12
-_STRIKES = {"fault": 4, "death": 2}
+# A slot, the place of one job, closes after three faults or six deaths. A done block resets it.
+_MOST_FAILURES = 12
+_FAILURE_WEIGHTS = {"fault": 4, "death": 2}
 _MOST_FAULTS_WITH_NO_WORKER = 12
 _SUBMITS_AT_ONCE = 8
 _FASTEST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 1.0, 30.0
-_PARDON_SECONDS = 1800.0
+_REOPEN_SECONDS = 1800.0
 _START_SECONDS = 600.0
 _LEAST_SILENCE_SECONDS = 20.0
 _UNLISTED_SECONDS = 60.0
@@ -35,7 +38,7 @@ _KILLED = re.compile(r"signal 9\b|exit code 137\b")
 
 
 @dataclass
-class _Job:
+class _ClusterJob:
     """A submitted job that has not been seen to end."""
 
     id: str
@@ -51,28 +54,33 @@ class _Job:
 class Fleet:
     """Submits jobs, replaces those that end, and stops the run when that no longer helps."""
 
-    def __init__(self, config: Config, spec: JobSpec, launcher: Launcher, ledger: Ledger) -> None:
-        self._config, self._spec, self._launcher, self._ledger = config, spec, launcher, ledger
-        self._jobs: dict[str, _Job] = {}
-        self._strikes = [0] * job_count(config.workers)
+    def __init__(self, spec: JobSpec, launcher: Launcher, roster: Roster) -> None:
+        self._spec, self._launcher, self._roster = spec, launcher, roster
+        self.blocks = BlocksConfig()  # of the round being served, for its timeout
+        self._jobs: dict[str, _ClusterJob] = {}
+        self._failures = [0] * job_count(spec.workers)
         self._numbers = itertools.count(1)
-        self._settled = 0
+        self._tries = 0
         self._faults: float = 0
         self._ends = 0  # both since the last block had a result
         self._last_end = ""
         self._poll_seconds = self._submit_at = 0.0
-        self._polled = self._pardoned = time.monotonic()
+        self._polled = self._reopened = time.monotonic()
         self._outage_began: float | None = None
         self._leaving: set[str] = set()
         self._told: set[str] = set()
 
     @property
     def pending(self) -> dict[str, int]:
+        """The number of waiting jobs, by the cluster's reason."""
         waiting = (job.status for job in self._jobs.values() if job.status.state == "pending")
         return dict(Counter(status.reason or "just submitted" for status in waiting))
 
     def poll(self) -> dict[str, JobStatus]:
-        """Read the journals after this, so that a job's last words are known when it is judged."""
+        """Ask about the jobs, if it is time.
+
+        Read the journals before `judge`, so that a job's last report is known by then.
+        """
         now = time.monotonic()
         leaving = {
             worker.name
@@ -102,23 +110,28 @@ class Fleet:
         return statuses
 
     def hurry(self) -> None:
-        """Something has happened to a worker, so poll soon."""
-        self._poll_seconds = _FASTEST_POLL_SECONDS if self._config.workers.on_cluster else 0
+        """Poll soon, since something has happened to a worker."""
+        self._poll_seconds = _FASTEST_POLL_SECONDS if self._spec.workers.on_cluster else 0
 
-    def tend(self, statuses: dict[str, JobStatus], blocks_left: int) -> None:
-        if self._settled != self._ledger.settled:
-            self._settled, self._faults, self._ends = self._ledger.settled, 0, 0
-            self._pardon()
+    def judge(self, statuses: dict[str, JobStatus]) -> None:
+        """Take note of what a poll has returned."""
+        if self._tries != self._roster.tries:
+            self._tries, self._faults, self._ends = self._roster.tries, 0, 0
+            self._reopen_slots()
         for job_id, status in statuses.items():
             job = self._jobs[job_id]
             job.since = job.since if status.state == job.status.state else time.monotonic()
             job.status = status
             if status.state == "ended":
-                self._judge(job)
+                self._note_end(job)
+
+    def tend(self, statuses: dict[str, JobStatus], blocks_left: int) -> None:
+        """Judge a poll, and then cancel and submit jobs to suit the blocks that are left."""
+        self.judge(statuses)
         self._end_frozen()
-        wanted = math.ceil(blocks_left / workers_per_job(self._config.workers))
+        wanted = math.ceil(blocks_left / workers_per_job(self._spec.workers))
         self._cancel_surplus(len(self._jobs) - wanted)
-        if blocks_left and self._has_hope():
+        if blocks_left and self._may_submit():
             self._submit(wanted - len(self._jobs))
         for job in self._jobs.values():
             waited = time.monotonic() - job.since
@@ -142,22 +155,22 @@ class Fleet:
         self._tell_once("poll", f"Asking about the jobs failed; they count as alive. {error}")
 
     def _is_at_work(self) -> bool:
-        return any(worker.ready and worker.is_live for worker in self._ledger.workers.values())
+        return any(worker.ready and worker.is_live for worker in self._roster.workers.values())
 
-    def _workers(self, job: _Job) -> list[Worker]:
-        names = [job.label, *(f"{job.label}-gpu{n}" for n in range(self._config.workers.gpus))]
-        return [self._ledger.workers[name] for name in names if name in self._ledger.workers]
+    def _workers(self, job: _ClusterJob) -> list[WorkerState]:
+        names = [job.label, *(f"{job.label}-gpu{n}" for n in range(self._spec.workers.gpus))]
+        return [self._roster.workers[name] for name in names if name in self._roster.workers]
 
-    def _judge(self, job: _Job, frozen: str = "") -> None:
+    def _note_end(self, job: _ClusterJob, frozen: str = "") -> None:
         del self._jobs[job.id]
         workers, status = self._workers(job), job.status
         cause = frozen or self._cause(status)
         for worker in workers:
             worker.gone, worker.death = True, cause
             worker.interrupted |= status.interrupted
-        blamed = [worker for worker in workers if self._ledger.lose(worker)]
+        blamed = [worker for worker in workers if self._roster.lose(worker)]
         if any(worker.done for worker in workers):
-            self._strikes[job.slot] = 0
+            self._failures[job.slot] = 0
         self._ends += 1
         self.hurry()
         fault = next((worker.fault for worker in workers if worker.fault), "")
@@ -167,37 +180,35 @@ class Fleet:
         if interrupted and not (fault or frozen or status.out_of_memory):
             return
         if not fault:
-            self._ledger.notes.append(f"Job {job.id} ended: {cause} (log: {log})")
+            self._roster.notes.append(f"Job {job.id} ended: {cause} (log: {log})")
         started = any(worker.ready for worker in workers) or _KILLED.search(status.reason)
         if not blamed:
-            self._strike(job.slot, "fault" if fault or not started else "death")
+            self._count_failure(job.slot, "fault" if fault or not started else "death")
 
     def _cause(self, status: JobStatus) -> str:
-        memory = (
-            "Raise workers.memory" if self._config.workers.on_cluster else "Lower workers.count"
-        )
+        memory = "Raise workers.memory" if self._spec.workers.on_cluster else "Lower workers.count"
         advice = f"{memory}, or lower blocks.shape."
         if status.out_of_memory:
             return f"it ran out of memory ({status.reason}). {advice}"
         if _KILLED.search(status.reason):
             return f"{status.reason}, as happens when it runs out of memory. If so: {advice}"
         if _TIMEOUT_EXIT.search(status.reason):
-            timeout = self._config.blocks.timeout or "which was left at its default"
+            timeout = self.blocks.timeout or "which was left at its default"
             return f"a block took longer than blocks.timeout, {timeout}."
         return status.reason
 
-    def _strike(self, slot: int, kind: str) -> None:
-        self._strikes[slot] += _STRIKES[kind]
+    def _count_failure(self, slot: int, kind: str) -> None:
+        self._failures[slot] += _FAILURE_WEIGHTS[kind]
         self._faults += kind == "fault"
 
-    def _pardon(self) -> None:
-        """While the run advances a closed slot gets a try now and then: an outage may be over."""
-        if time.monotonic() - self._pardoned > _PARDON_SECONDS:
-            self._pardoned = time.monotonic()
-            self._strikes = [min(strikes, _MOST_STRIKES - 1) for strikes in self._strikes]
+    def _reopen_slots(self) -> None:
+        """Give each closed slot one more try now and then, since an outage may be over."""
+        if time.monotonic() - self._reopened > _REOPEN_SECONDS:
+            self._reopened = time.monotonic()
+            self._failures = [min(count, _MOST_FAILURES - 1) for count in self._failures]
 
     def _end_frozen(self) -> None:
-        now, timeout = time.monotonic(), self._config.blocks.timeout_seconds
+        now, timeout = time.monotonic(), self.blocks.timeout_seconds
         for job in list(self._jobs.values()):
             workers = [worker for worker in self._workers(job) if not worker.gone]
             silence = max((now - worker.last_heard for worker in workers), default=0)
@@ -211,7 +222,7 @@ class Fleet:
             else:
                 continue
             if self._cancel([job]):
-                self._judge(job, f"{cause} (see blocks.timeout)")
+                self._note_end(job, f"{cause} (see blocks.timeout)")
                 continue
             job.uncancelled_since = job.uncancelled_since or now
             if now - job.uncancelled_since > _OUTAGE_SECONDS and not self._is_at_work():
@@ -221,7 +232,7 @@ class Fleet:
                 )
 
     def _cancel_surplus(self, count: int) -> None:
-        """Jobs in the queue go first, then those that have had nothing to do for a while."""
+        """Cancel jobs in the queue first, then those that have had nothing to do for a while."""
         if count <= 0:
             return
         now, jobs = time.monotonic(), self._jobs.values()
@@ -238,7 +249,7 @@ class Fleet:
             for worker in self._workers(job):
                 worker.gone = worker.interrupted = True
 
-    def _cancel(self, jobs: Iterable[_Job]) -> bool:
+    def _cancel(self, jobs: Iterable[_ClusterJob]) -> bool:
         try:
             self._launcher.cancel([job.id for job in jobs])
         except LauncherError as error:
@@ -246,12 +257,12 @@ class Fleet:
             return False
         return True
 
-    def _has_hope(self) -> bool:
-        """False while the last jobs that are starting have their chance. Then it raises."""
+    def _may_submit(self) -> bool:
+        """Whether to submit more. If not, it raises once no job is still starting."""
         if self._is_at_work():
             return True
-        slots = len(self._strikes)
-        closed = min(self._strikes) >= _MOST_STRIKES
+        slots = len(self._failures)
+        closed = min(self._failures) >= _MOST_FAILURES
         if closed or self._faults >= min(3 * slots, _MOST_FAULTS_WITH_NO_WORKER):
             if any(job.status.state == "running" for job in self._jobs.values()):
                 return False
@@ -265,9 +276,9 @@ class Fleet:
 
     def _submit(self, count: int) -> None:
         taken = {job.slot for job in self._jobs.values()}
-        free = [s for s, n in enumerate(self._strikes) if n < _MOST_STRIKES and s not in taken]
+        free = [s for s, n in enumerate(self._failures) if n < _MOST_FAILURES and s not in taken]
         # The least suspect slot first: on a local machine a slot is a GPU.
-        for slot in sorted(free, key=self._strikes.__getitem__)[
+        for slot in sorted(free, key=self._failures.__getitem__)[
             : min(max(count, 0), _SUBMITS_AT_ONCE)
         ]:
             if time.monotonic() < self._submit_at:
@@ -278,22 +289,22 @@ class Fleet:
             except LauncherError as error:
                 self._refused(error)
                 return
-            self._jobs[job_id] = _Job(job_id, label, slot)
+            self._jobs[job_id] = _ClusterJob(job_id, label, slot)
             self.hurry()
 
     def _refused(self, error: LauncherError) -> None:
-        """With jobs in hand, or blocks done, it is a quota or an outage that will pass."""
+        """Wait after a refusal. With jobs or done blocks, it is a quota or a passing outage."""
         self._last_end = str(error)
         self._tell_once(str(error), f"Submitting a job failed. {error}")
-        passing = bool(self._jobs or self._ledger.blocks)
+        passing = bool(self._jobs or self._roster.blocks)
         self._submit_at = time.monotonic() + (_SLOWEST_POLL_SECONDS if passing else 1)
         if not self._jobs:
-            self._faults += 0.1 if passing else max(1, min(len(self._strikes), 4))
+            self._faults += 0.1 if passing else max(1, min(len(self._failures), 4))
 
     def _tell_once(self, topic: str, text: str) -> None:
         if topic not in self._told:
             self._told.add(topic)
-            self._ledger.notes.append(text)
+            self._roster.notes.append(text)
 
 
 def _tail(log: Path, quote: bool) -> str:
@@ -309,7 +320,7 @@ def _tail(log: Path, quote: bool) -> str:
 
 
 def end_jobs(launcher: Launcher, known: Iterable[str] = (), patience: float = 45.0) -> None:
-    """Cancels every job of a session and waits for them to go. Raises if some may be left."""
+    """Cancel every job of a session, and wait for them to go. Raises if some may still run."""
     deadline, job_ids = time.monotonic() + patience, set(known)
     for attempt in itertools.count():
         try:

@@ -1,4 +1,4 @@
-"""Holding back a signal until the scheduler has ended its jobs."""
+"""Holding back a signal until the scheduler has ended its cluster jobs."""
 
 import signal
 import threading
@@ -9,15 +9,18 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Interrupted(BaseException):
+    """A signal has asked the command to end."""
+
     def __init__(self, number: int) -> None:
         super().__init__(signal.Signals(number).name)
         self.number = number
 
 
 class DeferredSignals:
-    """An exception from a handler could strike between starting a job and recording it.
+    """Holds back signals, and passes them to the caller's own handler on leaving.
 
-    On leaving, the caller's own handler gets the signal. Off the main thread it does nothing.
+    An exception from a handler could come between submitting a cluster job and recording it.
+    Off the main thread it does nothing.
     """
 
     def __init__(self) -> None:

@@ -6,24 +6,25 @@ import uuid
 
 from blockpredict.config import Config
 from blockpredict.errors import RefusedError
-from blockpredict.machine.devices import check_device, usable_cores
+from blockpredict.machine.devices import Slot, choose_device, usable_cores
 from blockpredict.planning.stored import Stored
 from blockpredict.runfolder.folder import RunFolder, Session
-from blockpredict.stages.marks import Marks
-from blockpredict.worker.worker import Seat, Worker
+from blockpredict.worker.worker import Worker
 
 # It may have been started beside a scheduler that is still planning.
 _PATIENCE_SECONDS = 20.0
 
 
 def join(config: Config) -> int:
-    """Only the run folder and `workers.device` come from `config`. Gives the exit code."""
+    """Work for a live run, and return the exit code.
+
+    Only the run folder and `workers.device` come from `config`.
+    """
     folder = RunFolder(config.run_folder)
-    check_device(config.workers.device)
+    choose_device(config.workers.device)  # refuses one that is not here
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while not (session := folder.live_session()):
-        plan = Stored.read(config).intact_plan(config)
-        if plan and Marks(folder, plan).is_complete():
+        if Stored.read(config).is_complete(config):
             print("The run is already complete.")
             return 0
         if time.monotonic() > deadline:
@@ -32,11 +33,9 @@ def join(config: Config) -> int:
                 "the same output and run_dir."
             )
         time.sleep(0.5)
-    _check_open(session, folder)
-    plan = folder.read_plan()
-    assert plan
-    seat = Seat(f"manual-{uuid.uuid4().hex[:8]}", "", config.workers.device, 0, 1, usable_cores())
-    return Worker(folder, plan, session.name, seat).work()
+    _check_open(session, folder.home())
+    slot = Slot(config.workers.device, threads=usable_cores())
+    return Worker(folder.home(), session.name, f"manual-{uuid.uuid4().hex[:8]}", "", slot).work()
 
 
 def _check_open(session: Session, folder: RunFolder) -> None:

@@ -1,4 +1,4 @@
-"""What the Python API gives back."""
+"""What the Python API returns."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -37,11 +37,11 @@ class Output:
 
     @property
     def array(self) -> "zarr.Array[Any]":
-        """Read-only. For s3:// and gs://, zarr needs s3fs or gcsfs."""
+        """The array, read-only. For s3:// and gs://, zarr needs s3fs or gcsfs."""
         return zarr.open_array(self.array_path, mode="r")
 
     def as_funlib(self) -> Any:
-        """A `funlib.persistence.Array`. Raises `PlacementError` rather than truncate."""
+        """Return a `funlib.persistence.Array`. Raises `PlacementError` rather than truncate."""
         import funlib.persistence  # takes a second
 
         if fault := funlib_fault(self.voxel_size, self.offset):

@@ -1,97 +1,94 @@
-"""Serving a run's blocks to worker processes, round after round."""
+"""A round: one list of blocks, from one job or several."""
 
-import time
-from collections.abc import Callable
+import itertools
+from collections.abc import Iterable
+from typing import Protocol
 
-from blockpredict.blockserver.server import BlockServer
-from blockpredict.errors import StopRunError
-from blockpredict.plans.plan import Plan
-from blockpredict.runfolder.folder import RunFolder
-from blockpredict.runfolder.heartbeat import Heartbeat
-from blockpredict.runfolder.journal import JournalReader
-from blockpredict.scheduler.fleet import Fleet
-from blockpredict.scheduler.ledger import Ledger, Round
-from blockpredict.stages.block_time import block_timeout_seconds
-from blockpredict.stages.marks import Marks
+import numpy as np
 
-_LOCAL_TICK_SECONDS, _SHARED_TICK_SECONDS = 0.05, 0.25
-_JOURNALS_PER_SECOND = 100  # to spare a shared file system
-_MOST_IDLE_ROUNDS = 50
+from blockpredict.blockserver.mark_copier import MarkRange
+from blockpredict.runfolder.done_marks import Flags
+from blockpredict.runfolder.round_listing import ListedBatch, RoundListing
+from blockpredict.scheduler.job import ActiveJob
+from blockpredict.scheduler.ledger import Batch
+
+# Workers hand back the blocks of a stopped job. With more than these, a new round is quicker.
+_MOST_BLOCKS_TO_HAND_BACK = 1000
 
 
-class Supervisor:
-    """`tick` is called often. It gives the number of blocks left, and raises to end the run."""
+class Round:
+    """Numbers the blocks of its batches one after another, as the block server hands them out."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        folder: RunFolder,
-        session: str,
-        ledger: Ledger,
-        fleet: Fleet | None,
-        heartbeat: Heartbeat,
-        tick: Callable[[], int],
-    ) -> None:
-        self._ledger, self._fleet, self._heartbeat, self._tick = ledger, fleet, heartbeat, tick
-        self._marks, self._journals = Marks(folder, plan), JournalReader(folder.journals(session))
-        workers, timeout = plan.config.workers, block_timeout_seconds(plan)
-        self._pause = _LOCAL_TICK_SECONDS if workers.launcher == "local" else _SHARED_TICK_SECONDS
-        self._server = BlockServer(workers, timeout, folder.logs / "block-server.log")
+    def __init__(self, number: int, batches: list[tuple[ActiveJob, Batch]]) -> None:
+        self.batches = batches
+        self.flags: Flags = np.concatenate([batch.flags for _, batch in batches])
+        firsts = itertools.accumulate((len(batch.flags) for _, batch in batches), initial=0)
+        listed = map(_listed, batches, firsts)
+        self.listing = RoundListing(number=number, batches=tuple(listed), solo=batches[0][1].solo)
+        # For each job that is still active, `ledger.blocks` once its batch is done.
+        self._goals = {job: job.ledger.blocks + int(batch.flags.sum()) for job, batch in batches}
 
-    def run(self) -> None:
-        idle_rounds = 0
-        try:
-            while blocks := self._ledger.next_round() or self._last_look():
-                before = self._ledger.settled
-                self._ledger.end_round(blocks, finished=self._serve(blocks))
-                idle_rounds = idle_rounds + 1 if self._ledger.settled == before else 0
-                if idle_rounds > _MOST_IDLE_ROUNDS:
-                    raise StopRunError(
-                        f"Blocks were served {idle_rounds} times over, and none was finished. "
-                        f"See the logs in {self._server.log.parent}."
-                    )
-        finally:
-            self._server.stop()
+    @classmethod
+    def gather(cls, number: int, jobs: Iterable[ActiveJob]) -> "Round | None":
+        """Make a round of the jobs' next batches. Solo ones wait until there are no others."""
+        batches = [(job, job.ledger.batch) for job in jobs if job.ledger.batch]
+        shared = [(job, batch) for job, batch in batches if not batch.solo]
+        return cls(number, shared or batches) if batches else None
 
-    def _last_look(self) -> Round | None:
-        """The launcher may yet say why a worker died, and a preemption is no failure."""
-        if self._fleet and self._ledger.failures():
-            time.sleep(4 * self._pause)
-            statuses = self._fleet.poll()
-            self._read_journals()
-            self._fleet.tend(statuses, blocks_left=0)
-        return self._ledger.next_round()
+    def timeout_seconds(self) -> float:
+        """The longest of its stages', since the block server has one timeout for a round."""
+        return max(job.marks.stages[batch.stage].timeout_seconds() for job, batch in self.batches)
 
-    def _serve(self, blocks: Round) -> bool:
-        """True if each block of the round was handed out, and came back or was lost."""
-        self._marks.take_over_from_server(blocks.level)
-        self._server.serve(blocks, self._marks.tracking_path(blocks.level))
-        state = "serving"
-        while state == "serving":
-            self._attend()
-            live = sum(worker.is_live for worker in self._ledger.workers.values())
-            state = self._server.wait(max(self._pause, live / _JOURNALS_PER_SECOND))
-            if state == "serving" and self._ledger.doubts_the_job and not blocks.trial:
-                self._server.stop()
-                state = "given up"
-            self._heartbeat.announce(self._server.address)
-        self._read_journals()
-        if state == "died":
-            self._ledger.notes.append("The block server died, and was started again.")
-        if self._fleet:
-            self._fleet.hurry()
-        return state == "finished"
+    def mark_ranges(self) -> list[MarkRange]:
+        """Where the done marks go, for each job that is still active."""
+        return [
+            MarkRange(str(job.marks.of_stage[batch.stage].file), listed.first, len(batch.flags))
+            for (job, batch), listed in zip(self.batches, self.listing.batches, strict=True)
+            if job in self._goals
+        ]
 
-    def _attend(self) -> None:
-        statuses = self._fleet.poll() if self._fleet else {}
-        self._read_journals()
-        left = self._tick()
-        if self._fleet:
-            self._fleet.tend(statuses, left)
+    def take_finished(self) -> list[ActiveJob]:
+        """Return the jobs that have become complete, unless the round has only one."""
+        if len(self.batches) == 1:
+            return []
+        done = [job for job, goal in self._goals.items() if job.ledger.blocks >= goal]
+        finished = [job for job in done if job.marks.is_complete()]
+        for job in finished:
+            del self._goals[job]
+        return finished
 
-    def _read_journals(self) -> None:
-        for name, event in self._journals.news():
-            self._ledger.record(name, event)
-        for name, worker in self._ledger.workers.items():
-            if worker.gone and worker.job:
-                self._journals.close(name)
+    @property
+    def is_pointless(self) -> bool:
+        """Whether to give it up: for a trial of a job that keeps failing, or for a stopped job."""
+        stopped = [job for job in self._goals if job.ledger.fatal_error]
+        to_hand_back = sum(self._goals[job] - job.ledger.blocks for job in stopped)
+        return (
+            (bool(stopped) and len(stopped) == len(self._goals))
+            or to_hand_back > _MOST_BLOCKS_TO_HAND_BACK
+            or any(job.ledger.needs_trial and not batch.trial for job, batch in self.batches)
+        )
+
+
+class RoundExecutor(Protocol):
+    """Has the blocks of a round done: by workers, or in this process."""
+
+    def run(self, blocks: Round) -> bool:
+        """Return True if each block was handed out, and came back or was lost."""
+
+    def await_causes_of_death(self) -> None:
+        """Give the launcher time to say why workers died, since a preemption is no failure."""
+
+    def close(self) -> None:
+        """End the block server, or release the model."""
+
+
+def _listed(pair: tuple[ActiveJob, Batch], first: int) -> ListedBatch:
+    job, batch = pair
+    return ListedBatch(
+        job=job.number,
+        run_folder=str(job.folder.path),
+        run_id=job.plan.run_id,
+        stage=batch.stage,
+        first=first,
+        block_bytes=job.marks.stages[batch.stage].block_bytes,
+    )

@@ -1,82 +1,97 @@
-"""A run in the calling process, with the model on the calling thread."""
+"""Rounds in the calling process, with the model on the calling thread."""
 
+import functools
+import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
-from blockpredict.engine.placement import describe_device, place_predictor
-from blockpredict.engine.process import computing
-from blockpredict.engine.sources import Sources
 from blockpredict.errors import BlockpredictError, StopRunError, describe
-from blockpredict.machine.devices import local_device
-from blockpredict.plans.plan import Plan
+from blockpredict.launchers.base import JobSpec
+from blockpredict.machine.devices import Slot, choose_device
 from blockpredict.runfolder.events import Event
 from blockpredict.runfolder.folder import RunFolder
-from blockpredict.scheduler.ledger import Ledger, Round
-from blockpredict.stages.marks import Marks
+from blockpredict.scheduler.job import ActiveJob
+from blockpredict.scheduler.roster import Roster
+from blockpredict.scheduler.rounds import Round
+from blockpredict.worker.open_stages import OpenStages
 from blockpredict.worker.pacing import Clock
-from blockpredict.worker.pipeline import Pipeline, SickWorkerError
+from blockpredict.worker.pipeline import BrokenDeviceError, Pipeline
 
 
-class SerialRun:
-    """`tick` is called after each block, and raises to end the run."""
+class SerialRounds:
+    """Feeds a worker's pipeline from a list, with no block server, and sets the done marks."""
 
     def __init__(
-        self, plan: Plan, folder: RunFolder, ledger: Ledger, tick: Callable[[], int]
+        self,
+        home: RunFolder,
+        spec: JobSpec,
+        roster: Roster,
+        jobs: Mapping[int, ActiveJob],
+        tick: Callable[[], None],
     ) -> None:
-        self._plan, self._folder, self._ledger, self._tick = plan, folder, ledger, tick
-        self._marks, self._lock = Marks(folder, plan), threading.Lock()
+        """`tick` is called after each block, and raises to end the session."""
+        self._home, self._roster, self._jobs, self._tick = home, roster, jobs, tick
+        self._device, self._lock = spec.workers.device, threading.Lock()
+        self._stages = OpenStages(
+            Slot(self._device),
+            lambda text: self._record({"kind": "note", "text": text}),
+            lambda number: jobs[number].job.sources,
+        )
+        self._clock = Clock(0)
+        self._record({"kind": "hello", "cluster_job": "", "host": socket.gethostname()})
 
-    def run(self, sources: Sources, host: str) -> None:
-        plan, device = self._plan, local_device(self._plan.config.workers.device)
-        self._record({"kind": "hello", "job": "", "host": host})
-        with computing(plan.config.model.precision):
-            try:
-                predictor = place_predictor(plan, sources, device)
-            except BlockpredictError:
-                raise
-            except Exception as error:
-                raise StopRunError(f"The model fails on {device}: {describe(error)}") from error
-            pipeline = Pipeline(
-                plan,
-                self._folder,
-                predictor,
-                self._record,
-                Clock(0),
-                self._log,
-                sources.mask_on(plan),
+    def run(self, blocks: Round) -> bool:
+        pipeline = Pipeline(self._stages, self._record, self._clock, self._log)
+        pipeline.is_ready = len(blocks.batches) > 1  # so that it blames a job, and not itself
+        try:
+            pipeline.prepare(blocks.listing)
+        except Exception as error:  # there is no other worker to try this job on
+            job, _ = blocks.batches[0]
+            job.ledger.fatal_error = (
+                error if isinstance(error, BlockpredictError) else self._fault(describe(error))
             )
-            self._record({"kind": "ready", "device": describe_device(device)})
-            self._tick()
-            while blocks := self._ledger.next_round():
-                try:
-                    self._run_round(pipeline, blocks)
-                except SickWorkerError as error:
-                    raise StopRunError(f"The model fails on {device}: {error}") from error
-                self._ledger.end_round(blocks, finished=True)
+            return True
+        self._tick()
+        numbers = map(int, np.flatnonzero(blocks.flags))
+        try:
+            pipeline.run(functools.partial(self._feed, blocks, numbers), blocks.listing)
+        except BrokenDeviceError as error:
+            raise self._fault(str(error)) from error
+        return True
 
-    def _run_round(self, pipeline: Pipeline, blocks: Round) -> None:
-        indices = iter(np.flatnonzero(blocks.flags))
+    def await_causes_of_death(self) -> None:
+        pass
 
-        def feed(may_take: Callable[[], bool], do: Callable[[int], bool]) -> None:
-            while may_take():
-                with self._lock:
-                    given_up = self._ledger.doubts_the_job and not blocks.trial
-                    index = None if given_up else next(indices, None)
-                if index is None:
-                    return
-                if do(int(index)):
-                    self._marks.mark_done(blocks.level, int(index))
-                with self._lock:
-                    self._tick()
+    def close(self) -> None:
+        self._stages.close_unused()
 
-        pipeline.run(feed, blocks.level, solo=False)
+    def _feed(
+        self,
+        blocks: Round,
+        numbers: Iterator[int],
+        may_take: Callable[[], bool],
+        do: Callable[[int], bool],
+    ) -> None:
+        while may_take():
+            with self._lock:
+                number = None if blocks.is_pointless else next(numbers, None)
+            if number is None:
+                return
+            if do(number):
+                batch, index = blocks.listing.locate(number)
+                self._jobs[batch.job].marks.of_stage[batch.stage].mark(index)
+            with self._lock:
+                self._tick()
+
+    def _fault(self, text: str) -> StopRunError:
+        return StopRunError(f"The model fails on {choose_device(self._device)}: {text}")
 
     def _record(self, event: Event) -> None:
         with self._lock:
-            self._ledger.record("serial", event)
+            self._roster.record("serial", event)
 
     def _log(self, text: str) -> None:
-        with (self._folder.logs / "serial.log").open("a", encoding="utf-8") as file:
+        with (self._home.logs / "serial.log").open("a", encoding="utf-8") as file:
             print(text, file=file)

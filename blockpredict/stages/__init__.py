@@ -1,1 +1,21 @@
-"""The kinds of stage."""
+"""The kinds of stage. A new kind is one file here, and one line in `STAGE_KINDS`."""
+
+from blockpredict.plans.plan import Plan
+from blockpredict.stages.downsample import Downsample
+from blockpredict.stages.predict import Predict
+from blockpredict.stages.stage import Stage
+
+# In the order in which they run. Stored checksums know a stage by its position in a job, so a new
+# kind must not come before the stages of plans that already exist.
+STAGE_KINDS: list[type[Stage]] = [
+    Predict,
+    Downsample,
+]
+
+
+def stages_of(plan: Plan) -> list[Stage]:
+    """Return the stages of a job, in order."""
+    stages: list[Stage] = []
+    for kind in STAGE_KINDS:
+        stages += kind.planned(plan, stages)
+    return stages

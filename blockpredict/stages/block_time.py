@@ -13,7 +13,7 @@ TILE_BYTES = {"cpu": (4e9, 12e9), "gpu": (18e9, 62e9)}
 
 
 def block_timeout_seconds(plan: Plan) -> float:
-    """`blocks.timeout` if it is given. The default grows with a block's arithmetic."""
+    """Return `blocks.timeout` if it is given. The default grows with a block's arithmetic."""
     config, cost, grid = plan.config, plan.model.cost, plan.grid()
     if config.blocks.timeout:
         return config.blocks.timeout_seconds

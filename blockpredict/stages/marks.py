@@ -1,123 +1,73 @@
-"""Which blocks are done or masked. Completion is read from here alone."""
+"""Which blocks of a job are done or masked. Completion is read from here alone."""
 
-import contextlib
 import io
-import os
-import shutil
-from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from blockpredict.plans.plan import Plan
+from blockpredict.runfolder.done_marks import DoneMarks, Flags
 from blockpredict.runfolder.folder import RunFolder, replace_file
-
-Flags = NDArray[np.bool_]
+from blockpredict.stages import stages_of
 
 
 class Marks:
-    """A byte per block. daisy keeps its own; a run in one process keeps others beside them."""
+    """The done marks of all stages of a job. Methods take a stage's number."""
 
     def __init__(self, folder: RunFolder, plan: Plan) -> None:
-        self._state, self._plan = folder.state(plan), plan
+        self.stages = stages_of(plan)
+        self._masked_file = folder.state(plan) / "masked.npy"
         self._masked: dict[int, Flags] = {}
-        self.levels = range(len(plan.levels))
+        self.of_stage = [DoneMarks(folder.state(plan), s.name, len(s.grid)) for s in self.stages]
 
     def start(self, masked: Flags) -> None:
-        self._state.mkdir(parents=True, exist_ok=True)
+        """Store which blocks of the first stage lie outside the mask."""
+        self._masked_file.parent.mkdir(parents=True, exist_ok=True)
         packed = io.BytesIO()
         np.save(packed, np.packbits(masked))
-        replace_file(self._state / "masked.npy", packed.getvalue(), durable=True)
+        replace_file(self._masked_file, packed.getvalue(), durable=True)
         self._masked.clear()
 
     def exist(self) -> bool:
         """Whether the record of masked blocks is there and whole."""
         return self._read_masked() is not None
 
-    def were_lost(self, level: int) -> bool:
-        """Whether no file of done marks is there."""
-        return not any(file.exists() for file in self._files(level))
-
-    def take_over_from_server(self, level: int) -> None:
-        """Move daisy's marks into our own file, so that daisy starts each round afresh.
-
-        A full disk can leave daisy's folder in a state that it refuses to open.
-        """
-        if self.tracking_path(level).exists():
-            self.replace_done(level, self.done(level))
-            shutil.rmtree(self.tracking_path(level))
-
-    def replace_done(self, level: int, done: Flags) -> None:
-        replace_file(self._files(level)[1], done.tobytes(), durable=True)
-
-    def tracking_path(self, level: int) -> Path:
-        return self._state / f"s{level}"
-
-    def masked(self, level: int) -> Flags:
-        if level not in self._masked:
-            if level:
-                self._masked[level] = ~self.above(level - 1, ~self.masked(level - 1))
+    def masked(self, stage: int) -> Flags:
+        """Return the blocks that are skipped, since the mask leaves nothing in them."""
+        if stage not in self._masked:
+            this = self.stages[stage]
+            if this.needs:
+                flags: Flags | None = ~this.made_from(~self.masked(this.needs.number))
             else:
-                stored = self._read_masked()
-                if stored is None:  # the next run writes it again
-                    return np.zeros(len(self._plan.grid()), bool)
-                self._masked[level] = stored
-        return self._masked[level]
+                flags = self._read_masked() if stage == 0 else None
+            if flags is None:  # a lost record is written again by the next run
+                return np.zeros(len(this.grid), bool)
+            self._masked[stage] = flags
+        return self._masked[stage]
 
-    def done(self, level: int) -> Flags:
-        done = np.zeros(len(self._plan.grid(level)), bool)
-        for file in self._files(level):  # daisy's first: its marks only ever move to the other
-            with contextlib.suppress(FileNotFoundError):
-                stored = np.fromfile(file, np.uint8, len(done))
-                done[: len(stored)] |= stored != 0
-        return done
+    def done(self, stage: int) -> Flags:
+        return self.of_stage[stage].read()
 
-    def left(self, level: int) -> Flags:
-        return ~(self.done(level) | self.masked(level))
+    def left(self, stage: int) -> Flags:
+        return ~(self.done(stage) | self.masked(stage))
 
     def is_complete(self) -> bool:
-        return self.exist() and not any(self.left(level).any() for level in self.levels)
+        return self.exist() and not any(self.left(stage.number).any() for stage in self.stages)
 
-    def above(self, level: int, flags: Flags) -> Flags:
-        """The blocks of the next level that are made from any of these."""
-        cells = flags.reshape(self._plan.grid(level).counts)
-        for axis, factor in enumerate(self._plan.levels[level + 1].factors):
-            cells = np.logical_or.reduceat(cells, np.arange(0, cells.shape[axis], factor), axis)
-        return cells.ravel()
+    def clear(self, stage: int, flags: Flags) -> None:
+        """Mark blocks as not done, with all that was made from them. The caller holds the locks.
 
-    def mark_done(self, level: int, index: int) -> None:
-        """For a run that has no block server."""
-        _set(self._files(level)[1], [index], b"\1")
-
-    def clear(self, level: int, flags: Flags) -> None:
-        """With the pyramid above them, which goes first. Only while no scheduler runs."""
-        if level + 1 in self.levels:
-            self.clear(level + 1, self.above(level, flags))
-        self.clear_level(level, flags)
-
-    def clear_level(self, level: int, flags: Flags) -> None:
-        """Mark these blocks as not done, and no others."""
-        for file in filter(Path.exists, self._files(level)):
-            _set(file, np.flatnonzero(flags).tolist(), b"\0", durable=True)
-
-    def _files(self, level: int) -> tuple[Path, Path]:
-        return self.tracking_path(level) / "done/c/0", self._state / f"s{level}.serial"
+        Later stages go first, so that a kill can't leave a block done whose source is not.
+        """
+        if not flags.any():
+            return
+        for later in self.stages:
+            if later.needs and later.needs.number == stage:
+                self.clear(later.number, later.made_from(flags))
+        self.of_stage[stage].replace(self.done(stage) & ~flags)
 
     def _read_masked(self) -> Flags | None:
         try:
-            packed = np.load(self._state / "masked.npy")
+            packed = np.load(self._masked_file)
         except (FileNotFoundError, ValueError, EOFError):
             return None
-        return np.unpackbits(packed, count=len(self._plan.grid())).view(bool)
-
-
-def _set(file: Path, indices: Iterable[int], value: bytes, durable: bool = False) -> None:
-    descriptor = os.open(file, os.O_WRONLY | os.O_CREAT, 0o666)
-    try:
-        for index in indices:
-            os.pwrite(descriptor, value, index)
-        if durable:
-            os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        return np.unpackbits(packed, count=len(self.stages[0].grid)).view(bool)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from blockpredict.config import Precision, WorkersConfig
 from blockpredict.engine.sources import Sources
 from blockpredict.errors import ModelError, RefusedError, describe
-from blockpredict.machine.devices import check_device, local_device
+from blockpredict.machine.devices import choose_device
 from blockpredict.plans.geometry import Triple, triple
 from blockpredict.plans.plan import Plan
 
@@ -58,9 +58,8 @@ def with_settings(plan: Plan, precision: Precision, compiled: bool) -> Plan:
 def device_here(workers: WorkersConfig) -> str:
     """Choose a device for this process. A login node may lack the one that the workers use."""
     if workers.launcher != "local" and workers.device != "cpu":
-        return local_device("auto")
-    check_device(workers.device)
-    return local_device(workers.device)
+        return choose_device("auto")
+    return choose_device(workers.device)
 
 
 @contextmanager

@@ -12,6 +12,8 @@ from blockpredict.plans.plan import Plan
 from blockpredict.runfolder.folder import RunFolder, Session, read_record
 from blockpredict.scheduler.progress import Failure, Progress
 from blockpredict.stages.marks import Marks
+from blockpredict.stages.output_stage import OutputStage
+from blockpredict.stages.stage import Stage
 
 # A cell of the map that stands for several blocks shows the last of these that any of them is.
 STATES = ("masked", "done", "waiting", "in progress", "failed")
@@ -19,20 +21,23 @@ STATES = ("masked", "done", "waiting", "in progress", "failed")
 
 @dataclass(frozen=True)
 class Status:
+    """A job's blocks by state, with its scheduler's last report."""
+
     plan: Plan
     session: Session | None  # if it is live
     report: Progress  # the scheduler's last
     failures: list[Failure]
-    states: NDArray[np.uint8]  # of each block of level 0, as an index of STATES
-    levels: list[dict[str, int]]
+    states: NDArray[np.uint8]  # of each block of the first stage, as an index of STATES
+    stages: list[Stage]
+    counts: list[dict[str, int]]  # for each stage: total, done and masked
 
     @property
     def complete(self) -> bool:
-        return all(level["done"] + level["masked"] == level["total"] for level in self.levels)
+        return all(each["done"] + each["masked"] == each["total"] for each in self.counts)
 
 
 def read_status(config: Config) -> Status | None:
-    """None if no run has begun on these outputs."""
+    """Return None if no run has begun on these outputs."""
     stored, folder = Stored.read(config), RunFolder(config.run_folder)
     plan = stored.surviving_plan(config)
     if plan is None:
@@ -42,40 +47,57 @@ def read_status(config: Config) -> Status | None:
     if session is None:
         idle: dict[str, Any] = {"workers": (), "pending_jobs": {}, "seconds_left": None}
         report = report.model_copy(update=idle)
-    lost = {level for _, level in stored.lost_arrays(plan, config)}
-    done = [marks.done(level) & (not lost & {0, level}) for level in marks.levels]
-    failures = [failure for failure in report.failures if not done[failure.level][failure.index]]
+    lost = {array.stage.number for array in stored.lost_arrays(plan, config)}
+    done = [marks.done(s.number) & (not lost & {0, s.number}) for s in marks.stages]
+    failures = [failure for failure in report.failures if not done[failure.stage][failure.index]]
     states = np.full(len(done[0]), STATES.index("waiting"), np.uint8)
     held = [index for worker in report.workers for index in worker.holding]
     states[[index for index in held if index < len(states)]] = STATES.index("in progress")
-    states[[f.index for f in failures if f.level == 0]] = STATES.index("failed")
+    states[[f.index for f in failures if f.stage == 0]] = STATES.index("failed")
     states[done[0]] = STATES.index("done")
     states[marks.masked(0)] = STATES.index("masked")
-    levels = [
-        {"total": len(flags), "done": int(flags.sum()), "masked": int(marks.masked(level).sum())}
-        for level, flags in enumerate(done)
+    counts = [
+        {"total": len(flags), "done": int(flags.sum()), "masked": int(marks.masked(stage).sum())}
+        for stage, flags in enumerate(done)
     ]
-    return Status(plan, session, report, failures, states.reshape(plan.grid().counts), levels)
+    return Status(
+        plan,
+        session,
+        report,
+        failures,
+        states.reshape(marks.stages[0].grid.counts),
+        marks.stages,
+        counts,
+    )
 
 
 def status_as_json(status: Status | None) -> dict[str, Any]:
-    """The counts at the top are those of level 0."""
+    """Return the fields of `status --json`. The counts at the top are of the first stage."""
     report = status.report if status else Progress(total=0, done=0, masked=0)
+    stages = list(zip(status.stages, status.counts, strict=True)) if status else []
     shown = {"workers", "pending_jobs", "voxels_per_second", "seconds_left", "worker_seconds"}
     return {
         "started": status is not None,
         "running": bool(status and status.session),
         "complete": bool(status and status.complete),
-        **(status.levels[0] if status else dict.fromkeys(("total", "done", "masked"), 0)),
+        **(status.counts[0] if status else dict.fromkeys(("total", "done", "masked"), 0)),
         "failed": len(status.failures) if status else 0,
         "in_progress": sum(len(worker.holding) for worker in report.workers),
-        "levels": status.levels if status else [],
-        "failures": [failure.model_dump() for failure in status.failures] if status else [],
+        "levels": [counts for stage, counts in stages if isinstance(stage, OutputStage)],
+        "stages": [{"name": stage.name, **counts} for stage, counts in stages],
+        "failures": [_failure_as_json(f, status) for f in status.failures] if status else [],
         **report.model_dump(include=shown),
     }
 
 
+def _failure_as_json(failure: Failure, status: Status) -> dict[str, Any]:
+    stage = status.stages[failure.stage]
+    level = stage.level if isinstance(stage, OutputStage) else None
+    return {"level": level, **failure.model_dump(), "stage": stage.name}
+
+
 def shrunk(states: NDArray[np.uint8], most: tuple[int, int, int]) -> NDArray[np.uint8]:
+    """Return a map of at most so many cells."""
     for axis, cells in enumerate(most):
         starts = np.unique(np.arange(cells) * states.shape[axis] // cells)
         states = np.maximum.reduceat(states, starts, axis)

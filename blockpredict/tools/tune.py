@@ -24,7 +24,7 @@ from blockpredict.engine.process import computing
 from blockpredict.engine.sources import Sources
 from blockpredict.engine.transfer import Transfer
 from blockpredict.errors import ModelError, describe
-from blockpredict.machine.devices import check_device, local_device
+from blockpredict.machine.devices import choose_device
 from blockpredict.machine.process import release_freed_memory
 from blockpredict.outputs.arrays import compressed_share
 from blockpredict.planning.masking import masked_blocks
@@ -61,8 +61,7 @@ class Tuner:
     """Runs the trials for one config on this machine's device, and picks the best."""
 
     def __init__(self, config: Config, sources: Sources) -> None:
-        check_device(config.workers.device)
-        self._sources, self.device = sources, local_device(config.workers.device)
+        self._sources, self.device = sources, choose_device(config.workers.device)
         self.device_name = describe_device(self.device)
         self.plan = Planner(config, sources).draft
         self._native = sources.model.native

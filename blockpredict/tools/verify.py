@@ -13,7 +13,7 @@ from blockpredict.config import Config
 from blockpredict.engine.sources import Sources
 from blockpredict.errors import RefusedError, ResumeError, describe
 from blockpredict.machine.devices import usable_cores
-from blockpredict.outputs.arrays import Outputs, checksum
+from blockpredict.outputs.arrays import checksum
 from blockpredict.outputs.lifecycle import set_complete
 from blockpredict.planning.planner import Planner
 from blockpredict.planning.stored import Stored
@@ -29,18 +29,22 @@ _READ_BYTES = 4e9
 
 @dataclass(frozen=True)
 class Finding:
-    level: int
+    """A checked block, with what is wrong with it, if anything."""
+
+    stage: int
     index: int
     damage: str | None
 
 
 class _Damage(Record):
-    """The level and index of each block that was found damaged."""
+    """The stage and index of each block that was found damaged."""
 
     blocks: list[tuple[int, int]]
 
 
 class Verifier:
+    """Checks the stored blocks of one job."""
+
     def __init__(self, config: Config, sources: Sources) -> None:
         plan = Stored.read(config).own_plan(config)
         if plan is None:
@@ -53,40 +57,42 @@ class Verifier:
         self.marks, self._checksums = Marks(folder, plan), Checksums(folder, plan)
         self._damage_file = folder.state(plan) / "damaged.json"
         try:
-            self._outputs = Outputs(plan)
+            readers = {stage.number: stage.stored_reader(folder) for stage in self.marks.stages}
         except ValueError as error:
             raise ResumeError(
-                f"An array of the output can't be opened: {describe(error)}\n`run` makes it anew."
+                f"An array of the output can't be opened: {describe(error)}\n`run` makes it again."
             ) from error
+        self._readers = {stage: read for stage, read in readers.items() if read}
+        self.checked_stages = list(self._readers)
 
     def against_checksums(self) -> Iterator[Finding]:
-        """Every done block of every level."""
+        """Check every done block of every stage."""
         threads = int(min(max(_READ_BYTES / self.plan.block_bytes, 1), 2 * usable_cores()))
-        for level in self.marks.levels:
-            indices = iter(self._done(level))
-            check = functools.partial(self._examine, self._checksums.read(level), level)
+        for stage in self.checked_stages:
+            indices = iter(self._done(stage))
+            check = functools.partial(self._examine, self._checksums.read(stage), stage)
             with ThreadPoolExecutor(threads) as pool:
                 while batch := list(itertools.islice(indices, 8 * threads)):
                     yield from pool.map(check, batch)
 
     def remember(self, findings: list[Finding]) -> None:
         """Keep what was found for a later `--repair`, unless the run folder is read-only."""
-        blocks = sorted({*self.suspects(), *((f.level, f.index) for f in findings)})
+        blocks = sorted({*self.suspects(), *((f.stage, f.index) for f in findings)})
         with contextlib.suppress(OSError):
             write_record(self._damage_file, _Damage(blocks=blocks))
 
     def suspects(self) -> list[tuple[int, int]]:
-        """The level and index of each done block that an earlier `verify` found damaged."""
+        """The stage and index of each done block that an earlier `verify` found damaged."""
         damage = read_record(self._damage_file, _Damage)
-        done = [self.marks.done(level) for level in self.marks.levels]
-        return [(level, i) for level, i in (damage.blocks if damage else ()) if done[level][i]]
+        done = [self.marks.done(stage) for stage in range(len(self.marks.stages))]
+        return [(stage, i) for stage, i in (damage.blocks if damage else ()) if done[stage][i]]
 
     def suspects_against_checksums(self) -> Iterator[Finding]:
         recorded = functools.cache(self._checksums.read)
-        return (self._examine(recorded(level), level, i) for level, i in self.suspects())
+        return (self._examine(recorded(stage), stage, i) for stage, i in self.suspects())
 
     def against_model(self, count: int, also: Collection[int] = ()) -> Iterator[Finding]:
-        """Recompute a random sample of the done blocks of level 0, and those in `also`."""
+        """Recompute a random sample of the done blocks of the model, and those in `also`."""
         from blockpredict.engine.agreement import tolerance  # torch takes seconds to import
 
         plan, device = self.plan, device_here(self._config.workers)
@@ -101,29 +107,29 @@ class Verifier:
                 yield self._examine(recorded, 0, index, comparison)
 
     def repair(self, findings: list[Finding]) -> None:
-        """The caller holds the locks."""
+        """Mark damaged blocks as not done. The caller holds the locks."""
         for output in self.plan.outputs:
             set_complete(output, False)
-        for level in self.marks.levels:
-            flags = np.zeros(len(self.plan.grid(level)), bool)
-            flags[[finding.index for finding in findings if finding.level == level]] = True
-            self.marks.clear(level, flags)
+        for stage in range(len(self.marks.stages)):
+            flags = np.zeros(len(self.marks.stages[stage].grid), bool)
+            flags[[finding.index for finding in findings if finding.stage == stage]] = True
+            self.marks.clear(stage, flags)
         self._damage_file.unlink(missing_ok=True)
 
-    def _done(self, level: int) -> list[int]:
-        """Read these before the checksums, to which a live run keeps adding."""
-        return [int(index) for index in np.flatnonzero(self.marks.done(level))]
+    def _done(self, stage: int) -> list[int]:
+        """Return the done blocks. Call it before reading checksums, which a live run adds to."""
+        return [int(index) for index in np.flatnonzero(self.marks.done(stage))]
 
     def _examine(
-        self, recorded: Recorded, level: int, index: int, comparison: Comparison | None = None
+        self, recorded: Recorded, stage: int, index: int, comparison: Comparison | None = None
     ) -> Finding:
-        roi = self.plan.grid(level).roi(index)
+        roi = self.marks.stages[stage].grid.roi(index)
         try:
-            stored = [array.read(roi) for array in self._outputs.levels[level]]
+            stored = self._readers[stage](index)
         except (ValueError, OSError) as error:
-            return Finding(level, index, f"it can't be read: {describe(error)}")
+            return Finding(stage, index, f"it can't be read: {describe(error)}")
         if not recorded.of(index):
-            return Finding(level, index, "it has no recorded checksum")
+            return Finding(stage, index, "it has no recorded checksum")
         if checksum(stored) not in recorded.of(index):
-            return Finding(level, index, "a chunk was deleted or altered since it was written")
-        return Finding(level, index, comparison.difference(roi, stored) if comparison else None)
+            return Finding(stage, index, "a chunk was deleted or altered since it was written")
+        return Finding(stage, index, comparison.difference(roi, stored) if comparison else None)

@@ -35,6 +35,11 @@ def wrap_array(array: Any, config: VolumeConfig, key: str) -> Volume:
     return _open_with(lambda: from_object(array), config, key)
 
 
+def wrap_stored(stored: StoredArray, config: VolumeConfig, key: str) -> Volume:
+    """Wrap an array that no reader has opened, such as the planned output of another job."""
+    return _open_with(lambda: stored, config, key)
+
+
 def storage_root(config: VolumeConfig) -> Path | None:
     """Return the local file or folder that holds the voxels, with symbolic links resolved."""
     if config.path is None or is_url(config.path):

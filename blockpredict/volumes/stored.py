@@ -45,6 +45,7 @@ class StoredArray:
     axes_doubt: str | None = None  # why those names may be wrong
     warnings: tuple[str, ...] = ()
     in_memory: bool = False
+    is_written: bool = True  # False: an earlier job will write it, and `read` raises
     stamp: Callable[[], object] = lambda: None
     reread: Callable[[Slices], np.ndarray] | None = None
     fill_value: Any = 0

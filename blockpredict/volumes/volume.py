@@ -42,7 +42,7 @@ class Volume:
         self.dtype = np.dtype(facts.dtype)
         self.roi = Roi((0, 0, 0), facts.shape)
         self.remote = is_url(facts.location)
-        self.ancestors = stored.ancestors
+        self.ancestors, self.is_written = stored.ancestors, stored.is_written
         self._stored = stored
         self._watched = WatchedArray(stored, f"{key}: {without_credentials(facts.location)}")
         self._positions = positions

@@ -1,4 +1,4 @@
-"""Deciding when a lane may take a block, and accounting for the device's time."""
+"""Deciding when an I/O thread may take a block, and accounting for the device's time."""
 
 import math
 import threading
@@ -7,15 +7,15 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_BY_PRIORITY = ("compute", "read", "write")
+_BY_PRIORITY = ("compute", "read", "write", "start-up")
 
 
 class Clock:
-    """Each moment counts once: for the device if it computes, else for what it waits on."""
+    """Counts each moment once: as computing, or else as what the device waits for."""
 
     def __init__(self, start_up: float) -> None:
         self._lock = threading.Lock()
-        self._seconds = {"start-up": start_up, "idle": 0.0, **dict.fromkeys(_BY_PRIORITY, 0.0)}
+        self._seconds = {"idle": 0.0, **dict.fromkeys(_BY_PRIORITY, 0.0), "start-up": start_up}
         self._active: Counter[str] = Counter()
         self._since = time.perf_counter()
 
@@ -55,7 +55,7 @@ class Gate:
         self._closed = False
 
     def enter(self) -> bool:
-        """Waits. Each True is followed by one `leave`."""
+        """Wait until a block may be taken. Each True must be followed by one `leave`."""
         with self._changed:
             self._changed.wait_for(self._is_open)
             self._waiting += not self._closed
@@ -86,3 +86,34 @@ class Gate:
     def _is_open(self) -> bool:
         backlog = self._ahead + (self._waiting * self._block_seconds if self._waiting else 0)
         return self._closed or backlog <= 2 * self._read_seconds
+
+
+class Ticket:
+    """One I/O thread's place in the gate, from before it takes a block until that is computed."""
+
+    def __init__(self, gate: Gate) -> None:
+        self._gate, self._is_held = gate, False
+
+    def take(self) -> bool:
+        self._is_held = self._gate.enter()
+        return self._is_held
+
+    def give_back(self, ahead: float | None = None) -> None:
+        if self._is_held:
+            self._is_held = False
+            self._gate.leave(ahead)
+
+
+class BlockTimer:
+    """Times the passes of one block, and tells the gate how much of it is left."""
+
+    def __init__(self, gate: Gate) -> None:
+        self._gate, self._start, self._passes = gate, time.perf_counter(), 0
+
+    def before_pass(self, following: int) -> None:
+        each = (time.perf_counter() - self._start) / self._passes if self._passes else math.inf
+        self._gate.expect(following and following * each)
+        self._passes += 1
+
+    def finish(self) -> None:
+        self._gate.measured(block=time.perf_counter() - self._start)

@@ -1,5 +1,6 @@
-"""A worker's blocks: lanes read and write on threads, while the calling thread computes."""
+"""A worker's blocks: I/O threads read and write them, while the calling thread computes."""
 
+import functools
 import math
 import queue
 import threading
@@ -9,27 +10,26 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Protocol
 
-from numpy.typing import NDArray
-
-from blockpredict.engine.predictor import Computed, Predictor, Prepared
 from blockpredict.errors import BlockpredictError, StopRunError, describe
-from blockpredict.machine.devices import lane_count
-from blockpredict.outputs.arrays import Outputs, checksum
-from blockpredict.plans.plan import Plan
-from blockpredict.runfolder.checksums import Checksums
+from blockpredict.machine.devices import io_thread_count
 from blockpredict.runfolder.events import Event
-from blockpredict.runfolder.folder import RunFolder
-from blockpredict.runfolder.mask_record import MaskRecord
-from blockpredict.volumes.mask import Mask
-from blockpredict.worker.pacing import Clock, Gate
+from blockpredict.runfolder.round_listing import ListedBatch, RoundListing
+from blockpredict.stages.stage import BlockProcessor
+from blockpredict.worker.open_stages import OpenStage, OpenStages
+from blockpredict.worker.pacing import BlockTimer, Clock, Gate, Ticket
+
+# A worker that can open none of so many jobs is itself at fault, as on a node that lacks a mount.
+_MOST_UNOPENED_JOBS = 8
 
 
 class Feed(Protocol):
+    """Where blocks come from: the block server, or a list in this process."""
+
     def __call__(self, may_take: Callable[[], bool], do: Callable[[int], bool]) -> None:
         """While `may_take`, take a block and `do` it. Return when there is none."""
 
 
-class SickWorkerError(BlockpredictError):
+class BrokenDeviceError(BlockpredictError):
     """This worker fails on any input."""
 
 
@@ -38,189 +38,238 @@ class _Returned(Exception):
 
 
 class Pipeline:
+    """Takes the blocks of a round, of whatever job and stage, and reports what became of each."""
+
     def __init__(
         self,
-        plan: Plan,
-        folder: RunFolder,
-        predictor: Predictor,
+        stages: OpenStages,
         report: Callable[[Event], None],
         clock: Clock,
         log: Callable[[str], None],
-        mask: Mask | None = None,
     ) -> None:
-        self._plan, self._predictor, self._clock = plan, predictor, clock
-        self._send, self._log = report, log
-        self._outputs, self._checksums = (
-            Outputs(plan),
-            Checksums(folder, plan, predictor.device.type),
-        )
-        self._mask, self._mask_record = mask, MaskRecord(folder, plan)
+        self._stages, self._send, self._clock, self._log = stages, report, clock, log
         self._gate = Gate()
-        self._held: set[int] = set()
-        self._fault: BaseException | None = None
+        # Calls for the computing thread. None only wakes it.
+        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
+        self._calls = queue.SimpleQueue()
+        self._held: set[object] = set()
+        self._fault: BaseException | None = None  # ends this worker
+        self._unopened: dict[tuple[int, int], Exception] = {}  # in this round, by job and stage
+        self._round_jobs: set[int] = set()
+        self._round_number = -1
+        self.stopped_jobs: set[int] = set()
+        self.is_ready = False  # it has opened a stage
         # Plain flags, so that a signal handler may set them.
         self.winding_up = False  # finish the block being computed, and take no other
         self.abandoning = False  # finish only what is being written
-        predictor.note = lambda text: self._report({"kind": "note", "text": text})
 
-    def run(self, feed: Feed, level: int, solo: bool) -> None:
-        """One round. Raises `StopRunError` or `SickWorkerError` once its blocks are handed back."""
-        lanes = lane_count(self._plan.block_bytes + self._plan.block_input_bytes)
-        work: queue.SimpleQueue[tuple[Prepared, Future[Computed]] | None] = queue.SimpleQueue()
+    def prepare(self, listing: RoundListing) -> None:
+        """Open the first stage of a round, since a block's timeout counts from taking it."""
+        if listing.number != self._round_number:
+            self._round_number, self._unopened = listing.number, {}
+            self._round_jobs = {batch.job for batch in listing.batches}
+        batch = listing.batches[0]
+        if batch.job in self.stopped_jobs or (self.is_ready and len(listing.batches) > 1):
+            return
+        try:
+            self._open(batch)
+        except StopRunError as error:
+            self._stop_job(batch, error)
+        except Exception:  # of one job among several: its blocks will fail with it
+            if self._fault:
+                raise
+
+    def run(self, feed: Feed, listing: RoundListing) -> None:
+        """Do one round. A fault of this worker is raised once its blocks are handed back."""
+        self.prepare(listing)
+        largest = max(batch.block_bytes for batch in listing.batches)
+        running = set(range(1 if listing.solo else io_thread_count(largest)))
         self._gate.set_closed(False)
-        open_lanes = set(range(1 if solo else lanes))
-
-        def lane(number: int) -> None:
-            try:
-                self._lane(feed, level, work)
-            finally:
-                open_lanes.remove(number)
-                work.put(None)
-
-        for number in list(open_lanes):
-            threading.Thread(target=lane, args=(number,), daemon=True).start()
-        was_idle = False
-        while open_lanes:
-            item = None
-            try:
-                if self._stopping:
-                    self._gate.set_closed(True)
-                if item := work.get(timeout=0.2):
-                    self._compute(*item)
-            except queue.Empty:
-                # Lanes without a block may be waiting on the server, for other workers' blocks.
-                if self._stopping and not self._held and was_idle:
-                    break
-                was_idle = not self._held
-            except BaseException as error:  # Ctrl-C in one process: no lane may go on writing
-                self._fault = self._fault or error
-            if item and not item[1].done():
-                item[1].set_exception(_Returned())
+        for number in list(running):
+            arguments = (feed, listing, functools.partial(running.remove, number))
+            threading.Thread(target=self._io_thread, args=arguments, daemon=True).start()
+        self._compute_while(running)
         if self._fault:
             raise self._fault
 
     @property
     def _stopping(self) -> bool:
-        return self.winding_up or self.abandoning or self._fault is not None
+        stopped = self._round_jobs <= self.stopped_jobs
+        return self.winding_up or self.abandoning or stopped or self._fault is not None
 
-    def _lane(self, feed: Feed, level: int, work: "queue.SimpleQueue[Any]") -> None:
-        entered = False
-
-        def may_take() -> bool:
-            nonlocal entered
-            entered = not self._stopping and self._gate.enter()
-            return entered
-
-        def do(index: int) -> bool:
-            nonlocal entered
-            self._report({"kind": "taken", "level": level, "index": index})
-            entered = False
-            self._held.add(index)
+    def _compute_while(self, running: set[int]) -> None:
+        """Serve the calls of the I/O threads until they have ended."""
+        was_idle = False
+        while running:
+            call = None
             try:
-                return self._do(level, index, work)
-            finally:
-                self._held.discard(index)
+                if self._stopping:
+                    self._gate.set_closed(True)
+                if call := self._calls.get(timeout=0.2):
+                    _settle(*call)
+            except queue.Empty:
+                # Threads without a block may be waiting on the server, for other workers' blocks.
+                if self._stopping and not self._held and was_idle:
+                    return
+                was_idle = not self._held
+            except BaseException as error:  # Ctrl-C in one process: no thread may go on writing
+                self._fault = self._fault or error
+            if call and not call[1].done():
+                call[1].set_exception(_Returned())
 
+    def _on_computing_thread(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        result: Future[Any] = Future()
+        self._calls.put((functools.partial(function, *arguments), result))
+        return result.result()
+
+    def _io_thread(self, feed: Feed, listing: RoundListing, ended: Callable[[], None]) -> None:
+        ticket = Ticket(self._gate)
         try:
-            feed(may_take, do)
+            feed(
+                lambda: not self._stopping and ticket.take(),
+                functools.partial(self._do, listing, ticket),
+            )
         except BaseException as error:
             self._fault = self._fault or error
         finally:
-            if entered:
-                self._gate.leave()
+            ticket.give_back()
+            ended()
+            self._calls.put(None)
 
-    def _do(self, level: int, index: int, work: "queue.SimpleQueue[Any]") -> bool:
-        outcome: Event = {"kind": "returned"}
+    def _do(self, listing: RoundListing, ticket: Ticket, number: int) -> bool:
+        """Make one block, and report the outcome. True if it is stored."""
+        batch, index = listing.locate(number)
+        block: Event = {"kind": "taken", "job": batch.job, "stage": batch.stage, "index": index}
+        self._report(block)
+        self._held.add(ticket)
         try:
-            blocks, clipped = self._make(level, index, work)
-            with self._clock.doing("write"):
-                self._write(level, index, blocks)
-            outcome = {"kind": "done", "clipped": clipped}
+            with self._stages.holding(batch) as opened:
+                outcome = self._try_block(batch, opened, index, ticket)
+            if outcome:
+                self._report({**block, **outcome})
+        finally:
+            ticket.give_back()
+            self._held.discard(ticket)
+        return outcome is not None and outcome["kind"] == "done"
+
+    def _try_block(
+        self, batch: ListedBatch, opened: OpenStage | None, index: int, ticket: Ticket
+    ) -> Event | None:
+        """Return the outcome, or None if the block should count as lost with this worker."""
+        try:
+            if self._stopping or batch.job in self.stopped_jobs:
+                raise _Returned
+            opened = opened or self._on_computing_thread(self._open, batch)
+            return {"kind": "done", "clipped": self._make(opened.processor, index, ticket)}
         except _Returned:
             pass
         except StopRunError as error:
-            self._fault = self._fault or error
-        except SickWorkerError as error:
-            # The block may be what broke the device. Left unreported, it counts as lost.
-            name = self._plan.describe_block(level, index)
-            self._fault = SickWorkerError(f"at {name}: {error}")
-            return False
+            self._stop_job(batch, error)
+        except BrokenDeviceError as error:
+            assert opened
+            # The block may be what broke the device.
+            self._fault = BrokenDeviceError(f"at {opened.stage.describe_block(index)}: {error}")
+            return None
         except Exception as error:
-            self._log(
-                f"{self._plan.describe_block(level, index)} failed:\n{traceback.format_exc()}"
-            )
-            if fault := self._predictor.fault_of_transfer():
-                self._fault = self._fault or SickWorkerError(fault)
-            elif not self._predictor.made_room_after(error):
-                outcome = {"kind": "failed", "text": describe(error)}
-        self._report({**outcome, "level": level, "index": index})
-        return outcome["kind"] == "done"
+            if self._counts_against_block(opened, index, error):
+                return {"kind": "failed", "text": describe(error)}
+        return {"kind": "returned"}
 
-    def _make(
-        self, level: int, index: int, work: "queue.SimpleQueue[Any]"
-    ) -> tuple[list[NDArray[Any]], list[int]]:
-        roi, start = self._plan.grid(level).roi(index), time.perf_counter()
-        if level:
-            self._gate.leave()
-            with self._clock.doing("read"):
-                return self._outputs.downsample(level, roi), []
-        result: Future[Computed] = Future()
+    def _counts_against_block(self, opened: OpenStage | None, index: int, error: Exception) -> bool:
+        if opened is None:
+            return error is not self._fault
+        self._log(f"{opened.stage.describe_block(index)} failed:\n{traceback.format_exc()}")
+        if fault := opened.processor.device_fault(None):
+            self._fault = self._fault or BrokenDeviceError(fault)
+            return False
+        return not opened.processor.recovered_from(error)
+
+    def _open(self, batch: ListedBatch) -> OpenStage:
+        if error := self._unopened.get((batch.job, batch.stage)):
+            raise error
         try:
-            if self._stopping:
-                raise _Returned
-            with self._clock.doing("read"):
-                if self._mask:
-                    self._mask_record.witness(self._mask, index)
-                work.put((self._predictor.read(roi), result))
-        except BaseException:
-            self._gate.leave()
+            with self._clock.doing("start-up"):
+                opened = self._stages.open(batch)
+        except Exception as error:
+            self._note_unopened(batch, error)
             raise
-        self._gate.measured(read=time.perf_counter() - start)
-        computed = result.result()
+        if not self.is_ready:
+            self.is_ready = True
+            self._report({"kind": "ready", "device": opened.processor.device})
+        return opened
+
+    def _note_unopened(self, batch: ListedBatch, error: Exception) -> None:
+        """Blame this worker if it has never opened a stage, and otherwise the job."""
+        self._unopened[batch.job, batch.stage] = error
+        if isinstance(error, StopRunError):
+            return
+        enough = min(len(self._round_jobs), _MOST_UNOPENED_JOBS)
+        if not self.is_ready and len(self._unopened) >= enough:
+            self._fault = self._fault or error
+        else:
+            self._log(f"The job in {batch.run_folder} can't be opened:\n{traceback.format_exc()}")
+
+    def _stop_job(self, batch: ListedBatch, error: StopRunError) -> None:
+        if batch.job not in self.stopped_jobs:
+            self.stopped_jobs.add(batch.job)
+            self._report({"kind": "stop", "job": batch.job, "text": describe(error)})
+
+    def _make(self, processor: BlockProcessor, index: int, ticket: Ticket) -> list[int]:
+        if not processor.computes_alone:
+            ticket.give_back()  # the gate only keeps blocks from queueing for the device
+        start = time.perf_counter()
+        with self._clock.doing("read"):
+            block = processor.read(index)
+        if processor.computes_alone:
+            self._gate.measured(read=time.perf_counter() - start)
+            result = self._on_computing_thread(self._compute_alone, processor, block, ticket)
+        else:
+            with self._clock.doing("compute"):
+                result = processor.compute(block, self._check_abandoned)
+        del block  # before the write needs memory
         with self._clock.doing("write"):
-            return self._predictor.fetch(computed), computed.clipped
+            return processor.write(index, result)
 
-    def _write(self, level: int, index: int, blocks: list[NDArray[Any]]) -> None:
-        self._outputs.check_run_id()
-        try:
-            self._checksums.record(level, index, checksum(blocks))
-        except OSError as error:
-            raise StopRunError(
-                f"Can't write to the run folder: {error}\nFree some space or mend the permissions."
-            ) from error
-        self._outputs.write(level, self._plan.grid(level).roi(index), blocks)
-
-    def _compute(self, block: Prepared, result: Future[Computed]) -> None:
-        start, passes = time.perf_counter(), 0
+    def _compute_alone(self, processor: BlockProcessor, block: Any, ticket: Ticket) -> Any:
+        timer = BlockTimer(self._gate)
 
         def before_pass(following: int) -> None:
-            nonlocal passes
-            if self.abandoning or self._fault:
-                raise _Returned
-            each = (time.perf_counter() - start) / passes if passes else math.inf
-            self._gate.expect(following and following * each)
-            passes += 1
+            self._check_abandoned()
+            timer.before_pass(following)
 
         try:
-            self._gate.leave(ahead=math.inf)
+            ticket.give_back(ahead=math.inf)
             if self._stopping:
                 raise _Returned
             with self._clock.doing("compute"):
-                result.set_result(self._predictor.compute(block, before_pass))
-            self._gate.measured(block=time.perf_counter() - start)
-        except (_Returned, StopRunError) as error:
-            result.set_exception(error)
+                result = processor.compute(block, before_pass)
+            timer.finish()
+            return result
+        except (_Returned, StopRunError):
+            raise
         except Exception as error:
             # The traceback holds the failed pass's tensors.
             traceback.clear_frames(error.__traceback__)
-            if fault := self._predictor.fault_of_device(block):
+            if fault := processor.device_fault(block):
                 self._log(traceback.format_exc())
-                self._fault = SickWorkerError(
+                self._fault = BrokenDeviceError(
                     f"{describe(error)}\nOn harmless input it fails too: {fault}"
                 )
-            result.set_exception(self._fault if fault else error)
+                raise self._fault from error
+            raise
         finally:
             self._gate.expect(0)
 
+    def _check_abandoned(self, _following: int = 0) -> None:
+        if self.abandoning or self._fault or self._round_jobs <= self.stopped_jobs:
+            raise _Returned
+
     def _report(self, event: Event) -> None:
         self._send({**event, "seconds": self._clock.seconds()})
+
+
+def _settle(call: Callable[[], Any], result: Future[Any]) -> None:
+    try:
+        result.set_result(call())
+    except Exception as error:
+        result.set_exception(error)

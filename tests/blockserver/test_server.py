@@ -6,26 +6,25 @@ import numpy as np
 import pytest
 
 from blockpredict.blockserver.client import take_blocks
+from blockpredict.blockserver.mark_copier import MarkCopier, MarkRange
 from blockpredict.blockserver.server import BlockServer, host_to_dial
 from blockpredict.config import WorkersConfig
-from blockpredict.config.loading import load_config
-from blockpredict.engine.sources import Sources
-from blockpredict.planning.planner import Planner
-from blockpredict.runfolder.folder import RunFolder
-from blockpredict.scheduler.ledger import Round
-from blockpredict.stages.marks import Marks
+from blockpredict.runfolder.done_marks import DoneMarks
 from tests.launchers.fixtures import wait_until
 
 
 class Served:
-    def __init__(self, job):
-        config = load_config(job.config)
-        self.marks = Marks(RunFolder(config.run_folder), Planner(config, Sources(config)).draft)
-        self.marks.start(np.zeros(12, bool))
-        self.server = BlockServer(WorkersConfig(), 600, job.folder / "server.log")
+    """A server whose rounds are of one stage with 12 blocks."""
 
-    def open(self, indices):
-        self.server.serve(Round(0, np.isin(np.arange(12), indices)), self.marks.tracking_path(0))
+    def __init__(self, folder):
+        self.folder, self.marks, self.rounds = folder, DoneMarks(folder, "s0", 12), 0
+        self.server = BlockServer(WorkersConfig(), folder / "server.log")
+
+    def open(self, indices, ranges=None):
+        self.rounds += 1
+        ranges = ranges or [MarkRange(str(self.marks.file), 0, 12)]
+        self.tracking, self.ranges = self.folder / str(self.rounds), ranges
+        self.server.serve(self.rounds, np.isin(np.arange(12), indices), self.tracking, ranges, 600)
         wait_until(lambda: self.server.wait(0.1) and self.server.address)
         return self.server.address
 
@@ -34,12 +33,12 @@ class Served:
 
     @property
     def done(self):
-        return np.flatnonzero(self.marks.done(0)).tolist()
+        return np.flatnonzero(self.marks.read()).tolist()
 
 
 @pytest.fixture
-def served(job):
-    made = Served(job)
+def served(tmp_path):
+    made = Served(tmp_path)
     yield made
     made.server.stop()
 
@@ -59,7 +58,17 @@ def test_marks_outlive_a_killed_server_and_a_held_block_is_not_marked(served):
         return True
 
     take_blocks(served.open(range(12)), lambda: True, kill_the_server_at_block_2)
+    MarkCopier(served.tracking, served.ranges).copy()
     assert served.done == [0, 1]
+
+
+def test_the_marks_of_a_round_go_to_the_stage_of_each_block(served):
+    other = DoneMarks(served.folder, "other", 7)
+    other.mark(1)
+    ranges = [MarkRange(str(served.marks.file), 0, 5), MarkRange(str(other.file), 5, 7)]
+    take_blocks(served.open([0, 4, 5, 8, 11], ranges), lambda: True, lambda i: i != 8)
+    assert (served.end(), served.done) == ("finished", [0, 4])
+    assert np.flatnonzero(other.read()).tolist() == [0, 1, 6]
 
 
 def test_a_client_with_another_secret_gets_no_block_and_kills_the_server(served):
@@ -68,7 +77,7 @@ def test_a_client_with_another_secret_gets_no_block_and_kills_the_server(served)
     assert (served.end(), served.done) == ("died", [])
 
 
-def test_lanes_hold_blocks_at_the_same_time(served):
+def test_threads_hold_blocks_at_the_same_time(served):
     address, all_holding = served.open([0, 1, 2]), threading.Barrier(3, timeout=30)
     arguments = (address, lambda: True, lambda _: all_holding.wait() >= 0)
     for _ in range(3):

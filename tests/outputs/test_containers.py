@@ -11,7 +11,7 @@ from blockpredict.outputs.existing import names_in
 from blockpredict.outputs.folder import Folder
 from blockpredict.outputs.other_formats import other_format_of
 from blockpredict.planning import safety
-from blockpredict.scheduler.scheduler import Scheduler
+from blockpredict.scheduler import job_queue
 from tests.jobs import files_in, write_volume
 from tests.outputs.shades import unfinish
 
@@ -63,7 +63,7 @@ def test_damaged_consolidated_metadata_is_named_and_the_run_resumes_without_it(j
 def test_a_container_that_another_job_has_just_made_keeps_its_format(
     job, monkeypatch, ours, theirs
 ):
-    container, prepare = job.output.parent, Scheduler._prepare
+    container, prepare = job.output.parent, job_queue.prepare
 
     def overtaken(*arguments):
         group = {"zarr_format": theirs, "node_type": "group", "attributes": {}}
@@ -72,7 +72,7 @@ def test_a_container_that_another_job_has_just_made_keeps_its_format(
 
     job.settings["output"]["zarr_format"] = ours
     with monkeypatch.context() as patch, pytest.raises(OutputError, match="one format"):
-        patch.setattr(Scheduler, "_prepare", overtaken)
+        patch.setattr(job_queue, "prepare", overtaken)
         job.run()
     del job.settings["output"]["zarr_format"]
     job.run()

@@ -60,7 +60,7 @@ def test_other_data_in_the_place_of_a_level_is_refused(job):
 
 
 @pytest.mark.parametrize("left", [[], [5, 11]], ids=["finished", "unfinished"])
-@pytest.mark.parametrize("pattern", ["masked.npy", "s0.serial"])
+@pytest.mark.parametrize("pattern", ["masked.npy", "s0.done"])
 def test_lost_bookkeeping_costs_no_block(job, pattern, left):
     use(job)
     mask = np.ones_like(job.raw)

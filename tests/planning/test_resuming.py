@@ -199,7 +199,7 @@ def test_one_run_folder_serves_neither_another_job_nor_a_copy_of_its_output(job)
 
 @pytest.mark.parametrize(
     ("content", "words"),
-    [('{"version": 2, "novelty": 1}', "Upgrade blockpredict"), ('{"vers', "is damaged")],
+    [('{"version": 99, "novelty": 1}', "Upgrade blockpredict"), ('{"vers', "is damaged")],
 )
 def test_a_newer_or_damaged_plan_is_refused_even_with_overwrite(stopped, content, words):
     (stopped.run_folder / "plan.json").write_text(content)

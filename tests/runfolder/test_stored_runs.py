@@ -15,7 +15,7 @@ import blockpredict
 from blockpredict.cli import invoke
 from blockpredict.config import ModelConfig
 from blockpredict.models.loaders import load_model
-from blockpredict.plans.plan import RUN_FOLDER_VERSION
+from blockpredict.plans.migrations import RUN_FOLDER_VERSION
 from tests.reference import whole_pass
 
 STORED = Path(__file__).parents[1] / "stored"

@@ -14,9 +14,10 @@ from blockpredict.launchers.base import JobStatus
 from blockpredict.planning.planner import Planner
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.scheduler import fleet as fleet_module
-from blockpredict.scheduler import ledger as ledger_module
+from blockpredict.scheduler import roster as roster_module
 from blockpredict.scheduler.fleet import Fleet, end_jobs
 from blockpredict.scheduler.ledger import Ledger
+from blockpredict.scheduler.roster import Roster, WorkerState
 from blockpredict.stages.marks import Marks
 
 RUNNING = JobStatus("running")
@@ -31,9 +32,10 @@ class Cluster:
         self.jobs, self.polls, self.down, self.quota = {}, 0, False, 10**6
         self.now = time.monotonic()
         plan = Planner(config, Sources(config)).draft
-        self.ledger = Ledger(plan, Marks(RunFolder(config.run_folder), plan))
+        self.marks, self.roster = Marks(RunFolder(config.run_folder), plan), Roster()
+        self.ledger = self.roster.ledgers[0] = Ledger(plan, self.marks)
         spec = job_spec("blockpredict-a", config.workers, Path(config.run_folder))
-        self.fleet = Fleet(config, spec, self, self.ledger)
+        self.fleet = Fleet(spec, self, self.roster)
 
     def monotonic(self):
         return self.now
@@ -65,17 +67,19 @@ class Cluster:
 
     def start(self, job, blocks=0):
         self.jobs[job] = RUNNING
-        self.ledger.record(job, {"kind": "hello", "job": job, "host": "node"})
-        self.ledger.record(job, {"kind": "ready", "device": "cpu"})
+        self.roster.record(job, {"kind": "hello", "cluster_job": job, "host": "node"})
+        self.roster.record(job, {"kind": "ready", "device": "cpu"})
         for _ in range(blocks):
-            self.ledger.record(job, {"kind": "done", "level": 0, "index": 0, "clipped": []})
+            self.roster.record(
+                job, {"kind": "done", "job": 0, "stage": 0, "index": 0, "clipped": []}
+            )
 
     def wait(self, seconds, left=1000):
         for _ in range(seconds):
             self.now += 1
-            for name, worker in self.ledger.workers.items():
+            for name, worker in self.roster.workers.items():
                 if self.jobs.get(name) == RUNNING and not worker.gone:
-                    self.ledger.record(name, {"kind": "alive"})
+                    self.roster.record(name, {"kind": "alive"})
             self.fleet.tend(self.fleet.poll(), left)
 
 
@@ -85,7 +89,7 @@ def cluster_of(job, monkeypatch):
         job.settings["workers"] |= {"launcher": "slurm", "count": count}
         cluster = Cluster(load_config(job.config))
         monkeypatch.setattr(fleet_module, "time", cluster)
-        monkeypatch.setattr(ledger_module, "time", cluster)
+        monkeypatch.setattr(roster_module, "time", cluster)
         return cluster
 
     return make
@@ -172,7 +176,7 @@ def test_a_failed_poll_is_not_a_dead_job_and_polls_back_off(cluster_of):
         cluster.wait(40)
     assert len(cluster.jobs) == 3
     assert cluster.polls < 50
-    assert sum("Socket timed out" in note for note in cluster.ledger.notes) == 1
+    assert sum("Socket timed out" in note for note in cluster.roster.notes) == 1
 
 
 @pytest.mark.parametrize(("at_work", "seconds"), [(False, 300), (True, 3600)])
@@ -196,7 +200,7 @@ def test_a_stuck_job_that_cannot_be_cancelled_ends_the_run(cluster_of):
     cluster.jobs[cluster.live[0]], cluster.cancel = RUNNING, refuse
     with pytest.raises(StopRunError, match="cancelling it keeps failing"):
         cluster.wait(7200)
-    assert any("Access denied" in note for note in cluster.ledger.notes)
+    assert any("Access denied" in note for note in cluster.roster.notes)
 
 
 def test_known_jobs_are_cancelled_though_they_cannot_be_listed(cluster_of):
@@ -216,18 +220,18 @@ def test_with_no_count_the_ledger_allows_for_a_job_on_each_gpu(job, monkeypatch)
     marks = Marks(RunFolder(config.run_folder), plan)
     marks.start(np.zeros(12, bool))
     ledger = Ledger(plan, marks)
-    ledger.next_round()
+    ledger.next_batch()
     for index in range(12):
-        assert not ledger.doubts_the_job
-        ledger.lose(ledger_module.Worker(str(index), held={(0, index)}))
-    assert ledger.doubts_the_job
+        assert not ledger.needs_trial
+        ledger.lose(WorkerState(str(index)), [(0, index)])
+    assert ledger.needs_trial
 
 
 def test_a_worker_that_winds_up_does_not_make_polls_frequent(cluster_of):
     cluster = cluster_of(1)
     cluster.wait(1)
     cluster.start(job := cluster.live[0])
-    cluster.ledger.record(job, {"kind": "interrupted"})
+    cluster.roster.record(job, {"kind": "interrupted"})
     cluster.wait(300)
     assert cluster.polls < 30
 
@@ -245,7 +249,7 @@ def test_a_job_that_the_cluster_has_forgotten_is_replaced_but_not_at_once(cluste
 def test_a_long_wait_is_told_with_the_clusters_reason(cluster_of):
     cluster = cluster_of(2)
     cluster.wait(100)
-    assert cluster.ledger.notes == ["Jobs are waiting in the queue. Its reason: Priority"]
+    assert cluster.roster.notes == ["Jobs are waiting in the queue. Its reason: Priority"]
     assert cluster.fleet.pending == {"Priority": 2}
 
 
@@ -283,21 +287,24 @@ def test_jobs_that_may_be_left_are_an_error(cluster_of):
 def test_a_region_that_kills_workers_leaves_the_rest_of_the_volume_to_be_done(cluster_of, job):
     job.settings["blocks"]["shape"] = [2, 6, 4]
     cluster = cluster_of(1)
-    ledger, marks = cluster.ledger, cluster.ledger._marks
+    ledger, marks = cluster.ledger, cluster.marks
     marks.start(np.zeros(300, bool))
-    while blocks := ledger.next_round():
+    while blocks := ledger.next_batch():
         for index in map(int, np.flatnonzero(blocks.flags)):
-            if ledger.doubts_the_job and not blocks.trial:
+            if ledger.needs_trial and not blocks.trial:
                 break
             cluster.wait(3)
             cluster.start(worker := cluster.live[0])
-            ledger.record(worker, {"kind": "taken", "level": 0, "index": index})
+            cluster.roster.record(worker, {"kind": "taken", "job": 0, "stage": 0, "index": index})
             if index < 20:
                 cluster.jobs[worker] = JobStatus("ended", "FAILED, killed by signal 11")
                 cluster.wait(35)
             else:
-                ledger.record(worker, {"kind": "done", "level": 0, "index": index, "clipped": []})
-                marks.mark_done(0, index)
-        ledger.end_round(blocks, finished=True)
+                cluster.roster.record(
+                    worker, {"kind": "done", "job": 0, "stage": 0, "index": index, "clipped": []}
+                )
+                marks.of_stage[0].mark(index)
+        cluster.roster.end_round(finished=True)
+        ledger.end_batch()
     assert list(ledger.failures()) == [(0, index) for index in range(20)]
     assert marks.done(0).sum() == 280

@@ -19,7 +19,8 @@ from blockpredict.engine.sources import Sources
 from blockpredict.runfolder import folder as run_folder
 from blockpredict.runfolder.heartbeat import Heartbeat
 from blockpredict.scheduler import fleet
-from blockpredict.scheduler.scheduler import Observer, Scheduler
+from blockpredict.scheduler.observer import Observer
+from blockpredict.scheduler.scheduler import run_job
 from tests import nets
 from tests.jobs import COMMAND, files_in, kill_tree
 from tests.launchers.fixtures import wait_until
@@ -36,14 +37,14 @@ def run_with(job, on_progress):
         progressed, noted = staticmethod(on_progress), staticmethod(notes.append)
 
     config = load_config(job.config)
-    Scheduler(config, Sources(config), Watcher(), serial=False).run(overwrite=False)
+    run_job(config, Sources(config), Watcher(), serial=False, overwrite=False)
     return "\n".join(notes)
 
 
 def test_after_sigkill_of_everything_only_unfinished_blocks_are_done_again(job, faults):
     job.settings["workers"]["count"] = 2
     process, _ = faults.start_and_hold()
-    # On a busy machine reads are slow, so the held worker takes a block for each of its lanes.
+    # On a busy machine reads are slow, so the held worker takes a block for each I/O thread.
     wait_until(lambda: job.status()["done"] >= 3)
     members = family(process)
     kill_tree(process)
@@ -212,7 +213,7 @@ def test_weights_that_change_after_planning_stop_the_run(job):
 
     config = load_config(job.config)
     with pytest.raises(blockpredict.IncompleteError, match="changed after the run was planned"):
-        Scheduler(config, Sources(config), Trainer(), serial=False).run(overwrite=False)
+        run_job(config, Sources(config), Trainer(), serial=False, overwrite=False)
     assert job.status()["done"] == 0
 
 

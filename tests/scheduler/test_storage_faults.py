@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tests.jobs import noise
-from tests.outputs.shades import assert_close, shades, unfinish, use
+from tests.outputs.shades import assert_close, shades, use
 from tests.scheduler.privileges import require_root
 
 
@@ -59,12 +59,3 @@ def test_a_run_resumes_whichever_write_met_the_full_disk(job, small_disk):
         if reply.code == 0:
             break
     assert pages > 10
-
-
-def test_the_block_servers_torn_files_lose_no_mark(job):
-    job.run(serial=False)
-    unfinish(job, [3])
-    for file in job.run_folder.rglob("zarr.json"):
-        file.write_bytes(b"")
-    assert job.run(serial=False).computed == 1
-    job.assert_exact()

@@ -30,6 +30,6 @@ def test_on_simulated_gpus(file, tmp_path, monkeypatch):
     options = ["-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'tests'}"]
     # The simulator has no torch.compile.
     command = [sys.executable, "-m", "pytest", *options, "-k", "not test_compile", HERE / file]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=HERE.parents[1])
+    done = subprocess.run(command, capture_output=True, text=True, cwd=HERE.parents[2])
     assert done.returncode == 0, done.stdout + done.stderr
     assert "skipped" not in done.stdout, done.stdout

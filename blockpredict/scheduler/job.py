@@ -1,0 +1,69 @@
+"""A job: what the user asks for, and its state while the scheduler works on it."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from blockpredict.config import Config
+from blockpredict.engine.sources import Sources
+from blockpredict.errors import BlockpredictError, IncompleteError
+from blockpredict.outputs.lifecycle import set_complete
+from blockpredict.plans.plan import Plan
+from blockpredict.runfolder.folder import RunFolder
+from blockpredict.scheduler.ledger import Ledger
+from blockpredict.scheduler.preparing import storage_faults
+from blockpredict.scheduler.progress import Progress
+from blockpredict.stages.marks import Marks
+
+_MOST_FAILURES_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A complete job's plan, and its last progress."""
+
+    plan: Plan
+    progress: Progress
+
+
+@dataclass(eq=False)
+class Job:
+    """One set of outputs to make. The scheduler sets either `outcome` or `error`."""
+
+    config: Config
+    sources: Sources
+    after: Sequence["Job"] = ()  # those whose outputs it reads
+    outcome: Outcome | None = None
+    error: BlockpredictError | None = None
+
+
+class ActiveJob:
+    """A job that is planned, locked and ready for its blocks."""
+
+    def __init__(self, job: Job, number: int, plan: Plan, locks: contextlib.ExitStack) -> None:
+        self.job, self.number, self.plan, self.locks = job, number, plan, locks
+        self.folder = RunFolder(job.config.run_folder)
+        self.marks = Marks(self.folder, plan)
+        self.ledger = Ledger(plan, self.marks)
+        self.started = time.monotonic()
+
+    def finish(self, progress: Progress) -> Outcome:
+        """Mark the outputs as complete. Raises `IncompleteError` if any block is not stored."""
+        if self.ledger.fatal_error:
+            raise self.ledger.fatal_error
+        if progress.left:
+            raise IncompleteError(self._explain(progress))
+        with storage_faults():
+            for output in self.plan.outputs:
+                set_complete(output, True)
+        return Outcome(self.plan, progress)
+
+    def _explain(self, progress: Progress) -> str:
+        failures = progress.failures
+        lines = [f"{len(failures)} block(s) failed, and {progress.left} are left to do:"]
+        lines += [f"  {each.block}: {each.cause}" for each in failures[:_MOST_FAILURES_SHOWN]]
+        if len(failures) > _MOST_FAILURES_SHOWN:
+            lines.append("  and more, which `blockpredict status --json` lists")
+        logs = self.folder.home().logs
+        return "\n".join([*lines, f"The same command does only these. Logs are in {logs}"])

@@ -1,0 +1,101 @@
+"""Getting a job's outputs and run folder ready: creating them, or making again what was lost."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from blockpredict.errors import StopRunError, describe
+from blockpredict.outputs.arrays import checksum
+from blockpredict.outputs.lifecycle import clear_output, create_output, set_complete
+from blockpredict.planning.planner import Decision
+from blockpredict.runfolder.checksums import Checksums, Recorded
+from blockpredict.runfolder.done_marks import Flags
+from blockpredict.runfolder.folder import RunFolder
+from blockpredict.runfolder.mask_record import MaskRecord
+from blockpredict.stages.marks import Marks
+from blockpredict.stages.stage import StoredReader
+
+
+def prepare(decision: Decision, folder: RunFolder, note: Callable[[str], None]) -> None:
+    """Carry out a decision. The order lets a run resume after a kill at any step."""
+    plan, marks = decision.plan, Marks(folder, decision.plan)
+    if decision.mask_digests is not None:
+        MaskRecord(folder, plan).start(decision.mask_digests)
+    if decision.resumes:
+        _restore(decision, marks)
+        _recover_lost_marks(marks, folder, note)
+        if marks.is_complete():
+            return
+        folder.write_plan(plan)
+    else:
+        for path in decision.to_clear:
+            clear_output(path)
+        folder.progress_file.unlink(missing_ok=True)
+        marks.start(decision.masked)
+        folder.write_plan(plan)
+        for output in plan.outputs:
+            create_output(plan, output)
+    folder.forget_other_runs(plan)
+    for done_marks in marks.of_stage:
+        done_marks.file.touch()  # from now on, a missing file means lost marks
+
+
+@contextmanager
+def storage_faults(kinds: tuple[type[Exception], ...] = (OSError, ValueError)) -> Iterator[None]:
+    """Turn a failed write into a message. tensorstore raises `ValueError` whatever the cause."""
+    try:
+        yield
+    except kinds as error:
+        raise StopRunError(
+            f"Can't write the output or the run folder: {describe(error)}\n"
+            "Free some space or fix the permissions. The same command then resumes the run."
+        ) from error
+
+
+def _restore(decision: Decision, marks: Marks) -> None:
+    """Bring the marks and the arrays of a job that resumes into agreement."""
+    plan, stored = decision.plan, decision.stored
+    if not marks.exist():
+        marks.start(decision.masked)
+    lost_stages = {lost.stage.number for lost in decision.lost}
+    for number, done_marks in enumerate(marks.of_stage):
+        if stored.is_finished and number not in lost_stages and marks.left(number).any():
+            done_marks.replace(~marks.masked(number))
+    # Marks go before arrays are made, or a kill in between would leave empty blocks marked done.
+    for index, stage in decision.lost:
+        if stored.is_ours(stored.outputs[index]):
+            set_complete(plan.outputs[index], False)
+        if stage.needs_gpu:  # computed again, it may round differently
+            marks.clear(stage.number, np.ones(len(stage.grid), bool))
+        marks.of_stage[stage.number].replace(np.zeros(len(stage.grid), bool))
+    for index in sorted({lost.output for lost in decision.lost}):
+        output = plan.outputs[index]
+        if not stored.is_ours(stored.outputs[index]):
+            clear_output(output.path)  # at most an empty array, whose chunks may not suit
+            create_output(plan, output)
+        elif output.layout == "ome":
+            for lost in decision.lost:
+                if lost.output == index:
+                    lost.stage.remake_array(output)
+
+
+def _recover_lost_marks(marks: Marks, folder: RunFolder, note: Callable[[str], None]) -> None:
+    for stage, done_marks in zip(marks.stages, marks.of_stage, strict=True):
+        if done_marks.exist():
+            continue
+        recorded = Checksums(folder, stage.plan).read(stage.number)
+        if recorded and (read := stage.stored_reader(folder)):
+            note("The done marks are missing. Stored blocks are compared with their checksums.")
+            done_marks.replace(_stored_whole(read, recorded, len(stage.grid)))
+
+
+def _stored_whole(read: StoredReader, recorded: Recorded, count: int) -> Flags:
+    """Return the blocks that hold what a worker wrote to them."""
+    whole = np.zeros(count, bool)
+    for index in recorded.blocks:
+        try:
+            whole[index] = checksum(read(index)) in recorded.of(index)
+        except (ValueError, OSError):  # a torn chunk
+            continue
+    return whole

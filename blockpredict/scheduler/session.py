@@ -1,0 +1,154 @@
+"""A session: rounds of blocks from the active jobs, until no job is left for these workers."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable
+
+from blockpredict.errors import IncompleteError, LauncherError, StopRunError
+from blockpredict.launchers.base import JobSpec, Launcher
+from blockpredict.runfolder.folder import RunFolder, Session, write_record
+from blockpredict.runfolder.heartbeat import Heartbeat
+from blockpredict.scheduler.fleet import Fleet, end_jobs
+from blockpredict.scheduler.interrupts import DeferredSignals
+from blockpredict.scheduler.job import ActiveJob
+from blockpredict.scheduler.job_queue import JobQueue
+from blockpredict.scheduler.observer import Observer
+from blockpredict.scheduler.preparing import storage_faults
+from blockpredict.scheduler.reporter import Reporter
+from blockpredict.scheduler.roster import Roster
+from blockpredict.scheduler.rounds import Round, RoundExecutor
+from blockpredict.scheduler.serial import SerialRounds
+from blockpredict.scheduler.served import ServedRounds
+
+_MOST_IDLE_ROUNDS = 50
+
+
+class LiveSession:
+    """Has the blocks of the queue's jobs done, and leaves no worker behind however it ends."""
+
+    def __init__(
+        self,
+        queue: JobQueue,
+        home: RunFolder,
+        spec: JobSpec,
+        launcher: Launcher | None,
+        observer: Observer,
+    ) -> None:
+        self._queue, self._home, self._spec, self._launcher = queue, home, spec, launcher
+        self._roster, self._signals = Roster(), DeferredSignals()
+        self._fleet = Fleet(spec, launcher, self._roster) if launcher else None
+        self._reporter = Reporter(queue.active, self._roster, observer)
+        self._round_numbers = itertools.count()
+
+    def run(self, serial: bool) -> None:
+        """Run rounds until no block is left to try, and then end the jobs."""
+        kind = "serial" if serial else self._spec.workers.launcher
+        self._record = Session.of_this_process(self._spec.name, kind)
+        with storage_faults((OSError,)), contextlib.nullcontext() if serial else self._signals:
+            self._home.begin_session(self._spec.name, self._spec.workers)
+            with Heartbeat(self._home, self._record) as self._heartbeat:
+                try:
+                    self._enlist(self._queue.active.values())
+                    with contextlib.closing(self._executor(serial)) as executor:
+                        self._run_rounds(executor)
+                finally:
+                    self._heartbeat.jobs_are_left = not self._end_cluster_jobs()
+        for job in list(self._queue.active.values()):
+            self._end(job)
+
+    def release_jobs(self) -> None:
+        """Report and unlock the jobs that are still active, after an error or a signal."""
+        for job in list(self._queue.active.values()):
+            try:
+                self._queue.release(job, self._reporter.last_report(job))
+            finally:
+                job.locks.close()
+
+    def _executor(self, serial: bool) -> RoundExecutor:
+        if serial:
+            return SerialRounds(
+                self._home, self._spec, self._roster, self._queue.active, self._tick
+            )
+        return ServedRounds(
+            self._home, self._spec, self._roster, self._fleet, self._heartbeat, self._attend
+        )
+
+    def _enlist(self, jobs: Iterable[ActiveJob]) -> None:
+        for job in jobs:
+            self._roster.ledgers[job.number] = job.ledger
+            self._reporter.add(job)
+            if job.folder.path != self._home.path:  # so that `status` and `cancel` find us
+                pointer = self._record.model_copy(update={"home": str(self._home.path)})
+                write_record(job.folder.session_file, pointer)
+                job.locks.callback(job.folder.session_file.unlink, missing_ok=True)
+
+    def _run_rounds(self, executor: RoundExecutor) -> None:
+        idle_rounds = 0
+        while blocks := self._next_round(executor):
+            tries = self._roster.tries
+            self._roster.end_round(finished=executor.run(blocks))
+            for job, _ in blocks.batches:
+                job.ledger.end_batch()
+            idle_rounds = idle_rounds + 1 if self._roster.tries == tries else 0
+            if idle_rounds > _MOST_IDLE_ROUNDS:
+                raise StopRunError(
+                    f"Blocks were served {idle_rounds} times over, and none was finished. "
+                    f"See the logs in {self._home.logs}."
+                )
+
+    def _next_round(self, executor: RoundExecutor) -> Round | None:
+        """End the jobs that have nothing left to try, start others, and gather their batches."""
+        active = self._queue.active
+        over = [job for job in active.values() if not job.ledger.next_batch()]
+        if any(job.ledger.failures() for job in over):
+            executor.await_causes_of_death()
+            over = [job for job in over if not job.ledger.next_batch()]
+        if len(over) == len(active) and not self._queue.unstarted:
+            return None  # the last jobs keep their locks until the workers have gone
+        for job in over:
+            self._end(job)
+        self._start_more()
+        return Round.gather(next(self._round_numbers), active.values())
+
+    def _start_more(self) -> None:
+        started = self._queue.start_some(self._spec.workers)
+        self._enlist(started)
+        for job in started:
+            job.ledger.next_batch()
+
+    def _end(self, job: ActiveJob) -> None:
+        self._roster.ledgers.pop(job.number, None)
+        self._queue.end(job, self._reporter.last_report(job))
+
+    def _attend(self, blocks: Round) -> int:
+        """While workers do a round: end its finished jobs, and plan others for the next.
+
+        Returns about how many blocks are left.
+        """
+        for job in blocks.take_finished():
+            self._end(job)
+        self._start_more()
+        self._tick()
+        return self._reporter.blocks_to_try + self._queue.count_ready(self._spec.workers)
+
+    def _tick(self) -> None:
+        """Report progress, and raise if the session must end."""
+        self._signals.check()
+        self._heartbeat.check()
+        self._reporter.show_notes()
+        if self._reporter.is_due:
+            if self._home.cancel_file.exists():
+                raise IncompleteError("The run was cancelled. The same command resumes it.")
+            self._reporter.report(self._fleet.pending if self._fleet else {})
+
+    def _end_cluster_jobs(self) -> bool:
+        """Return False if some may still be running."""
+        try:
+            if self._launcher and self._fleet:
+                end_jobs(self._launcher, self._fleet.job_ids())
+        except LauncherError as error:
+            self._roster.notes.append(
+                f"Cluster jobs may still be running; run `blockpredict cancel` later. {error}"
+            )
+            return False
+        return True

@@ -108,6 +108,11 @@ def changes(stored: Plan, fresh: Plan) -> list[str]:
     ]
     sources = zip([*stored.inputs, stored.mask], [*fresh.inputs, fresh.mask], strict=False)
     for before, after in sources:
+        if before and after and _is_read_differently(before, after):
+            found.append(
+                f"{_shown(after.facts.location)} has the same bytes where it was sampled. If an "
+                "earlier release began this run, it may have misread the file: use --overwrite"
+            )
         if before and after and _voxels_differ(before, after):
             found.append(f"the voxels of {_shown(after.facts.location)} have changed")
     return found
@@ -116,6 +121,17 @@ def changes(stored: Plan, fresh: Plan) -> list[str]:
 def _seen_from_run(location: str, plan: Plan) -> str:
     """Return a path from the run folder, which stays the same if both are moved together."""
     return os.path.relpath(location, plan.config.run_folder) if location[0] == "/" else location
+
+
+def _is_read_differently(before: SourcePlan, after: SourcePlan) -> bool:
+    """Whether the same bytes now have another type, or a placement that they lacked."""
+    origins = after.facts.origins
+    return not _voxels_differ(before, after) and any(
+        getattr(before.facts, name) != getattr(after.facts, name)
+        and (name == "dtype" or before.facts.origins[name] == "default" != origins[name])
+        and not origins.get(name, "").endswith(f".{name}")
+        for name in ("dtype", "voxel_size", "offset", "units")
+    )
 
 
 def _voxels_differ(before: SourcePlan, after: SourcePlan) -> bool:

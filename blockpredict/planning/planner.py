@@ -1,5 +1,6 @@
 """What a run would do: the plan, and how it meets what is stored. Nothing here writes."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,8 +20,9 @@ from blockpredict.outputs.existing import (
     mismatches,
     writing_fault,
 )
+from blockpredict.planning.corrections import with_corrected_facts
 from blockpredict.planning.fingerprint import changes
-from blockpredict.planning.masking import MaskSurvey
+from blockpredict.planning.masking import PLANNING_SECONDS, MaskSurvey
 from blockpredict.planning.safety import check_destinations
 from blockpredict.planning.stored import LostArray, Stored
 from blockpredict.plans.plan import OutputPlan, Plan, SourcePlan
@@ -123,6 +125,8 @@ class Planner:
         model = draft.model
         if self._sources.model.has_digest(old.model.digest):
             model = model.model_copy(update={"digest": old.model.digest})
+        seconds = math.inf if self._thorough else PLANNING_SECONDS
+        old = with_corrected_facts(old, draft, self._sources, self._report, seconds)
         return changes(old, draft.model_copy(update={"outputs": outputs, "model": model}))
 
     def _resume(self, stored: Stored, old: Plan, overwrite: bool) -> Decision | None:
@@ -150,6 +154,7 @@ class Planner:
         self._refuse(masking.changed)
         self._check_can_remake(stored, old, plan, lost)
         notes = [f"{array.path} is missing or empty, and is made again." for array in lost]
+        notes += self._padding_notes(plan)
         if overwrite:
             notes.append("--overwrite resumes this unfinished run, as nothing changed.")
         note = " ".join([*notes, *masking.notes]) or None
@@ -162,6 +167,16 @@ class Planner:
             note=note,
             mask_digests=None if stored.is_finished and not lost else masking.digests,
         )
+
+    def _padding_notes(self, plan: Plan) -> list[str]:
+        """A note for each input that the run pads otherwise than the model's file asks."""
+        asked = self._sources.model.pads(len(plan.inputs))
+        return [
+            f"The model asks for padding with {own}, but this run began with {used.pad} and keeps "
+            "that. Values near the volume's faces differ; a new output gets the model's padding."
+            for setting, used, own in zip(self._config.input, plan.config.input, asked, strict=True)
+            if own not in (None, used.pad) and "pad" not in setting.model_fields_set
+        ]
 
     def _check_can_remake(
         self, stored: Stored, old: Plan, plan: Plan, lost: list[LostArray]

@@ -251,6 +251,7 @@ def test_a_run_that_ignored_a_packages_pad_resumes_with_zeros(job, package, monk
         bioimageio_model, "load", lambda *a: dataclasses.replace(load(*a), pads=lambda _: [None])
     )
     run_half(job, monkeypatch)
+    assert "this run began with zeros" in job.cli("plan").out
     assert job.run().computed == 4
     package.assert_stored("zeros")
 

@@ -23,6 +23,8 @@ _LARGEST_BATCH = 64
 class TileRunner:
     """The `Runner` that cuts each region into the tiles that `budget` allows."""
 
+    streams = False
+
     def __init__(self, plan: Plan, network: Network, feeder: Feeder, budget: TileBudget) -> None:
         self._plan, self._network, self._feeder, self.budget = plan, network, feeder, budget
         self._check = SelfCheck(plan, network, feeder)

@@ -6,13 +6,14 @@ from typing import Literal
 
 import numpy as np
 from funlib.geometry import Coordinate, Roi
+from pydantic import Field
 
 from blockpredict.config import Activation, Config
 from blockpredict.config.credentials import without_credentials
 from blockpredict.errors import ResumeError
 from blockpredict.plans.cost import Cost
 from blockpredict.plans.facts import Normalization, Record, VolumeFacts
-from blockpredict.plans.geometry import AxisGeometry, AxisTiler, BlockGrid, Triple
+from blockpredict.plans.geometry import AxisGeometry, AxisTiler, BlockGrid, Triple, triple
 from blockpredict.plans.migrations import RUN_FOLDER_VERSION, migrated
 
 Floats = tuple[float, float, float]
@@ -101,6 +102,10 @@ class Plan(Record):
     levels: tuple[Level, ...]
     block_shape: Triple
     outputs: tuple[OutputPlan, ...]
+    # A block is read and written in slabs of `slab_rows` output voxels along this axis. A slab is
+    # a whole number of the files of every output. None: a block is one slab.
+    slab_axis: int = Field(0, ge=0, le=2)
+    slab_rows: int | None = Field(None, gt=0)
 
     @property
     def corner(self) -> Coordinate:
@@ -129,22 +134,30 @@ class Plan(Record):
         return self.levels[0].voxel_size
 
     @property
+    def slab_shape(self) -> Triple:
+        """The shape of the largest slab, which is the most of a block that is handled at once."""
+        return triple(self.slabs(self.grid().roi(0))[0].shape)
+
+    @property
     def block_bytes(self) -> int:
-        return int(self.grid().roi(0).size) * sum(output.voxel_bytes for output in self.outputs)
+        """The size of one slab of a block, in all outputs."""
+        return math.prod(self.slab_shape) * sum(output.voxel_bytes for output in self.outputs)
 
     @property
     def block_input_bytes(self) -> int:
-        axes = zip(self.model.axes, self.grid().roi(0).shape, strict=True)
+        """The size of the input of one slab of a block."""
+        axes = zip(self.model.axes, self.slab_shape, strict=True)
         voxels = math.prod(math.ceil(n / axis.scale) + sum(axis.context) for axis, n in axes)
         each = (i.facts.channels * np.dtype(i.facts.dtype).itemsize for i in self.inputs)
         return int(voxels * sum(each))
 
     @property
     def bytes_beside_tiles(self) -> int:
-        """The GPU memory for the block being computed, the one before it and the one after."""
+        """The GPU memory for the slab being computed, the one before it and the one after."""
         channels = 1 + sum(len(output.channels) for output in self.outputs)
-        blended = 0 if self.config.model.overlap is None else 4 * channels * self.grid().roi(0).size
-        return 2 * (self.block_bytes + self.block_input_bytes) + int(blended)
+        voxels = math.prod(self.slab_shape)
+        blended = 0 if self.config.model.overlap is None else 4 * channels * voxels
+        return 2 * (self.block_bytes + self.block_input_bytes) + blended
 
     @property
     def holds_credentials(self) -> bool:
@@ -153,6 +166,18 @@ class Plan(Record):
 
     def grid(self, level: int = 0) -> BlockGrid:
         return BlockGrid(self.levels[level].shape, self.block_shape)
+
+    def slabs(self, block: Roi) -> list[Roi]:
+        """Cut a block of any level into its slabs, in order. Only the last may be thinner."""
+        axis, rows = self.slab_axis, self.slab_rows
+        if rows is None:
+            return [block]
+        slabs = []
+        for first in range(block.begin[axis], block.end[axis], rows):
+            offset, shape = list(block.offset), list(block.shape)
+            offset[axis], shape[axis] = first, min(rows, block.end[axis] - first)
+            slabs.append(Roi(offset, shape))
+        return slabs
 
     def tilers(self) -> list[AxisTiler]:
         lengths, overlap = self.inputs[0].facts.shape, self.config.model.overlap

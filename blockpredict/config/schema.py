@@ -184,6 +184,7 @@ class ModelConfig(Section):
     activation: Activation = "none"
     precision: Precision = "tf32"
     compile: bool = False
+    sweep: bool = True
 
     @field_validator("workdir")
     @classmethod

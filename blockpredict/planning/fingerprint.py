@@ -18,6 +18,7 @@ FREE_KEYS = {
     "blocks.retries",
     "blocks.timeout",
     "model.compile",
+    "model.sweep",
     "model.workdir",
 }
 _PLACEMENT = ("path", "factory", "voxel_size", "offset", "units")

@@ -8,7 +8,7 @@ import numpy as np
 from funlib.geometry import Coordinate, Roi
 from pydantic import Field
 
-from blockpredict.config import Activation, Config
+from blockpredict.config import Activation, Config, ModelConfig
 from blockpredict.config.credentials import without_credentials
 from blockpredict.errors import ResumeError
 from blockpredict.plans.cost import Cost
@@ -31,6 +31,20 @@ class ModelPlan(Record):
     measured: str | None
     cost: Cost
     statistics: dict[str, list[float]] | None = None
+    # None if it can be swept. Earlier releases did not look, so there the worker finds out.
+    why_no_sweep: str | None = None
+
+    def why_tiles(self, settings: ModelConfig) -> str | None:
+        """Say why the model runs on tiles with these settings. Return None if it is swept."""
+        if not settings.sweep:
+            return "model.sweep is false"
+        if settings.compile:
+            return "model.compile is set"
+        if self.inexact or settings.overlap is not None:
+            return "the result depends on the tile"
+        if any(axis.is_fixed for axis in self.axes):
+            return "the model takes only one size"
+        return self.why_no_sweep
 
 
 class SourcePlan(Record):
@@ -116,6 +130,11 @@ class Plan(Record):
     def why_inexact(self) -> tuple[str, ...]:
         """Why the output can't equal one whole-volume pass, for the model or for an input."""
         return (*self.model.inexact, *(i.shortfall for i in self.inputs if i.shortfall))
+
+    @property
+    def sweeps(self) -> bool:
+        """Whether workers try a sweep. They may still fall back to tiles."""
+        return self.model.why_tiles(self.config.model) is None
 
     @property
     def ndim(self) -> int:

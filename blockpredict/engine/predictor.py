@@ -1,9 +1,11 @@
 """Predicting one block: apply the mask, have a runner compute the rest, and encode the result."""
 
-import functools
 import itertools
+import math
 import re
+import sys
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,11 +15,17 @@ from funlib.geometry import Roi
 from numpy.typing import NDArray
 from torch import Tensor
 
-from blockpredict.engine.encoding import encode
-from blockpredict.engine.runner import BeforePass, Passes, Region, Runner
+from blockpredict.engine.runner import BeforePass, Passes, Runner
+from blockpredict.engine.slabs import (
+    OPEN_IN_ORDER,
+    Computed,
+    Slab,
+    SlabFiller,
+    region_of,
+    uploaded_mask,
+)
 from blockpredict.engine.transfer import Transfer
 from blockpredict.errors import describe
-from blockpredict.plans.geometry import slices_of
 from blockpredict.plans.plan import Plan
 from blockpredict.volumes.mask import Mask
 
@@ -32,20 +40,24 @@ _TOO_LARGE = re.compile(
 
 
 @dataclass(frozen=True)
-class Prepared:
-    """A block that has been read and is ready to compute."""
+class Stretch:
+    """Consecutive slabs that the runner computes in one go: many if it streams, or else one."""
 
-    roi: Roi  # in output voxels from the corner of the first input
-    passes: Passes | None = None  # None if the mask leaves nothing to compute
-    inside: Tensor | None = None  # the mask on the device; None if it covers the block
+    slabs: list[Slab]
+    passes: Passes
+    inside: Tensor | None  # the first slab's mask on the device; None if it covers the slab
 
 
 @dataclass(frozen=True)
-class Computed:
-    """A block's encoded values, still on the device. Each list has an entry for each output."""
+class Prepared:
+    """A block whose mask and first input have been read, ready to compute."""
 
-    blocks: list[Tensor]
-    clipped: list[int]  # the number of values that were outside the output's range
+    slabs: list[Slab]
+    first: Stretch | None  # None if the mask leaves nothing to compute
+
+
+def _store_nowhere(slab: Computed) -> None:
+    raise TypeError("a block of several slabs needs a function that stores them")
 
 
 class Predictor:
@@ -58,40 +70,53 @@ class Predictor:
         self._plan, self._mask, self._runner, self._transfer = plan, mask, runner, transfer
         self.device = transfer.device
         self.note: Callable[[str], None] = lambda _: None  # receives remarks for the user
+        self._longest_stretch = sys.maxsize  # in slabs
 
     def predict(self, roi: Roi) -> list[NDArray[Any]]:
-        """Do all three steps on this thread."""
+        """Do all three steps on this thread, with the region as one slab."""
         return self.fetch(self.compute(self.read(roi)))
 
-    def read(self, roi: Roi) -> Prepared:
-        """Read a block's mask and input. `roi` is in voxels of the output array."""
-        roi = roi + self._plan.corner
-        inside = self._mask.read(roi) if self._mask else None
-        if inside is None or inside.all():
-            return Prepared(roi, self._runner.prepare(Region(roi)))
-        if not inside.any():
-            return Prepared(roi)
-        box = _bounding_box(inside)
-        passes = self._runner.prepare(Region(box + roi.offset, inside[box.to_slices()]))
-        return Prepared(roi, passes, self._transfer.upload(inside))
+    def read(self, *rois: Roi) -> Prepared:
+        """Read a block's mask and first input. `rois` are its slabs, in voxels of the output."""
+        corner = self._plan.corner
+        slabs = [Slab.read(number, roi + corner, self._mask) for number, roi in enumerate(rois)]
+        return Prepared(slabs, self._prepare(self._first_stretch(slabs)))
 
-    def compute(self, block: Prepared, before_pass: BeforePass = lambda _: None) -> Computed:
-        """Run the model and encode its result. If memory runs out, retry in smaller passes."""
-        if block.passes:
-            block = replace(block, passes=block.passes.with_more_memory())
-        while True:
-            try:
-                with torch.inference_mode():
-                    return self._compute(block, before_pass)
-            except Exception as error:
-                text = describe(error)
-                if not (_TOO_LARGE.search(str(error)) or isinstance(error, MemoryError)):
-                    raise
-            # Outside the handler, since the traceback holds the failed pass's tensors.
-            block = self._with_smaller_passes(block, text)
+    def compute(
+        self,
+        block: Prepared,
+        before_pass: BeforePass = lambda _: None,
+        store: Callable[[Computed], None] = _store_nowhere,
+    ) -> Computed:
+        """Run the model and encode its result. If memory runs out, retry in smaller passes.
+
+        Each slab goes to `store` once, as soon as it is finished. The last is returned instead.
+        """
+        filler = SlabFiller(self._plan, block.slabs, self._transfer, store)
+        stretch = block.first
+        with torch.inference_mode(), ThreadPoolExecutor(1, "read-ahead") as reader:
+            while filler.unfinished:
+                if not filler.unfinished[0].wanted_voxels:
+                    filler.finish_empty(filler.unfinished[0])
+                    continue
+                slabs = self._first_stretch(filler.unfinished)
+                if not (stretch and stretch.slabs == slabs):
+                    stretch = self._prepare(slabs)
+                assert stretch
+                stretch = replace(stretch, passes=stretch.passes.with_more_memory())
+                later = [s for s in filler.unfinished[len(slabs) :] if s.wanted_voxels]
+                following: Future[Stretch | None] | None = None
+                if later:
+                    following = reader.submit(self._prepare, self._first_stretch(later))
+                counting = _counting_on(before_pass, len(later) / len(slabs))
+                if self._fill(stretch, filler, counting):
+                    stretch = following.result() if following else None
+                else:
+                    stretch = None
+        return filler.last
 
     def fetch(self, computed: Computed) -> list[NDArray[Any]]:
-        """Copy a computed block to the host, as a (channel, z, y, x) array for each output."""
+        """Copy a computed slab to the host, as a (channel, z, y, x) array for each output."""
         return [self._transfer.download(block) for block in computed.blocks]
 
     def fault_of_transfer(self) -> str | None:
@@ -118,48 +143,71 @@ class Predictor:
         try:
             # Not the block's own passes, which may have shrunk since it was read.
             with torch.inference_mode():
-                results = self._runner.run_on_noise(block.roi)
+                results = self._runner.run_on_noise(block.slabs[0].roi)
                 sound = all(bool(result.isfinite().all()) for result in results)
         except Exception as error:
             return describe(error)
         return None if sound else "the model gave NaN or infinity"
 
-    def _compute(self, block: Prepared, before_pass: BeforePass) -> Computed:
-        allocate = torch.empty if block.passes and block.inside is None else torch.zeros
-        blocks = [
-            allocate(
-                (*(output.stored_channels or (1,)), *block.roi.shape),
-                dtype=getattr(torch, output.dtype),
-                device=self.device,
-            )
-            for output in self._plan.outputs
-        ]
-        computed = Computed(blocks, [0] * len(blocks))
-        if block.passes:
-            block.passes.run(functools.partial(self._encode_piece, block, computed), before_pass)
-        self._transfer.finish_computing()
-        return computed
+    def _first_stretch(self, slabs: Sequence[Slab]) -> list[Slab]:
+        """Return the first slabs that the runner can take together, skipping masked ones."""
+        wanted = itertools.dropwhile(lambda slab: not slab.wanted_voxels, slabs)
+        stretch: list[Slab] = []
+        for slab in itertools.islice(wanted, self._longest_stretch if self._runner.streams else 1):
+            if not slab.wanted_voxels or (stretch and slab.number != stretch[-1].number + 1):
+                break
+            stretch.append(slab)
+        return stretch
 
-    def _encode_piece(
-        self, block: Prepared, computed: Computed, roi: Roi, values: Sequence[Tensor]
-    ) -> None:
-        place = slices_of(roi, block.roi)
-        inside = None if block.inside is None else block.inside[place]
-        for index, output in enumerate(self._plan.outputs):
-            target = computed.blocks[index][:, *place]
-            computed.clipped[index] += encode(values[index], inside, output, target)
+    def _prepare(self, slabs: list[Slab]) -> Stretch | None:
+        if not slabs:
+            return None
+        passes = self._runner.prepare(region_of(slabs, self._plan.slab_axis))
+        return Stretch(slabs, passes, uploaded_mask(slabs[0], self._transfer))
 
-    def _with_smaller_passes(self, block: Prepared, error: str) -> Prepared:
-        self._transfer.free_memory()
-        if block.passes and (smaller := block.passes.with_less_memory(self.note)):
-            return replace(block, passes=smaller)
+    def _fill(self, stretch: Stretch, filler: SlabFiller, before_pass: BeforePass) -> bool:
+        """Compute a stretch. Return False if memory ran out and the rest must be prepared anew."""
+        passes = stretch.passes
+        while True:
+            try:
+                filler.open(stretch.slabs[0], stretch.inside)
+                passes.run(filler.take, before_pass)
+                break
+            except Exception as error:
+                text = describe(error)
+                too_large = _TOO_LARGE.search(str(error)) or isinstance(error, MemoryError)
+                if filler.is_storing or not too_large:
+                    raise
+            # Outside the handler, since the traceback holds the failed pass's tensors.
+            opened = filler.drop_open()
+            self._transfer.free_memory()
+            if opened > OPEN_IN_ORDER:  # the runner goes column by column
+                self._longest_stretch = opened // 2 + 1
+                return False
+            passes = self._smaller(passes, text)
+            if self._first_stretch(filler.unfinished) != stretch.slabs:
+                return False
+        if left := [slab for slab in stretch.slabs if slab in filler.unfinished]:
+            place = self._plan.describe_region(left[0].roi - self._plan.corner)
+            raise RuntimeError(f"the passes did not cover all of {place}")
+        return True
+
+    def _smaller(self, passes: Passes, error: str) -> Passes:
+        if smaller := passes.with_less_memory(self.note):
+            return smaller
         raise MemoryError(
             f"the device has no room for even the smallest tile ({error}). Use a 16-bit "
             "model.precision, a smaller blocks.shape or model.input_shape, or a larger device"
         )
 
 
-def _bounding_box(inside: NDArray[np.bool_]) -> Roi:
-    others = reversed(list(itertools.combinations(range(3), 2)))
-    ends = [np.flatnonzero(inside.any(axes))[[0, -1]] for axes in others]
-    return Roi([first for first, _ in ends], [last + 1 - first for first, last in ends])
+def _counting_on(before_pass: BeforePass, stretches_after: float) -> BeforePass:
+    """Wrap `before_pass` to count the passes of later stretches too, judging by this one."""
+    most = 0
+
+    def counting(following: int) -> None:
+        nonlocal most
+        most = max(most, following + 1)
+        before_pass(following + math.ceil(most * stretches_after))
+
+    return counting

@@ -1,4 +1,4 @@
-"""Moving blocks in and out of the output arrays."""
+"""Moving the slabs of blocks in and out of the output arrays."""
 
 import itertools
 import re
@@ -32,7 +32,7 @@ class OutputArray:
         self.output, self._ndim = output, plan.ndim
         self._folder = Folder(output.array_path(level))
         self.store = self._open()
-        # Chunks of zeros get no file, except in a writer's first block. So an array with a done
+        # Chunks of zeros get no file, except in a writer's first slab. So an array with a done
         # block and no file at all has been emptied, whatever stopped the run.
         self._writer = self._open(store_data_equal_to_fill_value=True)
 
@@ -54,7 +54,7 @@ class OutputArray:
             return False
 
     def write(self, roi: Roi, values: NDArray[Any]) -> None:
-        """Write a block, and return once it is durable."""
+        """Write a slab, and return once it is durable."""
         try:
             self._write(roi, values)
         except ValueError:
@@ -95,6 +95,7 @@ class Outputs:
     """The arrays of one level of a job's outputs."""
 
     def __init__(self, plan: Plan, level: int = 0) -> None:
+        _check_slabs(plan)
         self._plan = plan
         self._is_complete: dict[str, bool] = {}
         self._folders = [Folder(output.path) for output in plan.outputs]
@@ -115,6 +116,19 @@ class Outputs:
                 array.write(roi, values)
 
 
+def _check_slabs(plan: Plan) -> None:
+    """Stop if two slabs would share a chunk: they are written at once, so one would be lost."""
+    axis, rows = plan.slab_axis, plan.slab_rows
+    if rows is None or rows >= plan.grid().roi(0).shape[axis]:
+        return
+    for output in plan.outputs:
+        if rows % output.chunks[axis]:
+            raise StopRunError(
+                f"The plan's slabs of {rows} rows cut through the chunks of {output.path}. "
+                "Start again with --overwrite."
+            )
+
+
 def compressed_share(values: NDArray[Any], output: OutputPlan) -> float:
     """Return the share of their size that these values keep when compressed."""
     metadata = {"compressor": compressor(output), "chunks": values.shape}
@@ -125,8 +139,9 @@ def compressed_share(values: NDArray[Any], output: OutputPlan) -> float:
     return len(store.kvstore.read("0.0.0.0").result().value) / values.nbytes
 
 
-def checksum(blocks: Sequence[NDArray[Any]]) -> int:
-    digest = xxhash.xxh3_64()
+def checksum(blocks: Sequence[NDArray[Any]], slab: int = 0) -> int:
+    """Hash a slab's values in all outputs, with its number, so that it matches no other slab."""
+    digest = xxhash.xxh3_64(seed=slab)
     for block in blocks:
         digest.update(np.ascontiguousarray(block).data)
     return digest.intdigest()

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from funlib.geometry import Roi
 
 from blockpredict.config.quantities import format_list
 from blockpredict.plans.plan import OutputPlan, Plan
@@ -82,7 +83,8 @@ def array_metadata(plan: Plan, output: OutputPlan, level: int) -> dict[str, Any]
     if output.shard:
         index = [_codec("bytes", endian="little"), {"name": "crc32c"}]
         codecs = [_codec("sharding_indexed", chunk_shape=chunks, codecs=codecs, index_codecs=index)]
-        chunks = stored_shape(plan, output, plan.block_shape)
+        slab = plan.slabs(Roi((0, 0, 0), plan.block_shape))[0]
+        chunks = stored_shape(plan, output, slab.shape)
     return common | {
         "data_type": output.dtype,
         "chunk_grid": _codec("regular", chunk_shape=chunks),

@@ -95,7 +95,8 @@ def _stored_whole(read: StoredReader, recorded: Recorded, count: int) -> Flags:
     whole = np.zeros(count, bool)
     for index in recorded.blocks:
         try:
-            whole[index] = checksum(read(index)) in recorded.of(index)
+            found = (checksum(values, slab) for slab, (_, values) in enumerate(read(index)))
+            whole[index] = all(each in recorded.of(index) for each in found)
         except (ValueError, OSError):  # a torn chunk
             continue
     return whole

@@ -22,5 +22,8 @@ def block_timeout_seconds(plan: Plan) -> float:
     # A block in the middle has context on every side.
     corner = [(count - 1) // 2 * n for count, n in zip(grid.counts, grid.block_shape, strict=True)]
     block = Roi(corner, grid.roi(0).shape) + plan.corner
-    flops = cheapest_tiling(plan.tilers(), cost, block, limit).flops * plan.model.members
+    slabs = plan.slabs(block)  # on tiles, each slab has its own context
+    slab = slabs[(len(slabs) - 1) // 2]
+    flops = cheapest_tiling(plan.tilers(), cost, slab, limit).flops * len(slabs)
+    flops *= plan.model.members
     return config.blocks.timeout_seconds * max(1, flops / USUAL_BLOCK_FLOPS[device])

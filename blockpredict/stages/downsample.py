@@ -1,8 +1,8 @@
 """The stages that make the lower levels of a pyramid, each from the level before it."""
 
 import itertools
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import tensorstore as ts
@@ -46,26 +46,48 @@ class Downsample(OutputStage):
         return _Downsampler(self, BlockWriter(self, context.folder))
 
 
+class _Slab(NamedTuple):
+    """A downsampled slab that is not yet written."""
+
+    block: int
+    number: int
+    values: list[NDArray[Any]]
+
+
 class _Downsampler(BlockProcessor):
-    """Lets tensorstore downsample while it reads, so there is nothing left to compute."""
+    """Lets tensorstore downsample while it reads, one slab at a time."""
 
     def __init__(self, stage: Downsample, writer: BlockWriter) -> None:
         plan, level = stage.plan, stage.level
-        self._grid, self._writer, self._factors = stage.grid, writer, plan.levels[level].factors
+        self._stage, self._writer, self._factors = stage, writer, plan.levels[level].factors
         self._finer = [OutputArray(plan, output, level - 1) for output in plan.outputs_at(level)]
 
-    def read(self, index: int) -> list[NDArray[Any]]:
-        return [self._downsampled(finer, self._grid.roi(index)) for finer in self._finer]
+    def read(self, index: int) -> _Slab:
+        return self._read_slab(index, 0)
 
-    def write(self, index: int, result: list[NDArray[Any]]) -> list[int]:
-        self._writer.write(index, result)
+    def compute(self, block: _Slab, before_pass: Callable[[int], None]) -> _Slab:
+        """Go on from the first slab to the last, writing each before the next is read."""
+        slab, count = block, len(self._stage.slabs(block.block))
+        for number in range(1, count):
+            before_pass(count - 1 - number)
+            self._writer.write(*slab)
+            slab.values.clear()
+            slab = self._read_slab(block.block, number)
+        return slab
+
+    def write(self, index: int, result: _Slab) -> list[int]:
+        self._writer.write(*result)
         return []
+
+    def _read_slab(self, index: int, number: int) -> _Slab:
+        roi = self._stage.slabs(index)[number]
+        return _Slab(index, number, [self._downsampled(finer, roi) for finer in self._finer])
 
     def _downsampled(self, finer: OutputArray, roi: Roi) -> NDArray[Any]:
         method: Literal["mode", "mean"] = "mode" if finer.output.argmax else "mean"
         coarse = ts.downsample(finer.store, [1, *self._factors], method)
         block = np.empty((coarse.shape[0], *roi.shape), finer.output.dtype)
-        # A chunk at a time, since the source is up to eight times the block.
+        # A chunk at a time, since the source is up to eight times the slab.
         for corner in itertools.product(*map(range, roi.begin, roi.end, finer.output.chunks)):
             piece = Roi(Coordinate(corner), finer.output.chunks).intersect(roi)
             target = (slice(None), *(piece - roi.offset).to_slices())

@@ -1,9 +1,12 @@
 """What the stages that fill the output arrays have in common."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+from funlib.geometry import Roi
 from numpy.typing import NDArray
 
 from blockpredict.outputs.arrays import Outputs, checksum
@@ -13,6 +16,8 @@ from blockpredict.runfolder.checksums import Checksums
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.stages.stage import Stage, StoredReader
 
+_SLABS_BEHIND = 2  # one is compressed while the other waits for storage
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class OutputStage(Stage):
@@ -20,9 +25,12 @@ class OutputStage(Stage):
 
     level: int = 0
 
+    def slabs(self, index: int) -> list[Roi]:
+        return self.plan.slabs(self.grid.roi(index))
+
     def stored_reader(self, folder: RunFolder) -> StoredReader:
         arrays = Outputs(self.plan, self.level).arrays
-        return lambda index: [array.read(self.grid.roi(index)) for array in arrays]
+        return lambda index: ((roi, [a.read(roi) for a in arrays]) for roi in self.slabs(index))
 
     def remake_array(self, output: OutputPlan) -> None:
         """Create this stage's array of an OME-Zarr image again, empty."""
@@ -31,15 +39,38 @@ class OutputStage(Stage):
 
 
 class BlockWriter:
-    """Writes the blocks of an `OutputStage`, each after its checksum."""
+    """Writes the blocks of an `OutputStage` slab by slab, each slab after its checksum."""
 
     def __init__(self, stage: OutputStage, folder: RunFolder, device: str = "cpu") -> None:
         self._stage = stage
         self._outputs = Outputs(stage.plan, stage.level)
         self._checksums = Checksums(folder, stage.plan, device)
 
-    def write(self, index: int, blocks: Sequence[NDArray[Any]]) -> None:
-        """`blocks` has the values for each output, as c, z, y, x."""
+    def write(self, index: int, slab: int, blocks: Sequence[NDArray[Any]]) -> None:
+        """Write one slab of a block. `blocks` has the values for each output, as c, z, y, x."""
         self._outputs.check_run_id()
-        self._checksums.record(self._stage.number, index, checksum(blocks))
-        self._outputs.write(self._stage.grid.roi(index), blocks)
+        self._checksums.record(self._stage.number, index, checksum(blocks, slab))
+        self._outputs.write(self._stage.slabs(index)[slab], blocks)
+
+
+class WritesBehind:
+    """Runs the writes of one block's slabs on other threads, a few at a time."""
+
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(_SLABS_BEHIND, "write-behind")
+        self._running: deque[Future[None]] = deque()
+
+    def add(self, write: Callable[[], None]) -> None:
+        """Start a write, after waiting for room. Raise the error of an earlier one."""
+        while len(self._running) >= _SLABS_BEHIND or (self._running and self._running[0].done()):
+            self._running[0].result()  # a failed write stays, to fail every later call
+            self._running.popleft()
+        self._running.append(self._threads.submit(write))
+
+    def wait(self) -> None:
+        """Return once no write is running, whether or not they succeeded."""
+        self._threads.shutdown()
+
+    def raise_errors(self) -> None:
+        for write in self._running:
+            write.result()

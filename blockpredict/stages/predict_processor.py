@@ -1,18 +1,21 @@
 """The predict stage in a worker: the model on its device, between the inputs and the outputs."""
 
+import functools
 import os
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import torch
 
 from blockpredict.engine import placement
-from blockpredict.engine.predictor import Computed, Prepared
+from blockpredict.engine.predictor import Prepared
 from blockpredict.engine.process import computing
+from blockpredict.engine.slabs import Computed
 from blockpredict.engine.sources import Sources
 from blockpredict.machine.devices import Slot, take_device
 from blockpredict.plans.plan import Plan
 from blockpredict.runfolder.mask_record import MaskRecord
-from blockpredict.stages.output_stage import BlockWriter, OutputStage
+from blockpredict.stages.output_stage import BlockWriter, OutputStage, WritesBehind
 from blockpredict.stages.stage import BlockProcessor, StageContext
 
 # Per voxel. Beside so light a model, compression needs half of the cores.
@@ -20,8 +23,25 @@ _LIGHT_FLOPS = 100
 _TORCH_THREADS = torch.get_num_threads()  # before any job has lowered it
 
 
+@dataclass(frozen=True)
+class _Block:
+    """A block on its way through a worker."""
+
+    index: int
+    prepared: Prepared
+
+
+@dataclass
+class _Result:
+    """A computed block: the writes of its earlier slabs, and its last slab."""
+
+    writes: WritesBehind = field(default_factory=WritesBehind)
+    clipped: list[list[int]] = field(default_factory=list)  # for each slab and output
+    last: Computed = field(init=False)
+
+
 class PredictProcessor(BlockProcessor):
-    """Hands each block to the engine, and writes what comes back."""
+    """Hands each block to the engine, and writes each slab that comes back."""
 
     computes_alone = True
 
@@ -45,24 +65,44 @@ class PredictProcessor(BlockProcessor):
         self._writer = BlockWriter(stage, context.folder, self._predictor.device.type)
         self.device = placement.describe_device(device)
 
-    def read(self, index: int) -> Prepared:
+    def read(self, index: int) -> _Block:
         if self._mask:
             self._mask_record.check_block(self._mask, index)
-        return self._predictor.read(self._stage.grid.roi(index))
+        return _Block(index, self._predictor.read(*self._stage.slabs(index)))
 
-    def compute(self, block: Prepared, before_pass: Callable[[int], None]) -> Computed:
-        with computing(self._precision):
-            return self._predictor.compute(block, before_pass)
+    def compute(self, block: _Block, before_pass: Callable[[int], None]) -> _Result:
+        result = _Result()
 
-    def write(self, index: int, result: Computed) -> list[int]:
-        self._writer.write(index, self._predictor.fetch(result))
-        return result.clipped
+        def store(slab: Computed) -> None:
+            result.clipped.append(slab.clipped)
+            result.writes.add(functools.partial(self._write_slab, block.index, slab))
 
-    def device_fault(self, block: Prepared | None) -> str | None:
+        try:
+            with computing(self._precision):
+                result.last = self._predictor.compute(block.prepared, before_pass, store)
+        except BaseException:
+            result.writes.wait()  # the block is about to go to another worker
+            raise
+        return result
+
+    def write(self, index: int, result: _Result) -> list[int]:
+        try:
+            self._write_slab(index, result.last)
+        finally:
+            result.writes.wait()
+        result.writes.raise_errors()
+        return [sum(counts) for counts in zip(*result.clipped, result.last.clipped, strict=True)]
+
+    def _write_slab(self, index: int, slab: Computed) -> None:
+        values = self._predictor.fetch(slab)
+        slab.blocks.clear()  # frees the device's memory while storage is waited for
+        self._writer.write(index, slab.number, values)
+
+    def device_fault(self, block: _Block | None) -> str | None:
         if block is None:
             return self._predictor.fault_of_transfer()
         with computing(self._precision):
-            return self._predictor.fault_of_device(block)
+            return self._predictor.fault_of_device(block.prepared)
 
     def recovered_from(self, error: Exception) -> bool:
         return self._predictor.made_room_after(error)

@@ -1,11 +1,12 @@
 """What every kind of stage offers to the planner, the scheduler and the workers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+from funlib.geometry import Roi
 from numpy.typing import NDArray
 
 from blockpredict.engine.sources import Sources
@@ -15,8 +16,8 @@ from blockpredict.plans.plan import Plan
 from blockpredict.runfolder.done_marks import Flags
 from blockpredict.runfolder.folder import RunFolder
 
-# Returns the stored values of a block, in the form that its checksum was taken of.
-StoredReader = Callable[[int], Sequence[NDArray[Any]]]
+# Yields the place and the stored values of each slab of a block, as its checksum was taken of them.
+StoredReader = Callable[[int], Iterator[tuple[Roi, Sequence[NDArray[Any]]]]]
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class BlockProcessor(ABC):
         """Return the result for what `read` returned.
 
         Long work calls `before_pass` with the number of passes to follow. It raises to cancel.
+        It may store parts of the result as it goes, but no write may outlast an error.
         """
         return block
 
@@ -106,7 +108,7 @@ class Stage(ABC):
 
     @property
     def block_bytes(self) -> int:
-        """About how much memory a block takes in a worker."""
+        """About how much memory a block takes in a worker, which holds it slab by slab."""
         return self.plan.block_bytes + self.plan.block_input_bytes
 
     def timeout_seconds(self) -> float:

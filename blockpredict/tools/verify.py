@@ -123,13 +123,19 @@ class Verifier:
     def _examine(
         self, recorded: Recorded, stage: int, index: int, comparison: Comparison | None = None
     ) -> Finding:
-        roi = self.marks.stages[stage].grid.roi(index)
-        try:
-            stored = self._readers[stage](index)
-        except (ValueError, OSError) as error:
-            return Finding(stage, index, f"it can't be read: {describe(error)}")
-        if not recorded.of(index):
-            return Finding(stage, index, "it has no recorded checksum")
-        if checksum(stored) not in recorded.of(index):
-            return Finding(stage, index, "a chunk was deleted or altered since it was written")
-        return Finding(stage, index, comparison.difference(roi, stored) if comparison else None)
+        slabs, checksums = self._readers[stage](index), recorded.of(index)
+        for number in itertools.count():
+            try:
+                roi, stored = next(slabs)
+            except StopIteration:
+                break
+            except (ValueError, OSError) as error:
+                return Finding(stage, index, f"it can't be read: {describe(error)}")
+            if not checksums:
+                return Finding(stage, index, "it has no recorded checksum")
+            if checksum(stored, number) not in checksums:
+                return Finding(stage, index, "a chunk was deleted or altered since it was written")
+            if comparison and (difference := comparison.difference(roi, stored)):
+                return Finding(stage, index, difference)
+            del stored  # before the next slab needs the memory
+        return Finding(stage, index, None)

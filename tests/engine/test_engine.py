@@ -123,9 +123,9 @@ def test_reading_and_writing_go_on_while_a_block_is_computed(job, monkeypatch):
 
     compute, blocks = Predictor.compute, []
 
-    def waiting_compute(self, block, before_pass):
+    def waiting_compute(self, block, *arguments):
         blocks.append(block)
-        result = compute(self, block, before_pass)
+        result = compute(self, block, *arguments)
         if len(blocks) == 2:
             computing_second.set()
             overlapped.append(written.wait(20) and all(reads.acquire(timeout=20) for _ in range(3)))
@@ -166,7 +166,7 @@ def test_tiles_outside_the_mask_are_not_computed(job, monkeypatch):
     predictor = Predictor(plan, sources.mask_on(plan), runner, transfer)
     whole = Roi((0, 0, 0), job.raw.shape)
     assert (
-        len(predictor.read(whole).passes.tiling.tiles)
+        len(predictor.read(whole).first.passes.tiling.tiles)
         == 2
         < len(runner.budget.tiling(whole)[0].tiles)
     )
@@ -192,6 +192,8 @@ def test_a_mask_leaves_blended_values_inside_it_as_they_are(job):
 
 class Slabs:
     """A runner with no tiles and no model: each voxel is its z. It fails once, halfway."""
+
+    streams = True
 
     def __init__(self, region=None, fails=True):
         self.region, self.fails = region, fails

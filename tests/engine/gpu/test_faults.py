@@ -127,7 +127,7 @@ def test_tiles_grow_once_another_program_has_left(job, monkeypatch):
         crowded.setattr(torch.cuda, "mem_get_info", lambda _: (400_000, 8e9))
         predictor = placed(job)
         block = predictor.read(Roi((0, 0, 0), job.raw.shape))
-    assert len(block.passes.tiling.tiles) > 1
+    assert len(block.first.passes.tiling.tiles) > 1
     passes = []
     (result,) = predictor.fetch(predictor.compute(block, passes.append))
     assert passes == [0]

@@ -25,15 +25,22 @@ class MarkCopier:
         self._copied = np.zeros(max((r.first + r.blocks for r in ranges), default=0), bool)
 
     def copy(self) -> None:
+        """Raises `OSError` if a file can't be written, but only after copying to the others."""
         if not self._source.exists():
             return
         done = np.fromfile(self._source, np.uint8, len(self._copied)) != 0
         new = np.flatnonzero(done & ~self._copied[: len(done)])
+        errors = []
         for each, begin in zip(self._ranges, new.searchsorted(self._firsts), strict=True):
             if begin < len(new) and new[begin] < each.first + each.blocks:
                 own = new[begin : new.searchsorted(each.first + each.blocks)]
-                _set_bytes(each.file, own - each.first)
-                self._copied[own] = True
+                try:
+                    _set_bytes(each.file, own - each.first)
+                    self._copied[own] = True
+                except OSError as error:
+                    errors.append(error)
+        if errors:
+            raise errors[0]
 
 
 def _set_bytes(file: str, positions: np.ndarray) -> None:

@@ -22,7 +22,7 @@ class Heartbeat:
 
     def __init__(self, folder: RunFolder, session: Session) -> None:
         self._folder, self._session = folder, session
-        self.jobs_are_left = True  # then the session stays on record, for `cancel`
+        self.cluster_jobs_are_left = True  # then the session stays on record, for `cancel`
         self._address: Address | None = None
         self._fault: OSError | StopRunError | None = None
         self._beats, self._lock, self._ended = (
@@ -44,7 +44,7 @@ class Heartbeat:
         if self._folder.read_session() == self._session:
             with contextlib.suppress(OSError):  # it must not hide why the run has ended
                 self._folder.server_file.unlink(missing_ok=True)
-                if not self.jobs_are_left:
+                if not self.cluster_jobs_are_left:
                     self._folder.session_file.unlink()
 
     def announce(self, address: Address | None) -> None:

@@ -39,6 +39,7 @@ class LiveSession:
         self._fleet = Fleet(spec, launcher, self._roster) if launcher else None
         self._reporter = Reporter(queue.active, self._roster, observer)
         self._round_numbers = itertools.count()
+        self._cluster_jobs_are_left = False
 
     def run(self, serial: bool) -> None:
         """Run rounds until no block is left to try, and then end the jobs."""
@@ -52,7 +53,9 @@ class LiveSession:
                     with contextlib.closing(self._executor(serial)) as executor:
                         self._run_rounds(executor)
                 finally:
-                    self._heartbeat.jobs_are_left = not self._end_cluster_jobs()
+                    self._cluster_jobs_are_left = not self._end_cluster_jobs()
+                    self._heartbeat.cluster_jobs_are_left = self._cluster_jobs_are_left
+                    self._reporter.show_notes()  # there may be no active job to report them
         for job in list(self._queue.active.values()):
             self._end(job)
 
@@ -80,11 +83,17 @@ class LiveSession:
             if job.folder.path != self._home.path:  # so that `status` and `cancel` find us
                 pointer = self._record.model_copy(update={"home": str(self._home.path)})
                 write_record(job.folder.session_file, pointer)
-                job.locks.callback(job.folder.session_file.unlink, missing_ok=True)
+                job.locks.callback(self._delete_pointer, job.folder)
+
+    def _delete_pointer(self, folder: RunFolder) -> None:
+        if not self._cluster_jobs_are_left:  # else `cancel` needs it to find them
+            folder.session_file.unlink(missing_ok=True)
 
     def _run_rounds(self, executor: RoundExecutor) -> None:
         idle_rounds = 0
         while blocks := self._next_round(executor):
+            # A failure may have proved to be a preemption. No worker starts for a stale count of 0.
+            self._roster.changed_jobs.update(job.number for job, _ in blocks.batches)
             tries = self._roster.tries
             self._roster.end_round(finished=executor.run(blocks))
             for job, _ in blocks.batches:

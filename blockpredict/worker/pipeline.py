@@ -68,16 +68,20 @@ class Pipeline:
         if listing.number != self._round_number:
             self._round_number, self._unopened = listing.number, {}
             self._round_jobs = {batch.job for batch in listing.batches}
-        batch = listing.batches[0]
-        if batch.job in self.stopped_jobs or (self.is_ready and len(listing.batches) > 1):
+        if self.is_ready and len(listing.batches) > 1:
             return
-        try:
-            self._open(batch)
-        except StopRunError as error:
-            self._stop_job(batch, error)
-        except Exception:  # of one job among several: its blocks will fail with it
-            if self._fault:
-                raise
+        # Until one opens, so that a worker on a bad node retires before it fails any block.
+        for batch in listing.batches:
+            if batch.job in self.stopped_jobs:
+                continue
+            try:
+                self._open(batch)
+                return
+            except StopRunError as error:
+                self._stop_job(batch, error)
+            except Exception:  # of one job among several: its blocks will fail with it
+                if self._fault:
+                    raise
 
     def run(self, feed: Feed, listing: RoundListing) -> None:
         """Do one round. A fault of this worker is raised once its blocks are handed back."""

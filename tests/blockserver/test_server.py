@@ -98,3 +98,13 @@ def test_threads_hold_blocks_at_the_same_time(served):
 def test_the_address_that_workers_dial(monkeypatch, settings, host):
     monkeypatch.setattr("socket.gethostname", lambda: "this-host")
     assert host_to_dial(WorkersConfig(**settings)) == host
+
+
+def test_a_job_whose_marks_cannot_be_written_does_not_cost_later_jobs_theirs(tmp_path):
+    (tmp_path / "done/c").mkdir(parents=True)
+    (tmp_path / "done/c/0").write_bytes(bytes([1, 1, 0, 1]))
+    sound = DoneMarks(tmp_path, "s0", 2)
+    ranges = [MarkRange(str(tmp_path / "deleted/s0.done"), 0, 2), MarkRange(str(sound.file), 2, 2)]
+    with pytest.raises(FileNotFoundError):
+        MarkCopier(tmp_path, ranges).copy()
+    assert sound.read().tolist() == [False, True]

@@ -1,0 +1,84 @@
+"""Sessions in this process, with mocks for the workers and the cluster."""
+
+import pytest
+
+from blockpredict.errors import LauncherError
+from blockpredict.machine.devices import Slot
+from blockpredict.runfolder.folder import RunFolder
+from blockpredict.runfolder.round_listing import ListedBatch, RoundListing
+from blockpredict.scheduler import cancelling, scheduler, session
+from blockpredict.scheduler.observer import Observer
+from blockpredict.worker.open_stages import OpenStages
+from blockpredict.worker.pacing import Clock
+from blockpredict.worker.pipeline import Pipeline
+from tests.scheduler.test_many_jobs import job_for, run
+
+
+class Unreachable:
+    """A launcher that has a job, and can't cancel it until `is_down` is cleared."""
+
+    def __init__(self):
+        self.is_down, self.jobs = True, ["7"]
+
+    def find(self):
+        return list(self.jobs)
+
+    def cancel(self, _):
+        if self.is_down:
+            raise LauncherError("The controller is down.")
+        self.jobs.clear()
+
+
+def test_cancel_finds_the_cluster_jobs_that_a_session_of_several_jobs_could_not_end(
+    job, monkeypatch
+):
+    launcher = Unreachable()
+
+    def fail(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(scheduler, "make_launcher", lambda _: launcher)
+    monkeypatch.setattr(cancelling, "make_launcher", lambda _: launcher)
+    monkeypatch.setattr(session, "end_jobs", lambda launcher, ids: launcher.cancel(ids))
+    monkeypatch.setattr(session.ServedRounds, "run", fail)
+    jobs = [job_for(job, "a.zarr"), job_for(job, "b.zarr")]
+    with pytest.raises(KeyboardInterrupt):
+        run(job, jobs, serial=False)
+
+    launcher.is_down = False
+    assert "Ended 1 " in cancelling.cancel_run(jobs[0].config)
+    assert not launcher.jobs and not RunFolder(job.folder / "home").read_session()
+
+
+def test_a_block_is_counted_again_when_its_failure_proves_to_be_a_preemption(job, monkeypatch):
+    counts = []
+
+    def serve(executor, blocks):
+        if counts:
+            monkeypatch.setattr(session.Reporter, "is_due", True)
+            counts.append(executor._attend(blocks))
+            raise KeyboardInterrupt
+        for active, _ in blocks.batches:  # as counted while every block seemed to have failed
+            stale = executor._attend.__self__._reporter._counts
+            stale[active.number] = stale[active.number].model_copy(update={"done": 12})
+        counts.append(executor._attend.__self__._reporter.blocks_to_try)
+        executor._roster.changed_jobs.clear()
+        return True
+
+    monkeypatch.setattr("blockpredict.scheduler.job_queue._PLANNING_SECONDS", 1e9)
+    monkeypatch.setattr(session.ServedRounds, "run", serve)
+    workers = {"launcher": "none", "host": "127.0.0.1"}
+    jobs = [job_for(job, name, workers=workers) for name in ("a.zarr", "b.zarr")]
+    with pytest.raises(KeyboardInterrupt):
+        scheduler.Scheduler(jobs, job.folder / "home", Observer(), False, False).run()
+    assert counts == [0, 24]
+
+
+def test_a_worker_that_sees_no_job_retires_before_it_takes_a_block(tmp_path):
+    place = {"run_folder": str(tmp_path / "unmounted"), "run_id": "", "stage": 0, "block_bytes": 1}
+    batches = tuple(ListedBatch(job=number, first=100 * number, **place) for number in range(2))
+    events = []
+    pipeline = Pipeline(OpenStages(Slot("cpu"), print), events.append, Clock(0), print)
+    with pytest.raises(FileNotFoundError, match="sees that folder"):
+        pipeline.run(lambda _, do: do(0), RoundListing(number=0, batches=batches, solo=True))
+    assert events == []

@@ -10,6 +10,8 @@ from nets import unet
 
 
 class Faulty(torch.nn.Module):
+    """The test U-Net, which reads its switches before each pass."""
+
     def __init__(self, switches):
         super().__init__()
         self.net, self.switches = unet(), switches

@@ -46,6 +46,8 @@ def files_in(folder):
 
 @dataclass
 class Reply:
+    """The exit code and output of a command."""
+
     code: int
     out: str
     err: str

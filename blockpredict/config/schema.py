@@ -331,7 +331,7 @@ class WorkersConfig(Section):
 
     @property
     def on_cluster(self) -> bool:
-        return self.launcher in ("slurm", "lsf")
+        return self.launcher not in ("local", "none")
 
 
 class Config(Section):

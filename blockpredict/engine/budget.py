@@ -23,7 +23,7 @@ _SIZE_RATIO = 3
 _MOST_SIZES = 4
 # cuDNN's search for kernels, on each new shape, costs about so many passes.
 _PASSES_FOR_A_SHAPE = 4
-# Tiles are chosen anew once there is so many times more room.
+# Tiles are chosen again once there is so many times more room.
 _WORTH_GROWING = 1.5
 
 

@@ -49,7 +49,7 @@ def fast_convolutions(device: torch.device) -> contextlib.AbstractContextManager
 
 
 def compiled(member: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile a model for each shape anew: with symbolic sizes, 3D convolutions fail to compile."""
+    """Compile a model once for each shape: with symbolic sizes, 3D convolutions fail to compile."""
     try:
         with warnings.catch_warnings(action="ignore"):
             function = torch.compile(member, dynamic=False)

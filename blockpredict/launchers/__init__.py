@@ -23,8 +23,8 @@ _OWN_OR_ANY_PYTHON = 'if [ -x "$0" ]; then exec "$0" "$@"; else exec python3 "$@
 
 
 def job_spec(name: str, workers: WorkersConfig, run_folder: Path) -> JobSpec:
-    # -P keeps files in the job's folder from being imported in place of libraries.
     """Describe a run's jobs, with the command that starts a worker in each."""
+    # -P keeps files in the job's folder from being imported in place of libraries.
     command = [sys.executable, "-P", "-m", "blockpredict.workers", name, str(run_folder)]
     if workers.prefix and workers.on_cluster:
         command = ["sh", "-c", _OWN_OR_ANY_PYTHON, *command]

@@ -23,7 +23,7 @@ _STATE_NAME = re.compile(r"run-[0-9a-f]{32}")
 _OWN_NAME = re.compile(
     rf"{_STATE_NAME.pattern}|(plan|session|server|progress)\.json|cancel|logs|journals|\..*"
 )
-Stored = TypeVar("Stored", bound=BaseModel)
+AnyRecord = TypeVar("AnyRecord", bound=BaseModel)
 
 
 class Session(Record):
@@ -184,7 +184,7 @@ def _without_shell(workers: WorkersConfig) -> WorkersConfig:
     return workers.model_copy(update={"setup": (), "prefix": (), "extra_args": ()})
 
 
-def read_record(path: Path, kind: type[Stored]) -> Stored | None:
+def read_record(path: Path, kind: type[AnyRecord]) -> AnyRecord | None:
     """Return None if the file is missing, being replaced by another host, or torn."""
     try:
         return kind.model_validate_json(path.read_bytes())

@@ -36,7 +36,7 @@ def is_leased(file: Path) -> bool:
 
 @contextlib.contextmanager
 def lease(file: Path) -> Iterator[bool]:
-    """Hold a lease that was found free. Gives False if another process took it at the same time."""
+    """Hold a lease that was found free. Yields False if another process took it just then."""
     holder, ended = Session.of_this_process(new_session_name(), "none"), threading.Event()
 
     def is_ours() -> bool:

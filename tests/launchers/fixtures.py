@@ -81,7 +81,7 @@ def slurm() -> Slurm:
 
 
 class Lsf:
-    """The controls of the stand-in LSF. Its queues are normal, short and gpu."""
+    """The controls of the mock LSF. Its queues are normal, short and gpu."""
 
     def __init__(self, state: Path) -> None:
         self._state = state

@@ -1,4 +1,4 @@
-"""What both cluster launchers promise, against a real SLURM and the stand-in LSF."""
+"""What both cluster launchers promise, against a real SLURM and the mock LSF."""
 
 import json
 import os
@@ -23,6 +23,8 @@ HELD = ["-H"]  # the same to sbatch and bsub
 
 
 class Cluster:
+    """Makes launchers of one kind, and reads the logs of their jobs."""
+
     def __init__(self, kind: str, logs: Path) -> None:
         self.kind = kind
         self.logs = logs

@@ -17,10 +17,14 @@ class Shades(nn.Module):
 
 
 class Inverse(nn.Module):
+    """One minus the input."""
+
     def forward(self, x):
         return 1 - x
 
 
 class Difference(nn.Module):
+    """The first input minus the first channel of the second."""
+
     def forward(self, first, second):
         return first - second[:, :1]

@@ -77,7 +77,7 @@ def test_passing_errors_are_retried(remote, monkeypatch):
     assert [n for path, n in puts.items() if path.endswith("0/0/0/0")] == [2]
 
 
-def test_a_bucket_that_refuses_writes_stops_the_run_until_it_is_mended(remote, monkeypatch):
+def test_a_bucket_that_refuses_writes_stops_the_run_until_it_is_fixed(remote, monkeypatch):
     with monkeypatch.context() as patch:
         answer_with(patch, lambda method, path: method == "PUT" and "/0/" in path and "403 No")
         reply = remote.cli("run", "--serial")

@@ -28,7 +28,7 @@ def test_the_output_is_exact_whatever_is_killed(job, faults):
     process = job.start()
     for _ in range(KILLS):
         done = job.status()["done"]
-        # Otherwise the kill may strike during start-up.
+        # Otherwise the kill may come during start-up.
         if chance.random() < 0.7 and done < 24 * KILLS - 20:
             wait_until(lambda done=done: job.status()["done"] > done)
         time.sleep(chance.uniform(0, 0.3))

@@ -1,4 +1,4 @@
-"""Whole runs on a real SLURM, and on a stand-in LSF."""
+"""Whole runs on a real SLURM, and on a mock LSF."""
 
 import json
 import os

@@ -30,10 +30,12 @@ pytestmark = pytest.mark.slow
 
 
 def run_with(job, on_progress):
-    """A scheduler in this process, with real workers. Gives its notes."""
+    """A scheduler in this process, with real workers. Returns its notes."""
     notes = []
 
     class Watcher(Observer):
+        """Passes on progress, and collects notes."""
+
         progressed, noted = staticmethod(on_progress), staticmethod(notes.append)
 
     config = load_config(job.config)
@@ -73,7 +75,8 @@ def test_a_finished_run_says_so_and_starts_no_process(job, monkeypatch):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_leaves_no_process_behind(job, faults, number):
-    process, _ = faults.start_and_hold()
+    # A child inherits ignored signals: SIGHUP under nohup, SIGINT in a background shell job.
+    process, _ = faults.start_and_hold(preexec_fn=lambda: signal.signal(number, signal.SIG_DFL))
     children = family(process)
     process.send_signal(number)
     finish(process, 128 + number)
@@ -208,6 +211,8 @@ def test_weights_that_change_after_planning_stop_the_run(job):
     job.settings["model"]["weights"] = str(weights)
 
     class Trainer(Observer):
+        """Rewrites the checkpoint just after planning."""
+
         def planned(self, decision):
             torch.save(nets.unet(seed=1).state_dict(), weights)
 

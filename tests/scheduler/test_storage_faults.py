@@ -26,7 +26,7 @@ def remount(folder, option):
 
 
 @pytest.mark.parametrize("options", [[], ["--serial"]])
-def test_a_full_disk_stops_the_run_until_it_is_mended(job, small_disk, options):
+def test_a_full_disk_stops_the_run_until_it_is_fixed(job, small_disk, options):
     job.set_raw(noise((12, 64, 96)))
     job.output = small_disk / "out.zarr/affs"
     job.settings["output"]["path"] = str(job.output)

@@ -24,6 +24,8 @@ class BlockSums(Stage):
 
 
 class Adder(BlockProcessor):
+    """Sums a block. It fails on one that has a `.broken` file."""
+
     def __init__(self, stage):
         self.grid, self.folder = stage.grid, Path(os.environ["SUMS"])
         self.array = OutputArray(stage.plan, stage.plan.outputs[0], 0)

@@ -40,6 +40,8 @@ def steep():
 
 
 class Pair(nn.Module):
+    """Two inputs and two heads: their sum, and all their channels."""
+
     def forward(self, first, second):
         return {"sum": first + second[:, :1], "both": torch.cat([first, second], 1)}
 

@@ -68,6 +68,8 @@ class FileServer(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """Serves files and byte ranges, with the faults that its server asks for."""
+
     def do_GET(self):
         server, address = self.server, urlsplit(self.path)
         path = unquote(address.path).lstrip("/")

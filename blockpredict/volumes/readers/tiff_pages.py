@@ -4,7 +4,7 @@ tifffile's zarr store is not used: it returns the fill value for a page that was
 decodes every page like the first, and reads a whole strip for any part of it.
 
 A page's axes are tifffile's normal form: separate samples, depth, y, x, interleaved samples.
-Each read opens the file anew, so threads share no file position.
+Each read opens the file again, so threads share no file position.
 """
 
 import itertools

@@ -8,6 +8,8 @@ KERNEL = torch.rand(2, 1, 3, 3, 3, generator=torch.Generator().manual_seed(0)) /
 
 
 class Blur(nn.Module):
+    """One convolution with a fixed kernel."""
+
     def __init__(self):
         super().__init__()
         self.register_buffer("kernel", KERNEL.clone())
@@ -31,6 +33,8 @@ class WrongWhenLarge(Blur):
 
 
 class Cramped(Blur):
+    """Raises `text` on a GPU, for an input above `limit` values."""
+
     def __init__(self, limit: int, text: str):
         super().__init__()
         self.limit, self.text = limit, text
@@ -50,6 +54,8 @@ class RoundsByShape(Blur):
 
 
 class PlainAttributes(nn.Module):
+    """Keeps its tensors in attributes that `to` does not move."""
+
     def __init__(self):
         super().__init__()
         self.kernel, self.biases = KERNEL.clone(), {"last": [torch.zeros(2, 1, 1, 1)]}
@@ -59,6 +65,8 @@ class PlainAttributes(nn.Module):
 
 
 class OwnDevice(Blur):
+    """Moves its input to a device that it has chosen itself."""
+
     def __init__(self, as_text):
         super().__init__()
         self.device = "cuda" if as_text else torch.device("cuda")

@@ -56,6 +56,8 @@ def _problem(text):
 
 
 class _Thread(threading.local):
+    """A thread's current device, streams and last error."""
+
     def __init__(self):
         self.index, self.streams, self.error = 0, {}, ""
 
@@ -71,6 +73,8 @@ def _index(device=None):
 
 
 class Event:
+    """Simulates `torch.cuda.Event`."""
+
     def __init__(self, *_, **__):
         self.after, self.time = Counter(), None
 
@@ -139,6 +143,8 @@ def synchronize(device=None):
 
 
 class OnDevice:
+    """Simulates `torch.cuda.device`."""
+
     def __init__(self, device):
         self.idx = _index(device)
 

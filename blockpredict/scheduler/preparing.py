@@ -14,6 +14,7 @@ from blockpredict.runfolder.done_marks import Flags
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.runfolder.mask_record import MaskRecord
 from blockpredict.stages.marks import Marks
+from blockpredict.stages.output_stage import OutputStage
 from blockpredict.stages.stage import StoredReader
 
 
@@ -59,9 +60,11 @@ def _restore(decision: Decision, marks: Marks) -> None:
     if not marks.exist():
         marks.start(decision.masked)
     lost_stages = {lost.stage.number for lost in decision.lost}
-    for number, done_marks in enumerate(marks.of_stage):
-        if stored.is_finished and number not in lost_stages and marks.left(number).any():
-            done_marks.replace(~marks.masked(number))
+    # Complete outputs vouch for their own arrays, and not for what other stages store elsewhere.
+    intact = {stage.number for stage in marks.stages if isinstance(stage, OutputStage)}
+    for number in intact - lost_stages:
+        if stored.is_finished and marks.left(number).any():
+            marks.of_stage[number].replace(~marks.masked(number))
     # Marks go before arrays are made, or a kill in between would leave empty blocks marked done.
     for index, stage in decision.lost:
         if stored.is_ours(stored.outputs[index]):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from blockpredict import stages
 from blockpredict.errors import LauncherError
 from blockpredict.machine.devices import Slot
 from blockpredict.runfolder.folder import RunFolder
@@ -12,6 +13,7 @@ from blockpredict.worker.open_stages import OpenStages
 from blockpredict.worker.pacing import Clock
 from blockpredict.worker.pipeline import Pipeline
 from tests.scheduler.test_many_jobs import job_for, run
+from tests.stages.block_sums import BlockSums
 
 
 class Unreachable:
@@ -82,3 +84,12 @@ def test_a_worker_that_sees_no_job_retires_before_it_takes_a_block(tmp_path):
     with pytest.raises(FileNotFoundError, match="sees that folder"):
         pipeline.run(lambda _, do: do(0), RoundListing(number=0, batches=batches, solo=True))
     assert events == []
+
+
+def test_complete_outputs_do_not_mark_a_stage_done_that_never_ran(job, monkeypatch):
+    job.run()
+    (sums := job.folder / "sums").mkdir()
+    monkeypatch.setenv("SUMS", str(sums))
+    monkeypatch.setattr(stages, "STAGE_KINDS", [*stages.STAGE_KINDS, BlockSums])
+    job.run()
+    assert len(list(sums.glob("*.txt"))) == 12

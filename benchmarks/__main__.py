@@ -1,6 +1,6 @@
-"""Times `blockpredict run` against a bare loop and its peers, and prints Markdown tables.
+"""Times `blockpredict run` against a bare loop, its peers and its last release.
 
-Each row is one whole command, start-up included. Run it on an idle machine.
+Each row of its tables is one whole command, start-up included. Run it on an idle machine.
 """
 
 import argparse
@@ -13,14 +13,14 @@ import torch
 
 from benchmarks import report
 from benchmarks.best_tiles import BEST_TILES
-from benchmarks.entries import PEERS, PRECISIONS, Blockpredict, Entry, Script, Tiling, bare_loop
-from benchmarks.environments import WORK_FOLDER, peer_python
+from benchmarks.entries import PEERS, SETTINGS, Blockpredict, Entry, Script, Tiling
+from benchmarks.environments import RELEASE, WORK_FOLDER, set_up
 from benchmarks.jobs import JOBS, Job
-from benchmarks.materials import write_materials
+from benchmarks.materials import materials_of
 from benchmarks.measuring import ContestantError, Result, Runner
 from benchmarks.tile_search import search
 
-CONTESTANTS = ("bare", *PRECISIONS, *PEERS)
+CONTESTANTS = ("bare", "release", *SETTINGS, *PEERS)
 # volara truncates where the rest round, and sums in another order can tip a rounding.
 _FLOAT32_TOLERANCE = 1
 
@@ -34,8 +34,8 @@ def parse_options() -> argparse.Namespace:
         "--contestants",
         nargs="+",
         choices=CONTESTANTS,
-        default=CONTESTANTS,
-        help="float32 and bfloat16 are blockpredict. The bare loop always runs, as the reference",
+        help=f"run in this order, and compared with the first. {', '.join(SETTINGS)} are "
+        f"blockpredict, and release is {RELEASE}. Default: each job's own",
     )
     parser.add_argument(
         "--tiles",
@@ -50,6 +50,12 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--repeats", type=int, default=1, help="run everything this often, and keep the fastest"
     )
+    parser.add_argument(
+        "--shape", nargs=3, type=int, help="another volume, in multiples of the net's step"
+    )
+    parser.add_argument(
+        "--prepare", action="store_true", help="only install the contestants and write the inputs"
+    )
     options = parser.parse_args()
     has_gpu = torch.cuda.is_available()
     if options.repeats < 1:
@@ -57,31 +63,43 @@ def parse_options() -> argparse.Namespace:
     if options.jobs and "gpu" in options.jobs and not has_gpu:
         parser.error("the gpu job needs a CUDA device, and torch sees none")
     options.jobs = options.jobs or [name for name in JOBS if name != "gpu" or has_gpu]
+    for name in options.jobs:
+        # A peer with no searched tile would make an unfair row.
+        if unfit := set(options.contestants or ()) & PEERS.keys() - BEST_TILES.get(name, {}).keys():
+            parser.error(f"{', '.join(sorted(unfit))} can't run the {name} job. Choose --jobs")
     return options
 
 
 def entries_for(runner: Runner, options: argparse.Namespace) -> list[Entry]:
     job = runner.materials.job
-    entries: list[Entry] = [bare_loop(job)]
-    entries += [Blockpredict(name) for name in PRECISIONS if name in options.contestants]
-    # No tiles have been searched for the peers on a GPU, so a row there would be unfair.
-    peers = [name for name in PEERS if name in options.contestants and job.device == "cpu"]
-    for peer in peers:
-        peer_python(peer)  # a failed install should not wait until minutes have been spent
+    names = options.contestants or job.contestants
+    peers = [name for name in names if name in PEERS]
     best = search(runner, peers) if options.search and peers else BEST_TILES.get(job.name, {})
-    for peer in peers:
-        tilings = {"usual": Tiling(job.usual_tile), "best": best[peer]}
-        entries += [Script(peer, f"{kind} tile", tilings[kind]) for kind in options.tiles]
+    entries: list[Entry] = []
+    for name in names:
+        if name in PEERS:
+            tilings = {"usual": Tiling(job.usual_tile), "best": best[name]}
+            entries += [Script(name, f"{kind} tile", tilings[kind]) for kind in options.tiles]
+        elif name == "bare":
+            entries.append(Script("bare loop", "float32", Tiling(job.usual_tile)))
+        else:
+            entries.append(
+                Blockpredict("default", RELEASE) if name == "release" else Blockpredict(name)
+            )
+    for entry in entries:
+        entry.warm_up()  # installs it: a failure should not wait until minutes have been spent
     return entries
 
 
 def run_job(job: Job, options: argparse.Namespace) -> bool:
-    """Print the job's table. Return False if a contestant failed or differs from the bare loop."""
+    """Print the job's table. Return False if a contestant failed or differs from the first."""
     results: dict[Entry, Result] = {}
     sound = True
     with tempfile.TemporaryDirectory(prefix=f"{job.name}-", dir=WORK_FOLDER) as folder:
-        runner = Runner(write_materials(job, Path(folder)), Path(folder))
+        runner = Runner(materials_of(job), Path(folder))
         entries = entries_for(runner, options)
+        if options.prepare:
+            return True
         # Whole rounds, so that a slow period on the machine can't hit all runs of one entry.
         for entry in entries * options.repeats:
             label = f"{job.name}: {entry.name}, {entry.variant}"
@@ -89,12 +107,10 @@ def run_job(job: Job, options: argparse.Namespace) -> bool:
                 result = runner.run(entry)
             except ContestantError as error:
                 print(f"{label} failed: {error}", file=sys.stderr)
-                if entry is entries[0]:
-                    return False
                 sound = False
                 continue
-            print(f"{label}: {result.seconds:.1f} s", file=sys.stderr)
-            exact = job.device == "cpu" and entry.variant != "bfloat16"
+            print(f"{label}: {result.seconds:.1f} s, off by {result.difference}", file=sys.stderr)
+            exact = job.device == "cpu" and entry.is_exact and next(iter(results), entry).is_exact
             if exact and result.difference > _FLOAT32_TOLERANCE:
                 print(f"{label} is off by up to {result.difference}", file=sys.stderr)
                 sound = False
@@ -103,15 +119,17 @@ def run_job(job: Job, options: argparse.Namespace) -> bool:
                 min(result, earlier, key=lambda r: r.seconds),
                 difference=max(result.difference, earlier.difference),
             )
-    print(f"\n{report.table(job, list(results.values()))}", flush=True)
+    if results:
+        print(f"\n{report.table(job, list(results.values()))}", flush=True)
     return sound
 
 
 def main() -> int:
     options = parse_options()
-    WORK_FOLDER.mkdir(exist_ok=True)
+    set_up()
     print(f"Hardware: {report.hardware()}", flush=True)
-    sound = [run_job(JOBS[name], options) for name in options.jobs]
+    shape = {"shape": tuple(options.shape)} if options.shape else {}
+    sound = [run_job(dataclasses.replace(JOBS[name], **shape), options) for name in options.jobs]
     return 0 if all(sound) else 1
 
 

@@ -18,4 +18,12 @@ BEST_TILES = {
         "gunpowder": Tiling((36, 324, 324)),
         "dask": Tiling((36, 324, 324)),
     },
+    # Not searched: the tiles with the least context that fit in 24 GB.
+    "production-large": {
+        "volara": Tiling((72, 324, 648)),
+        "gunpowder": Tiling((72, 324, 648)),
+        "dask": Tiling((72, 324, 648)),
+    },
+    # Not searched: a single window is the only one that has no overlap to compute twice.
+    "padded": {"monai": Tiling((256, 512, 512))},
 }

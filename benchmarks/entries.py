@@ -7,12 +7,25 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.contestants.assignment import Assignment
-from benchmarks.environments import peer_python
-from benchmarks.jobs import Job, Shape
+from benchmarks.environments import RELEASE, REQUIREMENTS, ROOT, peer_python, release_python
+from benchmarks.jobs import Shape
 from benchmarks.materials import Materials
 
-PEERS = {"volara": "volara_predict", "gunpowder": "gunpowder_scan", "dask": "dask_overlap"}
-PRECISIONS = ("float32", "bfloat16")
+PEERS = {
+    "volara": "volara_predict",
+    "gunpowder": "gunpowder_scan",
+    "dask": "dask_overlap",
+    "monai": "monai_window",
+}
+# The `model` keys of each of blockpredict's rows.
+SETTINGS: dict[str, dict[str, object]] = {
+    "default": {},
+    "tiles": {"sweep": False},
+    "float32": {"precision": "float32"},
+    "bfloat16": {"precision": "bfloat16"},
+    "float16": {"precision": "float16"},
+    "float16-tiles": {"precision": "float16", "sweep": False},
+}
 
 
 @dataclass(frozen=True)
@@ -20,7 +33,7 @@ class Tiling:
     """A tile shape, and how many tiles are computed at once."""
 
     tile: Shape  # of the output
-    parallel: int = 1  # tiles in flight; only dask can have several
+    parallel: int = 1  # tiles in flight; only dask and MONAI can have several
 
 
 @dataclass(frozen=True)
@@ -31,6 +44,14 @@ class Script:
     variant: str
     tiling: Tiling
 
+    @property
+    def is_exact(self) -> bool:
+        return self.name != "monai"  # its windows lack context, and are blended
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return {"PYTHONPATH": str(ROOT)}
+
     def command(self, materials: Materials, output: Path) -> list[str]:
         job = materials.job
         assignment = Assignment(
@@ -38,10 +59,11 @@ class Script:
             output=str(output),
             weights=str(materials.weights),
             pickled_net=str(materials.pickled_net),
+            net=job.net,
             net_args=job.net_args,
             device=job.device,
             context=list(job.context),
-            tile=list(self.tiling.tile),
+            tile=list(map(min, self.tiling.tile, job.shape)),
             parallel=self.tiling.parallel,
         )
         return [self._python, "-m", self._module, json.dumps(dataclasses.asdict(assignment))]
@@ -51,7 +73,7 @@ class Script:
 
     @property
     def _python(self) -> str:
-        return str(peer_python(self.name)) if self.name in PEERS else sys.executable
+        return str(peer_python(self.name)) if self.name in REQUIREMENTS else sys.executable
 
     @property
     def _module(self) -> str:
@@ -60,33 +82,35 @@ class Script:
 
 @dataclass(frozen=True)
 class Blockpredict:
-    """A row of the table that runs `blockpredict run` in one precision."""
+    """A row of the table that runs `blockpredict run`, of this checkout or of the release."""
 
-    variant: str  # the precision
+    variant: str  # a key of SETTINGS
     name: str = "blockpredict"
     tiling: None = None
 
+    @property
+    def is_exact(self) -> bool:
+        return "16" not in self.variant
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return {"PYTHONPATH": ""}  # this checkout would hide the release
+
     def command(self, materials: Materials, output: Path) -> list[str]:
-        precision = self.variant
-        if precision == "float32" and materials.job.device == "cuda":
-            precision = "tf32"  # which is what float32 means to the bare loop there
         config = output.parent.with_name("config.yaml")
-        return [
-            _executable(),
-            "run",
-            str(materials.write_config(config, output, precision=precision)),
-        ]
+        materials.write_config(config, output, **SETTINGS[self.variant])
+        return [self._executable, "run", str(config)]
 
     def warm_up(self) -> list[str]:
-        return [_executable(), "--help"]
+        return [self._python, "-c", "import blockpredict.api, torch"]
+
+    @property
+    def _python(self) -> str:
+        return str(release_python()) if self.name == RELEASE else sys.executable
+
+    @property
+    def _executable(self) -> str:
+        return str(Path(self._python).with_name("blockpredict"))
 
 
 Entry = Script | Blockpredict
-
-
-def bare_loop(job: Job) -> Script:
-    return Script("bare loop", "float32", Tiling(job.usual_tile))
-
-
-def _executable() -> str:
-    return str(Path(sys.executable).with_name("blockpredict"))

@@ -1,12 +1,15 @@
-"""A Python environment for each peer, since their pins clash with ours and with each other's."""
+"""A Python environment for each peer, since their pins clash, and one for our last release."""
 
+import os
 import subprocess
 import sys
 import venv
-from importlib.metadata import version
+from importlib.metadata import distribution, version
 from pathlib import Path
 
-WORK_FOLDER = Path(__file__).resolve().parent.parent / ".bench"
+ROOT = Path(__file__).resolve().parent.parent
+WORK_FOLDER = ROOT / ".bench"
+RELEASE = "d9653e2"
 
 _FUNKE = ("funlib.persistence==0.6.0", "funlib.math==0.1", "zarr==2.18.7", "daisy==1.2.3")
 REQUIREMENTS = {
@@ -14,6 +17,12 @@ REQUIREMENTS = {
     "gunpowder": ("gunpowder==1.4.4", *_FUNKE),
     "dask": ("dask[array]", "zarr==3.1.6"),
 }
+
+
+def set_up() -> None:
+    """Make the work folder, and let this checkout keep bytecode, as installed packages do."""
+    WORK_FOLDER.mkdir(exist_ok=True)
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 def peer_python(peer: str) -> Path:
@@ -29,9 +38,27 @@ def peer_python(peer: str) -> Path:
     venv.create(folder, clear=True, symlinks=True, with_pip=True)
     # torch first and alone, or a peer's loose range would fetch another, of several GB.
     for packages in ([torch], [torch, *REQUIREMENTS[peer]]):
-        command = [python, "-m", "pip", "install", "--quiet", *packages]
-        done = subprocess.run(command, capture_output=True, text=True)
-        if done.returncode:
-            raise RuntimeError(f"Installing {peer} failed:\n{done.stderr[-2000:]}")
+        _install(peer, python, *packages)
     receipt.write_text(wanted)
     return python
+
+
+def release_python() -> Path:
+    """Return an interpreter that has the release, from git, and our own libraries."""
+    folder = WORK_FOLDER / "environments" / RELEASE
+    python = folder / "bin" / "python"
+    if not any(folder.glob("lib/*/site-packages/libraries.pth")):
+        print(f"Installing {RELEASE} in {folder}", file=sys.stderr)
+        venv.create(folder, clear=True, symlinks=True, with_pip=True)
+        _install(RELEASE, python, "--no-deps", f"git+{ROOT.as_uri()}@{RELEASE}")
+        # Last, or pip would find blockpredict installed already.
+        (site,) = folder.glob("lib/*/site-packages")
+        (site / "libraries.pth").write_text(str(distribution("torch").locate_file("")))
+    return python
+
+
+def _install(name: str, python: Path, *arguments: str) -> None:
+    command = [python, "-m", "pip", "install", "--quiet", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"Installing {name} failed:\n{done.stderr[-2000:]}")

@@ -1,7 +1,7 @@
 """The benchmark's jobs: the volume and net that every contestant is given."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 Shape = tuple[int, ...]
@@ -9,7 +9,7 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Job:
-    """A uint8 volume and a `nets.UNet`. Shapes are z, y, x, and a tile counts by its output."""
+    """A uint8 volume and a net of `nets`. Shapes are z, y, x, and a tile counts by its output."""
 
     name: str
     shape: Shape  # a multiple of the step, or gunpowder's last tile would leave the pooling grid
@@ -19,7 +19,9 @@ class Job:
     outputs: int
     context: Shape  # for the bare loop and the peers; blockpredict is not told
     usual_tile: Shape
+    contestants: tuple[str, ...]  # unless others are chosen
     device: str = "cpu"
+    net: str = "UNet"
 
     @property
     def net_args(self) -> dict[str, Any]:
@@ -50,6 +52,7 @@ SMALL = Job(
     outputs=3,
     context=(20, 20, 20),
     usual_tile=(68, 68, 68),
+    contestants=("default", "tiles", "bfloat16", "release", "volara", "gunpowder", "dask"),
 )
 PRODUCTION = Job(
     name="production",
@@ -60,6 +63,25 @@ PRODUCTION = Job(
     outputs=13,
     context=(21, 134, 134),
     usual_tile=(36, 162, 162),
+    contestants=SMALL.contestants,
+)
+PRODUCTION_LARGE = replace(
+    PRODUCTION,
+    name="production-large",
+    shape=(72, 648, 648),
+    contestants=("default", "release", "gunpowder", "dask"),
+)
+PADDED = Job(
+    name="padded",
+    shape=(256, 512, 512),
+    fmaps=16,
+    factor=2,
+    downsampling=((2, 2, 2),) * 4,
+    outputs=2,
+    context=(0, 0, 0),
+    usual_tile=(96, 96, 96),
+    contestants=("default", "tiles", "release", "monai"),
+    net="padded_unet",
 )
 GPU = Job(
     name="gpu",
@@ -70,9 +92,10 @@ GPU = Job(
     outputs=3,
     context=(62, 62, 62),
     usual_tile=(144, 144, 144),
+    contestants=("bare", "default", "tiles", "float16", "float16-tiles", "bfloat16"),
     device="cuda",
 )
-JOBS = {job.name: job for job in (SMALL, PRODUCTION, GPU)}
+JOBS = {job.name: job for job in (SMALL, PRODUCTION, PRODUCTION_LARGE, PADDED, GPU)}
 
 
 def format_shape(shape: Shape) -> str:

@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,12 +14,13 @@ import zarr
 
 from benchmarks import nets
 from benchmarks.contestants.assignment import CODEC
-from benchmarks.jobs import Job, Shape
+from benchmarks.environments import WORK_FOLDER
+from benchmarks.jobs import Job, Shape, format_shape
 from blockpredict.tools.demo.cells import make_cells
 
 # Primes, so that a tile in the wrong place can't land on the same content.
 _PATTERN_SHAPE = (97, 191, 193)
-_CHUNK = 128
+CUBES = (128, 128, 128)
 
 
 @dataclass(frozen=True)
@@ -29,15 +32,16 @@ class Materials:
     weights: Path
     pickled_net: Path  # the same net as a whole module, which volara needs
 
+    @property
+    def model(self) -> dict[str, Any]:
+        """The `model` section of the job's config."""
+        factory = f"{nets.__file__}:{self.job.net}"
+        return {"factory": factory, "args": self.job.net_args, "weights": str(self.weights)}
+
     def write_config(self, path: Path, output: Path, **model: Any) -> Path:
         """Write the job's config, with the given `model` keys and defaults for the rest."""
         config = {
-            "model": {
-                "factory": f"{nets.__file__}:UNet",
-                "args": self.job.net_args,
-                "weights": str(self.weights),
-                **model,
-            },
+            "model": self.model | model,
             "input": str(self.volume),
             "output": {"path": str(output), "dtype": "uint8"},
             # One worker is the default too, except on a machine with several GPUs.
@@ -47,25 +51,44 @@ class Materials:
         return path
 
 
-def write_materials(job: Job, folder: Path) -> Materials:
-    folder = folder.resolve()
-    materials = Materials(
-        job, folder / "input.zarr" / "raw", folder / "weights.pt", folder / "net.pt"
-    )
-    write_volume(materials.volume, job.shape)
-    net = random_net(job)
-    torch.save(net.state_dict(), materials.weights)
-    torch.save(net, materials.pickled_net)
-    return materials
+def materials_of(job: Job) -> Materials:
+    """Return the job's files. They are written on first use, and kept."""
+
+    def write_net(folder: Path) -> None:
+        net = random_net(job)
+        torch.save(net.state_dict(), folder / "weights.pt")
+        torch.save(net, folder / "net.pt")
+
+    name = [job.net, job.fmaps, job.factor, *map(format_shape, job.downsampling), job.outputs]
+    folder = _kept("-".join(map(str, name)), write_net)
+    return Materials(job, volume_of(job.shape), folder / "weights.pt", folder / "net.pt")
 
 
-def write_volume(path: Path, shape: Shape) -> None:
+def volume_of(shape: Shape, chunks: Shape = CUBES) -> Path:
+    """Return a volume of this shape. It is written on first use, and kept."""
+    name = f"{format_shape(shape)}-in-{format_shape(chunks)}"
+    raw = "input.zarr/raw"
+    return _kept(name, lambda folder: _write_volume(folder / raw, shape, chunks)) / raw
+
+
+def _kept(name: str, write: Callable[[Path], None]) -> Path:
+    folder = WORK_FOLDER.resolve() / "materials" / name
+    if not folder.exists():
+        partial = folder.with_name(f"{name}.partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        write(partial)
+        partial.rename(folder)
+    return folder
+
+
+def _write_volume(path: Path, shape: Shape, chunks: Shape) -> None:
     """Write the demo's cells, repeated to fill `shape`, as an array in a zarr 2 group."""
     array = zarr.open_group(path.parent, zarr_format=2).create_array(
         path.name,
         shape=shape,
         dtype="uint8",
-        chunks=tuple(min(size, _CHUNK) for size in shape),
+        chunks=tuple(map(min, shape, chunks)),
         compressors=CODEC,
         attributes={
             "voxel_size": [1, 1, 1],
@@ -76,21 +99,24 @@ def write_volume(path: Path, shape: Shape) -> None:
         },
     )
     pattern = make_cells(shape=_PATTERN_SHAPE).raw
-    for corner in itertools.product(*(range(0, size, _CHUNK) for size in shape)):
-        box = tuple(slice(c, min(c + _CHUNK, n)) for c, n in zip(corner, shape, strict=True))
+    for corner in itertools.product(*map(range, (0, 0, 0), shape, chunks)):
+        box = tuple(map(slice, corner, np.minimum(np.add(corner, chunks), shape)))
         array[box] = _repeated(pattern, box)
 
 
-def random_net(job: Job) -> nets.UNet:
+def random_net(job: Job) -> torch.nn.Module:
     # Some tens of voxels each way, so that the outputs' statistics are worth scaling by.
-    tile = tuple(step * -(-24 // step) for step in job.step)
+    tile = tuple(step * -(-(24 if any(job.context) else 96) // step) for step in job.step)
     box = tuple(slice(0, size) for size in job.input_shape(tile))
     sample = torch.from_numpy(_repeated(make_cells(shape=_PATTERN_SHAPE).raw, box))
-    net = nets.UNet(**job.net_args)
-    nets.randomize(net, sample[None, None] / 255)
+    torch.manual_seed(0)
+    net = getattr(nets, job.net)(**job.net_args)
+    spread_outputs = nets.randomize if isinstance(net, nets.UNet) else nets.fit_batch_norms
+    spread_outputs(net, sample[None, None] / 255)
     return net.eval()
 
 
 def _repeated(pattern: np.ndarray, box: tuple[slice, ...]) -> np.ndarray:
-    indices = (np.arange(s.start, s.stop) % n for s, n in zip(box, pattern.shape, strict=True))
-    return pattern[np.ix_(*indices)]
+    for axis, span in enumerate(box):
+        pattern = pattern.take(np.arange(span.start, span.stop) % pattern.shape[axis], axis)
+    return pattern

@@ -18,7 +18,6 @@ from benchmarks.entries import Entry
 from benchmarks.gpu_load import busy_shares, sampled_load
 from benchmarks.materials import Materials
 
-_ROOT = Path(__file__).resolve().parent.parent
 _PIECE = 432  # edge of what is compared at once
 
 
@@ -52,18 +51,18 @@ class Runner:
             output = folder / "output.zarr" / "prediction"
             if entry.name not in self._warm:
                 # Nobody pays for being the first to read their libraries from disk.
-                self._call(entry.warm_up(), folder)
+                self._call(entry, entry.warm_up(), folder)
                 self._warm.add(entry.name)
             command = entry.command(self.materials, output)
             on_gpu = self.materials.job.device == "cuda"
             with sampled_load() if on_gpu else contextlib.nullcontext([]) as samples:
                 start, cpu_start = time.perf_counter(), _cpu_seconds()
-                self._call(command, folder)
+                self._call(entry, command, folder)
                 seconds, cpu_seconds = time.perf_counter() - start, _cpu_seconds() - cpu_start
             return Result(entry, seconds, cpu_seconds, self._check(output), busy_shares(samples))
 
-    def _call(self, command: list[str], folder: Path) -> None:
-        environment = os.environ | {"PYTHONPATH": str(_ROOT)}
+    def _call(self, entry: Entry, command: list[str], folder: Path) -> None:
+        environment = os.environ | entry.environment
         environment.pop("DAISY_CONTEXT", None)  # volara would connect to the server that it names
         if self.materials.job.device == "cpu":
             environment["CUDA_VISIBLE_DEVICES"] = ""  # volara takes any GPU that it sees
@@ -84,10 +83,10 @@ class Runner:
         if not self._reference.exists():
             output.rename(self._reference)
             return 0
-        return _largest_difference(array, zarr.open_array(self._reference, mode="r"))
+        return largest_difference(array, zarr.open_array(self._reference, mode="r"))
 
 
-def _largest_difference(first: zarr.Array, second: zarr.Array) -> int:
+def largest_difference(first: zarr.Array, second: zarr.Array) -> int:
     corners = itertools.product(*(range(0, size, _PIECE) for size in first.shape))
     boxes = (tuple(slice(c, c + _PIECE) for c in corner) for corner in corners)
     return max(int(np.abs(first[box].astype(np.int16) - second[box]).max()) for box in boxes)

@@ -1,6 +1,6 @@
-"""A valid-convolution U-Net of the kind used in connectomics, and random weights for it.
+"""The U-Nets of the benchmarks, and random weights for them.
 
-It imports only torch, since the peers load it in their own environments.
+Importing it needs only torch, since the peers load it in their own environments.
 """
 
 import itertools
@@ -15,7 +15,7 @@ _LOGIT_SPREAD = 1.5
 
 
 class UNet(nn.Module):
-    """One input channel to `outputs` probabilities. Level i has `fmaps * factor**i` maps."""
+    """A valid U-Net, as in connectomics. Level i has `fmaps * factor**i` maps."""
 
     def __init__(
         self,
@@ -60,6 +60,17 @@ class UNet(nn.Module):
         return x
 
 
+def padded_unet(
+    fmaps: int, factor: int, downsampling: Sequence[Sequence[int]], outputs: int
+) -> nn.Module:
+    """Build MONAI's residual U-Net with BatchNorm, and a sigmoid after it."""
+    from monai.networks import nets
+
+    widths = [fmaps * factor**level for level in range(len(downsampling) + 1)]
+    unet = nets.UNet(3, 1, outputs, widths, downsampling, num_res_units=2, norm="batch")
+    return nn.Sequential(unet, nn.Sigmoid())
+
+
 def _convolutions(inputs: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(
         nn.Conv3d(inputs, outputs, 3), nn.ReLU(), nn.Conv3d(outputs, outputs, 3), nn.ReLU()
@@ -90,6 +101,15 @@ def randomize(net: UNet, sample: torch.Tensor, seed: int = 0) -> None:
     first = net.encoders[0][0]
     _standardize(first, sample, spread=1.0)
     _standardize(net.head, net.features(sample), _LOGIT_SPREAD)
+
+
+@torch.no_grad()
+def fit_batch_norms(net: nn.Module, sample: torch.Tensor) -> None:
+    """Set the running statistics to those of `sample`, which also spreads the outputs."""
+    for layer in net.modules():
+        if isinstance(layer, nn.BatchNorm3d):
+            layer.momentum = 1.0
+    net.train()(sample)
 
 
 def _standardize(layer: nn.Conv3d, sample: torch.Tensor, spread: float) -> None:

@@ -9,6 +9,7 @@ import psutil
 import torch
 
 from benchmarks.entries import PEERS
+from benchmarks.environments import RELEASE
 from benchmarks.jobs import Job, format_shape
 from benchmarks.measuring import Result
 from blockpredict.machine.devices import usable_cores
@@ -30,9 +31,14 @@ def hardware() -> str:
 
 
 def table(job: Job, results: list[Result]) -> str:
-    """Format a job's results as a Markdown table. The first result must be the bare loop's."""
-    peer_seconds = [result.seconds for result in results if result.entry.name in PEERS]
-    rows = [_row(job, r, results[0].seconds, min(peer_seconds, default=None)) for r in results]
+    """Format a job's results as a Markdown table. The first result is the reference."""
+    rivals = {"the bare loop": {"bare loop"}, RELEASE: {RELEASE}, "the fastest peer": set(PEERS)}
+    times = {
+        rival: min(seconds)
+        for rival, names in rivals.items()
+        if (seconds := [result.seconds for result in results if result.entry.name in names])
+    }
+    rows = [_row(job, result, times) for result in results]
     columns = [column for column in rows[0] if any(row[column] for row in rows)]
     lines = [columns, ["---"] * 2 + ["---:"] * (len(columns) - 2)]
     lines += [[row[column] for column in columns] for row in rows]
@@ -40,12 +46,12 @@ def table(job: Job, results: list[Result]) -> str:
         f"### {job.name}\n\n{format_shape(job.shape)} uint8 voxels. "
         f"U-Net of {job.fmaps} maps, factor {job.factor}, "
         f"downsampling {', '.join(map(format_shape, job.downsampling))}, "
-        f"{job.outputs} outputs stored as uint8. Differences are from the bare loop, out of 255."
+        f"{job.outputs} outputs stored as uint8. Differences are from the first row, out of 255."
     )
     return "\n".join([heading, "", *(f"| {' | '.join(cells)} |" for cells in lines)])
 
 
-def _row(job: Job, result: Result, bare: float, peer: float | None) -> dict[str, str]:
+def _row(job: Job, result: Result, rivals: dict[str, float]) -> dict[str, str]:
     entry, busy = result.entry, result.gpu_busy
     tile = "its own choice"
     if entry.tiling:
@@ -56,8 +62,7 @@ def _row(job: Job, result: Result, bare: float, peer: float | None) -> dict[str,
         "Input tile": tile,
         "Seconds": f"{result.seconds:.1f}",
         "CPU seconds": f"{result.cpu_seconds:.1f}",
-        "Speed against the bare loop": f"{bare / result.seconds:.2f}x",
-        "Against the fastest peer": f"{peer / result.seconds:.2f}x" if peer else "",
+        **{f"Speed against {name}": f"{s / result.seconds:.2f}x" for name, s in rivals.items()},
         "Largest difference": str(result.difference),
         "GPU busy, whole command": f"{busy[0]:.0%}" if busy else "",
         "GPU busy, first to last kernel": f"{busy[1]:.0%}" if busy else "",

@@ -89,7 +89,7 @@ def _time_pass(net: UNet, shape: Shape, parallel: int) -> tuple[float, float]:
 
 def search(runner: Runner, peers: list[str]) -> dict[str, Tiling]:
     job = runner.materials.job
-    serial = finalists(job, parallel=1)
+    serial = _windows(job) if peers == ["monai"] else finalists(job, parallel=1)
     found = {}
     for peer in peers:
         tilings = serial
@@ -103,6 +103,12 @@ def search(runner: Runner, peers: list[str]) -> dict[str, Tiling]:
         found[peer] = min(seconds, key=seconds.__getitem__)
     print(f"For best_tiles.py: {job.name!r}: {found}", file=sys.stderr)
     return found
+
+
+def _windows(job: Job) -> list[Tiling]:
+    """List MONAI's windows to try. They overlap, so a pass alone says little about them."""
+    cubes = [Tiling((edge,) * 3, batch) for edge, batch in ((96, 4), (160, 1), (256, 1))]
+    return [*cubes, Tiling(job.shape)]
 
 
 def _note_time(subject: str, tiling: Tiling, seconds: float, cpu_seconds: float) -> None:

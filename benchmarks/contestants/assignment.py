@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import zarr
 
-from benchmarks.nets import UNet
+from benchmarks import nets
 
 CODEC = {"id": "zstd", "level": 1}  # blockpredict's default
 
@@ -24,6 +24,7 @@ class Assignment:
     output: str
     weights: str
     pickled_net: str
+    net: str  # its name in `nets`
     net_args: dict[str, Any]
     device: str
     context: list[int]
@@ -42,20 +43,20 @@ class Assignment:
     def input_shape(self) -> list[int]:
         return [size + 2 * side for size, side in zip(self.tile, self.context, strict=True)]
 
-    def load_net(self) -> UNet:
-        net = UNet(**self.net_args)
+    def load_net(self) -> torch.nn.Module:
+        net = getattr(nets, self.net)(**self.net_args)
         net.load_state_dict(torch.load(self.weights))
         return net.to(self.device).eval()
 
-    def create_output(self, shape: tuple[int, ...]) -> Any:
-        """Create the output array, with a chunk per tile. Works with zarr 2 and 3."""
+    def create_output(self, shape: tuple[int, ...], chunk: list[int] | None = None) -> Any:
+        """Create the output array, by default with a chunk per tile. Works with zarr 2 and 3."""
         path = Path(self.output)
         version = {} if zarr.__version__.startswith("2.") else {"zarr_format": 2}
         zarr.open_group(str(path.parent), mode="a", **version)
         return zarr.create(
             store=str(path),
             shape=(self.channels, *shape),
-            chunks=(self.channels, *self.tile),
+            chunks=(self.channels, *(chunk or self.tile)),
             dtype="uint8",
             compressor=numcodecs.get_codec(CODEC),
             **version,
@@ -63,7 +64,7 @@ class Assignment:
 
 
 @torch.inference_mode()
-def predict(net: UNet, raw: np.ndarray, device: str) -> np.ndarray:
+def predict(net: torch.nn.Module, raw: np.ndarray, device: str) -> np.ndarray:
     """Run the net on uint8 z, y, x, and return uint8 c, z, y, x."""
     probabilities = net(torch.from_numpy(raw).to(device)[None, None] / 255)[0]
     return (probabilities * 255).round().to(torch.uint8).cpu().numpy()

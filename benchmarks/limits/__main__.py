@@ -5,17 +5,20 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import report
-from benchmarks.environments import WORK_FOLDER
+from benchmarks.environments import WORK_FOLDER, set_up
 from benchmarks.limits import overheads, scale
 
 MEASURES = {
-    "start": overheads.first_tile,
+    "start": overheads.first_pass,
     "busy": overheads.device_share,
     "copy": overheads.free_model,
+    "channels": overheads.free_channels,
+    "sections": overheads.by_section,
     "mask": overheads.masked_share,
     "useful": overheads.useful_arithmetic,
     "million": scale.million_blocks,
     "tenfold": scale.ten_times_the_volume,
+    "length": scale.ten_times_the_block,
     "workers": scale.many_workers,
 }
 
@@ -24,7 +27,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.limits", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=MEASURES, default=list(MEASURES))
     options = parser.parse_args()
-    WORK_FOLDER.mkdir(exist_ok=True)
+    set_up()
     print(f"Hardware: {report.hardware()}\n\n| Measure | Result |\n|---|---|", flush=True)
     for name in options.only:
         with tempfile.TemporaryDirectory(prefix=f"{name}-", dir=WORK_FOLDER) as folder:

@@ -13,6 +13,8 @@ from typing import Any
 import psutil
 import zarr
 
+from blockpredict.runfolder.journal import JournalReader
+
 Rows = Iterator[tuple[str, str]]
 COMMAND = [sys.executable, "-m", "blockpredict"]
 FREE_MODEL = {"factory": "torch.nn:Identity", "input_shape": [8, 8, 8]}
@@ -26,6 +28,7 @@ class Usage:
     seconds: float
     own_bytes: int  # peak resident memory of the command's own process
     all_bytes: int  # with its children
+    child_bytes: int  # of the largest child, which is a worker
 
 
 def write_config(folder: Path, **settings: Any) -> Path:
@@ -45,22 +48,23 @@ def empty_volume(path: Path, shape: tuple[int, ...]) -> Path:
 
 
 def measured(line: list[Any]) -> Usage:
-    start, own, total = time.perf_counter(), 0, 0
+    start, own, total, child = time.perf_counter(), 0, 0, 0
     process = psutil.Popen(list(map(str, line)), stdout=subprocess.DEVNULL)
     while process.poll() is None:
         with contextlib.suppress(psutil.NoSuchProcess):
             sizes = [p.memory_info().rss for p in [process, *process.children(recursive=True)]]
             own, total = max(own, sizes[0]), max(total, sum(sizes))
-        time.sleep(0.1)
+            child = max([child, *sizes[1:]])
+        time.sleep(0.05)
     if process.returncode:
         raise RuntimeError(f"{line} ended with {process.returncode}")
-    return Usage(time.perf_counter() - start, own, total)
+    return Usage(time.perf_counter() - start, own, total, child)
 
 
 def worker_seconds(config: Path, kind: str) -> list[dict[str, float]]:
     """Return the only worker's seconds by activity, at each event of this kind."""
-    (journal,) = (config.parent / "run/journals").glob("*/*.jsonl")
-    events = map(json.loads, journal.read_text().splitlines())
+    (journals,) = (config.parent / "run/journals").iterdir()
+    events = (event for _, event in JournalReader(journals).news())
     return [event["seconds"] for event in events if event["kind"] == kind]
 
 

@@ -1,5 +1,6 @@
 """Measures how blockpredict scales to many blocks, many voxels and many workers."""
 
+import dataclasses
 import os
 import subprocess
 import threading
@@ -9,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import zarr
 
+from benchmarks.jobs import SMALL
 from benchmarks.limits.commands import (
     COMMAND,
     FREE_MODEL,
@@ -18,7 +20,7 @@ from benchmarks.limits.commands import (
     measured,
     write_config,
 )
-from benchmarks.materials import write_volume
+from benchmarks.materials import materials_of, volume_of
 from blockpredict.blockserver.client import take_blocks
 from blockpredict.runfolder.folder import Announcement, RunFolder, read_record
 from blockpredict.runfolder.journal import Journal
@@ -61,8 +63,7 @@ def ten_times_the_volume(folder: Path) -> Rows:
     model = {"factory": f"{files / 'unet.py'}:UNet", "weights": files / "unet.safetensors"}
     usages = []
     for depth in (256, 2560):
-        volume = folder / f"{depth}.zarr/raw"
-        write_volume(volume, (depth, 384, 384))
+        volume = volume_of((depth, 384, 384))
         job = {"model": model, "input": volume, "blocks": {"shape": [128, 192, 192]}}
         usages.append(measured([*COMMAND, "run", write_config(folder / str(depth), **job)]))
     small, large = usages
@@ -70,6 +71,22 @@ def ten_times_the_volume(folder: Path) -> Rows:
         "Ten times the volume, in blocks of one shape",
         f"{large.seconds / small.seconds:.1f} times the time, "
         f"{large.all_bytes / small.all_bytes:.2f} times the peak memory",
+    )
+
+
+def ten_times_the_block(folder: Path) -> Rows:
+    peaks = []
+    for depth in (128, 1280):
+        # With many outputs, a block that was held whole would stand out from torch's own memory.
+        job = dataclasses.replace(SMALL, shape=(depth, 128, 128), outputs=13)
+        materials, blocks = materials_of(job), {"shape": job.shape}
+        settings = {"model": materials.model, "input": materials.volume, "blocks": blocks}
+        config = write_config(folder / str(depth), **settings)
+        peaks.append(measured([*COMMAND, "run", config]).child_bytes / 1e6)
+    short, long = peaks
+    yield (
+        "A worker's peak memory at ten times the block's length",
+        f"{long / short:.2f} times ({long:.0f} MB and {short:.0f} MB)",
     )
 
 

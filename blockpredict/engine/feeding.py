@@ -11,6 +11,7 @@ from torch import Tensor
 from blockpredict.engine.transfer import Transfer
 from blockpredict.plans.geometry import Tile, slices_of
 from blockpredict.plans.plan import Plan
+from blockpredict.plans.wide_pieces import WidePieces
 from blockpredict.volumes.volume import Volume
 
 
@@ -27,6 +28,9 @@ class Feeder:
 
     def __init__(self, plan: Plan, volumes: Sequence[Volume], transfer: Transfer) -> None:
         self._plan, self._volumes, self._transfer = plan, volumes, transfer
+        for volume, source in zip(volumes, plan.inputs, strict=True):
+            pieces = WidePieces(source.facts, plan.model.axes, plan.shape)
+            volume.cache_pieces(pieces.cache_bytes(plan.block_shape))
         self._linear = []
         for source in plan.inputs:
             # float32 can't hold every value of a wider type.

@@ -21,6 +21,7 @@ from blockpredict.planning.layout import Workload, choose_layout
 from blockpredict.planning.model_fit import fit_model, with_own_padding
 from blockpredict.plans.geometry import Triple, triple
 from blockpredict.plans.plan import InputPlan, OutputPlan, Plan, SourcePlan
+from blockpredict.plans.wide_pieces import WidePieces
 from blockpredict.volumes.normalization import resolve_normalization, sample_voxels
 
 _LARGEST_CHUNK_BYTES = 2e9
@@ -82,6 +83,7 @@ def draft_plan(
         job_seconds=parse_duration(job_time) if job_time else math.inf,
         on_cpu=planned_device(config.workers) == "cpu",
         precision=config.model.precision,
+        pieces=[WidePieces(i.facts, axes, shape) for i in inputs],
     )
     given_chunks = [
         found.file_shape_in_3d(first.ndim)

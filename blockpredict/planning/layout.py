@@ -6,17 +6,17 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 from funlib.geometry import Roi
 
 from blockpredict.config import DEFAULT_TIMEOUT_SECONDS, key_of
 from blockpredict.config.quantities import format_amount
 from blockpredict.errors import ConfigError
-from blockpredict.machine.devices import most_tile_voxels
+from blockpredict.machine.devices import most_tile_voxels, worker_count
 from blockpredict.plans.cost import Cost
 from blockpredict.plans.geometry import AxisGeometry, AxisTiler, Triple, ceil_div, round_up, triple
 from blockpredict.plans.plan import Plan
 from blockpredict.plans.tiling import cheapest_tiling
+from blockpredict.plans.wide_pieces import WidePieces
 from blockpredict.stages.block_time import TILE_BYTES, USUAL_BLOCK_FLOPS
 
 CHUNK_BYTES = 5e6
@@ -41,6 +41,10 @@ _ENOUGH_BYTES = 64e6
 # Reading each input chunk more often than this gets a warning, if it adds up to so many bytes.
 _MOST_READS_OF_A_CHUNK = 4
 _NOTABLE_READ_BYTES = 10e9
+# What a device computes while its worker decodes one byte.
+_FLOPS_PER_DECODED_BYTE = {"cpu": 300, "gpu": 2e4}
+_ENOUGH_REPEATED_SHARE = 0.05  # of a block's arithmetic, for decoding pieces again
+_THICKER_IS_WORTH = 1.05  # flat blocks make flat chunks, so they must save more than this
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,21 @@ class Workload:
     job_seconds: float  # a cluster job's time limit, or infinity
     on_cpu: bool
     precision: str
+    pieces: Sequence[WidePieces]  # of each input
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self.on_cpu else "gpu"
+
+    @property
+    def narrow_axes(self) -> list[int]:
+        """The axes along which no input has wide pieces."""
+        return [i for i in range(3) if not any(i in p.wide_axes for p in self.pieces)]
+
+    def rereading_flops(self, block: Sequence[int]) -> float:
+        """Return a block's share of repeated decoding, as the FLOPs that take as long."""
+        repeated = sum(pieces.repeated_bytes(block, self.workers) for pieces in self.pieces)
+        return repeated * _FLOPS_PER_DECODED_BYTE[self.device]
 
     def flops(self, block: Sequence[int]) -> float:
         """Return the FLOPs of a block inside the volume, if it fits the device in one tile."""
@@ -78,7 +97,7 @@ class Workload:
         tilers = [AxisTiler(axis, 2**40) for axis in self.axes]
         part = [min(length, _LONGEST_TILED) for length in block]
         roi = Roi([2**20 * axis.output_step for axis in self.axes], part)
-        memories = TILE_BYTES["cpu" if self.on_cpu else "gpu"]
+        memories = TILE_BYTES[self.device]
         limits = [most_tile_voxels(self.cost, self.precision, memory) for memory in memories]
         flops = statistics.fmean(cheapest_tiling(tilers, self.cost, roi, n).flops for n in limits)
         return flops * (math.prod(block) / math.prod(part))
@@ -88,10 +107,14 @@ class Workload:
         scale = math.prod(axis.scale for axis in self.axes)
         return self.cost.flops_per_voxel * math.prod(block) / float(scale) / self.flops(block)
 
-    def run_cost(self, block: Sequence[int]) -> float:
-        """Score a block shape by the run's duration, weighted by the device time that it takes."""
+    def efficiency(self, block: Sequence[int]) -> float:
+        """Return the share of a block's time that goes neither to context nor to rereading."""
+        return self.useful_share(block) / (1 + self.rereading_flops(block) / self.flops(block))
+
+    def run_cost(self, block: Sequence[int], flops: float) -> float:
+        """Score blocks of so many FLOPs by the run's duration, weighted by its device time."""
         blocks = math.prod(map(ceil_div, self.shape, block))
-        each = self.tiled_flops(block) + _LEAST_FLOPS
+        each = flops + self.rereading_flops(block) + _LEAST_FLOPS
         return each * (ceil_div(blocks, self.workers) + _UNEVENNESS) * math.sqrt(each * blocks)
 
     def unit(self, index: int) -> int:
@@ -150,14 +173,34 @@ def _splits(block: Triple, voxel_bytes: dict[int, int]) -> dict[int, list[int]]:
 
 
 def _default_block(work: Workload) -> Triple:
-    """Choose a block shape: of those on the way from small to large, the one that costs least."""
-    candidates = list(_BlockGrowth(work).shapes())
+    """Choose a block shape. For an input with wide pieces, ever flatter ones are weighed too."""
+    choices = [_cheapest_block(work, work.shape)]
+    while work.rereading_flops(flattest := choices[-1][1]) > 0:
+        longest = [
+            round_up(ceil_div(flattest[i], 2), work.unit(i)) if i in work.narrow_axes else n
+            for i, n in enumerate(work.shape)
+        ]
+        if all(longest[i] >= flattest[i] for i in work.narrow_axes):
+            break
+        choices.append(_cheapest_block(work, list(map(min, longest, work.shape))))
+    return next(block for cost, block in choices if cost <= _THICKER_IS_WORTH * min(choices)[0])
+
+
+def _cheapest_block(work: Workload, longest: Sequence[int]) -> tuple[float, Triple]:
+    """Return the least cost of the shapes on the way from small to `longest`, and its shape."""
+    candidates = list(_BlockGrowth(work, longest).shapes())
     # Chunks of the usual size come first, unless that would leave workers without a block.
     least_voxels = min(
         CHUNK_BYTES / 2 / max(work.output_bytes), math.prod(work.shape) / work.workers / 2
     )
     large_enough = [block for block in candidates if math.prod(block) >= least_voxels]
-    return min(large_enough or candidates[-1:], key=work.run_cost)
+    # Tiling takes long, so it is skipped for a shape that costs too much even as one tile.
+    bounds = sorted((work.run_cost(b, work.flops(b)), b) for b in large_enough or candidates[-1:])
+    best = math.inf, candidates[-1]
+    for bound, block in bounds:
+        if bound < best[0]:
+            best = min(best, (work.run_cost(block, work.tiled_flops(block)), block))
+    return best
 
 
 class _BlockGrowth:
@@ -166,12 +209,13 @@ class _BlockGrowth:
     A step lowers the number of blocks along one axis, so the blocks stay nearly equal.
     """
 
-    def __init__(self, work: Workload) -> None:
-        self._work = work
+    def __init__(self, work: Workload, longest: Sequence[int]) -> None:
+        self._work, self._longest = work, longest
         self._most_counts = [
-            ceil_div(n, round_up(_SMALLEST_SIDE, work.unit(i))) for i, n in enumerate(work.shape)
+            ceil_div(n, round_up(min(_SMALLEST_SIDE, longest[i]), work.unit(i)))
+            for i, n in enumerate(work.shape)
         ]
-        self._usual_flops = USUAL_BLOCK_FLOPS["cpu" if work.on_cpu else "gpu"]
+        self._usual_flops = USUAL_BLOCK_FLOPS[work.device]
         smallest_flops = work.flops(self._block_for(self._most_counts))
         self._most_flops = min(
             max(_MOST_USUAL_BLOCKS * self._usual_flops, _MOST_SMALLEST_BLOCKS * smallest_flops),
@@ -207,7 +251,8 @@ class _BlockGrowth:
         """Whether a step stays within the limits on a block's memory and arithmetic."""
         work, voxels = self._work, math.prod(new)
         if (
-            voxels * (work.input_bytes + sum(work.output_bytes)) > _DEFAULT_BLOCK_BYTES
+            any(n > most for n, most in zip(new, self._longest, strict=True))
+            or voxels * (work.input_bytes + sum(work.output_bytes)) > _DEFAULT_BLOCK_BYTES
             or voxels * work.sum_bytes > _DEFAULT_SUM_BYTES
         ):
             return False
@@ -216,28 +261,29 @@ class _BlockGrowth:
         return work.flops(new) <= max(self._usual_flops, self._most_flops if saves_context else 0)
 
     def _is_enough(self, block: Triple) -> bool:
-        """Whether a block holds enough output, and spends little enough on context."""
-        sizes = self._work.output_bytes
+        """Whether a block holds enough output, and spends little on context and on decoding."""
+        work, sizes = self._work, self._work.output_bytes
+        if work.rereading_flops(block) > _ENOUGH_REPEATED_SHARE * work.flops(block):
+            return False
         roomy = math.prod(block) >= max(_ENOUGH_BYTES / sum(sizes), CHUNK_BYTES / min(sizes))
-        return roomy and self._work.useful_share(block) >= _ENOUGH_USEFUL_SHARE
+        return roomy and work.useful_share(block) >= _ENOUGH_USEFUL_SHARE
 
     def _gain(self, old: Triple, new: Triple) -> float:
-        """Score a step by the context that it saves for its growth. Short sides get a bonus."""
+        """Score a step by the waste that it saves for its growth. Short sides get a bonus."""
         growth = math.log(math.prod(new) / math.prod(old))
-        saving = math.log(self._work.useful_share(new) / self._work.useful_share(old)) / growth
+        saving = math.log(self._work.efficiency(new) / self._work.efficiency(old)) / growth
         return saving + 1 / min(n for n, o in zip(new, old, strict=True) if n != o)
 
 
 def rereading_warnings(plan: Plan) -> Iterator[str]:
     """Name each input whose chunks are so much wider than a block that reading is repeated."""
-    scales = [axis.scale for axis in plan.model.axes]
-    block = [math.ceil(n / scale) for n, scale in zip(plan.block_shape, scales, strict=True)]
-    voxels = math.prod(plan.shape) / math.prod(scales)
+    voxels = math.prod(plan.shape) / math.prod(axis.scale for axis in plan.model.axes)
     for index, source in enumerate(plan.inputs):
         facts, key = source.facts, key_of("input", index, len(plan.inputs))
-        reads = list(map(min, map(ceil_div, facts.chunk_shape, block), plan.grid().counts))
-        count = math.prod(reads)
-        total = count * voxels * facts.channels * np.dtype(facts.dtype).itemsize
+        pieces = WidePieces(facts, plan.model.axes, plan.shape)
+        reads = pieces.sharers(plan.block_shape)
+        count = round(pieces.decodes(plan.block_shape, worker_count(plan.config.workers)))
+        total = count * voxels * pieces.voxel_bytes
         if count > _MOST_READS_OF_A_CHUNK and total > _NOTABLE_READ_BYTES:
             wide = " and ".join(name for name, n in zip("zyx", reads, strict=True) if n > 1)
             yield (

@@ -1,8 +1,10 @@
 """An input or mask of any format, read as c, z, y, x."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -12,13 +14,17 @@ from funlib.geometry import Roi
 from blockpredict.config import Padding, is_url
 from blockpredict.config.credentials import without_credentials
 from blockpredict.plans.facts import VolumeFacts
+from blockpredict.plans.geometry import slices_of
 from blockpredict.volumes.presence import WatchedArray
+from blockpredict.volumes.readers.piece_cache import PieceCache
 from blockpredict.volumes.sampling import covering_boxes, grown, spread_boxes
 from blockpredict.volumes.stored import StoredArray
 
 _DIGEST_PIECES = 64
 _DIGEST_BYTES = 64 << 20
 _DIGEST_PIECE_BYTES = 1 << 20
+_LEAST_CACHED_VOXELS = 1 << 16  # thin strips are cached in bands, as each piece costs a read
+_DECODING_THREADS = 4
 
 
 class Volume:
@@ -47,6 +53,7 @@ class Volume:
         self._watched = WatchedArray(stored, f"{key}: {without_credentials(facts.location)}")
         self._positions = positions
         self._time = time
+        self._cache: PieceCache | None = None
         self._channel_slices = _consecutive_slices(channels)
         kept = [positions[role] for role in "czyx" if role in positions]
         self._order = [axis for axis in range(len(stored.shape)) if axis not in kept] + kept
@@ -58,7 +65,12 @@ class Volume:
         self.close()
 
     def close(self) -> None:
+        self._cache = None
         self._stored.close()
+
+    def cache_pieces(self, most_bytes: int) -> None:
+        """Keep up to so many bytes of whole, decoded pieces for later reads. 0 keeps none."""
+        self._cache = PieceCache(most_bytes) if most_bytes else None
 
     @property
     def voxel_bytes(self) -> int:
@@ -77,6 +89,27 @@ class Volume:
             return np.zeros((self.facts.channels, *roi.shape), self.dtype)
         if not self.roi.contains(roi):
             raise ValueError(f"{roi} is not inside {self.key}, of shape {self.facts.shape}")
+        cache = self._cache
+        return self._read_through(cache, roi) if cache else self._read_stored(roi)
+
+    def _read_through(self, cache: PieceCache, roi: Roi) -> np.ndarray:
+        voxels = np.empty((self.facts.channels, *roi.shape), self.dtype)
+        depth, rows, columns = self.facts.chunk_shape
+        shape = (depth, rows * max(1, _LEAST_CACHED_VOXELS // (depth * rows * columns)), columns)
+
+        def copy(corner: tuple[int, ...]) -> None:
+            piece = Roi(corner, shape).intersect(self.roi)
+            part = piece.intersect(roi)
+            decoded = cache.get(corner, partial(self._read_stored, piece))
+            voxels[:, *slices_of(part, roi)] = decoded[:, *slices_of(part, piece)]
+
+        ranges = zip(roi.begin, roi.end, shape, strict=True)
+        corners = itertools.product(*(range(a - a % n, b, n) for a, b, n in ranges))
+        with ThreadPoolExecutor(_DECODING_THREADS) as pool:
+            list(pool.map(copy, corners))
+        return voxels
+
+    def _read_stored(self, roi: Roi) -> np.ndarray:
         parts = [self._read_channels(roi, part) for part in self._channel_slices]
         return np.ascontiguousarray(
             parts[0] if len(parts) == 1 else np.concatenate(parts), self.dtype

@@ -132,7 +132,7 @@ def test_default_blocks_count_the_sums_of_a_blended_model(job):
 @pytest.mark.parametrize(("chunks", "warns"), [((1, 4096, 4096), True), ((128,) * 3, False)])
 def test_chunks_that_many_blocks_share_are_named(job, chunks, warns):
     zarr.create_array(job.input, shape=(512, 4096, 4096), chunks=chunks, dtype="u1", overwrite=True)
-    job.settings["blocks"]["shape"] = [128, 256, 512]
+    job.settings["blocks"]["shape"] = [128, 256, 512]  # 128 sections are too many to cache
     warnings = " ".join(blockpredict.plan(job.config).warnings)
     assert (f"stored in chunks of {list(chunks)}" in warnings) == warns
     assert ("about 128 times" in warnings) == warns

@@ -1,3 +1,7 @@
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from funlib.geometry import Roi
@@ -145,3 +149,27 @@ def test_the_cache_drops_what_was_used_least_recently():
     for key in "abacab":
         cache.get(key, lambda key=key: decoded.append(key) or np.zeros(10, "uint8"))
     assert decoded == list("abcb")
+
+
+def test_threads_that_want_one_piece_share_its_decode():
+    cache, decodes, together = PieceCache(), [], threading.Barrier(4)
+
+    def decode():
+        decodes.append(1)
+        time.sleep(0.05)
+        return np.arange(3)
+
+    def get(_):
+        together.wait()
+        return cache.get("piece", decode).tolist()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(get, range(4))) == [[0, 1, 2]] * 4
+    assert len(decodes) == 1
+
+
+def test_a_piece_that_failed_is_decoded_again():
+    cache = PieceCache()
+    with pytest.raises(ZeroDivisionError):
+        cache.get("piece", lambda: 1 / 0)
+    assert cache.get("piece", lambda: np.arange(3)).tolist() == [0, 1, 2]

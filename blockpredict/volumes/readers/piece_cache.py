@@ -3,6 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from concurrent.futures import Future
 
 import numpy as np
 
@@ -15,19 +16,34 @@ class PieceCache:
     def __init__(self, most_bytes: int = CACHE_BYTES) -> None:
         self._free = most_bytes
         self._pieces: OrderedDict[Hashable, np.ndarray] = OrderedDict()
+        self._decoding: dict[Hashable, Future[np.ndarray]] = {}
         self._lock = threading.Lock()
 
     def get(self, key: Hashable, decode: Callable[[], np.ndarray]) -> np.ndarray:
-        """Return the cached piece, decoding it if needed. It is shared, so copy it before use."""
+        """Return the cached piece, decoding it if needed. It is shared, so copy it before use.
+
+        Threads that ask for a piece at the same time share one decode, or its error.
+        """
         with self._lock:
             if key in self._pieces:
                 self._pieces.move_to_end(key)
                 return self._pieces[key]
-        piece = decode()
+            is_first = key not in self._decoding
+            decoded = self._decoding.setdefault(key, Future())
+        if is_first:
+            try:
+                decoded.set_result(self._keep(key, decode()))
+            except BaseException as error:
+                decoded.set_exception(error)
+            finally:
+                with self._lock:
+                    del self._decoding[key]
+        return decoded.result()
+
+    def _keep(self, key: Hashable, piece: np.ndarray) -> np.ndarray:
         with self._lock:
-            if key not in self._pieces:
-                self._pieces[key] = piece
-                self._free -= piece.nbytes
+            self._pieces[key] = piece
+            self._free -= piece.nbytes
             while self._free < 0 and len(self._pieces) > 1:
                 self._free += self._pieces.popitem(last=False)[1].nbytes
         return piece

@@ -169,7 +169,7 @@ class Prober:
             reach=tuple(tracer.reach),
             not_local=next((track.not_local for _, track in found if track.not_local), None),
             unknown=unknown,
-            cost=_cost(tracer, batch) if tracer.operators else None,
+            cost=None if unknown and not tracer.operators else _cost(tracer, batch),
         )
 
 
@@ -200,7 +200,7 @@ def _cost(tracer: Tracer, batch: int) -> Cost:
     ]
     work = tuple(term(flops, shrink) for shrink, flops in tracer.work.items())
     return Cost(
-        work=work or (Term(per_voxel=tracer.operators),),
+        work=work or (Term(per_voxel=max(1, tracer.operators)),),
         peaks=fullest(live_sets),
         tensors=tuple(largest for (largest,) in fullest([live[-1:] for live in live_sets])),
     )

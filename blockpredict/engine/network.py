@@ -27,6 +27,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "softmax": functools.partial(torch.softmax, dim=1),
 }
 _HALVES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+_MOST_WARM_UP_FLOPS = 2e10  # on a CPU, where a much larger pass takes seconds
 _FLOAT_BUFFERS = (torch.nn.modules.batchnorm._NormBase,)
 
 
@@ -45,7 +46,7 @@ class Network:
         self.tolerance = tolerance(spec.precision, device.type)
         self._native = model.native
         self._half = _HALVES.get(spec.precision)
-        self._casts_weights = self._channels_last = False
+        self._casts_weights = self._channels_last = self._layout_is_tried = False
         self._modules: list[torch.nn.Module] = []
         self._members: Sequence[Callable[..., Any]] = []
         # The least error scale of each output: a quiet tile has the errors of larger values.
@@ -105,15 +106,30 @@ class Network:
         A `.view` that rejects it may have passed on the small tile of the warm-up.
         """
         try:
-            return self._in_batches(inputs)
-        except RuntimeError as error:
-            if not self._channels_last or "view size is not compatible" not in str(error):
+            # Copies, since a model may change its input in place before it fails.
+            results = self._in_batches(
+                inputs if self._layout_is_tried else [x.clone() for x in inputs]
+            )
+        except Exception as error:
+            may_be_layout = not self._layout_is_tried or "view size is not compatible" in str(error)
+            if not (self._channels_last and may_be_layout):
                 raise
-        self._channels_last = False
+        else:
+            self._layout_is_tried = True
+            return results
+        self._set_layout(channels_last=False)
+        try:
+            return self._in_any_layout(inputs)
+        except Exception:
+            if not self._layout_is_tried:  # the cause was another, such as a lack of memory
+                self._set_layout(channels_last=True)
+            raise
+
+    def _set_layout(self, channels_last: bool) -> None:
+        self._channels_last = channels_last
         with torch.inference_mode(False):
             for member in self._modules:
                 self._lay_out(member)
-        return self._in_batches(inputs)
 
     def _in_batches(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Run the samples in batches of the size that the model requires, if it has one."""
@@ -158,6 +174,11 @@ class Network:
         # A CPU's channels-last GroupNorm loses digits, and only a model that is not local has one.
         strict = self.device.type == "cpu" and not self._half and self.spec.model.inexact
         layouts = [True, False] if self._native and not strict else [False]
+        if self._warm_up_is_wasteful(shape):
+            self._channels_last, self._batch_size = layouts[0], self._batch_size or 1
+            self._members = self._modules = [self._prepared(m) for m in members]
+            return
+        self._layout_is_tried = True
         for self._casts_weights in casts:
             for self._channels_last in layouts:
                 try:
@@ -177,6 +198,14 @@ class Network:
                         self.least_scales = [scale_of(result) for result in results]
                     self._check_batches(shape, results[0])
                     return
+
+    def _warm_up_is_wasteful(self, shape: Sequence[int]) -> bool:
+        """Whether it is slow, and would only choose the layout, which the first pass can do."""
+        model = self.spec.model
+        may_batch = model.ndim == 2 or all(axis.is_fixed for axis in model.axes)
+        if self.device.type != "cpu" or self._half or self.spec.compile or may_batch:
+            return False
+        return bool(model.cost.flops(shape) > _MOST_WARM_UP_FLOPS)
 
     def _prepared(self, member: torch.nn.Module) -> torch.nn.Module:
         if self._casts_weights:

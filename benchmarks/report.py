@@ -55,7 +55,7 @@ def _row(job: Job, result: Result, rivals: dict[str, float]) -> dict[str, str]:
     entry, busy = result.entry, result.gpu_busy
     tile = "its own choice"
     if entry.tiling:
-        tile = format_shape(job.input_shape(entry.tiling.tile))
+        tile = format_shape(job.input_shape(tuple(map(min, entry.tiling.tile, job.shape))))
         tile += f", {entry.tiling.parallel} at a time" if entry.tiling.parallel > 1 else ""
     return {
         "Contestant": f"{entry.name}, {entry.variant}",

@@ -10,6 +10,7 @@ from collections.abc import Collection
 
 import psutil
 
+from blockpredict.config import ModelConfig
 from blockpredict.errors import LauncherError
 from blockpredict.launchers.base import JobSpec, JobStatus
 from blockpredict.machine.devices import job_count, usable_cores
@@ -30,25 +31,22 @@ class LocalLauncher:
         self._standing_by: list[subprocess.Popen[bytes]] = []
         self._jobs: dict[str, subprocess.Popen[bytes]] = {}
 
-    def stand_by(self) -> None:
-        """Start processes ahead of their jobs, while the scheduler plans."""
+    def stand_by(self, model: ModelConfig | None = None) -> None:
+        """Start processes ahead of their jobs, while the scheduler plans.
+
+        The first also loads `model` meanwhile. The others might put it on the first one's GPU.
+        """
         self._standing_by.append(self._spawn())  # first, since counting GPUs imports torch
+        if model:
+            _send(self._standing_by[0], model=model.model_dump_json())
         while len(self._standing_by) < min(job_count(self._spec.workers), usable_cores()):
             self._standing_by.append(self._spawn())
 
     def submit(self, label: str, slot: int) -> str:
-        assignment = {
-            "label": label,
-            "slot": slot,
-            "log": str(self._spec.log_of(label)),
-            "sys_path": [entry or os.getcwd() for entry in map(str, sys.path)],  # noqa: PTH109
-        }
         try:
             process = self._standing_by.pop(0) if self._standing_by else self._spawn()
-            assert process.stdin
             self._jobs[str(process.pid)] = process
-            with contextlib.suppress(BrokenPipeError):  # `poll` reports its death
-                process.stdin.write(f"{json.dumps(assignment)}\n".encode())
+            _send(process, label=label, slot=slot, log=str(self._spec.log_of(label)))
         except OSError as error:
             raise LauncherError(f"Can't start a worker process: {error.strerror}.") from error
         return str(process.pid)
@@ -108,6 +106,13 @@ class LocalLauncher:
         process.wait()
         assert process.stdin
         process.stdin.close()
+
+
+def _send(process: "subprocess.Popen[bytes]", **order: object) -> None:
+    sys_path = [entry or os.getcwd() for entry in map(str, sys.path)]  # noqa: PTH109
+    assert process.stdin
+    with contextlib.suppress(BrokenPipeError):  # `poll` reports its death
+        process.stdin.write(f"{json.dumps(order | {'sys_path': sys_path})}\n".encode())
 
 
 def _status(code: int | None) -> JobStatus:

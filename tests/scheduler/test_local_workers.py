@@ -205,7 +205,9 @@ def test_a_sick_worker_retires_without_failing_a_block(job, faults):
     job.assert_exact()
 
 
-def test_weights_that_change_after_planning_stop_the_run(job):
+def test_weights_that_change_after_planning_stop_the_run(job, monkeypatch):
+    # A worker that has loaded the planned weights ahead would rightly go on.
+    monkeypatch.setattr("blockpredict.launchers.local.LocalLauncher.stand_by", lambda *_: None)
     weights = job.folder / "weights.pt"
     torch.save(nets.unet().state_dict(), weights)
     job.settings["model"]["weights"] = str(weights)

@@ -10,7 +10,7 @@ from blockpredict.models.loaders.pytorch.checkpoint import refuse_pickled_module
 from blockpredict.models.loaders.pytorch.factory import load_factory
 from blockpredict.models.loaders.pytorch.in_memory import wrap_module
 
-__all__ = ["load_model", "wrap_module"]
+__all__ = ["load_ahead", "load_model", "wrap_module"]
 
 # Each has `load(config, device)`. Imported on demand: their libraries take seconds to start.
 _LOADERS = {
@@ -19,6 +19,13 @@ _LOADERS = {
     Format.ONNX: "onnx.model",
     Format.BIOIMAGEIO: "bioimageio.model",
 }
+_loaded_ahead: dict[str, LoadedModel] = {}  # by its config's JSON
+
+
+def load_ahead(config: ModelConfig) -> None:
+    """Load a factory's model now, for the next `load_model`. A file must wait for its device."""
+    if config.file is None:
+        _loaded_ahead[config.model_dump_json()] = load_factory(config)
 
 
 def load_model(config: ModelConfig, device: str = "cpu") -> LoadedModel:
@@ -26,8 +33,10 @@ def load_model(config: ModelConfig, device: str = "cpu") -> LoadedModel:
 
     `device` is where it will run, which some formats must know when they load.
     """
+    ahead = _loaded_ahead.get(config.model_dump_json()) if _loaded_ahead else None
+    _loaded_ahead.clear()  # the engine changes a model, so it serves once
     if config.file is None:
-        return load_factory(config)
+        return ahead or load_factory(config)
     key = "model.file"
     found = identify(config.file, key)
     if found is Format.CHECKPOINT:

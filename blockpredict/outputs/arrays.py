@@ -1,7 +1,9 @@
 """Moving the slabs of blocks in and out of the output arrays."""
 
 import itertools
+import math
 import re
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,9 +17,10 @@ from blockpredict.errors import StopRunError, describe
 from blockpredict.outputs.existing import Existing, file_shape
 from blockpredict.outputs.folder import Folder
 from blockpredict.outputs.metadata import compressor
-from blockpredict.plans.geometry import ceil_div
+from blockpredict.plans.geometry import ceil_div, slices_of
 from blockpredict.plans.plan import OutputPlan, Plan
 
+_COPIED_BYTES = 64 << 20  # of one slab's files, while they are written
 # tensorstore gives the system's error only as text.
 _LASTING_FAULT = re.compile(
     "No space left|quota exceeded|Read-only file system|Permission denied|Operation not permitted"
@@ -65,8 +68,7 @@ class OutputArray:
 
     def _write(self, roi: Roi, values: NDArray[Any]) -> None:
         try:
-            region = self._writer[(slice(None), *roi.to_slices())]
-            region.write(values, can_reference_source_data_indefinitely=True).result()
+            self._write_files(roi, values)
         except (ValueError, OSError) as error:
             if _LASTING_FAULT.search(str(error)):
                 raise StopRunError(
@@ -74,6 +76,25 @@ class OutputArray:
                     "Free some space or fix the permissions."
                 ) from error
             raise
+
+    def _write_files(self, roi: Roi, values: NDArray[Any]) -> None:
+        """Write each file from a copy without gaps, which tensorstore compresses faster."""
+        shape = roi.shape if self.output.shard else self.output.chunks
+        at_once = max(2, _COPIED_BYTES // (math.prod(shape) * self.output.voxel_bytes))
+        running: deque[ts.WriteFutures] = deque()
+        try:
+            for corner in itertools.product(*map(range, roi.begin, roi.end, shape)):
+                if len(running) == at_once:
+                    running.popleft().result()
+                file = Roi(corner, shape).intersect(roi)
+                part = np.ascontiguousarray(values[:, *slices_of(file, roi)])
+                region = self._writer[(slice(None), *file.to_slices())]
+                running.append(region.write(part, can_reference_source_data_indefinitely=True))
+            while running:
+                running.popleft().result()
+        finally:
+            for write in running:  # none may go on after an error
+                write.exception()
 
     def _delete_files(self, roi: Roi) -> None:
         metadata = self._folder.zarr_metadata()

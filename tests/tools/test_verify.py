@@ -5,7 +5,7 @@ import pytest
 import torch
 import zarr
 
-from blockpredict.engine import predictor
+from blockpredict.engine import slabs
 from blockpredict.engine.encoding import encode
 from tests import nets
 from tests.jobs import files_in, noise, write_volume
@@ -71,7 +71,7 @@ def test_a_worker_that_computed_wrongly_is_found_by_the_model_alone(job, monkeyp
 
     job.settings["output"] |= output
     with monkeypatch.context() as patch:
-        patch.setattr(predictor, "encode", with_a_seam)
+        patch.setattr(slabs, "encode", with_a_seam)
         job.run()
     assert job.cli("verify", "--all", "--sample", 0).code == 0
     reply = job.cli("verify", *EVERY_BLOCK)

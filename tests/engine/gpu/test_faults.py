@@ -14,6 +14,7 @@ from blockpredict.planning.planner import Planner
 from tests.engine.gpu import nets
 from tests.jobs import noise
 from tests.reference import whole_pass
+from tests.stages.test_slabs import in_slabs
 
 pytestmark = pytest.mark.gpu
 ALL = [None, None]
@@ -165,3 +166,10 @@ def test_a_block_of_any_size_pins_one_piece(monkeypatch):
     link = transfer.Transfer(torch.device("cuda"))
     np.testing.assert_array_equal(link.download(link.upload(values)), values)
     assert pinned == [1024, 1024]
+
+
+def test_slabs_leave_the_device_while_later_ones_are_computed(job, monkeypatch):
+    in_slabs(job, monkeypatch, rows=4, dtype="uint8")
+    use(job, "Blur")
+    job.run()
+    np.testing.assert_allclose(job.stored(), 255 * blurred(job).clip(0, 1), rtol=0, atol=0.51)

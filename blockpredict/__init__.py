@@ -22,8 +22,8 @@ from blockpredict.errors import (
 if TYPE_CHECKING:
     from blockpredict.api import plan, predict, run
     from blockpredict.config import Config
-    from blockpredict.scheduler.results import Output, Result
-    from blockpredict.tools.summary import PlanSummary
+    from blockpredict.scheduler.results import JobResult, Output, Result
+    from blockpredict.tools.summary import JobSummary, PlanSummary
 
 __all__ = [
     "BlockpredictError",
@@ -31,6 +31,8 @@ __all__ = [
     "Config",
     "ConfigError",
     "IncompleteError",
+    "JobResult",
+    "JobSummary",
     "LauncherError",
     "MissingExtraError",
     "ModelError",
@@ -54,6 +56,8 @@ _HOMES = {
     "run": "api",
     "Config": "config",
     "PlanSummary": "tools.summary",
+    "JobSummary": "tools.summary",
+    "JobResult": "scheduler.results",
     "Output": "scheduler.results",
     "Result": "scheduler.results",
 }

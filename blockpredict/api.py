@@ -8,11 +8,20 @@ from typing import TYPE_CHECKING, Any
 from blockpredict.config import Activation, Config, Padding, Precision, key_of
 from blockpredict.config.loading import ConfigLike, load_config
 from blockpredict.engine.sources import Sources
+from blockpredict.errors import IncompleteError
+from blockpredict.experiments.experiment import load_jobs
+from blockpredict.experiments.running import (
+    EntryJob,
+    plan_experiment,
+    raise_for_failures,
+    run_experiment,
+)
 from blockpredict.planning.planner import Planner
+from blockpredict.planning.stored import Stored
 from blockpredict.scheduler.observer import Observer
-from blockpredict.scheduler.results import Output, Result
+from blockpredict.scheduler.results import JobResult, Output, Result
 from blockpredict.scheduler.scheduler import run_job
-from blockpredict.tools.summary import PlanSummary, summarize
+from blockpredict.tools.summary import JobSummary, summarize
 from blockpredict.volumes.opening import wrap_array
 
 if TYPE_CHECKING:
@@ -22,21 +31,61 @@ OutputLike = str | os.PathLike[str] | Mapping[str, Any]
 
 
 def run(
-    config: ConfigLike, *, overwrite: bool = False, serial: bool = False, progress: bool = False
-) -> Result:
+    config: ConfigLike,
+    *,
+    overwrite: bool = False,
+    serial: bool = False,
+    progress: bool = False,
+    only: Mapping[str, Any] | None = None,
+) -> Any:
     """Predict, or resume, as `blockpredict run` does. `config` is a path, a dict or a `Config`.
 
+    Returns a `Result`, or a list of `JobResult` for a config with `for_each` or `steps`.
     Raises a `RefusedError` before anything is written, or `IncompleteError` with blocks left.
     """
-    loaded = load_config(config)
-    return _run(loaded, Sources(loaded), overwrite, serial, progress)
+    loaded = load_jobs(config, only=_as_options(only))
+    if isinstance(loaded, Config):
+        return _run(loaded, Sources(loaded), overwrite, serial, progress)
+    if progress:
+        from blockpredict.cli.experiment_display import show_run
+
+        jobs = show_run(loaded, serial, overwrite)
+    else:
+        jobs = run_experiment(loaded, Observer(), serial, overwrite)
+        raise_for_failures([(job.entry, job.error) for job in jobs])
+    return [_result_of(job) for job in jobs]
 
 
-def plan(config: ConfigLike, *, overwrite: bool = False) -> PlanSummary:
-    """Say what `run` would do, and write nothing."""
-    loaded = load_config(config)
-    with contextlib.closing(Sources(loaded)) as sources:
-        return summarize(Planner(loaded, sources).decide(overwrite))
+def plan(
+    config: ConfigLike, *, overwrite: bool = False, only: Mapping[str, Any] | None = None
+) -> Any:
+    """Say what `run` would do, and write nothing.
+
+    Returns a `PlanSummary`, or a list of `JobSummary` for a config with `for_each` or `steps`.
+    """
+    loaded = load_jobs(config, only=_as_options(only))
+    if isinstance(loaded, Config):
+        with contextlib.closing(Sources(loaded)) as sources:
+            return summarize(Planner(loaded, sources).decide(overwrite))
+    summaries, errors = [], []
+    for each in plan_experiment(loaded, overwrite):
+        errors.append((each.entry, each.error))
+        if each.decision:
+            summaries.append(JobSummary(**dict(summarize(each.decision)), values=each.entry.values))
+    raise_for_failures(errors)
+    return summaries
+
+
+def _as_options(only: Mapping[str, Any] | None) -> list[str]:
+    return [f"{name}={value}" for name, value in (only or {}).items()]
+
+
+def _result_of(job: EntryJob) -> JobResult:
+    plan, ended = Stored.read(job.config).own_plan(job.config), job.progress
+    assert ended
+    if plan is None:
+        raise IncompleteError(f"The output of {job.entry.name} was deleted during the run.")
+    return JobResult(**vars(Result.of(plan, ended)), values=job.entry.values)
 
 
 def predict(
@@ -127,6 +176,4 @@ def _run(config: Config, sources: Sources, overwrite: bool, serial: bool, progre
 
         observer = RunDisplay(serial)
     outcome = run_job(config, sources, observer, serial, overwrite)
-    plan, ended = outcome.plan, outcome.progress
-    outputs = (Output.of(plan, *pair) for pair in zip(plan.outputs, ended.clipped, strict=True))
-    return Result(tuple(outputs), ended.total, ended.computed, ended.elapsed)
+    return Result.of(outcome.plan, outcome.progress)

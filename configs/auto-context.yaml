@@ -1,11 +1,12 @@
-# A second net sees the raw data and what a first run predicted. That run must be complete.
-model:
-  factory: refine.py:RefineUNet   # forward(raw, lsds)
-  weights: refine_checkpoint
-input:                            # the model's arguments, in order; aligned in world space
-  - path: raw.zarr/volumes/raw
-    normalize: {from: [0, 255], to: [-1, 1]}
-  - path: prediction.zarr/lsds    # uint8, so 0..255 becomes 0..1 again
-output:
-  path: prediction.zarr/affs
-  dtype: uint8
+# Two nets in a row: the second reads the raw data and the first one's shape descriptors.
+workers: {launcher: slurm, count: 60, queue: gpu}
+roi: {offset: [0, 512, 512], shape: [100, 2000, 2000], units: voxels}
+steps:
+  lsds:
+    model: {file: lsd.pt2}
+    input: raw.zarr/em
+    output: {path: out.zarr/lsds, dtype: uint8}
+  affs:
+    model: {file: acrlsd.pt2}
+    input: [raw.zarr/em, out.zarr/lsds]
+    output: {path: out.zarr/affs, dtype: uint8}

@@ -11,6 +11,7 @@ from blockpredict.cli import invoke
 from blockpredict.cli.commands import cli
 from blockpredict.config.loading import load_config
 from blockpredict.tools.demo import write_demo
+from tests.experiments.examples import jobs_of
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -28,6 +29,9 @@ def test_configs_are_valid(blocks):
     least = {"model": {"file": "unet.pt2"}, "input": "raw.zarr", "output": "out.zarr"}
     for block in blocks:
         fragment = YAML(typ="safe").load(block)
+        if {"for_each", "steps"} & set(fragment):
+            assert jobs_of(fragment).entries
+            continue
         if not {"file", "factory"} & set(fragment.get("model", {"file"})):
             fragment["model"] |= least["model"]
         assert load_config(least | fragment).input

@@ -12,8 +12,17 @@ import click
 from blockpredict.machine.process import set_up_for_tiles
 
 if TYPE_CHECKING:
-    from blockpredict.config import Config
+    from typing_extensions import TypeIs
 
+    from blockpredict.config import Config
+    from blockpredict.experiments.experiment import Experiment
+
+_only_option = click.option(
+    "--only",
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="Choose jobs by a name of for_each, or by step=NAME. May be repeated.",
+)
 _set_option = click.option(
     "--set",
     "overrides",
@@ -35,15 +44,35 @@ def cli() -> None:
 
 
 def config_command(function: Callable[..., None]) -> click.Command:
-    """Make a command that takes CONFIG and --set, and is called with the loaded config."""
+    """Make a command that takes CONFIG, --set and --only, and is called with the loaded jobs."""
 
     @functools.wraps(function)
-    def with_config(config: str, overrides: tuple[str, ...], **options: Any) -> None:
-        from blockpredict.config.loading import load_config
+    def with_config(
+        config: str, overrides: tuple[str, ...], only: tuple[str, ...], **options: Any
+    ) -> None:
+        from blockpredict.experiments.experiment import load_jobs
 
-        function(load_config(config, overrides), **options)
+        function(load_jobs(config, overrides, only), **options)
 
-    return cli.command()(click.argument("config")(_set_option(with_config)))
+    return cli.command()(click.argument("config")(_set_option(_only_option(with_config))))
+
+
+def _is_many(config: "Config | Experiment") -> "TypeIs[Experiment]":
+    from blockpredict.experiments.experiment import Experiment
+
+    return isinstance(config, Experiment)
+
+
+def _one_job(config: "Config | Experiment") -> "Config":
+    """Return the config of the one job that --only has left."""
+    from blockpredict.errors import ConfigError
+    from blockpredict.experiments.running import Workbench
+
+    if not _is_many(config):
+        return config
+    if len(config.entries) > 1:
+        raise ConfigError("This command takes one job. Choose it with --only NAME=VALUE.")
+    return Workbench(config).config_of(config.entries[0])
 
 
 def _stdout_kept_clean() -> contextlib.AbstractContextManager[Any]:
@@ -54,25 +83,30 @@ def _stdout_kept_clean() -> contextlib.AbstractContextManager[Any]:
 @config_command
 @click.option("--overwrite", is_flag=True, help="Replace the output, unless this run can resume.")
 @click.option("--serial", is_flag=True, help="Run in this process, for a debugger.")
-def run(config: "Config", overwrite: bool, serial: bool) -> None:
+def run(config: "Config | Experiment", overwrite: bool, serial: bool) -> None:
     """Predict, or resume."""
     _run(config, overwrite, serial)
 
 
-def _run(config: "Config", overwrite: bool = False, serial: bool = False) -> None:
+def _run(config: "Config | Experiment", overwrite: bool = False, serial: bool = False) -> None:
     from blockpredict.cli.run_display import RunDisplay
     from blockpredict.engine.sources import Sources
     from blockpredict.scheduler.scheduler import run_job
 
     if serial:
         set_up_for_tiles()
-    run_job(config, Sources(config), RunDisplay(serial), serial, overwrite)
+    if _is_many(config):
+        from blockpredict.cli.experiment_display import show_run
+
+        show_run(config, serial, overwrite)
+    else:
+        run_job(config, Sources(config), RunDisplay(serial), serial, overwrite)
 
 
 @config_command
 @_json_option
 @click.option("--overwrite", is_flag=True, help="Say what `run --overwrite` would do.")
-def plan(config: "Config", as_json: bool, overwrite: bool) -> None:
+def plan(config: "Config | Experiment", as_json: bool, overwrite: bool) -> None:
     """Say what `run` would do, and write nothing."""
     from blockpredict.cli.plan_display import plan_rows
     from blockpredict.cli.terminal import say, say_json, say_rows
@@ -80,6 +114,11 @@ def plan(config: "Config", as_json: bool, overwrite: bool) -> None:
     from blockpredict.planning.planner import Planner
     from blockpredict.tools.summary import summarize
 
+    if _is_many(config):
+        from blockpredict.cli.experiment_display import show_plans
+
+        show_plans(config, as_json, overwrite)
+        return
     with _stdout_kept_clean():
         planner = Planner(config, Sources(config), lambda text: say(text, stderr=True))
         summary = summarize(planner.decide(overwrite))
@@ -91,12 +130,17 @@ def plan(config: "Config", as_json: bool, overwrite: bool) -> None:
 
 @config_command
 @_json_option
-def status(config: "Config", as_json: bool) -> None:
+def status(config: "Config | Experiment", as_json: bool) -> None:
     """Show the progress of a live or stopped run."""
     from blockpredict.cli.status_display import status_rows
     from blockpredict.cli.terminal import say, say_json, say_rows
     from blockpredict.tools.status import read_status, status_as_json
 
+    if _is_many(config):
+        from blockpredict.cli.experiment_display import show_statuses
+
+        show_statuses(config, as_json)
+        return
     found = read_status(config)
     if as_json:
         say_json(status_as_json(found))
@@ -107,31 +151,41 @@ def status(config: "Config", as_json: bool) -> None:
 
 
 @config_command
-def worker(config: "Config") -> None:
+def worker(config: "Config | Experiment") -> None:
     """Join a live run, from any machine that sees its files."""
     set_up_for_tiles()
+    from blockpredict.planning.stored import Stored
     from blockpredict.scheduler.joining import join
 
-    sys.exit(join(config))
+    configs = [entry.config for entry in config.entries] if _is_many(config) else [config]
+    folder = config.home if _is_many(config) else config.run_folder
+    device = configs[0].workers.device
+    sys.exit(join(folder, device, lambda: all(Stored.read(c).is_complete(c) for c in configs)))
 
 
 @config_command
-def cancel(config: "Config") -> None:
-    """Stop the run and its jobs, also after its scheduler was killed."""
+def cancel(config: "Config | Experiment") -> None:
+    """Stop the run and its cluster jobs, also after its scheduler was killed."""
     from blockpredict.cli.terminal import say
     from blockpredict.scheduler.cancelling import cancel_run
 
-    say(cancel_run(config))
+    for folder in config.session_folders() if _is_many(config) else [config.run_folder]:
+        say(cancel_run(folder))
 
 
 @config_command
 @click.option("--no-compile", is_flag=True, help="Skip torch.compile, which takes minutes.")
-def tune(config: "Config", no_compile: bool) -> None:
+def tune(config: "Config | Experiment", no_compile: bool) -> None:
     """Time real tiles on this device, in each precision."""
     set_up_for_tiles()
     from blockpredict.cli.tune_display import show_tuning
 
-    show_tuning(config, with_compile=not no_compile)
+    if not _is_many(config):
+        show_tuning(config, with_compile=not no_compile)
+        return
+    from blockpredict.cli.experiment_display import show_tunings
+
+    show_tunings(config, with_compile=not no_compile)
 
 
 @config_command
@@ -144,12 +198,16 @@ def tune(config: "Config", no_compile: bool) -> None:
     show_default=True,
     help="How many blocks to recompute.",
 )
-def verify(config: "Config", every_block: bool, repair: bool, sample: int) -> None:
+def verify(config: "Config | Experiment", every_block: bool, repair: bool, sample: int) -> None:
     """Check stored blocks against the model."""
     from blockpredict.cli.verify_display import show_verification
 
     if not (sample or every_block):
         raise click.UsageError("--sample 0 checks nothing without --all.")
+    if _is_many(config):
+        from blockpredict.cli.experiment_display import show_verifications
+
+        sys.exit(0 if show_verifications(config, sample, every_block, repair) else 1)
     sys.exit(0 if show_verification(config, sample, every_block, repair) else 1)
 
 
@@ -179,11 +237,11 @@ def _voxel(context: click.Context, option: click.Parameter, text: str | None) ->
     callback=_voxel,
     help="A voxel of the first input. By default, the middle of the ROI or the mask.",
 )
-def preview(config: "Config", picture: Path, at: list[int] | None) -> None:
+def preview(config: "Config | Experiment", picture: Path, at: list[int] | None) -> None:
     """Predict a small region, and draw it beside its input."""
     from blockpredict.cli.preview_display import show_preview
 
-    show_preview(config, picture.expanduser(), at)
+    show_preview(_one_job(config), picture.expanduser(), at)
 
 
 @config_command
@@ -192,14 +250,14 @@ def preview(config: "Config", picture: Path, at: list[int] | None) -> None:
     type=click.IntRange(1, 65535),
     help="On loopback, for an ssh tunnel. By default, any free one.",
 )
-def view(config: "Config", port: int | None) -> None:
+def view(config: "Config | Experiment", port: int | None) -> None:
     """Serve inputs, mask and outputs to neuroglancer, until Ctrl-C."""
     from blockpredict.errors import import_extra
 
     import_extra("neuroglancer", "view")
     from blockpredict.cli.view_display import show_view
 
-    sys.exit(show_view(config, port))
+    sys.exit(show_view(_one_job(config), port))
 
 
 @cli.command()

@@ -1,6 +1,7 @@
 """A run as it goes: its plan, a progress bar or plain lines, and a summary."""
 
 import contextlib
+import time
 
 import rich.progress
 
@@ -23,7 +24,7 @@ class RunDisplay(Observer):
     def __init__(self, serial: bool = False) -> None:
         self._console, self._serial = console(), serial
         self._bar: rich.progress.Progress | None = None
-        self._line_at = 0.0
+        self._start, self._line_at = time.monotonic(), 0.0
         self._was_complete = False
 
     def planned(self, decision: Decision) -> None:
@@ -32,30 +33,37 @@ class RunDisplay(Observer):
         for label, text in () if summary.complete else plan_rows(summary, in_full=False):
             say_rows([(label, "this process" if self._serial and label == "Workers" else text)])
 
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._start
+
     def progressed(self, progress: Progress) -> None:
+        self.show_bar(progress, pace(progress))
+
+    def show_bar(self, progress: Progress, text: str) -> None:
+        """Update the bar, or without a terminal print a line now and then."""
         total = progress.total - progress.masked
         with contextlib.suppress(OSError):
             if self._console.is_terminal or self._console.is_jupyter:
                 bar = self._bar or self._start_bar()
-                bar.update(
-                    bar.task_ids[0],
-                    completed=progress.done,
-                    total=total,
-                    description=pace(progress),
-                )
-            elif progress.elapsed >= self._line_at:
-                pause = min(max(progress.elapsed / 10, _LINE_SECONDS[0]), _LINE_SECONDS[1])
-                self._line_at = progress.elapsed + pause
-                say(f"{progress.done:,}/{total:,} blocks, {pace(progress)}")
+                bar.update(bar.task_ids[0], completed=progress.done, total=total, description=text)
+            elif self.seconds >= self._line_at:
+                pause = min(max(self.seconds / 10, _LINE_SECONDS[0]), _LINE_SECONDS[1])
+                self._line_at = self.seconds + pause
+                say(f"{progress.done:,}/{total:,} blocks, {text}")
+
+    def stop_bar(self) -> None:
+        with contextlib.suppress(OSError):
+            if self._bar:
+                self._bar.stop()
 
     def noted(self, text: str) -> None:
         with contextlib.suppress(OSError):
             (self._console if self._bar else console(stderr=True)).print(text, style="yellow")
 
     def ended(self, plan: Plan, progress: Progress) -> None:
+        self.stop_bar()
         with contextlib.suppress(OSError):
-            if self._bar:
-                self._bar.stop()
             if self._was_complete:
                 say(f"The run is already complete: {', '.join(o.path for o in plan.outputs)}")
             else:

@@ -1,7 +1,7 @@
 """`verify`: the checks, and what they found."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import rich.progress
 
@@ -17,7 +17,21 @@ _MOST_SHOWN = 50
 
 def show_verification(config: Config, sample: int, every_block: bool, repair: bool) -> bool:
     """Verify, and return True if the output is complete and no damage was found."""
-    verifier = Verifier(config, Sources(config))
+    is_whole, verdict = verify_job(config, Sources(config), sample, every_block, repair, say_rows)
+    say(verdict)
+    return is_whole
+
+
+def verify_job(
+    config: Config,
+    sources: Sources,
+    sample: int,
+    every_block: bool,
+    repair: bool,
+    show: Callable[[list[tuple[str, str]]], None],
+) -> tuple[bool, str]:
+    """Verify, and pass findings to `show`. Return whether the job is whole, and the verdict."""
+    verifier = Verifier(config, sources)
     marks, damaged = verifier.marks, dict[tuple[int, int], Finding]()
 
     def collect(findings: Iterable[Finding], total: int | None, what: str) -> None:
@@ -34,7 +48,7 @@ def show_verification(config: Config, sample: int, every_block: bool, repair: bo
             count += 1
             if finding.damage:
                 damaged.setdefault((finding.stage, finding.index), finding)
-        say_rows([("Checked", f"{count:,} block(s) against {what}")])
+        show([("Checked", f"{count:,} block(s) against {what}")])
 
     with holding_locks(config) if repair else contextlib.nullcontext():
         if every_block:
@@ -51,13 +65,11 @@ def show_verification(config: Config, sample: int, every_block: bool, repair: bo
             if not (every_block or damaged):
                 raise
             sample = 0
-            say_rows([("Warning", f"No block was checked against the model. {error}")])
+            show([("Warning", f"No block was checked against the model. {error}")])
         for (stage, index), finding in sorted(damaged.items())[:_MOST_SHOWN]:
-            say_rows(
-                [("Damaged", f"{marks.stages[stage].describe_block(index)}: {finding.damage}")]
-            )
+            show([("Damaged", f"{marks.stages[stage].describe_block(index)}: {finding.damage}")])
         if len(damaged) > _MOST_SHOWN:
-            say_rows([("Damaged", f"and {len(damaged) - _MOST_SHOWN:,} more")])
+            show([("Damaged", f"and {len(damaged) - _MOST_SHOWN:,} more")])
         if repair and damaged:
             verifier.repair(list(damaged.values()))
         elif damaged:
@@ -65,11 +77,11 @@ def show_verification(config: Config, sample: int, every_block: bool, repair: bo
 
     left = sum(int(marks.left(stage.number).sum()) for stage in marks.stages)
     if damaged and repair:
-        say(f"{len(damaged):,} damaged block(s) are marked as not done. `run` redoes them.")
+        verdict = f"{len(damaged):,} damaged block(s) are marked as not done. `run` redoes them."
     elif damaged:
-        say(f"{len(damaged):,} block(s) are damaged. Verify with --all --repair, then `run`.")
+        verdict = f"{len(damaged):,} block(s) are damaged. Verify with --all --repair, then `run`."
     elif left:
-        say(f"No damage was found, but the run is incomplete: {left:,} block(s) are left.")
+        verdict = f"No damage was found, but the run is incomplete: {left:,} block(s) are left."
     else:
-        say(f"No damage was found{'' if sample else ', by checksums alone'}.")
-    return not (damaged or left)
+        verdict = f"No damage was found{'' if sample else ', by checksums alone'}."
+    return not (damaged or left), verdict

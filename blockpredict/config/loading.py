@@ -6,6 +6,7 @@ import os
 import re
 import typing
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,18 +29,87 @@ _TEXT_KEYS = re.compile(
 )
 
 
+@dataclass(frozen=True)
+class ConfigText:
+    """A config that is read, with `--set` applied, but not validated."""
+
+    data: dict[str, Any]
+    written: dict[str, Any]  # without the overrides
+    overrides: Sequence[str] = ()
+    path: Path | None = None
+    root: Node | None = None  # has the line of each key
+
+    @property
+    def folder(self) -> Path:
+        """Where relative paths start."""
+        return self.path.parent if self.path else Path.cwd()
+
+    def validate(self) -> Config:
+        """Return the config of one job. Each error names its line in the file, or `--set`."""
+        faults = self._faults(self.data)
+        if isinstance(faults, Config):
+            return faults
+        # Blame the file if it has the error without overrides, and none replaced that value.
+        as_written = self._faults(self.written)
+        in_file = set() if isinstance(as_written, Config) else set(map(_comparable, as_written))
+        lines = [
+            self._placed(keys, message, _comparable(keys) in in_file)
+            for keys, message in list(faults.items())[:_MAX_ERRORS_SHOWN]
+        ]
+        raise ConfigError("\n".join(lines))
+
+    def validate_job(self, settings: dict[str, Any], step: str | None, name: str) -> Config:
+        """Return the config of one of several jobs, from its own settings."""
+        faults = self._faults(settings)
+        if isinstance(faults, Config):
+            return faults
+        lines = []
+        for keys, message in list(faults.items())[:_MAX_ERRORS_SHOWN]:
+            own = ("steps", step or "", *keys)
+            is_default = not step or _depth(self.data, keys) > _depth(self.data, own) - 2
+            lines.append(self._placed(keys if is_default else own, f"for {name}, {message}"))
+        raise ConfigError("\n".join(lines))
+
+    def _faults(self, data: dict[str, Any]) -> Config | dict[Keys, str]:
+        try:
+            return Config.model_validate(data, context={"folder": self.path and self.path.parent})
+        except ValidationError as error:
+            return _explain(error, data)
+
+    def _placed(self, keys: Keys, message: str, is_in_file: bool = True) -> str:
+        replaced = (_comparable(o.partition("=")[0].strip().split(".")) for o in self.overrides)
+        if not is_in_file or _comparable(keys).startswith(tuple(replaced)):
+            return f"--set: {message}"
+        return f"{self.path}, line {line_of(self.root, keys)}: {message}" if self.path else message
+
+
 def load_config(source: ConfigLike, overrides: Sequence[str] = ()) -> Config:
-    """Load and validate a config from a file, a mapping or a `Config`.
+    """Load and validate the config of one job, from a file, a mapping or a `Config`.
 
     `overrides` are `key.path=value`, as `--set` takes them.
     """
+    if isinstance(source, Config) and not overrides:
+        return source
+    return read_config(source, overrides).validate()
+
+
+def read_config(source: ConfigLike, overrides: Sequence[str] = ()) -> ConfigText:
+    """Read a config and apply the overrides."""
+    path, root = None, None
     if isinstance(source, Config):
-        return (
-            load_config(source.model_dump(exclude_unset=True), overrides) if overrides else source
-        )
-    if isinstance(source, Mapping):
-        return _validate(copy.deepcopy(dict(source)), overrides, None, None)
-    path = Path(os.path.expanduser(source)).absolute()  # noqa: PTH111
+        written = source.model_dump(exclude_unset=True)
+    elif isinstance(source, Mapping):
+        written = copy.deepcopy(dict(source))
+    else:
+        path = Path(os.path.expanduser(source)).absolute()  # noqa: PTH111
+        written, root = _read_file(path)
+    data = dict(written)
+    for override in overrides:
+        _apply_override(data, override)
+    return ConfigText(data, written, overrides, path, root)
+
+
+def _read_file(path: Path) -> tuple[dict[str, Any], Node | None]:
     try:
         with path.open("rb") as file:
             text = file.read(MOST_BYTES + 1)
@@ -50,7 +120,17 @@ def load_config(source: ConfigLike, overrides: Sequence[str] = ()) -> Config:
     data, root = parse_yaml(text, str(path))
     if not isinstance(data, dict):
         raise ConfigError(f"{path} must be a mapping with the keys model, input and output.")
-    return _validate(data, overrides, path, root)
+    return data, root
+
+
+def _depth(data: Any, keys: Keys) -> int:
+    """Return how many of the keys lead to something."""
+    for depth, key in enumerate(keys):
+        try:
+            data = data[key]
+        except (LookupError, TypeError):
+            return depth
+    return len(keys)
 
 
 def _apply_override(data: dict[str, Any], override: str) -> None:
@@ -62,10 +142,17 @@ def _apply_override(data: dict[str, Any], override: str) -> None:
             f"--set {override}: write it as key.path=value, e.g. workers.count=4. "
             "The value `null` removes a key."
         )
-    name = ".".join(key for key in keys if not key.isdecimal())
+    step = keys[:2] if keys[0] == "steps" and len(keys) > 2 else []
+    name = ".".join(key for key in keys[len(step) :] if not key.isdecimal())
     as_typed = _TEXT_KEYS.fullmatch(name) and text != "null" and text[0] not in "[{\"'"
     value = text if as_typed else parse_yaml(text, f"--set {dotted}")[0]
-    _assign(data, [], keys, value)
+    if step:
+        steps = data.get("steps")
+        if not (isinstance(steps, dict) and isinstance(steps.get(step[1]), dict)):
+            raise ConfigError(f"--set {dotted}: the config has no step `{step[1]}`.")
+        data["steps"] = steps | {step[1]: dict(steps[step[1]])}
+        data = data["steps"][step[1]]
+    _assign(data, [], keys[len(step) :], value)
 
 
 def _assign(node: Any, passed: list[str], keys: list[str], value: Any) -> Any:
@@ -92,34 +179,6 @@ def _assign(node: Any, passed: list[str], keys: list[str], value: Any) -> Any:
     else:
         node[key] = _assign(copy.copy(node.get(key)), [*passed, key], rest, value)
     return node
-
-
-def _validate(
-    written: dict[str, Any], overrides: Sequence[str], path: Path | None, root: Node | None
-) -> Config:
-    """Apply the overrides and validate. Each error names its line in the file, or `--set`."""
-    data, context = dict(written), {"folder": path and path.parent}
-    for override in overrides:
-        _apply_override(data, override)
-    try:
-        return Config.model_validate(data, context=context)
-    except ValidationError as error:
-        faults = _explain(error, data)
-    # Blame the file if it has the error without overrides, and none replaced that value.
-    try:
-        Config.model_validate(written, context=context)
-        faulty_as_written = set()
-    except ValidationError as error:
-        faulty_as_written = set(map(_comparable, _explain(error, written)))
-    replaced = tuple(_comparable(o.partition("=")[0].strip().split(".")) for o in overrides)
-    lines = []
-    for keys, message in list(faults.items())[:_MAX_ERRORS_SHOWN]:
-        key = _comparable(keys)
-        if key not in faulty_as_written or key.startswith(replaced):
-            lines.append(f"--set: {message}")
-        else:
-            lines.append(f"{path}, line {line_of(root, keys)}: {message}" if path else message)
-    raise ConfigError("\n".join(lines))
 
 
 def _comparable(keys: Sequence[str | int]) -> str:
@@ -221,7 +280,8 @@ def _suggest(key: str, known: list[str]) -> str:
         return "Write `key: value`, with a space after the colon."
     if not key.isprintable():
         return f"It holds an invisible character ({key!a}): type the line again."
+    of_many = ["for_each", "steps"] if "run_dir" in known else []
     elsewhere = [dotted for dotted, _ in config_fields() if dotted.endswith(f".{key}")]
-    if near := difflib.get_close_matches(key.lower(), known, n=1) or elsewhere:
+    if near := difflib.get_close_matches(key.lower(), known + of_many, n=1) or elsewhere:
         return f"Did you mean `{near[0]}`?"
     return f"The keys here are: {', '.join(known)}."

@@ -1,5 +1,6 @@
 """Parsing YAML 1.2 or JSON into plain data, with size limits and the line of each key."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -20,8 +21,6 @@ _MAX_DEPTH = 32
 
 class _TooLargeError(Exception):
     """The text has too many values, or is nested too deeply."""
-
-    pass
 
 
 class _TabScanner(Scanner):
@@ -88,6 +87,8 @@ def _syntax_message(error: MarkedYAMLError) -> str:
         advice += f" Line {odd[-1]} has a no-break space: type it again."
     elif any(row.lstrip().startswith(("//", "```")) for row in rows[:line]):
         advice += " Remove the lines that start with // or ```; a comment starts with #."
+    elif name := re.search(r"[:,\[-] *[^\s\"':,]*(\{\w+\})", "".join(rows[line - 1 : line])):
+        advice += f' Put text that has {name[1]} in quotes, as in "{name[1]}.tif".'
     return f"line {line}: {', '.join(filter(None, [context, error.problem]))}.{advice}"
 
 

@@ -1,7 +1,7 @@
 """The loaded model that every loader returns, whatever the file's format."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -43,6 +43,8 @@ class LoadedModel:
     # Given the number of inputs, how the file says to pad each: an `input.pad` or a description.
     pads: Callable[[int], Sequence[str | None]] = lambda count: [None] * count
     former_digests: tuple[str, ...] = ()  # what earlier releases stored for this same model
+    # The probe's answers so far, by their question, for jobs that share this model.
+    surveys: dict[str, Any] = field(default_factory=dict, compare=False)
 
     def has_digest(self, digest: str) -> bool:
         """Whether a plan with this digest was made for this model."""

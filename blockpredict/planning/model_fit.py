@@ -40,6 +40,14 @@ def fit_model(
             for setting, output in zip(config.output, started.outputs, strict=True)
         )
         return ModelFit(started.model.model_copy(update={"digest": model.digest}), channels)
+    question = repr((_probe_settings(config, inputs), config.model.sweep))
+    if question not in model.surveys:
+        model.surveys[question] = _probe(config, model, inputs)
+    fit: ModelFit = model.surveys[question]
+    return fit
+
+
+def _probe(config: Config, model: LoadedModel, inputs: Sequence[VolumeFacts]) -> ModelFit:
     count, first = len(config.output), inputs[0]
     survey = survey_model(
         model,

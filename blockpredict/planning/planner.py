@@ -64,8 +64,11 @@ class Planner:
         self._folder = RunFolder(config.run_folder)
         self._redrafts: dict[str, Plan] = {}
 
-    def decide(self, overwrite: bool = False) -> Decision:
-        """Decide to resume or to start. Refuses to mix results, or to lose data unasked."""
+    def decide(self, overwrite: bool = False, keep_finished: bool = False) -> Decision:
+        """Decide to resume or to start. Refuses to mix results, or to lose data unasked.
+
+        With `keep_finished`, `overwrite` replaces a finished run only if something has changed.
+        """
         config = self._config
         check_destinations(config)
         stored = Stored.read(config)
@@ -78,7 +81,7 @@ class Planner:
                 )
         if stored.plan:
             self._check_no_other_owner(stored.plan, stored)
-            if decision := self._resume(stored, stored.plan, overwrite):
+            if decision := self._resume(stored, stored.plan, overwrite, keep_finished):
                 return decision
         return self._start(stored, overwrite)
 
@@ -129,7 +132,9 @@ class Planner:
         old = with_corrected_facts(old, draft, self._sources, self._report, seconds)
         return changes(old, draft.model_copy(update={"outputs": outputs, "model": model}))
 
-    def _resume(self, stored: Stored, old: Plan, overwrite: bool) -> Decision | None:
+    def _resume(
+        self, stored: Stored, old: Plan, overwrite: bool, keep_finished: bool
+    ) -> Decision | None:
         config = self._config
         if not any(map(stored.is_ours, stored.outputs)) or (overwrite and self._changes(old)):
             return None
@@ -145,7 +150,7 @@ class Planner:
             return None
         plan = _relocated(plan, self._redraft(old))
         lost = stored.lost_arrays(plan, config)
-        if overwrite and (stored.is_finished or lost):
+        if overwrite and (lost or (stored.is_finished and not keep_finished)):
             return None
         survey = MaskSurvey(plan, self._sources, self._report)
         masking = survey.for_stored_run(self._folder, self._thorough)
@@ -155,7 +160,7 @@ class Planner:
         self._check_can_remake(stored, old, plan, lost)
         notes = [f"{array.path} is missing or empty, and is made again." for array in lost]
         notes += self._padding_notes(plan)
-        if overwrite:
+        if overwrite and not stored.is_finished:
             notes.append("--overwrite resumes this unfinished run, as nothing changed.")
         note = " ".join([*notes, *masking.notes]) or None
         return Decision(

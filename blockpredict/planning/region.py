@@ -10,7 +10,7 @@ from blockpredict.config import RoiConfig
 from blockpredict.config.quantities import format_list
 from blockpredict.errors import ConfigError, VolumeError
 from blockpredict.plans.facts import VolumeFacts
-from blockpredict.plans.geometry import AxisGeometry, Triple, ceil_div, triple
+from blockpredict.plans.geometry import AxisGeometry, AxisTiler, Triple, ceil_div, triple
 from blockpredict.plans.plan import Floats, Level
 from blockpredict.volumes.units import convert, exact
 
@@ -144,11 +144,13 @@ def with_context(
     needed: tuple[Sequence[int], Sequence[int]], axes: Sequence[AxisGeometry], first: VolumeFacts
 ) -> Roi:
     """Return the voxels of the first input on which the output depends."""
-    before, after = zip(*(axis.context for axis in axes), strict=True)
-    begin, end = (
-        Coordinate(needed[0]) - Coordinate(before),
-        Coordinate(needed[1]) + Coordinate(after),
-    )
+    windows = [
+        (b - axis.context[0], e + axis.context[1])
+        if axis.is_fixed
+        else AxisTiler(axis, n).window(math.floor(b * axis.scale), math.ceil(e * axis.scale))
+        for b, e, axis, n in zip(*needed, axes, first.shape, strict=True)
+    ]
+    begin, end = (Coordinate(side) for side in zip(*windows, strict=True))
     return Roi(begin, end - begin).intersect(Roi((0, 0, 0), first.shape))
 
 

@@ -115,6 +115,15 @@ class AxisGeometry(Record):
             trusted -= (self.skip - self.halo[0]) % self.output_step
         return trusted // self.output_step * self.output_step
 
+    def period(self, overlap: float | None) -> int:
+        """Return the input voxels after which the grid of tiles repeats."""
+        if not self.is_fixed:
+            return self.step
+        if overlap is None:
+            return max(1, int(self.advance(self.min_size) / self.scale))
+        unit, extent = self.scale.denominator, self.output_size(self.min_size) / self.scale
+        return max(unit, int(extent * (1 - overlap)) // unit * unit)
+
 
 class AxisTiler:
     """Cuts a range of output voxels into tiles, along one axis of one volume."""
@@ -159,6 +168,15 @@ class AxisTiler:
             spans.append(self._span(start, size, begin, min(end, self.trusted(start, size)[1])))
             begin = spans[-1].keep_to
         return spans
+
+    def window(self, begin: int, end: int) -> tuple[int, int]:
+        """Return the input voxels that one tile for these output voxels reads.
+
+        With pooling, a voxel depends on its whole cell of the grid, and on the context of that.
+        """
+        start = self._start_for(begin)
+        size = self.axis.size_for(self._reach(end) - int(start * self.axis.scale))
+        return start - self._pad, start + size - self._pad
 
     def trusted(self, start: int, size: int) -> tuple[int, int]:
         """Return the output range where a tile at padded `start` equals the whole pass."""
@@ -229,7 +247,7 @@ class AxisTiler:
         if last <= 0:
             starts = [-(-last // 2 // unit * unit)]
         else:
-            interval = max(unit, int(outputs / axis.scale * (1 - self.overlap)) // unit * unit)
+            interval = axis.period(self.overlap)
             lowest = max(0, math.floor((begin - outputs) / axis.scale)) // interval * interval
             highest = min(last, math.ceil((end + self._skip) / axis.scale))
             starts = [*range(lowest, highest, interval), last]

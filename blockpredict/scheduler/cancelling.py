@@ -4,8 +4,9 @@ import contextlib
 import os
 import pwd
 import time
+from pathlib import Path
 
-from blockpredict.config import Config, WorkersConfig
+from blockpredict.config import WorkersConfig
 from blockpredict.errors import LauncherError, RefusedError
 from blockpredict.launchers import job_spec, make_launcher
 from blockpredict.launchers.base import Launcher
@@ -32,9 +33,9 @@ def end_leftover_jobs(folder: RunFolder, ended: set[str] | None = None) -> int:
     return count
 
 
-def cancel_run(config: Config) -> str:
-    """Stop the run and end its jobs. Returns what was done, as a message."""
-    folder = RunFolder(config.run_folder).home()
+def cancel_run(run_folder: Path) -> str:
+    """Stop the session that has this folder, and end its cluster jobs. Returns a message."""
+    folder = RunFolder(run_folder).home()
     try:
         return _cancel(folder)
     except OSError as error:

@@ -27,15 +27,24 @@ class Outcome:
     progress: Progress
 
 
-@dataclass(eq=False)
 class Job:
-    """One set of outputs to make. The scheduler sets either `outcome` or `error`."""
+    """One set of outputs to make. The scheduler sets either `progress` or `error`."""
 
-    config: Config
-    sources: Sources
-    after: Sequence["Job"] = ()  # those whose outputs it reads
-    outcome: Outcome | None = None
-    error: BlockpredictError | None = None
+    keeps_finished = False  # True: `--overwrite` replaces it only if something has changed
+
+    def __init__(self, config: Config, sources: Sources, after: Sequence["Job"] = ()) -> None:
+        """`after` has the jobs whose outputs it reads."""
+        self.config, self.sources, self.after = config, sources, after
+        self.progress: Progress | None = None  # its last, once it is complete
+        self.outcome: Outcome | None = None
+        self.error: BlockpredictError | None = None
+
+    def get_ready(self) -> None:
+        """Called before planning. It may change the config, or find that the job is complete."""
+
+    def complete(self, active: "ActiveJob", progress: Progress) -> None:
+        """Called once the outputs are complete, while the locks are still held."""
+        self.progress, self.outcome = progress, Outcome(active.plan, progress)
 
 
 class ActiveJob:
@@ -48,7 +57,7 @@ class ActiveJob:
         self.ledger = Ledger(plan, self.marks)
         self.started = time.monotonic()
 
-    def finish(self, progress: Progress) -> Outcome:
+    def finish(self, progress: Progress) -> None:
         """Mark the outputs as complete. Raises `IncompleteError` if any block is not stored."""
         if self.ledger.fatal_error:
             raise self.ledger.fatal_error
@@ -57,7 +66,7 @@ class ActiveJob:
         with storage_faults():
             for output in self.plan.outputs:
                 set_complete(output, True)
-        return Outcome(self.plan, progress)
+        self.job.complete(self, progress)
 
     def _explain(self, progress: Progress) -> str:
         failures = progress.failures

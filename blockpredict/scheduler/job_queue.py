@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import time
+import traceback
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
@@ -72,13 +73,11 @@ class JobQueue:
     def end(self, active: ActiveJob, progress: Progress) -> None:
         """Complete or fail a job that has no block left to try, and release it."""
         try:
-            active.job.outcome = active.finish(progress)
+            active.finish(progress)
         except BlockpredictError as error:
             self._fail(active.job, error)
         else:
-            for reader in self._readers.pop(active.job, ()):
-                if all(source.outcome for source in reader.after):
-                    self._ready[reader.config.workers].append(reader)
+            self._succeed(active.job)
         finally:
             self.release(active, progress)
 
@@ -92,8 +91,14 @@ class JobQueue:
         """Return None if the job is refused, or complete already."""
         self.unstarted -= 1
         try:
+            job.get_ready()
+            if job.progress:
+                job.sources.close()
+                self._succeed(job)
+                return None
             active = self._plan_and_lock(job)
         except BlockpredictError as error:
+            job.sources.close()
             self._fail(job, error)
             return None
         self.active[active.number] = active
@@ -108,7 +113,7 @@ class JobQueue:
             held.callback(job.sources.close)
             refuse_if_locked(config)
             planner = Planner(config, job.sources, self._observer.noted, thorough=True)
-            decision = planner.decide(self._overwrite)
+            decision = planner.decide(self._overwrite, job.keeps_finished)
             if self._serial or config.workers.launcher == "local":
                 choose_device(config.workers.device)  # refuses one that is not here
             if not self._serial:
@@ -122,8 +127,16 @@ class JobQueue:
                 prepare(decision, folder, self._observer.noted)
             return ActiveJob(job, next(self._numbers), decision.plan, held.pop_all())
 
+    def _succeed(self, job: Job) -> None:
+        self._observer.settled(job)
+        for reader in self._readers.pop(job, ()):
+            if all(source.progress for source in reader.after):
+                self._ready[reader.config.workers].append(reader)
+
     def _fail(self, job: Job, error: BlockpredictError) -> None:
         job.error = error
+        traceback.clear_frames(error.__traceback__)  # they hold its model and its volumes
+        self._observer.settled(job)
         for reader in self._readers.pop(job, ()):
             if reader.error is None:
                 self.unstarted -= 1

@@ -3,11 +3,11 @@
 import os
 import time
 import uuid
+from collections.abc import Callable
+from pathlib import Path
 
-from blockpredict.config import Config
 from blockpredict.errors import RefusedError
 from blockpredict.machine.devices import Slot, choose_device, usable_cores
-from blockpredict.planning.stored import Stored
 from blockpredict.runfolder.folder import RunFolder, Session
 from blockpredict.worker.worker import Worker
 
@@ -15,16 +15,13 @@ from blockpredict.worker.worker import Worker
 _PATIENCE_SECONDS = 20.0
 
 
-def join(config: Config) -> int:
-    """Work for a live run, and return the exit code.
-
-    Only the run folder and `workers.device` come from `config`.
-    """
-    folder = RunFolder(config.run_folder)
-    choose_device(config.workers.device)  # refuses one that is not here
+def join(run_folder: Path, device: str, is_complete: Callable[[], bool]) -> int:
+    """Work for the session that has this folder, and return the exit code."""
+    folder = RunFolder(run_folder)
+    choose_device(device)  # refuses one that is not here
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while not (session := folder.live_session()):
-        if Stored.read(config).is_complete(config):
+        if is_complete():
             print("The run is already complete.")
             return 0
         if time.monotonic() > deadline:
@@ -34,7 +31,7 @@ def join(config: Config) -> int:
             )
         time.sleep(0.5)
     _check_open(session, folder.home())
-    slot = Slot(config.workers.device, threads=usable_cores())
+    slot = Slot(device, threads=usable_cores())
     return Worker(folder.home(), session.name, f"manual-{uuid.uuid4().hex[:8]}", "", slot).work()
 
 

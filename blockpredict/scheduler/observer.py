@@ -2,6 +2,7 @@
 
 from blockpredict.planning.planner import Decision
 from blockpredict.plans.plan import Plan
+from blockpredict.scheduler.job import Job
 from blockpredict.scheduler.progress import Progress
 
 
@@ -19,3 +20,6 @@ class Observer:
 
     def ended(self, plan: Plan, progress: Progress) -> None:
         """A job that had started is complete, or has stopped."""
+
+    def settled(self, job: Job) -> None:
+        """A job is complete or has failed, whether or not it had to start."""

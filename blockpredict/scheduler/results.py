@@ -9,6 +9,7 @@ import zarr
 from blockpredict.errors import PlacementError
 from blockpredict.outputs.metadata import axis_names, funlib_fault
 from blockpredict.plans.plan import OutputPlan, Plan
+from blockpredict.scheduler.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,11 @@ class Result(Sequence[Output]):
     computed: int  # by this call; 0 if the run was complete already
     seconds: float
 
+    @classmethod
+    def of(cls, plan: Plan, ended: Progress) -> "Result":
+        outputs = (Output.of(plan, *pair) for pair in zip(plan.outputs, ended.clipped, strict=True))
+        return cls(tuple(outputs), ended.total, ended.computed, ended.elapsed)
+
     @overload
     def __getitem__(self, index: int) -> Output: ...
 
@@ -69,3 +75,10 @@ class Result(Sequence[Output]):
 
     def __len__(self) -> int:
         return len(self.outputs)
+
+
+@dataclass(frozen=True)
+class JobResult(Result):
+    """The result of one job of a config with `for_each` or `steps`."""
+
+    values: dict[str, Any]  # of the names that it uses, and its `step`

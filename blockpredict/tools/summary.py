@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from funlib.geometry import Roi
 
@@ -98,6 +99,12 @@ class PlanSummary(Record):
     warnings: tuple[str, ...]
 
 
+class JobSummary(PlanSummary):
+    """The plan of one job of a config with `for_each` or `steps`."""
+
+    values: dict[str, Any]  # of the names that it uses, and its `step`
+
+
 def summarize(decision: Decision) -> PlanSummary:
     plan, config = decision.plan, decision.plan.config
     axes, workers, ndim = plan.model.axes[-plan.ndim :], config.workers, plan.ndim
@@ -144,7 +151,7 @@ def summarize(decision: Decision) -> PlanSummary:
         job_script=CLUSTERS[workers.launcher](spec).script("JOB") if workers.on_cluster else None,
         run_dir=str(config.run_folder),
         notes=tuple(_notes(decision)),
-        warnings=tuple(_warnings(plan)),
+        warnings=tuple(job_warnings(plan)),
     )
 
 
@@ -192,7 +199,7 @@ def _notes(decision: Decision) -> Iterator[str]:
         yield f"The geometry was measured on real passes, because of {plan.model.measured}."
 
 
-def _warnings(plan: Plan) -> Iterator[str]:
+def job_warnings(plan: Plan) -> Iterator[str]:
     volumes = {key_of("input", i, len(plan.inputs)): s.facts for i, s in enumerate(plan.inputs)}
     volumes |= {"mask": plan.mask.facts} if plan.mask else {}
     for facts in volumes.values():

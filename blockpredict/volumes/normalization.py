@@ -23,10 +23,16 @@ _MIN_PIECES, _MAX_PIECES = 8, 1024
 _MAX_PIECE_BYTES = 16 << 20
 
 
+def is_measured(setting: Setting) -> bool:
+    """Whether a `normalize` setting needs statistics of the whole volume."""
+    return setting == "zscore" or (
+        isinstance(setting, NormalizeConfig) and bool(setting.percentiles)
+    )
+
+
 def resolve_normalization(volume: Volume, setting: Setting, key: str) -> Normalization:
     """Turn an input's `normalize` setting into a scale and a shift for each channel."""
-    is_measured = setting == "zscore" or getattr(setting, "percentiles", None)
-    if is_measured and not volume.is_written:
+    if is_measured(setting) and not volume.is_written:
         return _uniform(volume, 1.0, 0.0, "by statistics, once the input is written")
     if setting == "zscore":
         return _from_statistics(volume, None, key)

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from blockpredict.config import Config
 from blockpredict.config.loading import config_fields, load_config
 from blockpredict.config.yaml_text import parse_yaml
+from tests.experiments.examples import jobs_of
 
 ROOT = Path(__file__).parents[2]
 REFERENCE = (ROOT / "docs/config.md").read_text(encoding="utf-8")
@@ -61,6 +62,8 @@ def test_the_reference_lists_every_example():
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_an_example_is_valid(example):
-    config = load_config(example)
+    settings = parse_yaml(example.read_bytes(), example.name)[0]
+    is_many = {"for_each", "steps"} & set(settings)
+    config = jobs_of(settings).entries[0].config if is_many else load_config(example)
     assert config.run_folder.is_absolute()
     assert example.read_text(encoding="utf-8").startswith("# ")

@@ -1,0 +1,1 @@
+"""Many jobs in one config: `for_each` and `steps`."""

@@ -1,0 +1,148 @@
+"""The commands and the Python API on a config of many jobs."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import tifffile
+
+import blockpredict
+from blockpredict.planning import model_fit
+from blockpredict.planning.planner import Planner
+from tests import nets
+from tests.jobs import noise
+from tests.reference import whole_pass
+
+UNET = f"{nets.__file__}:unet"
+
+
+def add_crop(job, name, seed):
+    (job.folder / "crops").mkdir(exist_ok=True)
+    tifffile.imwrite(
+        job.folder / f"crops/{name}.tif", noise((6, 12, 14), seed), metadata={"axes": "ZYX"}
+    )
+
+
+@pytest.fixture
+def crops(job):
+    for seed, name in enumerate("abc"):
+        add_crop(job, name, seed)
+    job.settings |= {
+        "for_each": {"crop": "found"},
+        "input": "crops/{crop}.tif",
+        "output": "out.zarr/{crop}",
+        "blocks": {},
+    }
+    return job
+
+
+def computed(results):
+    return [result.values["crop"] for result in results if result.computed]
+
+
+def test_each_job_gives_what_it_would_alone_after_one_probe(crops, monkeypatch):
+    probes, survey = [], model_fit.survey_model
+    monkeypatch.setattr(model_fit, "survey_model", lambda *a: probes.append(1) or survey(*a))
+    for seed, result in enumerate(crops.run()):
+        expected = whole_pass(nets.unet(), noise((6, 12, 14), seed), (4, 6, 6), (1, 2, 2))
+        np.testing.assert_allclose(result[0].array[:], expected, rtol=0, atol=1e-5)
+    assert len(probes) == 1
+    assert crops.cli("verify", "--all").code == 0
+
+
+def test_only_what_is_new_or_changed_is_computed(crops, monkeypatch):
+    crops.run()
+    add_crop(crops, "d", 3)
+    planned, decide = [], Planner.decide
+    monkeypatch.setattr(Planner, "decide", lambda *a: planned.append(1) or decide(*a))
+    assert (computed(crops.run()), len(planned)) == (["d"], 1)
+
+    add_crop(crops, "b", 9)
+    with pytest.raises(blockpredict.IncompleteError, match=r"(?s)1 of 4.*crop=b.*have changed"):
+        crops.run()
+    assert computed(crops.run(overwrite=True)) == ["b"]
+
+    shutil.rmtree(crops.folder / "out.zarr/c/0")
+    assert "3 complete" in crops.cli("status").out
+    assert computed(crops.run()) == ["c"]
+
+
+def test_a_broken_file_costs_only_its_own_job(crops):
+    (crops.folder / "crops/b.tif").write_bytes(b"not a TIFF")
+    reply = crops.cli("run", "--serial")
+    assert (reply.code, "crop=b: input" in reply.err, "2 of 3 job(s)" in reply.out) == (
+        1,
+        True,
+        True,
+    )
+    jobs = json.loads(crops.cli("status", "--json").out)["jobs"]
+    assert [(job["values"]["crop"], job["complete"]) for job in jobs] == [
+        ("a", True),
+        ("b", False),
+        ("c", True),
+    ]
+    assert crops.cli("run", "--serial", "--only", "crop=b").code == 2
+
+
+def chain(job, second, roi, **reading):
+    job.set_raw(noise((14, 60, 70)))
+    early = {"path": "out.zarr/early", **reading}
+    job.settings = {
+        "workers": job.settings["workers"],
+        "roi": roi,
+        "steps": {
+            "late": {"model": second, "input": early, "output": "out.zarr/late"},
+            "early": {
+                "model": {"factory": UNET},
+                "input": str(job.input),
+                "output": "out.zarr/early",
+            },
+        },
+    }
+
+
+def reader(**args):
+    return {"factory": UNET, "args": {"inputs": 2, "seed": 1, **args}}
+
+
+SECOND_STEPS = {
+    "valid": (reader(pooling=[[1, 3, 3]]), {}),
+    "padded": (
+        reader(padded=True, pooling=[[1, 2, 2], [1, 2, 2]], kernel=[1, 3, 3]),
+        {"pad": "reflect"},
+    ),
+    "blended": (reader(padded=True) | {"input_shape": [4, 8, 8], "overlap": 0.25}, {}),
+    "zscore": (reader(), {"normalize": "zscore"}),
+}
+
+
+@pytest.mark.parametrize("kind", SECOND_STEPS)
+def test_a_chain_on_a_roi_equals_the_chain_on_the_whole_volume(job, kind):
+    second, reading = SECOND_STEPS[kind]
+    chain(job, second, {"offset": [6, 29, 35], "shape": [3, 7, 9], "units": "voxels"}, **reading)
+    plans = blockpredict.plan(job.config)
+    early, late = (result[0] for result in job.run())
+    assert [plan.output.shape for plan in plans] == [early.array.shape, late.array.shape]
+    assert (early.array.shape[1:] == job.raw.shape) == (kind == "zscore")
+    assert late.offset == (320, 124, 152)
+    part = late.array[:]
+
+    del job.settings["roi"]
+    whole = job.run(overwrite=True)[1][0].array[:]
+    np.testing.assert_allclose(part, whole[:, 6:9, 29:36, 35:44], rtol=0, atol=1e-5)
+
+
+def test_a_changed_step_makes_what_follows_it_stale(job):
+    chain(job, reader(), None)
+    assert "2 job(s)" in job.cli("plan").out and not (job.folder / "out.zarr").exists()
+    before = job.run()[1][0].array[:]
+    job.settings["steps"]["early"]["model"]["args"] = {"seed": 5}
+    assert job.cli("run", "--serial").code == 2
+    assert job.cli("run", "--serial", "--overwrite", "--only", "step=early").code == 0
+
+    assert "stale" in job.cli("status").out
+    assert job.cli("run", "--serial").code == 1
+    results = job.run(overwrite=True)
+    assert [bool(result.computed) for result in results] == [False, True]
+    assert np.abs(results[1][0].array[:] - before).max() > 1e-3

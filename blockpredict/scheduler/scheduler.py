@@ -81,13 +81,13 @@ class Scheduler:
 
     @contextlib.contextmanager
     def _workers_standing_by(self, launcher: Launcher | None, first: Config) -> Iterator[None]:
-        """Let local workers import torch while the first job is planned."""
+        """Let local workers import torch and load the model while the first job is planned."""
         if not isinstance(launcher, LocalLauncher):
             yield
             return
         try:
             if self._has_work(first):
-                launcher.stand_by()
+                launcher.stand_by(first.model)
             yield
         finally:
             launcher.dismiss_standby()

@@ -1,0 +1,158 @@
+"""Which voxels each layer computes for a box of the output, and at which step of the sweep.
+
+Every layer is indexed as in one pass over the whole volume. So it pads only at the volume's faces,
+and computes only what the box depends on: nothing that a later crop would throw away.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from blockpredict.engine.sweep.layers import Layer, Link, Operand
+from blockpredict.models.probe.graph import Node
+from blockpredict.plans.geometry import ceil_div, round_up
+
+Box = tuple[tuple[int, int], ...]  # begin and end along z, y, x
+Sizes = Mapping[Node, tuple[int, ...]]  # in the pass over the whole volume
+
+# A layer's input and output are each held about twice: in pieces, and as the kernel lays them out.
+_COPIES_IN_A_CALL = 2.5
+# Kept rows may be a view of a larger piece.
+_SLACK_IN_KEPT_ROWS = 1.3
+
+
+@dataclass(frozen=True)
+class Pace:
+    """The least that is worth a call of a kernel."""
+
+    step_voxels: int  # input voxels in a step
+    rows: int  # of a convolution's result
+    voxels: int  # of a convolution's result
+
+
+THINNEST = Pace(1, 1, 1)
+
+
+def with_rows(box: Box, axis: int, begin: int, end: int) -> Box:
+    return (*box[:axis], (begin, end), *box[axis + 1 :])
+
+
+def area(box: Box, axis: int) -> int:
+    """Return the voxels in one row of a box."""
+    return math.prod(end - begin for index, (begin, end) in enumerate(box) if index != axis)
+
+
+def needed(layer: Layer, operand: Operand, box: Box, sizes: Sizes) -> Box:
+    """Return the box of an operand, with any padding, on which a layer runs to compute `box`."""
+    axes = zip(layer.first.reaches, box, sizes[operand.node], strict=True)
+    return tuple(reach.needs(begin, end, size) for reach, (begin, end), size in axes)
+
+
+class Schedule:
+    """The sweep of one box along one axis.
+
+    A layer runs at each step that is a multiple of its period, and has then computed its rows up to
+    `lead + step * speed`. Coarse layers have long periods, so that each call has enough to do.
+    """
+
+    def __init__(self, layers: Sequence[Layer], sizes: Sizes, box: Box, axis: int, pace: Pace):
+        self.layers, self.sizes, self.axis = layers, sizes, axis
+        self.boxes: dict[Layer, Box] = {layers[-1]: box}
+        self.used: dict[Link, Box] = {}  # the part of its source that each link carries
+        for layer in reversed(layers):
+            self._pass_need_on(layer)
+        self.input_box = _union([self.boxes[own] for own in layers if own.first.kind == "input"])
+        grid = math.lcm(*(layer.last.jumps[axis].numerator for layer in layers))
+        rows = max(pace.rows, ceil_div(pace.step_voxels, area(self.input_box, axis)))
+        rows = round_up(min(rows, self.input_box[axis][1] - self.input_box[axis][0]), grid)
+        self._speed = {layer: int(rows / layer.last.jumps[axis]) for layer in layers}
+        self._period = {layer: self._period_for(layer, pace) for layer in layers}
+        self._lead = {layers[-1]: box[axis][0]}
+        for layer in reversed(layers):
+            self._pass_lead_on(layer)
+        first = min((self.boxes[k][axis][0] - self._lead[k]) // self._speed[k] for k in layers)
+        last = ceil_div(box[axis][1] - box[axis][0], self._speed[layers[-1]])
+        self.steps = range(first + 1, last + 1)
+
+    @property
+    def cycle_rows(self) -> int:
+        """The output rows after which every layer has run again."""
+        return max(self._period.values()) * self._speed[self.layers[-1]]
+
+    def rows_done(self, layer: Layer, step: int) -> int:
+        """Return the end of the rows that a layer has computed after a step."""
+        begin, end = self.boxes[layer][self.axis]
+        reached = self._lead[layer] + (step - step % self._period[layer]) * self._speed[layer]
+        return min(end, max(begin, reached))
+
+    def flops(self) -> float:
+        """Return the arithmetic of the convolutions."""
+        return sum(
+            layer.first.flops_per_voxel * math.prod(end - begin for begin, end in box)
+            for layer, box in self.boxes.items()
+        )
+
+    def largest_tensor(self) -> int:
+        return max(max(call) for call in self._calls())
+
+    def peak_values(self) -> float:
+        """Estimate the most values that are held at once."""
+        kept, axis = 0, self.axis
+        for layer in self.layers:
+            start = layer.first.reaches[axis].start(self._lead[layer])
+            for link in (link for operand in layer.operands for link in operand.links):
+                source, (begin, end) = link.source, self.used[link][axis]
+                waiting = max(0, self._period[layer] - self._period[source]) * self._speed[source]
+                rows = min(end - begin, self._lead[source] - link.offset[axis] - start + waiting)
+                kept += max(0, rows) * area(self.used[link], axis) * source.last.channels
+        return _SLACK_IN_KEPT_ROWS * kept + _COPIES_IN_A_CALL * max(map(sum, self._calls()))
+
+    def _calls(self) -> Iterator[list[int]]:
+        """Yield, for each layer, the number of values in each tensor of its largest call."""
+        for layer, box in self.boxes.items():
+            begin, end = box[self.axis]
+            rows = min(end - begin, self._period[layer] * self._speed[layer])
+            piece = with_rows(box, self.axis, begin, begin + rows)
+            tensors = [(needed(layer, o, piece, self.sizes), o.node) for o in layer.operands]
+            tensors.append((piece, max(layer.nodes, key=lambda node: node.channels)))
+            yield [node.channels * math.prod(b - a for a, b in own) for own, node in tensors]
+
+    def _pass_need_on(self, layer: Layer) -> None:
+        for operand in layer.operands:
+            need = needed(layer, operand, self.boxes[layer], self.sizes)
+            # At least one voxel, even if the layer needs only padding.
+            inside = [
+                (min(max(begin, 0), size - 1), max(min(end, size), 1))
+                for (begin, end), size in zip(need, self.sizes[operand.node], strict=True)
+            ]
+            for link in operand.links:
+                used = tuple((a + n, b + n) for (a, b), n in zip(inside, link.offset, strict=True))
+                self.used[link] = used
+                self.boxes[link.source] = _union([used, self.boxes.get(link.source, used)])
+
+    def _period_for(self, layer: Layer, pace: Pace) -> int:
+        """Return a power of two, so that of any two periods one divides the other."""
+        if layer.first.kind != "convolution":
+            return 1
+        box = self.boxes[layer]
+        rows = max(pace.rows, ceil_div(pace.voxels, area(box, self.axis)))
+        rows = min(rows, box[self.axis][1] - box[self.axis][0])
+        return 1 << (ceil_div(rows, self._speed[layer]) - 1).bit_length()
+
+    def _pass_lead_on(self, layer: Layer) -> None:
+        reach = layer.first.reaches[self.axis]
+        if reach.spreads:  # end on an input row's edge, so that no row is spread twice
+            self._lead[layer] += -(self._lead[layer] + reach.window.padding) % reach.window.stride
+        stop = reach.stop(self._lead[layer])
+        if reach.pads_itself:
+            stop += max(0, reach.least - reach.stop(1))
+        for link in (link for operand in layer.operands for link in operand.links):
+            source = link.source
+            idle = max(0, self._period[source] - self._period[layer])
+            lead = stop + link.offset[self.axis] + idle * self._speed[source]
+            self._lead[source] = max(lead, self._lead.get(source, lead))
+
+
+def _union(boxes: Sequence[Box]) -> Box:
+    ranges = zip(*boxes, strict=True)
+    return tuple((min(a for a, _ in own), max(b for _, b in own)) for own in ranges)

@@ -56,7 +56,7 @@ class Schedule:
     """
 
     def __init__(self, layers: Sequence[Layer], sizes: Sizes, box: Box, axis: int, pace: Pace):
-        self.layers, self.sizes, self.axis = layers, sizes, axis
+        self.layers, self.sizes, self.box, self.axis = layers, sizes, box, axis
         self.boxes: dict[Layer, Box] = {layers[-1]: box}
         self.used: dict[Link, Box] = {}  # the part of its source that each link carries
         for layer in reversed(layers):

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from blockpredict.config.user_code import exit_as_error
@@ -80,6 +81,18 @@ class _Value:
     written: int  # how many of them `node` takes into account
 
 
+class _MetaWatcher(TorchFunctionMode):
+    """Notices code that asks whether it is being traced."""
+
+    asked = False
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        self.asked |= getattr(function, "__self__", None) is Tensor.is_meta
+        return function(*args, **kwargs or {})
+
+
 class _Recorder(Tracer):
     """A tracer that makes a node for each tensor that depends on the input."""
 
@@ -87,6 +100,7 @@ class _Recorder(Tracer):
         super().__init__(shape, layers, lenient=False)
         self.nodes: list[Node] = []
         self._last: tuple[Call, Track] | None = None
+        self._watcher = _MetaWatcher()
 
     def trace_pass(
         self, member: torch.nn.Module, inputs: Sequence[Node], selects: Sequence[int | str | None]
@@ -97,13 +111,16 @@ class _Recorder(Tracer):
             setattr(tensor, _VALUE, _Value(node, [], 0))
         as_loaded = Snapshot(member)
         try:
-            with torch.no_grad(), warnings.catch_warnings(action="ignore"), exit_as_error(), self:
+            quietly = warnings.catch_warnings(action="ignore")
+            with torch.no_grad(), quietly, exit_as_error(), self._watcher, self:
                 result = member(*tensors)
             outputs = [self._node_of(select_result(result, select)) for select in selects]
         except Exception as error:
             raise CaptureError(f"tracing it failed: {describe(self.error or error)}") from error
         finally:
             as_loaded.restore()  # it may have kept a tensor that has no values
+        if self._watcher.asked:
+            raise CaptureError("its code reads `is_meta`, so a trace may not show what it does")
         if self.wrote_through_view:
             raise CaptureError(f"a sweep has no rule for {self.wrote_through_view}")
         return outputs
@@ -112,8 +129,9 @@ class _Recorder(Tracer):
         self._last = call, track
 
     def _follow(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        self._last = None
+        self._last, asked = None, self._watcher.asked
         result = super()._follow(operator, args, kwargs)
+        self._watcher.asked = asked  # the tracer itself asks
         if self._last:
             self._add(operator, args, kwargs, *self._last)
         return result
@@ -259,9 +277,9 @@ def _expand(node: Node, call: Call) -> bool:
 
 
 def _permute(node: Node, call: Call) -> bool:
-    return 0 not in call.dims("dim0") | call.dims("dim1") if call.name == "transpose" else (
-        call.arguments["dims"][0] % len(node.shape) == 0
-    )
+    if call.name == "transpose":
+        return 0 not in call.dims("dim0") | call.dims("dim1")
+    return bool(call.arguments["dims"][0] % len(node.shape) == 0)
 
 
 def _batch_norm(node: Node, call: Call) -> bool:

@@ -120,13 +120,18 @@ def interpolation(call: Call) -> Track:
     return track
 
 
+def taps_of(call: Call) -> int:
+    """Return how many elements an interpolation reads along each axis."""
+    return 4 if "cubic" in call.name else 2 if "linear" in call.name else 1
+
+
 def _resized_axis(call: Call, axis: Axis, repeats_first: bool) -> Axis:
     """Return an axis after interpolation, and add its factor to the call's constants."""
     if repeats_first:
         call.constants.append("repeats the first voxel")
         return replace(padded(axis, 1, 0), padding=0)
     size, output_size = call.input.shape[axis.dim], call.output.shape[axis.dim]
-    taps = 4 if "cubic" in call.name else 2 if "linear" in call.name else 1
+    taps = taps_of(call)
     call.constants.append(output_size / size)
     if output_size >= size:
         return upsampled(axis, output_size // size, taps if output_size > size else 1)

@@ -1,0 +1,129 @@
+"""Checking a sweep on real data against plain passes of the model's own code."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from funlib.geometry import Coordinate, Roi
+from torch import Tensor
+
+from blockpredict.engine.agreement import disagreement, scale_of
+from blockpredict.engine.budget import TileBudget
+from blockpredict.engine.feeding import Feeder
+from blockpredict.engine.network import Network
+from blockpredict.engine.sweep.model import Piece, SweptModel
+from blockpredict.engine.sweep.schedule import THINNEST, Schedule
+from blockpredict.plans.geometry import Tile, slices_of
+from blockpredict.plans.plan import Plan
+from blockpredict.plans.tiling import cheapest_tiling
+
+_SIDE = 4  # the least that a check covers, in output voxels
+
+
+class DisagreementError(Exception):
+    """Raised when a sweep's result is not that of a plain pass."""
+
+
+class SweepCheck:
+    """Holds back a column's first rows until plain passes have confirmed them.
+
+    On a CPU, one small tile shows that the graph is the model's. A GPU has kernels for each shape,
+    of which some have been wrong in a part of a large tensor. So there the whole cross-section is
+    checked, and again for each larger one.
+    """
+
+    def __init__(
+        self, plan: Plan, model: SweptModel, network: Network, feeder: Feeder, budget: TileBudget
+    ) -> None:
+        self._plan, self._model, self._network = plan, model, network
+        self._feeder, self._budget = feeder, budget
+        self._checks_kernels = network.device.type != "cpu"
+        self._trusted_values = 0.0  # in the largest tensor of a sweep that has passed
+
+    def turn_off(self) -> None:
+        self._trusted_values = float("inf")
+
+    def checked(self, roi: Roi, schedule: Schedule, pieces: Iterator[Piece]) -> Iterator[Piece]:
+        """Pass on a column's pieces. Raise `DisagreementError`, if at all, before the first."""
+        values = schedule.largest_tensor() if self._checks_kernels else 1
+        if values > self._trusted_values:
+            axis = schedule.axis
+            start = self._start_of(roi, schedule)
+            # First, while the sweep holds no memory.
+            if expected := self._plain_passes(start):
+                held = _first_rows(pieces, axis, max(part.end[axis] for part, _ in expected))
+                self._compare(expected, held, roi)
+                self._trusted_values = values
+                while held:
+                    yield held.pop(0)
+            elif not self._trusted_values:
+                self._check_middle(roi, axis)
+        yield from pieces
+
+    def _start_of(self, roi: Roi, schedule: Schedule) -> Roi:
+        axis = schedule.axis
+        part = roi if self._checks_kernels else _middle(roi)
+        begin, shape = list(part.begin), list(part.shape)
+        # A layer's first piece may be short. The one after it has the shape of all the rest.
+        begin[axis] = roi.begin[axis]
+        shape[axis] = 2 * schedule.cycle_rows if self._checks_kernels else _SIDE
+        return Roi(begin, shape).intersect(roi)
+
+    def _check_middle(self, roi: Roi, axis: int) -> None:
+        """Check a small sweep of its own, for a column whose first rows are blank."""
+        middle = _middle(roi)
+        if expected := self._plain_passes(middle):
+            schedule = self._model.cutter.schedule(middle, axis, THINNEST)
+            self._compare(expected, list(self._model.sweep(schedule, None, lambda: None)), middle)
+            self._trusted_values = 1
+
+    def _plain_passes(self, roi: Roi) -> list[Piece]:
+        """Compute a region on tiles. Those with blank input are left out: they could hide a fault."""
+        plan, pieces = self._plan, list[Piece]()
+        for tile in cheapest_tiling(plan.tilers(), plan.model.cost, roi, self._budget.voxels).tiles:
+            inputs = self._feeder.tiles(self._feeder.read([tile]), [tile])
+            if any(x.amin() != x.amax() for x in inputs):
+                kept = tile if self._checks_kernels else self._widened(tile)
+                results = self._network(inputs)
+                pieces.append((kept.keep, [r[0][:, *kept.crop].clone() for r in results]))
+        return pieces
+
+    def _widened(self, tile: Tile) -> Tile:
+        """Return the tile, keeping all that it gets right."""
+        spans = []
+        for tiler, span in zip(self._plan.tilers(), tile.spans, strict=True):
+            begin, end = tiler.trusted(span.start + tiler.axis.pad, span.size)
+            spans.append(span._replace(keep_from=begin, keep_to=end))
+        return Tile(tuple(spans))
+
+    def _compare(self, expected: Sequence[Piece], pieces: Sequence[Piece], column: Roi) -> None:
+        for index, least in enumerate(self._network.least_scales):
+            scale = max(least, *(scale_of(values[index]) for _, values in expected))
+            for roi, values in expected:
+                shared = roi.intersect(column)
+                plain = values[index][:, *slices_of(shared, roi)]
+                swept = _assembled(pieces, index, shared, plain)
+                if difference := disagreement(swept, plain, self._network.tolerance, scale):
+                    raise DisagreementError(f"it differs from a plain pass by {difference:.3g}")
+
+
+def _middle(roi: Roi) -> Roi:
+    side = Coordinate((_SIDE,) * 3)
+    return Roi(roi.begin + (roi.shape - side) // 2, side).intersect(roi)
+
+
+def _first_rows(pieces: Iterator[Piece], axis: int, end: int) -> list[Piece]:
+    held = []
+    for piece in pieces:
+        held.append(piece)
+        if piece[0].end[axis] >= end:
+            break
+    return held
+
+
+def _assembled(pieces: Sequence[Piece], index: int, roi: Roi, like: Tensor) -> Tensor:
+    whole = torch.zeros_like(like)
+    for own, values in pieces:
+        if own.intersects(roi):
+            part = own.intersect(roi)
+            whole[:, *slices_of(part, roi)] = values[index][:, *slices_of(part, own)]
+    return whole

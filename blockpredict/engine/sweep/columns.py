@@ -1,0 +1,96 @@
+"""Cutting a region's cross-section into columns whose sweeps fit in memory."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from funlib.geometry import Coordinate, Roi
+
+from blockpredict.engine.sweep.layers import Layer
+from blockpredict.engine.sweep.schedule import Box, Pace, Schedule
+from blockpredict.models.probe.graph import Graph
+from blockpredict.plans.geometry import ceil_div, round_up
+from blockpredict.plans.plan import Plan
+from blockpredict.plans.tiling import MOST_ELEMENTS
+
+# Fastest first. A thinner pace costs less than another column, which computes its context again.
+CPU_PACES = (Pace(2**17, 8, 2**12), Pace(1, 4, 2**9), Pace(1, 1, 1))
+GPU_PACES = (Pace(2**23, 8, 2**16), Pace(2**21, 4, 2**13), Pace(1, 2, 1))
+_NARROWEST = 8  # output voxels
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The columns of a region, which are swept one after the other."""
+
+    rois: list[Roi]
+    axis: int
+    pace: Pace
+    peak_values: float
+    flops: float
+
+
+class ColumnCutter:
+    """Lays one model's sweeps over regions of one job's volume."""
+
+    def __init__(self, plan: Plan, graph: Graph, layers: Sequence[Layer], on_cpu: bool) -> None:
+        self._plan, self._layers = plan, layers
+        self._paces = CPU_PACES if on_cpu else GPU_PACES
+        axes = zip(plan.model.axes, plan.inputs[0].facts.shape, strict=True)
+        padded = [axis.size_for(axis.output_length(length) + axis.skip) for axis, length in axes]
+        operands = (operand.node for layer in layers for operand in layer.operands)
+        self._sizes = {node: graph.size(node, padded) for node in operands}
+        self._skip = Coordinate(axis.skip for axis in plan.model.axes)
+
+    def schedule(self, roi: Roi, axis: int, pace: Pace) -> Schedule:
+        box = tuple(zip(roi.begin + self._skip, roi.end + self._skip, strict=True))
+        return Schedule(self._layers, self._sizes, box, axis, pace)
+
+    def roi_of(self, box: Box) -> Roi:
+        """Return the output voxels that a box of the last layer stands for."""
+        return Roi([begin for begin, _ in box], [end - begin for begin, end in box]) - self._skip
+
+    def cut(self, roi: Roi, most_values: float) -> Columns | None:
+        """Return the fewest columns that fit, or None if even narrow ones do not."""
+        axis, shape = self._axis_for(roi), list(roi.shape)
+        while True:
+            # In the middle, since a column at a face of the volume needs less context.
+            middle = Roi(roi.begin + (roi.shape - Coordinate(shape)) // 2, shape)
+            for pace in self._paces:
+                schedule = self.schedule(middle, axis, pace)
+                peak = schedule.peak_values()
+                if peak <= most_values and schedule.largest_tensor() <= MOST_ELEMENTS:
+                    rois = _grid(roi, shape)
+                    return Columns(rois, axis, pace, peak, schedule.flops() * len(rois))
+            if not self._narrow(shape, roi, axis):
+                return None
+
+    def _axis_for(self, roi: Roi) -> int:
+        """Follow the slabs. Else take the longest axis, but x only if it is far longer."""
+        plan = self._plan
+        if plan.slab_rows and roi.shape[plan.slab_axis] > plan.slab_rows:
+            return plan.slab_axis
+        axes = zip(plan.model.axes, roi.shape, (1, 1, 0.5), strict=True)
+        lengths = [(n / axis.scale + sum(axis.context)) * weight for axis, n, weight in axes]
+        return lengths.index(max(lengths))
+
+    def _narrow(self, shape: list[int], roi: Roi, axis: int) -> bool:
+        """Narrow the columns where that adds least context. Return False if they can't be."""
+        options = []
+        for index, own in enumerate(self._plan.model.axes):
+            context = float(sum(own.context) * own.scale)
+            count = math.ceil(1.2 * ceil_div(roi.shape[index], shape[index]))
+            side = round_up(ceil_div(roi.shape[index], count), own.output_step)
+            side = min(side, round_up(shape[index], own.output_step) - own.output_step)
+            if index != axis and side >= (_NARROWEST if context else 1):
+                options.append((context / side, -side, index))
+        if options:
+            _, side, index = min(options)
+            shape[index] = -side
+        return bool(options)
+
+
+def _grid(roi: Roi, shape: Sequence[int]) -> list[Roi]:
+    corners = itertools.product(*map(range, roi.begin, roi.end, shape))
+    return [Roi(corner, shape).intersect(roi) for corner in corners]

@@ -1,0 +1,70 @@
+"""A captured model on its device, ready to sweep columns."""
+
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import torch
+from funlib.geometry import Roi
+from torch import Tensor
+
+from blockpredict.engine.feeding import Feeder, RawInput
+from blockpredict.engine.network import _activated as activated
+from blockpredict.engine.network_spec import NetworkSpec
+from blockpredict.engine.process import rounding_as
+from blockpredict.engine.sweep.columns import ColumnCutter
+from blockpredict.engine.sweep.layers import layers_of
+from blockpredict.engine.sweep.operations import operation_of
+from blockpredict.engine.sweep.reading import InputSlabs, InputStream
+from blockpredict.engine.sweep.rows import Sweep
+from blockpredict.engine.sweep.schedule import Box, Schedule
+from blockpredict.models.probe.graph import Graph, Node
+from blockpredict.plans.plan import Plan
+
+Piece = tuple[Roi, Sequence[Tensor]]  # as `TakePiece` takes it
+
+
+class SweptModel:
+    """Computes the activated outputs of a column, averaged over the ensemble, piece by piece."""
+
+    def __init__(self, plan: Plan, graph: Graph, feeder: Feeder, device: torch.device) -> None:
+        self._plan, self._feeder, self._device = plan, feeder, device
+        self._spec, self._inputs = NetworkSpec.of(plan), list(graph.inputs)
+        layers = layers_of(graph)
+        self._readers = sum(layer.first.kind == "input" for layer in layers)
+        self._operations = {k: operation_of(k, device, self._spec.precision) for k in layers[:-1]}
+        self.cutter = ColumnCutter(plan, graph, layers, on_cpu=device.type == "cpu")
+
+    def input_of(self, schedule: Schedule) -> InputSlabs:
+        return InputSlabs(self._plan, self._feeder, schedule.input_box, schedule.axis)
+
+    def sweep(
+        self, schedule: Schedule, first: RawInput | None, before_step: Callable[[], None]
+    ) -> Generator[Piece, None, None]:
+        """Yield a column's pieces in order. `first` is its first slab of input, if that is read."""
+        with ThreadPoolExecutor(1, "sweep-input") as thread:
+            stream = InputStream(self.input_of(schedule), first, self._readers, thread)
+
+            def read(node: Node, box: Box) -> Tensor:
+                rows = stream.take(self._inputs.index(node), box)
+                return rows if self._spec.model.ndim == 3 else rows[0].movedim(1, 0)
+
+            sweep = Sweep(schedule, self._operations, read, self._device)
+            for step in schedule.steps:
+                before_step()
+                with rounding_as(self._spec.precision):
+                    new = sweep.advance(step)
+                if new:
+                    yield self.cutter.roi_of(new[0]), self._outputs(new[1])
+
+    def _outputs(self, results: Sequence[Tensor]) -> list[Tensor]:
+        """Return (channel, z, y, x) for each output, from the results of all members in turn."""
+        heads, ndim, outputs = self._spec.heads, self._spec.model.ndim, []
+        for index, head in enumerate(heads):
+            first, *others = (
+                activated([raw], replace(head, select=0), len(raw), ndim)
+                for raw in results[index :: len(heads)]
+            )
+            mean = sum(others, first) / (1 + len(others)) if others else first
+            outputs.append(mean[0] if ndim == 3 else mean.movedim(0, 1))
+        return outputs

@@ -1,0 +1,172 @@
+"""Turning each layer into functions of pieces, with its weights on the device."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from blockpredict.config import Precision
+from blockpredict.engine.convolutions import fold_batch_norm, make_convolution
+from blockpredict.engine.sweep.layers import Layer
+from blockpredict.models.probe.graph import Node
+
+Function = Callable[[Sequence[Tensor]], Tensor]
+
+_aten = torch.ops.aten
+_HALVES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+_IN_PLACE = {
+    getattr(_aten, name).default: getattr(_aten, f"{name}_").default
+    for name in ("relu", "leaky_relu", "elu", "gelu", "silu", "hardtanh", "sigmoid", "tanh")
+}
+
+
+class LayerError(RuntimeError):
+    """Raised when an operator fails on a piece."""
+
+
+@dataclass(frozen=True)
+class Operation:
+    """What a layer does: `start` on its operands, then `finish` on the wanted part of that."""
+
+    first: Function
+    following: Sequence[Function]
+    dtype: torch.dtype | None  # what the operands must be, if it matters
+
+    def start(self, inputs: Sequence[Tensor]) -> Tensor:
+        return _apply(self.first, inputs)
+
+    def finish(self, values: Tensor) -> Tensor:
+        for function in self.following:
+            values = _apply(function, [values])
+        return values
+
+
+def _apply(function: Function, inputs: Sequence[Tensor]) -> Tensor:
+    try:
+        return function(inputs)
+    except (RuntimeError, ValueError, IndexError) as error:
+        raise LayerError(str(error)) from error
+
+
+def operation_of(layer: Layer, device: torch.device, precision: Precision) -> Operation:
+    """Prepare a layer. In 16 bits, convolutions cast their input, and the rest follows suit."""
+    node, *following = layer.nodes
+    dtype = None
+    if node.kind == "convolution":
+        dtype = _HALVES.get(precision, node.dtype)
+        folds = following and following[0].kind == "batch_norm" and not node.named["transposed"]
+        first = _convolution(node, following.pop(0) if folds else None, device, dtype, precision)
+    elif node.kind in ("input", "pad"):
+        first = _unchanged
+    else:
+        first = _max_pooling(node) or _replay(node, device, owns_input=False)
+    # An input may be read by several layers, and a pad may be a view of its operand.
+    owned, functions = node.kind == "convolution" or _makes_new_tensor(node), []
+    for later in following:
+        functions.append(_replay(later, device, owned))
+        owned = owned or _makes_new_tensor(later)
+    return Operation(first, functions, dtype)
+
+
+def _unchanged(inputs: Sequence[Tensor]) -> Tensor:
+    return inputs[0]
+
+
+def _makes_new_tensor(node: Node) -> bool:
+    return node.kind in ("other", "batch_norm") and not node.operator.is_view
+
+
+def _convolution(
+    node: Node, norm: Node | None, device: torch.device, dtype: torch.dtype, precision: Precision
+) -> Function:
+    """Return a convolution with no padding of its own: its operand comes padded."""
+    named, ndim = node.named, len(node.shape) - 2
+    weight, bias = _moved(named["weight"], device), _moved(named["bias"], device)
+    if norm:
+        names = ("running_mean", "running_var", "weight", "bias")
+        mean, var, gamma, beta = (_moved(norm.named[name], device) for name in names)
+        weight, bias = fold_batch_norm(weight, bias, mean, var, gamma, beta, norm.named["eps"])
+    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+    windows = [reach.window for reach in node.reaches[-ndim:]]
+    stride, none, groups = [window.stride for window in windows], [0] * ndim, named["groups"]
+    dilation = (list(named["dilation"]) * ndim)[:ndim]
+    if not named["transposed"]:
+        convolve = make_convolution(weight, bias, stride, none, dilation, groups, precision)
+        return lambda inputs: convolve(inputs[0])
+    layout = torch.channels_last_3d if ndim == 3 else torch.channels_last
+    weight = weight.contiguous(memory_format=layout)
+    sides = zip(windows, weight.shape[2:], dilation, strict=True)
+    gaps = [window.extent - (side - 1) * apart - 1 for window, side, apart in sides]
+    spread = torch.conv_transpose3d if ndim == 3 else torch.conv_transpose2d
+    return lambda inputs: spread(
+        inputs[0].contiguous(memory_format=layout), weight, bias, stride, none, gaps, groups, dilation
+    )
+
+
+def _moved(tensor: Any, device: torch.device) -> Any:
+    return None if tensor is None else tensor.detach().to(device)
+
+
+def _max_pooling(node: Node) -> Function | None:
+    """Return max pooling over cells that tile the input, or None for any other operator.
+
+    torch's own also finds each maximum's place, which takes several times as long.
+    """
+    windows = [reach.window for reach in node.reaches]
+    is_plain = all(window.extent == window.stride and not window.padding for window in windows)
+    if "max_pool" not in node.operator.name() or node.named["ceil_mode"] or not is_plain:
+        return None
+    if max(torch.tensor(node.named["dilation"]).flatten().tolist()) > 1:
+        return None
+    sides = [(dim, w.stride) for dim, w in zip(node.dims, windows, strict=True) if w.stride > 1]
+
+    def pool(inputs: Sequence[Tensor]) -> Tensor:
+        values = inputs[0]
+        for dim, side in sides:
+            values = functools.reduce(torch.maximum, values.unfold(dim, side, side).unbind(-1))
+        return values
+
+    return pool if sides else None
+
+
+def _replay(node: Node, device: torch.device, owns_input: bool) -> Function:
+    """Return a function that calls a node's operator as it was captured, but on pieces."""
+    if node.kind == "reshape":
+        return lambda inputs: inputs[0].reshape(_shape_for(node, inputs[0]))
+    operator = _IN_PLACE.get(node.operator, node.operator) if owns_input else node.operator
+    copies = operator._schema.is_mutable and not owns_input
+    leaves, structure = tree_flatten((node.args, node.kwargs))
+
+    @functools.cache
+    def constants(dtype: torch.dtype) -> list[Any]:
+        # Running statistics would lose too many digits in 16 bits.
+        casts = dtype in _HALVES.values() and node.kind != "batch_norm"
+        moved = [_moved(leaf, device) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        return [leaf.to(dtype) if casts and _is_float32(leaf) else leaf for leaf in moved]
+
+    def replay(inputs: Sequence[Tensor]) -> Tensor:
+        pieces = iter([inputs[0].clone(), *inputs[1:]] if copies else inputs)
+        filled = [next(pieces) if isinstance(v, Node) else v for v in constants(inputs[0].dtype)]
+        args, kwargs = tree_unflatten(filled, structure)
+        if node.kind == "resize":
+            args = (args[0], _shape_for(node, inputs[0])[-len(args[1]) :], *args[2:])
+        result: Tensor = tree_leaves(operator(*args, **kwargs))[node.result]
+        return result
+
+    return replay
+
+
+def _is_float32(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype == torch.float32 and value.ndim > 0
+
+
+def _shape_for(node: Node, piece: Tensor) -> list[int]:
+    """Return the shape of a node's result for a piece of its input."""
+    shape, source = [len(piece), *node.shape[1:]], node.inputs[0]
+    for dim, jump, old_dim, old in zip(node.dims, node.jumps, source.dims, source.jumps, strict=True):
+        shape[dim] = int(piece.shape[old_dim] * old / jump)
+    return shape

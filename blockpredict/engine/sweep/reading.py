@@ -1,0 +1,81 @@
+"""Reading a sweep's input in slabs, one ahead of the rows that are being computed."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from concurrent.futures import Executor, Future
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from blockpredict.engine.feeding import Feeder, RawInput
+from blockpredict.engine.sweep.schedule import Box, area, with_rows
+from blockpredict.plans.geometry import Span, Tile, round_up
+from blockpredict.plans.plan import Plan
+
+# A slab is whole chunks of the input, so that each is decoded once, unless that is too large.
+_LEAST_BYTES, _MOST_BYTES = 2**24, 2**28
+
+
+class InputSlabs:
+    """The slabs of one column's input. Boxes are in voxels of the padded input."""
+
+    def __init__(self, plan: Plan, feeder: Feeder, box: Box, axis: int) -> None:
+        self._feeder, self.axis = feeder, axis
+        self._pads = [own.pad for own in plan.model.axes]
+        each = sum(i.facts.channels * np.dtype(i.facts.dtype).itemsize for i in plan.inputs)
+        row_bytes, chunk = each * area(box, axis), plan.inputs[0].facts.chunk_shape[axis]
+        rows = round_up(math.ceil(_LEAST_BYTES / row_bytes), chunk)
+        rows = min(rows, math.ceil(_MOST_BYTES / row_bytes))
+        (begin, end), pad = box[axis], self._pads[axis]
+        cuts = [begin, *range(pad + round_up(max(1, begin - pad + 1), rows), end, rows), end]
+        self.boxes = [with_rows(box, axis, *pair) for pair in itertools.pairwise(cuts)]
+
+    def read(self, number: int) -> RawInput:
+        return self._feeder.read([self.tile(self.boxes[number])])
+
+    def normalised(self, raw: RawInput, box: Box) -> list[Tensor]:
+        return self._feeder.tiles(raw, [self.tile(box)])
+
+    def tile(self, box: Box) -> Tile:
+        """Return a tile that reads a box, and keeps nothing."""
+        axes = zip(box, self._pads, strict=True)
+        return Tile(tuple(Span(begin - pad, end - begin, 0, 0, 0) for (begin, end), pad in axes))
+
+
+class InputStream:
+    """Hands out the rows of one column's input in order, and drops each slab after its last use."""
+
+    def __init__(
+        self, slabs: InputSlabs, first: RawInput | None, readers: int, thread: Executor
+    ) -> None:
+        """`readers` is how many of the model's inputs will be asked for."""
+        self._slabs, self._readers = slabs, readers
+        self._coming = self._read_ahead(first, thread)
+        self._held: list[tuple[Box, RawInput]] = []
+        self._done: dict[int, int] = {}  # rows, by input
+
+    def take(self, index: int, box: Box) -> Tensor:
+        """Return the next rows of one input, normalised, as (1, channel, z, y, x)."""
+        axis, (begin, end) = self._slabs.axis, box[self._slabs.axis]
+        while not self._held or self._held[-1][0][axis][1] < end:
+            self._held.append(next(self._coming))
+        parts = []
+        for own, raw in self._held:
+            first, stop = max(begin, own[axis][0]), min(end, own[axis][1])
+            if first < stop:
+                parts.append(self._slabs.normalised(raw, with_rows(box, axis, first, stop))[index])
+        self._done[index] = end
+        if len(self._done) == self._readers:
+            self._held = [s for s in self._held if s[0][axis][1] > min(self._done.values())]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 2 + axis)
+
+    def _read_ahead(self, first: RawInput | None, thread: Executor) -> Iterator[tuple[Box, RawInput]]:
+        slabs = self._slabs
+        following: Future[RawInput] | None = None
+        for number, box in enumerate(slabs.boxes):
+            raw = following.result() if following else first or slabs.read(0)
+            if number + 1 < len(slabs.boxes):
+                following = thread.submit(slabs.read, number + 1)
+            yield box, raw

@@ -1,4 +1,4 @@
-"""Building a predictor on this process's device, with tiles as large as fit there."""
+"""Building a predictor on this process's device, with passes as large as fit there."""
 
 import functools
 
@@ -10,17 +10,42 @@ from blockpredict.engine.network import Network
 from blockpredict.engine.network_spec import NetworkSpec
 from blockpredict.engine.predictor import Predictor
 from blockpredict.engine.sources import Sources
+from blockpredict.engine.sweep.check import SweepCheck
+from blockpredict.engine.sweep.model import SweptModel
+from blockpredict.engine.sweep.runner import SweepRunner
 from blockpredict.engine.tile_runner import TileRunner
 from blockpredict.engine.transfer import Transfer
 from blockpredict.machine.devices import cpu_tile_bytes, gpu_tile_bytes, most_tile_voxels
+from blockpredict.models.loaded import LoadedModel
+from blockpredict.models.probe.capture import CaptureError, capture
+from blockpredict.models.probe.graph import Graph
 from blockpredict.plans.plan import Plan
 
 
 def place_predictor(plan: Plan, sources: Sources, device: str, sharers: int = 1) -> Predictor:
     """Load the model onto a device that `sharers` workers use, and return its predictor."""
     transfer = Transfer(torch.device(device))
-    runner = place_tile_runner(plan, sources, transfer, sharers)
-    return Predictor(plan, sources.mask_on(plan), runner, transfer)
+    runner = place_runner(plan, sources, transfer, sharers)
+    predictor = Predictor(plan, sources.mask_on(plan), runner, transfer)
+    if isinstance(runner, SweepRunner):
+        runner.note = lambda text: predictor.note(text)
+    return predictor
+
+
+def place_runner(
+    plan: Plan, sources: Sources, transfer: Transfer, sharers: int = 1
+) -> SweepRunner | TileRunner:
+    """Load the model onto the device of `transfer`, and return a runner that sweeps if it can."""
+    device = transfer.device
+    model = sources.model_for(str(device))
+    graph = _graph_of(model, plan) if plan.sweeps else None  # before the weights leave the CPU
+    network = Network(NetworkSpec.of(plan), model, device)
+    feeder = Feeder(plan, sources.inputs, transfer)
+    swept = SweptModel(plan, graph, feeder, device) if graph else None
+    tiles = TileRunner(plan, network, feeder, _tile_budget(plan, device, sharers))
+    if swept is None:
+        return tiles
+    return SweepRunner(plan, swept, SweepCheck(plan, swept, network, feeder, tiles.budget), tiles)
 
 
 def place_tile_runner(
@@ -31,6 +56,17 @@ def place_tile_runner(
     network = Network(NetworkSpec.of(plan), sources.model_for(str(device)), device)
     feeder = Feeder(plan, sources.inputs, transfer)
     return TileRunner(plan, network, feeder, _tile_budget(plan, device, sharers))
+
+
+def _graph_of(model: LoadedModel, plan: Plan) -> Graph | None:
+    """Capture the model. That can fail for a run that an earlier release planned."""
+    if model.preprocessing and plan.model.statistics:
+        model.preprocessing.calibrate(plan.model.statistics)
+    channels = [source.facts.channels for source in plan.inputs]
+    try:
+        return capture(model, plan.model, channels, [output.select for output in plan.outputs])
+    except CaptureError:
+        return None
 
 
 def _tile_budget(plan: Plan, device: torch.device, sharers: int) -> TileBudget:

@@ -30,7 +30,7 @@ from blockpredict.plans.plan import Plan
 from blockpredict.volumes.mask import Mask
 
 # How allocators, cuDNN, onnxruntime and kernels with 32-bit indices say that a pass is too large.
-_TOO_LARGE = re.compile(
+TOO_LARGE = re.compile(
     "out.?of.?memory|can't allocate memory|not enough memory|failed to allocate"
     "|alloc(ation)?_failed|bad.alloc|smaller than requested bytes"
     "|unable to find (an engine|a valid cudnn algorithm)"
@@ -132,7 +132,7 @@ class Predictor:
 
     def made_room_after(self, error: Exception) -> bool:
         """Shrink later passes if `read` failed for lack of memory. Return whether they shrank."""
-        too_large = isinstance(error, RuntimeError) and bool(_TOO_LARGE.search(str(error)))
+        too_large = isinstance(error, RuntimeError) and bool(TOO_LARGE.search(str(error)))
         return too_large and self._runner.use_less_memory()
 
     def fault_of_device(self, block: Prepared) -> str | None:
@@ -175,7 +175,7 @@ class Predictor:
                 break
             except Exception as error:
                 text = describe(error)
-                too_large = _TOO_LARGE.search(str(error)) or isinstance(error, MemoryError)
+                too_large = TOO_LARGE.search(str(error)) or isinstance(error, MemoryError)
                 if filler.is_storing or not too_large:
                     raise
             # Outside the handler, since the traceback holds the failed pass's tensors.

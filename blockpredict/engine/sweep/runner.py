@@ -11,7 +11,7 @@ from funlib.geometry import Roi
 from torch import Tensor
 
 from blockpredict.engine.feeding import RawInput
-from blockpredict.engine.predictor import _TOO_LARGE as TOO_LARGE
+from blockpredict.engine.predictor import TOO_LARGE
 from blockpredict.engine.runner import BeforePass, Passes, Region, TakePiece
 from blockpredict.engine.sweep.check import DisagreementError, SweepCheck
 from blockpredict.engine.sweep.columns import Columns
@@ -28,15 +28,9 @@ from blockpredict.plans.tiling import cheapest_tiling
 class SweepRunner:
     """Sweeps each region in as few columns as the memory of `tiles`' budget allows."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        model: SweptModel,
-        check: SweepCheck,
-        tiles: TileRunner,
-        note: Callable[[str], None],
-    ) -> None:
-        self._plan, self._model, self._check, self._note = plan, model, check, note
+    def __init__(self, plan: Plan, model: SweptModel, check: SweepCheck, tiles: TileRunner) -> None:
+        self._plan, self._model, self._check = plan, model, check
+        self.note: Callable[[str], None] = lambda _: None  # receives remarks for the user
         self.tiles, self.budget, self._race = tiles, tiles.budget, Race()
         self.streams = True
 
@@ -102,7 +96,7 @@ class SweepRunner:
 
     def _give_up(self, why: str) -> None:
         self.streams = False
-        self._note(f"Going on with tiles in place of the sweep: {why}.")
+        self.note(f"Going on with tiles in place of the sweep: {why}.")
 
     def _columns(self, roi: Roi, room: int) -> Columns | None:
         """Return the columns that fit, unless they would take more arithmetic than tiles."""

@@ -1,0 +1,152 @@
+"""Random local nets, of every kind of layer that a sweep knows. It serves as a `model.factory`."""
+
+import random
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+
+def _kind(name, ndim):
+    return getattr(nn, f"{name}{ndim}d")
+
+
+class Apply(nn.Module):
+    """A function of a tensor and of some layers."""
+
+    def __init__(self, function, *layers):
+        super().__init__()
+        self.function, self.layers = function, nn.ModuleList(layers)
+
+    def forward(self, x):
+        return self.function(x, *self.layers)
+
+
+def centre(x, like):
+    for dim in range(2, x.ndim):
+        x = x.narrow(dim, (x.shape[dim] - like.shape[dim]) // 2, like.shape[dim])
+    return x
+
+
+def convolution(draw, ndim, inputs, outputs, padded):
+    kernel = [draw.choice([1, 3, 3]) for _ in range(ndim)]
+    dilation = [draw.choice([1, 1, 1, 2]) for _ in range(ndim)]
+    padding = [padded * (k // 2) * d for k, d in zip(kernel, dilation, strict=True)]
+    mode = draw.choice(["zeros", "zeros", "reflect", "replicate"]) if padded else "zeros"
+    groups = draw.choice([1, 1, 2]) if inputs % 2 == outputs % 2 == 0 else 1
+    bias = draw.random() < 0.7
+    return _kind("Conv", ndim)(inputs, outputs, kernel, 1, padding, dilation, groups, bias, mode)
+
+
+def within_voxels(draw, ndim):
+    norm = _kind("BatchNorm", ndim)(4, affine=draw.random() < 0.7)
+    norm.running_mean.normal_(0, 0.3)
+    norm.running_var.uniform_(0.5, 2)
+    options = [
+        nn.ReLU(),
+        nn.LeakyReLU(0.1, inplace=True),
+        nn.PReLU(4),
+        nn.Sequential(norm, nn.ReLU(inplace=True)),
+        nn.Sequential(nn.ELU(), norm),
+        nn.Softmax(1),
+        Apply(lambda x: x * x.sigmoid()),
+        Apply(lambda x: torch.cat([x[:, 2:].tanh(), x[:, :2]], 1)),
+        Apply(lambda x: torch.stack(x.chunk(2, 1), 2).flatten(1, 2)),
+        Apply(lambda x: x - x.mean(1, keepdim=True).expand_as(x)),
+        Apply(lambda x, norm: norm(x.movedim(1, -1)).movedim(-1, 1), nn.LayerNorm(4, eps=0.1)),
+    ]
+    return draw.choice(options)
+
+
+def block(draw, ndim, inputs, padded):
+    layers = [convolution(draw, ndim, inputs, 4, padded), within_voxels(draw, ndim)]
+    if draw.random() < 0.4:
+
+        def residual(x, layer):
+            y = layer(x)
+            y += centre(x, y)
+            return y.relu_()
+
+        layers.append(Apply(residual, convolution(draw, ndim, 4, 4, padded)))
+    return nn.Sequential(*layers)
+
+
+def downsampling(draw, ndim, factor, padded):
+    wide = {"kernel_size": [2 * f - 1 for f in factor], "padding": [f - 1 for f in factor]}
+    overlapping = {"kernel_size": 3, "stride": factor, "padding": 1}
+    options = [
+        _kind("MaxPool", ndim)(factor),
+        _kind("AvgPool", ndim)(factor),
+        _kind("Conv", ndim)(4, 4, factor, factor),
+        Apply(lambda x: x[..., *(slice(None, None, f) for f in factor)]),
+    ]
+    if padded:
+        options += [
+            _kind("Conv", ndim)(4, 4, stride=factor, **wide),
+            _kind("MaxPool", ndim)(**overlapping),
+            _kind("AvgPool", ndim)(**overlapping, count_include_pad=False),
+            Apply(lambda x: resized(x, [n // f for n, f in zip(x.shape[2:], factor, strict=True)])),
+        ]
+    return draw.choice(options)
+
+
+def resized(x, shape):
+    return functional.interpolate(x, shape, mode="trilinear" if x.ndim == 5 else "bicubic")
+
+
+def upsampling(draw, ndim, factor, padded):
+    spread, margin = _kind("ConvTranspose", ndim), [f - 1 for f in factor]
+    options = [spread(4, 4, factor, factor), nn.Upsample(scale_factor=tuple(factor))]
+    if ndim == 2 and factor[0] == factor[1]:
+        options += [nn.Sequential(nn.Conv2d(4, 4 * factor[0] ** 2, 1), nn.PixelShuffle(factor[0]))]
+    if padded:
+        options += [
+            spread(4, 4, 3, factor, 1, margin),
+            spread(4, 4, 1, factor, 0, margin),
+            nn.Upsample(scale_factor=tuple(factor), mode="trilinear" if ndim == 3 else "bilinear"),
+            Apply(lambda x: resized(x, [n * f for n, f in zip(x.shape[2:], factor, strict=True)])),
+            nn.Sequential(options[0], Apply(lambda x: functional.pad(x, (1, -1, -1, 1), value=2))),
+        ]
+    return draw.choice(options)
+
+
+def level(draw, ndim, inputs, depth, padded):
+    before = block(draw, ndim, inputs, padded)
+    if not depth:
+        return before
+    factor = [draw.choice([1, 2, 2, 3]) for _ in range(ndim)]
+    below = nn.Sequential(
+        downsampling(draw, ndim, factor, padded),
+        level(draw, ndim, 4, depth - 1, padded),
+        upsampling(draw, ndim, factor, padded),
+    )
+    adds = draw.random() < 0.3
+
+    def skip(x, below):
+        up = below(x)
+        return centre(x, up) + up if adds else torch.cat([centre(x, up), up], 1)
+
+    return nn.Sequential(before, Apply(skip, below), block(draw, ndim, 4 if adds else 8, padded))
+
+
+class TwoByTwo(nn.Module):
+    """Two inputs of one channel, of which the second joins late, and two outputs."""
+
+    def __init__(self, body, ndim):
+        super().__init__()
+        self.body, self.head = body, _kind("Conv", ndim)(5, 2, 1)
+
+    def forward(self, raw, hint):
+        features = self.body(raw)
+        return {"a": self.head(torch.cat([features, centre(hint, features)], 1)), "b": features}
+
+
+def net(seed, ndim, padded):
+    draw = random.Random(seed)
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(seed)
+        built = TwoByTwo(level(draw, ndim, 1, draw.choice([1, 1, 4 - ndim]), padded), ndim)
+        for parameter in built.parameters():
+            if parameter.ndim > 1:
+                nn.init.kaiming_normal_(parameter, nonlinearity="linear")
+    return built.eval()

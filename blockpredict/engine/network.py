@@ -154,7 +154,7 @@ class Network:
             ]
             with self._kernels(), exit_as_error():
                 result = member(*(x.contiguous(memory_format=layout) for x in fed))
-            parts = [_activated(result, head, count, ndim) for head in self.spec.heads]
+            parts = [activated(result, head, count, ndim) for head in self.spec.heads]
             totals = [a + b for a, b in zip(totals, parts, strict=True)] if totals else parts
         return [t / len(self._members) for t in totals] if len(self._members) > 1 else totals
 
@@ -259,7 +259,7 @@ def _channels_last(ndim: int) -> torch.memory_format:
     return torch.channels_last_3d if ndim == 3 else torch.channels_last
 
 
-def _activated(result: Any, head: Head, count: int, ndim: int) -> Tensor:
+def activated(result: Any, head: Head, count: int, ndim: int) -> Tensor:
     """Return one output's channels of a model's result, activated and in float32."""
     raw = select_result(result, head.select)
     raw = raw.reshape(count, -1, *raw.shape[-ndim:]).float()

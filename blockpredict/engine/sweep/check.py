@@ -77,7 +77,7 @@ class SweepCheck:
             self._trusted_values = 1
 
     def _plain_passes(self, roi: Roi) -> list[Piece]:
-        """Compute a region on tiles. Those with blank input are left out: they could hide a fault."""
+        """Compute a region on tiles, but not those with blank input, which can hide a fault."""
         plan, pieces = self._plan, list[Piece]()
         for tile in cheapest_tiling(plan.tilers(), plan.model.cost, roi, self._budget.voxels).tiles:
             inputs = self._feeder.tiles(self._feeder.read([tile]), [tile])

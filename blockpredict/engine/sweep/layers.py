@@ -45,7 +45,7 @@ class Layer:
 
 
 def layers_of(graph: Graph) -> list[Layer]:
-    """Return the layers, each after those that it reads. The last one's operands are the outputs."""
+    """Return the layers, each after those that it reads. The last one reads the outputs."""
     outputs = [node for member in graph.outputs for node in member]
     uses = Counter([*outputs, *(source for node in graph.nodes for source in node.inputs)])
     layers: list[Layer] = []

@@ -9,7 +9,7 @@ from funlib.geometry import Roi
 from torch import Tensor
 
 from blockpredict.engine.feeding import Feeder, RawInput
-from blockpredict.engine.network import _activated as activated
+from blockpredict.engine.network import activated
 from blockpredict.engine.network_spec import NetworkSpec
 from blockpredict.engine.process import rounding_as
 from blockpredict.engine.sweep.columns import ColumnCutter

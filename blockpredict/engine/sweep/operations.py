@@ -103,7 +103,14 @@ def _convolution(
     gaps = [window.extent - (side - 1) * apart - 1 for window, side, apart in sides]
     spread = torch.conv_transpose3d if ndim == 3 else torch.conv_transpose2d
     return lambda inputs: spread(
-        inputs[0].contiguous(memory_format=layout), weight, bias, stride, none, gaps, groups, dilation
+        inputs[0].contiguous(memory_format=layout),
+        weight,
+        bias,
+        stride,
+        none,
+        gaps,
+        groups,
+        dilation,
     )
 
 
@@ -167,6 +174,8 @@ def _is_float32(value: Any) -> bool:
 def _shape_for(node: Node, piece: Tensor) -> list[int]:
     """Return the shape of a node's result for a piece of its input."""
     shape, source = [len(piece), *node.shape[1:]], node.inputs[0]
-    for dim, jump, old_dim, old in zip(node.dims, node.jumps, source.dims, source.jumps, strict=True):
+    for dim, jump, old_dim, old in zip(
+        node.dims, node.jumps, source.dims, source.jumps, strict=True
+    ):
         shape[dim] = int(piece.shape[old_dim] * old / jump)
     return shape

@@ -71,7 +71,9 @@ class InputStream:
             self._held = [s for s in self._held if s[0][axis][1] > min(self._done.values())]
         return parts[0] if len(parts) == 1 else torch.cat(parts, 2 + axis)
 
-    def _read_ahead(self, first: RawInput | None, thread: Executor) -> Iterator[tuple[Box, RawInput]]:
+    def _read_ahead(
+        self, first: RawInput | None, thread: Executor
+    ) -> Iterator[tuple[Box, RawInput]]:
         slabs = self._slabs
         following: Future[RawInput] | None = None
         for number, box in enumerate(slabs.boxes):

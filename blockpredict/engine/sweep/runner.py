@@ -51,7 +51,9 @@ class SweepRunner:
         return SweepPasses(self, region, schedules, first, footprint, room)
 
     def on_tiles(self, region: Region) -> Passes:
-        slabs = [_part(region, roi) for roi in self._plan.slabs(region.roi) if region.wants_any(roi)]
+        slabs = [
+            _part(region, roi) for roi in self._plan.slabs(region.roi) if region.wants_any(roi)
+        ]
         first = self.tiles.prepare(slabs[0])
         return first if len(slabs) == 1 else TilesBySlab(self, region, slabs[1:], first)
 
@@ -62,7 +64,7 @@ class SweepRunner:
         return self.tiles.run_on_noise(roi)
 
     def run_passes(self, passes: "SweepPasses", take: TakePiece, before_pass: BeforePass) -> None:
-        """Sweep a region, unless it is the tiles' turn or the sweep fails before its first piece."""
+        """Sweep a region, unless tiles have their trial or the sweep fails its check."""
         region, start = passes.region, time.perf_counter()
         # A mask would favour tiles, and in the next block perhaps not.
         shape = tuple(region.roi.shape) if region.wanted is None else None

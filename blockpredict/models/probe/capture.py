@@ -52,7 +52,9 @@ def capture(
     shape = [min(a.min_size + _STEPS_ABOVE_SMALLEST * a.size_step, a.largest_size) for a in axes]
     dims = (2, 3, 4) if plan.ndim == 3 else (0, 2, 3)
     inputs = [
-        Node("input", (model.batch_size or 1, count, *shape), torch.float32, dims, (Fraction(1),) * 3)
+        Node(
+            "input", (model.batch_size or 1, count, *shape), torch.float32, dims, (Fraction(1),) * 3
+        )
         for count in channels
     ]
     nodes, outputs = list(inputs), []

@@ -12,6 +12,7 @@ from blockpredict.errors import ConfigError, ModelError
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.overrides import settle_axes
 from blockpredict.models.probe import survey_model
+from blockpredict.models.probe.capture import CaptureError, capture
 from blockpredict.plans.facts import VolumeFacts
 from blockpredict.plans.plan import ModelPlan, Plan
 
@@ -40,7 +41,7 @@ def fit_model(
             for setting, output in zip(config.output, started.outputs, strict=True)
         )
         return ModelFit(started.model.model_copy(update={"digest": model.digest}), channels)
-    question = repr((_probe_settings(config, inputs), config.model.sweep))
+    question = repr(_probe_settings(config, inputs))
     if question not in model.surveys:
         model.surveys[question] = _probe(config, model, inputs)
     fit: ModelFit = model.surveys[question]
@@ -72,6 +73,12 @@ def _probe(config: Config, model: LoadedModel, inputs: Sequence[VolumeFacts]) ->
         measured=survey.measured,
         cost=survey.cost,
     )
+    # Whatever model.sweep says now, since a resume may change it.
+    if not plan.inexact and config.model.overlap is None:
+        try:
+            capture(model, plan, [f.channels for f in inputs], [o.select for o in config.output])
+        except CaptureError as error:
+            plan = plan.model_copy(update={"why_no_sweep": str(error)})
     return ModelFit(plan, survey.channels)
 
 

@@ -17,8 +17,9 @@ from blockpredict.models.loaded import LoadedModel
 from blockpredict.outputs.existing import Existing, container_groups
 from blockpredict.outputs.provenance import now
 from blockpredict.planning import region
-from blockpredict.planning.layout import Workload, choose_layout
+from blockpredict.planning.layout import choose_layout
 from blockpredict.planning.model_fit import fit_model, with_own_padding
+from blockpredict.planning.workload import Workload
 from blockpredict.plans.geometry import Triple, triple
 from blockpredict.plans.plan import InputPlan, OutputPlan, Plan, SourcePlan
 from blockpredict.plans.wide_pieces import WidePieces
@@ -84,6 +85,8 @@ def draft_plan(
         on_cpu=planned_device(config.workers) == "cpu",
         precision=config.model.precision,
         pieces=[WidePieces(i.facts, axes, shape) for i in inputs],
+        sweeps=fit.plan.why_tiles(config.model) is None,
+        masked=config.mask is not None,
     )
     given_chunks = [
         found.file_shape_in_3d(first.ndim)
@@ -98,7 +101,7 @@ def draft_plan(
                 "take. Lower it, or leave it out."
             )
     given_block = _in_3d(config.blocks.shape, "blocks.shape", first.ndim)
-    block_shape, chunks = choose_layout(workload, given_block, given_chunks)
+    layout = choose_layout(workload, given_block, given_chunks)
     statistics = None
     if model.preprocessing and all(volume.is_written for volume in sources.inputs):
         statistics = model.preprocessing.measure([sample_voxels(v) for v in sources.inputs])
@@ -113,9 +116,11 @@ def draft_plan(
         begin=begin,
         offset=offset,
         levels=region.pyramid(shape, voxel_size, max(output.levels for output in outputs)),
-        block_shape=block_shape,
+        block_shape=layout.block_shape,
+        slab_axis=layout.slab_axis,
+        slab_rows=layout.slab_rows,
         outputs=tuple(
-            o.model_copy(update={"chunks": c}) for o, c in zip(outputs, chunks, strict=True)
+            o.model_copy(update={"chunks": c}) for o, c in zip(outputs, layout.chunks, strict=True)
         ),
     )
 

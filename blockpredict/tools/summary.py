@@ -4,8 +4,6 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from funlib.geometry import Roi
-
 from blockpredict.config import key_of
 from blockpredict.config.credentials import without_credentials
 from blockpredict.launchers import CLUSTERS, job_spec
@@ -14,7 +12,6 @@ from blockpredict.machine.devices import (
     gpu_tile_bytes,
     job_count,
     memory_warning,
-    most_tile_voxels,
     planned_device,
     worker_count,
 )
@@ -23,8 +20,9 @@ from blockpredict.planning.layout import rereading_warnings
 from blockpredict.planning.planner import Decision
 from blockpredict.plans.facts import Record, VolumeFacts
 from blockpredict.plans.plan import OutputPlan, Plan
-from blockpredict.plans.tiling import cheapest_tiling, modest_tiling, useful_share
+from blockpredict.plans.tiling import useful_share
 from blockpredict.runfolder.folder import RunFolder
+from blockpredict.stages.block_time import planned_passes
 from blockpredict.stages.marks import Marks
 from blockpredict.tools.idle_settings import idle_settings, misleading_settings
 
@@ -115,10 +113,7 @@ def summarize(decision: Decision) -> PlanSummary:
         memory = cpu_tile_bytes(
             workers, worker_count(workers) if workers.launcher == "local" else 1
         )
-    limit = most_tile_voxels(plan.model.cost, config.model.precision, memory)
-    block = _middle_block(plan)
-    choose = modest_tiling if device == "cpu" else cheapest_tiling
-    tiling = choose(plan.tilers(), plan.model.cost, block, limit)
+    region, tiling = planned_passes(plan, memory, plan.sweeps)
     marks = Marks(RunFolder(config.run_folder), plan)
     inputs = tuple(_volume(i.facts, i.normalization.description) for i in plan.inputs)
     outputs = tuple(_output(plan, output) for output in plan.outputs)
@@ -144,7 +139,7 @@ def summarize(decision: Decision) -> PlanSummary:
         done=int(marks.done(0).sum()),
         complete=decision.resumes and marks.is_complete(),
         tile_shape=tiling.shape[-ndim:],
-        useful_arithmetic=round(useful_share(plan.tilers(), plan.model.cost, block, tiling), 3),
+        useful_arithmetic=round(useful_share(plan.tilers(), plan.model.cost, region, tiling), 3),
         device=device,
         launcher=workers.launcher,
         jobs=0 if workers.launcher == "none" else job_count(workers),
@@ -153,12 +148,6 @@ def summarize(decision: Decision) -> PlanSummary:
         notes=tuple(_notes(decision)),
         warnings=tuple(job_warnings(plan)),
     )
-
-
-def _middle_block(plan: Plan) -> Roi:
-    grid = plan.grid()
-    corner = [(count - 1) // 2 * n for count, n in zip(grid.counts, grid.block_shape, strict=True)]
-    return Roi(corner, grid.roi(0).shape) + plan.corner
 
 
 def _volume(facts: VolumeFacts, normalization: str | None = None) -> VolumeSummary:

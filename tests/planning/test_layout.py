@@ -10,7 +10,7 @@ from torch import nn
 import blockpredict
 from blockpredict.config.loading import load_config
 from blockpredict.engine.sources import Sources
-from blockpredict.planning import layout
+from blockpredict.planning import workload
 from blockpredict.planning.planner import Planner
 from blockpredict.stages.block_time import block_timeout_seconds
 
@@ -66,13 +66,13 @@ def test_a_block_is_rounded_up_to_given_chunks_and_plan_says_so(job):
 
 
 def test_the_search_for_a_block_of_a_very_long_line_tiles_only_short_parts(job, monkeypatch):
-    tile = layout.cheapest_tiling
+    tile = workload.cheapest_tiling
 
     def short_only(tilers, cost, roi, most):
         assert max(roi.shape) < 10**4
         return tile(tilers, cost, roi, most)
 
-    monkeypatch.setattr(layout, "cheapest_tiling", short_only)
+    monkeypatch.setattr(workload, "cheapest_tiling", short_only)
     assert plan_for(job, (1, 1, 10**12), [{}]).block_shape[2] > 10**4
 
 

@@ -1,12 +1,26 @@
 """Convolutions with fixed weights, each in the form that is fastest on its device."""
 
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from blockpredict.config import Precision
 from blockpredict.engine.kernels import fast_convolutions
+from blockpredict.engine.timed_choices import fastest, seconds_for
+from blockpredict.engine.winograd import Winograd, plane_axes
+
+Convolve = Callable[[Tensor], Tensor]
+
+# A call with less arithmetic than this is too short to time, and runs directly.
+_LEAST_FLOPS = 2e7
+# A CPU times a corner of the input with about this much arithmetic, but at least so many voxels.
+_SAMPLE_FLOPS, _LEAST_SAMPLE = 1e9, 256
+_WINOGRAD_FROM, _NARROW_UP_TO = 32, 20  # channels
+_TENSOR_CORE_CHANNELS = 8
 
 
 def make_convolution(
@@ -17,22 +31,158 @@ def make_convolution(
     dilation: Sequence[int],
     groups: int,
     precision: Precision,
-) -> Callable[[Tensor], Tensor]:
+) -> Convolve:
     """Return a function that convolves a batch in 2D or 3D, like `torch.conv3d`.
 
     Its input has the weight's dtype and device, and any strides. Its result is a new tensor.
     """
-    convolve = torch.conv3d if weight.ndim == 5 else torch.conv2d
-    layout = torch.channels_last_3d if weight.ndim == 5 else torch.channels_last
-    weight = weight.detach().contiguous(memory_format=layout)
-    stride, padding, dilation = list(stride), list(padding), list(dilation)
+    ndim = weight.ndim - 2
+    stride, padding, dilation = ([*n] * (ndim // len(n)) for n in (stride, padding, dilation))
+    bias = None if bias is None else bias.detach()
+    layer = Layer(weight.detach(), bias, stride, padding, dilation, groups)
+    return _FastestForm(layer, precision)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The arguments of a convolution, apart from its input."""
+
+    weight: Tensor
+    bias: Tensor | None
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
+    groups: int
+
+    def output_shape(self, x: Tensor) -> list[int]:
+        axes = zip(
+            x.shape[2:],
+            self.weight.shape[2:],
+            self.stride,
+            self.padding,
+            self.dilation,
+            strict=True,
+        )
+        return [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in axes]
+
+
+def forms_of(layer: Layer, precision: Precision) -> dict[str, Callable[[], Convolve]]:
+    """Return, by name, what builds each form that may compute a layer."""
+    weight = layer.weight
+    forms: dict[str, Callable[[], Convolve]] = {"direct": lambda: _direct(layer)}
+    if weight.device.type == "cuda":
+        forms["channels first"] = lambda: _direct(layer, channels_last=False)
+        if layer.groups == 1 and any(n % _TENSOR_CORE_CHANNELS for n in weight.shape[:2]):
+            forms["padded channels"] = lambda: _with_padded_channels(layer)
+    plain = {*layer.stride, *layer.dilation, layer.groups} == {1} and weight.dtype == torch.float32
+    if weight.device.type == "cpu" and plain and torch.backends.mkldnn.is_available():
+        if len(weight) <= _NARROW_UP_TO and weight.shape[-1] > 1:
+            forms["side by side"] = lambda: _side_by_side(layer, 2)
+        wide = min(weight.shape[:2]) >= _WINOGRAD_FROM
+        if wide and precision != "float32" and plane_axes([1, *weight.shape[2:]][-3:]):
+            forms["winograd"] = lambda: Winograd(weight, layer.bias, layer.padding)
+    return forms
+
+
+class _FastestForm:
+    """Runs a layer in the form that was fastest on inputs of about that size."""
+
+    def __init__(self, layer: Layer, precision: Precision) -> None:
+        self._layer, self._precision = layer, precision
+        self._builders = forms_of(layer, precision)
+        self._built: dict[str, Convolve] = {}
+        self._chosen: dict[int, str] = {}  # by size class
+
+    def __call__(self, x: Tensor) -> Tensor:
+        voxels = len(x) * math.prod(self._layer.output_shape(x))
+        flops = 2 * self._layer.weight.numel()  # for each voxel
+        if len(self._builders) == 1 or voxels * flops < _LEAST_FLOPS:
+            return self._form("direct")(x)
+        if x.device.type == "cpu":
+            voxels = min(voxels, max(_LEAST_SAMPLE, int(_SAMPLE_FLOPS / flops)))
+        size_class = voxels.bit_length() // 2
+        if size_class not in self._chosen:
+            self._chosen[size_class] = self._choose(self._corner(x, voxels), size_class)
+            self._built = {n: f for n, f in self._built.items() if n in self._chosen.values()}
+        return self._form(self._chosen[size_class])(x)
+
+    def _form(self, name: str) -> Convolve:
+        if name not in self._built:
+            self._built[name] = self._builders[name]()
+        return self._built[name]
+
+    def _choose(self, sample: Tensor, size_class: int) -> str:
+        layer = self._layer
+        work = (layer.weight.shape, layer.stride, layer.padding, layer.dilation, layer.groups)
+        return fastest(
+            repr((work, sample.dtype, self._precision, size_class)),
+            sample.device,
+            self._builders,
+            lambda name: seconds_for(lambda: self._form(name)(sample), sample.device),
+        )
+
+    def _corner(self, x: Tensor, voxels: int) -> Tensor:
+        """Return a part of `x` that has at most about twice so many output voxels."""
+        layer = self._layer
+        while len(x) * math.prod(shape := layer.output_shape(x)) > 2 * voxels:
+            if len(x) > 1:
+                x = x[: len(x) // 2]
+                continue
+            axis = shape.index(max(shape))
+            kept = 4 * math.ceil(shape[axis] / 8)  # whole patches, as most of a large input is
+            if kept >= shape[axis]:
+                break
+            dropped = (shape[axis] - kept) * layer.stride[axis]
+            if dropped >= x.shape[2 + axis]:
+                break
+            x = x.narrow(2 + axis, 0, x.shape[2 + axis] - dropped)
+        return x
+
+
+def _direct(layer: Layer, channels_last: bool = True) -> Convolve:
+    convolve = torch.conv3d if layer.weight.ndim == 5 else torch.conv2d
+    layout = torch.channels_last_3d if layer.weight.ndim == 5 else torch.channels_last
+    layout = layout if channels_last else torch.contiguous_format
+    weight = layer.weight.contiguous(memory_format=layout)
+    settings = (layer.bias, layer.stride, layer.padding, layer.dilation, layer.groups)
 
     def direct(x: Tensor) -> Tensor:
         x = x.contiguous(memory_format=layout)
         with fast_convolutions(weight.device):
-            return convolve(x, weight, bias, stride, padding, dilation, groups)
+            return convolve(x, weight, *settings)
 
     return direct
+
+
+def _side_by_side(layer: Layer, count: int) -> Convolve:
+    """Compute `count` neighbours along x as the channels of one, to fill a CPU's vectors."""
+    weight = torch.cat([pad(layer.weight, (n, count - 1 - n)) for n in range(count)])
+    bias = None if layer.bias is None else layer.bias.repeat(count)
+    convolve = _direct(replace(layer, weight=weight, bias=bias, stride=[*layer.stride[:-1], count]))
+
+    def side_by_side(x: Tensor) -> Tensor:
+        width = layer.output_shape(x)[-1]
+        if width % count:
+            x = pad(x.movedim(1, -1), (0, 0, 0, -width % count)).movedim(-1, 1)
+        result = convolve(x).movedim(1, -1)
+        result = result.reshape(*result.shape[:-2], -1, len(layer.weight))
+        return result[..., :width, :].contiguous().movedim(-1, 1)
+
+    return side_by_side
+
+
+def _with_padded_channels(layer: Layer) -> Convolve:
+    """Add channels with zero weights, up to the multiples that tensor cores need."""
+    outputs, inputs = (-n % _TENSOR_CORE_CHANNELS for n in layer.weight.shape[:2])
+    weight = pad(layer.weight, (*[0, 0] * (layer.weight.ndim - 2), 0, inputs, 0, outputs))
+    bias = None if layer.bias is None else pad(layer.bias, (0, outputs))
+    convolve = _direct(replace(layer, weight=weight, bias=bias))
+
+    def padded(x: Tensor) -> Tensor:
+        x = pad(x.movedim(1, -1), (0, inputs)).movedim(-1, 1) if inputs else x
+        return convolve(x)[:, : len(layer.weight)].movedim(1, -1).contiguous().movedim(-1, 1)
+
+    return padded
 
 
 @torch.no_grad()

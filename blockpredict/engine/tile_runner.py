@@ -74,13 +74,15 @@ class TileRunner:
         self.budget.record(passes.size_index, tiling.flops, time.perf_counter() - start)
 
     def batches(self, tiling: Tiling) -> list[list[Tile]]:
-        """Group the tiles into batches of equal size, so that there are few shapes."""
+        """Group the tiles into batches, in few sizes."""
         tiles, size = tiling.tiles, 1
         if self._network.takes_batches:
             room = self.budget.voxels
             room = min(room, MODEST_FOOTPRINT) if self._network.device.type == "cpu" else room
             indexable = int(MOST_ELEMENTS / self._plan.model.cost.widest(tiling.shape))
             size = max(1, min(room // tiling.footprint, indexable, _LARGEST_BATCH))
+            if self._network.device.type == "cuda":
+                return _in_powers_of_two(tiles, size)
             size = ceil_div(len(tiles), ceil_div(len(tiles), size))
         return [tiles[start : start + size] for start in range(0, len(tiles), size)]
 
@@ -93,6 +95,16 @@ class TileRunner:
         extent = [int(n / axis.scale) or 1 for axis, n in zip(model.axes, shape, strict=True)]
         weights = gaussian_weights(extent, shape, model.ndim, self._network.device)
         return Blender(roi, channels, weights)
+
+
+def _in_powers_of_two(tiles: list[Tile], most: int) -> list[list[Tile]]:
+    """Split tiles into batches whose sizes recur, since cuDNN searches for kernels at each size."""
+    batches, start = [], 0
+    while start < len(tiles):
+        size = 1 << (min(most, len(tiles) - start).bit_length() - 1)
+        batches.append(tiles[start : start + size])
+        start += size
+    return batches
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,8 @@ _LEAST_SECONDS = 1.0
 # A precision that the device only emulates can be a hundred times slower.
 _HOPELESS, _SMALL_SHAPE = 5, (16, 32, 32)
 _USUAL_MEAN_ERROR = 0.005  # of the range of the values
+# bfloat16 has three bits fewer than float16, so it must be so many times faster to be chosen.
+_WORTH_BFLOAT16 = 1.1
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class Tuner:
 
     def trials(self, with_compile: bool) -> Iterator[Trial]:
         """Time each setting. float32 comes first, as the others are compared with it."""
-        precisions: list[Precision] = ["float32", "tf32", "bfloat16", "float16"]
+        precisions: list[Precision] = ["float32", "tf32", "float16", "bfloat16"]
         if self.device != "cuda":
             precisions.remove("tf32")  # the same as float32 here
         ruled_out = set()
@@ -105,7 +107,12 @@ class Tuner:
             and trial.mean_error <= _USUAL_MEAN_ERROR * span
             and not (exact and trial.precision.endswith("16"))
         ]
-        return min(usable, key=self.seconds_for)
+        fastest = min(usable, key=self.seconds_for)
+        if fastest.precision != "bfloat16":
+            return fastest
+        limit = _WORTH_BFLOAT16 * self.seconds_for(fastest)
+        close = [t for t in usable if t.precision == "float16" and self.seconds_for(t) <= limit]
+        return min(close, key=self.seconds_for, default=fastest)
 
     def seconds_for(self, trial: Trial) -> float:
         return trial.set_up_seconds + self.voxels / trial.voxels_per_second

@@ -22,7 +22,7 @@ def test_errors_cost_and_disk_space(job):
     job.settings["output"] |= {"compression": "none", "dtype": "uint16"}
     config = load_config(job.config)
     tuner = Tuner(config, Sources(config))
-    full, brain, half = tuner.trials(with_compile=False)
+    full, half, brain = tuner.trials(with_compile=False)
     assert [t.precision for t in (full, brain, half)] == ["float32", "bfloat16", "float16"]
     assert full.largest_error == 0 < half.mean_error < brain.mean_error < brain.largest_error < 0.1
     assert min(full.voxels_per_second, full.peak_bytes) > 0
@@ -35,6 +35,9 @@ def test_errors_cost_and_disk_space(job):
     assert tuner.seconds_for(compiled) == 61
     assert tuner.best([quick, slow, compiled, wrong], exact=True) is slow
     assert tuner.best([quick, slow, compiled, wrong], exact=False) is quick
+    for share, chosen in [(0.95, "float16"), (0.5, "bfloat16")]:
+        finer = Trial("float16", False, voxels_per_second=share * job.raw.size)
+        assert tuner.best([quick, slow, finer], exact=False).precision == chosen
 
 
 def test_where_compile_cannot_work_it_says_why_and_goes_on(job, monkeypatch):

@@ -77,4 +77,4 @@ def test_compile(job):
 def test_tune_times_tf32_and_both_16_bit_precisions(job):
     rows = [line.split() for line in job.cli("tune", "--no-compile").out.splitlines()]
     timed = [row[0] for row in rows if any("voxel/s" in word for word in row)]
-    assert timed == ["float32", "tf32", "bfloat16", "float16"]
+    assert timed == ["float32", "tf32", "float16", "bfloat16"]

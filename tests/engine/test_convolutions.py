@@ -1,0 +1,86 @@
+"""Each form of a convolution against torch's in float64, and the choice between forms."""
+
+import pytest
+import torch
+
+from blockpredict.engine import convolutions, timed_choices, winograd
+from blockpredict.engine.convolutions import Layer, fold_batch_norm, forms_of, make_convolution
+
+CPU = torch.device("cpu")
+
+
+def layer_of(shape, padding=0):
+    torch.manual_seed(0)
+    ndim = len(shape) - 2
+    return Layer(
+        torch.randn(shape), torch.randn(shape[0]), [1] * ndim, [padding] * ndim, [1] * ndim, 1
+    )
+
+
+def assert_convolves(convolve, layer, x):
+    exact = torch.conv3d if x.ndim == 5 else torch.conv2d
+    expected = exact(x.double(), layer.weight.double(), layer.bias.double(), 1, layer.padding)
+    bound = 1e-5 * float(expected.abs().max())
+    torch.testing.assert_close(convolve(x).double(), expected, rtol=0, atol=bound)
+
+
+@pytest.mark.parametrize("padding", [0, 1])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (5, 1, 3, 3, 3),
+        (12, 7, 3, 2),
+        (33, 36, 3, 3, 3),
+        (33, 36, 3, 1, 3),
+        (33, 36, 3, 3),
+    ],
+)
+def test_every_form_equals_the_convolution(shape, padding, monkeypatch):
+    for name in ("_BAND_VALUES", "_PATCHES_FOR_WEIGHTS"):
+        monkeypatch.setattr(winograd, name, 0)
+    monkeypatch.setattr(winograd, "_LEAST_PATCHES", 4)
+    layer = layer_of(shape, padding)
+    forms = [build() for build in forms_of(layer, "tf32").values()]
+    assert len(forms) == 2
+    for form in [*forms, convolutions._with_padded_channels(layer)]:
+        for size in [(3, 10, 6), (11, 3, 7), (6, 9, 3), (21, 6, 6), (3, 3, 3)]:
+            assert_convolves(form, layer, torch.randn(2, shape[1], *size[5 - len(shape) :]))
+
+
+def test_strict_float32_never_uses_winograd():
+    assert list(forms_of(layer_of((64, 64, 3, 3, 3)), "float32")) == ["direct"]
+
+
+def test_a_layer_is_timed_once_on_a_corner_of_its_input(monkeypatch, tmp_path):
+    monkeypatch.setattr(timed_choices, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(convolutions, "_SAMPLE_FLOPS", 1)
+    timed = []
+    monkeypatch.setattr(
+        convolutions, "seconds_for", lambda run, _: -len(timed.append(run()) or timed)
+    )
+    layer, x = layer_of((32, 32, 3, 3, 3)), torch.randn(1, 32, 6, 30, 30)
+    for _ in range(2):
+        convolve = make_convolution(layer.weight, layer.bias, [1], [0], [1], 1, "tf32")
+        assert_convolves(convolve, layer, x)
+    assert [result[0, 0].numel() <= 512 for result in timed] == [True, True]
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["winograd"]
+
+
+def test_a_damaged_or_unusable_cache_only_costs_a_timing(monkeypatch, tmp_path):
+    monkeypatch.setattr(timed_choices, "cache_folder", lambda: tmp_path)
+    assert timed_choices.fastest("work", CPU, ["long", "a"], len) == "a"
+    (path,) = tmp_path.iterdir()
+    path.write_bytes(b"\xff")
+    assert timed_choices.fastest("work", CPU, ["long", "a"], lambda name: -len(name)) == "long"
+    monkeypatch.setattr(timed_choices, "cache_folder", lambda: path / "below a file")
+    assert timed_choices.fastest("work", CPU, ["long", "a"], len) == "a"
+
+
+def test_a_folded_batch_norm_equals_the_two_layers():
+    weight, x = layer_of((4, 2, 3, 3)).weight, torch.randn(1, 2, 5, 5)
+    mean, var, gamma, beta = torch.rand(4, 4) + 0.5
+    expected = torch.nn.functional.batch_norm(
+        torch.conv2d(x, weight), mean, var, gamma, beta, eps=0.1
+    )
+    folded = fold_batch_norm(weight, None, mean, var, gamma, beta, 0.1)
+    torch.testing.assert_close(torch.conv2d(x, *folded), expected)

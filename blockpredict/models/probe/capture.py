@@ -31,6 +31,7 @@ from blockpredict.plans.plan import ModelPlan
 _VALUE = "_blockpredict_value"
 # At the smallest size, feature maps are one voxel long, which hides how they were made.
 _STEPS_ABOVE_SMALLEST = 3
+_DEVICE_TESTS = ("is_meta", "is_cuda", "is_cpu", "is_mps")
 
 
 class CaptureError(Exception):
@@ -83,15 +84,16 @@ class _Value:
     written: int  # how many of them `node` takes into account
 
 
-class _MetaWatcher(TorchFunctionMode):
-    """Notices code that asks whether it is being traced."""
+class _DeviceWatcher(TorchFunctionMode):
+    """Notices code that tests the device, and so may take another branch when it is traced."""
 
     asked = False
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        self.asked |= getattr(function, "__self__", None) is Tensor.is_meta
+        attribute = getattr(function, "__self__", None)
+        self.asked |= any(attribute is getattr(Tensor, name) for name in _DEVICE_TESTS)
         return function(*args, **kwargs or {})
 
 
@@ -102,7 +104,7 @@ class _Recorder(Tracer):
         super().__init__(shape, layers, lenient=False)
         self.nodes: list[Node] = []
         self._last: tuple[Call, Track] | None = None
-        self._watcher = _MetaWatcher()
+        self._watcher = _DeviceWatcher()
 
     def trace_pass(
         self, member: torch.nn.Module, inputs: Sequence[Node], selects: Sequence[int | str | None]
@@ -122,7 +124,7 @@ class _Recorder(Tracer):
         finally:
             as_loaded.restore()  # it may have kept a tensor that has no values
         if self._watcher.asked:
-            raise CaptureError("its code reads `is_meta`, so a trace may not show what it does")
+            raise CaptureError("its code tests the device, so a trace may not show what it does")
         if self.wrote_through_view:
             raise CaptureError(f"a sweep has no rule for {self.wrote_through_view}")
         return outputs

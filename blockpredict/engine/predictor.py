@@ -32,6 +32,7 @@ from blockpredict.volumes.mask import Mask
 # How allocators, cuDNN, onnxruntime and kernels with 32-bit indices say that a pass is too large.
 TOO_LARGE = re.compile(
     "out.?of.?memory|can't allocate memory|not enough memory|failed to allocate"
+    "|cannot allocate memory"
     "|alloc(ation)?_failed|bad.alloc|smaller than requested bytes"
     "|unable to find (an engine|a valid cudnn algorithm)"
     "|32-?bit ?index|int_max|invalid configuration argument",

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 from funlib.geometry import Roi
 from numpy.typing import NDArray
 from torch import Tensor
@@ -119,15 +118,13 @@ class SlabFiller:
         """Allocate a slab. `inside` is its mask on the device."""
         if len(self._open) >= self._most_open:
             raise MemoryError("too many slabs are unfinished")
-        allocate = torch.empty if slab.wanted_voxels == slab.roi.size else torch.zeros
         blocks = [
-            allocate(
-                (*(output.stored_channels or (1,)), *slab.roi.shape),
-                dtype=getattr(torch, output.dtype),
-                device=self._transfer.device,
-            )
-            for output in self._plan.outputs
+            self._transfer.allocate((*(o.stored_channels or (1,)), *slab.roi.shape), o.dtype)
+            for o in self._plan.outputs
         ]
+        if slab.wanted_voxels < slab.roi.size:
+            for block in blocks:
+                block.zero_()
         computed = Computed(slab.number, blocks, [0] * len(blocks))
         self._open[slab.number] = _OpenSlab(computed, inside, slab.wanted_voxels)
 

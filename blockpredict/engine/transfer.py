@@ -1,7 +1,9 @@
-"""Moving whole blocks to and from the device, while it computes."""
+"""Moving slabs to and from the device, while it computes."""
 
 import contextlib
-from collections.abc import Iterator
+import math
+import mmap
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,12 @@ class Transfer:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def allocate(self, shape: Sequence[int], dtype: str) -> Tensor:
+        """Return an uninitialised tensor on the device."""
+        if self.device.type != "cpu":
+            return torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
+        return _off_the_heap(shape, getattr(torch, dtype))
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         if self.device.type == "mps" and array.dtype not in (np.uint8, np.bool_):
@@ -59,6 +67,18 @@ class Transfer:
         with contextlib.suppress(RuntimeError):
             if self.device.type == "cuda":
                 torch.cuda.empty_cache()
+
+
+def _off_the_heap(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Map memory of its own for a tensor.
+
+    A slab outlives the passes that fill it. On the heap it would split the gaps that they leave,
+    and the heap would grow with each slab.
+    """
+    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages, if at all
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype).view(*shape)
 
 
 def _pieces(source: Tensor, target: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:

@@ -19,6 +19,8 @@ CHUNK_BYTES = 5e6
 _SLAB_BYTES = 1e9
 # Blending holds one slab's sums, on the device and beside its tiles.
 _SUM_BYTES = 4e9
+# Half of a small device, as the estimate is for a sweep's thinnest steps, which are its slowest.
+_COLUMN_BYTES = {"cpu": 2e9, "gpu": 9e9}
 THINNEST_SLAB = 16  # thinner ones would make very flat chunks
 # With n blocks for each worker, this over n is what start, end and an interruption cost.
 _UNEVENNESS = 0.4
@@ -105,7 +107,7 @@ class Workload:
         # A block that starts between two steps of the grid needs one step more.
         pairs = list(zip(self.axes, block, strict=True))
         sizes = [axis.size_for(n + sum(axis.halo) + axis.output_step) for axis, n in pairs]
-        limit = most_tile_voxels(cost, self.precision, min(TILE_BYTES[self.device]))
+        limit = most_tile_voxels(cost, self.precision, _COLUMN_BYTES[self.device])
         return bool(cost.footprint(sizes) <= limit and cost.widest(sizes) <= MOST_ELEMENTS)
 
     def rereading_flops(self, block: Sequence[int]) -> float:

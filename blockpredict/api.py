@@ -17,6 +17,7 @@ from blockpredict.experiments.running import (
     run_experiment,
 )
 from blockpredict.planning.planner import Planner
+from blockpredict.planning.redo import NO_REDO, Redo
 from blockpredict.planning.stored import Stored
 from blockpredict.scheduler.observer import Observer
 from blockpredict.scheduler.results import JobResult, Output, Result
@@ -37,6 +38,7 @@ def run(
     serial: bool = False,
     progress: bool = False,
     only: Mapping[str, Any] | None = None,
+    redo: str | Sequence[str] = (),
 ) -> Any:
     """Predict, or resume, as `blockpredict run` does. `config` is a path, a dict or a `Config`.
 
@@ -44,14 +46,15 @@ def run(
     Raises a `RefusedError` before anything is written, or `IncompleteError` with blocks left.
     """
     loaded = load_jobs(config, only=_as_options(only))
+    edited = Redo.parse([redo] if isinstance(redo, str) else redo)
     if isinstance(loaded, Config):
-        return _run(loaded, Sources(loaded), overwrite, serial, progress)
+        return _run(loaded, Sources(loaded), overwrite, serial, progress, edited)
     if progress:
         from blockpredict.cli.experiment_display import show_run
 
-        jobs = show_run(loaded, serial, overwrite)
+        jobs = show_run(loaded, serial, overwrite, edited)
     else:
-        jobs = run_experiment(loaded, Observer(), serial, overwrite)
+        jobs = run_experiment(loaded, Observer(), serial, overwrite, edited)
         raise_for_failures([(job.entry, job.error) for job in jobs])
     return [_result_of(job) for job in jobs]
 
@@ -169,11 +172,18 @@ def _location(array: Any) -> str:
     return str(root / stored.path) if root else f"memory://{type(array).__name__}"
 
 
-def _run(config: Config, sources: Sources, overwrite: bool, serial: bool, progress: bool) -> Result:
+def _run(
+    config: Config,
+    sources: Sources,
+    overwrite: bool,
+    serial: bool,
+    progress: bool,
+    redo: Redo = NO_REDO,
+) -> Result:
     observer = Observer()
     if progress:
         from blockpredict.cli.run_display import RunDisplay
 
         observer = RunDisplay(serial)
-    outcome = run_job(config, sources, observer, serial, overwrite)
+    outcome = run_job(config, sources, observer, serial, overwrite, redo)
     return Result.of(outcome.plan, outcome.progress)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from blockpredict.config import Config
     from blockpredict.experiments.experiment import Experiment
 
+_TAKE_OUTPUTS = ("status", "view", "verify")  # in place of a config
 _only_option = click.option(
     "--only",
     multiple=True,
@@ -52,7 +53,16 @@ def config_command(function: Callable[..., None]) -> click.Command:
     ) -> None:
         from blockpredict.experiments.experiment import load_jobs
 
-        function(load_jobs(config, overrides, only), **options)
+        if (
+            function.__name__ in _TAKE_OUTPUTS
+            and not only
+            and ("://" in config or Path(config).is_dir())
+        ):
+            from blockpredict.planning.from_output import config_of_output
+
+            function(config_of_output(config, overrides), **options)
+        else:
+            function(load_jobs(config, overrides, only), **options)
 
     return cli.command()(click.argument("config")(_set_option(_only_option(with_config))))
 
@@ -65,13 +75,10 @@ def _is_many(config: "Config | Experiment") -> "TypeIs[Experiment]":
 
 def _one_job(config: "Config | Experiment") -> "Config":
     """Return the config of the one job that --only has left."""
-    from blockpredict.errors import ConfigError
     from blockpredict.experiments.running import Workbench
 
     if not _is_many(config):
         return config
-    if len(config.entries) > 1:
-        raise ConfigError("This command takes one job. Choose it with --only NAME=VALUE.")
     return Workbench(config).config_of(config.entries[0])
 
 
@@ -83,14 +90,28 @@ def _stdout_kept_clean() -> contextlib.AbstractContextManager[Any]:
 @config_command
 @click.option("--overwrite", is_flag=True, help="Replace the output, unless this run can resume.")
 @click.option("--serial", is_flag=True, help="Run in this process, for a debugger.")
-def run(config: "Config | Experiment", overwrite: bool, serial: bool) -> None:
+@click.option(
+    "--redo",
+    multiple=True,
+    metavar="Z0:Z1,Y0:Y1,X0:X1|mask",
+    help="The input was edited there, or the mask was: do those blocks again. May be repeated.",
+)
+def run(
+    config: "Config | Experiment", overwrite: bool, serial: bool, redo: tuple[str, ...]
+) -> None:
     """Predict, or resume."""
-    _run(config, overwrite, serial)
+    _run(config, overwrite, serial, redo)
 
 
-def _run(config: "Config | Experiment", overwrite: bool = False, serial: bool = False) -> None:
+def _run(
+    config: "Config | Experiment",
+    overwrite: bool = False,
+    serial: bool = False,
+    redo: tuple[str, ...] = (),
+) -> None:
     from blockpredict.cli.run_display import RunDisplay
     from blockpredict.engine.sources import Sources
+    from blockpredict.planning.redo import Redo
     from blockpredict.scheduler.scheduler import run_job
 
     if serial:
@@ -98,9 +119,9 @@ def _run(config: "Config | Experiment", overwrite: bool = False, serial: bool = 
     if _is_many(config):
         from blockpredict.cli.experiment_display import show_run
 
-        show_run(config, serial, overwrite)
+        show_run(config, serial, overwrite, Redo.parse(redo))
     else:
-        run_job(config, Sources(config), RunDisplay(serial), serial, overwrite)
+        run_job(config, Sources(config), RunDisplay(serial), serial, overwrite, Redo.parse(redo))
 
 
 @config_command
@@ -239,9 +260,12 @@ def _voxel(context: click.Context, option: click.Parameter, text: str | None) ->
 )
 def preview(config: "Config | Experiment", picture: Path, at: list[int] | None) -> None:
     """Predict a small region, and draw it beside its input."""
-    from blockpredict.cli.preview_display import show_preview
+    from blockpredict.cli.preview_display import show_contact_sheet, show_preview
 
-    show_preview(_one_job(config), picture.expanduser(), at)
+    if _is_many(config) and len(config.entries) > 1:
+        show_contact_sheet(config, picture.expanduser(), at)
+    else:
+        show_preview(_one_job(config), picture.expanduser(), at)
 
 
 @config_command
@@ -250,14 +274,21 @@ def preview(config: "Config | Experiment", picture: Path, at: list[int] | None) 
     type=click.IntRange(1, 65535),
     help="On loopback, for an ssh tunnel. By default, any free one.",
 )
-def view(config: "Config | Experiment", port: int | None) -> None:
+@click.option(
+    "--layer",
+    "layers",
+    multiple=True,
+    metavar="PATH",
+    help="Also show this volume. May be repeated.",
+)
+def view(config: "Config | Experiment", port: int | None, layers: tuple[str, ...]) -> None:
     """Serve inputs, mask and outputs to neuroglancer, until Ctrl-C."""
     from blockpredict.errors import import_extra
 
     import_extra("neuroglancer", "view")
     from blockpredict.cli.view_display import show_view
 
-    sys.exit(show_view(_one_job(config), port))
+    sys.exit(show_view(config, port, layers))
 
 
 @cli.command()

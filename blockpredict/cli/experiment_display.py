@@ -22,6 +22,7 @@ from blockpredict.experiments.running import (
     run_experiment,
 )
 from blockpredict.planning.planner import Decision
+from blockpredict.planning.redo import Redo
 from blockpredict.plans.plan import Plan
 from blockpredict.scheduler.job import Job
 from blockpredict.scheduler.progress import Progress
@@ -155,11 +156,11 @@ class JobsDisplay(RunDisplay):
         self._settled += 1
 
 
-def show_run(experiment: Experiment, serial: bool, overwrite: bool) -> list[EntryJob]:
+def show_run(experiment: Experiment, serial: bool, overwrite: bool, redo: Redo) -> list[EntryJob]:
     """Run with a progress bar and a summary. Raises if a job is not complete."""
     display = JobsDisplay(len(experiment.entries))
     try:
-        jobs = run_experiment(experiment, display, serial, overwrite)
+        jobs = run_experiment(experiment, display, serial, overwrite, redo)
     finally:
         display.stop_bar()
     complete = [job.progress for job in jobs if job.progress]

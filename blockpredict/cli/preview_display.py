@@ -4,29 +4,66 @@ import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
+from PIL.Image import Image
+
 from blockpredict.cli.terminal import say_rows
 from blockpredict.config import Config
 from blockpredict.engine.sources import Sources
 from blockpredict.errors import RefusedError
+from blockpredict.experiments.experiment import Experiment
+from blockpredict.experiments.running import Workbench
+from blockpredict.plans.geometry import ceil_div
+from blockpredict.tools.contact_sheet import draw_contact_sheet
 from blockpredict.tools.picture import draw_preview
-from blockpredict.tools.preview import make_preview
+from blockpredict.tools.preview import Preview, make_preview
 from blockpredict.volumes.opening import storage_root
+
+_MOST_ON_A_SHEET = 48
 
 
 def show_preview(config: Config, picture: Path, at: Sequence[int] | None) -> None:
     _check_destination(config, picture)
     with contextlib.closing(Sources(config)) as sources:
         preview = make_preview(config, sources, at)
-    try:
-        draw_preview(preview).save(picture, "PNG")
-    except OSError as error:
-        raise RefusedError(f"Can't write {picture}: {error.strerror}. Change -o.") from error
+    _save(draw_preview(preview), picture)
     captions = [
         f"{panel.title}: {panel.facts}" + (f"; {panel.alarm}" if panel.alarm else "")
         for panel in preview.panels
     ]
     rows = [("At", f"voxel {list(preview.at)} of the input"), ("Values", "\n".join(captions))]
     say_rows([*rows, *preview.remarks, ("Picture", str(picture))])
+
+
+def show_contact_sheet(experiment: Experiment, picture: Path, at: Sequence[int] | None) -> None:
+    """Preview jobs from all over an experiment, on one sheet."""
+    bench, entries = Workbench(experiment), experiment.entries
+    chosen = entries[:: ceil_div(len(entries), _MOST_ON_A_SHEET)]
+    for entry in entries:
+        _check_destination(entry.config, picture)
+    jobs: list[tuple[str, Preview | str]] = []
+    for entry in chosen:
+        try:
+            config = bench.config_of(entry)
+            with contextlib.closing(bench.sources(config)) as sources:
+                jobs.append((entry.name, preview := make_preview(config, sources, at)))
+            remarks = [row for row in preview.remarks if row[0] == "Warning"][:1]
+        except RefusedError as error:
+            jobs.append((entry.name, "no preview: see the terminal"))
+            hint = " A later step can be previewed once those before it have run."
+            remarks = [("Failed", f"{error}{hint * bool(entry.sources)}")]
+        say_rows((label, f"{entry.name}: {text}") for label, text in remarks)
+    if not any(isinstance(each, Preview) for _, each in jobs):
+        raise RefusedError("No job could be previewed.")
+    _save(draw_contact_sheet(jobs), picture)
+    shown = f"{len(chosen):,} of {len(entries):,}; for one in full, choose it with --only"
+    say_rows([("Jobs", shown), ("Picture", str(picture))])
+
+
+def _save(image: Image, picture: Path) -> None:
+    try:
+        image.save(picture, "PNG")
+    except OSError as error:
+        raise RefusedError(f"Can't write {picture}: {error.strerror}. Change -o.") from error
 
 
 def _check_destination(config: Config, picture: Path) -> None:

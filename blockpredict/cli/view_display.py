@@ -3,23 +3,42 @@
 import contextlib
 import socket
 import time
+from collections.abc import Sequence
 from urllib.parse import urlsplit
 
+from pydantic import ValidationError
+
 from blockpredict.cli.terminal import say, say_rows
-from blockpredict.config import Config
+from blockpredict.config import Config, VolumeConfig
 from blockpredict.engine.sources import Sources
 from blockpredict.errors import RefusedError
+from blockpredict.experiments.experiment import Experiment
 from blockpredict.scheduler.interrupts import Interrupted
+from blockpredict.tools.layers import further_layer
 from blockpredict.tools.viewer import Viewer
+from blockpredict.volumes.opening import open_volume
 
 _REFRESH_SECONDS = 5
+_MOST_JOBS = 40
 
 
-def show_view(config: Config, port: int | None) -> int:
+def show_view(jobs: Config | Experiment, port: int | None, paths: Sequence[str] = ()) -> int:
     """Serve the viewer until a signal arrives, and return the exit code."""
-    with contextlib.closing(Sources(config)) as sources, Viewer(config, sources, port) as viewer:
+    config, shown, notes = (jobs, None, []) if isinstance(jobs, Config) else _of_one_input(jobs)
+    with contextlib.ExitStack() as stack:
+        sources = stack.enter_context(contextlib.closing(Sources(config)))
+        more = []
+        for path in paths:
+            setting = _setting_of(path)
+            volume = stack.enter_context(open_volume(setting, f"layer {path}"))
+            more.append(further_layer(volume, setting, sources.inputs[0].facts))
+        viewer = stack.enter_context(Viewer(config, sources, port, shown, more))
         names = [layer.name for layer in viewer.source_layers + viewer.output_layers]
         rows, port = [("Layers", ", ".join(names))], urlsplit(viewer.url).port
+        for layer in filter(lambda layer: layer.channel_names, viewer.output_layers):
+            numbered = (f"{index} {name}" for index, name in enumerate(layer.channel_names))
+            rows.append(("Channels", f"{layer.name}: {', '.join(numbered)}"))
+        rows += [("Note", note) for note in notes]
         if not viewer.output_layers:
             absent = f"No run in {config.run_folder} has written {config.output[0].path}"
             rows.append(("Note", f"{absent}. The outputs will appear when one begins."))
@@ -34,3 +53,20 @@ def show_view(config: Config, port: int | None) -> int:
                     viewer.refresh()
         except Interrupted as interruption:
             return 128 + interruption.number
+
+
+def _of_one_input(experiment: Experiment) -> tuple[Config, dict[str, Config], list[str]]:
+    """Return the first job's first step, the jobs that start from its input, and any notes."""
+    entries = experiment.entries
+    first = entries[0].first_step or entries[0].config
+    same = [e for e in entries if (e.first_step or e.config).input[0] == first.input[0]]
+    shown = {entry.name: entry.config for entry in same[:_MOST_JOBS]}
+    note = f"This is {len(shown):,} of {len(entries):,} jobs. Choose others with --only NAME=VALUE."
+    return first, shown, [note] * (len(shown) < len(entries))
+
+
+def _setting_of(path: str) -> VolumeConfig:
+    try:
+        return VolumeConfig(path=path)
+    except ValidationError as error:
+        raise RefusedError(f"--layer {path!r}: {error.errors()[0]['msg']}.") from error

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from blockpredict.config import Config
 from blockpredict.engine.shared_sources import ModelCache, SharedSources
@@ -13,6 +13,7 @@ from blockpredict.experiments.experiment import Entry, Experiment
 from blockpredict.experiments.receipts import settings_stamp, valid_receipt, write_receipt
 from blockpredict.outputs.expected import expected_arrays
 from blockpredict.planning.planner import Decision, Planner
+from blockpredict.planning.redo import NO_REDO, Redo
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.scheduler.job import ActiveJob, Job
 from blockpredict.scheduler.observer import Observer
@@ -41,8 +42,11 @@ class EntryJob(Job):
 
     keeps_finished = True
 
-    def __init__(self, entry: Entry, bench: Workbench, after: Sequence[Job]) -> None:
-        super().__init__(entry.config, bench.sources(entry.config), after)
+    def __init__(self, entry: Entry, bench: Workbench, after: Sequence[Job], redo: Redo) -> None:
+        # The region is in the first step's first input. Jobs that read its output follow unasked.
+        first = (entry.first_step or entry.config).input[0]
+        redo = replace(redo, path=first.path or first.factory)
+        super().__init__(entry.config, bench.sources(entry.config), after, redo)
         self.entry, self._bench = entry, bench
         self._settings: str | None = None
 
@@ -52,7 +56,7 @@ class EntryJob(Job):
         # Before planning reads the volumes, so that a later edit can't get into the receipt.
         self._settings = settings_stamp(self.config, self.sources.model.digest)
         receipt = valid_receipt(self.config)
-        if receipt and receipt.settings == self._settings:
+        if receipt and receipt.settings == self._settings and not self.redo:
             total = sum(blocks for _, blocks, _, _ in receipt.stages)
             masked = sum(masked for _, _, masked, _ in receipt.stages)
             clipped = (0,) * len(self.config.output)
@@ -76,13 +80,13 @@ class EntryJob(Job):
 
 
 def run_experiment(
-    experiment: Experiment, observer: Observer, serial: bool, overwrite: bool
+    experiment: Experiment, observer: Observer, serial: bool, overwrite: bool, redo: Redo = NO_REDO
 ) -> list[EntryJob]:
     """Run every job that can be run. Pass the result to `raise_for_failures`."""
     bench, jobs = Workbench(experiment), dict[Entry, EntryJob]()
     for entry in experiment.entries:
         after = [jobs[source] for source in entry.sources if source in jobs]
-        jobs[entry] = EntryJob(entry, bench, after)
+        jobs[entry] = EntryJob(entry, bench, after, redo)
     Scheduler(list(jobs.values()), experiment.home, observer, serial, overwrite).run()
     return list(jobs.values())
 
@@ -145,5 +149,6 @@ def _is_finished(decision: Decision) -> bool:
         decision.resumes
         and decision.stored.is_finished
         and not decision.lost
+        and decision.to_redo is None
         and marks.is_complete()
     )

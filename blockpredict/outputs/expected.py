@@ -4,6 +4,7 @@ import numpy as np
 
 from blockpredict.errors import VolumeError
 from blockpredict.outputs.metadata import placement, stored_shape
+from blockpredict.outputs.provenance import ATTRIBUTE
 from blockpredict.plans.plan import OutputPlan, Plan
 from blockpredict.volumes.stored import Slices, StoredArray
 
@@ -28,6 +29,7 @@ def _expected(plan: Plan, output: OutputPlan, level: int) -> StoredArray:
         dtype=np.dtype(output.dtype),
         read=refuse_to_read,
         chunks=tuple(stored_shape(plan, output, output.chunks)),
-        attributes=placement(plan, output, level),
+        attributes=placement(plan, output, level)
+        | {ATTRIBUTE: {"run_id": plan.run_id, "complete": True}},
         is_written=False,
     )

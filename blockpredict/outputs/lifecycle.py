@@ -1,6 +1,7 @@
 """Creating, clearing and completing outputs. The caller holds the locks."""
 
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 import tensorstore as ts
@@ -11,6 +12,7 @@ from blockpredict.outputs.existing import CHUNK_NAME, LEVEL_NAME, METADATA_FILES
 from blockpredict.outputs.folder import Folder
 from blockpredict.outputs.metadata import array_metadata, group_metadata, ome_attributes, placement
 from blockpredict.outputs.provenance import ATTRIBUTE, level_record, now, provenance
+from blockpredict.plans.facts import Box
 from blockpredict.plans.plan import OutputPlan, Plan
 
 
@@ -57,6 +59,16 @@ def clear_output(path: str) -> None:
             shutil.rmtree(entry)
         else:
             entry.unlink(missing_ok=True)
+
+
+def announce_redo(output: OutputPlan, boxes: Sequence[Box]) -> None:
+    """Mark an output as incomplete, and record for its readers where it will change."""
+    folder = Folder(output.path)
+    record = (folder.zarr_metadata() or {}).get("attributes", {}).get(ATTRIBUTE, {})
+    redone = [*record.get("redone", ()), *(box.model_dump(mode="json") for box in boxes)]
+    state = {"complete": False, "finished": None, "redone": redone}
+    folder.update_attributes({ATTRIBUTE: record | state})
+    update_consolidated(output)
 
 
 def set_complete(output: OutputPlan, complete: bool) -> None:

@@ -34,6 +34,7 @@ class Masking:
     digests: Digests | None = None  # to be stored, where the run has none yet
     changed: tuple[str, ...] = ()  # since the stored run, as a refusal puts it
     notes: tuple[str, ...] = ()
+    to_redo: Flags | None = None  # the blocks whose mask has changed, if that is accepted
 
 
 class MaskSurvey:
@@ -59,8 +60,11 @@ class MaskSurvey:
         )
         return Masking(digests == EMPTY, digests, notes=(note,) if unread else ())
 
-    def for_stored_run(self, folder: RunFolder, thorough: bool) -> Masking:
-        """Read again all that the run has read. Unless `thorough`, stop after a minute."""
+    def for_stored_run(self, folder: RunFolder, thorough: bool, accept: bool = False) -> Masking:
+        """Read again all that the run has read. Unless `thorough`, stop after a minute.
+
+        With `accept`, a change is no reason to refuse: those blocks are to be done again.
+        """
         marks, record = Marks(folder, self._plan), MaskRecord(folder, self._plan)
         masked = marks.masked(0) if marks.exist() else None
         if self._mask is None:
@@ -77,6 +81,11 @@ class MaskSurvey:
         differs = (digests != known) & (digests != UNREAD) & (known != UNREAD)
         if planned is None and masked is not None:
             differs |= (digests == EMPTY) & (known == UNREAD) & marks.done(0)
+        if accept:
+            differs |= marks.done(0) & (known == UNREAD)  # older runs have not recorded theirs
+            # A block that is empty now is not skipped, since it must be set to 0.
+            skipped = ~differs & (digests == EMPTY if masked is None else masked) & ~marks.done(0)
+            return Masking(skipped, digests, to_redo=differs)
         unread = np.count_nonzero(wanted & (digests == UNREAD))
         note = f"`run` also checks that the mask is unchanged in {unread:,} more blocks."
         return Masking(
@@ -132,7 +141,8 @@ class MaskSurvey:
             return ()
         first = self._plan.describe_block(int(differs.argmax()))
         return (
-            f"the mask has changed in {np.count_nonzero(differs):,} block(s), first in {first}",
+            f"the mask has changed in {np.count_nonzero(differs):,} block(s), first in {first}; "
+            "`run --redo mask` does those again",
         )
 
     def _refuse_if_empty(self, digests: Digests) -> None:

@@ -23,12 +23,14 @@ from blockpredict.outputs.existing import (
 from blockpredict.planning.corrections import with_corrected_facts
 from blockpredict.planning.fingerprint import changes
 from blockpredict.planning.masking import PLANNING_SECONDS, MaskSurvey
+from blockpredict.planning.redo import NO_REDO, Edits, Redo
 from blockpredict.planning.safety import check_destinations
 from blockpredict.planning.stored import LostArray, Stored
 from blockpredict.plans.plan import OutputPlan, Plan, SourcePlan
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.volumes.mask import Digests
 
+_REDO_HINT = "\nAfter an edit, use `run --redo Z0:Z1,Y0:Y1,X0:X1` for an input, or `--redo mask`."
 Source = TypeVar("Source", bound=SourcePlan)
 
 
@@ -44,6 +46,7 @@ class Decision:
     lost: tuple[LostArray, ...] = ()  # of a run that resumes: the arrays to make again
     note: str | None = None
     mask_digests: Digests | None = None  # to be stored, where the run has none yet
+    to_redo: NDArray[np.bool_] | None = None  # the blocks that see an edit, if there is one
 
 
 class Planner:
@@ -58,7 +61,9 @@ class Planner:
         sources: Sources,
         report: Callable[[str], None] = lambda _: None,
         thorough: bool = False,
+        redo: Redo = NO_REDO,
     ) -> None:
+        self._redo = redo
         self._report, self._thorough = report, thorough
         self._config, self._sources = config, sources
         self._folder = RunFolder(config.run_folder)
@@ -112,6 +117,8 @@ class Planner:
                 + "".join(f"  {change}\n" for change in changed[:8])
                 + "Restore them to resume, give another output path, or replace the output with "
                 "--overwrite."
+                + _REDO_HINT
+                * any(change.startswith("the voxels of") for change in changed)
             )
 
     def _changes(self, old: Plan) -> list[str]:
@@ -128,6 +135,7 @@ class Planner:
         model = draft.model
         if self._sources.model.has_digest(old.model.digest):
             model = model.model_copy(update={"digest": old.model.digest})
+        old = Edits(old, draft, self._redo).accepted(self._sources)
         seconds = math.inf if self._thorough else PLANNING_SECONDS
         old = with_corrected_facts(old, draft, self._sources, self._report, seconds)
         return changes(old, draft.model_copy(update={"outputs": outputs, "model": model}))
@@ -148,21 +156,28 @@ class Planner:
         plan = stored.surviving_plan(config)
         if plan is None:
             return None
-        plan = _relocated(plan, self._redraft(old))
+        edits = Edits(plan, self._redraft(old), self._redo)
+        plan = _relocated(edits.accepted(self._sources), self._redraft(old))
         lost = stored.lost_arrays(plan, config)
         if overwrite and (lost or (stored.is_finished and not keep_finished)):
             return None
         survey = MaskSurvey(plan, self._sources, self._report)
-        masking = survey.for_stored_run(self._folder, self._thorough)
+        masking = survey.for_stored_run(self._folder, self._thorough, edits.mask)
         if overwrite and masking.changed:
             return None
         self._refuse(masking.changed)
         self._check_can_remake(stored, old, plan, lost)
         notes = [f"{array.path} is missing or empty, and is made again." for array in lost]
         notes += self._padding_notes(plan)
+        to_redo = None
+        if edits.regions or edits.mask:
+            to_redo = edits.blocks(plan) & ~masking.masked
+            to_redo |= False if masking.to_redo is None else masking.to_redo
+            notes.append(f"{np.count_nonzero(to_redo):,} block(s) see an edit, and are done again.")
         if overwrite and not stored.is_finished:
             notes.append("--overwrite resumes this unfinished run, as nothing changed.")
         note = " ".join([*notes, *masking.notes]) or None
+        is_over = stored.is_finished and not lost and not edits.mask
         return Decision(
             plan,
             stored,
@@ -170,7 +185,8 @@ class Planner:
             resumes=True,
             lost=tuple(lost),
             note=note,
-            mask_digests=None if stored.is_finished and not lost else masking.digests,
+            mask_digests=None if is_over else masking.digests,
+            to_redo=to_redo,
         )
 
     def _padding_notes(self, plan: Plan) -> list[str]:

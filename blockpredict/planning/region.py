@@ -11,7 +11,7 @@ from blockpredict.config.quantities import format_list
 from blockpredict.errors import ConfigError, VolumeError
 from blockpredict.plans.facts import VolumeFacts
 from blockpredict.plans.geometry import AxisGeometry, AxisTiler, Triple, ceil_div, triple
-from blockpredict.plans.plan import Floats, Level
+from blockpredict.plans.plan import Floats, Level, Plan
 from blockpredict.volumes.units import convert, exact
 
 _SLACK = Fraction(1, 1000)  # of a voxel: metadata is often rounded
@@ -138,6 +138,23 @@ def align_input(
             )
         raise VolumeError(f"{key} ({_grid(other)}) does not cover the region to predict. {advice}")
     return whole
+
+
+def under_output(
+    begin: Triple, shape: Triple, axes: Sequence[AxisGeometry], first: VolumeFacts
+) -> tuple[list[int], list[int]]:
+    """Return the begin and end of the first input's voxels that lie under the output."""
+    rows = list(zip(begin, shape, axes, first.shape, strict=True))
+    return (
+        [math.floor(b / axis.scale) for b, _, axis, _ in rows],
+        [min(n, math.ceil((b + s) / axis.scale)) for b, s, axis, n in rows],
+    )
+
+
+def seen_by(plan: Plan) -> Roi:
+    """Return the voxels of the first input on which a plan's output depends."""
+    first, axes = plan.inputs[0].facts, plan.model.axes
+    return with_context(under_output(plan.begin, plan.shape, axes, first), axes, first)
 
 
 def with_context(

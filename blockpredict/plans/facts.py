@@ -9,6 +9,15 @@ class Record(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
+class Box(Record):
+    """A region of an output that was computed again, in voxels of its finest level."""
+
+    id: str
+    begin: tuple[int, int, int]
+    end: tuple[int, int, int]
+    within: tuple[int, int, int]  # the shape of that level
+
+
 class VolumeFacts(Record):
     """A volume's shape, dtype and place in the world.
 
@@ -28,6 +37,7 @@ class VolumeFacts(Record):
     origins: dict[str, str]  # where axes, voxel_size, offset and units each came from
     warnings: tuple[str, ...] = ()
     run_id: str | None = None  # set if it is the output of a run
+    redone: tuple[Box, ...] = ()  # what that run has done again since it was first complete
 
     @property
     def identity(self) -> dict[str, object]:

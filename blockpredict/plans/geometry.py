@@ -174,6 +174,9 @@ class AxisTiler:
 
         With pooling, a voxel depends on its whole cell of the grid, and on the context of that.
         """
+        if self.axis.is_fixed:
+            spans = self.spans(begin, end, self.axis.min_size)
+            return spans[0].start, spans[-1].start + spans[-1].size
         start = self._start_for(begin)
         size = self.axis.size_for(self._reach(end) - int(start * self.axis.scale))
         return start - self._pad, start + size - self._pad

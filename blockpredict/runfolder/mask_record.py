@@ -33,6 +33,12 @@ class MaskRecord:
         np.save(packed, digests)
         replace_file(self._planned_file, packed.getvalue(), durable=True)
 
+    def replace(self, digests: Digests) -> None:
+        """Store the digests of an edited mask, in place of all that is known."""
+        self.start(digests)
+        for file in self._folder.glob("*.bin"):
+            file.unlink()
+
     def planned(self) -> Digests | None:
         """Return the digests from planning, or None if their file is missing or damaged."""
         try:

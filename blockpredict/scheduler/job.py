@@ -9,6 +9,7 @@ from blockpredict.config import Config
 from blockpredict.engine.sources import Sources
 from blockpredict.errors import BlockpredictError, IncompleteError
 from blockpredict.outputs.lifecycle import set_complete
+from blockpredict.planning.redo import NO_REDO, Redo
 from blockpredict.plans.plan import Plan
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.scheduler.ledger import Ledger
@@ -32,9 +33,11 @@ class Job:
 
     keeps_finished = False  # True: `--overwrite` replaces it only if something has changed
 
-    def __init__(self, config: Config, sources: Sources, after: Sequence["Job"] = ()) -> None:
+    def __init__(
+        self, config: Config, sources: Sources, after: Sequence["Job"] = (), redo: Redo = NO_REDO
+    ) -> None:
         """`after` has the jobs whose outputs it reads."""
-        self.config, self.sources, self.after = config, sources, after
+        self.config, self.sources, self.after, self.redo = config, sources, after, redo
         self.progress: Progress | None = None  # its last, once it is complete
         self.outcome: Outcome | None = None
         self.error: BlockpredictError | None = None

@@ -112,7 +112,9 @@ class JobQueue:
         with contextlib.ExitStack() as held:
             held.callback(job.sources.close)
             refuse_if_locked(config)
-            planner = Planner(config, job.sources, self._observer.noted, thorough=True)
+            planner = Planner(
+                config, job.sources, self._observer.noted, thorough=True, redo=job.redo
+            )
             decision = planner.decide(self._overwrite, job.keeps_finished)
             if self._serial or config.workers.launcher == "local":
                 choose_device(config.workers.device)  # refuses one that is not here

@@ -7,8 +7,9 @@ import numpy as np
 
 from blockpredict.errors import StopRunError, describe
 from blockpredict.outputs.arrays import checksum
-from blockpredict.outputs.lifecycle import clear_output, create_output, set_complete
+from blockpredict.outputs.lifecycle import announce_redo, clear_output, create_output, set_complete
 from blockpredict.planning.planner import Decision
+from blockpredict.planning.redo import boxes_of
 from blockpredict.runfolder.checksums import Checksums, Recorded
 from blockpredict.runfolder.done_marks import Flags
 from blockpredict.runfolder.folder import RunFolder
@@ -21,12 +22,14 @@ from blockpredict.stages.stage import StoredReader
 def prepare(decision: Decision, folder: RunFolder, note: Callable[[str], None]) -> None:
     """Carry out a decision. The order lets a run resume after a kill at any step."""
     plan, marks = decision.plan, Marks(folder, decision.plan)
-    if decision.mask_digests is not None:
+    if decision.mask_digests is not None and decision.to_redo is None:
         MaskRecord(folder, plan).start(decision.mask_digests)
     if decision.resumes:
         _restore(decision, marks)
         _recover_lost_marks(marks, folder, note)
-        if marks.is_complete():
+        if decision.to_redo is not None:
+            _clear_edited(decision, decision.to_redo, marks, folder)
+        elif marks.is_complete():
             return
         folder.write_plan(plan)
     else:
@@ -81,6 +84,19 @@ def _restore(decision: Decision, marks: Marks) -> None:
             for lost in decision.lost:
                 if lost.output == index:
                     lost.stage.remake_array(output)
+
+
+def _clear_edited(decision: Decision, blocks: Flags, marks: Marks, folder: RunFolder) -> None:
+    """Mark blocks as not done. The records that would accept the edit are written last."""
+    plan = decision.plan
+    if blocks.any():
+        boxes = boxes_of(plan, blocks)
+        for output in plan.outputs:
+            announce_redo(output, boxes)
+    marks.clear(0, blocks)
+    marks.start(decision.masked)
+    if decision.mask_digests is not None:
+        MaskRecord(folder, plan).replace(decision.mask_digests)
 
 
 def _recover_lost_marks(marks: Marks, folder: RunFolder, note: Callable[[str], None]) -> None:

@@ -10,6 +10,7 @@ from blockpredict.errors import BlockpredictError, RefusedError
 from blockpredict.launchers import check_launcher, job_spec, make_launcher
 from blockpredict.launchers.base import Launcher
 from blockpredict.launchers.local import LocalLauncher
+from blockpredict.planning.redo import NO_REDO, Redo
 from blockpredict.planning.stored import Stored
 from blockpredict.runfolder.folder import RunFolder, new_session_name
 from blockpredict.runfolder.locks import holding_folder_lock, refuse_if_locked
@@ -21,10 +22,15 @@ from blockpredict.scheduler.session import LiveSession
 
 
 def run_job(
-    config: Config, sources: Sources, observer: Observer, serial: bool, overwrite: bool
+    config: Config,
+    sources: Sources,
+    observer: Observer,
+    serial: bool,
+    overwrite: bool,
+    redo: Redo = NO_REDO,
 ) -> Outcome:
     """Run a single job. Returns only if every block is stored."""
-    job = Job(config, sources)
+    job = Job(config, sources, redo=redo)
     Scheduler([job], config.run_folder, observer, serial, overwrite).run()
     if job.error:
         raise job.error

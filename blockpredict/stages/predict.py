@@ -3,7 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+from funlib.geometry import Roi
+
 from blockpredict.plans.plan import Plan
+from blockpredict.runfolder.done_marks import Flags
 from blockpredict.stages.block_time import block_timeout_seconds
 from blockpredict.stages.output_stage import OutputStage
 from blockpredict.stages.stage import BlockProcessor, Stage, StageContext
@@ -17,6 +21,21 @@ class Predict(OutputStage):
     @classmethod
     def planned(cls, plan: Plan, earlier: Sequence[Stage]) -> Sequence[Stage]:
         return [cls(plan=plan, number=len(earlier), name="s0", title="Blocks", grid=plan.grid())]
+
+    def blocks_seeing(self, roi: Roi) -> Flags:
+        along = []
+        for axis, tiler in enumerate(self.plan.tilers()):
+            first, side = self.plan.begin[axis], self.grid.block_shape[axis]
+            last = first + self.grid.shape[axis]
+            windows = [tiler.window(b, min(b + side, last)) for b in range(first, last, side)]
+            length = self.plan.inputs[0].facts.shape[axis]
+            # Padding may mirror voxels from as far inside as the window reaches outside.
+            mirrored = [(min(b, 2 * length - 1 - e), max(e, 1 - b)) for b, e in windows]
+            along.append([b < roi.end[axis] and roi.begin[axis] < e for b, e in mirrored])
+        z, y, x = np.ix_(*(np.flatnonzero(flags) for flags in along))
+        seeing = np.zeros(self.grid.counts, bool)
+        seeing[z, y, x] = True
+        return seeing.ravel()
 
     def fingerprint(self) -> dict[str, Any]:
         factory = self.plan.config.model.factory

@@ -98,6 +98,10 @@ class Stage(ABC):
         """Return the blocks that depend on any of these blocks of `needs`. By default, all."""
         return np.full(len(self.grid), flags.any())
 
+    def blocks_seeing(self, roi: Roi) -> Flags:
+        """Return the blocks that depend on these voxels of the first input. By default, all."""
+        return np.ones(len(self.grid), bool)
+
     def fingerprint(self) -> dict[str, Any]:
         """Return the named values, beyond the config, that must not change for a resume."""
         return {}

@@ -41,10 +41,15 @@ def _status_of(entry: Entry) -> dict[str, Any]:
 
 
 def _reads_replaced_output(plan: Plan, entry: Entry) -> bool:
-    """Whether a job that this one reads has been started again since."""
-    read = {source.facts.run_id for source in (*plan.inputs, plan.mask) if source}
-    now = (Stored.read(source.config).outputs for source in entry.sources)
-    return any(read.isdisjoint(output.run_id for output in outputs) for outputs in now)
+    """Whether an output that this job has read was replaced since, or redone in part."""
+    read = {each.facts.run_id: each.facts for each in (*plan.inputs, plan.mask) if each}
+    for source in entry.sources:
+        records = [output.record for output in Stored.read(source.config).outputs]
+        facts = read.get(records[0].get("run_id", ""))
+        redone = {box["id"] for record in records for box in record.get("redone", ())}
+        if facts is None or redone - {box.id for box in facts.redone}:
+            return True
+    return False
 
 
 def _from_receipt(receipt: Receipt) -> dict[str, Any]:

@@ -42,6 +42,7 @@ class Layer:
     offset: Floats  # both in the first input's units
     levels: dict[Triple, Read]  # keyed by the level's downsampling factors
     window: tuple[float, float] = (0, 1)
+    channel_names: tuple[str, ...] = ()
 
 
 def source_layers(config: Config, sources: Sources) -> Iterator[Layer]:
@@ -54,6 +55,14 @@ def source_layers(config: Config, sources: Sources) -> Iterator[Layer]:
         yield replace(layer, window=window)
     if sources.mask and config.mask:
         yield replace(_placed(sources.mask, config.mask, first), kind="mask")
+
+
+def further_layer(volume: Volume, setting: VolumeConfig, first: VolumeFacts) -> Layer:
+    """Make a layer of any volume. Integers of 32 bits or more are taken for labels."""
+    layer = _placed(volume, setting, first)
+    if volume.dtype.kind in "iu" and volume.dtype.itemsize >= 4 and layer.channels == 1:
+        return replace(layer, kind="classes")
+    return replace(layer, window=_contrast(volume.read, Roi((0, 0, 0), layer.shape)))
 
 
 def _placed(volume: Volume, setting: VolumeConfig, first: VolumeFacts) -> Layer:

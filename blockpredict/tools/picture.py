@@ -17,7 +17,7 @@ from blockpredict.volumes.units import convert
 Colour = tuple[int, int, int]
 
 TOO_HIGH, TOO_LOW, MASKED = (255, 120, 20), (215, 40, 130), (38, 52, 84)
-_PAPER, _INK, _FAINT_INK = (24, 25, 28), (238, 238, 238), (165, 168, 175)
+PAPER, INK, _FAINT_INK = (24, 25, 28), (238, 238, 238), (165, 168, 175)
 _RAMPS: dict[str, list[Colour]] = {
     "signed": [(70, 160, 255), (0, 0, 0), (255, 225, 90)],
     "suspect": [(0, 0, 0), TOO_HIGH],
@@ -51,7 +51,7 @@ class _Sheet:
         rows = ceil_div(count, _MOST_COLUMNS)
         columns = ceil_div(count, rows)
         size = _MARGIN + columns * cell[0], _MARGIN + rows * cell[1] + _LINE + _GAP
-        self.image = Image.new("RGB", size, _PAPER)
+        self.image = Image.new("RGB", size, PAPER)
         self._pen, self._font = ImageDraw.Draw(self.image), ImageFont.load_default(15)
         for index, panel in enumerate(preview.panels):
             row, column = divmod(index, columns)
@@ -59,16 +59,17 @@ class _Sheet:
         self._footer(size[1] - _MARGIN - _LINE + _GAP)
 
     def _panel(self, panel: Panel, left: int, top: int) -> None:
-        lines = (panel.title, _INK), (panel.facts, _FAINT_INK), (panel.alarm or "", TOO_HIGH)
+        lines = (panel.title, INK), (panel.facts, _FAINT_INK), (panel.alarm or "", TOO_HIGH)
         for number, (text, colour) in enumerate(lines):
-            self._pen.text((left, top + number * _LINE), self._fitted(text), colour, self._font)
+            self._pen.text(
+                (left, top + number * _LINE),
+                fitted(text, self._font, self._width),
+                colour,
+                self._font,
+            )
         top += self._caption
         for number, size in enumerate(self._sizes):
-            colours = _colours(panel, panel.sections[number])
-            if panel.inside:
-                colours[~panel.inside[number]] = MASKED
-            section = Image.fromarray(colours).resize(size, Image.Resampling.NEAREST)
-            self.image.paste(section, (left, top))
+            self.image.paste(section_image(panel, number, size), (left, top))
             if len(self._sizes) > 1:
                 y = top + round(self._preview.crossing[number] * size[1])
                 self._pen.polygon([(left - 7, y - 4), (left - 2, y), (left - 7, y + 4)], _FAINT_INK)
@@ -106,22 +107,31 @@ class _Sheet:
         preview = self._preview
         length = scale_bar_length(preview.extents[0][1])
         end = _MARGIN + max(1, round(length * self._pixels_per_unit))
-        self._pen.rectangle((_MARGIN, top + 7, end - 1, top + 11), _INK)
+        self._pen.rectangle((_MARGIN, top + 7, end - 1, top + 11), INK)
         label = _length_label(length, preview.units)
-        self._pen.text((end + _GAP, top), label, _INK, self._font)
+        self._pen.text((end + _GAP, top), label, INK, self._font)
         axes = ", ".join("zyx"[-len(preview.at) :])
         place = f"at {axes} = {', '.join(map(str, preview.at))}"
         text = f"xy above xz, {place}" if len(self._sizes) > 1 else place
         self._pen.text((self.image.width - _MARGIN, top), text, _FAINT_INK, self._font, "ra")
 
-    def _fitted(self, text: str) -> str:
-        """Shorten text to a panel's width. It cuts the middle: names often differ at the ends."""
-        text = shown = " ".join(text.split())
-        for half in range(len(text) // 2, 0, -1):
-            if self._font.getlength(shown) <= self._width:
-                break
-            shown = f"{text[:half]}...{text[-half:]}"
-        return shown
+
+def section_image(panel: Panel, number: int, size: tuple[int, int]) -> Image.Image:
+    """Draw one section of a panel."""
+    colours = _colours(panel, panel.sections[number])
+    if panel.inside:
+        colours[~panel.inside[number]] = MASKED
+    return Image.fromarray(colours).resize(size, Image.Resampling.NEAREST)
+
+
+def fitted(text: str, font: ImageFont.FreeTypeFont | ImageFont.ImageFont, width: int) -> str:
+    """Shorten text to a width. It cuts the middle, since names often differ at the ends."""
+    text = shown = " ".join(text.split())
+    for half in range(len(text) // 2, 0, -1):
+        if font.getlength(shown) <= width:
+            break
+        shown = f"{text[:half]}...{text[-half:]}"
+    return shown
 
 
 def scale_bar_length(width: float) -> float:

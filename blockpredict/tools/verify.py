@@ -14,8 +14,9 @@ from blockpredict.engine.sources import Sources
 from blockpredict.errors import RefusedError, ResumeError, describe
 from blockpredict.machine.devices import usable_cores
 from blockpredict.outputs.arrays import checksum
-from blockpredict.outputs.lifecycle import set_complete
+from blockpredict.outputs.lifecycle import announce_redo
 from blockpredict.planning.planner import Planner
+from blockpredict.planning.redo import boxes_of
 from blockpredict.planning.stored import Stored
 from blockpredict.plans.facts import Record
 from blockpredict.runfolder.checksums import Checksums, Recorded
@@ -108,8 +109,12 @@ class Verifier:
 
     def repair(self, findings: list[Finding]) -> None:
         """Mark damaged blocks as not done. The caller holds the locks."""
+        # Jobs that have read the damage must redo it. Of a later stage's, they redo everything.
+        damaged = np.full(len(self.plan.grid()), any(finding.stage for finding in findings))
+        damaged[[finding.index for finding in findings if finding.stage == 0]] = True
+        boxes = boxes_of(self.plan, damaged)
         for output in self.plan.outputs:
-            set_complete(output, False)
+            announce_redo(output, boxes)
         for stage in range(len(self.marks.stages)):
             flags = np.zeros(len(self.marks.stages[stage].grid), bool)
             flags[[finding.index for finding in findings if finding.stage == stage]] = True

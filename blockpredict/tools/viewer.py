@@ -2,7 +2,9 @@
 
 import functools
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import neuroglancer
@@ -15,6 +17,7 @@ from blockpredict.config import Config
 from blockpredict.engine.sources import Sources
 from blockpredict.errors import RefusedError, describe
 from blockpredict.planning.stored import Stored
+from blockpredict.plans.plan import Plan
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.stages.marks import Marks
 from blockpredict.tools.layers import Layer, output_layers, source_layers
@@ -28,20 +31,39 @@ _MASK_SHADER = """void main() {
 }"""
 
 
+@dataclass
+class _ShownJob:
+    """What the viewer has of one job's outputs."""
+
+    name: str
+    config: Config
+    run_id: str = ""
+    done: NDArray[np.bool_] = field(default_factory=lambda: np.zeros(0, bool))
+    layers: list[Layer] = field(default_factory=list)
+    volumes: list["_LazyVolume"] = field(default_factory=list)
+
+
 class Viewer:
-    """A neuroglancer server that shows one job. It needs neither the model nor torch.
+    """A neuroglancer server for an input and its jobs. It needs neither the model nor torch.
 
     Call `refresh` regularly to follow a run.
     """
 
-    def __init__(self, config: Config, sources: Sources, port: int | None = None) -> None:
-        self._config, self._first = config, sources.inputs[0].facts
+    def __init__(
+        self,
+        config: Config,
+        sources: Sources,
+        port: int | None = None,
+        jobs: Mapping[str, Config] | None = None,
+        more_layers: Sequence[Layer] = (),
+    ) -> None:
+        """`jobs` are those whose outputs to show, by name, if not just that of `config`."""
+        self._first = sources.inputs[0].facts
+        self._jobs = [_ShownJob(name, each) for name, each in (jobs or {"": config}).items()]
         known = self._first.units in KNOWN_UNITS
         self._unit = "nm" if known else ""
         self._per_unit = convert(1, self._first.units, "nm") if known else 1
-        self.source_layers, self.output_layers = list(source_layers(config, sources)), list[Layer]()
-        self._outputs: list[_LazyVolume] = []
-        self._run_id, self._done = "", np.zeros(0, bool)
+        self.source_layers = [*source_layers(config, sources), *more_layers]
         neuroglancer.set_server_bind_address("127.0.0.1", port or 0)
         try:
             self.neuroglancer = neuroglancer.Viewer()
@@ -57,7 +79,7 @@ class Viewer:
             state.cross_section_background_color = "black"
             # Further inputs and outputs would hide the first, so they wait for a click.
             for index, layer in enumerate(self.source_layers):
-                self._add(state, layer, visible=index == 0 or layer.kind == "mask")
+                self._add(state, layer, visible=index == 0 or layer.kind in ("mask", "classes"))
             self._look_at(state, self.source_layers[0])
         self.refresh()
 
@@ -67,32 +89,47 @@ class Viewer:
     def __exit__(self, *_: object) -> None:
         neuroglancer.stop()
 
-    def refresh(self) -> None:
-        """Show newly stored blocks, and the outputs of a run that has begun."""
-        plan = Stored.read(self._config).intact_plan(self._config)
-        if plan is None:
-            return
-        marks = Marks(RunFolder(self._config.run_folder), plan)
-        done = marks.done(0)
-        if plan.run_id != self._run_id:
-            self._replace_outputs(list(output_layers(plan, marks)))
-        elif not np.array_equal(done, self._done):
-            for volume in self._outputs:
-                volume.invalidate()
-        self._run_id, self._done = plan.run_id, done
+    @property
+    def output_layers(self) -> list[Layer]:
+        return [layer for job in self._jobs for layer in job.layers]
 
-    def _replace_outputs(self, layers: list[Layer]) -> None:
+    def refresh(self) -> None:
+        """Show newly stored blocks, and the outputs of each run that has begun."""
+        for job in self._jobs:
+            plan = Stored.read(job.config).intact_plan(job.config)
+            if plan is None:
+                continue
+            marks = Marks(RunFolder(job.config.run_folder), plan)
+            done = marks.done(0)
+            if plan.run_id != job.run_id:
+                layers = output_layers(plan, marks)
+                self._replace_outputs(job, [self._in_our_space(job, plan, each) for each in layers])
+            elif not np.array_equal(done, job.done):
+                for volume in job.volumes:
+                    volume.invalidate()
+            job.run_id, job.done = plan.run_id, done
+
+    def _in_our_space(self, job: _ShownJob, plan: Plan, layer: Layer) -> Layer:
+        size, offset = (
+            tuple(convert(value, plan.units, self._first.units) for value in values)
+            for values in (layer.voxel_size, layer.offset)
+        )
+        name = f"{job.name} {layer.name}".strip()
+        return replace(layer, name=name, voxel_size=size, offset=offset)  # type: ignore[arg-type]
+
+    def _replace_outputs(self, job: _ShownJob, layers: list[Layer]) -> None:
+        is_first = not any(other.layers for other in self._jobs if other is not job)
         # The browser may change the state at the same moment; this one then wins.
         with self.neuroglancer.txn(overwrite=True) as state:
-            for old in self.output_layers:
+            for old in job.layers:
                 if old.name in state.layers:
                     del state.layers[old.name]
-            self._outputs = [
-                self._add(state, layer, visible=layer is layers[0]) for layer in layers
+            job.volumes = [
+                self._add(state, layer, visible=is_first and layer is layers[0]) for layer in layers
             ]
             if not self.output_layers:
                 self._look_at(state, layers[0])
-        self.output_layers = layers
+        job.layers = layers
 
     def _add(self, state: Any, layer: Layer, visible: bool) -> "_LazyVolume":
         space = self._space(layer.voxel_size, with_channels=layer.channels > 1)
@@ -138,7 +175,10 @@ class _LazyVolume(neuroglancer.LocalVolume):  # type: ignore[misc]
 
     def __init__(self, layer: Layer, space: Any) -> None:
         self._layer = layer
-        whole_numbers = {"mask": "uint8", "classes": "uint32"}.get(layer.kind)
+        whole_numbers = {
+            "mask": "uint8",
+            "classes": f"uint{64 if layer.dtype.endswith('64') else 32}",
+        }.get(layer.kind)
         dtype = whole_numbers or (layer.dtype if layer.dtype in _SHOWN_DTYPES else "float32")
         shape = (*layer.shape[::-1], layer.channels)[: space.rank]
         super().__init__(
@@ -184,7 +224,9 @@ def _shader(layer: Layer) -> str:
     """
     if layer.kind == "mask":
         return _MASK_SHADER
-    names = ("red", "green", "blue")[: layer.channels] if layer.channels > 1 else ("value",)
+    names = ["red", "green", "blue"][: layer.channels] if layer.channels > 1 else ["value"]
+    for index, own in enumerate(layer.channel_names[: len(names)]):  # shown beside each control
+        names[index] = "_".join([names[index], *re.findall("[A-Za-z0-9]+", own)])
     window = f"range=[{layer.window[0]:.9g}, {layer.window[1]:.9g}]"
     channels = [f"channel=[{index}], " * (layer.channels > 1) for index in range(len(names))]
     controls = [

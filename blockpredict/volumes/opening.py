@@ -75,7 +75,7 @@ def _open_with(opener: Callable[[], StoredArray], config: VolumeConfig, key: str
 def _interpret(stored: StoredArray, location: str, config: VolumeConfig, key: str) -> Volume:
     """Build a `Volume` from a stored array, by resolving its axes and its placement."""
     _check_voxels(stored)
-    run_id = _finished_run_id(stored)
+    run = _finished_run(stored)
     claims = claims_of(stored)
     axes = resolve_axes(stored.shape, claims, config, key)
     placement = resolve_placement(axes, claims, config, key)
@@ -111,7 +111,8 @@ def _interpret(stored: StoredArray, location: str, config: VolumeConfig, key: st
             "units": placement.units,
             "origins": {"axes": axes.origin, **placement.origins},
             "warnings": [f"{key} {warning}." for warning in dict.fromkeys(warnings)],
-            "run_id": run_id,
+            "run_id": str(run["run_id"]) if run else None,
+            "redone": run.get("redone", ()),
         }
     )
     return Volume(stored, facts, key, positions, channels, time)
@@ -124,8 +125,8 @@ def _check_voxels(stored: StoredArray) -> None:
         raise VolumeError(f"has shape {list(stored.shape)}. Give an image or a volume.")
 
 
-def _finished_run_id(stored: StoredArray) -> str | None:
-    """Return the id of the run that wrote this array, if any. Refuse an incomplete output."""
+def _finished_run(stored: StoredArray) -> dict[str, Any]:
+    """Return the record of the run that wrote this array, if any. Refuse an incomplete output."""
     images = [a.attributes for a in stored.ancestors if multiscales_of(a.attributes)]
     records = [attributes.get("blockpredict") for attributes in (stored.attributes, *images[:1])]
     runs = [record for record in records if isinstance(record, dict) and "run_id" in record]
@@ -134,7 +135,7 @@ def _finished_run_id(stored: StoredArray) -> str | None:
             f"is the output of a run that is not complete (run {runs[0]['run_id']}). "
             "Finish that run first."
         )
-    return str(runs[0]["run_id"]) if runs else None
+    return runs[0] if runs else {}
 
 
 def _channels(count: int, config: VolumeConfig, key: str) -> tuple[int, ...]:

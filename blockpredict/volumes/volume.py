@@ -146,23 +146,27 @@ class Volume:
         return voxels
 
     def sample_digest(self, every: int = 1) -> list[str | None]:
-        """Hash each piece of a fixed sample. A piece that can't be read has None.
+        """Hash each of `sample_pieces`. A piece that can't be read has None."""
+        return self._digests(self.sample_pieces()[::every])
 
-        The pieces cover all of a small volume, and all of an array in memory.
-        """
+    def sample_pieces(self) -> list[Roi]:
+        """Return a fixed sample. It covers all of a small volume, and all of an array in memory."""
         shape, chunk = self.facts.shape, self.facts.chunk_shape
         if self._stored.in_memory:
-            box = grown(chunk, shape, _DIGEST_PIECE_BYTES)
-            return self._digests(covering_boxes(shape, box, _DIGEST_PIECES)[::every])
-        return self._digests(self._sample_of(shape)[::every])
+            return covering_boxes(shape, grown(chunk, shape, _DIGEST_PIECE_BYTES), _DIGEST_PIECES)
+        return self._sample_of(shape)
 
     def region_digest(self, roi: Roi) -> list[str | None]:
-        """Hash a fixed sample of `roi`. Return [] if it would add nothing to `sample_digest`."""
+        """Hash each of `region_pieces`."""
+        return self._digests(self.region_pieces(roi))
+
+    def region_pieces(self, roi: Roi) -> list[Roi]:
+        """Return a fixed sample of `roi`, or [] if it would add nothing to `sample_pieces`."""
         roi = roi.intersect(self.roi)
         is_small = self.roi.size * self.voxel_bytes <= _DIGEST_BYTES
         if is_small or self._stored.in_memory or roi == self.roi:
             return []
-        return self._digests([box + roi.begin for box in self._sample_of(roi.shape)])
+        return [box + roi.begin for box in self._sample_of(roi.shape)]
 
     def _sample_of(self, shape: Sequence[int]) -> list[Roi]:
         chunk = self.facts.chunk_shape

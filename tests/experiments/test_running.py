@@ -6,8 +6,10 @@ import shutil
 import numpy as np
 import pytest
 import tifffile
+from PIL import Image
 
 import blockpredict
+from blockpredict.cli import invoke
 from blockpredict.planning import model_fit
 from blockpredict.planning.planner import Planner
 from tests import nets
@@ -146,3 +148,22 @@ def test_a_changed_step_makes_what_follows_it_stale(job):
     results = job.run(overwrite=True)
     assert [bool(result.computed) for result in results] == [False, True]
     assert np.abs(results[1][0].array[:] - before).max() > 1e-3
+
+
+def test_a_contact_sheet_has_a_cell_for_each_job(crops):
+    (crops.folder / "crops/b.tif").write_bytes(b"not a TIFF")
+    reply = crops.cli("preview", "-o", crops.folder / "sheet.png")
+    assert (reply.code, "crop=b: input" in reply.out, "3 of 3" in reply.out) == (0, True, True)
+    sheet = np.asarray(Image.open(crops.folder / "sheet.png").convert("L"))
+    left, middle, below = sheet[40:190, 20:190], sheet[80:190, 620:790], sheet[270:420, 20:190]
+    assert (left.std() > 30, middle.std() == 0, below.std() > 30) == (True, True, True)
+
+
+def test_an_output_stands_for_its_config_also_after_a_move(job, capsys):
+    job.run()
+    moved = shutil.move(job.folder / "out.zarr", job.folder / "moved.zarr")
+    assert invoke(["status", f"{moved}/affs/", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["complete"]
+    assert invoke(["verify", f"{moved}/affs", "--all"]) == 0
+    assert "4 block(s) against the model" in capsys.readouterr().out
+    assert invoke(["status", str(job.input)]) == 2

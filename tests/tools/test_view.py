@@ -16,9 +16,14 @@ import pytest
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
+from blockpredict.cli.view_display import _of_one_input
+from blockpredict.config import VolumeConfig
 from blockpredict.config.loading import load_config
 from blockpredict.engine.sources import Sources
+from blockpredict.experiments.experiment import load_jobs
+from blockpredict.tools.layers import further_layer
 from blockpredict.tools.viewer import Viewer
+from blockpredict.volumes.opening import open_volume
 from tests.jobs import write_volume
 from tests.tools.models import model
 
@@ -203,3 +208,18 @@ def test_in_a_browser_the_layers_are_aligned_and_follow_the_run(job, page):
         wait_for_picture(
             page, lambda p: covers(p.any(-1), *square) and (p[60, 80] != pixels[60, 80]).any()
         )
+
+
+def test_the_jobs_of_one_input_and_a_further_volume_are_layers_together(job):
+    job.settings |= {"for_each": {"gain": [1.0, 2.0]}, "output": "out.zarr/{gain}"}
+    job.settings["model"] = model("linear", gains=["{gain}"])
+    results, labels = job.run(), job.raw.astype(np.uint64) << 40
+    config, shown, _ = _of_one_input(load_jobs(job.config))
+    setting = VolumeConfig(path=write_volume(job.folder / "labels.zarr", labels))
+    with contextlib.closing(Sources(config)) as sources:
+        more = further_layer(open_volume(setting, "labels"), setting, sources.inputs[0].facts)
+        with Viewer(config, sources, None, shown, [more]) as viewer:
+            np.testing.assert_array_equal(served(viewer, "labels", [1] * 3, [40, 30, 12]), labels)
+            for gain, result in zip(["1.0", "2.0"], results, strict=True):
+                found = served(viewer, f"gain={gain} output {gain}", [1] * 3, [40, 30, 12])
+                np.testing.assert_array_equal(found, result[0].array[0])

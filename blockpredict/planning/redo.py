@@ -1,0 +1,159 @@
+"""Which done blocks a resume must do again, since what they were made from was edited.
+
+The user says so with `--redo`. An input that is another job's output says so itself.
+"""
+
+import functools
+import math
+import re
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from funlib.geometry import Coordinate, Roi
+
+from blockpredict.engine.sources import Sources
+from blockpredict.errors import ConfigError
+from blockpredict.planning import region
+from blockpredict.plans.facts import Box, VolumeFacts
+from blockpredict.plans.plan import InputPlan, Plan
+from blockpredict.runfolder.done_marks import Flags
+from blockpredict.stages import stages_of
+
+_RANGE = re.compile(r"\s*(\d*)\s*:\s*(\d*)\s*")
+
+
+@dataclass(frozen=True)
+class Redo:
+    """What the user has edited. `ranges` are in voxels of `path`, or else of the first input."""
+
+    ranges: tuple[tuple[tuple[int, int | None], ...], ...] = ()
+    mask: bool = False
+    path: str | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.ranges or self.mask)
+
+    @classmethod
+    def parse(cls, texts: Sequence[str]) -> "Redo":
+        """Read the values of `--redo`."""
+        ranges = []
+        for text in texts:
+            matches = [_RANGE.fullmatch(part) for part in text.strip("[]() ").split(",")]
+            if text != "mask" and not (all(matches) and len(matches) in (2, 3)):
+                raise ConfigError(
+                    f"--redo {text}: give voxels as Z0:Z1,Y0:Y1,X0:X1, such as 120:121,:,: for one "
+                    "section, or give `mask`."
+                )
+            if text != "mask":
+                ranges.append(
+                    tuple((int(m[1] or 0), int(m[2]) if m[2] else None) for m in matches if m)
+                )
+        return cls(tuple(ranges), "mask" in texts)
+
+
+NO_REDO = Redo()
+
+
+class Edits:
+    """The edits of a job's volumes between its stored plan and a fresh draft."""
+
+    def __init__(self, old: Plan, fresh: Plan, redo: Redo) -> None:
+        self._old, self._fresh = old, fresh
+        if redo.mask and fresh.mask is None and redo.path is None:
+            raise ConfigError("--redo mask needs a config with a mask.")
+        masks = old.mask and fresh.mask and _newly_redone(old.mask.facts, fresh.mask.facts)
+        self.mask = bool(fresh.mask and (redo.mask or masks))
+        # In voxels of the first input.
+        self.regions = [
+            roi - Coordinate(after.origin)
+            for before, after in zip(old.inputs, fresh.inputs, strict=False)
+            for roi in _newly_redone(before.facts, after.facts)
+        ]
+        named = [each for each in fresh.inputs if redo.path in (None, each.facts.location)]
+        for ranges in redo.ranges if named else ():
+            self.regions.append(_as_roi(ranges, named[0].facts) - Coordinate(named[0].origin))
+
+    def accepted(self, sources: Sources) -> Plan:
+        """Return the stored plan with fresh samples where the edits are, and only there."""
+        old, fresh = self._old, self._fresh
+        update: dict[str, object] = {}
+        if self.regions and len(old.inputs) == len(fresh.inputs):
+            update["inputs"] = tuple(
+                self._resampled(*each, sources, index)
+                for index, each in enumerate(zip(old.inputs, fresh.inputs, strict=True))
+            )
+        if self.mask and old.mask and fresh.mask:
+            update["mask"] = old.mask.model_copy(update={"sample": fresh.mask.sample})
+        return old.model_copy(update=update)
+
+    def blocks(self, plan: Plan) -> Flags:
+        """Return the blocks of the first stage that see an edited region."""
+        stage = stages_of(plan)[0]
+        seeing = [stage.blocks_seeing(roi) for roi in self.regions]
+        return functools.reduce(np.logical_or, seeing, np.zeros(len(stage.grid), bool))
+
+    def _resampled(
+        self, old: InputPlan, fresh: InputPlan, sources: Sources, index: int
+    ) -> InputPlan:
+        volume, origin = sources.inputs[index], Coordinate(fresh.origin)
+        pieces = {
+            "sample": volume.sample_pieces(),
+            "roi_sample": volume.region_pieces(region.seen_by(self._fresh) + origin),
+        }
+        update = {}
+        for name, boxes in pieces.items():
+            edited = [any(box.intersects(roi + origin) for roi in self.regions) for box in boxes]
+            rows = zip(edited, getattr(old, name), getattr(fresh, name), strict=False)
+            update[name] = tuple(new if is_edited else was for is_edited, was, new in rows)
+        return old.model_copy(update=update)
+
+
+def boxes_of(plan: Plan, flags: Flags, most: int = 16) -> list[Box]:
+    """Return boxes of output voxels that cover these blocks: one for each, or one around all."""
+    grid = plan.grid()
+    cells = np.argwhere(flags.reshape(grid.counts))
+    ends = (
+        [(cell, cell) for cell in cells] if len(cells) <= most else [(cells.min(0), cells.max(0))]
+    )
+    return [
+        Box.model_validate(
+            {
+                "id": uuid.uuid4().hex[:12],
+                "begin": (first * grid.block_shape).tolist(),
+                "end": np.minimum((last + 1) * grid.block_shape, grid.shape).tolist(),
+                "within": grid.shape,
+            }
+        )
+        for first, last in ends
+    ]
+
+
+def _newly_redone(before: VolumeFacts, after: VolumeFacts) -> list[Roi]:
+    """Return where the job that wrote a volume has redone it since, in the volume's voxels."""
+    if before.run_id != after.run_id:
+        return []
+    regions = []
+    for box in set(after.redone) - set(before.redone):
+        ratio = np.divide(after.shape, box.within)  # below 1 for a lower level
+        begin = Coordinate(
+            math.floor(b * r) - int(r < 1) for b, r in zip(box.begin, ratio, strict=True)
+        )
+        end = Coordinate(math.ceil(e * r) + int(r < 1) for e, r in zip(box.end, ratio, strict=True))
+        regions.append(Roi(begin, end - begin))
+    return regions
+
+
+def _as_roi(ranges: tuple[tuple[int, int | None], ...], facts: VolumeFacts) -> Roi:
+    shape = facts.shape[-facts.ndim :]
+    whole = [(b, n if e is None else e) for (b, e), n in zip(ranges, shape, strict=False)]
+    inside = all(b < e <= n for (b, e), n in zip(whole, shape, strict=False))
+    if len(ranges) != facts.ndim or not inside:
+        typed = ",".join(f"{b}:{'' if e is None else e}" for b, e in ranges)
+        raise ConfigError(
+            f"--redo {typed} is not a region of {facts.location}, whose shape is {list(shape)}. "
+            "Give a range of its voxels for each axis; the end is not included."
+        )
+    begin, end = (Coordinate(side) for side in zip(*[(0, 1), *whole][-3:], strict=True))
+    return Roi(begin, end - begin)

@@ -196,13 +196,8 @@ def fold_batch_norm(
     eps: float,
 ) -> tuple[Tensor, Tensor]:
     """Return the weight and bias of one convolution that equals this one and then a BatchNorm."""
-    wide = (None if t is None else t.float() for t in (gamma, beta))
+    bias, gamma, beta = (None if t is None else t.float() for t in (bias, gamma, beta))
     folded = torch.nn.utils.fuse_conv_bn_weights(
-        weight.float(),
-        None if bias is None else bias.float(),
-        mean.float(),
-        var.float(),
-        eps,
-        *wide,
+        weight.float(), bias, mean.float(), var.float(), eps, gamma, beta
     )
     return folded[0].detach().to(weight.dtype), folded[1].detach().to(weight.dtype)

@@ -48,6 +48,17 @@ def fast_convolutions(device: torch.device) -> contextlib.AbstractContextManager
     return _AlwaysOneDnn() if device.type == "cpu" and usable else contextlib.nullcontext()
 
 
+def emulation_warning(precision: str, device: torch.device) -> str | None:
+    """Return a warning if a GPU has no arithmetic of its own for a precision."""
+    on_gpu = precision == "bfloat16" and device.type == "cuda"
+    if not on_gpu or torch.cuda.get_device_capability(device)[0] >= 8:
+        return None
+    return (
+        f"{torch.cuda.get_device_name(device)} only emulates bfloat16, which is slow. "
+        "Set model.precision to float16, and start again with --overwrite."
+    )
+
+
 def compiled(member: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a model once for each shape: with symbolic sizes, 3D convolutions fail to compile."""
     try:

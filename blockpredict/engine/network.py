@@ -15,6 +15,8 @@ from blockpredict.engine.agreement import disagreement, scale_of, tolerance
 from blockpredict.engine.kernels import compiled, fast_convolutions
 from blockpredict.engine.network_spec import Head, NetworkSpec
 from blockpredict.engine.process import rounding_as
+from blockpredict.engine.timed_choices import fastest, seconds_for
+from blockpredict.engine.tuned_layers import TunedLayers
 from blockpredict.errors import StopRunError, describe
 from blockpredict.models.attributes import move_attributes
 from blockpredict.models.loaded import LoadedModel
@@ -29,6 +31,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 _HALVES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 _MOST_WARM_UP_FLOPS = 2e10  # on a CPU, where a much larger pass takes seconds
 _FLOAT_BUFFERS = (torch.nn.modules.batchnorm._NormBase,)
+_TIMED_FROM = 2**20  # voxels in a pass: a GPU's time for fewer says little
 
 
 class Network:
@@ -47,6 +50,8 @@ class Network:
         self._native = model.native
         self._half = _HALVES.get(spec.precision)
         self._casts_weights = self._channels_last = self._layout_is_tried = False
+        self._tuned_layers, self._tuned = TunedLayers(spec.precision), False
+        self._layout_is_timed = device.type != "cuda" or spec.compile
         self._modules: list[torch.nn.Module] = []
         self._members: Sequence[Callable[..., Any]] = []
         # The least error scale of each output: a quiet tile has the errors of larger values.
@@ -71,6 +76,15 @@ class Network:
         finally:
             self._members = members
 
+    @contextlib.contextmanager
+    def tuned(self) -> Iterator[None]:
+        """Use the forms that are fastest by timing. Checks run outside this, in the plain ones."""
+        self._tuned = True
+        try:
+            yield
+        finally:
+            self._tuned = False
+
     @property
     def takes_batches(self) -> bool:
         return self._batch_size != 1
@@ -82,6 +96,8 @@ class Network:
         if self.spec.model.ndim == 2:
             inputs = [x.movedim(2, 1).flatten(0, 1) for x in inputs]
         with rounding_as(self.spec.precision):
+            if self._tuned and not self._layout_is_timed and inputs[0].numel() >= _TIMED_FROM:
+                self._time_layouts(inputs)
             results = self._in_any_layout(inputs)
         if self.spec.model.ndim == 2:
             results = [r.unflatten(0, (tiles, shape[0])).movedim(1, 2) for r in results]
@@ -131,6 +147,29 @@ class Network:
             for member in self._modules:
                 self._lay_out(member)
 
+    def _time_layouts(self, inputs: Sequence[Tensor]) -> None:
+        """Keep channels-last only if it is faster. InstanceNorm, for one, converts back from it."""
+
+        def seconds(layout: str) -> float:
+            self._set_layout(layout == "last")
+            # A model may change its input in place.
+            return seconds_for(
+                lambda: self._in_any_layout([x.clone() for x in inputs]), self.device
+            )
+
+        if self._channels_last:
+            layers = [
+                (type(m).__name__, [p.shape for p in m.parameters(False)])
+                for m in self._modules[0].modules()
+            ]
+            work = repr((layers, self.spec.precision, inputs[0].shape))
+            chosen = "last"  # stays if memory runs out, so that the next pass is timed again
+            try:
+                chosen = fastest(work, self.device, ["first", "last"], seconds)
+            finally:
+                self._set_layout(chosen == "last")
+        self._layout_is_timed = True
+
     def _in_batches(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Run the samples in batches of the size that the model requires, if it has one."""
         size, count = self._batch_size, len(inputs[0])
@@ -161,9 +200,16 @@ class Network:
     def _kernels(self) -> contextlib.AbstractContextManager[Any]:
         if self._half and not self._casts_weights:
             return torch.autocast(self.device.type, self._half)
-        if self._members is self._modules:
-            return fast_convolutions(self.device)
-        return contextlib.nullcontext()
+        if self._members is not self._modules:
+            return contextlib.nullcontext()
+        if self._tuned and self._channels_last and self.device.type == "cpu":
+            return self._tuned_kernels()
+        return fast_convolutions(self.device)
+
+    @contextlib.contextmanager
+    def _tuned_kernels(self) -> Iterator[None]:
+        with fast_convolutions(self.device), self._tuned_layers:
+            yield
 
     def _warm_up(self, members: list[torch.nn.Module], takes_raw_values: bool) -> None:
         """Choose the fastest dtype and layout in which the model runs on a small tile."""

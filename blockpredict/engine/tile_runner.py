@@ -58,7 +58,8 @@ class TileRunner:
         blender, batches = self._blender(passes.region.roi, tiling), self.batches(tiling)
         for number, tiles in enumerate(batches):
             before_pass(len(batches) - 1 - number)
-            results = self._network(self._feeder.tiles(passes.raw, tiles))
+            with self._network.tuned():
+                results = self._network(self._feeder.tiles(passes.raw, tiles))
             if number == len(batches) // 2:
                 self._check.check_model(tiles[0], [result[0] for result in results])
             self._check.check_kernels(passes.raw, tiles, results)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from blockpredict.engine import placement
+from blockpredict.engine.kernels import emulation_warning
 from blockpredict.engine.predictor import Prepared
 from blockpredict.engine.process import computing
 from blockpredict.engine.slabs import Computed
@@ -58,6 +59,8 @@ class PredictProcessor(BlockProcessor):
         with computing(self._precision):
             self._predictor = placement.place_predictor(plan, self._sources, device, sharers)
         self._predictor.note = context.note
+        if warning := emulation_warning(self._precision, self._predictor.device):
+            context.note(warning)
         self._mask, self._mask_record = (
             self._sources.mask_on(plan),
             MaskRecord(context.folder, plan),

@@ -5,6 +5,9 @@ import torch
 
 from blockpredict.engine import convolutions, timed_choices, winograd
 from blockpredict.engine.convolutions import Layer, fold_batch_norm, forms_of, make_convolution
+from blockpredict.engine.kernels import emulation_warning
+from blockpredict.engine.tile_runner import _in_powers_of_two
+from blockpredict.engine.tuned_layers import TunedLayers
 
 CPU = torch.device("cpu")
 
@@ -84,3 +87,32 @@ def test_a_folded_batch_norm_equals_the_two_layers():
     )
     folded = fold_batch_norm(weight, None, mean, var, gamma, beta, 0.1)
     torch.testing.assert_close(torch.conv2d(x, *folded), expected)
+
+
+@torch.no_grad()
+def test_a_tuned_layer_follows_a_change_of_its_weights(monkeypatch):
+    monkeypatch.setattr(convolutions, "fastest", lambda *_: "winograd")
+    module, x = torch.nn.Conv3d(32, 32, 3), torch.randn(1, 32, 6, 14, 14)
+    tuned = TunedLayers("tf32")
+    for _ in range(2):
+        with tuned:
+            result = module(x)
+        torch.testing.assert_close(result, module(x), rtol=0, atol=1e-4)
+        assert not torch.equal(result, module(x))
+        module.weight.neg_()
+
+
+def test_a_gpu_gets_batches_in_powers_of_two():
+    batches = _in_powers_of_two(list(range(23)), most=10)
+    assert [len(batch) for batch in batches] == [8, 8, 4, 2, 1]
+    assert [tile for batch in batches for tile in batch] == list(range(23))
+
+
+@pytest.mark.parametrize(
+    ("precision", "major", "warns"),
+    [("bfloat16", 7, True), ("bfloat16", 8, False), ("float16", 7, False)],
+)
+def test_emulated_bfloat16_is_warned_of(monkeypatch, precision, major, warns):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (major, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla T4")
+    assert bool(emulation_warning(precision, torch.device("cuda"))) == warns

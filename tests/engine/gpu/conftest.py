@@ -2,7 +2,9 @@ import pytest
 import torch
 
 # Without a device, test_simulated.py runs these in a process that has a simulated one.
-collect_ignore = [] if torch.cuda.is_available() else ["test_cuda.py", "test_faults.py"]
+collect_ignore = (
+    [] if torch.cuda.is_available() else ["test_cuda.py", "test_faults.py", "test_forms.py"]
+)
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,35 @@
+"""The layouts and forms of convolution among which a GPU chooses."""
+
+import pytest
+import torch
+
+from blockpredict.engine import convolutions, network
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("layout", ["first", "last"])
+def test_tiles_are_exact_in_the_layout_that_timing_picks(job, monkeypatch, layout):
+    timed = []
+
+    def pick(work, device, names, cost):
+        timed.extend(map(cost, names))
+        return layout
+
+    monkeypatch.setattr(network, "_TIMED_FROM", 0)
+    monkeypatch.setattr(network, "fastest", pick)
+    job.settings["model"]["sweep"] = False
+    job.run()
+    job.assert_exact()
+    assert len(timed) == 2
+
+
+def test_every_form_of_a_convolution_equals_that_of_the_cpu():
+    weight, bias, x = torch.randn(12, 5, 3, 3, 3), torch.randn(12), torch.randn(1, 5, 4, 6, 7)
+    layer = convolutions.Layer(weight.cuda(), bias.cuda(), [1] * 3, [0] * 3, [1] * 3, 1)
+    forms = convolutions.forms_of(layer, "tf32")
+    assert list(forms) == ["direct", "channels first", "padded channels"]
+    for build in forms.values():
+        torch.testing.assert_close(
+            build()(x.cuda()).cpu(), torch.conv3d(x, weight, bias), rtol=0, atol=0.05
+        )

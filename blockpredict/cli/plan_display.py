@@ -27,7 +27,11 @@ def plan_rows(plan: PlanSummary, in_full: bool) -> Iterator[tuple[str, str]]:
     yield "Blocks", ", ".join([f"{plan.blocks:,} of {list(plan.block_shape)}", *counts])
     gpu = f" on a {format_amount(ASSUMED_GPU_BYTES, 'B')} GPU" if plan.device == "cuda" else ""
     useful = f"{plan.useful_arithmetic:.0%} useful arithmetic"
-    yield "Tiles", f"about {list(plan.tile_shape)}{gpu}: {useful}"
+    size = f"about {list(plan.tile_shape)}{gpu}: {useful}"
+    if plan.why_tiles:
+        yield "Tiles", f"{size}\nno sweep, because {plan.why_tiles}"
+    else:
+        yield "Sweep", f"through {size}"
     kinds = {"none": "started by hand, with `blockpredict worker`", "local": f"{plan.jobs} local"}
     jobs = kinds.get(plan.launcher, f"{plan.jobs} {plan.launcher} job(s)")
     yield "Workers", jobs if plan.launcher == "none" else f"{jobs}, on {plan.device}"

@@ -86,7 +86,8 @@ class PlanSummary(Record):
     masked: int
     done: int
     complete: bool
-    tile_shape: tuple[int, ...]  # an estimate: each worker chooses for its own device
+    why_tiles: str | None = None  # None if the model is swept
+    tile_shape: tuple[int, ...]  # or a column's. An estimate: each worker chooses for its device.
     useful_arithmetic: float
     device: str
     launcher: str
@@ -138,6 +139,7 @@ def summarize(decision: Decision) -> PlanSummary:
         masked=int(decision.masked.sum()),
         done=int(marks.done(0).sum()),
         complete=decision.resumes and marks.is_complete(),
+        why_tiles=plan.model.why_tiles(config.model),
         tile_shape=tiling.shape[-ndim:],
         useful_arithmetic=round(useful_share(plan.tilers(), plan.model.cost, region, tiling), 3),
         device=device,

@@ -1,4 +1,4 @@
-"""Whatever the volume, ROI, blocks and tiles, the result is that of one whole-volume pass."""
+"""Whatever the volume, ROI, blocks and runner, the result is that of one whole-volume pass."""
 
 import math
 
@@ -43,6 +43,7 @@ def test_any_volume_roi_block_and_tile_gives_the_whole_volume_pass(job, monkeypa
     args = {"pooling": pooling, "kernel": kernel, "padded": padded, "inputs": channels}
     job.set_raw(noise((channels, *shape), seed), axes=list("czyx"))
     job.settings["model"]["args"] = args
+    job.settings["model"]["sweep"] = seed % 3 == 0
     job.settings["input"]["pad"] = pad
     job.settings["blocks"]["shape"] = random.integers([4, 12, 12], [16, 80, 60]).tolist()
     job.settings["roi"] = {

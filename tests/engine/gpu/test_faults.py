@@ -9,6 +9,9 @@ from blockpredict.config.loading import load_config
 from blockpredict.engine import transfer
 from blockpredict.engine.placement import place_predictor
 from blockpredict.engine.sources import Sources
+from blockpredict.engine.sweep import columns, operations, reading
+from blockpredict.engine.sweep.schedule import THINNEST
+from blockpredict.engine.tile_runner import TileRunner
 from blockpredict.errors import StopRunError
 from blockpredict.planning.planner import Planner
 from tests.engine.gpu import nets
@@ -122,8 +125,37 @@ def test_an_error_in_torchscript_keeps_its_first_line(job):
     assert "the cause" in job.cli("run", "--serial").text
 
 
+def test_a_kernel_that_is_wrong_in_a_corner_of_a_sweep_is_left_for_tiles(job, monkeypatch):
+    make = operations.make_convolution
+
+    def wrong(*arguments):
+        def convolve(x):
+            y = make(*arguments)(x)
+            y[..., 20:, 20:] = 0
+            return y
+
+        return convolve
+
+    monkeypatch.setattr(operations, "make_convolution", wrong)
+    use(job, "Blur")
+    assert "differs from a plain pass" in " ".join(job.cli("run", "--serial").text.split())
+    np.testing.assert_allclose(job.stored(), blurred(job), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(("precision", "bound"), [("float32", 1e-5), ("float16", 0.004)])
+def test_a_sweep_in_many_steps_and_slabs_needs_no_tiles(job, monkeypatch, precision, bound):
+    in_slabs(job, monkeypatch, rows=4)
+    job.settings["model"]["precision"] = precision
+    monkeypatch.setattr(columns, "GPU_PACES", [THINNEST])
+    monkeypatch.setattr(reading, "_LEAST_BYTES", 1)
+    monkeypatch.delattr(TileRunner, "run_tiles")
+    job.run()
+    np.testing.assert_allclose(job.stored(), job.expected(), rtol=0, atol=bound)
+
+
 def test_tiles_grow_once_another_program_has_left(job, monkeypatch):
     use(job, "Blur")
+    job.settings["model"]["sweep"] = False
     with monkeypatch.context() as crowded:
         crowded.setattr(torch.cuda, "mem_get_info", lambda _: (400_000, 8e9))
         predictor = placed(job)

@@ -1,0 +1,49 @@
+"""Nets with a context of 1, most of which a sweep can't take. It serves as a `model.factory`."""
+
+import torch
+from torch import nn
+
+
+def plain():
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        net = nn.Sequential(nn.Conv3d(1, 3, 3), nn.BatchNorm3d(3), nn.ReLU(), nn.Conv3d(3, 2, 1))
+        net[1].running_mean.normal_(0, 0.1)
+    return net.eval()
+
+
+class Base(nn.Module):
+    """`plain`, and a linear layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = plain(), nn.Linear(2, 2)
+
+
+class LinearHead(Base):
+    """Ends in a linear layer over the channels."""
+
+    def forward(self, x):
+        return self.head(self.body(x).movedim(1, -1).contiguous()).movedim(-1, 1)
+
+
+class WritesThroughView(Base):
+    """Activates one channel in place."""
+
+    def forward(self, x):
+        y = self.body(x)
+        y[:, :1].sigmoid_()
+        return y
+
+
+class TestsDevice(Base):
+    """Takes another branch when it is traced."""
+
+    def forward(self, x):
+        return self.body(x) * (2 if x.is_cpu else 1)
+
+
+def odd(name):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return globals()[name]().eval()

@@ -68,7 +68,8 @@ def operation_of(layer: Layer, device: torch.device, precision: Precision) -> Op
     owned, functions = node.kind == "convolution" or _makes_new_tensor(node), []
     for later in following:
         functions.append(_replay(later, device, owned))
-        owned = owned or _makes_new_tensor(later)
+        # The values of an expanded tensor share their memory.
+        owned = (owned and later.kind != "resize") or _makes_new_tensor(later)
     return Operation(first, functions, dtype)
 
 

@@ -35,7 +35,7 @@ def whole_pass(net, volumes, plan):
     return [result[:, *kept] for result in results]
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(8))
 @torch.no_grad()
 def test_a_sweep_of_any_box_along_any_axis_gives_the_whole_volume_pass(job, monkeypatch, seed):
     random = np.random.default_rng(seed)

@@ -143,6 +143,7 @@ Memory = Annotated[str, BeforeValidator(_checked_memory)]
 Line = Annotated[str, AfterValidator(_one_line)]
 Range = Annotated[tuple[float, float], AfterValidator(_distinct_ends)]
 Channels = Annotated[tuple[NonNegativeInt, ...], BeforeValidator(_as_list), Field(min_length=1)]
+Times = NonNegativeInt | Literal["all"] | Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]
 PER_AXIS = Field(min_length=2, max_length=3)
 Shape = Annotated[tuple[PositiveInt, ...], PER_AXIS]
 Activation = Literal["none", "sigmoid", "softmax", "tanh"]
@@ -256,6 +257,7 @@ class InputConfig(VolumeConfig):
 
     normalize: NormalizeConfig | Literal["zscore", "none"] | None = None
     pad: Padding = "zeros"
+    time: Times | None = None  # type: ignore[assignment]
 
 
 class OutputConfig(Section):
@@ -265,6 +267,7 @@ class OutputConfig(Section):
     select: int | str | None = None
     activation: Activation | None = None
     channels: Channels | None = None
+    channel_names: Annotated[tuple[Line, ...], BeforeValidator(_as_list)] = ()
     argmax: bool = False
     dtype: Literal["float32", "float16", "uint8", "uint16"] | None = None
     range: Range = (0.0, 1.0)
@@ -279,6 +282,8 @@ class OutputConfig(Section):
     def _consistent(self) -> Self:
         if self.levels > 1 and self.layout != "ome":
             raise ValueError(f"has `levels: {self.levels}`, which needs `layout: ome`")
+        if self.channel_names and self.argmax:
+            raise ValueError("has `channel_names`, but with `argmax` it has no channels; keep one")
         if self.shard and self.zarr_format == 2:
             raise ValueError("has `shard: true`, which needs `zarr_format: 3`")
         if is_url(self.path) and not self.path.startswith(("s3://", "gs://")):

@@ -49,8 +49,7 @@ def combinations(
         return _at_most(map(dict, for_each), steps)
     found = [name for name, values in for_each.items() if values == FOUND]
     listed = {n: _as_values(n, values) for n, values in for_each.items() if n not in found}
-    if (count := math.prod(map(len, listed.values())) * steps) > MOST_JOBS:
-        raise _too_many(f"{count:,}")
+    check_count(math.prod(map(len, listed.values())) * steps)
     rows = (dict(zip(listed, row, strict=True)) for row in itertools.product(*listed.values()))
     if not found:
         return list(rows)
@@ -69,6 +68,12 @@ def combinations(
         )
     complete = _without_outputs(complete, template, outputs, folder) or complete
     return [{name: values[name] for name in for_each} for values in complete]
+
+
+def check_count(jobs: int) -> None:
+    """Refuse too many jobs."""
+    if jobs > MOST_JOBS:
+        raise _too_many(f"{jobs:,}")
 
 
 def with_parents(path: str) -> Iterator[str]:
@@ -125,5 +130,5 @@ def _at_most(rows: Iterable[Values], steps: int) -> list[Values]:
 
 def _too_many(count: str) -> ConfigError:
     return ConfigError(
-        f"for_each makes {count} jobs; the limit is {MOST_JOBS:,}. Split it into several configs."
+        f"The config makes {count} jobs; the limit is {MOST_JOBS:,}. Split it into several configs."
     )

@@ -1,10 +1,11 @@
-"""A config with `for_each` or `steps`, expanded into ordinary jobs."""
+"""A config with `for_each`, `steps` or a plate, expanded into ordinary jobs."""
 
+import functools
 import graphlib
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -15,7 +16,15 @@ from blockpredict.config import Config, is_url
 from blockpredict.config.loading import ConfigLike, ConfigText, read_config
 from blockpredict.config.templates import PLACEHOLDER, filled, first_path, names_in, with_defaults
 from blockpredict.errors import ConfigError
-from blockpredict.experiments.combinations import STEP, Values, combinations, names_of, with_parents
+from blockpredict.experiments.combinations import (
+    STEP,
+    Values,
+    check_count,
+    combinations,
+    names_of,
+    with_parents,
+)
+from blockpredict.experiments.plates import Plate, field_config, read_plate
 from blockpredict.runfolder.folder import RunFolder
 
 _HOMES = ".blockpredict-runs"
@@ -51,6 +60,7 @@ class Experiment:
     steps: int
     homes: Path  # has a folder for each selection of jobs that has been run
     selection: str
+    plates: Mapping[str, Plate]  # for each output that is a plate, the one that it is made from
 
     @property
     def home(self) -> Path:
@@ -72,12 +82,17 @@ def load_jobs(
 ) -> Config | Experiment:
     """Load a config of one job or of many. `only` has `NAME=VALUE`, as `--only` takes it."""
     text = read_config(source, overrides)
-    if not {"for_each", "steps"} & text.data.keys():
-        if only:
-            raise ConfigError("--only needs a config with for_each or steps. Leave it out.")
-        return source if isinstance(source, Config) and not overrides else text.validate()
     steps = _steps_of(text.data)
-    chains = _expand(text, steps)
+    if {"for_each", "steps"} & text.data.keys():
+        chains = _expand(text, steps)
+    else:
+        config = source if isinstance(source, Config) and not overrides else text.validate()
+        if not read_plate(config.input[0].path):
+            if only:
+                raise ConfigError("--only needs for_each, steps or a plate. Leave it out.")
+            return config
+        chains = [[Entry({}, config, combinations=[{}])]]
+    chains, plates = _by_field(chains)
     entries = _in_order(list(dict.fromkeys(entry for chain in chains for entry in chain)))
     for chain in chains:
         first = next((entry for entry in chain if not entry.sources), chain[0])
@@ -85,7 +100,7 @@ def load_jobs(
             entry.first_step = entry.first_step or first.config
     homes = _fixed_folder(text, next(iter(steps.values()))) / _HOMES / _short_hash(_outputs(steps))
     selection = f"only-{_short_hash(sorted(only))}" if only else "all"
-    return Experiment(_selected(entries, only), len(steps), homes, selection)
+    return Experiment(_selected(entries, only), len(steps), homes, selection, plates)
 
 
 def _steps_of(data: Mapping[str, Any]) -> dict[str | None, dict[str, Any]]:
@@ -146,6 +161,39 @@ def _entry(text: ConfigText, step: str | None, settings: dict[str, Any], values:
         own["run_dir"] = str(Path(own["run_dir"], *parts))
     config = text.validate_job(own, step, entry_name)
     return Entry(values, config, bool(step and config.roi and "roi" not in written))
+
+
+def _by_field(chains: list[list[Entry]]) -> tuple[list[list[Entry]], dict[str, Plate]]:
+    """Repeat each chain that starts from a plate for each of its fields."""
+    plate_at = functools.cache(read_plate)
+    plates: dict[str, Plate] = {}
+    fields: dict[tuple[Entry, str], Entry] = {}
+    result = []
+    for chain in chains:
+        outputs = {output.path for entry in chain for output in entry.config.output}
+        read = [path for entry in chain for path in entry.read_paths() if path not in outputs]
+        plate = plate_at(read[0]) if read else None
+        if plate is None:
+            result.append(chain)
+            continue
+        plates |= dict.fromkeys(outputs, plate)
+        paths = outputs | set(filter(plate_at, read))
+        for well, number in plate.fields():
+            values, path = {"well": well, "field": number}, f"{well}/{number}"
+            for entry in chain:
+                if (entry, path) not in fields:
+                    rows = [row | values for row in entry.combinations]
+                    config = field_config(entry.config, path, paths)
+                    fields[entry, path] = replace(
+                        entry,
+                        values=entry.values | values,
+                        config=config,
+                        combinations=rows,
+                        readers=[],
+                    )
+            result.append([fields[entry, path] for entry in chain])
+        check_count(len(fields))
+    return result, plates
 
 
 def _outputs(steps: Mapping[str | None, dict[str, Any]]) -> list[str]:
@@ -215,7 +263,7 @@ def _selected(entries: list[Entry], only: Sequence[str]) -> list[Entry]:
     for item in only:
         name, _, value = item.partition("=")
         rows = [row for entry in entries for row in entry.combinations]
-        if name not in rows[0]:
+        if not all(name in row for row in rows):
             raise ConfigError(
                 f"--only {item}: write NAME=VALUE, with one of the names {', '.join(rows[0])}."
             )

@@ -10,6 +10,7 @@ from blockpredict.engine.sources import Sources
 from blockpredict.errors import BlockpredictError, IncompleteError, RefusedError
 from blockpredict.experiments.chain_roi import ChainRois
 from blockpredict.experiments.experiment import Entry, Experiment
+from blockpredict.experiments.plates import describe_plate
 from blockpredict.experiments.receipts import settings_stamp, valid_receipt, write_receipt
 from blockpredict.outputs.expected import expected_arrays
 from blockpredict.planning.planner import Decision, Planner
@@ -17,6 +18,7 @@ from blockpredict.planning.redo import NO_REDO, Redo
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.scheduler.job import ActiveJob, Job
 from blockpredict.scheduler.observer import Observer
+from blockpredict.scheduler.preparing import storage_faults
 from blockpredict.scheduler.progress import Progress
 from blockpredict.scheduler.scheduler import Scheduler
 from blockpredict.stages.marks import Marks
@@ -70,7 +72,7 @@ class EntryJob(Job):
             stages = [
                 (
                     s.name,
-                    len(s.grid),
+                    s.count,
                     int(active.marks.masked(s.number).sum()),
                     isinstance(s, OutputStage),
                 )
@@ -87,7 +89,16 @@ def run_experiment(
     for entry in experiment.entries:
         after = [jobs[source] for source in entry.sources if source in jobs]
         jobs[entry] = EntryJob(entry, bench, after, redo)
-    Scheduler(list(jobs.values()), experiment.home, observer, serial, overwrite).run()
+    try:
+        Scheduler(list(jobs.values()), experiment.home, observer, serial, overwrite).run()
+    finally:
+        written = {
+            output.path for job in jobs.values() if job.progress for output in job.config.output
+        }
+        with storage_faults():
+            for path, plate in experiment.plates.items():
+                if any(f"{path}/{well}/{field}" in written for well, field in plate.fields()):
+                    describe_plate(path, plate)
     return list(jobs.values())
 
 

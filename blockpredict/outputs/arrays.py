@@ -29,10 +29,11 @@ _LASTING_FAULT = re.compile(
 
 
 class OutputArray:
-    """One level of one output, seen as c, z, y, x whatever axes it stores."""
+    """One level of an output at the plan's time point, as c, z, y, x whatever axes it stores."""
 
     def __init__(self, plan: Plan, output: OutputPlan, level: int) -> None:
         self.output, self._ndim = output, plan.ndim
+        self._time = [plan.point] if plan.time_points else []
         self._folder = Folder(output.array_path(level))
         self.store = self._open()
         # Chunks of zeros get no file, except in a writer's first slab. So an array with a done
@@ -41,6 +42,7 @@ class OutputArray:
 
     def _open(self, **options: bool) -> ts.TensorStore:
         store = self._folder.open_array(self.output.zarr_format, **options)
+        store = store[self._time[0]] if self._time else store
         store = store[np.newaxis] if self.output.argmax else store
         return store[:, np.newaxis] if self._ndim == 2 else store
 
@@ -100,8 +102,12 @@ class OutputArray:
         metadata = self._folder.zarr_metadata()
         if metadata is None:
             return
-        begin = [0] * len(self.output.stored_channels) + list(roi.begin[-self._ndim :])
-        end = [*self.output.stored_channels, *roi.end[-self._ndim :]]
+        begin = self._time + [0] * len(self.output.stored_channels) + list(roi.begin[-self._ndim :])
+        end = [
+            *(time + 1 for time in self._time),
+            *self.output.stored_channels,
+            *roi.end[-self._ndim :],
+        ]
         ranges = zip(begin, end, file_shape(metadata), strict=True)
         encoding = metadata.get("chunk_key_encoding", {"name": "v2"})
         prefix, separator = (["c"], "/") if encoding["name"] == "default" else ([], ".")

@@ -3,7 +3,7 @@
 import numpy as np
 
 from blockpredict.errors import VolumeError
-from blockpredict.outputs.metadata import placement, stored_shape
+from blockpredict.outputs.metadata import chunk_shape, placement, stored_shape
 from blockpredict.outputs.provenance import ATTRIBUTE
 from blockpredict.plans.plan import OutputPlan, Plan
 from blockpredict.volumes.stored import Slices, StoredArray
@@ -28,7 +28,7 @@ def _expected(plan: Plan, output: OutputPlan, level: int) -> StoredArray:
         shape=tuple(stored_shape(plan, output, plan.levels[level].shape)),
         dtype=np.dtype(output.dtype),
         read=refuse_to_read,
-        chunks=tuple(stored_shape(plan, output, output.chunks)),
+        chunks=tuple(chunk_shape(plan, output, output.chunks)),
         attributes=placement(plan, output, level)
         | {ATTRIBUTE: {"run_id": plan.run_id, "complete": True}},
         is_written=False,

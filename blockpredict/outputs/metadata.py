@@ -15,6 +15,8 @@ from blockpredict.config.quantities import format_list
 from blockpredict.plans.plan import OutputPlan, Plan
 from blockpredict.volumes.units import exact, ome_unit
 
+_AXIS_TYPES = {"t": "time", "c": "channel"}
+_CHANNEL_COLOURS = ("FF0000", "00FF00", "0000FF")
 _COMPRESSORS: dict[str, dict[str, Any]] = {
     "zstd": {"level": 1},
     "gzip": {"level": 4},
@@ -28,25 +30,40 @@ def _whole_as_int(values: Sequence[float]) -> list[float]:
 
 
 def axis_names(plan: Plan, output: OutputPlan) -> list[str]:
-    return ["c"] * len(output.stored_channels) + list("zyx"[-plan.ndim :])
+    return (
+        ["t"] * bool(plan.time_points)
+        + ["c"] * len(output.stored_channels)
+        + list("zyx"[-plan.ndim :])
+    )
 
 
 def stored_shape(plan: Plan, output: OutputPlan, spatial: Sequence[int]) -> list[int]:
-    return [*output.stored_channels, *spatial[-plan.ndim :]]
+    """Return the shape of an array with all its axes."""
+    return [plan.time_count] * bool(plan.time_points) + [
+        *output.stored_channels,
+        *spatial[-plan.ndim :],
+    ]
+
+
+def chunk_shape(plan: Plan, output: OutputPlan, spatial: Sequence[int]) -> list[int]:
+    """Return the shape of a chunk or a shard, which has all channels and one time point."""
+    return [1] * bool(plan.time_points) + [*output.stored_channels, *spatial[-plan.ndim :]]
 
 
 def placement(plan: Plan, output: OutputPlan, level: int) -> dict[str, Any]:
     """Return the attributes that place a level in world space, for daisy and funlib.persistence."""
-    axes = axis_names(plan, output)
-    voxel_size = _whole_as_int(plan.levels[level].voxel_size[-plan.ndim :])
+    axes, time = axis_names(plan, output), bool(plan.time_points)
+    voxel_size = [1.0] * time + list(plan.levels[level].voxel_size[-plan.ndim :])
+    names = {"channel_names": list(output.channel_names)} if output.channel_names else {}
     return {
-        "offset": _whole_as_int(plan.offset[-plan.ndim :]),
-        "resolution": voxel_size,
+        "offset": _whole_as_int([0.0] * time + list(plan.offset[-plan.ndim :])),
+        "resolution": _whole_as_int(voxel_size),
         "axes": axes,
-        "voxel_size": voxel_size,
+        "voxel_size": _whole_as_int(voxel_size),
         "axis_names": ["c^" if axis == "c" else axis for axis in axes],
-        "types": ["channel" if axis == "c" else "space" for axis in axes],
-        "units": [plan.units or ""] * plan.ndim,
+        "types": [_AXIS_TYPES.get(axis, "space") for axis in axes],
+        "units": [""] * time + [plan.units or ""] * plan.ndim,
+        **names,
     }
 
 
@@ -55,7 +72,7 @@ def group_metadata(zarr_format: int, attributes: dict[str, Any]) -> dict[str, An
 
 
 def array_metadata(plan: Plan, output: OutputPlan, level: int) -> dict[str, Any]:
-    dtype, chunks = np.dtype(output.dtype), stored_shape(plan, output, output.chunks)
+    dtype, chunks = np.dtype(output.dtype), chunk_shape(plan, output, output.chunks)
     common = {
         "zarr_format": output.zarr_format,
         "node_type": "array",
@@ -84,7 +101,7 @@ def array_metadata(plan: Plan, output: OutputPlan, level: int) -> dict[str, Any]
         index = [_codec("bytes", endian="little"), {"name": "crc32c"}]
         codecs = [_codec("sharding_indexed", chunk_shape=chunks, codecs=codecs, index_codecs=index)]
         slab = plan.slabs(Roi((0, 0, 0), plan.block_shape))[0]
-        chunks = stored_shape(plan, output, slab.shape)
+        chunks = chunk_shape(plan, output, slab.shape)
     return common | {
         "data_type": output.dtype,
         "chunk_grid": _codec("regular", chunk_shape=chunks),
@@ -107,28 +124,39 @@ def _codec(name: str, /, **configuration: Any) -> dict[str, Any]:
 def ome_attributes(plan: Plan, output: OutputPlan) -> dict[str, Any]:
     unit = plan.units and ome_unit(plan.units)
     space = {"type": "space", "unit": unit} if unit else {"type": "space"}
-    channel, datasets = len(output.stored_channels), []
+    leading, datasets = len(axis_names(plan, output)) - plan.ndim, []
     for index, level in enumerate(plan.levels[: output.levels]):
         # OME places a voxel by its centre, and all levels share their corner.
         rows = zip(plan.offset, level.voxel_size, strict=True)
         centre = [float(exact(corner) + exact(size) / 2) for corner, size in rows]
         transforms = [
-            {"type": "scale", "scale": [1.0] * channel + list(level.voxel_size[-plan.ndim :])},
-            {"type": "translation", "translation": [0.0] * channel + centre[-plan.ndim :]},
+            {"type": "scale", "scale": [1.0] * leading + list(level.voxel_size[-plan.ndim :])},
+            {"type": "translation", "translation": [0.0] * leading + centre[-plan.ndim :]},
         ]
         datasets.append({"path": f"s{index}", "coordinateTransformations": transforms})
     image = {
         "name": output.path.rpartition("/")[2],
         "type": "mode" if output.argmax else "mean",
         "axes": [
-            {"name": name, **({"type": "channel"} if name == "c" else space)}
+            {"name": name, **({"type": _AXIS_TYPES[name]} if name in _AXIS_TYPES else space)}
             for name in axis_names(plan, output)
         ],
         "datasets": datasets,
     }
+    named = {"omero": {"channels": _named_channels(output)}} if output.channel_names else {}
     if output.zarr_format == 2:
-        return {"multiscales": [{"version": "0.4", **image}]}
-    return {"ome": {"version": "0.5", "multiscales": [image]}}
+        return {"multiscales": [{"version": "0.4", **image}], **named}
+    return {"ome": {"version": "0.5", "multiscales": [image], **named}}
+
+
+def _named_channels(output: OutputPlan) -> list[dict[str, Any]]:
+    """Return OME-Zarr's `omero` channels, each of which must have a colour and a window."""
+    top = int(np.iinfo(output.dtype).max) if output.range else 1
+    window = {"min": 0, "max": top, "start": 0, "end": top}
+    return [
+        {"label": name, "color": _CHANNEL_COLOURS[index % 3], "active": index < 3, "window": window}
+        for index, name in enumerate(output.channel_names)
+    ]
 
 
 def funlib_fault(voxel_size: Sequence[float], offset: Sequence[float]) -> str | None:

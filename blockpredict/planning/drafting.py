@@ -19,6 +19,7 @@ from blockpredict.outputs.provenance import now
 from blockpredict.planning import region
 from blockpredict.planning.layout import choose_layout
 from blockpredict.planning.model_fit import fit_model, with_own_padding
+from blockpredict.planning.time_points import plan_time_points
 from blockpredict.planning.workload import Workload
 from blockpredict.plans.geometry import Triple, triple
 from blockpredict.plans.plan import InputPlan, OutputPlan, Plan, SourcePlan
@@ -52,13 +53,7 @@ def draft_plan(
     config, axes = with_own_padding(config, model, started), fit.plan.axes
     begin, shape = region.output_region(config.roi, first, axes)
     voxel_size, offset = region.output_placement(first, axes, begin)
-    needed = (
-        [math.floor(b / a.scale) for b, a in zip(begin, axes, strict=True)],
-        [
-            min(n, math.ceil((b + s) / a.scale))
-            for b, s, a, n in zip(begin, shape, axes, first.shape, strict=True)
-        ],
-    )
+    needed = region.under_output(begin, shape, axes, first)
     seen = region.with_context(needed, axes, first)
     inputs = tuple(
         _input(config, sources, index, model, needed, seen) for index in range(len(config.input))
@@ -117,6 +112,7 @@ def draft_plan(
         offset=offset,
         levels=region.pyramid(shape, voxel_size, max(output.levels for output in outputs)),
         block_shape=layout.block_shape,
+        time_points=plan_time_points(config, sources.inputs, model, started),
         slab_axis=layout.slab_axis,
         slab_rows=layout.slab_rows,
         outputs=tuple(
@@ -170,6 +166,11 @@ def _output(
             f"{key}.channels is {list(channels)}, but the model gives {available} channel(s). "
             f"Use numbers from 0 to {available - 1}."
         )
+    if output.channel_names and len(output.channel_names) != len(channels):
+        raise ConfigError(
+            f"{key}.channel_names has {len(output.channel_names)} name(s), but the output has "
+            f"{len(channels)} channel(s). Give one for each."
+        )
     activation = output.activation or config.model.activation
     if (activation == "softmax" and available == 1) or (output.argmax and len(channels) == 1):
         raise ConfigError(
@@ -194,6 +195,7 @@ def _output(
         select=output.select,
         activation=activation,
         channels=channels,
+        channel_names=output.channel_names,
         argmax=output.argmax,
         dtype=dtype,
         range=output.range if is_integer and not output.argmax else None,

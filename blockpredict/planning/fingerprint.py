@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from blockpredict.config import Config, NormalizeConfig, key_of
@@ -41,6 +42,7 @@ def fingerprint(plan: Plan) -> dict[str, Any]:
         entries |= stage.fingerprint()
     entries["roi (offset and shape in output voxels)"] = [list(plan.begin), list(plan.shape)]
     entries["the number of inputs"] = len(plan.inputs)
+    entries["the number of time points"] = plan.time_count
     entries["the number of outputs"] = len(plan.outputs)
     for index, (setting, source) in enumerate(zip(config.input, plan.inputs, strict=True)):
         key, how = key_of("input", index, len(plan.inputs)), setting.normalize
@@ -116,7 +118,18 @@ def changes(stored: Plan, fresh: Plan) -> list[str]:
             )
         if before and after and _voxels_differ(before, after):
             found.append(f"the voxels of {_shown(after.facts.location)} have changed")
-    return found
+    return found + _changed_time_points(stored, fresh)
+
+
+def _changed_time_points(stored: Plan, fresh: Plan) -> list[str]:
+    return [
+        f"the voxels of {_shown(source.facts.location)} have changed at time {time}"
+        for was, now in zip(stored.time_points, fresh.time_points, strict=False)
+        for source, time, old, new in zip(
+            fresh.inputs, now.times, was.samples, now.samples, strict=False
+        )
+        if was.times == now.times and _samples_differ(old, new)
+    ]
 
 
 def _seen_from_run(location: str, plan: Plan) -> str:
@@ -136,12 +149,14 @@ def _is_read_differently(before: SourcePlan, after: SourcePlan) -> bool:
 
 
 def _voxels_differ(before: SourcePlan, after: SourcePlan) -> bool:
-    """Compare the samples. An unreadable piece is skipped, so that fixing it allows a resume."""
-    pairs = [
-        *zip(before.sample, after.sample, strict=False),
-        *zip(before.roi_sample, after.roi_sample, strict=False),
-    ]
-    return any(old and new and old != new for old, new in pairs)
+    return _samples_differ(before.sample, after.sample) or _samples_differ(
+        before.roi_sample, after.roi_sample
+    )
+
+
+def _samples_differ(before: Sequence[str | None], after: Sequence[str | None]) -> bool:
+    """Compare two samples. An unreadable piece is skipped, so that fixing it allows a resume."""
+    return any(old and new and old != new for old, new in zip(before, after, strict=False))
 
 
 def _source(key: str, source: SourcePlan) -> dict[str, Any]:

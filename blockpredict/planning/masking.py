@@ -66,9 +66,10 @@ class MaskSurvey:
         With `accept`, a change is no reason to refuse: those blocks are to be done again.
         """
         marks, record = Marks(folder, self._plan), MaskRecord(folder, self._plan)
-        masked = marks.masked(0) if marks.exist() else None
+        masked = marks.masked(0)[: self._count] if marks.exist() else None
         if self._mask is None:
             return Masking(np.zeros(self._count, bool))
+        done = marks.done(0).reshape(-1, self._count).any(0)  # at any time point
         planned, known = record.planned(), record.known()
         if masked is None and planned is not None:
             masked = np.asarray(planned == EMPTY)
@@ -76,20 +77,20 @@ class MaskSurvey:
         if planned is None and masked is not None:
             # Without digests, all that can be told is whether a block is empty.
             known[masked] = EMPTY
-            wanted |= masked | marks.done(0)
+            wanted |= masked | done
         digests = self._read(self._mask, wanted, math.inf if thorough else PLANNING_SECONDS)
         differs = (digests != known) & (digests != UNREAD) & (known != UNREAD)
         if planned is None and masked is not None:
-            differs |= (digests == EMPTY) & (known == UNREAD) & marks.done(0)
+            differs |= (digests == EMPTY) & (known == UNREAD) & done
         if accept:
-            differs |= marks.done(0) & (known == UNREAD)  # older runs have not recorded theirs
+            differs |= done & (known == UNREAD)  # older runs have not recorded theirs
             # A block that is empty now is not skipped, since it must be set to 0.
-            skipped = ~differs & (digests == EMPTY if masked is None else masked) & ~marks.done(0)
+            skipped = ~differs & (digests == EMPTY if masked is None else masked) & ~done
             return Masking(skipped, digests, to_redo=differs)
         unread = np.count_nonzero(wanted & (digests == UNREAD))
         note = f"`run` also checks that the mask is unchanged in {unread:,} more blocks."
         return Masking(
-            self.for_new_run().masked & ~marks.done(0) if masked is None else masked,
+            self.for_new_run().masked & ~done if masked is None else masked,
             digests if planned is None else None,
             self._describe(differs),
             (note,) if unread else (),

@@ -16,11 +16,13 @@ from funlib.geometry import Coordinate, Roi
 from blockpredict.engine.sources import Sources
 from blockpredict.errors import ConfigError
 from blockpredict.planning import region
+from blockpredict.planning.time_points import sample_pieces
 from blockpredict.plans.facts import Box, VolumeFacts
-from blockpredict.plans.plan import InputPlan, Plan
+from blockpredict.plans.plan import InputPlan, Plan, TimePoint
 from blockpredict.runfolder.done_marks import Flags
 from blockpredict.stages import stages_of
 
+_Sample = tuple[str | None, ...]
 _RANGE = re.compile(r"\s*(\d*)\s*:\s*(\d*)\s*")
 
 
@@ -84,12 +86,15 @@ class Edits:
                 self._resampled(*each, sources, index)
                 for index, each in enumerate(zip(old.inputs, fresh.inputs, strict=True))
             )
+            if len(old.time_points) == len(fresh.time_points):
+                points = range(len(old.time_points))
+                update["time_points"] = tuple(self._resampled_point(n, sources) for n in points)
         if self.mask and old.mask and fresh.mask:
             update["mask"] = old.mask.model_copy(update={"sample": fresh.mask.sample})
         return old.model_copy(update=update)
 
     def blocks(self, plan: Plan) -> Flags:
-        """Return the blocks of the first stage that see an edited region."""
+        """Return the blocks of the first stage, at any one time point, that see an edit."""
         stage = stages_of(plan)[0]
         seeing = [stage.blocks_seeing(roi) for roi in self.regions]
         return functools.reduce(np.logical_or, seeing, np.zeros(len(stage.grid), bool))
@@ -98,22 +103,39 @@ class Edits:
         self, old: InputPlan, fresh: InputPlan, sources: Sources, index: int
     ) -> InputPlan:
         volume, origin = sources.inputs[index], Coordinate(fresh.origin)
-        pieces = {
-            "sample": volume.sample_pieces(),
-            "roi_sample": volume.region_pieces(region.seen_by(self._fresh) + origin),
-        }
-        update = {}
-        for name, boxes in pieces.items():
-            edited = [any(box.intersects(roi + origin) for roi in self.regions) for box in boxes]
-            rows = zip(edited, getattr(old, name), getattr(fresh, name), strict=False)
-            update[name] = tuple(new if is_edited else was for is_edited, was, new in rows)
-        return old.model_copy(update=update)
+        in_roi = volume.region_pieces(region.seen_by(self._fresh) + origin)
+        return old.model_copy(
+            update={
+                "sample": self._merged(old.sample, fresh.sample, volume.sample_pieces(), origin),
+                "roi_sample": self._merged(old.roi_sample, fresh.roi_sample, in_roi, origin),
+            }
+        )
+
+    def _resampled_point(self, number: int, sources: Sources) -> TimePoint:
+        old, fresh = self._old.time_points[number], self._fresh.time_points[number]
+        rows = zip(old.samples, fresh.samples, sources.inputs, self._fresh.inputs, strict=True)
+        samples = tuple(
+            self._merged(
+                was,
+                now,
+                sample_pieces(volume, number, self._old.time_count),
+                Coordinate(source.origin),
+            )
+            for was, now, volume, source in rows
+        )
+        return old.model_copy(update={"samples": samples})
+
+    def _merged(self, old: _Sample, new: _Sample, pieces: list[Roi], origin: Coordinate) -> _Sample:
+        edited = [any(piece.intersects(roi + origin) for roi in self.regions) for piece in pieces]
+        return tuple(
+            b if is_edited else a for is_edited, a, b in zip(edited, old, new, strict=False)
+        )
 
 
 def boxes_of(plan: Plan, flags: Flags, most: int = 16) -> list[Box]:
     """Return boxes of output voxels that cover these blocks: one for each, or one around all."""
     grid = plan.grid()
-    cells = np.argwhere(flags.reshape(grid.counts))
+    cells = np.argwhere(flags.reshape(-1, *grid.counts).any(0))
     ends = (
         [(cell, cell) for cell in cells] if len(cells) <= most else [(cells.min(0), cells.max(0))]
     )

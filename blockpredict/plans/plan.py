@@ -70,6 +70,7 @@ class OutputPlan(Record):
     select: int | str | None
     activation: Activation
     channels: tuple[int, ...]  # of the model's result
+    channel_names: tuple[str, ...] = ()
     argmax: bool
     dtype: str
     range: tuple[float, float] | None  # what an integer type's range stands for
@@ -91,6 +92,15 @@ class OutputPlan(Record):
 
     def array_path(self, level: int = 0) -> str:
         return f"{self.path}/s{level}" if self.layout == "ome" else self.path
+
+
+class TimePoint(Record):
+    """What differs between the time points of a job. Each tuple has an entry for each input."""
+
+    times: tuple[int, ...]
+    normalizations: tuple[Normalization, ...]
+    statistics: dict[str, list[float]] | None
+    samples: tuple[tuple[str | None, ...], ...]
 
 
 class Level(Record):
@@ -116,10 +126,38 @@ class Plan(Record):
     levels: tuple[Level, ...]
     block_shape: Triple
     outputs: tuple[OutputPlan, ...]
+    time_points: tuple[TimePoint, ...] = ()  # if set, the outputs have a time axis
+    point: int = 0  # which of them the other fields describe
     # A block is read and written in slabs of `slab_rows` output voxels along this axis. A slab is
     # a whole number of the files of every output. None: a block is one slab.
     slab_axis: int = Field(0, ge=0, le=2)
     slab_rows: int | None = Field(None, gt=0)
+
+    @property
+    def time_count(self) -> int:
+        return len(self.time_points) or 1
+
+    def at(self, point: int) -> "Plan":
+        """Return the plan of one time point, whose blocks go to that part of the outputs."""
+        if not self.time_points:
+            return self
+        now = self.time_points[point]
+        settings = (
+            s.model_copy(update={"time": t})
+            for s, t in zip(self.config.input, now.times, strict=True)
+        )
+        inputs = (
+            source.model_copy(update={"normalization": normalization, "sample": ()})
+            for source, normalization in zip(self.inputs, now.normalizations, strict=True)
+        )
+        return self.model_copy(
+            update={
+                "config": self.config.model_copy(update={"input": tuple(settings)}),
+                "inputs": tuple(inputs),
+                "model": self.model.model_copy(update={"statistics": now.statistics}),
+                "point": point,
+            }
+        )
 
     @property
     def corner(self) -> Coordinate:
@@ -155,7 +193,10 @@ class Plan(Record):
     @property
     def slab_shape(self) -> Triple:
         """The shape of the largest slab, which is the most of a block that is handled at once."""
-        return triple(self.slabs(self.grid().roi(0))[0].shape)
+        shape = list(self.grid().roi(0).shape)
+        if self.slab_rows:
+            shape[self.slab_axis] = min(shape[self.slab_axis], self.slab_rows)
+        return triple(shape)
 
     @property
     def block_bytes(self) -> int:

@@ -6,12 +6,14 @@ from blockpredict.plans.facts import Record
 
 
 class ListedBatch(Record):
-    """One stage of one job in a round. Its blocks are numbered from `first` on."""
+    """One stage of one job at one time point. Its blocks are numbered from `first` on."""
 
     job: int  # the job's number in this session
     run_folder: str
     run_id: str
     stage: int
+    point: int = 0
+    skipped: int = 0  # the stage's blocks of earlier time points
     first: int
     block_bytes: int
 
@@ -26,4 +28,4 @@ class RoundListing(Record):
     def locate(self, number: int) -> tuple[ListedBatch, int]:
         """Return the batch of a block, and the block's index in its stage."""
         batch = self.batches[bisect.bisect(self.batches, number, key=lambda b: b.first) - 1]
-        return batch, number - batch.first
+        return batch, batch.skipped + number - batch.first

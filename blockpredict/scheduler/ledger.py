@@ -63,7 +63,8 @@ class Ledger:
             self._errors_in_a_row += 1
             return
         self.blocks += 1
-        self.voxels += 0 if block[0] else self._marks.stages[0].grid.roi(block[1]).size
+        grid = self._marks.stages[0].grid
+        self.voxels += 0 if block[0] else grid.roi(block[1] % len(grid)).size
         for output, count in enumerate(event["clipped"]):
             self.clipped[output] += count
         self._errors.pop(block, None)

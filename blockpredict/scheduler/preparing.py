@@ -73,8 +73,8 @@ def _restore(decision: Decision, marks: Marks) -> None:
         if stored.is_ours(stored.outputs[index]):
             set_complete(plan.outputs[index], False)
         if stage.needs_gpu:  # computed again, it may round differently
-            marks.clear(stage.number, np.ones(len(stage.grid), bool))
-        marks.of_stage[stage.number].replace(np.zeros(len(stage.grid), bool))
+            marks.clear(stage.number, np.ones(stage.count, bool))
+        marks.of_stage[stage.number].replace(np.zeros(stage.count, bool))
     for index in sorted({lost.output for lost in decision.lost}):
         output = plan.outputs[index]
         if not stored.is_ours(stored.outputs[index]):
@@ -93,7 +93,7 @@ def _clear_edited(decision: Decision, blocks: Flags, marks: Marks, folder: RunFo
         boxes = boxes_of(plan, blocks)
         for output in plan.outputs:
             announce_redo(output, boxes)
-    marks.clear(0, blocks)
+    marks.clear(0, np.tile(blocks, plan.time_count))
     marks.start(decision.masked)
     if decision.mask_digests is not None:
         MaskRecord(folder, plan).replace(decision.mask_digests)
@@ -106,7 +106,7 @@ def _recover_lost_marks(marks: Marks, folder: RunFolder, note: Callable[[str], N
         recorded = Checksums(folder, stage.plan).read(stage.number)
         if recorded and (read := stage.stored_reader(folder)):
             note("The done marks are missing. Stored blocks are compared with their checksums.")
-            done_marks.replace(_stored_whole(read, recorded, len(stage.grid)))
+            done_marks.replace(_stored_whole(read, recorded, stage.count))
 
 
 def _stored_whole(read: StoredReader, recorded: Recorded, count: int) -> Flags:

@@ -56,7 +56,7 @@ def job_progress(marks: Marks, ledger: Ledger, started: float) -> Progress:
     """Count a job's blocks. The fields about workers and speed are left empty."""
     stages = marks.stages
     left = [int(np.count_nonzero(marks.left(stage.number))) for stage in stages]
-    total = sum(len(stage.grid) for stage in stages)
+    total = sum(stage.count for stage in stages)
     masked = sum(int(np.count_nonzero(marks.masked(stage.number))) for stage in stages)
     return Progress(
         total=total,

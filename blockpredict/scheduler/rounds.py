@@ -1,7 +1,7 @@
 """A round: one list of blocks, from one job or several."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 import numpy as np
@@ -22,8 +22,9 @@ class Round:
     def __init__(self, number: int, batches: list[tuple[ActiveJob, Batch]]) -> None:
         self.batches = batches
         self.flags: Flags = np.concatenate([batch.flags for _, batch in batches])
-        firsts = itertools.accumulate((len(batch.flags) for _, batch in batches), initial=0)
-        listed = map(_listed, batches, firsts)
+        sizes = [len(batch.flags) for _, batch in batches]
+        self._firsts = [0, *itertools.accumulate(sizes[:-1])]
+        listed = itertools.chain.from_iterable(map(_listed, batches, self._firsts))
         self.listing = RoundListing(number=number, batches=tuple(listed), solo=batches[0][1].solo)
         # For each job that is still active, `ledger.blocks` once its batch is done.
         self._goals = {job: job.ledger.blocks + int(batch.flags.sum()) for job, batch in batches}
@@ -42,8 +43,8 @@ class Round:
     def mark_ranges(self) -> list[MarkRange]:
         """Where the done marks go, for each job that is still active."""
         return [
-            MarkRange(str(job.marks.of_stage[batch.stage].file), listed.first, len(batch.flags))
-            for (job, batch), listed in zip(self.batches, self.listing.batches, strict=True)
+            MarkRange(str(job.marks.of_stage[batch.stage].file), first, len(batch.flags))
+            for (job, batch), first in zip(self.batches, self._firsts, strict=True)
             if job in self._goals
         ]
 
@@ -82,13 +83,19 @@ class RoundExecutor(Protocol):
         """End the block server, or release the model."""
 
 
-def _listed(pair: tuple[ActiveJob, Batch], first: int) -> ListedBatch:
+def _listed(pair: tuple[ActiveJob, Batch], first: int) -> Iterator[ListedBatch]:
+    """List a batch for each time point in which it has a block."""
     job, batch = pair
-    return ListedBatch(
-        job=job.number,
-        run_folder=str(job.folder.path),
-        run_id=job.plan.run_id,
-        stage=batch.stage,
-        first=first,
-        block_bytes=job.marks.stages[batch.stage].block_bytes,
-    )
+    stage = job.marks.stages[batch.stage]
+    each, block_bytes = len(stage.grid), stage.block_bytes
+    for point in np.flatnonzero(batch.flags.reshape(-1, each).any(1)).tolist():
+        yield ListedBatch(
+            job=job.number,
+            run_folder=str(job.folder.path),
+            run_id=job.plan.run_id,
+            stage=batch.stage,
+            point=point,
+            skipped=point * each,
+            first=first + point * each,
+            block_bytes=block_bytes,
+        )

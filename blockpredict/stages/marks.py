@@ -8,6 +8,7 @@ from blockpredict.plans.plan import Plan
 from blockpredict.runfolder.done_marks import DoneMarks, Flags
 from blockpredict.runfolder.folder import RunFolder, replace_file
 from blockpredict.stages import stages_of
+from blockpredict.stages.stage import Stage
 
 
 class Marks:
@@ -17,10 +18,10 @@ class Marks:
         self.stages = stages_of(plan)
         self._masked_file = folder.state(plan) / "masked.npy"
         self._masked: dict[int, Flags] = {}
-        self.of_stage = [DoneMarks(folder.state(plan), s.name, len(s.grid)) for s in self.stages]
+        self.of_stage = [DoneMarks(folder.state(plan), s.name, s.count) for s in self.stages]
 
     def start(self, masked: Flags) -> None:
-        """Store which blocks of the first stage lie outside the mask."""
+        """Store which blocks of the first stage's grid lie outside the mask."""
         self._masked_file.parent.mkdir(parents=True, exist_ok=True)
         packed = io.BytesIO()
         np.save(packed, np.packbits(masked))
@@ -36,11 +37,11 @@ class Marks:
         if stage not in self._masked:
             this = self.stages[stage]
             if this.needs:
-                flags: Flags | None = ~this.made_from(~self.masked(this.needs.number))
+                flags: Flags | None = ~_made_from(this, ~self.masked(this.needs.number))
             else:
                 flags = self._read_masked() if stage == 0 else None
             if flags is None:  # a lost record is written again by the next run
-                return np.zeros(len(this.grid), bool)
+                return np.zeros(this.count, bool)
             self._masked[stage] = flags
         return self._masked[stage]
 
@@ -62,7 +63,7 @@ class Marks:
             return
         for later in self.stages:
             if later.needs and later.needs.number == stage:
-                self.clear(later.number, later.made_from(flags))
+                self.clear(later.number, _made_from(later, flags))
         self.of_stage[stage].replace(self.done(stage) & ~flags)
 
     def _read_masked(self) -> Flags | None:
@@ -70,4 +71,12 @@ class Marks:
             packed = np.load(self._masked_file)
         except (FileNotFoundError, ValueError, EOFError):
             return None
-        return np.unpackbits(packed, count=len(self.stages[0].grid)).view(bool)
+        first = self.stages[0]
+        return np.tile(
+            np.unpackbits(packed, count=len(first.grid)).view(bool), first.plan.time_count
+        )
+
+
+def _made_from(stage: Stage, flags: Flags) -> Flags:
+    points = flags.reshape(stage.plan.time_count, -1)
+    return np.concatenate([stage.made_from(each) for each in points])

@@ -1,7 +1,8 @@
 """What the stages that fill the output arrays have in common."""
 
+import functools
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -29,8 +30,16 @@ class OutputStage(Stage):
         return self.plan.slabs(self.grid.roi(index))
 
     def stored_reader(self, folder: RunFolder) -> StoredReader:
-        arrays = Outputs(self.plan, self.level).arrays
-        return lambda index: ((roi, [a.read(roi) for a in arrays]) for roi in self.slabs(index))
+        arrays_at = functools.lru_cache(8)(
+            lambda point: Outputs(self.plan.at(point), self.level).arrays
+        )
+        arrays_at(0)  # so that a missing array is an error now
+
+        def read(index: int) -> Iterator[tuple[Roi, list[NDArray[Any]]]]:
+            point, own = divmod(index, len(self.grid))
+            return ((roi, [a.read(roi) for a in arrays_at(point)]) for roi in self.slabs(own))
+
+        return read
 
     def remake_array(self, output: OutputPlan) -> None:
         """Create this stage's array of an OME-Zarr image again, empty."""
@@ -49,7 +58,8 @@ class BlockWriter:
     def write(self, index: int, slab: int, blocks: Sequence[NDArray[Any]]) -> None:
         """Write one slab of a block. `blocks` has the values for each output, as c, z, y, x."""
         self._outputs.check_run_id()
-        self._checksums.record(self._stage.number, index, checksum(blocks, slab))
+        in_stage = self._stage.plan.point * len(self._stage.grid) + index
+        self._checksums.record(self._stage.number, in_stage, checksum(blocks, slab))
         self._outputs.write(self._stage.slabs(index)[slab], blocks)
 
 

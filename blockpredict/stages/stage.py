@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from funlib.geometry import Roi
@@ -94,6 +94,15 @@ class Stage(ABC):
     def open(self, context: StageContext) -> BlockProcessor:
         """Load what the stage needs in a worker. It is called on the computing thread."""
 
+    @property
+    def count(self) -> int:
+        """The number of blocks: those of the grid, for one time point after another."""
+        return len(self.grid) * self.plan.time_count
+
+    def at(self, point: int) -> Self:
+        """Return the stage for one time point. A processor only ever sees such a stage."""
+        return replace(self, plan=self.plan.at(point))
+
     def made_from(self, flags: Flags) -> Flags:
         """Return the blocks that depend on any of these blocks of `needs`. By default, all."""
         return np.full(len(self.grid), flags.any())
@@ -121,5 +130,9 @@ class Stage(ABC):
 
     def describe_block(self, index: int) -> str:
         """Name a block and its place, for messages."""
+        point, own = divmod(index, len(self.grid))
         of_stage = f" of {self.title.lower()}" if self.needs else ""
-        return f"block {index}{of_stage} ({self.plan.describe_region(self.grid.roi(index))})"
+        point += self.plan.point
+        time = f"t {point}, " if self.plan.time_points else ""
+        place = self.plan.describe_region(self.grid.roi(own))
+        return f"block {point * len(self.grid) + own}{of_stage} ({time}{place})"

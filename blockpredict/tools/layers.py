@@ -118,7 +118,7 @@ def _level_locations(facts: VolumeFacts) -> list[str]:
 
 def output_layers(plan: Plan, marks: Marks) -> Iterator[Layer]:
     """Yield a layer for each output. A coarser level is left out until it is complete."""
-    done = np.flatnonzero(marks.done(0))
+    done = np.flatnonzero(marks.done(0)[: len(plan.grid())])
     stored = plan.grid().roi(int(done[len(done) // 2])) if len(done) else None
     for index, output in enumerate(plan.outputs):
         levels: dict[Triple, Read] = {}
@@ -135,6 +135,7 @@ def output_layers(plan: Plan, marks: Marks) -> Iterator[Layer]:
             voxel_size=plan.voxel_size,
             offset=plan.offset,
             levels=levels,
+            channel_names=output.channel_names,
             window=_output_window(output, levels[1, 1, 1], stored),
         )
 

@@ -27,7 +27,9 @@ class Status:
     session: Session | None  # if it is live
     report: Progress  # the scheduler's last
     failures: list[Failure]
-    states: NDArray[np.uint8]  # of each block of the first stage, as an index of STATES
+    states: NDArray[
+        np.uint8
+    ]  # of each block of the first stage, time after time along z, as an index of STATES
     stages: list[Stage]
     counts: list[dict[str, int]]  # for each stage: total, done and masked
 
@@ -65,7 +67,7 @@ def read_status(config: Config) -> Status | None:
         session,
         report,
         failures,
-        states.reshape(marks.stages[0].grid.counts),
+        states.reshape(-1, *marks.stages[0].grid.counts[1:]),
         marks.stages,
         counts,
     )

@@ -15,7 +15,7 @@ from blockpredict.machine.devices import (
     planned_device,
     worker_count,
 )
-from blockpredict.outputs.metadata import axis_names, funlib_fault, stored_shape
+from blockpredict.outputs.metadata import axis_names, chunk_shape, funlib_fault, stored_shape
 from blockpredict.planning.layout import rereading_warnings
 from blockpredict.planning.planner import Decision
 from blockpredict.plans.facts import Record, VolumeFacts
@@ -135,8 +135,8 @@ def summarize(decision: Decision) -> PlanSummary:
         output=outputs[0],
         outputs=outputs,
         block_shape=plan.block_shape[-ndim:],
-        blocks=len(plan.grid()),
-        masked=int(decision.masked.sum()),
+        blocks=len(plan.grid()) * plan.time_count,
+        masked=int(decision.masked.sum()) * plan.time_count,
         done=int(marks.done(0).sum()),
         complete=decision.resumes and marks.is_complete(),
         why_tiles=plan.model.why_tiles(config.model),
@@ -167,11 +167,11 @@ def _output(plan: Plan, output: OutputPlan) -> OutputSummary:
     return OutputSummary(
         axes=tuple(axis_names(plan, output)),
         shape=tuple(stored_shape(plan, output, plan.shape)),
-        chunks=tuple(stored_shape(plan, output, output.chunks)),
+        chunks=tuple(chunk_shape(plan, output, output.chunks)),
         voxel_size=plan.voxel_size[-plan.ndim :],
         offset=plan.offset[-plan.ndim :],
         units=plan.units,
-        bytes=voxels * output.voxel_bytes,
+        bytes=voxels * output.voxel_bytes * plan.time_count,
         **output.model_dump(
             include={"path", "dtype", "range", "activation", "zarr_format", "levels"}
         ),

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -102,21 +103,31 @@ class Verifier:
         relative = max(tolerance(plan.config.model.precision, used) for used in devices)
         sample = np.random.default_rng().permutation(self._done(0))[:count].tolist()
         recorded = self._checksums.read(0)
-        with plain_predictions(plan, self._sources, device) as predict:
-            comparison = Comparison(plan, predict, self._sources.mask_on(plan), relative)
-            for index in dict.fromkeys([*also, *sample]):
-                yield self._examine(recorded, 0, index, comparison)
+        points: dict[int, list[int]] = defaultdict(list)
+        for index in dict.fromkeys([*also, *sample]):
+            points[index // len(plan.grid())].append(index)
+        for point, indices in points.items():
+            now = plan.at(point)
+            sources = self._sources
+            if plan.time_points:
+                sources = Sources(self._config)
+                rows = zip(self._sources.inputs, plan.time_points[point].times, strict=True)
+                sources.inputs = [volume.at_time(time) for volume, time in rows]
+            with plain_predictions(now, sources, device) as predict:
+                comparison = Comparison(now, predict, sources.mask_on(now), relative)
+                for index in indices:
+                    yield self._examine(recorded, 0, index, comparison)
 
     def repair(self, findings: list[Finding]) -> None:
         """Mark damaged blocks as not done. The caller holds the locks."""
         # Jobs that have read the damage must redo it. Of a later stage's, they redo everything.
-        damaged = np.full(len(self.plan.grid()), any(finding.stage for finding in findings))
+        damaged = np.full(self.marks.stages[0].count, any(finding.stage for finding in findings))
         damaged[[finding.index for finding in findings if finding.stage == 0]] = True
         boxes = boxes_of(self.plan, damaged)
         for output in self.plan.outputs:
             announce_redo(output, boxes)
         for stage in range(len(self.marks.stages)):
-            flags = np.zeros(len(self.marks.stages[stage].grid), bool)
+            flags = np.zeros(self.marks.stages[stage].count, bool)
             flags[[finding.index for finding in findings if finding.stage == stage]] = True
             self.marks.clear(stage, flags)
         self._damage_file.unlink(missing_ok=True)

@@ -95,7 +95,7 @@ def _interpret(stored: StoredArray, location: str, config: VolumeConfig, key: st
     if config.time is None and lengths["t"] > 1:
         warnings.append(
             f"has {lengths['t']} time points, and only the first is used. Set {key}.time to "
-            f"choose, or {key}.axes if that axis is not time"
+            f"a number or to `all`, or {key}.axes if that axis is not time"
         )
     facts = VolumeFacts.model_validate(
         {
@@ -148,9 +148,12 @@ def _channels(count: int, config: VolumeConfig, key: str) -> tuple[int, ...]:
 
 
 def _time(count: int, config: VolumeConfig, key: str) -> int:
-    if config.time and config.time >= count:
+    """Return the time point to read: of several, the first."""
+    asked: Any = config.time
+    times = asked if isinstance(asked, tuple) else (0 if asked in (None, "all") else asked,)
+    if max(times) >= count:
         raise VolumeError(
-            f"has {count} time point{'s' * (count > 1)}, but {key}.time is {config.time}. "
-            "They count from 0."
+            f"has {count} time point{'s' * (count > 1)}, but {key}.time is "
+            f"{list(asked) if isinstance(asked, tuple) else asked}. They count from 0."
         )
-    return config.time or 0
+    return int(times[0])

@@ -1,5 +1,6 @@
 """An input or mask of any format, read as c, z, y, x."""
 
+import copy
 import itertools
 import math
 from collections.abc import Sequence
@@ -52,7 +53,8 @@ class Volume:
         self._stored = stored
         self._watched = WatchedArray(stored, f"{key}: {without_credentials(facts.location)}")
         self._positions = positions
-        self._time = time
+        self.time = time
+        self.time_count = stored.shape[positions["t"]] if "t" in positions else 1
         self._cache: PieceCache | None = None
         self._channel_slices = _consecutive_slices(channels)
         kept = [positions[role] for role in "czyx" if role in positions]
@@ -71,6 +73,12 @@ class Volume:
     def cache_pieces(self, most_bytes: int) -> None:
         """Keep up to so many bytes of whole, decoded pieces for later reads. 0 keeps none."""
         self._cache = PieceCache(most_bytes) if most_bytes else None
+
+    def at_time(self, time: int) -> Self:
+        """Return another time point of the same open array."""
+        other = copy.copy(self)
+        other.time = time
+        return other
 
     @property
     def voxel_bytes(self) -> int:
@@ -117,7 +125,7 @@ class Volume:
 
     def _read_channels(self, roi: Roi, channels: slice) -> np.ndarray:
         wanted = dict(zip("zyx", map(slice, roi.begin, roi.end), strict=True))
-        wanted |= {"c": channels, "t": slice(self._time, self._time + 1)}
+        wanted |= {"c": channels, "t": slice(self.time, self.time + 1)}
         slices = [slice(0, 1)] * len(self._stored.shape)
         for role, axis in self._positions.items():
             slices[axis] = wanted[role]
@@ -147,7 +155,7 @@ class Volume:
 
     def sample_digest(self, every: int = 1) -> list[str | None]:
         """Hash each of `sample_pieces`. A piece that can't be read has None."""
-        return self._digests(self.sample_pieces()[::every])
+        return self.digests(self.sample_pieces()[::every])
 
     def sample_pieces(self) -> list[Roi]:
         """Return a fixed sample. It covers all of a small volume, and all of an array in memory."""
@@ -158,7 +166,7 @@ class Volume:
 
     def region_digest(self, roi: Roi) -> list[str | None]:
         """Hash each of `region_pieces`."""
-        return self._digests(self.region_pieces(roi))
+        return self.digests(self.region_pieces(roi))
 
     def region_pieces(self, roi: Roi) -> list[Roi]:
         """Return a fixed sample of `roi`, or [] if it would add nothing to `sample_pieces`."""
@@ -177,7 +185,8 @@ class Volume:
         voxels = min(math.prod(chunk), budget // count // self.voxel_bytes)
         return spread_boxes(shape, grown(chunk, shape, voxels), count)
 
-    def _digests(self, pieces: Sequence[Roi]) -> list[str | None]:
+    def digests(self, pieces: Sequence[Roi]) -> list[str | None]:
+        """Hash each piece. One that can't be read has None."""
         with ThreadPoolExecutor(16) as pool:
             return list(pool.map(self._digest, pieces))
 

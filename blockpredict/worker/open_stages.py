@@ -15,7 +15,7 @@ from blockpredict.runfolder.round_listing import ListedBatch
 from blockpredict.stages import stages_of
 from blockpredict.stages.stage import BlockProcessor, Stage, StageContext
 
-Key = tuple[int, int]  # the numbers of a job and of its stage
+Key = tuple[int, int, int]  # the numbers of a job, of its stage and of a time point
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class OpenStages:
     @contextmanager
     def holding(self, batch: ListedBatch) -> Iterator[OpenStage | None]:
         """Keep a stage from being closed. Yields None if it is not open yet."""
-        key = batch.job, batch.stage
+        key = batch.job, batch.stage, batch.point
         with self._lock:
             self._users[key] += 1
         try:
@@ -55,7 +55,7 @@ class OpenStages:
 
     def open(self, batch: ListedBatch) -> OpenStage:
         """Return the stage of a batch. Only the computing thread calls this."""
-        key = batch.job, batch.stage
+        key = batch.job, batch.stage, batch.point
         if key not in self._open:
             self.close_unused()
             folder = RunFolder(Path(batch.run_folder))
@@ -66,8 +66,9 @@ class OpenStages:
                 )
             if plan.run_id != batch.run_id:
                 raise StopRunError(f"{folder.path} was taken over by another run.")
-            stage = stages_of(plan)[batch.stage]
-            context = StageContext(folder, self._slot, self._note, self._sources_of(batch.job))
+            stage = stages_of(plan)[batch.stage].at(batch.point)
+            sources = None if plan.time_points else self._sources_of(batch.job)
+            context = StageContext(folder, self._slot, self._note, sources)
             self._open[key] = OpenStage(stage, stage.open(context))
         return self._open[key]
 

@@ -148,7 +148,7 @@ class Pipeline:
         self._held.add(ticket)
         try:
             with self._stages.holding(batch) as opened:
-                outcome = self._try_block(batch, opened, index, ticket)
+                outcome = self._try_block(batch, opened, index - batch.skipped, ticket)
             if outcome:
                 self._report({**block, **outcome})
         finally:

@@ -6,6 +6,8 @@ import shutil
 import numpy as np
 import pytest
 import tifffile
+import yaozarrs
+import zarr
 from PIL import Image
 
 import blockpredict
@@ -167,3 +169,43 @@ def test_an_output_stands_for_its_config_also_after_a_move(job, capsys):
     assert invoke(["verify", f"{moved}/affs", "--all"]) == 0
     assert "4 block(s) against the model" in capsys.readouterr().out
     assert invoke(["status", str(job.input)]) == 2
+
+
+def write_plate(path, fields):
+    axes = [{"name": name, "type": "space"} for name in "zyx"]
+    level = {"path": "0", "coordinateTransformations": [{"type": "scale", "scale": [2, 1, 1]}]}
+    image = {"multiscales": [{"version": "0.4", "axes": axes, "datasets": [level]}]}
+    wells = [{"path": f"{row}/1", "rowIndex": i, "columnIndex": 0} for i, row in enumerate("AB")]
+    plate = {
+        "version": "0.4",
+        "rows": [{"name": "A"}, {"name": "B"}],
+        "columns": [{"name": "1"}],
+        "wells": wells,
+    }
+    root = zarr.create_group(path, zarr_format=2, attributes={"plate": plate})
+    for well in ("A/1", "B/1"):
+        images = [{"path": name[-1]} for name in fields if name.startswith(well)]
+        root.create_group(well, attributes={"well": {"version": "0.4", "images": images}})
+    for name, raw in fields.items():
+        root.create_group(name, attributes=image).create_array("0", data=raw)
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_a_plate_gives_a_plate(job, zarr_format):
+    fields = {
+        name: noise((6, 12, 14), seed) for seed, name in enumerate(["A/1/0", "A/1/1", "B/1/0"])
+    }
+    write_plate(job.folder / "in.zarr", fields)
+    output = {"path": "cells.zarr", "zarr_format": zarr_format}
+    job.settings |= {"input": "in.zarr", "output": output, "blocks": {}}
+    assert len(job.run(only={"well": "B/1"})) == 1
+    assert [result.computed for result in job.run()] == [1, 1, 0]
+    yaozarrs.validate_zarr_store(str(job.folder / "cells.zarr"))
+    plate = zarr.open_group(job.folder / "cells.zarr", mode="r")
+    assert [well["path"] for well in plate.attrs.get("ome", plate.attrs)["plate"]["wells"]] == [
+        "A/1",
+        "B/1",
+    ]
+    for name, raw in fields.items():
+        expected = whole_pass(nets.unet(), raw, (4, 6, 6), (1, 2, 2))
+        np.testing.assert_allclose(plate[f"{name}/s0"][:], expected, rtol=0, atol=1e-5)

@@ -28,6 +28,8 @@ def unfinish(job, blocks, level=0):
     """As if the run had been killed just before it marked these blocks."""
     folder = RunFolder(load_config(job.config).run_folder)
     plan = folder.read_plan()
-    Marks(folder, plan).clear(level, np.isin(np.arange(len(plan.grid(level))), blocks))
+    Marks(folder, plan).clear(
+        level, np.isin(np.arange(len(plan.grid(level)) * plan.time_count), blocks)
+    )
     for output in plan.outputs:
         set_complete(output, False)

@@ -1,0 +1,109 @@
+"""OME-Zarr plates: a job for each field of each well, and the same wells in the output."""
+
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from blockpredict.config import Config, is_url
+from blockpredict.errors import ConfigError, OutputError, VolumeError
+from blockpredict.outputs.existing import read_metadata
+from blockpredict.outputs.folder import Folder
+from blockpredict.outputs.metadata import group_metadata
+
+
+@dataclass(frozen=True)
+class Plate:
+    """The `plate` attribute of an input, and the `images` of each of its wells by path."""
+
+    attributes: Mapping[str, Any]
+    wells: Mapping[str, list[dict[str, Any]]]
+
+    def fields(self) -> list[tuple[str, str]]:
+        """Return the path of each field's well, such as `A/1`, and the field's own."""
+        return [(well, image["path"]) for well, images in self.wells.items() for image in images]
+
+
+def read_plate(path: str | None) -> Plate | None:
+    """Return the plate in a local folder, or None if there is something else."""
+    plate = _ome_attribute(path, "plate") if path and not is_url(path) else None
+    if plate is None:
+        return None
+    try:
+        wells = {
+            well["path"]: _ome_attribute(f"{path}/{well['path']}", "well")
+            for well in plate["wells"]
+        }
+        if missing := [name for name, well in wells.items() if not well]:
+            raise VolumeError(
+                f"The plate {path} lists the well {missing[0]}, which is missing. Restore it, or "
+                "use for_each with `found` for the wells that are there."
+            )
+        found = Plate(plate, {name: list(well["images"]) for name, well in wells.items() if well})
+        parts = [part for field in found.fields() for part in "/".join(field).split("/")]
+        if not parts or {"", ".", ".."} & set(parts):
+            raise ValueError("it has no fields, or a path that leads out of it")
+    except (KeyError, TypeError, ValueError) as error:
+        raise VolumeError(f"{path} is not a valid OME-Zarr plate ({error!r}). Fix it.") from error
+    return found
+
+
+def field_config(config: Config, field: str, plates: Collection[str]) -> Config:
+    """Return a job's config for one field. `plates` has the paths that stand for plates."""
+
+    def inside(section: Any) -> Any:
+        is_plate = section is not None and section.path in plates
+        return (
+            section.model_copy(update={"path": f"{section.path}/{field}"}) if is_plate else section
+        )
+
+    for output in config.output:
+        if output.layout != "ome" and "layout" in output.model_fields_set:
+            raise ConfigError("The input is a plate, whose fields need `layout: ome`. Set that.")
+    return config.model_copy(
+        update={
+            "input": tuple(map(inside, config.input)),
+            "mask": inside(config.mask),
+            "output": tuple(inside(o).model_copy(update={"layout": "ome"}) for o in config.output),
+            "run_dir": config.run_dir and f"{config.run_dir}/{field}",
+        }
+    )
+
+
+def describe_plate(path: str, plate: Plate) -> None:
+    """Write the metadata of an output plate, with the fields that it has so far."""
+    wells, zarr_format = {}, None
+    for well, images in plate.wells.items():
+        found = [(image, read_metadata(f"{path}/{well}/{image['path']}")) for image in images]
+        if present := [(image, metadata) for image, metadata in found if metadata]:
+            wells[well], zarr_format = [image for image, _ in present], present[0][1]["zarr_format"]
+    if zarr_format is None:
+        return
+    for well, images in wells.items():
+        _set_group(f"{path}/{well.partition('/')[0]}", zarr_format, {})
+        _set_group(f"{path}/{well}", zarr_format, {"well": {"images": images}})
+    listed = [well for well in plate.attributes["wells"] if well["path"] in wells]
+    own = {key: value for key, value in plate.attributes.items() if key != "version"}
+    _set_group(path, zarr_format, {"plate": own | {"wells": listed}})
+
+
+def _set_group(path: str, zarr_format: int, ome: dict[str, Any]) -> None:
+    attributes = {key: value | {"version": "0.4"} for key, value in ome.items()}
+    if ome and zarr_format == 3:
+        attributes = {"ome": {"version": "0.5", **ome}}
+    metadata = read_metadata(path)
+    old = metadata or group_metadata(zarr_format, {})
+    if (new := old | {"attributes": old["attributes"] | attributes}) != metadata:
+        Folder(path).write_zarr_metadata(new)
+
+
+def _ome_attribute(path: str, name: str) -> dict[str, Any] | None:
+    if not any(os.path.isfile(f"{path}/{file}") for file in (".zgroup", "zarr.json")):  # noqa: PTH113
+        return None
+    try:
+        attributes = (read_metadata(path) or {}).get("attributes", {})
+    except OutputError:  # opening it as a volume will say what is wrong
+        return None
+    inner = attributes.get("ome", attributes)
+    found = inner.get(name) if isinstance(inner, dict) else None
+    return found if isinstance(found, dict) else None

@@ -182,6 +182,8 @@ class ModelConfig(Section):
     context: Annotated[tuple[NonNegativeInt, ...], PER_AXIS] | None = None
     step: Shape | None = None
     overlap: Annotated[float, Field(ge=0, lt=1)] | None = None
+    voxel_size: Annotated[tuple[PositiveFloat, ...], PER_AXIS] | None = None
+    units: Line | None = None
     activation: Activation = "none"
     precision: Precision = "tf32"
     compile: bool = False
@@ -207,6 +209,8 @@ class ModelConfig(Section):
             raise ValueError("has `file` and also `factory`, `args` or `weights`; keep one kind")
         if self.file and self.workdir:
             raise ValueError("has `workdir`, which only a `factory` uses; remove it")
+        if self.units and not self.voxel_size:
+            raise ValueError("has `units`, which are those of `voxel_size`; add that, or remove it")
         if not self.file and not self.factory:
             raise ValueError("needs `file`, or `factory` (the class that `weights` belong to)")
         return self
@@ -257,6 +261,7 @@ class InputConfig(VolumeConfig):
 
     normalize: NormalizeConfig | Literal["zscore", "none"] | None = None
     pad: Padding = "zeros"
+    resample: Literal["linear", "nearest"] = "linear"
     time: Times | None = None  # type: ignore[assignment]
 
 

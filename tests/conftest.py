@@ -2,7 +2,7 @@ import pytest
 
 from tests.jobs import Job
 
-pytest_plugins = ["tests.launchers.fixtures", "tests.quick"]
+pytest_plugins = ["tests.faults", "tests.launchers.fixtures", "tests.quick"]
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.environments import WORK_FOLDER, set_up
-from benchmarks.limits import overheads, scale
+from benchmarks.limits import many_jobs, overheads, scale
 
 MEASURES = {
     "start": overheads.first_pass,
@@ -20,6 +20,9 @@ MEASURES = {
     "tenfold": scale.ten_times_the_volume,
     "length": scale.ten_times_the_block,
     "workers": scale.many_workers,
+    "files": many_jobs.small_files,
+    "volumes": many_jobs.small_volumes,
+    "jobs": many_jobs.ten_thousand_jobs,
 }
 
 

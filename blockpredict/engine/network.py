@@ -4,7 +4,9 @@ import contextlib
 import copy
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from blockpredict.engine.agreement import disagreement, scale_of, tolerance
 from blockpredict.engine.kernels import compiled, fast_convolutions
 from blockpredict.engine.network_spec import Head, NetworkSpec
 from blockpredict.engine.process import rounding_as
+from blockpredict.engine.shared_batches import SharedBatches
 from blockpredict.engine.timed_choices import fastest, seconds_for
 from blockpredict.engine.tuned_layers import TunedLayers
 from blockpredict.errors import StopRunError, describe
@@ -34,6 +37,16 @@ _FLOAT_BUFFERS = (torch.nn.modules.batchnorm._NormBase,)
 _TIMED_FROM = 2**20  # voxels in a pass: a GPU's time for fewer says little
 
 
+@dataclass
+class Trust:
+    """What the self-checks have shown of a network so far, in any job."""
+
+    model: bool = False  # overlapping tiles agree
+    passes: Counter[tuple[int, ...]] = field(default_factory=Counter)  # by batch and tile shape
+    shapes: set[tuple[int, ...]] = field(default_factory=set)  # whose kernels are right
+    swept_values: float = 0  # in the largest tensor of a sweep that has passed
+
+
 class Network:
     """Runs a loaded model, or an ensemble, in the fastest layout and dtype that it accepts.
 
@@ -46,6 +59,7 @@ class Network:
         self.spec, self.device, self._batch_size = spec, device, model.batch_size
         if model.preprocessing and spec.model.statistics:
             model.preprocessing.calibrate(spec.model.statistics)
+        self.trust, self.shared_batches = Trust(), SharedBatches()
         self.tolerance = tolerance(spec.precision, device.type)
         self._native = model.native
         self._half = _HALVES.get(spec.precision)

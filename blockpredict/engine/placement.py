@@ -9,6 +9,7 @@ from blockpredict.engine.feeding import Feeder
 from blockpredict.engine.network import Network
 from blockpredict.engine.network_spec import NetworkSpec
 from blockpredict.engine.predictor import Predictor
+from blockpredict.engine.resident import ResidentModel
 from blockpredict.engine.sources import Sources
 from blockpredict.engine.sweep.check import SweepCheck
 from blockpredict.engine.sweep.model import SweptModel
@@ -16,16 +17,19 @@ from blockpredict.engine.sweep.runner import SweepRunner
 from blockpredict.engine.tile_runner import TileRunner
 from blockpredict.engine.transfer import Transfer
 from blockpredict.machine.devices import cpu_tile_bytes, gpu_tile_bytes, most_tile_voxels
-from blockpredict.models.loaded import LoadedModel
-from blockpredict.models.probe.capture import CaptureError, capture
-from blockpredict.models.probe.graph import Graph
 from blockpredict.plans.plan import Plan
 
 
-def place_predictor(plan: Plan, sources: Sources, device: str, sharers: int = 1) -> Predictor:
-    """Load the model onto a device that `sharers` workers use, and return its predictor."""
+def place_predictor(
+    plan: Plan,
+    sources: Sources,
+    device: str,
+    sharers: int = 1,
+    resident: ResidentModel | None = None,
+) -> Predictor:
+    """Return a predictor on a device that `sharers` workers use. It loads the model if need be."""
     transfer = Transfer(torch.device(device))
-    runner = place_runner(plan, sources, transfer, sharers)
+    runner = place_runner(plan, sources, transfer, sharers, resident)
     predictor = Predictor(plan, sources.mask_on(plan), runner, transfer)
     if isinstance(runner, SweepRunner):
         runner.note = lambda text: predictor.note(text)
@@ -33,19 +37,25 @@ def place_predictor(plan: Plan, sources: Sources, device: str, sharers: int = 1)
 
 
 def place_runner(
-    plan: Plan, sources: Sources, transfer: Transfer, sharers: int = 1
+    plan: Plan,
+    sources: Sources,
+    transfer: Transfer,
+    sharers: int = 1,
+    resident: ResidentModel | None = None,
 ) -> SweepRunner | TileRunner:
-    """Load the model onto the device of `transfer`, and return a runner that sweeps if it can."""
+    """Return a runner on the device of `transfer`, which sweeps if it can."""
     device = transfer.device
-    model = sources.model_for(str(device))
-    graph = _graph_of(model, plan) if plan.sweeps else None  # before the weights leave the CPU
-    network = Network(NetworkSpec.of(plan), model, device)
-    feeder = Feeder(plan, sources.inputs, transfer)
-    swept = SweptModel(plan, graph, feeder, device) if graph else None
+    resident = resident or ResidentModel.load(plan, sources, device)
+    network, feeder = resident.network, Feeder(plan, sources.inputs, transfer)
+    if resident.swept:
+        resident.swept = resident.swept.for_job(plan, feeder)
+    elif resident.graph:
+        resident.swept = SweptModel(plan, resident.graph, feeder, device)
     tiles = TileRunner(plan, network, feeder, _tile_budget(plan, device, sharers))
-    if swept is None:
+    if resident.swept is None or tiles.shares_batches:
         return tiles
-    return SweepRunner(plan, swept, SweepCheck(plan, swept, network, feeder, tiles.budget), tiles)
+    check = SweepCheck(plan, resident.swept, network, feeder, tiles.budget)
+    return SweepRunner(plan, resident.swept, check, tiles)
 
 
 def place_tile_runner(
@@ -56,17 +66,6 @@ def place_tile_runner(
     network = Network(NetworkSpec.of(plan), sources.model_for(str(device)), device)
     feeder = Feeder(plan, sources.inputs, transfer)
     return TileRunner(plan, network, feeder, _tile_budget(plan, device, sharers))
-
-
-def _graph_of(model: LoadedModel, plan: Plan) -> Graph | None:
-    """Capture the model. That can fail for a run that an earlier release planned."""
-    if model.preprocessing and plan.model.statistics:
-        model.preprocessing.calibrate(plan.model.statistics)
-    channels = [source.facts.channels for source in plan.inputs]
-    try:
-        return capture(model, plan.model, channels, [output.select for output in plan.outputs])
-    except CaptureError:
-        return None
 
 
 def _tile_budget(plan: Plan, device: torch.device, sharers: int) -> TileBudget:

@@ -1,6 +1,5 @@
 """Checking passes on real data against other passes that must compute the same voxels."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -27,17 +26,17 @@ class SelfCheck:
 
     def __init__(self, plan: Plan, network: Network, feeder: Feeder) -> None:
         self._plan, self._network, self._feeder = plan, network, feeder
-        self._model_unchecked = not plan.model.inexact
+        self._checks_model = not plan.model.inexact
         self._checks_kernels = network.device.type != "cpu"
-        self._passes: Counter[tuple[int, ...]] = Counter()  # by batch size and tile shape
-        self._trusted: set[tuple[int, ...]] = set()
+        self._trust = network.trust
 
     def turn_off(self) -> None:
-        self._model_unchecked = self._checks_kernels = False
+        self._checks_model = self._checks_kernels = False
 
     def check_model(self, tile: Tile, results: Sequence[Tensor]) -> None:
         """Compare the middle of a tile with a small, shifted tile, until that has passed once."""
-        check_tile = check_tile_of(tile, self._plan.tilers()) if self._model_unchecked else None
+        is_due = self._checks_model and not self._trust.model
+        check_tile = check_tile_of(tile, self._plan.tilers()) if is_due else None
         if check_tile is None:
             return
         inputs = self._feeder.tiles(self._feeder.read([check_tile]), [check_tile])
@@ -53,18 +52,18 @@ class SelfCheck:
                     "the model's result depends on the tile, or on chance. To run it on fixed "
                     f"tiles, {_FIXED_TILES}"
                 )
-        self._model_unchecked = False
+        self._trust.model = True
 
     def check_kernels(
         self, raw: RawInput, tiles: Sequence[Tile], results: Sequence[Tensor]
     ) -> None:
         """On a GPU, compute all of the first pass of each shape again, in smaller passes."""
         shape = (len(tiles), *tiles[0].read.shape)
-        if not self._checks_kernels or shape in self._trusted:
+        if not self._checks_kernels or shape in self._trust.shapes:
             return
-        self._passes[shape] += 1
+        self._trust.passes[shape] += 1
         # Blank input can hide a fault, so the check is then repeated, ever more rarely.
-        if self._passes[shape].bit_count() > 1:
+        if self._trust.passes[shape].bit_count() > 1:
             return
         if len(tiles) == 1 and not self._plan.model.inexact:
             parts, blank = self._in_octants(tiles[0], results)
@@ -80,7 +79,7 @@ class SelfCheck:
                     f"result depends on the tile: {_FIXED_TILES}"
                 )
         if not blank:
-            self._trusted.add(shape)
+            self._trust.shapes.add(shape)
 
     def _in_octants(self, tile: Tile, results: Sequence[Tensor]) -> tuple[list[Pairs], bool]:
         """Recompute a tile in octants. Return their pairs, and whether any input was blank."""

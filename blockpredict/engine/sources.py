@@ -57,14 +57,17 @@ class Sources:
             return None
         return _on_output_grid(coarse_level(self.mask, self._config.mask, most_bytes), plan)
 
-    def check_against(self, plan: Plan) -> None:
-        """Stop if the model or a volume has changed, as when training rewrites a checkpoint."""
+    def check_model(self, plan: Plan) -> None:
+        """Stop if the model has changed, as when training rewrites a checkpoint."""
         if not self.model.has_digest(plan.model.digest):
             raise StopRunError(
                 "The model's weights or source changed after the run was planned (hash "
                 f"{plan.model.digest}, now {self.model.digest}). Restore them, and give the run a "
                 "copy of the checkpoint that training does not rewrite."
             )
+
+    def check_volumes(self, plan: Plan) -> None:
+        """Stop if an input or the mask is not the planned one."""
         for volume, planned in zip(
             [*self.inputs, self.mask], [*plan.inputs, plan.mask], strict=True
         ):

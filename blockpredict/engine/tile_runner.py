@@ -1,5 +1,7 @@
 """Running a model on a region in tiles: separate forward passes, each with its own context."""
 
+import functools
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,11 +15,13 @@ from blockpredict.engine.feeding import Feeder, RawInput
 from blockpredict.engine.network import Network
 from blockpredict.engine.runner import BeforePass, Region, TakePiece
 from blockpredict.engine.self_check import SelfCheck
+from blockpredict.engine.shared_batches import Sample
 from blockpredict.plans.geometry import Tile, ceil_div
 from blockpredict.plans.plan import Plan
 from blockpredict.plans.tiling import MODEST_FOOTPRINT, MOST_ELEMENTS, Tiling
 
 _LARGEST_BATCH = 64
+_SMALL_IMAGE_PIXELS = 2**18
 
 
 class TileRunner:
@@ -28,6 +32,8 @@ class TileRunner:
     def __init__(self, plan: Plan, network: Network, feeder: Feeder, budget: TileBudget) -> None:
         self._plan, self._network, self._feeder, self.budget = plan, network, feeder, budget
         self._check = SelfCheck(plan, network, feeder)
+        is_small = math.prod(plan.inputs[0].facts.shape) <= _SMALL_IMAGE_PIXELS
+        self.shares_batches = plan.ndim == 2 and is_small and network.takes_batches
 
     def measures_only(self) -> None:
         """Turn off the self-check and trials of other tile sizes, which would spoil a timing."""
@@ -39,7 +45,11 @@ class TileRunner:
         tiling, size_index = self.budget.tiling(region.roi)
         if region.wanted is not None:
             tiling = tiling.only([tile for tile in tiling.tiles if region.wants_any(tile.keep)])
-        return TilePasses(self, region, tiling, self._feeder.read(tiling.tiles), size_index, room)
+        raw, sample = self._feeder.read(tiling.tiles), None
+        if self.shares_batches and len(tiling.tiles) == 1:
+            inputs = functools.partial(self._feeder.tiles, raw, tiling.tiles)
+            sample = self._network.shared_batches.add(Sample(tiling.shape, inputs))
+        return TilePasses(self, region, tiling, raw, size_index, room, sample)
 
     def use_less_memory(self) -> bool:
         if self.budget.voxels <= MODEST_FOOTPRINT:
@@ -59,7 +69,11 @@ class TileRunner:
         for number, tiles in enumerate(batches):
             before_pass(len(batches) - 1 - number)
             with self._network.tuned():
-                results = self._network(self._feeder.tiles(passes.raw, tiles))
+                if passes.sample:
+                    most = min(self.budget.voxels // tiling.footprint, _LARGEST_BATCH)
+                    results = self._network.shared_batches.run(passes.sample, most, self._network)
+                else:
+                    results = self._network(self._feeder.tiles(passes.raw, tiles))
             if number == len(batches) // 2:
                 self._check.check_model(tiles[0], [result[0] for result in results])
             self._check.check_kernels(passes.raw, tiles, results)
@@ -118,6 +132,7 @@ class TilePasses:
     raw: RawInput
     size_index: int  # see `TileBudget.tiling`
     room: int  # the budget for which the tiles were chosen
+    sample: Sample | None = None  # set if its one tile can join a batch of other jobs' tiles
 
     def run(self, take: TakePiece, before_pass: BeforePass) -> None:
         self.runner.run_tiles(self, take, before_pass)

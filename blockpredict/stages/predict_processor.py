@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -11,6 +12,7 @@ from blockpredict.engine import placement
 from blockpredict.engine.kernels import emulation_warning
 from blockpredict.engine.predictor import Prepared
 from blockpredict.engine.process import computing
+from blockpredict.engine.resident import ResidentModel
 from blockpredict.engine.slabs import Computed
 from blockpredict.engine.sources import Sources
 from blockpredict.machine.devices import Slot, take_device
@@ -54,10 +56,12 @@ class PredictProcessor(BlockProcessor):
         self._owns_sources = context.sources is None
         self._sources = context.sources or Sources(plan.config, device)
         if self._owns_sources:
-            # This loads the model's file, which may set torch's flags as for training.
-            self._sources.check_against(plan)
+            self._sources.check_volumes(plan)
+        resident = self._resident_model(context.kept, torch.device(device))
         with computing(self._precision):
-            self._predictor = placement.place_predictor(plan, self._sources, device, sharers)
+            self._predictor = placement.place_predictor(
+                plan, self._sources, device, sharers, resident
+            )
         self._predictor.note = context.note
         if warning := emulation_warning(self._precision, self._predictor.device):
             context.note(warning)
@@ -67,6 +71,19 @@ class PredictProcessor(BlockProcessor):
         )
         self._writer = BlockWriter(stage, context.folder, self._predictor.device.type)
         self.device = placement.describe_device(device)
+
+    def _resident_model(self, kept: dict[str, Any], device: torch.device) -> ResidentModel:
+        """Return the model of the job before, if it is the same. Otherwise load this job's."""
+        plan = self._stage.plan
+        if not ("model" in kept and kept["model"].serves(plan, device)):
+            kept.pop("model", None)  # first, to make room
+            if self._owns_sources:
+                # This loads the model's file, which may set torch's flags as for training.
+                self._sources.check_model(plan)
+            with computing(self._precision):
+                kept["model"] = ResidentModel.load(plan, self._sources, device)
+        resident: ResidentModel = kept["model"]
+        return resident
 
     def read(self, index: int) -> _Block:
         if self._mask:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -28,6 +28,7 @@ class StageContext:
     slot: Slot
     note: Callable[[str], None]  # shows a message to the user
     sources: Sources | None = None  # those of planning, if that happened in this process
+    kept: dict[str, Any] = field(default_factory=dict)  # outlives the stage, as a loaded model does
 
 
 class BlockProcessor(ABC):

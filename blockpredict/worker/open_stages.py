@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from blockpredict.engine.sources import Sources
 from blockpredict.errors import StopRunError
@@ -39,6 +40,7 @@ class OpenStages:
         self._slot, self._note, self._sources_of = slot, note, sources_of
         self._open: dict[Key, OpenStage] = {}
         self._users: Counter[Key] = Counter()
+        self._kept: dict[str, Any] = {}
         self._lock = threading.Lock()
 
     @contextmanager
@@ -68,7 +70,7 @@ class OpenStages:
                 raise StopRunError(f"{folder.path} was taken over by another run.")
             stage = stages_of(plan)[batch.stage].at(batch.point)
             sources = None if plan.time_points else self._sources_of(batch.job)
-            context = StageContext(folder, self._slot, self._note, sources)
+            context = StageContext(folder, self._slot, self._note, sources, self._kept)
             self._open[key] = OpenStage(stage, stage.open(context))
         return self._open[key]
 

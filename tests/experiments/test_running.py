@@ -12,6 +12,7 @@ from PIL import Image
 
 import blockpredict
 from blockpredict.cli import invoke
+from blockpredict.engine.resident import ResidentModel
 from blockpredict.planning import model_fit
 from blockpredict.planning.planner import Planner
 from tests import nets
@@ -209,3 +210,16 @@ def test_a_plate_gives_a_plate(job, zarr_format):
     for name, raw in fields.items():
         expected = whole_pass(nets.unet(), raw, (4, 6, 6), (1, 2, 2))
         np.testing.assert_allclose(plate[f"{name}/s0"][:], expected, rtol=0, atol=1e-5)
+
+
+def test_the_engine_loads_a_model_once_for_all_its_jobs(crops, monkeypatch):
+    loads, load = [], ResidentModel.load
+    monkeypatch.setattr(ResidentModel, "load", lambda *a: loads.append(1) or load(*a))
+    crops.settings["for_each"]["seed"] = [0, 1]
+    crops.settings["model"]["args"] = {"seed": "{seed}"}
+    crops.settings["output"] = "out.zarr/{crop}-{seed}"
+    for result in crops.run():
+        raw = noise((6, 12, 14), "abc".index(result.values["crop"]))
+        expected = whole_pass(nets.unet(seed=result.values["seed"]), raw, (4, 6, 6), (1, 2, 2))
+        np.testing.assert_allclose(result[0].array[:], expected, rtol=0, atol=1e-5)
+    assert len(loads) == 2

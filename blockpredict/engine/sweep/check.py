@@ -37,25 +37,25 @@ class SweepCheck:
         self._plan, self._model, self._network = plan, model, network
         self._feeder, self._budget = feeder, budget
         self._checks_kernels = network.device.type != "cpu"
-        self._trusted_values = 0.0  # in the largest tensor of a sweep that has passed
+        self._trust = network.trust
 
     def turn_off(self) -> None:
-        self._trusted_values = float("inf")
+        self._trust.swept_values = float("inf")
 
     def checked(self, roi: Roi, schedule: Schedule, pieces: Iterator[Piece]) -> Iterator[Piece]:
         """Pass on a column's pieces. Raise `DisagreementError`, if at all, before the first."""
         values = schedule.largest_tensor() if self._checks_kernels else 1
-        if values > self._trusted_values:
+        if values > self._trust.swept_values:
             axis = schedule.axis
             start = self._start_of(roi, schedule)
             # First, while the sweep holds no memory.
             if expected := self._plain_passes(start):
                 held = _first_rows(pieces, axis, max(part.end[axis] for part, _ in expected))
                 self._compare(expected, held, roi)
-                self._trusted_values = values
+                self._trust.swept_values = values
                 while held:
                     yield held.pop(0)
-            elif not self._trusted_values:
+            elif not self._trust.swept_values:
                 self._check_middle(roi, axis)
         yield from pieces
 
@@ -74,7 +74,7 @@ class SweepCheck:
         if expected := self._plain_passes(middle):
             schedule = self._model.cutter.schedule(middle, axis, THINNEST)
             self._compare(expected, list(self._model.sweep(schedule, None, lambda: None)), middle)
-            self._trusted_values = 1
+            self._trust.swept_values = 1
 
     def _plain_passes(self, roi: Roi) -> list[Piece]:
         """Compute a region on tiles, but not those with blank input, which can hide a fault."""

@@ -1,5 +1,6 @@
 """A captured model on its device, ready to sweep columns."""
 
+import copy
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -30,10 +31,17 @@ class SweptModel:
     def __init__(self, plan: Plan, graph: Graph, feeder: Feeder, device: torch.device) -> None:
         self._plan, self._feeder, self._device = plan, feeder, device
         self._spec, self._inputs = NetworkSpec.of(plan), list(graph.inputs)
-        layers = layers_of(graph)
+        self._graph, self._layers = graph, (layers := layers_of(graph))
         self._readers = sum(layer.first.kind == "input" for layer in layers)
         self._operations = {k: operation_of(k, device, self._spec.precision) for k in layers[:-1]}
         self.cutter = ColumnCutter(plan, graph, layers, on_cpu=device.type == "cpu")
+
+    def for_job(self, plan: Plan, feeder: Feeder) -> "SweptModel":
+        """Return the same prepared layers, for other volumes."""
+        other = copy.copy(self)
+        other._plan, other._feeder = plan, feeder
+        other.cutter = ColumnCutter(plan, self._graph, self._layers, self._device.type == "cpu")
+        return other
 
     def input_of(self, schedule: Schedule) -> InputSlabs:
         return InputSlabs(self._plan, self._feeder, schedule.input_box, schedule.axis)

@@ -1,3 +1,5 @@
+"""The `faults` fixture: a model whose failures a test switches on."""
+
 from pathlib import Path
 
 import pytest

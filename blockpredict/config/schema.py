@@ -136,6 +136,12 @@ def _distinct_ends(ends: tuple[float, float]) -> tuple[float, float]:
     return ends
 
 
+def _not_zero(offset: tuple[int, ...]) -> tuple[int, ...]:
+    if not any(offset):
+        raise ValueError("joins a voxel to itself; give an offset such as [0, -1, 0]")
+    return offset
+
+
 Location = Annotated[str, BeforeValidator(_as_text), AfterValidator(_resolve_path)]
 Factory = Annotated[str, AfterValidator(_resolve_factory)]
 Duration = Annotated[str, BeforeValidator(_checked_duration)]
@@ -146,6 +152,7 @@ Channels = Annotated[tuple[NonNegativeInt, ...], BeforeValidator(_as_list), Fiel
 Times = NonNegativeInt | Literal["all"] | Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]
 PER_AXIS = Field(min_length=2, max_length=3)
 Shape = Annotated[tuple[PositiveInt, ...], PER_AXIS]
+Neighbor = Annotated[tuple[int, ...], PER_AXIS, AfterValidator(_not_zero)]
 Activation = Literal["none", "sigmoid", "softmax", "tanh"]
 Precision = Literal["tf32", "float32", "bfloat16", "float16"]
 Padding = Literal["zeros", "reflect", "symmetric", "edge"]
@@ -184,6 +191,7 @@ class ModelConfig(Section):
     overlap: Annotated[float, Field(ge=0, lt=1)] | None = None
     voxel_size: Annotated[tuple[PositiveFloat, ...], PER_AXIS] | None = None
     units: Line | None = None
+    neighborhood: tuple[Neighbor, ...] = ()
     activation: Activation = "none"
     precision: Precision = "tf32"
     compile: bool = False

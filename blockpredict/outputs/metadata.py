@@ -12,6 +12,7 @@ import numpy as np
 from funlib.geometry import Roi
 
 from blockpredict.config.quantities import format_list
+from blockpredict.plans.affinities import stored_neighborhood
 from blockpredict.plans.plan import OutputPlan, Plan
 from blockpredict.volumes.units import exact, ome_unit
 
@@ -55,6 +56,9 @@ def placement(plan: Plan, output: OutputPlan, level: int) -> dict[str, Any]:
     axes, time = axis_names(plan, output), bool(plan.time_points)
     voxel_size = [1.0] * time + list(plan.levels[level].voxel_size[-plan.ndim :])
     names = {"channel_names": list(output.channel_names)} if output.channel_names else {}
+    offsets = stored_neighborhood(plan.config.model, output.channels, plan.ndim)
+    # The offsets count voxels of the finest level.
+    affinities = {"neighborhood": offsets} if offsets and not (level or output.argmax) else {}
     return {
         "offset": _whole_as_int([0.0] * time + list(plan.offset[-plan.ndim :])),
         "resolution": _whole_as_int(voxel_size),
@@ -64,6 +68,7 @@ def placement(plan: Plan, output: OutputPlan, level: int) -> dict[str, Any]:
         "types": [_AXIS_TYPES.get(axis, "space") for axis in axes],
         "units": [""] * time + [plan.units or ""] * plan.ndim,
         **names,
+        **affinities,
     }
 
 

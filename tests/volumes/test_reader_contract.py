@@ -26,6 +26,13 @@ from tests.volumes.files import (
     write_tiff,
     write_zarr,
 )
+from tests.volumes.single_files import (
+    write_bigdataviewer,
+    write_imaris,
+    write_mrc,
+    write_nifti,
+    write_npy,
+)
 
 DATA = noise((5, 37, 41))
 ZYX = {"axes": "ZYX"}
@@ -56,6 +63,16 @@ FORMATS = {
     "precomputed, sharded": partial(write_precomputed, sharding=SHARDING),
     "HDF5": partial(write_hdf5, chunks=(2, 16, 16), compression="gzip"),
     "HDF5, contiguous": partial(write_hdf5, name="DATA.HDF", dtype=">u2"),
+    "HDF5, BigDataViewer": write_bigdataviewer,
+    "HDF5, Imaris": write_imaris,
+    "npy": write_npy,
+    "npy, Fortran order and big-endian": lambda folder, data: write_npy(
+        folder, data.astype(">u2", order="F")
+    ),
+    "MRC": write_mrc,
+    "MRC, big-endian": lambda folder, data: write_mrc(folder, data.astype(">u2")),
+    "NIfTI": write_nifti,
+    "NIfTI, gzipped": partial(write_nifti, name="data.nii.gz"),
     "TIFF": write_tiff,
     "TIFF, no description": partial(write_tiff, metadata=None, name="DATA.TIFF"),
     "TIFF, big-endian": partial(write_tiff, byteorder=">", bigtiff=True),
@@ -117,7 +134,7 @@ def test_a_file_that_is_cut_short_raises(tmp_path, kind, emptied):
     file, start = _last_voxels(path)
     with opened(path) as volume:
         file.write_bytes(b"" if emptied else file.read_bytes()[: start + 1])
-        with pytest.raises((OSError, ValueError, RuntimeError)):
+        with pytest.raises((OSError, ValueError, RuntimeError, EOFError)):
             volume.read(volume.roi)
         assert None in volume.sample_digest()
 

@@ -8,6 +8,7 @@ from blockpredict.volumes.dialects import (
     cellmap,
     element_size,
     funke,
+    header,
     imagej,
     n5_viewer,
     ome_tiff,
@@ -28,6 +29,7 @@ DIALECTS: dict[str, Callable[[StoredArray], Iterable[Claim]]] = {
     "precomputed `info`": precomputed.claims,
     "OME-XML": ome_tiff.claims,
     "ImageJ calibration": imagej.claims,
+    "the file's header": header.claims,
     "axis labels": axis_labels.claims,
 }
 

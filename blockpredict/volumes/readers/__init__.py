@@ -15,12 +15,18 @@ FILE_READERS = {
     "hdf5": (".h5", ".hdf", ".hdf5"),
     "tiff": (".tif", ".tiff", ".btf", ".tf8"),
     "png": (".png",),
+    "npy": (".npy",),
+    "mrc": (".mrc", ".mrcs", ".rec", ".st", ".map"),
+    "nifti": (".nii", ".nii.gz"),
+    "imaris": (".ims",),
 }
 # Tried in turn. Each module has `open_folder(folder)`, which returns None for another format.
 FOLDER_READERS = ("zarr_arrays", "n5", "precomputed", "sections")
 
 _ARCHIVES = (".zip", ".ozx", ".tar", ".tgz", ".gz", ".7z")
-_SUPPORTED = "zarr, N5, precomputed, HDF5, TIFF, PNG or a folder of sections"
+_SUPPORTED = (
+    "zarr, N5, precomputed, HDF5, TIFF, PNG, .npy, MRC, NIfTI, Imaris or a folder of sections"
+)
 
 
 def split_at_file(path: str) -> tuple[Path | None, str]:
@@ -38,8 +44,8 @@ def is_pattern(path: Path) -> bool:
 
 
 def file_reader_of(file: Path) -> str | None:
-    suffix = file.suffix.lower()
-    return next((name for name, suffixes in FILE_READERS.items() if suffix in suffixes), None)
+    name = file.name.lower()
+    return next((reader for reader, ends in FILE_READERS.items() if name.endswith(ends)), None)
 
 
 def plain_location(location: str) -> str:
@@ -83,7 +89,7 @@ def _no_array_error(folder: Folder) -> VolumeError:
     if folder.local is None:
         return VolumeError(
             "holds no zarr, N5 or precomputed array. Check the address; for a group, add the "
-            "array's name. HDF5, TIFF and PNG are read only from a file system."
+            "array's name. Other formats are read only from a file system."
         )
     if is_pattern(folder.local):
         return VolumeError("matches no TIFF or PNG file. Correct the path.")

@@ -17,10 +17,10 @@ _CACHE_SLOTS = 100_003  # a prime, well above the number of chunks that fit
 
 
 def open_file(file: Path, inner: str) -> StoredArray:
-    handle = _open(file)
+    handle = open_hdf5(file)
     try:
         dataset = _dataset(handle, inner)
-        _check_filters(dataset)
+        check_filters(dataset)
         _check_sources(dataset, set())
         stored = replace(from_object(dataset), format="hdf5", close=handle.close)
         if _was_never_written(dataset):
@@ -32,7 +32,7 @@ def open_file(file: Path, inner: str) -> StoredArray:
         raise
 
 
-def _open(file: Path) -> h5py.File:
+def open_hdf5(file: Path) -> h5py.File:
     """Open for reading, with HDF5's lock against writers if the file system has locks."""
     cache = {"rdcc_nbytes": CACHE_BYTES, "rdcc_nslots": _CACHE_SLOTS}
     try:
@@ -60,7 +60,7 @@ def _dataset(handle: h5py.File, inner: str) -> h5py.Dataset:
     raise VolumeError(f"is a group, not a dataset. {choose_among(names)}")
 
 
-def _check_filters(dataset: h5py.Dataset) -> None:
+def check_filters(dataset: h5py.Dataset) -> None:
     properties = dataset.id.get_create_plist()
     for index in range(properties.get_nfilters()):
         code, _, _, name = properties.get_filter(index)
@@ -86,7 +86,7 @@ def _check_sources(dataset: h5py.Dataset, seen: set[tuple[Path, str]]) -> None:
         with handle:
             if not isinstance(part := handle.get(source.dset_name), h5py.Dataset):
                 raise VolumeError(f"{fault} is missing. Restore it.")
-            _check_filters(part)
+            check_filters(part)
             _check_sources(part, seen)
 
 

@@ -1,0 +1,12 @@
+"""The voxel size in the header of an MRC, NIfTI or Imaris file, which its reader has parsed."""
+
+from collections.abc import Iterator
+
+from blockpredict.volumes.dialects.claim import Claim, numbers
+from blockpredict.volumes.stored import StoredArray
+
+
+def claims(stored: StoredArray) -> Iterator[Claim]:
+    size, unit = stored.attributes.get("voxel_size_in_header", ((), None))
+    if size:
+        yield Claim(f"the {stored.format} header", voxel_size=numbers(size), units=unit, zyx=True)

@@ -1,0 +1,103 @@
+"""Reading Imaris files: HDF5, with a padded dataset for each level, time point and channel."""
+
+import itertools
+import math
+from fractions import Fraction
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from blockpredict.errors import VolumeError
+from blockpredict.volumes.readers.hdf5 import check_filters, open_hdf5
+from blockpredict.volumes.stored import Slices, StoredArray, shape_of
+
+
+def open_file(file: Path, inner: str) -> StoredArray:
+    """Open the level whose number is `inner`, or else the finest, as t, c, z, y, x."""
+    handle = open_hdf5(file)
+    try:
+        return _open_level(handle, inner or "0")
+    except BaseException:
+        handle.close()
+        raise
+
+
+def _open_level(handle: h5py.File, number: str) -> StoredArray:
+    levels = _count(handle.get("DataSet", ()), "ResolutionLevel")
+    if not levels:
+        raise VolumeError("holds no Imaris image. Save it in the format of Imaris 5.5 or later.")
+    if number not in map(str, range(levels)):
+        raise VolumeError(
+            f"does not exist. Give the file alone, or add a level from /0 to /{levels - 1}."
+        )
+    level = handle[f"DataSet/ResolutionLevel {number}"]
+    first = level["TimePoint 0/Channel 0"]
+    size, dtype, chunks = _size(first), first["Data"].dtype, first["Data"].chunks
+    check_filters(first["Data"])
+    datasets: dict[tuple[int, int], h5py.Dataset] = {}  # each has a cache while it is open
+    channels = _count(level["TimePoint 0"], "Channel")
+
+    def dataset(time: int, channel: int) -> h5py.Dataset:
+        if (found := datasets.get((time, channel))) is None:
+            group = level[f"TimePoint {time}/Channel {channel}"]
+            found = group["Data"]
+            fits = all(a >= b for a, b in zip(found.shape, size, strict=True))
+            if not fits or (_size(group), found.dtype) != (size, dtype):
+                raise ValueError(f"{group.name} is not {dtype} of shape {list(size)}")
+            if len(datasets) >= channels:
+                datasets.clear()
+            datasets[time, channel] = found
+        return found
+
+    def read(slices: Slices) -> np.ndarray:
+        voxels = np.empty(shape_of(slices), dtype)
+        for t, c in itertools.product(*map(range, voxels.shape[:2])):
+            voxels[t, c] = dataset(slices[0].start + t, slices[1].start + c)[slices[2:]]
+        return voxels
+
+    return StoredArray(
+        format="imaris",
+        shape=(_count(level, "TimePoint"), channels, *size),
+        dtype=dtype,
+        read=read,
+        chunks=chunks and (1, 1, *chunks),
+        axis_names=tuple("tczyx"),
+        attributes={"voxel_size_in_header": _voxel_size(handle, size)},
+        warnings=("holds several images, and only the first is read",) * ("DataSet1" in handle),
+        close=handle.close,
+    )
+
+
+def _count(group: h5py.Group, kind: str) -> int:
+    return sum(name.startswith(f"{kind} ") for name in group)
+
+
+def _text(group: h5py.Group, name: str) -> str:
+    """Return an attribute. Imaris stores every one as an array of characters."""
+    value = group.attrs[name]
+    if isinstance(value, np.ndarray) and value.dtype.kind == "S":
+        value = value.tobytes()
+    if isinstance(value, bytes):
+        value = value.replace("µ".encode(), b"u").decode("latin-1")
+    return str(value).strip("\0 ")
+
+
+def _size(channel: h5py.Group) -> tuple[int, ...]:
+    """Return the image's shape. Its dataset is padded to whole chunks."""
+    return tuple(int(_text(channel, f"ImageSize{axis}")) for axis in "ZYX")
+
+
+def _voxel_size(handle: h5py.File, size: tuple[int, ...]) -> tuple[list[float], str | None]:
+    """Return the voxel size of the level with this shape, and its unit; or [] if there is none."""
+    image = handle.get("DataSetInfo/Image")
+    finest = _size(handle["DataSet/ResolutionLevel 0/TimePoint 0/Channel 0"])
+    if image is None or "ExtMax0" not in image.attrs:
+        return [], None
+    sizes = []
+    for axis, fine, coarse in zip("210", finest, size, strict=True):
+        extent = Fraction(_text(image, f"ExtMax{axis}")) - Fraction(_text(image, f"ExtMin{axis}"))
+        factor = 2 ** round(math.log2(fine / coarse))
+        is_binned = abs(coarse * factor - fine) < factor  # an odd length is rounded
+        sizes.append(float(extent * factor / fine if is_binned else extent / coarse))
+    return sizes, _text(image, "Unit") if "Unit" in image.attrs else "um"

@@ -1,0 +1,75 @@
+"""Reading NIfTI files, with nibabel."""
+
+import functools
+import gzip
+import math
+import threading
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import nibabel
+import numpy as np
+
+from blockpredict.errors import VolumeError
+from blockpredict.volumes.readers.array_like import plain
+from blockpredict.volumes.readers.mapped import from_mapped_file
+from blockpredict.volumes.stored import Slices, StoredArray
+
+_MOST_UNPACKED_BYTES = 2 << 30
+
+
+def open_file(file: Path, inner: str) -> StoredArray:
+    if inner:
+        raise VolumeError(f"does not exist: the file holds one array. Give {file}.")
+    image: Any = nibabel.load(file)
+    proxy, header = image.dataobj, image.header
+    shape, dtype = tuple(map(int, proxy.shape[::-1])), proxy.dtype  # x is first, and fastest
+    unit = header.get_xyzt_units()[0]
+    size = plain(header.get_zooms()[:3][::-1])
+    fields: dict[str, Any] = {
+        "format": "nifti",
+        "axis_names": tuple("xyztccc"[: len(shape)][::-1]),
+        "attributes": {"voxel_size_in_header": (size, None if unit == "unknown" else unit)},
+    }
+    if file.suffix.lower() == ".gz":
+        stored = _from_gzip(file, proxy.offset, shape, dtype, **fields)
+    else:
+        stored = from_mapped_file(file, proxy.offset, shape, dtype, **fields)
+    return _scaled(stored, float(proxy.slope), float(proxy.inter))
+
+
+def _from_gzip(
+    file: Path, start: int, shape: tuple[int, ...], dtype: np.dtype[Any], **fields: Any
+) -> StoredArray:
+    """Describe a gzipped array. It can't be read in parts, so the first read unpacks all of it."""
+    count = math.prod(shape)
+    if count * dtype.itemsize > _MOST_UNPACKED_BYTES:
+        raise VolumeError(
+            "holds over 2 GB, and a .nii.gz file can't be read in parts. "
+            "Unpack it with gunzip, and give the .nii file."
+        )
+    lock = threading.Lock()
+
+    @functools.cache
+    def whole() -> np.ndarray:
+        return np.frombuffer(gzip.decompress(file.read_bytes()), dtype, count, start).reshape(shape)
+
+    def read(slices: Slices) -> np.ndarray:
+        with lock:
+            voxels = whole()
+        return voxels[slices].copy()
+
+    return StoredArray(shape=shape, dtype=dtype, read=read, close=whole.cache_clear, **fields)
+
+
+def _scaled(stored: StoredArray, slope: float, intercept: float) -> StoredArray:
+    """Apply the header's linear map from stored numbers to the values that they stand for."""
+    if (slope, intercept) == (1, 0) or stored.dtype.kind not in "uif":
+        return stored
+    dtype = np.result_type(stored.dtype, np.float32)
+
+    def read(slices: Slices) -> np.ndarray:
+        return (stored.read(slices).astype(np.float64) * slope + intercept).astype(dtype)
+
+    return replace(stored, dtype=dtype, read=read)

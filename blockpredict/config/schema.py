@@ -153,6 +153,11 @@ Times = NonNegativeInt | Literal["all"] | Annotated[tuple[NonNegativeInt, ...], 
 PER_AXIS = Field(min_length=2, max_length=3)
 Shape = Annotated[tuple[PositiveInt, ...], PER_AXIS]
 Neighbor = Annotated[tuple[int, ...], PER_AXIS, AfterValidator(_not_zero)]
+Flips = Annotated[
+    tuple[Literal["z", "y", "x"], ...],
+    BeforeValidator(_as_letters),
+    AfterValidator(lambda names: tuple(name for name in "zyx" if name in names)),
+]
 Activation = Literal["none", "sigmoid", "softmax", "tanh"]
 Precision = Literal["tf32", "float32", "bfloat16", "float16"]
 Padding = Literal["zeros", "reflect", "symmetric", "edge"]
@@ -185,12 +190,14 @@ class ModelConfig(Section):
     workdir: Location | None = Field(default=None, validate_default=True)
     weights: Annotated[tuple[Location, ...], BeforeValidator(_as_list)] = ()
     file: Location | None = None
+    trust_pickle: bool = False
     input_shape: Shape | None = None
     context: Annotated[tuple[NonNegativeInt, ...], PER_AXIS] | None = None
     step: Shape | None = None
     overlap: Annotated[float, Field(ge=0, lt=1)] | None = None
     voxel_size: Annotated[tuple[PositiveFloat, ...], PER_AXIS] | None = None
     units: Line | None = None
+    flips: Flips = ()
     neighborhood: tuple[Neighbor, ...] = ()
     activation: Activation = "none"
     precision: Precision = "tf32"
@@ -219,6 +226,8 @@ class ModelConfig(Section):
             raise ValueError("has `workdir`, which only a `factory` uses; remove it")
         if self.units and not self.voxel_size:
             raise ValueError("has `units`, which are those of `voxel_size`; add that, or remove it")
+        if self.trust_pickle and not self.file:
+            raise ValueError("has `trust_pickle`, which is for a `file`; give the module as that")
         if not self.file and not self.factory:
             raise ValueError("needs `file`, or `factory` (the class that `weights` belong to)")
         return self

@@ -6,8 +6,8 @@ import torch
 
 from blockpredict.engine.budget import TileBudget
 from blockpredict.engine.feeding import Feeder
-from blockpredict.engine.network import Network
-from blockpredict.engine.network_spec import NetworkSpec
+from blockpredict.engine.mirrored_network import network_for
+from blockpredict.engine.mirrored_runner import MirroredRunner
 from blockpredict.engine.predictor import Predictor
 from blockpredict.engine.resident import ResidentModel
 from blockpredict.engine.sources import Sources
@@ -42,11 +42,13 @@ def place_runner(
     transfer: Transfer,
     sharers: int = 1,
     resident: ResidentModel | None = None,
-) -> SweepRunner | TileRunner:
+) -> SweepRunner | TileRunner | MirroredRunner:
     """Return a runner on the device of `transfer`, which sweeps if it can."""
     device = transfer.device
     resident = resident or ResidentModel.load(plan, sources, device)
     network, feeder = resident.network, Feeder(plan, sources.inputs, transfer)
+    if plan.mirroring.of_volume:
+        return MirroredRunner(plan, network, feeder, _tile_budget(plan, device, sharers))
     if resident.swept:
         resident.swept = resident.swept.for_job(plan, feeder)
     elif resident.graph:
@@ -60,12 +62,13 @@ def place_runner(
 
 def place_tile_runner(
     plan: Plan, sources: Sources, transfer: Transfer, sharers: int = 1
-) -> TileRunner:
+) -> TileRunner | MirroredRunner:
     """Load the model onto the device of `transfer`, and return a runner that uses tiles."""
     device = transfer.device
-    network = Network(NetworkSpec.of(plan), sources.model_for(str(device)), device)
+    network = network_for(plan, sources.model_for(str(device)), device)
     feeder = Feeder(plan, sources.inputs, transfer)
-    return TileRunner(plan, network, feeder, _tile_budget(plan, device, sharers))
+    runner = MirroredRunner if plan.mirroring.of_volume else TileRunner
+    return runner(plan, network, feeder, _tile_budget(plan, device, sharers))
 
 
 def _tile_budget(plan: Plan, device: torch.device, sharers: int) -> TileBudget:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from blockpredict.engine.mirrored_network import network_for
 from blockpredict.engine.network import Network
 from blockpredict.engine.network_spec import NetworkSpec
 from blockpredict.engine.sources import Sources
@@ -27,7 +28,7 @@ class ResidentModel:
     def load(cls, plan: Plan, sources: Sources, device: torch.device) -> "ResidentModel":
         model = sources.model_for(str(device))
         graph = _graph_of(model, plan) if plan.sweeps else None  # before the weights leave the CPU
-        return cls(_key(plan, device), Network(NetworkSpec.of(plan), model, device), graph)
+        return cls(_key(plan, device), network_for(plan, model, device), graph)
 
     def serves(self, plan: Plan, device: torch.device) -> bool:
         """Whether a job has the same model, and takes the same results from it."""

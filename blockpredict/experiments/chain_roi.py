@@ -164,7 +164,8 @@ def _seen(plan: Plan, made: Roi, volumes: list[VolumeFacts]) -> Roi:
     # A fixed tile's result depends on all of it, and the last one is moved to end with the volume.
     more = Coordinate(2 * axis.min_size * axis.is_fixed for axis in plan.model.axes)
     needed = first.covering(made, _Grid.of(plan))
-    seen = region.with_context((needed.begin, needed.end), plan.model.axes, plan.inputs[0].facts)
+    ends = needed.begin, needed.end
+    seen = region.with_context(ends, plan.model.axes, plan.inputs[0].facts, plan.mirroring)
     return seen.grow(more, more)
 
 

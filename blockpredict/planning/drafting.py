@@ -17,6 +17,7 @@ from blockpredict.models.loaded import LoadedModel
 from blockpredict.outputs.existing import Existing, container_groups
 from blockpredict.outputs.provenance import now
 from blockpredict.planning import region
+from blockpredict.planning.flips import check_flips
 from blockpredict.planning.layout import choose_layout
 from blockpredict.planning.model_fit import fit_model, with_own_padding
 from blockpredict.planning.time_points import plan_time_points
@@ -54,7 +55,8 @@ def draft_plan(
     begin, shape = region.output_region(config.roi, first, axes)
     voxel_size, offset = region.output_placement(first, axes, begin)
     needed = region.under_output(begin, shape, axes, first)
-    seen = region.with_context(needed, axes, first)
+    mirroring = fit.plan.mirroring(config.model, first.shape)
+    seen = region.with_context(needed, axes, first, mirroring)
     inputs = tuple(
         _input(config, sources, index, model, needed, seen) for index in range(len(config.input))
     )
@@ -64,8 +66,10 @@ def draft_plan(
             config.output, keys, fit.channels, _zarr_formats(config, adopted), strict=True
         )
     ]
+    check_flips(mirroring, fit.plan.ndim, outputs)
     input_bytes = sum(i.facts.channels * np.dtype(i.facts.dtype).itemsize for i in inputs)
     blended_channels = 1 + sum(len(output.channels) for output in outputs)  # 1 is for the weights
+    averages = config.model.overlap is not None or mirroring.of_volume
     job_time = config.workers.time if config.workers.on_cluster else None
     workload = Workload(
         shape=shape,
@@ -74,9 +78,9 @@ def draft_plan(
         cost=fit.plan.cost,
         input_bytes=input_bytes / float(math.prod(axis.scale for axis in axes)),
         output_bytes=[output.voxel_bytes for output in outputs],
-        sum_bytes=0 if config.model.overlap is None else 4 * blended_channels,
+        sum_bytes=4 * blended_channels if averages else 0,
         workers=worker_count(config.workers),
-        job_seconds=parse_duration(job_time) if job_time else math.inf,
+        job_seconds=parse_duration(job_time) / len(mirroring.mirrors) if job_time else math.inf,
         on_cpu=planned_device(config.workers) == "cpu",
         precision=config.model.precision,
         pieces=[WidePieces(i.facts, axes, shape) for i in inputs],

@@ -20,6 +20,7 @@ FREE_KEYS = {
     "blocks.timeout",
     "model.compile",
     "model.sweep",
+    "model.trust_pickle",
     "model.workdir",
 }
 _PLACEMENT = ("path", "factory", "voxel_size", "offset", "units")

@@ -11,6 +11,7 @@ from blockpredict.config.quantities import format_list
 from blockpredict.errors import ConfigError, VolumeError
 from blockpredict.plans.facts import VolumeFacts
 from blockpredict.plans.geometry import AxisGeometry, AxisTiler, Triple, ceil_div, triple
+from blockpredict.plans.mirroring import Mirroring
 from blockpredict.plans.plan import Floats, Level, Plan
 from blockpredict.volumes.units import convert, exact
 
@@ -154,18 +155,24 @@ def under_output(
 def seen_by(plan: Plan) -> Roi:
     """Return the voxels of the first input on which a plan's output depends."""
     first, axes = plan.inputs[0].facts, plan.model.axes
-    return with_context(under_output(plan.begin, plan.shape, axes, first), axes, first)
+    needed = under_output(plan.begin, plan.shape, axes, first)
+    return with_context(needed, axes, first, plan.mirroring)
 
 
 def with_context(
-    needed: tuple[Sequence[int], Sequence[int]], axes: Sequence[AxisGeometry], first: VolumeFacts
+    needed: tuple[Sequence[int], Sequence[int]],
+    axes: Sequence[AxisGeometry],
+    first: VolumeFacts,
+    mirroring: Mirroring,
 ) -> Roi:
     """Return the voxels of the first input on which the output depends."""
     windows = [
         (b - axis.context[0], e + axis.context[1])
-        if axis.is_fixed
-        else AxisTiler(axis, n).window(math.floor(b * axis.scale), math.ceil(e * axis.scale))
-        for b, e, axis, n in zip(*needed, axes, first.shape, strict=True)
+        if axis.is_fixed and not mirroring.of_volume
+        else mirroring.window(
+            i, AxisTiler(axis, n), math.floor(b * axis.scale), math.ceil(e * axis.scale)
+        )
+        for i, (b, e, axis, n) in enumerate(zip(*needed, axes, first.shape, strict=True))
     ]
     begin, end = (Coordinate(side) for side in zip(*windows, strict=True))
     return Roi(begin, end - begin).intersect(Roi((0, 0, 0), first.shape))

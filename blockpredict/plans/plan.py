@@ -11,10 +11,12 @@ from pydantic import Field
 from blockpredict.config import Activation, Config, ModelConfig
 from blockpredict.config.credentials import without_credentials
 from blockpredict.errors import ResumeError
+from blockpredict.plans.affinities import offsets_in_3d
 from blockpredict.plans.cost import Cost
 from blockpredict.plans.facts import Normalization, Record, VolumeFacts
 from blockpredict.plans.geometry import AxisGeometry, AxisTiler, BlockGrid, Triple, triple
 from blockpredict.plans.migrations import RUN_FOLDER_VERSION, migrated
+from blockpredict.plans.mirroring import Mirroring
 
 Floats = tuple[float, float, float]
 
@@ -44,7 +46,15 @@ class ModelPlan(Record):
             return "the result depends on the tile"
         if any(axis.is_fixed for axis in self.axes):
             return "the model takes only one size"
+        if settings.flips:
+            return "model.flips is set"
         return self.why_no_sweep
+
+    def mirroring(self, settings: ModelConfig, input_shape: Triple) -> Mirroring:
+        """Return the passes that `model.flips` asks for, on a first input of this shape."""
+        flips = tuple("zyx".index(name) for name in settings.flips)
+        by_tile = bool(self.inexact) and all(axis.is_fixed for axis in self.axes[-self.ndim :])
+        return Mirroring(flips, offsets_in_3d(settings), by_tile, self.axes, input_shape)
 
 
 class SourcePlan(Record):
@@ -175,6 +185,10 @@ class Plan(Record):
         return self.model.why_tiles(self.config.model) is None
 
     @property
+    def mirroring(self) -> Mirroring:
+        return self.model.mirroring(self.config.model, self.inputs[0].facts.shape)
+
+    @property
     def ndim(self) -> int:
         return self.inputs[0].facts.ndim
 
@@ -216,8 +230,9 @@ class Plan(Record):
         """The GPU memory for the slab being computed, the one before it and the one after."""
         channels = 1 + sum(len(output.channels) for output in self.outputs)
         voxels = math.prod(self.slab_shape)
-        blended = 0 if self.config.model.overlap is None else 4 * channels * voxels
-        return 2 * (self.block_bytes + self.block_input_bytes) + blended
+        averages = self.config.model.overlap is not None or self.config.model.flips
+        sums = 4 * channels * voxels if averages else 0
+        return 2 * (self.block_bytes + self.block_input_bytes) + sums
 
     @property
     def holds_credentials(self) -> bool:

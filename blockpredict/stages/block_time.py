@@ -58,7 +58,8 @@ def block_timeout_seconds(plan: Plan) -> float:
 
     def usual_blocks(sweeps: bool) -> float:
         region, passes = planned_passes(plan, min(TILE_BYTES[device]), sweeps)
-        flops = passes.flops * plan.model.members * plan.grid().roi(0).size / region.size
+        repeats = plan.model.members * len(plan.mirroring.mirrors)
+        flops = passes.flops * repeats * plan.grid().roi(0).size / region.size
         return float(flops / USUAL_BLOCK_FLOPS[device])
 
     on_tiles = usual_blocks(sweeps=False)

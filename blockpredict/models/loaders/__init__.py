@@ -9,6 +9,7 @@ from blockpredict.models.loaders.formats import Format, identify
 from blockpredict.models.loaders.pytorch.checkpoint import refuse_pickled_module
 from blockpredict.models.loaders.pytorch.factory import load_factory
 from blockpredict.models.loaders.pytorch.in_memory import wrap_module
+from blockpredict.models.loaders.pytorch.pickled import load_pickled
 
 __all__ = ["load_ahead", "load_model", "wrap_module"]
 
@@ -40,6 +41,8 @@ def load_model(config: ModelConfig, device: str = "cpu") -> LoadedModel:
     key = "model.file"
     found = identify(config.file, key)
     if found is Format.CHECKPOINT:
+        if config.trust_pickle and (pickled := load_pickled(config.file, key)):
+            return pickled
         refuse_pickled_module(config.file, key)
     if found not in _LOADERS:
         raise ModelError(

@@ -12,7 +12,7 @@ from blockpredict.models.loaders.pytorch import inert_pickle
 from blockpredict.models.loaders.pytorch.inert_pickle import Placeholder
 
 # gunpowder, Lightning, DaCapo, and then the names that home-made trainers use.
-_STATE_KEYS = (
+STATE_KEYS = (
     "model_state_dict",
     "state_dict",
     "model",
@@ -76,8 +76,9 @@ def _refuse_module(content: Any, subject: str) -> None:
     if isinstance(content, Placeholder) and content.is_module:
         raise ModelError(
             f"{subject} holds a whole pickled module ({content.origin}), and loading that would "
-            f"run code from the file.\nLoad it where you trust it, save it with {_SAVE_STATE}, "
-            "and give that as `model.weights` and its class as `model.factory`."
+            "run code from the file.\nIf you trust it, give it as `model.file`, with "
+            f"`model.trust_pickle: true`. Or save it with {_SAVE_STATE}, and give that as "
+            "`model.weights` and its class as `model.factory`."
         )
 
 
@@ -89,13 +90,13 @@ def _state_in(content: Any, subject: str) -> dict[str, Any]:
             f"{subject} holds a {type(content).__name__}, not a state dict. "
             f"Save the weights with {_SAVE_STATE}."
         )
-    for name in _STATE_KEYS:
+    for name in STATE_KEYS:
         if _holds_weights(entries.get(name)):
             return _state_in(entries[name], subject)
     if not entries or any(isinstance(value, torch.Tensor) for value in entries.values()):
         return {str(name): value for name, value in entries.items()}
     raise ModelError(
-        f"{subject} has no weights at its top, nor under {', '.join(_STATE_KEYS[:3])}. It has: "
+        f"{subject} has no weights at its top, nor under {', '.join(STATE_KEYS[:3])}. It has: "
         f"{first_few(list(map(str, entries)), 12)}.\nSave the right one alone, with {_SAVE_STATE}."
     )
 

@@ -1,0 +1,66 @@
+"""Averaging the results of mirrored passes, with affinities shifted into place."""
+
+from collections.abc import Sequence
+
+import torch
+from funlib.geometry import Coordinate, Roi
+from torch import Tensor
+
+from blockpredict.plans.geometry import slices_of
+from blockpredict.plans.mirroring import NO_SHIFT, ChannelSource, Mirror, Mirroring
+
+
+def flipped(values: Tensor, mirror: Mirror) -> Tensor:
+    """Return a mirrored copy of a tensor whose last axes are z, y, x."""
+    return values.flip([axis - 3 for axis in mirror])
+
+
+class MirrorMean:
+    """Sums the passes over one region. Tensors are (..., channel, z, y, x), one for each output."""
+
+    def __init__(
+        self, mirroring: Mirroring, channels: Sequence[Sequence[int]], roi: Roi, bounds: Roi
+    ) -> None:
+        """`channels` are the model's, for each output. `bounds` is all that a pass can cover."""
+        self._mirroring, self._channels = mirroring, channels
+        self._roi, self._bounds = roi, bounds
+        self._sums: list[Tensor] = []
+
+    def add(self, mirror: Mirror, roi: Roi, values: Sequence[Tensor]) -> None:
+        """Add a piece of a pass. `roi` is where it belongs, and `values` are still mirrored."""
+        if not self._sums:
+            self._sums = [v.new_zeros((*v.shape[:-3], *self._roi.shape)) for v in values]
+        for total, own, channels in zip(self._sums, values, self._channels, strict=True):
+            back = flipped(own, mirror) if mirror else own
+            sources = [self._source(channel, mirror) for channel in channels]
+            if sources == [(channel, NO_SHIFT) for channel in channels]:
+                self._add(total, back, roi)
+                continue
+            for target, (channel, shift) in zip(total.unbind(-4), sources, strict=True):
+                self._add(target, back.select(-4, channels.index(channel)), roi - Coordinate(shift))
+
+    def finish(self) -> list[Tensor]:
+        """Return the means. An affinity that leaves the bounds is in the unshifted passes only."""
+        mirrors = self._mirroring.mirrors
+        for total, channels in zip(self._sums, self._channels, strict=True):
+            for target, channel in zip(total.unbind(-4), channels, strict=True):
+                unshifted = sum(self._source(channel, m).shift == NO_SHIFT for m in mirrors)
+                if unshifted == len(mirrors):
+                    target.div_(unshifted)
+                    continue
+                shape, device = tuple(self._roi.shape), total.device
+                counts = torch.full(shape, unshifted, dtype=torch.uint8, device=device)
+                offset = Coordinate(self._mirroring.offsets[channel])
+                if not (inside := self._roi.intersect(self._bounds - offset)).empty:
+                    counts[slices_of(inside, self._roi)] = len(mirrors)
+                target.div_(counts)
+        return self._sums
+
+    def _source(self, channel: int, mirror: Mirror) -> ChannelSource:
+        source = self._mirroring.source(channel, mirror)
+        assert source, "planning refuses an affinity that a pass lacks"
+        return source
+
+    def _add(self, total: Tensor, values: Tensor, roi: Roi) -> None:
+        if not (part := roi.intersect(self._roi)).empty:
+            total[..., *slices_of(part, self._roi)].add_(values[..., *slices_of(part, roi)])

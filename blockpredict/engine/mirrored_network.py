@@ -1,0 +1,44 @@
+"""`model.flips` for a model on fixed tiles: each tile is mirrored."""
+
+from collections.abc import Sequence
+
+import torch
+from funlib.geometry import Roi
+from torch import Tensor
+
+from blockpredict.engine.mirror_mean import MirrorMean, flipped
+from blockpredict.engine.network import Network
+from blockpredict.engine.network_spec import NetworkSpec
+from blockpredict.models.loaded import LoadedModel
+from blockpredict.plans.mirroring import Mirroring
+from blockpredict.plans.plan import Plan
+
+
+def network_for(plan: Plan, model: LoadedModel, device: torch.device) -> Network:
+    """Put a job's model on a device, as a network that mirrors its tiles if the job needs that."""
+    spec, mirroring = NetworkSpec.of(plan), plan.mirroring
+    if mirroring.flips and mirroring.by_tile:
+        return MirroredNetwork(spec, model, device, mirroring)
+    return Network(spec, model, device)
+
+
+class MirroredNetwork(Network):
+    """A network whose result for a tile is the mean over the tile's mirror images."""
+
+    def __init__(
+        self, spec: NetworkSpec, model: LoadedModel, device: torch.device, mirroring: Mirroring
+    ) -> None:
+        self._mirroring: Mirroring | None = None  # plain passes are enough for the warm-up
+        super().__init__(spec, model, device)
+        self._mirroring = mirroring
+
+    @torch.no_grad()
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        if self._mirroring is None:
+            return super().__call__(inputs)
+        sizes = zip(self.spec.model.axes, inputs[0].shape[2:], strict=True)
+        tile = Roi((0, 0, 0), [axis.output_size(n) for axis, n in sizes])
+        mean = MirrorMean(self._mirroring, [head.channels for head in self.spec.heads], tile, tile)
+        for mirror in self._mirroring.mirrors:
+            mean.add(mirror, tile, super().__call__([flipped(x, mirror) for x in inputs]))
+        return mean.finish()

@@ -24,7 +24,7 @@ def create_groups(output: OutputPlan) -> None:
     for group, metadata in reversed(container_groups(output.path).items()):
         if metadata is None:
             folder = Folder(group)
-            with _group_lock(group):
+            with group_lock(group):
                 if (metadata := folder.zarr_metadata()) is None:
                     metadata = group_metadata(output.zarr_format, {})
                     folder.write_zarr_metadata(metadata)
@@ -62,7 +62,7 @@ def _update_consolidated(output: OutputPlan) -> None:
             continue
         if _read_consolidated(folder, name) is None:
             continue
-        with _group_lock(group):
+        with group_lock(group):
             if (found := _read_consolidated(folder, name)) is None:
                 continue
             document, entries = found
@@ -117,7 +117,7 @@ def _entries_of(node: Folder, prefix: str, zarr_format: int) -> dict[str, Any]:
 
 
 @contextmanager
-def _group_lock(group: str) -> Iterator[None]:
+def group_lock(group: str) -> Iterator[None]:
     """Lock a group's metadata for a short edit. An object store has no lock."""
     if is_url(group):
         yield

@@ -10,6 +10,7 @@ from blockpredict.config import is_url
 from blockpredict.outputs.containers import create_groups, update_consolidated
 from blockpredict.outputs.existing import CHUNK_NAME, LEVEL_NAME, METADATA_FILES, names_in
 from blockpredict.outputs.folder import Folder
+from blockpredict.outputs.label_images import set_listed, with_label_attributes
 from blockpredict.outputs.metadata import array_metadata, group_metadata, ome_attributes, placement
 from blockpredict.outputs.provenance import ATTRIBUTE, level_record, now, provenance
 from blockpredict.plans.facts import Box
@@ -20,7 +21,8 @@ def create_output(plan: Plan, output: OutputPlan) -> None:
     """Create an output's missing groups and arrays. An array that exists is adopted."""
     create_groups(output)
     if output.layout == "ome":
-        attributes = ome_attributes(plan, output) | {ATTRIBUTE: provenance(plan, output)}
+        attributes = with_label_attributes(output, ome_attributes(plan, output))
+        attributes |= {ATTRIBUTE: provenance(plan, output)}
         Folder(output.path).write_zarr_metadata(group_metadata(output.zarr_format, attributes))
     for level in range(output.levels):
         create_level(plan, output, level)
@@ -47,6 +49,7 @@ def clear_output(path: str) -> None:
     metadata = folder.zarr_metadata()
     if metadata is None:
         return
+    set_listed(path, False)
     # The old run's id must not outlive any of its data.
     folder.update_attributes({ATTRIBUTE: {"run_id": None, "complete": False}})
     data = CHUNK_NAME if metadata["node_type"] == "array" else LEVEL_NAME
@@ -68,6 +71,7 @@ def announce_redo(output: OutputPlan, boxes: Sequence[Box]) -> None:
     redone = [*record.get("redone", ()), *(box.model_dump(mode="json") for box in boxes)]
     state = {"complete": False, "finished": None, "redone": redone}
     folder.update_attributes({ATTRIBUTE: record | state})
+    set_listed(output.path, False)
     update_consolidated(output)
 
 
@@ -78,4 +82,5 @@ def set_complete(output: OutputPlan, complete: bool) -> None:
     if record.get("complete") != complete:
         state = {"complete": complete, "finished": now() if complete else None}
         folder.update_attributes({ATTRIBUTE: record | state})
+    set_listed(output.path, complete)
     update_consolidated(output)

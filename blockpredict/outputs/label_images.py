@@ -1,0 +1,72 @@
+"""OME-Zarr label images: outputs in an image's `labels` group, which lists them for viewers."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from blockpredict.outputs.containers import group_lock
+from blockpredict.outputs.existing import read_metadata
+from blockpredict.outputs.folder import Folder
+from blockpredict.plans.plan import OutputPlan, Plan
+from blockpredict.volumes.dialects.ome_zarr import multiscales_of, ome_of
+
+_LABEL = "image-label"
+
+
+def with_label_attributes(output: OutputPlan, attributes: dict[str, Any]) -> dict[str, Any]:
+    """Return an OME-Zarr output's attributes, marked as a label image if it is one."""
+    if _labelled_image(output) is None:
+        return attributes
+    label = {"source": {"image": "../../"}}
+    if output.zarr_format == 2:
+        return attributes | {_LABEL: {"version": "0.4", **label}}
+    return attributes | {"ome": attributes["ome"] | {_LABEL: label}}
+
+
+def set_listed(path: str, listed: bool) -> None:
+    """Add a label image to its group's list, or remove it. Other outputs are left as they are."""
+    group, _, name = path.rpartition("/")
+    if not group.endswith("/labels"):
+        return
+    own, folder = Folder(path).zarr_metadata(), Folder(group)
+    if own is None or _LABEL not in ome_of(own["attributes"]) or _is_listed(folder, name) == listed:
+        return
+    with group_lock(group):
+        metadata = folder.zarr_metadata() or {"attributes": {}}
+        ome = ome_of(metadata["attributes"])
+        names = [other for other in ome.get("labels") or () if other != name] + [name] * listed
+        if own["zarr_format"] == 2:
+            folder.update_attributes({"labels": names})
+        else:
+            ome = metadata["attributes"].get("ome", {})
+            folder.update_attributes({"ome": {"version": "0.5", **ome, "labels": names}})
+
+
+def label_warnings(plan: Plan) -> Iterator[str]:
+    for output in plan.outputs:
+        if (image := _labelled_image(output)) is None:
+            continue
+        levels = len(image.get("datasets", ()))
+        if output.layout != "ome":
+            yield (
+                f"{output.path} is a plain array, which viewers don't list among the image's "
+                f"labels. For that, set `layout: ome` and `levels: {levels}`."
+            )
+        elif output.levels != levels:
+            yield (
+                f"{output.path} has {output.levels} level(s), but OME-Zarr asks for as many as "
+                f"its image has. Set `levels: {levels}`."
+            )
+
+
+def _is_listed(group: Folder, name: str) -> bool:
+    attributes = (group.zarr_metadata() or {}).get("attributes", {})
+    return name in (ome_of(attributes).get("labels") or ())
+
+
+def _labelled_image(output: OutputPlan) -> dict[str, Any] | None:
+    """Return the `multiscales` entry of the image whose labels an output holds, if any."""
+    group = output.path.rpartition("/")[0]
+    if output.stored_channels or "int" not in output.dtype or not group.endswith("/labels"):
+        return None
+    image = read_metadata(group.removesuffix("/labels")) or {}
+    return next(iter(multiscales_of(image.get("attributes", {}))), None)

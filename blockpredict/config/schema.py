@@ -21,6 +21,7 @@ from pydantic import (
 )
 
 from blockpredict.config.quantities import parse_duration, parse_memory
+from blockpredict.config.tiff_paths import blocks_path
 
 
 def is_url(path: str) -> bool:
@@ -299,6 +300,11 @@ class OutputConfig(Section):
     shard: bool = False
     layout: Literal["array", "ome"] = "array"
     levels: Annotated[int, Field(ge=1, le=24)] = 1
+
+    @field_validator("path")
+    @classmethod
+    def _place_of_blocks(cls, path: str) -> str:
+        return path if is_url(path) else blocks_path(path)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -15,6 +15,7 @@ import xxhash
 from blockpredict.config import Config, is_url
 from blockpredict.config.loading import ConfigLike, ConfigText, read_config
 from blockpredict.config.templates import PLACEHOLDER, filled, first_path, names_in, with_defaults
+from blockpredict.config.tiff_paths import tiff_path
 from blockpredict.errors import ConfigError
 from blockpredict.experiments.combinations import (
     STEP,
@@ -213,6 +214,7 @@ def _first_input(steps: Mapping[str | None, dict[str, Any]]) -> str | None:
 def _in_order(entries: list[Entry]) -> list[Entry]:
     """Link each job to those that it reads. Sort by depth, and keep equal models together."""
     writers = _writers(entries)
+    _refuse_reading_tiffs(entries, writers)
     for entry in entries:
         above = (parent for path in entry.read_paths() for parent in with_parents(path))
         sources = dict.fromkeys(writers[path] for path in above if path in writers)
@@ -232,6 +234,18 @@ def _in_order(entries: list[Entry]) -> list[Entry]:
     models: dict[str, int] = {}
     rank = {e: models.setdefault(repr(e.config.model), len(models)) for e in entries}
     return sorted(entries, key=lambda entry: (depth[entry], rank[entry]))
+
+
+def _refuse_reading_tiffs(entries: list[Entry], writers: Mapping[str, Entry]) -> None:
+    """Refuse a job that reads another's TIFF, which has no offset and no record of its run."""
+    blocks_of = {file: path for path in writers if (file := tiff_path(path))}
+    for entry in entries if blocks_of else ():
+        for file in (parent for path in entry.read_paths() for parent in with_parents(path)):
+            if file in blocks_of and writers[blocks_of[file]] is not entry:
+                raise ConfigError(
+                    f"The job {entry.name} reads {file}, a TIFF that another job writes. "
+                    f"Read its blocks instead, at {blocks_of[file]}."
+                )
 
 
 def _writers(entries: list[Entry]) -> dict[str, Entry]:

@@ -161,5 +161,5 @@ def _is_finished(decision: Decision) -> bool:
         and decision.stored.is_finished
         and not decision.lost
         and decision.to_redo is None
-        and marks.is_complete()
+        and marks.is_complete_and_intact()
     )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
 
@@ -26,6 +26,7 @@ from blockpredict.planning.masking import PLANNING_SECONDS, MaskSurvey
 from blockpredict.planning.redo import NO_REDO, Edits, Redo
 from blockpredict.planning.safety import check_destinations
 from blockpredict.planning.stored import LostArray, Stored
+from blockpredict.planning.tiff_files import files_to_replace
 from blockpredict.plans.plan import OutputPlan, Plan, SourcePlan
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.volumes.mask import Digests
@@ -43,6 +44,7 @@ class Decision:
     masked: NDArray[np.bool_]
     resumes: bool = False  # the stored done marks hold
     to_clear: tuple[str, ...] = ()
+    files_to_replace: tuple[str, ...] = ()  # those of others, where a TIFF is to be
     lost: tuple[LostArray, ...] = ()  # of a run that resumes: the arrays to make again
     note: str | None = None
     mask_digests: Digests | None = None  # to be stored, where the run has none yet
@@ -84,11 +86,14 @@ class Planner:
                     f"{output.path} exists and is not an output array, so it is left alone, with "
                     f"--overwrite too. Choose a new path, such as {output.path}/prediction."
                 )
+        decision = None
         if stored.plan:
             self._check_no_other_owner(stored.plan, stored)
-            if decision := self._resume(stored, stored.plan, overwrite, keep_finished):
-                return decision
-        return self._start(stored, overwrite)
+            decision = self._resume(stored, stored.plan, overwrite, keep_finished)
+        decision = decision or self._start(stored, overwrite)
+        files = files_to_replace(decision.plan, self._folder, overwrite)
+        notes = [decision.note, *(f"--overwrite replaces {file}." for file in files)]
+        return replace(decision, files_to_replace=files, note=" ".join(filter(None, notes)) or None)
 
     @cached_property
     def draft(self) -> Plan:
@@ -251,9 +256,9 @@ class Planner:
                     "Give another output path, or replace it with --overwrite."
                 )
             # An empty array of an earlier run of ours is replaced: its chunks were our choice.
-            replace = bool(obstacle or found.record)
-            to_clear += [output.path] if replace else []
-            adopted.append(found if found.kind == "array" and not replace else None)
+            is_replaced = bool(obstacle or found.record)
+            to_clear += [output.path] if is_replaced else []
+            adopted.append(found if found.kind == "array" and not is_replaced else None)
             if adopted[-1]:
                 notes.append(f"{output.path} is adopted, with its own chunks and compression.")
             elif obstacle:

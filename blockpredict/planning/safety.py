@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from blockpredict.config import Config, VolumeConfig, is_url, key_of
+from blockpredict.config.tiff_paths import tiff_path
 from blockpredict.errors import OutputError
 from blockpredict.outputs.existing import (
     check_writable,
@@ -36,13 +37,20 @@ def check_destinations(config: Config) -> None:
     ]
     model = config.model
     model_files = [model.file, (model.factory or "").rpartition(":")[0], *model.weights]
-    for key, path in outputs.items():
+    tiffs = [(key, file) for key, path in outputs.items() if (file := tiff_path(path))]
+    places = [*tiffs, *outputs.items()]
+    for key, path in places:
         for name, other in volumes:
             if _contains(path, other) or _is_inside_volume(path, other):
                 _refuse_overlap(key, path, name, other)
         for other in filter(None, model_files):
             if Path(other).is_absolute() and _contains(path, other):
                 _refuse_overlap(key, path, "the model", other)
+    for key, file in tiffs:
+        check_writable(os.path.dirname(file), f"the folder of {key}")  # noqa: PTH120 (text)
+        if _contains(file, str(config.run_folder)):
+            _refuse_overlap(key, file, "run_dir", str(config.run_folder))
+    for key, path in outputs.items():
         check_writable(path, key)
         for parent, metadata in container_groups(path).items():
             if metadata and metadata.get("node_type") != "group":
@@ -55,11 +63,16 @@ def check_destinations(config: Config) -> None:
         if any(part.lower().endswith(".n5") for part in path.split("/")):
             raise OutputError(f"{key} is {path}, but outputs are zarr, not N5. Use a .zarr folder.")
         if (other_format := other_format_of(path)) and not _was_started(config, path):
+            if other_format == "TIFF":
+                raise OutputError(
+                    f"{key} is {path}, but a TIFF output must be a local file, not a folder, "
+                    "and end in .tif or .tiff. Use a path such as prediction.ome.tif."
+                )
             raise OutputError(
-                f"{key} is {path}, but outputs are zarr folders, not {other_format} files. "
+                f"{key} is {path}, but outputs are zarr or TIFF, not {other_format} files. "
                 "Use a path such as prediction.zarr/affs."
             )
-    for (key, path), (name, other) in itertools.permutations(outputs.items(), 2):
+    for (key, path), (name, other) in itertools.permutations(places, 2):
         if _contains(path, other):
             _refuse_overlap(key, path, name, other)
     check_writable(str(config.run_folder), "run_dir")

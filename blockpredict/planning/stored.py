@@ -69,7 +69,9 @@ class Stored:
     def is_complete(self, config: Config) -> bool:
         """Whether every block of the stored plan is done, and none of its arrays is lost."""
         plan = self.intact_plan(config)
-        return plan is not None and Marks(RunFolder(config.run_folder), plan).is_complete()
+        return (
+            plan is not None and Marks(RunFolder(config.run_folder), plan).is_complete_and_intact()
+        )
 
     def lost_arrays(self, plan: Plan, config: Config) -> list[LostArray]:
         """The arrays that were deleted, replaced or emptied, or that a kill left uncreated."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from blockpredict.runfolder.mask_record import MaskRecord
 from blockpredict.stages.marks import Marks
 from blockpredict.stages.output_stage import OutputStage
 from blockpredict.stages.stage import StoredReader
+from blockpredict.stages.tiff_export import exports_among
 
 
 def prepare(decision: Decision, folder: RunFolder, note: Callable[[str], None]) -> None:
@@ -24,12 +26,19 @@ def prepare(decision: Decision, folder: RunFolder, note: Callable[[str], None]) 
     plan, marks = decision.plan, Marks(folder, decision.plan)
     if decision.mask_digests is not None and decision.to_redo is None:
         MaskRecord(folder, plan).start(decision.mask_digests)
+    for file in decision.files_to_replace:
+        Path(file).unlink(missing_ok=True)
     if decision.resumes:
         _restore(decision, marks)
         _recover_lost_marks(marks, folder, note)
+        for stage in marks.lost_stages():
+            marks.clear(stage.number, np.ones(stage.count, bool))
         if decision.to_redo is not None:
             _clear_edited(decision, decision.to_redo, marks, folder)
-        elif marks.is_complete():
+        for export in exports_among(marks.stages):
+            if marks.left(export.number).any() and export.is_intact(folder):
+                export.file.unlink()  # it is out of date, and would pass for the result
+        if decision.to_redo is None and marks.is_complete():
             return
         folder.write_plan(plan)
     else:

@@ -6,6 +6,7 @@ from typing import Any, overload
 
 import zarr
 
+from blockpredict.config.tiff_paths import tiff_path
 from blockpredict.errors import PlacementError
 from blockpredict.outputs.metadata import axis_names, funlib_fault
 from blockpredict.plans.plan import OutputPlan, Plan
@@ -14,7 +15,7 @@ from blockpredict.scheduler.progress import Progress
 
 @dataclass(frozen=True)
 class Output:
-    """A finished output. Of an OME-Zarr image, `array` is the finest level."""
+    """A finished output. `array` is an OME-Zarr image's finest level, or a TIFF's blocks."""
 
     path: str
     axes: tuple[str, ...]
@@ -27,7 +28,7 @@ class Output:
     @classmethod
     def of(cls, plan: Plan, output: OutputPlan, clipped: int) -> "Output":
         return cls(
-            path=output.path,
+            path=tiff_path(output.path) or output.path,
             axes=tuple(axis_names(plan, output)),
             voxel_size=plan.voxel_size[-plan.ndim :],
             offset=plan.offset[-plan.ndim :],

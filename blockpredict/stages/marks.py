@@ -15,7 +15,7 @@ class Marks:
     """The done marks of all stages of a job. Methods take a stage's number."""
 
     def __init__(self, folder: RunFolder, plan: Plan) -> None:
-        self.stages = stages_of(plan)
+        self.stages, self._folder = stages_of(plan), folder
         self._masked_file = folder.state(plan) / "masked.npy"
         self._masked: dict[int, Flags] = {}
         self.of_stage = [DoneMarks(folder.state(plan), s.name, s.count) for s in self.stages]
@@ -54,6 +54,14 @@ class Marks:
     def is_complete(self) -> bool:
         return self.exist() and not any(self.left(stage.number).any() for stage in self.stages)
 
+    def lost_stages(self) -> list[Stage]:
+        """Return the stages whose marks are set, but whose files were deleted or replaced."""
+        done = (stage for stage in self.stages if self.done(stage.number).any())
+        return [stage for stage in done if not stage.is_intact(self._folder)]
+
+    def is_complete_and_intact(self) -> bool:
+        return self.is_complete() and not self.lost_stages()
+
     def clear(self, stage: int, flags: Flags) -> None:
         """Mark blocks as not done, with all that was made from them. The caller holds the locks.
 
@@ -78,5 +86,7 @@ class Marks:
 
 
 def _made_from(stage: Stage, flags: Flags) -> Flags:
+    if stage.count == 1:  # its one block may span all time points
+        return np.array([flags.any()])
     points = flags.reshape(stage.plan.time_count, -1)
     return np.concatenate([stage.made_from(each) for each in points])

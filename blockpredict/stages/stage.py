@@ -116,6 +116,10 @@ class Stage(ABC):
         """Return the named values, beyond the config, that must not change for a resume."""
         return {}
 
+    def is_intact(self, folder: RunFolder) -> bool:
+        """Whether what it stored outside the output arrays is still there. Ask once it is done."""
+        return True
+
     def stored_reader(self, folder: RunFolder) -> StoredReader | None:
         """Return a reader for `verify`, if the stage records checksums."""
         return None

@@ -50,6 +50,7 @@ def read_status(config: Config) -> Status | None:
         idle: dict[str, Any] = {"workers": (), "pending_jobs": {}, "seconds_left": None}
         report = report.model_copy(update=idle)
     lost = {array.stage.number for array in stored.lost_arrays(plan, config)}
+    lost |= {stage.number for stage in marks.lost_stages()}
     done = [marks.done(s.number) & (not lost & {0, s.number}) for s in marks.stages]
     failures = [failure for failure in report.failures if not done[failure.stage][failure.index]]
     states = np.full(len(done[0]), STATES.index("waiting"), np.uint8)

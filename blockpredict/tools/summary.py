@@ -15,9 +15,11 @@ from blockpredict.machine.devices import (
     planned_device,
     worker_count,
 )
+from blockpredict.outputs.label_images import label_warnings
 from blockpredict.outputs.metadata import axis_names, chunk_shape, funlib_fault, stored_shape
 from blockpredict.planning.layout import rereading_warnings
 from blockpredict.planning.planner import Decision
+from blockpredict.planning.tiff_files import tiff_notes, tiff_warnings
 from blockpredict.plans.facts import Record, VolumeFacts
 from blockpredict.plans.plan import OutputPlan, Plan
 from blockpredict.plans.tiling import useful_share
@@ -138,7 +140,7 @@ def summarize(decision: Decision) -> PlanSummary:
         blocks=len(plan.grid()) * plan.time_count,
         masked=int(decision.masked.sum()) * plan.time_count,
         done=int(marks.done(0).sum()),
-        complete=decision.resumes and marks.is_complete(),
+        complete=decision.resumes and marks.is_complete_and_intact(),
         why_tiles=plan.model.why_tiles(config.model),
         tile_shape=tiling.shape[-ndim:],
         useful_arithmetic=round(useful_share(plan.tilers(), plan.model.cost, region, tiling), 3),
@@ -185,6 +187,7 @@ def _notes(decision: Decision) -> Iterator[str]:
     block, shape = plan.block_shape[-plan.ndim :], plan.shape[-plan.ndim :]
     if asked and any(min(a, n) != min(b, n) for a, b, n in zip(asked, block, shape, strict=True)):
         yield f"blocks.shape {list(asked)} is rounded up to {list(block)}, for whole chunks."
+    yield from tiff_notes(plan)
     yield from idle_settings(plan)
     if plan.model.measured:
         yield f"The geometry was measured on real passes, because of {plan.model.measured}."
@@ -201,6 +204,8 @@ def job_warnings(plan: Plan) -> Iterator[str]:
             yield f"{key} has no units, and is taken to be in {known}. If not, set {key}.units."
     yield from misleading_settings(plan)
     yield from rereading_warnings(plan)
+    yield from tiff_warnings(plan)
+    yield from label_warnings(plan)
     if lack := memory_warning(plan.config.workers, plan.block_bytes + plan.block_input_bytes):
         yield lack
     if fault := funlib_fault(plan.voxel_size[-plan.ndim :], plan.offset[-plan.ndim :]):

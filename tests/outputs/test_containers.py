@@ -126,10 +126,10 @@ def test_the_rest_of_an_image_stays_protected(job, path):
         job.run(overwrite=True)
 
 
-@pytest.mark.parametrize("name", ["result.tif", "result.ome.TIFF"])
-def test_a_new_output_named_like_a_tiff_is_refused(job, name):
+@pytest.mark.parametrize("name", ["result.btf", "result.ome.TF8"])
+def test_a_new_output_named_like_another_kind_of_tiff_is_refused(job, name):
     job.settings["output"]["path"] = name
-    with pytest.raises(OutputError, match="not TIFF files"):
+    with pytest.raises(OutputError, match="must be a local file"):
         job.run(overwrite=True)
     assert not (job.folder / name).exists()
 
@@ -154,6 +154,9 @@ def test_a_stored_run_named_like_a_tiff_resumes(job, monkeypatch):
     job.output = job.folder / "result.tif"
     job.settings["output"]["path"] = str(job.output)
     job.settings["blocks"]["shape"] = [6, 30, 40]
+    job.output.mkdir()
+    with pytest.raises(OutputError, match="not a folder"):
+        job.run(overwrite=True)
     with monkeypatch.context() as patch:
         patch.setattr(safety, "_was_started", lambda *_: True)
         job.run()

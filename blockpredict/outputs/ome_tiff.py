@@ -1,0 +1,106 @@
+"""Writing an output's array as a tiled OME-TIFF, in bounded memory."""
+
+import itertools
+import math
+import tempfile
+import uuid
+import zlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from funlib.geometry import Roi
+from numpy.typing import NDArray
+
+from blockpredict.machine.devices import usable_cores
+from blockpredict.outputs.arrays import OutputArray
+from blockpredict.plans.geometry import ceil_div
+from blockpredict.plans.plan import OutputPlan, Plan
+
+DTYPES = ("uint8", "uint16", "uint32", "float32")
+PIECE_BYTES = 128 << 20  # of the voxels that are read at once, unless one plane of a tile is more
+_TILE_SIDE = 512
+_BIGTIFF_BYTES = 2**31  # half of what a classic TIFF can address, which leaves room for its tags
+_OME_UNITS = {
+    **{symbol: symbol for symbol in ("fm", "pm", "nm", "mm", "cm", "dm", "m", "km")},
+    "angstrom": "\N{LATIN CAPITAL LETTER A WITH RING ABOVE}",
+    "um": "\N{MICRO SIGN}m",
+    "inch": "in",
+    "foot": "ft",
+}
+
+
+def write_ome_tiff(
+    plan: Plan, output: OutputPlan, file: Path, before_piece: Callable[[], None]
+) -> None:
+    """Write the finest level of an output. The same voxels of one run make the same bytes.
+
+    A chunk spans many planes, but a TIFF is written plane by plane. So tiles are compressed to a
+    temporary file in the order of the chunks, and then copied in the order of the planes.
+    """
+    import tifffile  # only this stage needs it
+
+    shape = (plan.time_count, math.prod(output.stored_channels), *plan.shape)
+    height, width = (min(_TILE_SIDE, 16 * ceil_div(n, 16)) for n in shape[-2:])
+    counts = (*shape[:3], ceil_div(shape[3], height), ceil_div(shape[4], width))
+    extents = np.zeros((*counts, 2), np.int64)  # each tile's offset and length
+    with tempfile.TemporaryFile(dir=file.parent) as spool:
+        for place, encoded in _encoded_tiles(plan, output, height, width, before_piece):
+            extents[place] = spool.tell(), len(encoded)
+            spool.write(encoded)
+
+        def in_plane_order() -> Iterator[bytes]:
+            for offset, length in extents.reshape(-1, 2):
+                spool.seek(offset)
+                yield spool.read(length)
+
+        tag_bytes = 512 * math.prod(shape[:3]) + extents.nbytes
+        is_big = spool.tell() + tag_bytes > _BIGTIFF_BYTES
+        with tifffile.TiffWriter(file, bigtiff=is_big, ome=True) as writer:
+            writer.write(
+                in_plane_order(),
+                shape=shape,
+                dtype=output.dtype,
+                tile=(height, width),
+                compression="zlib",
+                photometric="minisblack",
+                metadata=_ome_metadata(plan, output),
+            )
+
+
+def _encoded_tiles(
+    plan: Plan, output: OutputPlan, height: int, width: int, before_piece: Callable[[], None]
+) -> Iterator[tuple[tuple[int, ...], bytes]]:
+    """Yield each compressed tile, with its time point, channel, plane, row and column."""
+
+    def encode(values: NDArray[Any]) -> bytes:
+        tile = np.zeros((height, width), values.dtype)
+        tile[: values.shape[0], : values.shape[1]] = values
+        return zlib.compress(tile.data, 1)
+
+    fitting = PIECE_BYTES // (height * width * output.voxel_bytes)
+    shape = (max(1, min(output.chunks[0], fitting)), height, width)
+    with ThreadPoolExecutor(usable_cores()) as threads:
+        for point in range(plan.time_count):
+            array = OutputArray(plan.at(point), output, 0)
+            for z, y, x in itertools.product(*map(range, (0, 0, 0), plan.shape, shape)):
+                before_piece()
+                piece = array.read(Roi((z, y, x), shape).intersect(Roi((0, 0, 0), plan.shape)))
+                planes = list(np.ndindex(piece.shape[:2]))
+                tiles = threads.map(encode, [piece[plane] for plane in planes])
+                del piece  # before the next needs the memory
+                for (channel, plane), tile in zip(planes, tiles, strict=True):
+                    yield (point, channel, z + plane, y // height, x // width), tile
+
+
+def _ome_metadata(plan: Plan, output: OutputPlan) -> dict[str, Any]:
+    identity = uuid.uuid5(uuid.UUID(plan.run_id), str(plan.outputs.index(output)))
+    metadata: dict[str, Any] = {"axes": "TCZYX", "UUID": str(identity)}
+    unit = _OME_UNITS.get(plan.units or "", "pixel")  # OME takes no unit to mean micrometres
+    for axis, size in list(zip("ZYX", plan.voxel_size, strict=True))[-plan.ndim :]:
+        metadata |= {f"PhysicalSize{axis}": size, f"PhysicalSize{axis}Unit": unit}
+    if output.channel_names:
+        metadata["Channel"] = {"Name": list(output.channel_names)}
+    return metadata

@@ -1,0 +1,49 @@
+"""What a run would do with its TIFF files, and what such a file can't hold."""
+
+import os
+from collections.abc import Iterator
+
+from blockpredict.config.quantities import format_list
+from blockpredict.errors import ConfigError, OutputError
+from blockpredict.outputs.ome_tiff import DTYPES
+from blockpredict.plans.plan import Plan
+from blockpredict.runfolder.folder import RunFolder
+from blockpredict.stages import stages_of
+from blockpredict.stages.tiff_export import exports_among
+
+
+def files_to_replace(plan: Plan, folder: RunFolder, overwrite: bool) -> tuple[str, ...]:
+    """Return the files in the way of the plan's TIFFs. Refuse them without `overwrite`."""
+    foreign = []
+    for stage in exports_among(stages_of(plan)):
+        if stage.output.dtype not in DTYPES:
+            raise ConfigError(
+                f"{stage.file} would hold {stage.output.dtype}, which OME-TIFF lacks. "
+                f"Set the output's dtype to one of {', '.join(DTYPES)}, or write zarr."
+            )
+        if stage.output.layout == "ome":
+            raise ConfigError(
+                f"{stage.file} is a TIFF with one level, but `layout: ome` asks for OME-Zarr. "
+                "Remove `layout` and `levels`, or use a path such as prediction.ome.zarr."
+            )
+        if os.path.lexists(stage.file) and not stage.is_intact(folder):
+            foreign.append(str(stage.file))
+    if foreign and not overwrite:
+        raise OutputError(
+            f"{foreign[0]} exists, and is not the file that this run wrote.\n"
+            "Move it away, give another output path, or replace it with --overwrite."
+        )
+    return tuple(foreign)
+
+
+def tiff_notes(plan: Plan) -> Iterator[str]:
+    for stage in exports_among(stages_of(plan)):
+        yield f"{stage.file} is written as OME-TIFF once all blocks are in {stage.output.path}."
+
+
+def tiff_warnings(plan: Plan) -> Iterator[str]:
+    for stage in exports_among(stages_of(plan)) if any(plan.offset) else ():
+        yield (
+            f"{stage.file} has no offset, so readers put its corner at 0, not at "
+            f"{format_list(plan.offset[-plan.ndim :])}. To keep the offset, write zarr."
+        )

@@ -58,6 +58,8 @@ def _volume(volume: VolumeSummary, with_origins: bool) -> str:
             source = "not in the metadata, so assumed" if origin == "default" else origin
             by_origin.setdefault(source, []).append(name.replace("_", " "))
         lines += [f"{', '.join(names)}: {origin}" for origin, names in by_origin.items()]
+    if volume.resampling:
+        lines.append(f"resampling: {volume.resampling}")
     if volume.normalization:
         lines.append(f"normalisation: {volume.normalization}")
     return "\n".join(lines)

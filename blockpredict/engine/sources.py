@@ -10,6 +10,7 @@ from blockpredict.plans.plan import Plan, SourcePlan
 from blockpredict.volumes.mask import Mask
 from blockpredict.volumes.opening import open_volume, wrap_stored
 from blockpredict.volumes.pyramid import coarse_level
+from blockpredict.volumes.resampled import at_model_voxel_size
 from blockpredict.volumes.stored import StoredArray
 from blockpredict.volumes.volume import Volume
 
@@ -35,7 +36,8 @@ class Sources:
     @cached_property
     def inputs(self) -> Sequence[Volume]:
         inputs = self._config.input
-        return [self._open(c, key_of("input", i, len(inputs))) for i, c in enumerate(inputs)]
+        given = [self._open(c, key_of("input", i, len(inputs))) for i, c in enumerate(inputs)]
+        return at_model_voxel_size(given, self._config)
 
     @cached_property
     def mask(self) -> Volume | None:

@@ -141,6 +141,11 @@ class _Chain:
             plan = self._whole_plan(reader)
             volumes = [each.facts for each in (*plan.inputs, plan.mask) if each]
             own = [facts for facts in volumes if facts.location in paths]
+            if any(facts.resampled for facts in own):
+                raise ConfigError(
+                    f"{reader.name} resamples the output of {entry.name} to its model.voxel_size, "
+                    "so the two can't share the roi at the top. Give each step its own, or none."
+                )
             first = _Grid.of(plan.inputs[0].facts)
             needed = needed.union(grid.covering(_seen(plan, self._region(reader), own), first))
             for facts in own:

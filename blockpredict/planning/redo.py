@@ -21,6 +21,8 @@ from blockpredict.plans.facts import Box, VolumeFacts
 from blockpredict.plans.plan import InputPlan, Plan, TimePoint
 from blockpredict.runfolder.done_marks import Flags
 from blockpredict.stages import stages_of
+from blockpredict.volumes.regridding import axis_maps, covering
+from blockpredict.volumes.resampled import changed_with_given, changed_with_level
 
 _Sample = tuple[str | None, ...]
 _RANGE = re.compile(r"\s*(\d*)\s*:\s*(\d*)\s*")
@@ -69,13 +71,14 @@ class Edits:
         self.mask = bool(fresh.mask and (redo.mask or masks))
         # In voxels of the first input.
         self.regions = [
-            roi - Coordinate(after.origin)
+            changed_with_level(after.facts, roi) - Coordinate(after.origin)
             for before, after in zip(old.inputs, fresh.inputs, strict=False)
-            for roi in _newly_redone(before.facts, after.facts)
+            for roi in _newly_redone(before.facts.as_read, after.facts.as_read)
         ]
         named = [each for each in fresh.inputs if redo.path in (None, each.facts.location)]
         for ranges in redo.ranges if named else ():
-            self.regions.append(_as_roi(ranges, named[0].facts) - Coordinate(named[0].origin))
+            typed = _as_roi(ranges, named[0].facts.as_given)
+            self.regions.append(_changed(named[0], typed, named))
 
     def accepted(self, sources: Sources) -> Plan:
         """Return the stored plan with fresh samples where the edits are, and only there."""
@@ -106,8 +109,8 @@ class Edits:
         in_roi = volume.region_pieces(region.seen_by(self._fresh) + origin)
         return old.model_copy(
             update={
-                "sample": self._merged(old.sample, fresh.sample, volume.sample_pieces(), origin),
-                "roi_sample": self._merged(old.roi_sample, fresh.roi_sample, in_roi, origin),
+                "sample": self._merged(old.sample, fresh.sample, volume.sample_pieces(), fresh),
+                "roi_sample": self._merged(old.roi_sample, fresh.roi_sample, in_roi, fresh),
             }
         )
 
@@ -115,18 +118,14 @@ class Edits:
         old, fresh = self._old.time_points[number], self._fresh.time_points[number]
         rows = zip(old.samples, fresh.samples, sources.inputs, self._fresh.inputs, strict=True)
         samples = tuple(
-            self._merged(
-                was,
-                now,
-                sample_pieces(volume, number, self._old.time_count),
-                Coordinate(source.origin),
-            )
+            self._merged(was, now, sample_pieces(volume, number, self._old.time_count), source)
             for was, now, volume, source in rows
         )
         return old.model_copy(update={"samples": samples})
 
-    def _merged(self, old: _Sample, new: _Sample, pieces: list[Roi], origin: Coordinate) -> _Sample:
-        edited = [any(piece.intersects(roi + origin) for roi in self.regions) for piece in pieces]
+    def _merged(self, old: _Sample, new: _Sample, pieces: list[Roi], source: InputPlan) -> _Sample:
+        places = [changed_with_level(source.facts, p) - Coordinate(source.origin) for p in pieces]
+        edited = [any(place.intersects(roi) for roi in self.regions) for place in places]
         return tuple(
             b if is_edited else a for is_edited, a, b in zip(edited, old, new, strict=False)
         )
@@ -150,6 +149,17 @@ def boxes_of(plan: Plan, flags: Flags, most: int = 16) -> list[Box]:
         )
         for first, last in ends
     ]
+
+
+def _changed(counted: InputPlan, roi: Roi, edited: Sequence[InputPlan]) -> Roi:
+    """Return the first input's voxels that an edit may reach. `roi` is in voxels of `counted`."""
+    if not any(each.facts.resampled for each in edited):
+        return roi - Coordinate(counted.origin)
+    reached = []
+    for each in edited:
+        own = covering(axis_maps(counted.facts.as_given, each.facts.as_given), roi)
+        reached.append(changed_with_given(each.facts, own) - Coordinate(each.origin))
+    return functools.reduce(Roi.union, reached)
 
 
 def _newly_redone(before: VolumeFacts, after: VolumeFacts) -> list[Roi]:

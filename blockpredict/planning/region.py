@@ -1,5 +1,6 @@
 """Where inputs, ROI and output levels lie in the world."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from fractions import Fraction
@@ -13,6 +14,7 @@ from blockpredict.plans.facts import VolumeFacts
 from blockpredict.plans.geometry import AxisGeometry, AxisTiler, Triple, ceil_div, triple
 from blockpredict.plans.mirroring import Mirroring
 from blockpredict.plans.plan import Floats, Level, Plan
+from blockpredict.volumes.regridding import axis_maps
 from blockpredict.volumes.units import convert, exact
 
 _SLACK = Fraction(1, 1000)  # of a voxel: metadata is often rounded
@@ -28,11 +30,35 @@ def output_region(
 ) -> tuple[Triple, Triple]:
     """Return the ROI's begin and shape, in output voxels."""
     begin, end = [Fraction(0)] * 3, [Fraction(n) for n in source.shape]
-    if roi:
+    if roi and source.resampled:
+        begin[-source.ndim :], end[-source.ndim :] = _in_resampled_voxels(roi, source, axes)
+    elif roi:
         begin[-source.ndim :], end[-source.ndim :] = _in_input_voxels(roi, source, axes)
     first = [math.floor(b * axis.scale) for b, axis in zip(begin, axes, strict=True)]
     last = [math.ceil(e * axis.scale) for e, axis in zip(end, axes, strict=True)]
     return triple(first), triple([b - a for a, b in zip(first, last, strict=True)])
+
+
+def _in_resampled_voxels(
+    roi: RoiConfig, source: VolumeFacts, axes: Sequence[AxisGeometry]
+) -> tuple[list[Fraction], list[Fraction]]:
+    """Return the begin and end of a resampled input's voxels that cover the ROI.
+
+    The ROI is on whole voxels of the input as it is given, or in world units on the model's.
+    """
+    if roi.units == "world":
+        with contextlib.suppress(ConfigError):
+            return _in_input_voxels(roi, source, axes)
+    given, ndim = source.as_given, source.ndim
+    ends = _in_input_voxels(roi, given, [AxisGeometry()] * 3)
+    begin, end = [], []
+    for each, b, e, n in zip(
+        axis_maps(given, source)[-ndim:], *ends, source.shape[-ndim:], strict=True
+    ):
+        low, high = each.covering(b, e)
+        begin.append(Fraction(min(max(low, 0), n - 1)))
+        end.append(Fraction(min(max(high, 1), n)))
+    return begin, end
 
 
 def _in_input_voxels(
@@ -124,7 +150,7 @@ def align_input(
         raise VolumeError(
             f"The grid of {key} ({_grid(other)}) does not line up with that of input.0 "
             f"({_grid(first)}). Inputs need one voxel size, and offsets that are whole voxels "
-            f"apart. Resample it, or correct {key}.voxel_size, {key}.offset or {key}.units."
+            f"apart. Set model.voxel_size, or correct {key}.voxel_size, .offset or .units."
         )
     whole = triple([0, *map(round, origin)][-3:])
     covered = [
@@ -134,11 +160,18 @@ def align_input(
         advice = f"Correct {key}.offset: the two do not overlap."
         if all(low < high for low, high in covered):
             offset, shape = zip(*((low, high - low) for low, high in covered[-ndim:]), strict=True)
-            advice = (
-                f"It covers roi: {{offset: {list(offset)}, shape: {list(shape)}, units: voxels}}."
-            )
+            advice = f"It covers roi: {_as_roi_setting(offset, shape, first)}."
         raise VolumeError(f"{key} ({_grid(other)}) does not cover the region to predict. {advice}")
     return whole
+
+
+def _as_roi_setting(offset: Sequence[int], shape: Sequence[int], first: VolumeFacts) -> str:
+    if not first.resampled:
+        return f"{{offset: {list(offset)}, shape: {list(shape)}, units: voxels}}"
+    sizes, corners = first.voxel_size[-first.ndim :], first.offset[-first.ndim :]
+    begin = [float(exact(c) + n * exact(s)) for c, n, s in zip(corners, offset, sizes, strict=True)]
+    extent = [float(n * exact(size)) for n, size in zip(shape, sizes, strict=True)]
+    return f"{{offset: {begin}, shape: {extent}, units: world}}"
 
 
 def under_output(

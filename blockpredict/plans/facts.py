@@ -1,5 +1,7 @@
 """What is known of a volume, as a plan stores it."""
 
+from typing import Literal
+
 from pydantic import BaseModel, ConfigDict
 
 
@@ -38,13 +40,33 @@ class VolumeFacts(Record):
     warnings: tuple[str, ...] = ()
     run_id: str | None = None  # set if it is the output of a run
     redone: tuple[Box, ...] = ()  # what that run has done again since it was first complete
+    resampled: "Resampling | None" = None  # if set, the fields above are what the model is fed
+
+    @property
+    def as_given(self) -> "VolumeFacts":
+        """The volume that the config names, before any resampling."""
+        return self.resampled.given if self.resampled else self
+
+    @property
+    def as_read(self) -> "VolumeFacts":
+        """The stored array that is read: that volume, or a coarser level of its pyramid."""
+        return self.resampled.level if self.resampled else self
 
     @property
     def identity(self) -> dict[str, object]:
         """What tells this volume from another at the same path, its voxels aside."""
-        return self.model_dump(
+        own = self.model_dump(
             include={"shape", "channels", "dtype", "voxel_size", "offset", "units", "run_id"}
         )
+        return own | {"resampled_from": self.as_read.identity} if self.resampled else own
+
+
+class Resampling(Record):
+    """How an input is brought to the model's voxel size."""
+
+    given: VolumeFacts
+    level: VolumeFacts
+    method: Literal["linear", "nearest"]
 
 
 class Normalization(Record):

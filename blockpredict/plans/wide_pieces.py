@@ -29,11 +29,15 @@ class WidePieces:
 
     @property
     def wide_axes(self) -> list[int]:
-        return [axis for axis, side in enumerate(self.facts.chunk_shape) if side >= _WIDE_SIDE]
+        stored = self.facts.as_read.chunk_shape
+        return [axis for axis, side in enumerate(stored) if side >= _WIDE_SIDE]
 
     @property
-    def voxel_bytes(self) -> int:
-        return self.facts.channels * np.dtype(self.facts.dtype).itemsize
+    def voxel_bytes(self) -> float:
+        """The bytes that are decoded for each voxel that the model is fed."""
+        stored = self.facts.as_read
+        voxels = math.prod(stored.shape) / math.prod(self.facts.shape)
+        return voxels * stored.channels * np.dtype(stored.dtype).itemsize
 
     def sharers(self, block: Sequence[int]) -> list[float]:
         """Return how many blocks share a piece, along each axis."""

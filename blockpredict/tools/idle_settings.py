@@ -40,6 +40,8 @@ def idle_settings(plan: Plan) -> Iterator[str]:
         yield "model.input_shape does not set the tile: any size gives the same result."
     if model.activation != "none" and all(output.activation for output in plan.config.output):
         yield "model.activation has no effect, as each output has its own."
+    if not model.voxel_size and any(i.resample == "nearest" for i in plan.config.input):
+        yield "input.resample has no effect without model.voxel_size."
     unused = [f"workers.{name}" for name in _FOR_CLUSTERS if getattr(workers, name)]
     if unused and workers.launcher == "local":
         yield f"Only cluster jobs use {', '.join(unused)}, and workers.launcher is local."

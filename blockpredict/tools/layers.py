@@ -22,6 +22,7 @@ from blockpredict.volumes.dialects.ome_zarr import multiscales_of
 from blockpredict.volumes.opening import open_volume
 from blockpredict.volumes.readers.folders import Folder
 from blockpredict.volumes.readers.zarr_arrays import group_attributes
+from blockpredict.volumes.resampled import ResampledVolume
 from blockpredict.volumes.units import convert
 from blockpredict.volumes.volume import Volume
 
@@ -47,8 +48,9 @@ class Layer:
 
 def source_layers(config: Config, sources: Sources) -> Iterator[Layer]:
     """Yield a layer for each input, and one for the mask."""
-    first = sources.inputs[0].facts
-    for volume, setting in zip(sources.inputs, config.input, strict=True):
+    first = sources.inputs[0].facts.as_given
+    for fed, setting in zip(sources.inputs, config.input, strict=True):
+        volume = fed.given if isinstance(fed, ResampledVolume) else fed
         layer = _placed(volume, setting, first)
         whole = Roi((0, 0, 0), layer.shape)
         window = (0, 255) if layer.dtype == "uint8" else _contrast(volume.read, whole)

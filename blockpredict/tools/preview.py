@@ -23,6 +23,7 @@ from blockpredict.tools.sampling import (
     plain_predictions,
     region_around,
 )
+from blockpredict.volumes.regridding import axis_maps
 
 _SIDE = 256  # voxels of the input or the output, whichever are finer
 _FEWEST_OUTPUTS = 16
@@ -90,8 +91,9 @@ def _reading_warnings(plan: Plan) -> Iterator[str]:
 
 
 def _input_voxel(plan: Plan, voxel: Sequence[int]) -> list[int]:
-    rows = zip(voxel, plan.begin, plan.model.axes, plan.inputs[0].facts.shape, strict=True)
-    found = [min(int((2 * (v + b) + 1) / (2 * axis.scale)), n - 1) for v, b, axis, n in rows]
+    """Return the voxel of the first input, as it is given, under an output voxel's centre."""
+    rows = zip(voxel, axis_maps(plan.inputs[0].facts.as_given, plan), strict=True)
+    found = [min(max(int(m.start + (2 * v + 1) * m.ratio / 2), 0), m.length - 1) for v, m in rows]
     return found[-plan.ndim :]
 
 
@@ -99,21 +101,18 @@ def _output_voxel(plan: Plan, at: Sequence[int]) -> Triple:
     names = ",".join("zyx"[-plan.ndim :])
     if len(at) != plan.ndim:
         raise RefusedError(f"--at is {list(at)}, but the input is {plan.ndim}D. Give {names}.")
-    rows = list(zip(plan.begin, plan.shape, plan.model.axes, strict=True))[-plan.ndim :]
-    lengths = plan.inputs[0].facts.shape[-plan.ndim :]
-    first = [math.floor(begin / axis.scale) for begin, _, axis in rows]
-    last = [
-        min(math.ceil((begin + size) / axis.scale), length) - 1
-        for (begin, size, axis), length in zip(rows, lengths, strict=True)
-    ]
+    maps = axis_maps(plan.inputs[0].facts.as_given, plan)
+    rows = list(zip(maps, plan.shape, strict=True))[-plan.ndim :]
+    first = [max(math.floor(m.start), 0) for m, _ in rows]
+    last = [min(math.ceil(m.start + size * m.ratio), m.length) - 1 for m, size in rows]
     if not all(low <= n <= high for low, n, high in zip(first, at, last, strict=True)):
         raise RefusedError(
             f"--at is {list(at)}, outside the region to predict. Give {names} in voxels of the "
             f"input, from {first} to {last}."
         )
     voxel = [
-        min(max(int((2 * n + 1) * axis.scale / 2) - begin, 0), size - 1)
-        for n, (begin, size, axis) in zip(at, rows, strict=True)
+        min(max(int((2 * (n - m.start) + 1) / (2 * m.ratio)), 0), size - 1)
+        for n, (m, size) in zip(at, rows, strict=True)
     ]
     return triple([0, *voxel][-3:])
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from blockpredict.config import key_of
 from blockpredict.config.credentials import without_credentials
+from blockpredict.config.quantities import format_list
 from blockpredict.launchers import CLUSTERS, job_spec
 from blockpredict.machine.devices import (
     cpu_tile_bytes,
@@ -27,6 +28,7 @@ from blockpredict.runfolder.folder import RunFolder
 from blockpredict.stages.block_time import planned_passes
 from blockpredict.stages.marks import Marks
 from blockpredict.tools.idle_settings import idle_settings, misleading_settings
+from blockpredict.volumes.regridding import axis_maps
 
 ASSUMED_GPU_BYTES = 24e9
 
@@ -44,6 +46,7 @@ class VolumeSummary(Record):
     units: str | None
     origins: dict[str, str]
     normalization: str | None = None
+    resampling: str | None = None  # which level is read, and what the model is fed
 
 
 class OutputSummary(Record):
@@ -155,13 +158,35 @@ def summarize(decision: Decision) -> PlanSummary:
 
 
 def _volume(facts: VolumeFacts, normalization: str | None = None) -> VolumeSummary:
+    resampling, facts = _resampling(facts), facts.as_given
     per_axis = {n: getattr(facts, n)[-facts.ndim :] for n in ("shape", "voxel_size", "offset")}
     return VolumeSummary(
         path=without_credentials(facts.location),
         normalization=normalization,
+        resampling=resampling,
         **per_axis,
         **facts.model_dump(include={"format", "channels", "dtype", "units", "origins"}),
     )
+
+
+def _resampling(facts: VolumeFacts) -> str | None:
+    if not facts.resampled:
+        return None
+    level, ndim, steps = facts.as_read, facts.ndim, []
+    if level.location != facts.location:
+        name = without_credentials(level.location).rpartition("/")[2]
+        steps.append(
+            f"level {name} is read, with voxel size {format_list(level.voxel_size[-ndim:])}"
+        )
+    for name, each in list(zip("zyx", axis_maps(level, facts), strict=True))[-ndim:]:
+        how = (
+            "mean"
+            if each.ratio > 1 and facts.resampled.method == "linear"
+            else facts.resampled.method
+        )
+        steps += [] if each.copies else [f"{name} times {float(1 / each.ratio):.4g} ({how})"]
+    size = f"{format_list(facts.voxel_size[-ndim:])} {facts.units or ''}".strip()
+    return f"{', '.join(steps)}: the model sees {list(facts.shape[-ndim:])} at {size}"
 
 
 def _output(plan: Plan, output: OutputPlan) -> OutputSummary:

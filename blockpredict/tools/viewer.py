@@ -58,7 +58,7 @@ class Viewer:
         more_layers: Sequence[Layer] = (),
     ) -> None:
         """`jobs` are those whose outputs to show, by name, if not just that of `config`."""
-        self._first = sources.inputs[0].facts
+        self._first = sources.inputs[0].facts.as_given
         self._jobs = [_ShownJob(name, each) for name, each in (jobs or {"": config}).items()]
         known = self._first.units in KNOWN_UNITS
         self._unit = "nm" if known else ""

@@ -44,13 +44,14 @@ def resolve_normalization(volume: Volume, setting: Setting, key: str) -> Normali
         assert setting.mean is not None and setting.std is not None
         description = f"mean {setting.mean:g}, std {setting.std:g}"
         return _uniform(volume, 1 / setting.std, -setting.mean / setting.std, description)
-    if setting == "none" or volume.dtype.kind in "fb":
+    dtype = np.dtype(volume.facts.as_read.dtype)  # resampling makes floats of any type
+    if setting == "none" or dtype.kind in "fb":
         return _uniform(volume, 1.0, 0.0, "none")
-    limits = np.iinfo(volume.dtype)
-    if volume.dtype.kind == "u":
+    limits = np.iinfo(dtype)
+    if dtype.kind == "u":
         return _from_ranges(volume, (0, limits.max), (0, 1))
     raise VolumeError(
-        f"{key} holds {volume.dtype}, and signed integers have no usual range. Set {key}.normalize "
+        f"{key} holds {dtype}, and signed integers have no usual range. Set {key}.normalize "
         f"as in training: {{from: [{limits.min}, {limits.max}], to: [-1, 1]}}, zscore or none."
     )
 

@@ -3,13 +3,16 @@
 import math
 import re
 from collections.abc import Iterator
+from fractions import Fraction
 
 from blockpredict.config import VolumeConfig
 from blockpredict.errors import VolumeError
+from blockpredict.plans.facts import VolumeFacts
 from blockpredict.volumes.dialects.ome_zarr import level_in
 from blockpredict.volumes.opening import open_volume
 from blockpredict.volumes.readers import plain_location
 from blockpredict.volumes.readers.folders import Folder
+from blockpredict.volumes.regridding import axis_maps
 from blockpredict.volumes.volume import Volume
 
 _MAX_LEVELS = 16
@@ -36,6 +39,46 @@ def coarse_level(volume: Volume, config: VolumeConfig, most_bytes: int) -> Volum
             )
             return level
     return None
+
+
+def level_for(volume: Volume, config: VolumeConfig, grid: VolumeFacts) -> Volume:
+    """Open the coarsest level that is no coarser than `grid` on any axis, or return `volume`.
+
+    Along an axis on which `volume` is too coarse already, the level must be as fine as it is.
+    """
+    limits = [max(each.ratio, 1) for each in axis_maps(volume.facts, grid)]
+    has_levels = volume.facts.format in ("zarr", "n5", "precomputed")
+    if not (has_levels and isinstance(config.path, str) and max(limits) > 1) or config.voxel_size:
+        return volume
+    best, coarsest = volume, Fraction(1)
+    for location in _levels(volume, plain_location(config.path)):
+        try:
+            level = open_volume(config.model_copy(update={"path": location}), volume.key)
+        except VolumeError:
+            continue  # people copy only the levels that they need
+        factors = _factors(level, volume)
+        fits = factors and all(1 <= f <= most for f, most in zip(factors, limits, strict=True))
+        if fits and math.prod(factors) > coarsest:
+            best, level, coarsest = level, best, math.prod(factors, start=Fraction(1))
+        if level is not volume:
+            level.close()
+    return best
+
+
+def _factors(level: Volume, volume: Volume) -> list[Fraction]:
+    """Return how much coarser a level is, or [] unless its metadata lays it over the volume."""
+    kinds = [
+        (each.facts.channels, each.dtype, each.facts.ndim, each.facts.units, each.time_count)
+        for each in (level, volume)
+    ]
+    if kinds[0] != kinds[1]:
+        return []
+    maps = axis_maps(volume.facts, level.facts)
+    overlays = all(
+        abs(m.start) < m.ratio and abs(n * m.ratio - m.length) < m.ratio
+        for m, n in zip(maps, level.facts.shape, strict=True)
+    )
+    return [each.ratio for each in maps] if overlays else []
 
 
 def _levels(volume: Volume, location: str) -> Iterator[str]:

@@ -1,0 +1,187 @@
+"""A job's inputs at the model's voxel size: a pyramid level of each, resampled as it is read."""
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+from funlib.geometry import Coordinate, Roi
+
+from blockpredict.config import Config, InputConfig, ModelConfig
+from blockpredict.config.quantities import format_list
+from blockpredict.errors import ConfigError
+from blockpredict.plans.facts import Resampling, VolumeFacts
+from blockpredict.plans.geometry import slices_of
+from blockpredict.volumes.pyramid import level_for
+from blockpredict.volumes.regridding import Regridding, affected_by, axis_maps, covering
+from blockpredict.volumes.units import KNOWN_UNITS, canonical_unit, convert, exact
+from blockpredict.volumes.volume import Volume
+
+_MOST_VALUES_AT_ONCE = 1 << 24  # of the level
+_LARGEST_FACTOR = 64
+
+
+class ResampledVolume(Volume):
+    """A volume on another grid than it is stored on.
+
+    `given` is the volume that the config names, and `level` the one that is read. Samples tell
+    whether the data has changed, so their pieces are voxels of `level`.
+    """
+
+    def __init__(self, given: Volume, level: Volume, facts: VolumeFacts) -> None:
+        assert facts.resampled
+        self.given, self._level, self.facts = given, level, facts
+        self.key, self.dtype = given.key, np.dtype(facts.dtype)
+        self.roi = Roi((0, 0, 0), facts.shape)
+        self.remote, self.ancestors = level.remote, level.ancestors
+        self.is_written, self.time, self.time_count = level.is_written, level.time, level.time_count
+        self._maps = axis_maps(level.facts, facts)
+        self._nearest = facts.resampled.method == "nearest"
+
+    def close(self) -> None:
+        self._level.close()
+        if self.given is not self._level:
+            self.given.close()
+
+    def cache_pieces(self, most_bytes: int) -> None:
+        self._level.cache_pieces(most_bytes)
+
+    def at_time(self, time: int) -> Self:
+        other = copy.copy(self)
+        other.time, other._level = time, self._level.at_time(time)
+        return other
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self._level.chunk_bytes
+
+    def read(self, roi: Roi) -> np.ndarray:
+        if roi.empty:
+            return np.zeros((self.facts.channels, *roi.shape), self.dtype)
+        if not self.roi.contains(roi):
+            raise ValueError(f"{roi} is not inside {self.key}, of shape {self.facts.shape}")
+        regridding = Regridding(self._maps, roi, self._nearest)
+        if regridding.source.size * self.facts.channels <= _MOST_VALUES_AT_ONCE or roi.size == 1:
+            return regridding.apply(self._level.read(regridding.source))
+        voxels = np.empty((self.facts.channels, *roi.shape), self.dtype)
+        # Cut where there are most chunks, so that few are decoded twice.
+        chunks = np.divide(roi.shape, self.facts.chunk_shape) * np.greater(roi.shape, 1)
+        cut = Coordinate(n // 2 * (axis == chunks.argmax()) for axis, n in enumerate(roi.shape))
+        front = Roi(roi.begin, [half or n for half, n in zip(cut, roi.shape, strict=True)])
+        for part in (front, (roi + cut).intersect(roi)):
+            voxels[:, *slices_of(part, roi)] = self.read(part)
+        return voxels
+
+    def sample_pieces(self) -> list[Roi]:
+        return self._level.sample_pieces()
+
+    def region_pieces(self, roi: Roi) -> list[Roi]:
+        inside = roi.intersect(self.roi)
+        return self._level.region_pieces(Regridding(self._maps, inside, self._nearest).source)
+
+    def digests(self, pieces: Sequence[Roi]) -> list[str | None]:
+        return self._level.digests(pieces)
+
+
+def at_model_voxel_size(volumes: Sequence[Volume], config: Config) -> list[Volume]:
+    """Bring the inputs to one grid, with `model.voxel_size` and the first input's corner."""
+    if not config.model.voxel_size:
+        return list(volumes)
+    try:
+        grid = _model_grid(config.model, volumes[0])
+        first = _on_grid(volumes[0], config.input[0], grid, is_first=True)
+        others = zip(volumes[1:], config.input[1:], strict=True)
+        return [first, *(_on_grid(v, setting, first.facts, False) for v, setting in others)]
+    except BaseException:
+        for volume in volumes:
+            volume.close()
+        raise
+
+
+def changed_with_level(facts: VolumeFacts, roi: Roi) -> Roi:
+    """Return the voxels of an input that change with a region of the level that is read."""
+    return affected_by(axis_maps(facts.as_read, facts), roi) if facts.resampled else roi
+
+
+def changed_with_given(facts: VolumeFacts, roi: Roi) -> Roi:
+    """Return the voxels of an input that change with a region of what the config names."""
+    return changed_with_level(facts, covering(axis_maps(facts.as_given, facts.as_read), roi))
+
+
+def _model_grid(model: ModelConfig, first: Volume) -> VolumeFacts:
+    """Return the first input's facts with the model's voxel size, in that input's units."""
+    facts, asked = first.facts, model.voxel_size or ()
+    if len(asked) > facts.ndim:
+        raise ConfigError(
+            f"model.voxel_size is {format_list(asked)}, but {first.key} is 2D. Give y and x."
+        )
+    units = canonical_unit(model.units)
+    if units not in (None, *KNOWN_UNITS):
+        raise ConfigError(f"model.units is `{model.units}`. Give one of {', '.join(KNOWN_UNITS)}.")
+    _check_has_size(first)
+    if units and not facts.units:
+        raise ConfigError(
+            f"model.voxel_size is in {units}, but {first.key} has no units. Set {first.key}.units."
+        )
+    size = [*facts.voxel_size[: 3 - len(asked)], *(convert(n, units, facts.units) for n in asked)]
+    return facts.model_copy(update={"voxel_size": tuple(size)})
+
+
+def _check_has_size(volume: Volume) -> None:
+    if volume.facts.origins["voxel_size"] == "default":
+        raise ConfigError(
+            f"model.voxel_size is set, but {volume.key} has no voxel size in its metadata. "
+            f"Set {volume.key}.voxel_size."
+        )
+
+
+def _on_grid(given: Volume, setting: InputConfig, grid: VolumeFacts, is_first: bool) -> Volume:
+    """Resample a volume to the voxels of `grid` that cover it. The first keeps its own corner."""
+    _check_has_size(given)
+    if given.facts.ndim != grid.ndim:
+        return given  # planning refuses it
+    if grid.ndim == 2 and given.facts.units and grid.units:  # a section is 1 thick in any unit
+        grid = _in_units(grid, given.facts.units)
+    level = level_for(given, setting, grid)
+    stored = level.facts
+    if is_first:
+        grid = grid.model_copy(update={"offset": stored.offset})
+    maps = axis_maps(stored, grid)
+    if level is given and all(each.copies for each in maps):
+        return given
+    if (factor := max(max(m.ratio, 1 / m.ratio) for m in maps)) > _LARGEST_FACTOR:
+        raise ConfigError(
+            f"{given.key} has voxels of {_size(stored)}, and the model takes {_size(grid)}: "
+            f"a factor of {float(factor):.4g}, where the limit is {_LARGEST_FACTOR}. Check "
+            "model.voxel_size and model.units."
+        )
+    box = covering(maps, level.roi)
+    corners = zip(grid.offset, box.begin, grid.voxel_size, strict=True)
+    chunks = zip(stored.chunk_shape, maps, box.shape, strict=True)
+    keeps_values = setting.resample == "nearest" or all(each.copies for each in maps)
+    update = {
+        "shape": tuple(box.shape),
+        "voxel_size": grid.voxel_size,
+        "offset": tuple(float(exact(o) + index * exact(size)) for o, index, size in corners),
+        "units": stored.units and (grid.units or stored.units),
+        "chunk_shape": tuple(min(math.ceil(side / m.ratio), n) for side, m, n in chunks),
+        "dtype": stored.dtype if keeps_values else np.result_type(stored.dtype, np.float32).name,
+        "resampled": Resampling(
+            given=given.facts, level=stored, method="nearest" if keeps_values else "linear"
+        ),
+    }
+    return ResampledVolume(given, level, given.facts.model_copy(update=update))
+
+
+def _in_units(image: VolumeFacts, units: str) -> VolumeFacts:
+    """Return a 2D image's facts with y and x in other units."""
+    size, offset = (
+        (values[0], *(convert(value, image.units, units) for value in values[1:]))
+        for values in (image.voxel_size, image.offset)
+    )
+    return image.model_copy(update={"voxel_size": size, "offset": offset, "units": units})
+
+
+def _size(facts: VolumeFacts) -> str:
+    return f"{format_list(facts.voxel_size[-facts.ndim :])} {facts.units or ''}".strip()

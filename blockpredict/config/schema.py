@@ -4,17 +4,19 @@ import os
 import re
 import unicodedata
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Discriminator,
     Field,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    Tag,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -75,6 +77,14 @@ def _as_text(value: Any) -> Any:
 
 def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
+
+
+def _one_or_list(value: Any) -> str:
+    return "list" if isinstance(value, list | tuple) else "one"
+
+
+def _without_list_of_one(value: Any) -> Any:
+    return value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
 
 
 def _as_mapping(value: Any) -> Any:
@@ -143,6 +153,12 @@ def _not_zero(offset: tuple[int, ...]) -> tuple[int, ...]:
     return offset
 
 
+T = TypeVar("T")
+OneOrList = Annotated[
+    Annotated[T, Tag("one")] | Annotated[tuple[T, ...], Field(min_length=1), Tag("list")],
+    Discriminator(_one_or_list),
+]
+Arguments = Annotated[dict[str, Any], BeforeValidator(_empty_if_none), AfterValidator(_plain_data)]
 Location = Annotated[str, BeforeValidator(_as_text), AfterValidator(_resolve_path)]
 Factory = Annotated[str, AfterValidator(_resolve_factory)]
 Duration = Annotated[str, BeforeValidator(_checked_duration)]
@@ -185,9 +201,7 @@ class ModelConfig(Section):
     """The `model` section: how to load the model, and how to run it."""
 
     factory: Factory | None = None
-    args: Annotated[
-        dict[str, Any], BeforeValidator(_empty_if_none), AfterValidator(_plain_data)
-    ] = {}
+    args: Arguments = {}
     workdir: Location | None = Field(default=None, validate_default=True)
     weights: Annotated[tuple[Location, ...], BeforeValidator(_as_list)] = ()
     file: Location | None = None
@@ -235,18 +249,28 @@ class ModelConfig(Section):
 
 
 class NormalizeConfig(Section):
-    """An input's `normalize` mapping: `from` and `to`, `mean` and `std`, or `percentiles`."""
+    """An input's `normalize` mapping: `from` and `to`, `mean` and `std`, or `percentiles`.
+
+    `clip` goes with any of them, or alone.
+    """
 
     from_: Range | None = Field(None, alias="from")
     to: Range | None = None
-    mean: float | None = None
-    std: PositiveFloat | None = None
+    mean: OneOrList[float] | None = None
+    std: OneOrList[PositiveFloat] | None = None
     percentiles: tuple[float, float] | None = None
+    clip: tuple[float, float] | None = None
+
+    @property
+    def only_clips(self) -> bool:
+        return set(self.model_dump(exclude_none=True)) == {"clip"}
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        given = set(self.model_dump(exclude_none=True))
-        if given not in ({"from", "to"}, {"mean", "std"}, {"percentiles"}):
+        given = set(self.model_dump(exclude_none=True)) - {"clip"}
+        if self.clip and self.clip[0] >= self.clip[1]:
+            raise ValueError("needs `clip` to be two rising raw values, such as [0, 4000]")
+        if given not in ({"from", "to"}, {"mean", "std"}, {"percentiles"}) and not self.only_clips:
             raise ValueError("takes `from` with `to`, `mean` with `std`, or `percentiles`")
         if self.percentiles and not 0 <= self.percentiles[0] < self.percentiles[1] <= 100:
             raise ValueError("needs rising percentiles from 0 to 100, such as [1, 99.8]")
@@ -256,8 +280,9 @@ class NormalizeConfig(Section):
 class VolumeConfig(Section):
     """A volume's location, and the keys that override its metadata. `mask` is one."""
 
-    path: Location | None = None
+    path: Annotated[OneOrList[Location] | None, BeforeValidator(_without_list_of_one)] = None
     factory: Factory | None = None
+    args: Arguments = {}
     channels: Channels | None = None
     time: NonNegativeInt | None = None
     axes: Annotated[tuple[str, ...], BeforeValidator(_as_letters), Field(min_length=2)] | None = (
@@ -271,7 +296,19 @@ class VolumeConfig(Section):
     def _one_source(self) -> Self:
         if (self.path is None) == (self.factory is None):
             raise ValueError("needs either `path` or `factory`")
+        if self.args and not self.factory:
+            raise ValueError("has `args`, which only a `factory` takes; remove it")
         return self
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """Every path that is read. A factory has none."""
+        return (self.path,) if isinstance(self.path, str) else self.path or ()
+
+    @property
+    def location(self) -> str:
+        """The volume's name in plans and messages."""
+        return " + ".join(self.paths) or str(self.factory)
 
 
 class InputConfig(VolumeConfig):
@@ -292,6 +329,7 @@ class OutputConfig(Section):
     channels: Channels | None = None
     channel_names: Annotated[tuple[Line, ...], BeforeValidator(_as_list)] = ()
     argmax: bool = False
+    denormalize: bool = False
     dtype: Literal["float32", "float16", "uint8", "uint16"] | None = None
     range: Range = (0.0, 1.0)
     chunks: Shape | None = None
@@ -312,6 +350,8 @@ class OutputConfig(Section):
             raise ValueError(f"has `levels: {self.levels}`, which needs `layout: ome`")
         if self.channel_names and self.argmax:
             raise ValueError("has `channel_names`, but with `argmax` it has no channels; keep one")
+        if self.denormalize and self.argmax:
+            raise ValueError("has `denormalize`, but `argmax` stores classes; keep one")
         if self.shard and self.zarr_format == 2:
             raise ValueError("has `shard: true`, which needs `zarr_format: 3`")
         if is_url(self.path) and not self.path.startswith(("s3://", "gs://")):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from blockpredict.errors import BlockpredictError
+from blockpredict.plans.facts import Normalization
 from blockpredict.plans.geometry import ceil_div
 from blockpredict.plans.plan import OutputPlan
 
@@ -34,6 +35,14 @@ def encode(values: Tensor, inside: Tensor | None, output: OutputPlan, target: Te
         else:
             _convert(part, output, target[:, *strip])
     return clipped
+
+
+def denormalized(values: Tensor, output: OutputPlan, normalization: Normalization) -> Tensor:
+    """Undo an input's normalisation. Each of the model's channels takes that of the same number."""
+    pairs = list(zip(normalization.scale, normalization.shift, strict=True))
+    kept = [pairs[channel if len(pairs) > 1 else 0] for channel in output.channels]
+    scale, shift = values.new_tensor(kept).T.reshape(2, -1, 1, 1, 1)
+    return (values - shift).div_(scale)
 
 
 def _strips(values: Tensor) -> Iterator[tuple[slice, slice]]:

@@ -61,6 +61,8 @@ class Feeder:
         batch: Tensor = scale.new_empty(channels_last).movedim(-1, 1)
         for place, tile in zip(batch, tiles, strict=True):
             place.copy_(source[:, *slices_of(tile.read, raw.roi)])
+        if clip := self._plan.inputs[index].normalization.clip:
+            batch.clamp_(*clip)
         batch.mul_(scale)
         if any(self._plan.inputs[index].normalization.shift):
             batch.add_(shift)

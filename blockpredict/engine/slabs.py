@@ -11,7 +11,7 @@ from funlib.geometry import Roi
 from numpy.typing import NDArray
 from torch import Tensor
 
-from blockpredict.engine.encoding import encode
+from blockpredict.engine.encoding import denormalized, encode
 from blockpredict.engine.runner import Region
 from blockpredict.engine.transfer import Transfer
 from blockpredict.plans.geometry import slices_of
@@ -158,7 +158,10 @@ class SlabFiller:
         inside = None if opened.inside is None else opened.inside[place]
         for index, output in enumerate(self._plan.outputs):
             target = opened.computed.blocks[index][:, *place]
-            opened.computed.clipped[index] += encode(values[index], inside, output, target)
+            own = values[index]
+            if output.denormalize:
+                own = denormalized(own, output, self._plan.inputs[0].normalization)
+            opened.computed.clipped[index] += encode(own, inside, output, target)
         opened.missing_voxels -= part.size if inside is None else int(inside.count_nonzero())
         if opened.missing_voxels == 0:
             self._finish(slab)

@@ -50,7 +50,7 @@ class Entry:
     def read_paths(self) -> list[str]:
         """The paths of its inputs and its mask."""
         volumes = [*self.config.input, self.config.mask]
-        return [volume.path for volume in volumes if volume and volume.path]
+        return [path for volume in volumes if volume for path in volume.paths]
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def load_jobs(
         chains = _expand(text, steps)
     else:
         config = source if isinstance(source, Config) and not overrides else text.validate()
-        if not read_plate(config.input[0].path):
+        if not any(map(read_plate, config.input[0].paths)):
             if only:
                 raise ConfigError("--only needs for_each, steps or a plate. Leave it out.")
             return config
@@ -216,6 +216,7 @@ def _in_order(entries: list[Entry]) -> list[Entry]:
     writers = _writers(entries)
     _refuse_reading_tiffs(entries, writers)
     for entry in entries:
+        _check_lists(entry, writers)
         above = (parent for path in entry.read_paths() for parent in with_parents(path))
         sources = dict.fromkeys(writers[path] for path in above if path in writers)
         entry.sources = [source for source in sources if source is not entry]
@@ -245,6 +246,17 @@ def _refuse_reading_tiffs(entries: list[Entry], writers: Mapping[str, Entry]) ->
                 raise ConfigError(
                     f"The job {entry.name} reads {file}, a TIFF that another job writes. "
                     f"Read its blocks instead, at {blocks_of[file]}."
+                )
+
+
+def _check_lists(entry: Entry, writers: Mapping[str, Entry]) -> None:
+    """Refuse a list of channels that holds a job's output, which can't be planned ahead."""
+    for volume in (*entry.config.input, entry.config.mask):
+        for path in volume.paths if volume and len(volume.paths) > 1 else ():
+            if any(parent in writers for parent in with_parents(path)):
+                raise ConfigError(
+                    f"The job {entry.name} lists {path} as a channel, but a job of this config "
+                    "writes it. Make it an input of its own, or run that job first, on its own."
                 )
 
 

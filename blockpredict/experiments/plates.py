@@ -53,6 +53,8 @@ def field_config(config: Config, field: str, plates: Collection[str]) -> Config:
     """Return a job's config for one field. `plates` has the paths that stand for plates."""
 
     def inside(section: Any) -> Any:
+        if isinstance(section and section.path, tuple) and set(section.path) & set(plates):
+            raise ConfigError("A list of channels can't hold a plate. Make it an input of its own.")
         is_plate = section is not None and section.path in plates
         return (
             section.model_copy(update={"path": f"{section.path}/{field}"}) if is_plate else section

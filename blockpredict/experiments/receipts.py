@@ -25,7 +25,7 @@ _PASSING = {_FILE, "progress.json", "session.json", "server.json", "journals", "
 # Those of the groups above an array can place it.
 _GROUP_FILES = (".zattrs", "zarr.json", "attributes.json")
 # HDF5 and XML can point to other files, whose changes we would miss.
-_SELF_CONTAINED = (".tif", ".tiff", ".png")
+_SELF_CONTAINED = (".tif", ".tiff", ".png", ".npy", ".mrc", ".nii")
 
 
 class Receipt(Record):
@@ -39,15 +39,16 @@ class Receipt(Record):
 def settings_stamp(config: Config, model_digest: str) -> str | None:
     """Return the hash for `Receipt.settings`, or None if a volume is too large or out of sight."""
     paths = []
-    for volume in filter(None, [*config.input, config.mask]):
-        if volume.path is None or is_url(volume.path):
+    volumes = filter(None, [*config.input, config.mask])
+    for path in (path for volume in volumes for path in volume.paths or [None]):
+        if path is None or is_url(path):
             return None
-        file, _ = split_at_file(volume.path)
+        file, _ = split_at_file(path)
         if file and (file.suffix.lower() not in _SELF_CONTAINED or ".ome." in file.name.lower()):
             return None
-        groups = [] if file else list(Path(volume.path).parents[:3])
+        groups = [] if file else list(Path(path).parents[:3])
         above = (str(group / name) for group in groups for name in _GROUP_FILES)
-        paths += [str(file or volume.path), *filter(os.path.exists, above)]
+        paths += [str(file or path), *filter(os.path.exists, above)]
     return _stamp(paths, [config.model_dump_json(exclude={"workers"}), model_digest])
 
 

@@ -47,7 +47,7 @@ class EntryJob(Job):
     def __init__(self, entry: Entry, bench: Workbench, after: Sequence[Job], redo: Redo) -> None:
         # The region is in the first step's first input. Jobs that read its output follow unasked.
         first = (entry.first_step or entry.config).input[0]
-        redo = replace(redo, path=first.path or first.factory)
+        redo = replace(redo, path=first.location)
         super().__init__(entry.config, bench.sources(entry.config), after, redo)
         self.entry, self._bench = entry, bench
         self._settings: str | None = None

@@ -22,10 +22,11 @@ from blockpredict.planning.layout import choose_layout
 from blockpredict.planning.model_fit import fit_model, with_own_padding
 from blockpredict.planning.time_points import plan_time_points
 from blockpredict.planning.workload import Workload
+from blockpredict.plans.facts import VolumeFacts
 from blockpredict.plans.geometry import Triple, triple
 from blockpredict.plans.plan import InputPlan, OutputPlan, Plan, SourcePlan
 from blockpredict.plans.wide_pieces import WidePieces
-from blockpredict.volumes.normalization import resolve_normalization, sample_voxels
+from blockpredict.volumes.normalization import clipped_sample, is_mapped, resolve_normalization
 
 _LARGEST_CHUNK_BYTES = 2e9
 _MOST_CLASSES = {"uint8": 2**8, "float16": 2**11, "uint16": 2**16, "float32": 2**24}
@@ -67,6 +68,12 @@ def draft_plan(
         )
     ]
     check_flips(mirroring, fit.plan.ndim, outputs)
+    outputs = [
+        _denormalized(output, key, available, first, model) if setting.denormalize else output
+        for output, setting, key, available in zip(
+            outputs, config.output, keys, fit.channels, strict=True
+        )
+    ]
     input_bytes = sum(i.facts.channels * np.dtype(i.facts.dtype).itemsize for i in inputs)
     blended_channels = 1 + sum(len(output.channels) for output in outputs)  # 1 is for the weights
     averages = config.model.overlap is not None or mirroring.of_volume
@@ -103,7 +110,8 @@ def draft_plan(
     layout = choose_layout(workload, given_block, given_chunks)
     statistics = None
     if model.preprocessing and all(volume.is_written for volume in sources.inputs):
-        statistics = model.preprocessing.measure([sample_voxels(v) for v in sources.inputs])
+        pairs = zip(sources.inputs, config.input, strict=True)
+        statistics = model.preprocessing.measure([clipped_sample(v, s.normalize) for v, s in pairs])
     mask = sources.mask
     return Plan(
         run_id=uuid.uuid4().hex,
@@ -144,7 +152,7 @@ def _input(
     """Plan one input: its alignment with the first, its normalisation and its fingerprint."""
     key, volume = key_of("input", index, len(config.input)), sources.inputs[index]
     normalize = config.input[index].normalize
-    if model.normalizes and normalize not in (None, "none"):
+    if model.normalizes and is_mapped(normalize):
         raise ConfigError(
             f"{key}.normalize is set, but a {model.kind} brings its own preprocessing, which "
             "expects raw values. Remove the key."
@@ -155,7 +163,7 @@ def _input(
         origin=origin,
         shortfall=region.shortfall(volume.facts, key, origin, seen),
         roi_sample=tuple(volume.region_digest(seen + Coordinate(origin))),
-        normalization=resolve_normalization(volume, "none" if model.normalizes else normalize, key),
+        normalization=resolve_normalization(volume, normalize, key, model.normalizes),
         sample=tuple(volume.sample_digest()),
     )
 
@@ -210,6 +218,26 @@ def _output(
         layout=output.layout,
         levels=output.levels,
     )
+
+
+def _denormalized(
+    output: OutputPlan, key: str, available: int, first: VolumeFacts, model: LoadedModel
+) -> OutputPlan:
+    """Plan for an output to hold the first input's raw values."""
+    if model.normalizes:
+        raise ConfigError(
+            f"{key}.denormalize can't undo the preprocessing that a {model.kind} brings. "
+            "Remove the key."
+        )
+    if first.channels not in (1, available):
+        raise ConfigError(
+            f"{key}.denormalize needs a channel for each of the first input's {first.channels}, "
+            f"but the model gives {available}. Remove the key."
+        )
+    ends = output.range
+    if ends == (0, 1) and np.dtype(first.dtype).kind in "ui":  # raw integers are stored as such
+        ends = (0.0, float(np.iinfo(output.dtype).max))
+    return output.model_copy(update={"denormalize": True, "range": ends})
 
 
 def _zarr_formats(config: Config, adopted: Sequence[Existing | None]) -> list[Literal[2, 3]]:

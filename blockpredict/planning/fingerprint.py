@@ -54,6 +54,7 @@ def fingerprint(plan: Plan) -> dict[str, Any]:
         )
         linear = source.normalization
         entries[f"{key}.normalize"] = statistical or {"scale": linear.scale, "shift": linear.shift}
+        entries[f"{key}.normalize.clip"] = linear.clip
     entries["mask"] = plan.mask and "set"
     if plan.mask:
         entries |= _source("mask", plan.mask)

@@ -4,7 +4,7 @@ import itertools
 import os
 from pathlib import Path
 
-from blockpredict.config import Config, VolumeConfig, is_url, key_of
+from blockpredict.config import Config, is_url, key_of
 from blockpredict.config.tiff_paths import tiff_path
 from blockpredict.errors import OutputError
 from blockpredict.outputs.existing import (
@@ -33,7 +33,8 @@ def check_destinations(config: Config) -> None:
         (f"the {key}", place)
         for key, source in [*sources.items(), ("mask", config.mask)]
         if source
-        for place in _places_of(source)
+        for location in source.paths
+        for place in _places_of(location)
     ]
     model = config.model
     model_files = [model.file, (model.factory or "").rpartition(":")[0], *model.weights]
@@ -103,14 +104,14 @@ def _is_image(location: str) -> bool:
     return metadata.get("node_type") == "group" and bool(multiscales_of(metadata["attributes"]))
 
 
-def _places_of(source: VolumeConfig) -> list[str]:
+def _places_of(location: str) -> list[str]:
     """Return the paths that hold a volume, including folders that it links to."""
     try:
-        root = storage_root(source)
+        root = storage_root(location)
     except OSError:  # opening it will say why
         root = None
     if root is None:
-        return [plain_location(source.path)] if source.path else []
+        return [plain_location(location)]
     # The levels of an image are often links to arrays elsewhere. An array may have millions of
     # files, and no levels.
     has_levels = os.access(root, os.R_OK) and root.is_dir() and not (root / ".zarray").exists()

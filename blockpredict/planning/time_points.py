@@ -9,7 +9,7 @@ from blockpredict.config import Config, key_of
 from blockpredict.errors import ConfigError
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.plans.plan import Plan, TimePoint
-from blockpredict.volumes.normalization import resolve_normalization, sample_voxels
+from blockpredict.volumes.normalization import clipped_sample, resolve_normalization
 from blockpredict.volumes.volume import Volume
 
 _SAMPLE_BYTES = 256 << 20  # of one input, over all its time points
@@ -48,12 +48,13 @@ def _measured(
     config: Config, volumes: Sequence[Volume], model: LoadedModel, times: tuple[int, ...]
 ) -> TimePoint:
     normalizations = tuple(
-        resolve_normalization(volume, "none" if model.normalizes else setting.normalize, volume.key)
+        resolve_normalization(volume, setting.normalize, volume.key, model.normalizes)
         for volume, setting in zip(volumes, config.input, strict=True)
     )
     statistics = None
     if model.preprocessing and all(volume.is_written for volume in volumes):
-        statistics = model.preprocessing.measure([sample_voxels(volume) for volume in volumes])
+        pairs = zip(volumes, config.input, strict=True)
+        statistics = model.preprocessing.measure([clipped_sample(v, s.normalize) for v, s in pairs])
     return TimePoint(times=times, normalizations=normalizations, statistics=statistics, samples=())
 
 

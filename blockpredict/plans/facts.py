@@ -75,3 +75,4 @@ class Normalization(Record):
     scale: tuple[float, ...]
     shift: tuple[float, ...]
     description: str
+    clip: tuple[float, float] | None = None  # of raw values, so it comes first

@@ -82,6 +82,7 @@ class OutputPlan(Record):
     channels: tuple[int, ...]  # of the model's result
     channel_names: tuple[str, ...] = ()
     argmax: bool
+    denormalize: bool = False
     dtype: str
     range: tuple[float, float] | None  # what an integer type's range stands for
     chunks: Triple

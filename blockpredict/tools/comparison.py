@@ -48,7 +48,12 @@ class Comparison:
     def _allowed(self, expected: NDArray[Any], output: OutputPlan) -> float:
         """Return the error allowed in a value: the model's rounding plus that of the dtype."""
         low, high = float(expected.min()), float(expected.max())
-        scale = strict_scale(low, high, self.relative, activated=output.activation != "none")
+        scale = strict_scale(
+            low,
+            high,
+            self.relative,
+            activated=output.activation != "none" and not output.denormalize,
+        )
         if output.argmax:
             return 2 * self.relative * scale
         if output.range:

@@ -94,7 +94,7 @@ def _placed(volume: Volume, setting: VolumeConfig, first: VolumeFacts) -> Layer:
 
 def _ome_levels(volume: Volume, setting: VolumeConfig) -> Iterator[tuple[Triple, Volume]]:
     """Yield the OME-Zarr levels that are coarser than `volume` by whole factors."""
-    for location in _level_locations(volume.facts) if setting.path else ():
+    for location in _level_locations(volume.facts) if len(setting.paths) == 1 else ():
         try:
             level = open_volume(setting.model_copy(update={"path": location}), volume.key)
         except VolumeError:
@@ -145,7 +145,7 @@ def output_layers(plan: Plan, marks: Marks) -> Iterator[Layer]:
 def _output_window(output: OutputPlan, read: Read, stored: Roi | None) -> tuple[float, float]:
     if output.range:
         return 0, int(np.iinfo(output.dtype).max)
-    if output.activation != "none" or stored is None:
+    if (output.activation != "none" and not output.denormalize) or stored is None:
         return (-1, 1) if output.activation == "tanh" else (0, 1)
     low, high = _contrast(read, stored)
     return (0, 1) if low >= 0 and high <= 1 else (low, high)

@@ -47,7 +47,8 @@ def input_panels(
     ):
         title = key if len(raw[0]) == 1 else f"{key}, channel {channel}"
         own = [section[channel].astype(float) for section in raw]
-        fed = [section * scale + shift for section in own]
+        ends = normalization.clip or (-np.inf, np.inf)
+        fed = [section.clip(*ends) * scale + shift for section in own]
         values = np.nan_to_num(_pooled(fed), posinf=0, neginf=0)
         low, high = np.percentile(values, [0.5, 99.5]).tolist()
         fitting = (w for w in _USUAL_WINDOWS if w[0] - w[1] / 4 <= low and high <= w[1] * 1.25)

@@ -30,20 +30,44 @@ def is_measured(setting: Setting) -> bool:
     )
 
 
-def resolve_normalization(volume: Volume, setting: Setting, key: str) -> Normalization:
-    """Turn an input's `normalize` setting into a scale and a shift for each channel."""
+def is_mapped(setting: Setting) -> bool:
+    """Whether a `normalize` setting asks for more than clipping."""
+    return not setting.only_clips if isinstance(setting, NormalizeConfig) else setting == "zscore"
+
+
+def resolve_normalization(
+    volume: Volume, setting: Setting, key: str, keep_raw: bool = False
+) -> Normalization:
+    """Turn an input's `normalize` setting into a scale and a shift for each channel.
+
+    `keep_raw` is for a model with its own preprocessing: values are at most clipped.
+    """
+    linear = _linear_map(volume, "none" if keep_raw else setting, key)
+    if clip := _clip_of(setting):
+        description = f"clipped to {format_list(clip)}, then {linear.description}"
+        return linear.model_copy(update={"clip": clip, "description": description})
+    return linear
+
+
+def clipped_sample(volume: Volume, setting: Setting, skip_unreadable: bool = True) -> np.ndarray:
+    """Return `sample_voxels`, within the setting's `clip`."""
+    voxels, clip = sample_voxels(volume, skip_unreadable), _clip_of(setting)
+    return voxels.astype(np.result_type(voxels, np.float32)).clip(*clip) if clip else voxels
+
+
+def _clip_of(setting: Setting) -> tuple[float, float] | None:
+    return setting.clip if isinstance(setting, NormalizeConfig) else None
+
+
+def _linear_map(volume: Volume, setting: Setting, key: str) -> Normalization:
     if is_measured(setting) and not volume.is_written:
         return _uniform(volume, 1.0, 0.0, "by statistics, once the input is written")
-    if setting == "zscore":
-        return _from_statistics(volume, None, key)
-    if isinstance(setting, NormalizeConfig):
-        if setting.percentiles:
-            return _from_statistics(volume, setting.percentiles, key)
+    if is_measured(setting):
+        return _from_statistics(volume, setting, key)
+    if isinstance(setting, NormalizeConfig) and not setting.only_clips:
         if setting.from_ and setting.to:
             return _from_ranges(volume, setting.from_, setting.to)
-        assert setting.mean is not None and setting.std is not None
-        description = f"mean {setting.mean:g}, std {setting.std:g}"
-        return _uniform(volume, 1 / setting.std, -setting.mean / setting.std, description)
+        return _from_mean_and_std(volume, setting, key)
     dtype = np.dtype(volume.facts.as_read.dtype)  # resampling makes floats of any type
     if setting == "none" or dtype.kind in "fb":
         return _uniform(volume, 1.0, 0.0, "none")
@@ -107,13 +131,31 @@ def _from_ranges(
     return _uniform(volume, scale, target[0] - source[0] * scale, description)
 
 
-def _from_statistics(
-    volume: Volume, percentiles: tuple[float, float] | None, key: str
-) -> Normalization:
+def _from_mean_and_std(volume: Volume, setting: NormalizeConfig, key: str) -> Normalization:
+    count, each, shown = volume.facts.channels, {}, []
+    for name in ("mean", "std"):
+        given = getattr(setting, name)
+        is_list = isinstance(given, tuple)
+        if is_list and len(given) != count:
+            raise VolumeError(
+                f"{key}.normalize.{name} has {len(given)} numbers, but {key} has {count} "
+                "channel(s). Give one number, or one for each channel that is fed."
+            )
+        each[name] = given if is_list else (given,) * count
+        shown.append(f"{name} {format_list(given) if is_list else format(given, 'g')}")
+    return Normalization(
+        scale=tuple(1 / std for std in each["std"]),
+        shift=tuple(-mean / std for mean, std in zip(each["mean"], each["std"], strict=True)),
+        description=", ".join(shown),
+    )
+
+
+def _from_statistics(volume: Volume, setting: Setting, key: str) -> Normalization:
+    percentiles = setting.percentiles if isinstance(setting, NormalizeConfig) else None
     name = f"percentiles {format_list(percentiles)}" if percentiles else "zscore"
     scope = "the whole volume" if _is_small(volume) else "a fixed sample"
     scales, shifts, found = [], [], []
-    for channel, raw in enumerate(sample_voxels(volume, skip_unreadable=False)):
+    for channel, raw in enumerate(clipped_sample(volume, setting, skip_unreadable=False)):
         values = raw[np.isfinite(raw)].astype(np.float64)
         where = key if volume.facts.channels == 1 else f"Channel {channel} of {key}"
         fix = f"Check the data, or set {key}.normalize to fixed values."

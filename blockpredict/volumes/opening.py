@@ -1,6 +1,7 @@
 """Opening a config's `input` or `mask` as a `Volume`."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from blockpredict.config.credentials import without_credentials
 from blockpredict.errors import RefusedError, VolumeError, describe
 from blockpredict.plans.facts import VolumeFacts
 from blockpredict.volumes.axes import resolve_axes
+from blockpredict.volumes.channel_files import joined
 from blockpredict.volumes.dialects import claims_of
 from blockpredict.volumes.dialects.ome_zarr import multiscales_of
 from blockpredict.volumes.placement import resolve_placement
@@ -23,7 +25,9 @@ _UNCHUNKED_SIDE = 64
 def open_volume(config: VolumeConfig, key: str) -> Volume:
     """Open a volume. `key` is its name in messages: `input`, `input.1` or `mask`."""
     if factory := config.factory:
-        return _open_with(lambda: from_factory(factory, f"{key}.factory"), config, key)
+        return _open_with(lambda: from_factory(factory, config.args, f"{key}.factory"), config, key)
+    if len(config.paths) > 1:
+        return _open_channels(config, key)
     return _open_with(lambda: open_stored(str(config.path)), config, key)
 
 
@@ -40,18 +44,34 @@ def wrap_stored(stored: StoredArray, config: VolumeConfig, key: str) -> Volume:
     return _open_with(lambda: stored, config, key)
 
 
-def storage_root(config: VolumeConfig) -> Path | None:
-    """Return the local file or folder that holds the voxels, with symbolic links resolved."""
-    if config.path is None or is_url(config.path):
+def storage_root(location: str) -> Path | None:
+    """Return the local file or folder that holds a path's voxels, with symbolic links resolved."""
+    if is_url(location):
         return None
-    file, _ = split_at_file(config.path)
-    path = file or Path(config.path)
+    file, _ = split_at_file(location)
+    path = file or Path(location)
     return (path.parent if is_pattern(path) else path).resolve()
+
+
+def _open_channels(config: VolumeConfig, key: str) -> Volume:
+    """Open a list of paths as the channels of one volume."""
+    with ExitStack() as opened:
+        each = (config.model_copy(update={"path": path, "channels": None}) for path in config.paths)
+        parts = [opened.enter_context(open_volume(part, key)) for part in each]
+        stored, facts = joined(parts, key)
+        try:
+            channels = _channels(facts.channels, config, key)
+        except VolumeError as error:
+            raise VolumeError(f"{key}: {without_credentials(config.location)} {error}") from error
+        opened.pop_all()
+    facts = facts.model_copy(update={"channels": len(channels)})
+    positions = {role: axis for axis, role in enumerate("tczyx")}
+    return Volume(stored, facts, key, positions, channels, parts[0].time)
 
 
 def _open_with(opener: Callable[[], StoredArray], config: VolumeConfig, key: str) -> Volume:
     """Call `opener` and interpret its array. Prefix any error with the key and the location."""
-    location = str(config.path or config.factory)
+    location = config.location
     name = f"{key}: {without_credentials(location)}"
     try:
         stored = opener()

@@ -23,7 +23,7 @@ def coarse_level(volume: Volume, config: VolumeConfig, most_bytes: int) -> Volum
 
     The level is stretched to cover `volume`, so its placement is only approximate.
     """
-    if config.path is None or volume.facts.format not in ("zarr", "n5", "precomputed"):
+    if not isinstance(config.path, str) or volume.facts.format not in ("zarr", "n5", "precomputed"):
         return None
     for location in _levels(volume, plain_location(config.path)):
         try:

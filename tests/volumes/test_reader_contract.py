@@ -12,7 +12,6 @@ import tifffile
 from funlib.geometry import Roi
 from numcodecs import Delta
 
-from blockpredict.config import InputConfig
 from blockpredict.volumes.opening import storage_root
 from tests.volumes.files import (
     noise,
@@ -107,13 +106,13 @@ def test_any_box_from_any_thread(path):
             assert np.array_equal(voxels, DATA[np.newaxis, *box.to_slices()])
         volume.read(volume.roi)[...] = 0
         assert np.array_equal(volume.read(volume.roi)[0], DATA), "the caller owns what it gets"
-    root = storage_root(InputConfig(path=path))
+    root = storage_root(str(path))
     assert root.exists() and root in (path, *path.parents)
 
 
 def _last_voxels(path):
     """The file that holds them, and where they start in it."""
-    root = storage_root(InputConfig(path=path))
+    root = storage_root(str(path))
     if root.is_dir():
         metadata = (".zarray", ".zattrs", ".zgroup", "zarr.json", "attributes.json", "info")
         root = max(f for f in root.rglob("*") if f.is_file() and f.name not in metadata)

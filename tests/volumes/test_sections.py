@@ -7,7 +7,6 @@ import pytest
 from funlib.geometry import Roi
 from PIL import Image
 
-from blockpredict.config import InputConfig
 from blockpredict.volumes.opening import storage_root
 from blockpredict.volumes.readers.piece_cache import PieceCache
 from tests.volumes.files import (
@@ -44,7 +43,7 @@ def test_two_series_need_a_pattern(tmp_path):
     path = write_sections(tmp_path, DATA[:2] // 2, "labels_{}.png")
     assert "such as raw_*.png" in refusal_of(path)
     assert np.array_equal(voxels_of(path / "raw_*.png")[0], DATA)
-    assert storage_root(InputConfig(path=path / "raw_*.png")) == path
+    assert storage_root(str(path / "raw_*.png")) == path
     assert "matches no TIFF or PNG file" in refusal_of(path / "mask_*.png")
 
 

@@ -1,6 +1,7 @@
 """Reading objects with a shape, a dtype and slicing, from a factory or the Python API."""
 
 import contextlib
+import copy
 import threading
 from collections.abc import Mapping
 from dataclasses import replace
@@ -19,9 +20,9 @@ _THREAD_SAFE = ("numpy", "zarr", "h5py", "dask")
 _PROPERTIES = ("voxel_size", "resolution", "offset", "units", "axes", "axis_names", "types")
 
 
-def from_factory(factory: str, key: str) -> StoredArray:
+def from_factory(factory: str, args: Mapping[str, Any], key: str) -> StoredArray:
     with imported(factory, key) as (function, _), exit_as_error():
-        array = function()
+        array = function(**copy.deepcopy(args))  # it may change them
     close = exit_as_error()(getattr(array, "close", lambda: 0))
     return replace(from_object(array), format="factory", close=close)
 

@@ -1,0 +1,93 @@
+"""Joining volumes on one grid, such as a file for each stain, as the channels of one volume."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from funlib.geometry import Roi
+
+from blockpredict.config.credentials import without_credentials
+from blockpredict.errors import VolumeError
+from blockpredict.plans.facts import VolumeFacts
+from blockpredict.volumes.stored import Slices, StoredArray, shape_of
+from blockpredict.volumes.units import convert
+from blockpredict.volumes.volume import Volume
+
+_SIZE_TOLERANCE = 1e-6  # relative: one file's may have been through float32
+_OFFSET_TOLERANCE = 1e-3  # in voxels
+
+
+def joined(parts: Sequence[Volume], key: str) -> tuple[StoredArray, VolumeFacts]:
+    """Return all channels of `parts` as one t, c, z, y, x array, and its facts.
+
+    Each part still watches its own file. Closing the array closes them.
+    """
+    first = parts[0]
+    for part in parts[1:]:
+        _check_same_grid(first, part, key)
+    every = [part.facts for part in parts]
+    starts = np.cumsum([0, *(facts.channels for facts in every)]).tolist()
+    chunk = tuple(map(max, zip(*(facts.chunk_shape for facts in every), strict=True)))
+
+    def read(slices: Slices) -> np.ndarray:
+        time, channels, *space = slices
+        roi = Roi([axis.start for axis in space], shape_of(tuple(space)))
+        pieces = [
+            part.at_time(time.start).read(roi)[
+                max(channels.start - begin, 0) : channels.stop - begin
+            ]
+            for part, begin, end in zip(parts, starts, starts[1:], strict=False)
+            if begin < channels.stop and channels.start < end
+        ]
+        return np.concatenate(pieces)[np.newaxis]
+
+    stored = StoredArray(
+        format=" + ".join(facts.format for facts in every),
+        shape=(first.time_count, starts[-1], *first.facts.shape),
+        dtype=first.dtype,
+        read=read,
+        chunks=(1, 1, *chunk),
+        close=lambda: [part.close() for part in parts],
+    )
+    changed = {
+        "location": " + ".join(facts.location for facts in every),
+        "format": stored.format,
+        "channels": starts[-1],
+        "chunk_shape": chunk,
+        "warnings": tuple(dict.fromkeys(text for facts in every for text in facts.warnings)),
+        "run_id": "+".join(facts.run_id for facts in every if facts.run_id) or None,
+        "redone": tuple(box for facts in every for box in facts.redone),
+    }
+    return stored, first.facts.model_copy(update=changed)
+
+
+def _check_same_grid(first: Volume, other: Volume, key: str) -> None:
+    one, two = first.facts, other.facts
+
+    def check(is_same: bool, name: str, its: object, own: object, fix: str) -> None:
+        if not is_same:
+            raise VolumeError(
+                f"{key}.path lists the channels of one volume, but the {name} is {its} in "
+                f"{without_credentials(one.location)} and {own} in "
+                f"{without_credentials(two.location)}. {fix}"
+            )
+
+    for name, its, own in (
+        ("shape", list(one.shape[-one.ndim :]), list(two.shape[-two.ndim :])),
+        ("dtype", one.dtype, two.dtype),
+        ("number of time points", first.time_count, other.time_count),
+    ):
+        check(its == own, name, its, own, "Correct the list, or convert one of them.")
+    for name in ("voxel_size", "offset"):
+        its, own = (getattr(facts, name)[-one.ndim :] for facts in (one, two))
+        is_same = all(
+            math.isclose(
+                a,
+                convert(b, two.units, one.units),
+                rel_tol=_SIZE_TOLERANCE * (name == "voxel_size"),
+                abs_tol=_OFFSET_TOLERANCE * side * (name == "offset"),
+            )
+            for a, b, side in zip(its, own, one.voxel_size[-one.ndim :], strict=True)
+        )
+        shown = (f"{list(v)} {f.units or ''}".strip() for v, f in ((its, one), (own, two)))
+        check(is_same, name, next(shown), next(shown), f"Set {key}.{name} and {key}.units for all.")

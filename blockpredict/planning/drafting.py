@@ -235,7 +235,8 @@ def _denormalized(
             f"but the model gives {available}. Remove the key."
         )
     ends = output.range
-    if ends == (0, 1) and np.dtype(first.dtype).kind in "ui":  # raw integers are stored as such
+    # Raw integers are stored as they are.
+    if ends == (0, 1) and np.dtype(first.as_read.dtype).kind in "ui":
         ends = (0.0, float(np.iinfo(output.dtype).max))
     return output.model_copy(update={"denormalize": True, "range": ends})
 

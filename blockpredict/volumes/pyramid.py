@@ -10,7 +10,7 @@ from blockpredict.errors import VolumeError
 from blockpredict.plans.facts import VolumeFacts
 from blockpredict.volumes.dialects.ome_zarr import level_in
 from blockpredict.volumes.opening import open_volume
-from blockpredict.volumes.readers import plain_location
+from blockpredict.volumes.readers import plain_location, split_at_file
 from blockpredict.volumes.readers.folders import Folder
 from blockpredict.volumes.regridding import axis_maps
 from blockpredict.volumes.volume import Volume
@@ -47,7 +47,7 @@ def level_for(volume: Volume, config: VolumeConfig, grid: VolumeFacts) -> Volume
     Along an axis on which `volume` is too coarse already, the level must be as fine as it is.
     """
     limits = [max(each.ratio, 1) for each in axis_maps(volume.facts, grid)]
-    has_levels = volume.facts.format in ("zarr", "n5", "precomputed")
+    has_levels = volume.facts.format in ("zarr", "n5", "precomputed", "imaris", "hdf5")
     if not (has_levels and isinstance(config.path, str) and max(limits) > 1) or config.voxel_size:
         return volume
     best, coarsest = volume, Fraction(1)
@@ -92,6 +92,13 @@ def _levels(volume: Volume, location: str) -> Iterator[str]:
         root = address if Folder(location).read("info") else address.rpartition("/")[0]
         info = Folder(root + mark + query).json("info") or {}
         names = [scale["key"] for scale in info.get("scales", ())]
+    elif volume.facts.format == "imaris":
+        root, names = str(split_at_file(address)[0]), [str(n) for n in range(1, _MAX_LEVELS)]
+    elif volume.facts.format == "hdf5":
+        view = re.fullmatch(r"(.*/t\d+/s\d+)/\d+/cells", address)  # BigDataViewer's
+        if not view:
+            return
+        root, names = view[1], [f"{n}/cells" for n in range(1, _MAX_LEVELS)]
     elif numbered := re.fullmatch(r"(.*)/s(\d+)", address):
         root, names = numbered[1], [f"s{n}" for n in range(int(numbered[2]) + 1, _MAX_LEVELS)]
     else:

@@ -51,6 +51,8 @@ def write_imaris(folder, data, extent=(1, 1, 1)):
 
 
 def write_bigdataviewer(folder, data):
+    setup = "<ViewSetup><id>0</id><voxelSize><size>1 1 1</size></voxelSize></ViewSetup>"
+    (folder / "data.xml").write_text(f"<SpimData><ViewSetups>{setup}</ViewSetups></SpimData>")
     with h5py.File(folder / "data.h5", "w") as file:
         file["s00/resolutions"] = [[1.0, 1, 1], [2, 2, 1]]
         for number, level in enumerate([data, data[:, 1::2, 1::2]]):

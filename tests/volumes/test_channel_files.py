@@ -75,3 +75,16 @@ def test_a_list_can_not_hold_the_output_of_another_step():
     }
     with pytest.raises(ConfigError, match="input of its own"):
         jobs_of({"model": {"file": "a.pt2"}, "steps": steps})
+
+
+def test_a_list_is_resampled_and_denormalized(job):
+    data = noise((2, 4, 8, 10)) * np.uint16(4)
+    job.settings |= {
+        "model": {"factory": "torch.nn:Identity", "voxel_size": [1, 2, 2]},
+        "blocks": {},
+    }
+    job.settings["input"] = {"path": [str(path) for path in tiffs(job.folder, data)]}
+    job.settings["input"]["voxel_size"] = [1, 1, 1]
+    job.settings["output"] |= {"denormalize": True, "dtype": "uint16"}
+    job.run()
+    assert np.array_equal(job.stored(), data.reshape(2, 4, 4, 2, 5, 2).mean((3, 5)))

@@ -1,12 +1,20 @@
 """What is particular to `.npy`, MRC, NIfTI and Imaris files."""
 
+from functools import partial
+
 import nibabel
 import numpy as np
 import pytest
 
 from blockpredict.volumes.readers import nifti
 from tests.volumes.files import facts_of, noise, placement_of, refusal_of, voxels_of
-from tests.volumes.single_files import write_imaris, write_mrc, write_nifti, write_npy
+from tests.volumes.single_files import (
+    write_bigdataviewer,
+    write_imaris,
+    write_mrc,
+    write_nifti,
+    write_npy,
+)
 
 DATA = noise((5, 7, 9))
 ORIGIN = (0, 0, 0)
@@ -78,3 +86,15 @@ def test_imaris_times_channels_and_levels(tmp_path):
     assert np.array_equal(voxels_of(path, time=1), data[1])
     assert placement_of(path / "1") == ((2, 0.6, 0.2), ORIGIN, "um")
     assert np.array_equal(voxels_of(path / "1", channels=[10])[0], data[0, 10, :, 1::2, 1::2])
+
+
+@pytest.mark.parametrize("write", [partial(write_imaris, extent=(5, 8, 10)), write_bigdataviewer])
+def test_the_level_of_the_models_voxel_size_is_read(job, write):
+    job.settings |= {
+        "model": {"factory": "torch.nn:Identity", "voxel_size": [1, 2, 2]},
+        "blocks": {},
+    }
+    data = noise((5, 8, 10))
+    job.settings["input"] = {"path": str(write(job.folder, data)), "normalize": "none"}
+    job.run()
+    assert np.array_equal(job.stored()[0], data[:, 1::2, 1::2])

@@ -79,8 +79,10 @@ def _model(plan: PlanSummary) -> str:
 def _output(output: OutputSummary) -> str:
     values = f"{output.dtype}{f' for {format_list(output.range)}' if output.range else ''}"
     levels = f", {output.levels} levels" if output.levels > 1 else ""
+    resampling = f"resampling: {output.resampling}, onto the input's voxels\n"
     return (
         f"{output.path} (zarr {output.zarr_format}{levels})\n"
         f"{list(output.shape)} {values}, activation {output.activation}, {_placement(output)}\n"
+        f"{resampling if output.resampling else ''}"
         f"{format_amount(output.bytes, 'B')} before compression, in chunks of {list(output.chunks)}"
     )

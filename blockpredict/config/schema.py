@@ -328,6 +328,7 @@ class OutputConfig(Section):
     activation: Activation | None = None
     channels: Channels | None = None
     channel_names: Annotated[tuple[Line, ...], BeforeValidator(_as_list)] = ()
+    grid: Literal["model", "input"] = "model"
     argmax: bool = False
     denormalize: bool = False
     dtype: Literal["float32", "float16", "uint8", "uint16"] | None = None

@@ -9,6 +9,7 @@ from blockpredict.engine.feeding import Feeder
 from blockpredict.engine.mirrored_network import network_for
 from blockpredict.engine.mirrored_runner import MirroredRunner
 from blockpredict.engine.predictor import Predictor
+from blockpredict.engine.regridded_runner import on_output_grid
 from blockpredict.engine.resident import ResidentModel
 from blockpredict.engine.sources import Sources
 from blockpredict.engine.sweep.check import SweepCheck
@@ -30,7 +31,7 @@ def place_predictor(
     """Return a predictor on a device that `sharers` workers use. It loads the model if need be."""
     transfer = Transfer(torch.device(device))
     runner = place_runner(plan, sources, transfer, sharers, resident)
-    predictor = Predictor(plan, sources.mask_on(plan), runner, transfer)
+    predictor = Predictor(plan, sources.mask_on(plan), on_output_grid(runner, plan), transfer)
     if isinstance(runner, SweepRunner):
         runner.note = lambda text: predictor.note(text)
     return predictor
@@ -43,17 +44,21 @@ def place_runner(
     sharers: int = 1,
     resident: ResidentModel | None = None,
 ) -> SweepRunner | TileRunner | MirroredRunner:
-    """Return a runner on the device of `transfer`, which sweeps if it can."""
+    """Return a runner on the device of `transfer`, which sweeps if it can.
+
+    Its regions are the model's voxels, whatever `output.grid` is.
+    """
     device = transfer.device
     resident = resident or ResidentModel.load(plan, sources, device)
+    new_budget, plan = functools.partial(_tile_budget, plan, device, sharers), plan.on_model_grid
     network, feeder = resident.network, Feeder(plan, sources.inputs, transfer)
     if plan.mirroring.of_volume:
-        return MirroredRunner(plan, network, feeder, _tile_budget(plan, device, sharers))
+        return MirroredRunner(plan, network, feeder, new_budget())
     if resident.swept:
         resident.swept = resident.swept.for_job(plan, feeder)
     elif resident.graph:
         resident.swept = SweptModel(plan, resident.graph, feeder, device)
-    tiles = TileRunner(plan, network, feeder, _tile_budget(plan, device, sharers))
+    tiles = TileRunner(plan, network, feeder, new_budget())
     if resident.swept is None or tiles.shares_batches:
         return tiles
     check = SweepCheck(plan, resident.swept, network, feeder, tiles.budget)
@@ -66,9 +71,9 @@ def place_tile_runner(
     """Load the model onto the device of `transfer`, and return a runner that uses tiles."""
     device = transfer.device
     network = network_for(plan, sources.model_for(str(device)), device)
-    feeder = Feeder(plan, sources.inputs, transfer)
+    feeder = Feeder(plan.on_model_grid, sources.inputs, transfer)
     runner = MirroredRunner if plan.mirroring.of_volume else TileRunner
-    return runner(plan, network, feeder, _tile_budget(plan, device, sharers))
+    return runner(plan.on_model_grid, network, feeder, _tile_budget(plan, device, sharers))
 
 
 def _tile_budget(plan: Plan, device: torch.device, sharers: int) -> TileBudget:

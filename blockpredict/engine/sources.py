@@ -109,7 +109,7 @@ class Sources:
 
 
 def _on_output_grid(volume: Volume | None, plan: Plan) -> Mask | None:
-    first = plan.inputs[0].facts
+    first = plan.base
     return Mask(volume, plan.voxel_size, first.offset, first.units, first.ndim) if volume else None
 
 

@@ -7,7 +7,6 @@ for its context, and its ends lie on the step's pooling grid.
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from fractions import Fraction
 
 from funlib.geometry import Coordinate, Roi
 
@@ -17,11 +16,14 @@ from blockpredict.errors import ConfigError
 from blockpredict.experiments.experiment import Entry
 from blockpredict.outputs.expected import expected_arrays
 from blockpredict.planning import region
+from blockpredict.planning.output_grid import output_grid
 from blockpredict.planning.planner import Planner
 from blockpredict.plans.facts import VolumeFacts
-from blockpredict.plans.geometry import AxisGeometry, triple
-from blockpredict.plans.plan import Plan
+from blockpredict.plans.geometry import AxisGeometry, Triple
+from blockpredict.plans.plan import Floats, Plan
+from blockpredict.plans.regridding import source_of
 from blockpredict.volumes.normalization import is_measured
+from blockpredict.volumes.regridding import axis_maps
 from blockpredict.volumes.stored import StoredArray
 from blockpredict.volumes.units import convert
 
@@ -33,9 +35,9 @@ _SLACK = 1e-4  # of a voxel
 class _Grid:
     """Voxels in physical space."""
 
-    shape: tuple[int, ...]
-    voxel_size: tuple[float, ...]
-    offset: tuple[float, ...]
+    shape: Triple
+    voxel_size: Floats
+    offset: Floats
     units: str | None
 
     @classmethod
@@ -84,8 +86,7 @@ class _Chain:
 
     def roi_of(self, entry: Entry) -> RoiConfig:
         plan = self._whole_plan(entry)
-        first = plan.inputs[0].facts
-        return _in_world(self._region(entry), _Grid.of(plan), first)
+        return _in_world(self._region(entry), _Grid.of(plan), plan.base)
 
     def _whole_plan(self, entry: Entry) -> Plan:
         """Return a plan whose output is all that the step can make."""
@@ -101,7 +102,7 @@ class _Chain:
         sources = self._open_sources(config, expected)
         try:
             if entry.shares_roi:  # another input need not cover more than the ROI
-                first = sources.inputs[0].facts
+                first = sources.inputs[0].facts.as_given
                 top = self._top_roi(entry, _Grid.of(first))
                 config = config.model_copy(update={"roi": _in_world(top, _Grid.of(first), first)})
             plan = Planner(config, sources).draft
@@ -113,7 +114,7 @@ class _Chain:
         """Return the voxels of a grid that cover the ROI at the top of the config."""
         sources = self._open_sources(entry.first_step or entry.config, {})
         try:
-            facts = sources.inputs[0].facts
+            facts = sources.inputs[0].facts.as_given
         finally:
             sources.close()
         begin, shape = region.output_region(entry.config.roi, facts, [AxisGeometry()] * 3)
@@ -141,13 +142,21 @@ class _Chain:
             plan = self._whole_plan(reader)
             volumes = [each.facts for each in (*plan.inputs, plan.mask) if each]
             own = [facts for facts in volumes if facts.location in paths]
-            if any(facts.resampled for facts in own):
+            outputs = self._whole_plan(entry).outputs
+            if plan.config.model.voxel_size and any(
+                output.levels > 1 and facts.location.startswith(output.path)
+                for output in outputs
+                for facts in own
+            ):
                 raise ConfigError(
-                    f"{reader.name} resamples the output of {entry.name} to its model.voxel_size, "
-                    "so the two can't share the roi at the top. Give each step its own, or none."
+                    f"{reader.name} has model.voxel_size, and may read a coarser level of "
+                    f"{entry.name}, so the two can't share the roi at the top. Remove "
+                    f"output.levels from {entry.name}, or give each step its own roi."
                 )
-            first = _Grid.of(plan.inputs[0].facts)
-            needed = needed.union(grid.covering(_seen(plan, self._region(reader), own), first))
+            first, seen = plan.inputs[0].facts, _seen(plan, self._region(reader), own)
+            needed = needed.union(grid.covering(seen, _Grid.of(first)))
+            if any(facts.resampled for facts in own):
+                needed = needed.union(source_of(axis_maps(grid, first), seen))
             for facts in own:
                 period = list(map(math.lcm, period, _period(plan, facts, grid)))
         step, length = Coordinate(period), Coordinate(grid.shape)
@@ -168,29 +177,25 @@ def _seen(plan: Plan, made: Roi, volumes: list[VolumeFacts]) -> Roi:
         return Roi((0, 0, 0), first.shape)
     # A fixed tile's result depends on all of it, and the last one is moved to end with the volume.
     more = Coordinate(2 * axis.min_size * axis.is_fixed for axis in plan.model.axes)
-    needed = first.covering(made, _Grid.of(plan))
-    ends = needed.begin, needed.end
-    seen = region.with_context(ends, plan.model.axes, plan.inputs[0].facts, plan.mirroring)
-    return seen.grow(more, more)
+    return region.seen_by(plan, made).grow(more, more)
 
 
 def _period(plan: Plan, volume: VolumeFacts, grid: _Grid) -> list[int]:
     """Return by how many voxels of `grid` a volume can be cut, and still be tiled the same."""
     periods = []
-    for axis, size, own_size in zip(
-        plan.model.axes, volume.voxel_size, grid.voxel_size, strict=True
-    ):
-        ratio = Fraction(convert(size, volume.units, grid.units) / own_size).limit_denominator(4096)
-        periods.append((axis.period(plan.config.model.overlap) * ratio).numerator)
+    for axis, each in zip(plan.model.axes, axis_maps(grid, volume), strict=True):
+        # Resampling counts from the corner, so a cut must be on a voxel's edge of both grids.
+        ratio = each.ratio if volume.resampled else each.ratio.limit_denominator(4096)
+        step = axis.period(plan.config.model.overlap)
+        periods.append((step * ratio).numerator)
     return periods
 
 
 def _on_whole_input(plan: Plan) -> Plan:
-    first, axes = plan.inputs[0].facts, plan.model.axes
-    begin, shape = region.output_region(None, first, axes)
-    voxel_size, offset = region.output_placement(first, axes, begin)
-    levels = region.pyramid(shape, voxel_size, len(plan.levels))
-    return plan.model_copy(update={"begin": triple(begin), "offset": offset, "levels": levels})
+    config = plan.config.model_copy(update={"roi": None})
+    grid = output_grid(config, plan.inputs[0].facts, plan.model.axes)
+    levels = region.pyramid(grid.shape, grid.voxel_size, len(plan.levels))
+    return plan.model_copy(update={"begin": grid.begin, "offset": grid.offset, "levels": levels})
 
 
 def _in_world(roi: Roi, grid: _Grid, first: VolumeFacts) -> RoiConfig:

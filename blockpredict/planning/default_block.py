@@ -110,7 +110,7 @@ class _BlockGrowth:
         work = self._work
         if any(n > most for n, most in zip(new, self._longest, strict=True)):
             return False
-        may_be_large = work.sweeps and (
+        may_be_large = work.streams and (
             not work.masked or math.prod(map(ceil_div, work.shape, new)) >= _LEAST_MASKED_BLOCKS
         )
         if math.prod(new) > work.most_slab_voxels and not (may_be_large and self._streams(new)):

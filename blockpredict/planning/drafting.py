@@ -20,6 +20,7 @@ from blockpredict.planning import region
 from blockpredict.planning.flips import check_flips
 from blockpredict.planning.layout import choose_layout
 from blockpredict.planning.model_fit import fit_model, with_own_padding
+from blockpredict.planning.output_grid import output_grid
 from blockpredict.planning.time_points import plan_time_points
 from blockpredict.planning.workload import Workload
 from blockpredict.plans.facts import VolumeFacts
@@ -53,11 +54,12 @@ def draft_plan(
     keys = [key_of("output", index, len(config.output)) for index in range(len(config.output))]
     fit = fit_model(config, model, [volume.facts for volume in sources.inputs], started)
     config, axes = with_own_padding(config, model, started), fit.plan.axes
-    begin, shape = region.output_region(config.roi, first, axes)
-    voxel_size, offset = region.output_placement(first, axes, begin)
-    needed = region.under_output(begin, shape, axes, first)
+    grid = output_grid(config, first, axes)
+    needed = region.under_output(*grid.covered, axes, first)
     mirroring = fit.plan.mirroring(config.model, first.shape)
-    seen = region.with_context(needed, axes, first, mirroring)
+    seen = region.with_context(
+        region.under_output(*grid.computed, axes, first), axes, first, mirroring
+    )
     inputs = tuple(
         _input(config, sources, index, model, needed, seen) for index in range(len(config.input))
     )
@@ -78,19 +80,23 @@ def draft_plan(
     blended_channels = 1 + sum(len(output.channels) for output in outputs)  # 1 is for the weights
     averages = config.model.overlap is not None or mirroring.of_volume
     job_time = config.workers.time if config.workers.on_cluster else None
+    computed_per_output = float(math.prod(each.ratio for each in grid.regridding or ()))
     workload = Workload(
-        shape=shape,
+        shape=grid.shape,
+        regridding=grid.regridding,
         axes=axes,
         overlap=config.model.overlap,
         cost=fit.plan.cost,
-        input_bytes=input_bytes / float(math.prod(axis.scale for axis in axes)),
+        input_bytes=input_bytes
+        * computed_per_output
+        / float(math.prod(axis.scale for axis in axes)),
         output_bytes=[output.voxel_bytes for output in outputs],
-        sum_bytes=4 * blended_channels if averages else 0,
+        sum_bytes=4 * blended_channels * computed_per_output * (averages + bool(grid.regridding)),
         workers=worker_count(config.workers),
         job_seconds=parse_duration(job_time) / len(mirroring.mirrors) if job_time else math.inf,
         on_cpu=planned_device(config.workers) == "cpu",
         precision=config.model.precision,
-        pieces=[WidePieces(i.facts, axes, shape) for i in inputs],
+        pieces=[WidePieces(i.facts, axes, grid.computed[1]) for i in inputs],
         sweeps=fit.plan.why_tiles(config.model) is None,
         masked=config.mask is not None,
     )
@@ -120,9 +126,12 @@ def draft_plan(
         model=fit.plan.model_copy(update={"statistics": statistics}),
         inputs=inputs,
         mask=SourcePlan(facts=mask.facts, sample=tuple(mask.sample_digest())) if mask else None,
-        begin=begin,
-        offset=offset,
-        levels=region.pyramid(shape, voxel_size, max(output.levels for output in outputs)),
+        begin=grid.begin,
+        offset=grid.offset,
+        regridding=grid.regridding,
+        levels=region.pyramid(
+            grid.shape, grid.voxel_size, max(output.levels for output in outputs)
+        ),
         block_shape=layout.block_shape,
         time_points=plan_time_points(config, sources.inputs, model, started),
         slab_axis=layout.slab_axis,

@@ -83,7 +83,7 @@ def choose_layout(
 def _slab_rows(work: Workload, block: Triple, axis: int, thickest: bool = False) -> int:
     """Return the thickness of a block's slabs, chunks aside: the best, or the most affordable."""
     affordable, overlap = max(THINNEST_SLAB, work.most_rows(block, axis)), work.overlap_rows(axis)
-    if not work.sweeps:
+    if not work.streams:
         return max(affordable, _OVERLAPS_PER_TILED_SLAB * overlap)
     if thickest or axis not in work.narrow_axes:
         return affordable
@@ -117,6 +117,7 @@ def _splits(
 
 def rereading_warnings(plan: Plan) -> Iterator[str]:
     """Name each input whose chunks are so much wider than a block that reading is repeated."""
+    asked, plan = plan.block_shape[-plan.ndim :], plan.on_model_grid
     voxels = math.prod(plan.shape) / math.prod(axis.scale for axis in plan.model.axes)
     for index, source in enumerate(plan.inputs):
         facts, key = source.facts, key_of("input", index, len(plan.inputs))
@@ -128,7 +129,7 @@ def rereading_warnings(plan: Plan) -> Iterator[str]:
             wide = " and ".join(name for name, n in zip("zyx", reads, strict=True) if n > 1)
             yield (
                 f"{key} is stored in chunks of {list(facts.chunk_shape[-plan.ndim :])}, so blocks "
-                f"of {list(plan.block_shape[-plan.ndim :])} read each chunk about {count} times. "
+                f"of {list(asked)} read each chunk about {count} times. "
                 f"If reading is slow, widen blocks.shape along {wide}, or copy the input to zarr "
                 "with chunks that are smaller than a block."
             )

@@ -19,9 +19,10 @@ from blockpredict.planning import region
 from blockpredict.planning.time_points import sample_pieces
 from blockpredict.plans.facts import Box, VolumeFacts
 from blockpredict.plans.plan import InputPlan, Plan, TimePoint
+from blockpredict.plans.regridding import covering
 from blockpredict.runfolder.done_marks import Flags
 from blockpredict.stages import stages_of
-from blockpredict.volumes.regridding import axis_maps, covering
+from blockpredict.volumes.regridding import axis_maps
 from blockpredict.volumes.resampled import changed_with_given, changed_with_level
 
 _Sample = tuple[str | None, ...]

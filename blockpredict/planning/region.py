@@ -185,10 +185,11 @@ def under_output(
     )
 
 
-def seen_by(plan: Plan) -> Roi:
-    """Return the voxels of the first input on which a plan's output depends."""
+def seen_by(plan: Plan, made: Roi | None = None) -> Roi:
+    """Return the voxels of the first input on which a plan's output, or `made` of it, depends."""
     first, axes = plan.inputs[0].facts, plan.model.axes
-    needed = under_output(plan.begin, plan.shape, axes, first)
+    computed = plan.computed_for(Roi(plan.begin, plan.shape) if made is None else made)
+    needed = under_output(triple(computed.begin), triple(computed.shape), axes, first)
     return with_context(needed, axes, first, plan.mirroring)
 
 

@@ -10,6 +10,7 @@ from funlib.geometry import Roi
 from blockpredict.machine.devices import most_tile_voxels
 from blockpredict.plans.cost import Cost
 from blockpredict.plans.geometry import AxisGeometry, AxisTiler, Triple, ceil_div
+from blockpredict.plans.regridding import AxisMap
 from blockpredict.plans.tiling import MOST_ELEMENTS, cheapest_tiling
 from blockpredict.plans.wide_pieces import WidePieces
 from blockpredict.stages.block_time import TILE_BYTES
@@ -42,7 +43,7 @@ class Workload:
     cost: Cost
     input_bytes: float  # per output voxel
     output_bytes: Sequence[int]  # per voxel, of each output
-    sum_bytes: int  # per voxel, while tiles are blended
+    sum_bytes: float  # per voxel, while tiles are blended or the result is resampled
     workers: int
     job_seconds: float  # a cluster job's time limit, or infinity
     on_cpu: bool
@@ -51,6 +52,16 @@ class Workload:
     sweeps: bool
     masked: bool
     given_sides: Triple = (1, 1, 1)  # the least block that holds whole chunks of all given shapes
+    regridding: Sequence[AxisMap] | None = None  # as in `Plan`
+
+    @property
+    def streams(self) -> bool:
+        """Whether a block of many slabs is swept in one go, with no context between its slabs."""
+        return self.sweeps and not self.regridding
+
+    def computed(self, block: Sequence[int]) -> Sequence[int]:
+        """Return the shape of the model's result that a block is made of."""
+        return list(map(AxisMap.most_sources, self.regridding, block)) if self.regridding else block
 
     @property
     def voxel_bytes(self) -> float:
@@ -76,9 +87,8 @@ class Workload:
     def overlap_rows(self, index: int) -> int:
         """Return the output rows that tiles compute again at each cut across an axis."""
         axis = self.axes[index]
-        if axis.is_fixed:
-            return axis.output_size(axis.min_size)
-        return math.ceil(sum(axis.context) * axis.scale)
+        rows = axis.output_size(axis.min_size) if axis.is_fixed else sum(axis.context) * axis.scale
+        return math.ceil(rows / self.regridding[index].ratio if self.regridding else rows)
 
     def slab_axis(self, block: Sequence[int]) -> int:
         """Choose the axis along which a block is swept, read and written.
@@ -105,20 +115,21 @@ class Workload:
         """Whether a small device sweeps a block whole. Columns make a worker hold all its slabs."""
         cost = self.block_cost(block)
         # A block that starts between two steps of the grid needs one step more.
-        pairs = list(zip(self.axes, block, strict=True))
+        pairs = list(zip(self.axes, self.computed(block), strict=True))
         sizes = [axis.size_for(n + sum(axis.halo) + axis.output_step) for axis, n in pairs]
         limit = most_tile_voxels(cost, self.precision, _COLUMN_BYTES[self.device])
         return bool(cost.footprint(sizes) <= limit and cost.widest(sizes) <= MOST_ELEMENTS)
 
     def rereading_flops(self, block: Sequence[int]) -> float:
         """Return a block's share of repeated decoding, as the FLOPs that take as long."""
+        block = self.computed(block)
         repeated = sum(p.repeated_bytes(block, self.workers) for p in self.pieces if p.wide_axes)
         return repeated * _FLOPS_PER_DECODED_BYTE[self.device]
 
     def flops(self, block: Sequence[int]) -> float:
         """Return the FLOPs of a block inside the volume, if it fits the device in one tile."""
         sizes, count = [], 1.0
-        for axis, length in zip(self.axes, block, strict=True):
+        for axis, length in zip(self.axes, self.computed(block), strict=True):
             size = min(axis.size_for(length + sum(axis.halo)), axis.max_size)
             sizes.append(size)
             if self.overlap is not None and axis.is_fixed:
@@ -132,17 +143,19 @@ class Workload:
         if any(axis.is_fixed for axis in self.axes) or (self.sweeps and self.is_one_column(block)):
             return self.flops(block)
         tilers = [AxisTiler(axis, 2**40) for axis in self.axes]
-        part = [min(length, _LONGEST_TILED) for length in block]
+        whole = self.computed(block)
+        part = [min(length, _LONGEST_TILED) for length in whole]
         roi = Roi([2**20 * axis.output_step for axis in self.axes], part)
         cost, memories = self.block_cost(block), TILE_BYTES[self.device]
         limits = [most_tile_voxels(cost, self.precision, memory) for memory in memories]
         flops = statistics.fmean(cheapest_tiling(tilers, cost, roi, n).flops for n in limits)
-        return flops * (math.prod(block) / math.prod(part))
+        return flops * (math.prod(whole) / math.prod(part))
 
     def useful_share(self, block: Sequence[int]) -> float:
         """Return the share of a block's FLOPs that is not spent on context."""
-        scale = math.prod(axis.scale for axis in self.axes)
-        return self.cost.flops_per_voxel * math.prod(block) / float(scale) / self.flops(block)
+        scale = float(math.prod(axis.scale for axis in self.axes))
+        scale /= math.prod(each.ratio for each in self.regridding or ())
+        return self.cost.flops_per_voxel * math.prod(block) / scale / self.flops(block)
 
     def efficiency(self, block: Sequence[int]) -> float:
         """Return the share of a block's time that goes neither to context nor to rereading."""
@@ -160,6 +173,8 @@ class Workload:
 
     def unit(self, index: int) -> int:
         """Return the step of the model's grid on an axis. Multiples of it waste no arithmetic."""
+        if self.regridding and not self.regridding[index].copies:
+            return 1
         axis = self.axes[index]
         on_grid = axis.is_fixed and self.overlap is None
         return axis.advance(axis.min_size) if on_grid else axis.output_step

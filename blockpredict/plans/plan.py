@@ -17,6 +17,7 @@ from blockpredict.plans.facts import Normalization, Record, VolumeFacts
 from blockpredict.plans.geometry import AxisGeometry, AxisTiler, BlockGrid, Triple, triple
 from blockpredict.plans.migrations import RUN_FOLDER_VERSION, migrated
 from blockpredict.plans.mirroring import Mirroring
+from blockpredict.plans.regridding import AxisMap, source_of
 
 Floats = tuple[float, float, float]
 
@@ -143,6 +144,9 @@ class Plan(Record):
     # a whole number of the files of every output. None: a block is one slab.
     slab_axis: int = Field(0, ge=0, le=2)
     slab_rows: int | None = Field(None, gt=0)
+    # Set if the model's result is resampled. The output voxels of this plan are then those of the
+    # first input as it is given, and this is where they lie among the model's.
+    regridding: tuple[AxisMap, ...] | None = None
 
     @property
     def time_count(self) -> int:
@@ -169,6 +173,36 @@ class Plan(Record):
                 "point": point,
             }
         )
+
+    @property
+    def on_model_grid(self) -> "Plan":
+        """The plan of the model's own result, for runners. Its ROI, block and slab cover ours."""
+        if not self.regridding:
+            return self
+        maps, first, rows = self.regridding, self.inputs[0].facts, self.slab_rows
+        roi = self.computed_for(Roi(self.begin, self.shape))
+        size = np.divide(first.voxel_size, [float(axis.scale) for axis in self.model.axes])
+        level = Level(shape=triple(roi.shape), voxel_size=size.tolist(), factors=(1, 1, 1))
+        return self.model_copy(
+            update={
+                "regridding": None,
+                "begin": triple(roi.begin),
+                "offset": tuple((first.offset + size * roi.begin).tolist()),
+                "levels": (level,),
+                "block_shape": triple(list(map(AxisMap.most_sources, maps, self.block_shape))),
+                "slab_rows": rows and maps[self.slab_axis].most_sources(rows),
+            }
+        )
+
+    def computed_for(self, roi: Roi) -> Roi:
+        """Return the model's voxels that make a region. Both count from the input's corner."""
+        return source_of(self.regridding, roi) if self.regridding else roi
+
+    @property
+    def base(self) -> VolumeFacts:
+        """The form of the first input from whose corner the output voxels count."""
+        first = self.inputs[0].facts
+        return first.as_given if self.regridding else first
 
     @property
     def corner(self) -> Coordinate:
@@ -221,7 +255,7 @@ class Plan(Record):
     @property
     def block_input_bytes(self) -> int:
         """The size of the input of one slab of a block."""
-        axes = zip(self.model.axes, self.slab_shape, strict=True)
+        axes = zip(self.model.axes, self.on_model_grid.slab_shape, strict=True)
         voxels = math.prod(math.ceil(n / axis.scale) + sum(axis.context) for axis, n in axes)
         each = (i.facts.channels * np.dtype(i.facts.dtype).itemsize for i in self.inputs)
         return int(voxels * sum(each))
@@ -230,9 +264,9 @@ class Plan(Record):
     def bytes_beside_tiles(self) -> int:
         """The GPU memory for the slab being computed, the one before it and the one after."""
         channels = 1 + sum(len(output.channels) for output in self.outputs)
-        voxels = math.prod(self.slab_shape)
+        voxels = math.prod(self.on_model_grid.slab_shape)
         averages = self.config.model.overlap is not None or self.config.model.flips
-        sums = 4 * channels * voxels if averages else 0
+        sums = 4 * channels * voxels * (bool(averages) + bool(self.regridding))
         return 2 * (self.block_bytes + self.block_input_bytes) + sums
 
     @property

@@ -29,6 +29,7 @@ def planned_passes(plan: Plan, memory: float, sweeps: bool) -> tuple[Roi, Tiling
 
     A sweep covers a block with columns. Tiles cover a slab, so each slab has its own context.
     """
+    plan = plan.on_model_grid
     grid, cost, tilers = plan.grid(), plan.model.cost, plan.tilers()
     # A block in the middle has context on every side.
     corner = [(count - 1) // 2 * n for count, n in zip(grid.counts, grid.block_shape, strict=True)]
@@ -59,7 +60,7 @@ def block_timeout_seconds(plan: Plan) -> float:
     def usual_blocks(sweeps: bool) -> float:
         region, passes = planned_passes(plan, min(TILE_BYTES[device]), sweeps)
         repeats = plan.model.members * len(plan.mirroring.mirrors)
-        flops = passes.flops * repeats * plan.grid().roi(0).size / region.size
+        flops = passes.flops * repeats * plan.on_model_grid.grid().roi(0).size / region.size
         return float(flops / USUAL_BLOCK_FLOPS[device])
 
     on_tiles = usual_blocks(sweeps=False)

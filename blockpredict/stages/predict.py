@@ -27,10 +27,10 @@ class Predict(OutputStage):
         for axis, tiler in enumerate(self.plan.tilers()):
             first, side = self.plan.begin[axis], self.grid.block_shape[axis]
             last = first + self.grid.shape[axis]
-            windows = [
-                mirroring.window(axis, tiler, b, min(b + side, last))
-                for b in range(first, last, side)
-            ]
+            spans = [(b, min(b + side, last)) for b in range(first, last, side)]
+            if self.plan.regridding:
+                spans = [self.plan.regridding[axis].source(*span) for span in spans]
+            windows = [mirroring.window(axis, tiler, *span) for span in spans]
             length = self.plan.inputs[0].facts.shape[axis]
             # Padding may mirror voxels from as far inside as the window reaches outside.
             mirrored = [(min(b, 2 * length - 1 - e), max(e, 1 - b)) for b, e in windows]

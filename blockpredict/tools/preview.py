@@ -119,7 +119,7 @@ def _output_voxel(plan: Plan, at: Sequence[int]) -> Triple:
 
 def _box(plan: Plan, centre: Triple) -> Roi:
     """Return the region of the output that the two sections are cut from."""
-    sides = [round(_SIDE * axis.scale) for axis in plan.model.axes]
+    sides = [round(_SIDE / each.ratio) for each in axis_maps(plan.inputs[0].facts, plan)]
     shape = [min(max(side, _FEWEST_OUTPUTS), _SIDE) for side in sides]
     width = min(shape[2], plan.shape[2]) * plan.voxel_size[2]
     shape[0] = min(max(round(width * _STRIP_SHARE / plan.voxel_size[0]), 3), shape[0])
@@ -139,11 +139,11 @@ def _sections(boxes: Sequence[NDArray[Any]]) -> Sections:
 
 def _input_under(plan: Plan, sources: Sources, index: int, roi: Roi) -> NDArray[Any]:
     """Read the raw values that cover `roi` of the output, on the finer of the two grids."""
-    indices = []
-    for begin, size, axis in zip(roi.offset + plan.corner, roi.shape, plan.model.axes, strict=True):
-        parts = math.ceil(1 / axis.scale) if size > 1 else 1
+    indices, maps = [], axis_maps(plan.inputs[0].facts, plan)
+    for begin, size, each in zip(roi.offset, roi.shape, maps, strict=True):
+        parts = math.ceil(each.ratio) if size > 1 else 1
         centres = begin + (np.arange(size * parts) + 0.5) / parts
-        indices.append((centres / float(axis.scale)).astype(int))
+        indices.append((float(each.start) + centres * float(each.ratio)).astype(int))
     needed = Roi([i[0] for i in indices], [i[-1] + 1 - i[0] for i in indices])
     volume, origin = sources.inputs[index], Coordinate(plan.inputs[index].origin)
     try:

@@ -1,7 +1,7 @@
 """The summary of a plan, which `plan` prints and the Python API returns."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from blockpredict.config import key_of
@@ -23,6 +23,7 @@ from blockpredict.planning.planner import Decision
 from blockpredict.planning.tiff_files import tiff_notes, tiff_warnings
 from blockpredict.plans.facts import Record, VolumeFacts
 from blockpredict.plans.plan import OutputPlan, Plan
+from blockpredict.plans.regridding import AxisMap
 from blockpredict.plans.tiling import useful_share
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.stages.block_time import planned_passes
@@ -65,6 +66,7 @@ class OutputSummary(Record):
     zarr_format: int
     levels: int
     bytes: int  # before compression, all levels
+    resampling: str | None = None  # from the model's voxels, with `grid: input`
 
 
 class PlanSummary(Record):
@@ -178,15 +180,16 @@ def _resampling(facts: VolumeFacts) -> str | None:
         steps.append(
             f"level {name} is read, with voxel size {format_list(level.voxel_size[-ndim:])}"
         )
-    for name, each in list(zip("zyx", axis_maps(level, facts), strict=True))[-ndim:]:
-        how = (
-            "mean"
-            if each.ratio > 1 and facts.resampled.method == "linear"
-            else facts.resampled.method
-        )
-        steps += [] if each.copies else [f"{name} times {float(1 / each.ratio):.4g} ({how})"]
+    steps += _axis_steps(axis_maps(level, facts)[-ndim:], facts.resampled.method)
     size = f"{format_list(facts.voxel_size[-ndim:])} {facts.units or ''}".strip()
     return f"{', '.join(steps)}: the model sees {list(facts.shape[-ndim:])} at {size}"
+
+
+def _axis_steps(maps: Sequence[AxisMap], method: str = "linear") -> Iterator[str]:
+    for name, each in zip("zyx"[-len(maps) :], maps, strict=True):
+        if not each.copies:
+            how = "mean" if each.ratio > 1 and method == "linear" else method
+            yield f"{name} times {float(1 / each.ratio):.4g} ({how})"
 
 
 def _output(plan: Plan, output: OutputPlan) -> OutputSummary:
@@ -198,6 +201,7 @@ def _output(plan: Plan, output: OutputPlan) -> OutputSummary:
         voxel_size=plan.voxel_size[-plan.ndim :],
         offset=plan.offset[-plan.ndim :],
         units=plan.units,
+        resampling=", ".join(_axis_steps((plan.regridding or ())[-plan.ndim :])) or None,
         bytes=voxels * output.voxel_bytes * plan.time_count,
         **output.model_dump(
             include={"path", "dtype", "range", "activation", "zarr_format", "levels"}

@@ -21,6 +21,7 @@ from blockpredict.engine.encoding import encode
 from blockpredict.engine.placement import describe_device, place_tile_runner
 from blockpredict.engine.predictor import Predictor
 from blockpredict.engine.process import computing
+from blockpredict.engine.regridded_runner import on_output_grid
 from blockpredict.engine.sources import Sources
 from blockpredict.engine.transfer import Transfer
 from blockpredict.errors import ModelError, describe
@@ -30,6 +31,7 @@ from blockpredict.outputs.arrays import compressed_share
 from blockpredict.planning.masking import masked_blocks
 from blockpredict.planning.planner import Planner
 from blockpredict.plans.plan import Plan
+from blockpredict.plans.regridding import covering
 from blockpredict.tools.sampling import (
     centre_of_work,
     region_around,
@@ -125,7 +127,8 @@ class Tuner:
             transfer = Transfer(torch.device(self.device))
             runner = place_tile_runner(plan, self._sources, transfer)
             runner.measures_only()
-            predictor = Predictor(plan, self._sources.mask_on(plan), runner, transfer)
+            mask = self._sources.mask_on(plan)
+            predictor = Predictor(plan, mask, on_output_grid(runner, plan), transfer)
             if not self._reference:
                 self._roi = self._one_tile(plan, runner.budget)
             if not compiled:
@@ -157,10 +160,13 @@ class Tuner:
     def _one_tile(self, plan: Plan, budget: TileBudget) -> Roi:
         """Return the region to time: the output of the largest tile of a real block."""
         block = region_around(plan, self._centre, plan.block_shape) + plan.corner
-        tiles = budget.tiling(block)[0].tiles
+        tiles = budget.tiling(plan.computed_for(block))[0].tiles
         if plan.model.inexact:
             return block - plan.corner  # fixed tiles are small, and batched or blended
-        return max((tile.keep for tile in tiles), key=lambda keep: keep.size) - plan.corner
+        largest = max((tile.keep for tile in tiles), key=lambda keep: keep.size)
+        if plan.regridding:
+            largest = covering(plan.regridding, largest).intersect(block)
+        return largest - plan.corner
 
     def _stored_bytes(self) -> float:
         total = 0.0

@@ -46,7 +46,7 @@ def level_for(volume: Volume, config: VolumeConfig, grid: VolumeFacts) -> Volume
 
     Along an axis on which `volume` is too coarse already, the level must be as fine as it is.
     """
-    limits = [max(each.ratio, 1) for each in axis_maps(volume.facts, grid)]
+    limits = [max(each.ratio, Fraction(1)) for each in axis_maps(volume.facts, grid)]
     has_levels = volume.facts.format in ("zarr", "n5", "precomputed", "imaris", "hdf5")
     if not (has_levels and isinstance(config.path, str) and max(limits) > 1) or config.voxel_size:
         return volume

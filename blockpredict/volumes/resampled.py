@@ -13,8 +13,9 @@ from blockpredict.config.quantities import format_list
 from blockpredict.errors import ConfigError
 from blockpredict.plans.facts import Resampling, VolumeFacts
 from blockpredict.plans.geometry import slices_of
+from blockpredict.plans.regridding import Regridding, affected_by, covering
 from blockpredict.volumes.pyramid import level_for
-from blockpredict.volumes.regridding import Regridding, affected_by, axis_maps, covering
+from blockpredict.volumes.regridding import axis_maps
 from blockpredict.volumes.units import KNOWN_UNITS, canonical_unit, convert, exact
 from blockpredict.volumes.volume import Volume
 

@@ -116,12 +116,13 @@ def test_each_time_point_is_resampled(job):
     assert job.cli("verify").code == 0
 
 
-def test_a_chain_shares_a_roi_unless_a_later_step_resamples(job):
+def test_a_chain_shares_a_roi_unless_a_later_step_may_read_a_coarser_level(job):
     use(job)
     model, last = job.settings.pop("model"), job.folder / "last.zarr"
     job.settings["roi"] = {"offset": [2, 7, 5], "shape": [3, 10, 20], "units": "voxels"}
     first = {key: job.settings.pop(key) for key in ("input", "output")}
-    second = {"input": {"path": str(job.output), "channels": [0]}, "output": str(last)}
+    first["output"] |= {"layout": "ome", "levels": 2}
+    second = {"input": {"path": f"{job.output}/s0", "channels": [0]}, "output": str(last)}
     job.settings["steps"] = {
         "a": first | {"model": model | {"voxel_size": WANTED}},
         "b": second | {"model": model | {"voxel_size": SIZE}},

@@ -186,7 +186,7 @@ def _resampling(facts: VolumeFacts) -> str | None:
 
 
 def _axis_steps(maps: Sequence[AxisMap], method: str = "linear") -> Iterator[str]:
-    for name, each in zip("zyx"[-len(maps) :], maps, strict=True):
+    for name, each in zip("zyx"[3 - len(maps) :], maps, strict=True):
         if not each.copies:
             how = "mean" if each.ratio > 1 and method == "linear" else method
             yield f"{name} times {float(1 / each.ratio):.4g} ({how})"

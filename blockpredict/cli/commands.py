@@ -51,16 +51,18 @@ def config_command(function: Callable[..., None]) -> click.Command:
     def with_config(
         config: str, overrides: tuple[str, ...], only: tuple[str, ...], **options: Any
     ) -> None:
+        from blockpredict.config.export_paths import stored_blocks
         from blockpredict.experiments.experiment import load_jobs
 
+        output = stored_blocks(config) or config
         if (
             function.__name__ in _TAKE_OUTPUTS
             and not only
-            and ("://" in config or Path(config).is_dir())
+            and ("://" in output or Path(output).is_dir())
         ):
             from blockpredict.planning.from_output import config_of_output
 
-            function(config_of_output(config, overrides), **options)
+            function(config_of_output(output, overrides), **options)
         else:
             function(load_jobs(config, overrides, only), **options)
 

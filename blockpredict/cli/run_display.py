@@ -8,8 +8,8 @@ import rich.progress
 from blockpredict.cli.plan_display import plan_rows
 from blockpredict.cli.status_display import pace, time_shares
 from blockpredict.cli.terminal import console, say, say_rows
+from blockpredict.config.export_paths import export_path
 from blockpredict.config.quantities import format_amount, format_duration, format_list
-from blockpredict.config.tiff_paths import tiff_path
 from blockpredict.planning.planner import Decision
 from blockpredict.plans.plan import Plan
 from blockpredict.scheduler.observer import Observer
@@ -66,7 +66,7 @@ class RunDisplay(Observer):
         self.stop_bar()
         with contextlib.suppress(OSError):
             if self._was_complete:
-                paths = (tiff_path(output.path) or output.path for output in plan.outputs)
+                paths = (export_path(output.path) or output.path for output in plan.outputs)
                 say(f"The run is already complete: {', '.join(paths)}")
             else:
                 say_rows(_summary(plan, progress))

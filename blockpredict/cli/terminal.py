@@ -46,7 +46,7 @@ def say_rows(rows: Iterable[tuple[str, str]]) -> None:
     for label, text in rows:
         body = textwrap.indent(text, " " * _LABEL_WIDTH).lstrip()
         style = "bold yellow" if label in ("Warning", "Inexact", "Failed", "Damaged") else "bold"
-        say(Text.assemble((label.ljust(_LABEL_WIDTH), style), body))
+        say(Text.assemble((f"{label} ".ljust(_LABEL_WIDTH), style), body))
 
 
 def say_json(value: Any) -> None:

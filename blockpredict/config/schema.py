@@ -18,12 +18,13 @@ from pydantic import (
     PositiveInt,
     Tag,
     ValidationInfo,
+    ValidatorFunctionWrapHandler,
     field_validator,
     model_validator,
 )
 
+from blockpredict.config.export_paths import PRECOMPUTED, blocks_path
 from blockpredict.config.quantities import parse_duration, parse_memory
-from blockpredict.config.tiff_paths import blocks_path
 
 
 def is_url(path: str) -> bool:
@@ -37,7 +38,10 @@ def _resolve_path(path: str, info: ValidationInfo) -> str:
         raise ValueError("starts with a shell variable; write the path out, or pass it with --set")
     if path[0] in "\u2018\u201c\u201e":
         raise ValueError("is in curly quotes; use straight ones, or none")
-    path = path.removeprefix("file://")
+    local = path.removeprefix(PRECOMPUTED).removeprefix("file://")
+    if not local.strip():
+        raise ValueError("has only a prefix; add a path")
+    path = path if is_url(local) else local
     if is_url(path):
         return path.rstrip("/")
     try:
@@ -340,10 +344,20 @@ class OutputConfig(Section):
     layout: Literal["array", "ome"] = "array"
     levels: Annotated[int, Field(ge=1, le=24)] = 1
 
-    @field_validator("path")
+    @model_validator(mode="before")
     @classmethod
-    def _place_of_blocks(cls, path: str) -> str:
-        return path if is_url(path) else blocks_path(path)
+    def _levels_of_precomputed(cls, data: Any) -> Any:
+        """Store a precomputed volume's blocks as OME-Zarr, so that they can have levels."""
+        is_precomputed = isinstance(data, dict) and str(data.get("path")).startswith(PRECOMPUTED)
+        return {"layout": "ome", **data} if is_precomputed else data
+
+    @field_validator("path", mode="wrap")
+    @classmethod
+    def _place_of_blocks(cls, written: Any, resolve: ValidatorFunctionWrapHandler) -> str:
+        path: str = resolve(written)
+        if path.startswith(PRECOMPUTED):
+            raise ValueError("is precomputed, which can be written only to a local folder")
+        return path if is_url(path) else blocks_path(path, str(written).startswith(PRECOMPUTED))
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

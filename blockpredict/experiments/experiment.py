@@ -13,9 +13,9 @@ from urllib.parse import quote
 import xxhash
 
 from blockpredict.config import Config, is_url
+from blockpredict.config.export_paths import PRECOMPUTED, blocks_path, export_path
 from blockpredict.config.loading import ConfigLike, ConfigText, read_config
 from blockpredict.config.templates import PLACEHOLDER, filled, first_path, names_in, with_defaults
-from blockpredict.config.tiff_paths import tiff_path
 from blockpredict.errors import ConfigError
 from blockpredict.experiments.combinations import (
     STEP,
@@ -198,10 +198,15 @@ def _by_field(chains: list[list[Entry]]) -> tuple[list[list[Entry]], dict[str, P
 
 
 def _outputs(steps: Mapping[str | None, dict[str, Any]]) -> list[str]:
-    """Return the path of every output as it is written."""
+    """Return the path of every output as it is written, and that of its blocks."""
     sections = [settings.get("output") for settings in steps.values()]
     each = [o for s in sections for o in (s if isinstance(s, list | tuple) else [s])]
-    return [path for path in map(first_path, each) if path]
+    paths = []
+    for written in filter(None, map(first_path, each)):
+        path = written.removeprefix(PRECOMPUTED)
+        blocks = blocks_path(path.rstrip("/"), path != written)
+        paths += [path] if blocks == path.rstrip("/") else [path, blocks]
+    return paths
 
 
 def _first_input(steps: Mapping[str | None, dict[str, Any]]) -> str | None:
@@ -214,7 +219,7 @@ def _first_input(steps: Mapping[str | None, dict[str, Any]]) -> str | None:
 def _in_order(entries: list[Entry]) -> list[Entry]:
     """Link each job to those that it reads. Sort by depth, and keep equal models together."""
     writers = _writers(entries)
-    _refuse_reading_tiffs(entries, writers)
+    _refuse_reading_exports(entries, writers)
     for entry in entries:
         _check_lists(entry, writers)
         above = (parent for path in entry.read_paths() for parent in with_parents(path))
@@ -237,14 +242,14 @@ def _in_order(entries: list[Entry]) -> list[Entry]:
     return sorted(entries, key=lambda entry: (depth[entry], rank[entry]))
 
 
-def _refuse_reading_tiffs(entries: list[Entry], writers: Mapping[str, Entry]) -> None:
-    """Refuse a job that reads another's TIFF, which has no offset and no record of its run."""
-    blocks_of = {file: path for path in writers if (file := tiff_path(path))}
+def _refuse_reading_exports(entries: list[Entry], writers: Mapping[str, Entry]) -> None:
+    """Refuse a job that reads another's TIFF or precomputed volume: neither records its edits."""
+    blocks_of = {file: path for path in writers if (file := export_path(path))}
     for entry in entries if blocks_of else ():
         for file in (parent for path in entry.read_paths() for parent in with_parents(path)):
             if file in blocks_of and writers[blocks_of[file]] is not entry:
                 raise ConfigError(
-                    f"The job {entry.name} reads {file}, a TIFF that another job writes. "
+                    f"The job {entry.name} reads {file}, which another job exports. "
                     f"Read its blocks instead, at {blocks_of[file]}."
                 )
 
@@ -311,7 +316,7 @@ def _selected(entries: list[Entry], only: Sequence[str]) -> list[Entry]:
 def _fixed_folder(text: ConfigText, settings: Mapping[str, Any]) -> Path:
     """Return a folder beside the outputs that depends on no value, and is not in a zarr."""
     template = str(settings.get("run_dir") or first_path(settings.get("output")))
-    template = template.removeprefix("file://")
+    template = template.removeprefix(PRECOMPUTED).removeprefix("file://")
     fixed = PLACEHOLDER.split(template)[0] if "for_each" in text.data else template
     if is_url(fixed):
         return text.folder

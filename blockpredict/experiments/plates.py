@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from blockpredict.config import Config, is_url
-from blockpredict.config.tiff_paths import tiff_path
+from blockpredict.config.export_paths import export_path
 from blockpredict.errors import ConfigError, OutputError, VolumeError
 from blockpredict.outputs.existing import read_metadata
 from blockpredict.outputs.folder import Folder
@@ -61,8 +61,11 @@ def field_config(config: Config, field: str, plates: Collection[str]) -> Config:
         )
 
     for output in config.output:
-        if tiff_path(output.path):
-            raise ConfigError("The input is a plate, which one TIFF can't hold. Write OME-Zarr.")
+        if export_path(output.path):
+            raise ConfigError(
+                "The input is a plate, which a TIFF or precomputed output can't hold. "
+                "Write OME-Zarr."
+            )
         if output.layout != "ome" and "layout" in output.model_fields_set:
             raise ConfigError("The input is a plate, whose fields need `layout: ome`. Set that.")
     return config.model_copy(

@@ -13,7 +13,7 @@ from pathlib import Path
 import xxhash
 
 from blockpredict.config import Config, is_url
-from blockpredict.config.tiff_paths import tiff_path
+from blockpredict.config.export_paths import export_path
 from blockpredict.plans.facts import Record
 from blockpredict.runfolder.folder import read_record, write_record
 from blockpredict.volumes.readers import split_at_file
@@ -72,7 +72,7 @@ def _results_stamp(config: Config) -> str | None:
     paths = [output.path for output in config.output]
     if any(map(is_url, paths)):
         return None
-    paths += list(filter(None, map(tiff_path, paths)))
+    paths += list(filter(None, map(export_path, paths)))
     return _stamp([*paths, *([config.run_dir] if config.run_dir else [])], [])
 
 

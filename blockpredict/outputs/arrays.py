@@ -4,7 +4,8 @@ import itertools
 import math
 import re
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,20 @@ _LASTING_FAULT = re.compile(
     "No space left|quota exceeded|Read-only file system|Permission denied|Operation not permitted"
     "|File too large|PERMISSION_DENIED|UNAUTHENTICATED"
 )
+
+
+@contextmanager
+def stopping_at_lasting_faults(location: str) -> Iterator[None]:
+    """Stop the job at a failed write that another try would not fix, as on a full disk."""
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        if _LASTING_FAULT.search(str(error)):
+            raise StopRunError(
+                f"Can't write to {location}: {describe(error)}\n"
+                "Free some space or fix the permissions."
+            ) from error
+        raise
 
 
 class OutputArray:
@@ -69,15 +84,8 @@ class OutputArray:
         self._writer = self.store
 
     def _write(self, roi: Roi, values: NDArray[Any]) -> None:
-        try:
+        with stopping_at_lasting_faults(self._folder.location):
             self._write_files(roi, values)
-        except (ValueError, OSError) as error:
-            if _LASTING_FAULT.search(str(error)):
-                raise StopRunError(
-                    f"Can't write to {self._folder.location}: {describe(error)}\n"
-                    "Free some space or fix the permissions."
-                ) from error
-            raise
 
     def _write_files(self, roi: Roi, values: NDArray[Any]) -> None:
         """Write each file from a copy without gaps, which tensorstore compresses faster."""

@@ -23,6 +23,7 @@ from blockpredict.outputs.existing import (
 from blockpredict.planning.corrections import with_corrected_facts
 from blockpredict.planning.fingerprint import changes
 from blockpredict.planning.masking import PLANNING_SECONDS, MaskSurvey
+from blockpredict.planning.precomputed_volumes import volumes_to_replace
 from blockpredict.planning.redo import NO_REDO, Edits, Redo
 from blockpredict.planning.safety import check_destinations
 from blockpredict.planning.stored import LostArray, Stored
@@ -92,7 +93,8 @@ class Planner:
             decision = self._resume(stored, stored.plan, overwrite, keep_finished)
         decision = decision or self._start(stored, overwrite)
         files = files_to_replace(decision.plan, self._folder, overwrite)
-        notes = [decision.note, *(f"--overwrite replaces {file}." for file in files)]
+        replaced = files + volumes_to_replace(decision.plan, overwrite)
+        notes = [decision.note, *(f"--overwrite replaces {path}." for path in replaced)]
         return replace(decision, files_to_replace=files, note=" ".join(filter(None, notes)) or None)
 
     @cached_property

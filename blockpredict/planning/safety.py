@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from blockpredict.config import Config, is_url, key_of
-from blockpredict.config.tiff_paths import tiff_path
+from blockpredict.config.export_paths import export_path
 from blockpredict.errors import OutputError
 from blockpredict.outputs.existing import (
     check_writable,
@@ -38,8 +38,8 @@ def check_destinations(config: Config) -> None:
     ]
     model = config.model
     model_files = [model.file, (model.factory or "").rpartition(":")[0], *model.weights]
-    tiffs = [(key, file) for key, path in outputs.items() if (file := tiff_path(path))]
-    places = [*tiffs, *outputs.items()]
+    exports = [(key, file) for key, path in outputs.items() if (file := export_path(path))]
+    places = [*exports, *outputs.items()]
     for key, path in places:
         for name, other in volumes:
             if _contains(path, other) or _is_inside_volume(path, other):
@@ -47,7 +47,7 @@ def check_destinations(config: Config) -> None:
         for other in filter(None, model_files):
             if Path(other).is_absolute() and _contains(path, other):
                 _refuse_overlap(key, path, "the model", other)
-    for key, file in tiffs:
+    for key, file in exports:
         check_writable(os.path.dirname(file), f"the folder of {key}")  # noqa: PTH120 (text)
         if _contains(file, str(config.run_folder)):
             _refuse_overlap(key, file, "run_dir", str(config.run_folder))

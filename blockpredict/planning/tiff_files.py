@@ -10,6 +10,7 @@ from blockpredict.plans.plan import Plan
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.stages import stages_of
 from blockpredict.stages.tiff_export import exports_among
+from blockpredict.volumes.units import KNOWN_UNITS
 
 
 def files_to_replace(plan: Plan, folder: RunFolder, overwrite: bool) -> tuple[str, ...]:
@@ -42,8 +43,14 @@ def tiff_notes(plan: Plan) -> Iterator[str]:
 
 
 def tiff_warnings(plan: Plan) -> Iterator[str]:
-    for stage in exports_among(stages_of(plan)) if any(plan.offset) else ():
-        yield (
-            f"{stage.file} has no offset, so readers put its corner at 0, not at "
-            f"{format_list(plan.offset[-plan.ndim :])}. To keep the offset, write zarr."
-        )
+    for stage in exports_among(stages_of(plan)):
+        if any(plan.offset):
+            yield (
+                f"{stage.file} has no offset, so readers put its corner at 0, not at "
+                f"{format_list(plan.offset[-plan.ndim :])}. To keep the offset, write zarr."
+            )
+        if plan.units and plan.units not in KNOWN_UNITS:
+            yield (
+                f"{stage.file} gets its voxel size in pixels, since OME has no unit "
+                f"`{plan.units}`. Set input.units to one of {', '.join(KNOWN_UNITS)}."
+            )

@@ -18,7 +18,6 @@ from blockpredict.runfolder.mask_record import MaskRecord
 from blockpredict.stages.marks import Marks
 from blockpredict.stages.output_stage import OutputStage
 from blockpredict.stages.stage import StoredReader
-from blockpredict.stages.tiff_export import exports_among
 
 
 def prepare(decision: Decision, folder: RunFolder, note: Callable[[str], None]) -> None:
@@ -35,13 +34,15 @@ def prepare(decision: Decision, folder: RunFolder, note: Callable[[str], None]) 
             marks.clear(stage.number, np.ones(stage.count, bool))
         if decision.to_redo is not None:
             _clear_edited(decision, decision.to_redo, marks, folder)
-        for export in exports_among(marks.stages):
-            if marks.left(export.number).any() and export.is_intact(folder):
-                export.file.unlink()  # it is out of date, and would pass for the result
+        for stage in marks.stages:
+            if marks.left(stage.number).any():
+                stage.prepare(folder)
         if decision.to_redo is None and marks.is_complete():
             return
         folder.write_plan(plan)
     else:
+        for stage in marks.stages:
+            stage.prepare(folder)
         for path in decision.to_clear:
             clear_output(path)
         folder.progress_file.unlink(missing_ok=True)

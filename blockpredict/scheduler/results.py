@@ -6,7 +6,7 @@ from typing import Any, overload
 
 import zarr
 
-from blockpredict.config.tiff_paths import tiff_path
+from blockpredict.config.export_paths import export_path
 from blockpredict.errors import PlacementError
 from blockpredict.outputs.metadata import axis_names, funlib_fault
 from blockpredict.plans.plan import OutputPlan, Plan
@@ -15,7 +15,7 @@ from blockpredict.scheduler.progress import Progress
 
 @dataclass(frozen=True)
 class Output:
-    """A finished output. `array` is an OME-Zarr image's finest level, or a TIFF's blocks."""
+    """A finished output. `array` is an OME-Zarr image's finest level, or an export's blocks."""
 
     path: str
     axes: tuple[str, ...]
@@ -28,7 +28,7 @@ class Output:
     @classmethod
     def of(cls, plan: Plan, output: OutputPlan, clipped: int) -> "Output":
         return cls(
-            path=tiff_path(output.path) or output.path,
+            path=export_path(output.path) or output.path,
             axes=tuple(axis_names(plan, output)),
             voxel_size=plan.voxel_size[-plan.ndim :],
             offset=plan.offset[-plan.ndim :],

@@ -2,6 +2,7 @@
 
 from blockpredict.plans.plan import Plan
 from blockpredict.stages.downsample import Downsample
+from blockpredict.stages.precomputed_export import PrecomputedScale
 from blockpredict.stages.predict import Predict
 from blockpredict.stages.stage import Stage
 from blockpredict.stages.tiff_export import TiffExport
@@ -12,6 +13,7 @@ STAGE_KINDS: list[type[Stage]] = [
     Predict,
     Downsample,
     TiffExport,
+    PrecomputedScale,
 ]
 
 

@@ -120,6 +120,9 @@ class Stage(ABC):
         """Whether what it stored outside the output arrays is still there. Ask once it is done."""
         return True
 
+    def prepare(self, folder: RunFolder) -> None:  # noqa: B027 (optional)
+        """Before a run that has blocks of it left: remove what would pass for its result."""
+
     def stored_reader(self, folder: RunFolder) -> StoredReader | None:
         """Return a reader for `verify`, if the stage records checksums."""
         return None

@@ -14,7 +14,7 @@ import xxhash
 from funlib.geometry import Roi
 from numpy.typing import NDArray
 
-from blockpredict.config.tiff_paths import tiff_path
+from blockpredict.config.export_paths import tiff_path
 from blockpredict.errors import StopRunError, describe
 from blockpredict.outputs.arrays import Outputs, checksum
 from blockpredict.outputs.ome_tiff import PIECE_BYTES, write_ome_tiff
@@ -91,6 +91,10 @@ class TiffExport(Stage):
             return found.st_mtime_ns == written.modified_ns or _digest(self.file) == written.digest
         except OSError:
             return False
+
+    def prepare(self, folder: RunFolder) -> None:
+        if self.is_intact(folder):
+            self.file.unlink()
 
     def record_file(self, folder: RunFolder) -> Path:
         return folder.state(self.plan) / f"{self.name}.json"

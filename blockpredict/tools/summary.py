@@ -20,6 +20,7 @@ from blockpredict.outputs.label_images import label_warnings
 from blockpredict.outputs.metadata import axis_names, chunk_shape, funlib_fault, stored_shape
 from blockpredict.planning.layout import rereading_warnings
 from blockpredict.planning.planner import Decision
+from blockpredict.planning.precomputed_volumes import precomputed_notes
 from blockpredict.planning.tiff_files import tiff_notes, tiff_warnings
 from blockpredict.plans.facts import Record, VolumeFacts
 from blockpredict.plans.plan import OutputPlan, Plan
@@ -217,6 +218,7 @@ def _notes(decision: Decision) -> Iterator[str]:
     if asked and any(min(a, n) != min(b, n) for a, b, n in zip(asked, block, shape, strict=True)):
         yield f"blocks.shape {list(asked)} is rounded up to {list(block)}, for whole chunks."
     yield from tiff_notes(plan)
+    yield from precomputed_notes(plan)
     yield from idle_settings(plan)
     if plan.model.measured:
         yield f"The geometry was measured on real passes, because of {plan.model.measured}."

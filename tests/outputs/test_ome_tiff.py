@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tifffile
 
+from blockpredict.cli import invoke
 from blockpredict.errors import ConfigError, OutputError, StopRunError
 from blockpredict.outputs import ome_tiff
 from blockpredict.stages import tiff_export
@@ -49,6 +50,7 @@ def test_it_holds_the_voxels_with_their_size_and_names(job, file, monkeypatch):
     assert [channel["Name"] for channel in pixels["Channel"]] == names
     assert job.status()["complete"]
     assert job.run().computed == 0
+    assert invoke(["status", str(file)]) == 0
 
 
 @pytest.mark.parametrize("shape", [(20, 37), (3, 20, 1)])

@@ -12,6 +12,8 @@ from blockpredict.volumes.readers.folders import Folder
 from blockpredict.volumes.readers.packed_chunks import UNPACKERS, read_packed
 from blockpredict.volumes.stored import StoredArray, from_tensorstore
 
+_HALF_WRITTEN = ".__lock"  # what tensorstore leaves when it is killed
+
 
 def open_folder(folder: Folder) -> StoredArray | None:
     if info := _info(folder):
@@ -70,7 +72,7 @@ def _compression_suffix(files: ChunkFiles, key: str) -> str | None:
     """Return the suffix of chunks compressed as whole files, which tensorstore would not find."""
     if files.folder.local:
         suffixes = (file.suffix for file in (files.folder.local / key).glob("*-*_*-*_*-*.*"))
-        suffix = next(suffixes, None)
+        suffix = next((each for each in suffixes if each != _HALF_WRITTEN), None)
         if suffix and suffix not in UNPACKERS:
             raise VolumeError(f"has chunk files that end in {suffix}. Unpack or remove them.")
         return suffix

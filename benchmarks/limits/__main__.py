@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.environments import WORK_FOLDER, set_up
-from benchmarks.limits import many_jobs, overheads, scale
+from benchmarks.limits import flips, many_jobs, overheads, scale
 
 MEASURES = {
     "start": overheads.first_pass,
@@ -16,6 +16,7 @@ MEASURES = {
     "sections": overheads.by_section,
     "mask": overheads.masked_share,
     "useful": overheads.useful_arithmetic,
+    "flips": flips.four_against_one,
     "million": scale.million_blocks,
     "tenfold": scale.ten_times_the_volume,
     "length": scale.ten_times_the_block,

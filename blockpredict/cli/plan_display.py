@@ -18,6 +18,8 @@ def plan_rows(plan: PlanSummary, in_full: bool) -> Iterator[tuple[str, str]]:
     if plan.mask:
         yield "Mask", _volume(plan.mask, in_full)
     yield "Model", _model(plan)
+    if plan.flips or plan.planes:
+        yield "Passes", _passes(plan)
     if not plan.exact:
         reasons = "; ".join(plan.why_inexact)
         yield "Inexact", f"{reasons}.\nTiles are fixed on one grid: blocks and ROI change nothing."
@@ -74,6 +76,13 @@ def _model(plan: PlanSummary) -> str:
     precision = "float32" if plan.precision == "tf32" and plan.device == "cpu" else plan.precision
     exact = "\nexact: equal to one pass over the whole volume" if plan.exact else ""
     return f"{plan.model} in {precision}, {', '.join(geometry)}{exact}"
+
+
+def _passes(plan: PlanSummary) -> str:
+    parts = [f"planes {', '.join(plan.planes)}"] if plan.planes else []
+    if plan.flips:
+        parts.append(f"{2 ** len(plan.flips)} mirror images along {', '.join(plan.flips)}")
+    return f"{plan.passes} for each voxel, averaged: {'; '.join(parts)}"
 
 
 def _output(output: OutputSummary) -> str:

@@ -179,6 +179,11 @@ Flips = Annotated[
     BeforeValidator(_as_letters),
     AfterValidator(lambda names: tuple(name for name in "zyx" if name in names)),
 ]
+Planes = Annotated[
+    tuple[Literal["yx", "zx", "zy"], ...],
+    BeforeValidator(_as_list),
+    AfterValidator(lambda names: tuple(name for name in ("yx", "zx", "zy") if name in names)),
+]
 Activation = Literal["none", "sigmoid", "softmax", "tanh"]
 Precision = Literal["tf32", "float32", "bfloat16", "float16"]
 Padding = Literal["zeros", "reflect", "symmetric", "edge"]
@@ -217,6 +222,7 @@ class ModelConfig(Section):
     voxel_size: Annotated[tuple[PositiveFloat, ...], PER_AXIS] | None = None
     units: Line | None = None
     flips: Flips = ()
+    planes: Planes = ()
     neighborhood: tuple[Neighbor, ...] = ()
     activation: Activation = "none"
     precision: Precision = "tf32"

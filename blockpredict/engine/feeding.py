@@ -29,7 +29,7 @@ class Feeder:
     def __init__(self, plan: Plan, volumes: Sequence[Volume], transfer: Transfer) -> None:
         self._plan, self._volumes, self._transfer = plan, volumes, transfer
         for volume, source in zip(volumes, plan.inputs, strict=True):
-            pieces = WidePieces(source.facts, plan.model.axes, plan.shape)
+            pieces = WidePieces(source.facts, plan.planes.block_axes, plan.shape)
             volume.cache_pieces(pieces.cache_bytes(plan.block_shape))
         self._linear = []
         for source in plan.inputs:

@@ -63,4 +63,5 @@ class MirrorMean:
 
     def _add(self, total: Tensor, values: Tensor, roi: Roi) -> None:
         if not (part := roi.intersect(self._roi)).empty:
-            total[..., *slices_of(part, self._roi)].add_(values[..., *slices_of(part, roi)])
+            whole = (slice(None),) * (total.ndim - 3)
+            total[whole + slices_of(part, self._roi)].add_(values[whole + slices_of(part, roi)])

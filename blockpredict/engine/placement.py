@@ -6,8 +6,8 @@ import torch
 
 from blockpredict.engine.budget import TileBudget
 from blockpredict.engine.feeding import Feeder
+from blockpredict.engine.mean_runner import MakeRunner, MeanRunner
 from blockpredict.engine.mirrored_network import network_for
-from blockpredict.engine.mirrored_runner import MirroredRunner
 from blockpredict.engine.predictor import Predictor
 from blockpredict.engine.regridded_runner import on_output_grid
 from blockpredict.engine.resident import ResidentModel
@@ -32,7 +32,7 @@ def place_predictor(
     transfer = Transfer(torch.device(device))
     runner = place_runner(plan, sources, transfer, sharers, resident)
     predictor = Predictor(plan, sources.mask_on(plan), on_output_grid(runner, plan), transfer)
-    if isinstance(runner, SweepRunner):
+    if isinstance(runner, SweepRunner | MeanRunner):
         runner.note = lambda text: predictor.note(text)
     return predictor
 
@@ -43,40 +43,56 @@ def place_runner(
     transfer: Transfer,
     sharers: int = 1,
     resident: ResidentModel | None = None,
-) -> SweepRunner | TileRunner | MirroredRunner:
+) -> SweepRunner | TileRunner | MeanRunner:
     """Return a runner on the device of `transfer`, which sweeps if it can.
 
     Its regions are the model's voxels, whatever `output.grid` is.
     """
     device = transfer.device
     resident = resident or ResidentModel.load(plan, sources, device)
-    new_budget, plan = functools.partial(_tile_budget, plan, device, sharers), plan.on_model_grid
-    network, feeder = resident.network, Feeder(plan, sources.inputs, transfer)
-    if plan.mirroring.of_volume:
-        return MirroredRunner(plan, network, feeder, new_budget())
-    if resident.swept:
-        resident.swept = resident.swept.for_job(plan, feeder)
-    elif resident.graph:
-        resident.swept = SweptModel(plan, resident.graph, feeder, device)
-    tiles = TileRunner(plan, network, feeder, new_budget())
-    if resident.swept is None or tiles.shares_batches:
-        return tiles
-    check = SweepCheck(plan, resident.swept, network, feeder, tiles.budget)
-    return SweepRunner(plan, resident.swept, check, tiles)
+    network = resident.network
+
+    def sweep_or_tiles(plan: Plan, feeder: Feeder, budget: TileBudget) -> SweepRunner | TileRunner:
+        if resident.swept:
+            resident.swept = resident.swept.for_job(plan, feeder)
+        elif resident.graph:
+            resident.swept = SweptModel(plan, resident.graph, feeder, device)
+        tiles = TileRunner(plan, network, feeder, budget)
+        if resident.swept is None or tiles.shares_batches:
+            return tiles
+        check = SweepCheck(plan, resident.swept, network, feeder, budget)
+        return SweepRunner(plan, resident.swept, check, tiles)
+
+    return _on_views(plan, sources, transfer, sharers, sweep_or_tiles)
 
 
 def place_tile_runner(
     plan: Plan, sources: Sources, transfer: Transfer, sharers: int = 1
-) -> TileRunner | MirroredRunner:
+) -> SweepRunner | TileRunner | MeanRunner:
     """Load the model onto the device of `transfer`, and return a runner that uses tiles."""
-    device = transfer.device
-    network = network_for(plan, sources.model_for(str(device)), device)
-    feeder = Feeder(plan.on_model_grid, sources.inputs, transfer)
-    runner = MirroredRunner if plan.mirroring.of_volume else TileRunner
-    return runner(plan.on_model_grid, network, feeder, _tile_budget(plan, device, sharers))
+    network = network_for(plan, sources.model_for(str(transfer.device)), transfer.device)
+
+    def tiles(plan: Plan, feeder: Feeder, budget: TileBudget) -> TileRunner:
+        return TileRunner(plan, network, feeder, budget)
+
+    return _on_views(plan, sources, transfer, sharers, tiles)
 
 
-def _tile_budget(plan: Plan, device: torch.device, sharers: int) -> TileBudget:
+def _on_views(
+    plan: Plan, sources: Sources, transfer: Transfer, sharers: int, make_runner: MakeRunner
+) -> SweepRunner | TileRunner | MeanRunner:
+    """Return one runner, or the mean of one for each flip and plane."""
+    make_budget = functools.partial(
+        _tile_budget, device=transfer.device, sharers=sharers, beside=plan.bytes_beside_tiles
+    )
+    plan = plan.on_model_grid
+    feeder = Feeder(plan, sources.inputs, transfer)
+    if plan.planes.averages:
+        return MeanRunner(plan, feeder, make_budget, make_runner)
+    return make_runner(plan, feeder, make_budget(plan))
+
+
+def _tile_budget(plan: Plan, device: torch.device, sharers: int, beside: int) -> TileBudget:
     """Return a budget for the memory that is left. The weights must be on the device already."""
     budget = TileBudget(plan, most_voxels=0, on_cpu=device.type == "cpu")
     fitting = functools.partial(most_tile_voxels, plan.model.cost, plan.config.model.precision)
@@ -87,7 +103,7 @@ def _tile_budget(plan: Plan, device: torch.device, sharers: int) -> TileBudget:
         def room() -> int:
             free, total = torch.cuda.mem_get_info(device)
             free += torch.cuda.memory_reserved(device) - weights  # our own blocks and tiles
-            return fitting(gpu_tile_bytes(min(free, total / sharers), plan.bytes_beside_tiles))
+            return fitting(gpu_tile_bytes(min(free, total / sharers), beside))
 
         budget.follow(room)
     else:

@@ -1,7 +1,6 @@
 """Predicting one block: apply the mask, have a runner compute the rest, and encode the result."""
 
 import itertools
-import math
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ from funlib.geometry import Roi
 from numpy.typing import NDArray
 from torch import Tensor
 
-from blockpredict.engine.runner import BeforePass, Passes, Runner
+from blockpredict.engine.runner import BeforePass, Passes, Runner, counting_on
 from blockpredict.engine.slabs import (
     OPEN_IN_ORDER,
     Computed,
@@ -109,7 +108,7 @@ class Predictor:
                 following: Future[Stretch | None] | None = None
                 if later:
                     following = reader.submit(self._prepare, self._first_stretch(later))
-                counting = _counting_on(before_pass, len(later) / len(slabs))
+                counting = counting_on(before_pass, len(later) / len(slabs))
                 if self._fill(stretch, filler, counting):
                     stretch = following.result() if following else None
                 else:
@@ -200,15 +199,3 @@ class Predictor:
             f"the device has no room for even the smallest tile ({error}). Use a 16-bit "
             "model.precision, a smaller blocks.shape or model.input_shape, or a larger device"
         )
-
-
-def _counting_on(before_pass: BeforePass, stretches_after: float) -> BeforePass:
-    """Wrap `before_pass` to count the passes of later stretches too, judging by this one."""
-    most = 0
-
-    def counting(following: int) -> None:
-        nonlocal most
-        most = max(most, following + 1)
-        before_pass(following + math.ceil(most * stretches_after))
-
-    return counting

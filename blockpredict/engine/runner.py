@@ -5,6 +5,7 @@ activated float32 values piece by piece. It knows nothing of output dtypes or of
 runner can wrap another. Regions are in output voxels from the corner of the first input.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -74,3 +75,15 @@ class Runner(Protocol):
 
     def run_on_noise(self, roi: Roi) -> list[Tensor]:
         """Run one pass of the size that this region would get now, on harmless input."""
+
+
+def counting_on(before_pass: BeforePass, runs_after: float) -> BeforePass:
+    """Wrap `before_pass` to count the passes of later runs too, judging by this one."""
+    most = 0
+
+    def counting(following: int) -> None:
+        nonlocal most
+        most = max(most, following + 1)
+        before_pass(following + math.ceil(most * runs_after))
+
+    return counting

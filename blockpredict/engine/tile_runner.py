@@ -33,7 +33,8 @@ class TileRunner:
         self._plan, self._network, self._feeder, self.budget = plan, network, feeder, budget
         self._check = SelfCheck(plan, network, feeder)
         is_small = math.prod(plan.inputs[0].facts.shape) <= _SMALL_IMAGE_PIXELS
-        self.shares_batches = plan.ndim == 2 and is_small and network.takes_batches
+        is_plain_image = plan.ndim == 2 and not plan.planes.averages
+        self.shares_batches = is_plain_image and is_small and network.takes_batches
 
     def measures_only(self) -> None:
         """Turn off the self-check and trials of other tile sizes, which would spoil a timing."""
@@ -133,6 +134,10 @@ class TilePasses:
     size_index: int  # see `TileBudget.tiling`
     room: int  # the budget for which the tiles were chosen
     sample: Sample | None = None  # set if its one tile can join a batch of other jobs' tiles
+
+    @property
+    def reads(self) -> list[Tile]:
+        return self.tiling.tiles
 
     def run(self, take: TakePiece, before_pass: BeforePass) -> None:
         self.runner.run_tiles(self, take, before_pass)

@@ -176,17 +176,21 @@ def _seen(plan: Plan, made: Roi, volumes: list[VolumeFacts]) -> Roi:
     if any(measured) or plan.model.statistics is not None:  # statistics are of the whole input
         return Roi((0, 0, 0), first.shape)
     # A fixed tile's result depends on all of it, and the last one is moved to end with the volume.
-    more = Coordinate(2 * axis.min_size * axis.is_fixed for axis in plan.model.axes)
+    more = Coordinate(
+        max(2 * axis.min_size * axis.is_fixed for axis in plan.planes.geometries(i))
+        for i in range(3)
+    )
     return region.seen_by(plan, made).grow(more, more)
 
 
 def _period(plan: Plan, volume: VolumeFacts, grid: _Grid) -> list[int]:
     """Return by how many voxels of `grid` a volume can be cut, and still be tiled the same."""
     periods = []
-    for axis, each in zip(plan.model.axes, axis_maps(grid, volume), strict=True):
+    for index, each in enumerate(axis_maps(grid, volume)):
         # Resampling counts from the corner, so a cut must be on a voxel's edge of both grids.
         ratio = each.ratio if volume.resampled else each.ratio.limit_denominator(4096)
-        step = axis.period(plan.config.model.overlap)
+        axes = plan.planes.geometries(index)
+        step = math.lcm(*(axis.period(plan.config.model.overlap) for axis in axes))
         periods.append((step * ratio).numerator)
     return periods
 

@@ -21,6 +21,7 @@ from blockpredict.planning.flips import check_flips
 from blockpredict.planning.layout import choose_layout
 from blockpredict.planning.model_fit import fit_model, with_own_padding
 from blockpredict.planning.output_grid import output_grid
+from blockpredict.planning.planes import check_planes
 from blockpredict.planning.time_points import plan_time_points
 from blockpredict.planning.workload import Workload
 from blockpredict.plans.facts import VolumeFacts
@@ -56,9 +57,10 @@ def draft_plan(
     config, axes = with_own_padding(config, model, started), fit.plan.axes
     grid = output_grid(config, first, axes)
     needed = region.under_output(*grid.covered, axes, first)
-    mirroring = fit.plan.mirroring(config.model, first.shape)
+    check_planes(config.model, fit.plan, first)
+    planes = fit.plan.planes(config.model, first.shape)
     seen = region.with_context(
-        region.under_output(*grid.computed, axes, first), axes, first, mirroring
+        region.under_output(*grid.computed, axes, first), axes, first, planes
     )
     inputs = tuple(
         _input(config, sources, index, model, needed, seen) for index in range(len(config.input))
@@ -69,7 +71,7 @@ def draft_plan(
             config.output, keys, fit.channels, _zarr_formats(config, adopted), strict=True
         )
     ]
-    check_flips(mirroring, fit.plan.ndim, outputs)
+    check_flips(planes.mirroring, fit.plan.ndim, outputs)
     outputs = [
         _denormalized(output, key, available, first, model) if setting.denormalize else output
         for output, setting, key, available in zip(
@@ -78,13 +80,15 @@ def draft_plan(
     ]
     input_bytes = sum(i.facts.channels * np.dtype(i.facts.dtype).itemsize for i in inputs)
     blended_channels = 1 + sum(len(output.channels) for output in outputs)  # 1 is for the weights
-    averages = config.model.overlap is not None or mirroring.of_volume
+    averages = (config.model.overlap is not None) + planes.averages
     job_time = config.workers.time if config.workers.on_cluster else None
     computed_per_output = float(math.prod(each.ratio for each in grid.regridding or ()))
     workload = Workload(
         shape=grid.shape,
         regridding=grid.regridding,
         axes=axes,
+        orders=planes.orders,
+        averages=planes.averages,
         overlap=config.model.overlap,
         cost=fit.plan.cost,
         input_bytes=input_bytes
@@ -93,10 +97,10 @@ def draft_plan(
         output_bytes=[output.voxel_bytes for output in outputs],
         sum_bytes=4 * blended_channels * computed_per_output * (averages + bool(grid.regridding)),
         workers=worker_count(config.workers),
-        job_seconds=parse_duration(job_time) / len(mirroring.mirrors) if job_time else math.inf,
+        job_seconds=parse_duration(job_time) / planes.passes if job_time else math.inf,
         on_cpu=planned_device(config.workers) == "cpu",
         precision=config.model.precision,
-        pieces=[WidePieces(i.facts, axes, grid.computed[1]) for i in inputs],
+        pieces=[WidePieces(i.facts, planes.block_axes, grid.computed[1]) for i in inputs],
         sweeps=fit.plan.why_tiles(config.model) is None,
         masked=config.mask is not None,
     )

@@ -121,7 +121,7 @@ def rereading_warnings(plan: Plan) -> Iterator[str]:
     voxels = math.prod(plan.shape) / math.prod(axis.scale for axis in plan.model.axes)
     for index, source in enumerate(plan.inputs):
         facts, key = source.facts, key_of("input", index, len(plan.inputs))
-        pieces = WidePieces(facts, plan.model.axes, plan.shape)
+        pieces = WidePieces(facts, plan.planes.block_axes, plan.shape)
         reads = pieces.sharers(plan.block_shape)
         count = round(pieces.decodes(plan.block_shape, worker_count(plan.config.workers)))
         total = count * voxels * pieces.voxel_bytes

@@ -11,9 +11,9 @@ from blockpredict.config import RoiConfig
 from blockpredict.config.quantities import format_list
 from blockpredict.errors import ConfigError, VolumeError
 from blockpredict.plans.facts import VolumeFacts
-from blockpredict.plans.geometry import AxisGeometry, AxisTiler, Triple, ceil_div, triple
-from blockpredict.plans.mirroring import Mirroring
+from blockpredict.plans.geometry import AxisGeometry, Triple, ceil_div, triple
 from blockpredict.plans.plan import Floats, Level, Plan
+from blockpredict.plans.planes import Planes
 from blockpredict.volumes.regridding import axis_maps
 from blockpredict.volumes.units import convert, exact
 
@@ -190,23 +190,21 @@ def seen_by(plan: Plan, made: Roi | None = None) -> Roi:
     first, axes = plan.inputs[0].facts, plan.model.axes
     computed = plan.computed_for(Roi(plan.begin, plan.shape) if made is None else made)
     needed = under_output(triple(computed.begin), triple(computed.shape), axes, first)
-    return with_context(needed, axes, first, plan.mirroring)
+    return with_context(needed, axes, first, plan.planes)
 
 
 def with_context(
     needed: tuple[Sequence[int], Sequence[int]],
     axes: Sequence[AxisGeometry],
     first: VolumeFacts,
-    mirroring: Mirroring,
+    planes: Planes,
 ) -> Roi:
     """Return the voxels of the first input on which the output depends."""
     windows = [
         (b - axis.context[0], e + axis.context[1])
-        if axis.is_fixed and not mirroring.of_volume
-        else mirroring.window(
-            i, AxisTiler(axis, n), math.floor(b * axis.scale), math.ceil(e * axis.scale)
-        )
-        for i, (b, e, axis, n) in enumerate(zip(*needed, axes, first.shape, strict=True))
+        if axis.is_fixed and not planes.averages
+        else planes.window(i, math.floor(b * axis.scale), math.ceil(e * axis.scale))
+        for i, (b, e, axis) in enumerate(zip(*needed, axes, strict=True))
     ]
     begin, end = (Coordinate(side) for side in zip(*windows, strict=True))
     return Roi(begin, end - begin).intersect(Roi((0, 0, 0), first.shape))

@@ -10,6 +10,7 @@ from funlib.geometry import Roi
 from blockpredict.machine.devices import most_tile_voxels
 from blockpredict.plans.cost import Cost
 from blockpredict.plans.geometry import AxisGeometry, AxisTiler, Triple, ceil_div
+from blockpredict.plans.planes import ORDERS, in_order, widest
 from blockpredict.plans.regridding import AxisMap
 from blockpredict.plans.tiling import MOST_ELEMENTS, cheapest_tiling
 from blockpredict.plans.wide_pieces import WidePieces
@@ -53,11 +54,17 @@ class Workload:
     masked: bool
     given_sides: Triple = (1, 1, 1)  # the least block that holds whole chunks of all given shapes
     regridding: Sequence[AxisMap] | None = None  # as in `Plan`
+    orders: Sequence[Triple] = (ORDERS["yx"],)  # as in `Planes`. FLOPs are the mean over them.
+    averages: bool = False  # as in `Planes`
 
     @property
     def streams(self) -> bool:
         """Whether a block of many slabs is swept in one go, with no context between its slabs."""
-        return self.sweeps and not self.regridding
+        return self.sweeps and not self.regridding and not self.averages
+
+    def along(self, index: int) -> AxisGeometry:
+        """Return the model's axis with the most context that lies along an axis of the volume."""
+        return widest([self.axes[order.index(index)] for order in self.orders])
 
     def computed(self, block: Sequence[int]) -> Sequence[int]:
         """Return the shape of the model's result that a block is made of."""
@@ -86,7 +93,7 @@ class Workload:
 
     def overlap_rows(self, index: int) -> int:
         """Return the output rows that tiles compute again at each cut across an axis."""
-        axis = self.axes[index]
+        axis = self.along(index)
         rows = axis.output_size(axis.min_size) if axis.is_fixed else sum(axis.context) * axis.scale
         return math.ceil(rows / self.regridding[index].ratio if self.regridding else rows)
 
@@ -128,8 +135,14 @@ class Workload:
 
     def flops(self, block: Sequence[int]) -> float:
         """Return the FLOPs of a block inside the volume, if it fits the device in one tile."""
+        return statistics.fmean(map(self._flops_on_plane, self._on_planes(block)))
+
+    def _on_planes(self, block: Sequence[int]) -> list[Triple]:
+        return [in_order(self.computed(block), order) for order in self.orders]
+
+    def _flops_on_plane(self, shape: Triple) -> float:
         sizes, count = [], 1.0
-        for axis, length in zip(self.axes, self.computed(block), strict=True):
+        for axis, length in zip(self.axes, shape, strict=True):
             size = min(axis.size_for(length + sum(axis.halo)), axis.max_size)
             sizes.append(size)
             if self.overlap is not None and axis.is_fixed:
@@ -142,11 +155,14 @@ class Workload:
         """Return a block's FLOPs in tiles or columns: the mean for a small and a large device."""
         if any(axis.is_fixed for axis in self.axes) or (self.sweeps and self.is_one_column(block)):
             return self.flops(block)
+        cost = self.block_cost(block)
+        return statistics.fmean(self._tiled_on_plane(own, cost) for own in self._on_planes(block))
+
+    def _tiled_on_plane(self, whole: Triple, cost: Cost) -> float:
         tilers = [AxisTiler(axis, 2**40) for axis in self.axes]
-        whole = self.computed(block)
         part = [min(length, _LONGEST_TILED) for length in whole]
         roi = Roi([2**20 * axis.output_step for axis in self.axes], part)
-        cost, memories = self.block_cost(block), TILE_BYTES[self.device]
+        memories = TILE_BYTES[self.device]
         limits = [most_tile_voxels(cost, self.precision, memory) for memory in memories]
         flops = statistics.fmean(cheapest_tiling(tilers, cost, roi, n).flops for n in limits)
         return flops * (math.prod(whole) / math.prod(part))
@@ -175,6 +191,6 @@ class Workload:
         """Return the step of the model's grid on an axis. Multiples of it waste no arithmetic."""
         if self.regridding and not self.regridding[index].copies:
             return 1
-        axis = self.axes[index]
+        axis = self.along(index)
         on_grid = axis.is_fixed and self.overlap is None
         return axis.advance(axis.min_size) if on_grid else axis.output_step

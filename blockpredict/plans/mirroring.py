@@ -64,12 +64,16 @@ class Mirroring:
                 return ChannelSource(other, wanted)
         return None
 
+    def shifts(self, mirror: Mirror) -> set[Triple]:
+        """Return where a pass that is mirrored back has a voxel's channels, seen from the voxel."""
+        sources = (self.source(channel, mirror) for channel in range(len(self.offsets)))
+        return {NO_SHIFT, *(source.shift for source in sources if source)}
+
     def needed(self, roi: Roi, mirror: Mirror) -> Roi:
         """Return the output voxels of a pass, mirrored back, that a region takes values from."""
         needed = roi
-        for channel in range(len(self.offsets)):
-            if source := self.source(channel, mirror):
-                needed = needed.union(roi + Coordinate(source.shift))
+        for shift in self.shifts(mirror):
+            needed = needed.union(roi + Coordinate(shift))
         return needed.intersect(Roi((0, 0, 0), self.output_lengths))
 
     def window(self, axis: int, tiler: AxisTiler, begin: int, end: int) -> tuple[int, int]:

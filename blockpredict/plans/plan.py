@@ -17,6 +17,7 @@ from blockpredict.plans.facts import Normalization, Record, VolumeFacts
 from blockpredict.plans.geometry import AxisGeometry, AxisTiler, BlockGrid, Triple, triple
 from blockpredict.plans.migrations import RUN_FOLDER_VERSION, migrated
 from blockpredict.plans.mirroring import Mirroring
+from blockpredict.plans.planes import ORDERS, Planes
 from blockpredict.plans.regridding import AxisMap, source_of
 
 Floats = tuple[float, float, float]
@@ -47,8 +48,6 @@ class ModelPlan(Record):
             return "the result depends on the tile"
         if any(axis.is_fixed for axis in self.axes):
             return "the model takes only one size"
-        if settings.flips:
-            return "model.flips is set"
         return self.why_no_sweep
 
     def mirroring(self, settings: ModelConfig, input_shape: Triple) -> Mirroring:
@@ -56,6 +55,11 @@ class ModelPlan(Record):
         flips = tuple("zyx".index(name) for name in settings.flips)
         by_tile = bool(self.inexact) and all(axis.is_fixed for axis in self.axes[-self.ndim :])
         return Mirroring(flips, offsets_in_3d(settings), by_tile, self.axes, input_shape)
+
+    def planes(self, settings: ModelConfig, input_shape: Triple) -> Planes:
+        """Return the orientations that `model.planes` asks for, each with its flips."""
+        orders = [ORDERS[name] for name in settings.planes or ["yx"]]
+        return Planes(orders, self.mirroring(settings, input_shape), settings.overlap)
 
 
 class SourcePlan(Record):
@@ -224,6 +228,10 @@ class Plan(Record):
         return self.model.mirroring(self.config.model, self.inputs[0].facts.shape)
 
     @property
+    def planes(self) -> Planes:
+        return self.model.planes(self.config.model, self.inputs[0].facts.shape)
+
+    @property
     def ndim(self) -> int:
         return self.inputs[0].facts.ndim
 
@@ -255,7 +263,7 @@ class Plan(Record):
     @property
     def block_input_bytes(self) -> int:
         """The size of the input of one slab of a block."""
-        axes = zip(self.model.axes, self.on_model_grid.slab_shape, strict=True)
+        axes = zip(self.planes.block_axes, self.on_model_grid.slab_shape, strict=True)
         voxels = math.prod(math.ceil(n / axis.scale) + sum(axis.context) for axis, n in axes)
         each = (i.facts.channels * np.dtype(i.facts.dtype).itemsize for i in self.inputs)
         return int(voxels * sum(each))
@@ -265,8 +273,8 @@ class Plan(Record):
         """The GPU memory for the slab being computed, the one before it and the one after."""
         channels = 1 + sum(len(output.channels) for output in self.outputs)
         voxels = math.prod(self.on_model_grid.slab_shape)
-        averages = self.config.model.overlap is not None or self.config.model.flips
-        sums = 4 * channels * voxels * (bool(averages) + bool(self.regridding))
+        copies = (self.config.model.overlap is not None) + self.planes.averages
+        sums = 4 * channels * voxels * (copies + bool(self.regridding))
         return 2 * (self.block_bytes + self.block_input_bytes) + sums
 
     @property

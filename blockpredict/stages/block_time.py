@@ -59,7 +59,7 @@ def block_timeout_seconds(plan: Plan) -> float:
 
     def usual_blocks(sweeps: bool) -> float:
         region, passes = planned_passes(plan, min(TILE_BYTES[device]), sweeps)
-        repeats = plan.model.members * len(plan.mirroring.mirrors)
+        repeats = plan.model.members * plan.planes.passes
         flops = passes.flops * repeats * plan.on_model_grid.grid().roi(0).size / region.size
         return float(flops / USUAL_BLOCK_FLOPS[device])
 

@@ -23,14 +23,14 @@ class Predict(OutputStage):
         return [cls(plan=plan, number=len(earlier), name="s0", title="Blocks", grid=plan.grid())]
 
     def blocks_seeing(self, roi: Roi) -> Flags:
-        along, mirroring = [], self.plan.mirroring
-        for axis, tiler in enumerate(self.plan.tilers()):
+        along, planes = [], self.plan.planes
+        for axis in range(3):
             first, side = self.plan.begin[axis], self.grid.block_shape[axis]
             last = first + self.grid.shape[axis]
             spans = [(b, min(b + side, last)) for b in range(first, last, side)]
             if self.plan.regridding:
                 spans = [self.plan.regridding[axis].source(*span) for span in spans]
-            windows = [mirroring.window(axis, tiler, *span) for span in spans]
+            windows = [planes.window(axis, *span) for span in spans]
             length = self.plan.inputs[0].facts.shape[axis]
             # Padding may mirror voxels from as far inside as the window reaches outside.
             mirrored = [(min(b, 2 * length - 1 - e), max(e, 1 - b)) for b, e in windows]

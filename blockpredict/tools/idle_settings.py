@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 
 from blockpredict.config import key_of
+from blockpredict.config.quantities import format_list
 from blockpredict.plans.plan import Plan
 
 _FOR_CLUSTERS = ("time", "queue", "account", "setup", "prefix", "extra_args")
+_NEARLY_SQUARE = 1.2
 
 
 def misleading_settings(plan: Plan) -> Iterator[str]:
@@ -26,6 +28,14 @@ def misleading_settings(plan: Plan) -> Iterator[str]:
                 "padding. The key only fills the volume up to a size that the model accepts. To "
                 "pad otherwise, change the net's padding, or crop its output in the net."
             )
+    voxel_size = plan.inputs[0].facts.voxel_size
+    sides = [voxel_size[axis] for order in plan.planes.orders for axis in order[1:]]
+    if plan.planes.transposes and max(sides) > _NEARLY_SQUARE * min(sides):
+        yield (
+            f"model.planes gives the model voxels of {format_list(voxel_size)}, so it sees "
+            "stretched sections. Set model.voxel_size to the pixel size that it was trained on, "
+            "for all three axes."
+        )
     if model.overlap is not None and model.step:
         yield "model.step has no effect with model.overlap, which alone places the tiles."
     if model.overlap is not None and model.context:
@@ -42,6 +52,8 @@ def idle_settings(plan: Plan) -> Iterator[str]:
         yield "model.activation has no effect, as each output has its own."
     if not model.voxel_size and any(i.resample == "nearest" for i in plan.config.input):
         yield "input.resample has no effect without model.voxel_size."
+    if model.planes == ("yx",):
+        yield "model.planes has no effect: a 2D model runs on yx by default."
     unused = [f"workers.{name}" for name in _FOR_CLUSTERS if getattr(workers, name)]
     if unused and workers.launcher == "local":
         yield f"Only cluster jobs use {', '.join(unused)}, and workers.launcher is local."

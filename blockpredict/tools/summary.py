@@ -94,6 +94,9 @@ class PlanSummary(Record):
     masked: int
     done: int
     complete: bool
+    flips: tuple[str, ...] = ()
+    planes: tuple[str, ...] = ()
+    passes: int = 1  # for each voxel: mirror images times planes times the ensemble's members
     why_tiles: str | None = None  # None if the model is swept
     tile_shape: tuple[int, ...]  # or a column's. An estimate: each worker chooses for its device.
     useful_arithmetic: float
@@ -147,6 +150,9 @@ def summarize(decision: Decision) -> PlanSummary:
         masked=int(decision.masked.sum()) * plan.time_count,
         done=int(marks.done(0).sum()),
         complete=decision.resumes and marks.is_complete_and_intact(),
+        flips=config.model.flips,
+        planes=config.model.planes,
+        passes=plan.planes.passes * plan.model.members,
         why_tiles=plan.model.why_tiles(config.model),
         tile_shape=tiling.shape[-ndim:],
         useful_arithmetic=round(useful_share(plan.tilers(), plan.model.cost, region, tiling), 3),

@@ -166,6 +166,9 @@ class Tuner:
         largest = max((tile.keep for tile in tiles), key=lambda keep: keep.size)
         if plan.regridding:
             largest = covering(plan.regridding, largest).intersect(block)
+        if plan.planes.transposes:  # a flat tile would be nearly all context on the other planes
+            side = round(largest.size ** (1 / 3))
+            return region_around(plan, self._centre, [min(side, n) for n in block.shape])
         return largest - plan.corner
 
     def _stored_bytes(self) -> float:

@@ -10,12 +10,17 @@ from funlib.geometry import Roi
 from blockpredict.config.loading import load_config
 from blockpredict.engine import placement
 from blockpredict.engine.feeding import Feeder
+from blockpredict.engine.mirror_mean import MirrorMean
 from blockpredict.engine.sources import Sources
+from blockpredict.engine.sweep.check import SweepCheck
+from blockpredict.engine.sweep.model import SweptModel
+from blockpredict.engine.sweep.runner import SweepRunner
 from blockpredict.errors import ConfigError
 from blockpredict.planning.planner import Planner
 from blockpredict.planning.region import seen_by
 from blockpredict.stages import stages_of
 from tests import nets
+from tests.experiments.test_running import chain, reader
 from tests.jobs import noise, write_volume
 from tests.reference import whole_pass
 
@@ -45,6 +50,13 @@ def _subject(place, offsets, signs):
         return place
     other = tuple(v + o * s for v, o, s in zip(voxel, offsets[channel], signs, strict=True))
     return frozenset([voxel, other])
+
+
+def collect_sweep_failures(monkeypatch):
+    """A wrong sweep falls back to tiles, which would hide it."""
+    reasons, give_up = [], SweepRunner._give_up
+    monkeypatch.setattr(SweepRunner, "_give_up", lambda *g: reasons.append(g[1]) or give_up(*g))
+    return reasons
 
 
 def local_job(job, shape, flips, offsets=OFFSETS, padded=False, pad="zeros", seed=0):
@@ -80,22 +92,30 @@ def test_any_volume_roi_mask_block_and_tile_gives_the_mean_of_whole_passes(job, 
         place = {"resolution": [40, 4, 4], "offset": [80, 8, 12], "units": ["nm"] * 3}
         job.settings["mask"] = write_volume(job.folder / "mask.zarr", mask.astype("u1"), **place)
         expected *= mask
+    job.settings["model"]["sweep"] = bool(random.integers(2))
     limit = int(10 ** random.uniform(3, 4.5))
     monkeypatch.setattr(placement, "most_tile_voxels", lambda *_: limit)
 
+    notes = collect_sweep_failures(monkeypatch)
     job.run()
 
     np.testing.assert_allclose(job.stored(), expected[:, *map(slice, begin, end)], atol=1e-5)
+    assert not notes
 
 
-def test_the_input_of_a_block_is_read_once(job, monkeypatch):
+@pytest.mark.parametrize("sweep", [False, True])
+def test_the_input_of_a_block_is_read_once(job, monkeypatch, sweep):
     local_job(job, (2, 21, 8), "yx")
+    job.settings["model"]["sweep"] = sweep
     job.settings["blocks"]["shape"] = [2, 11, 8]
     reads, read = [], Feeder.read
     monkeypatch.setattr(Feeder, "read", lambda *given: reads.append(given) or read(*given))
     monkeypatch.setattr("blockpredict.engine.self_check.check_tile_of", lambda *_: None)
+    sweeps, sweep_column = [], SweptModel.sweep
+    monkeypatch.setattr(SweptModel, "sweep", lambda *g: sweeps.append(g) or sweep_column(*g))
+    monkeypatch.setattr(SweepCheck, "checked", lambda *given: given[-1])
     job.run()
-    assert len(reads) == 2
+    assert (len(reads), len(sweeps)) == (2, 2 * 4 * sweep)
 
 
 def test_each_fixed_tile_is_mirrored(job):
@@ -139,3 +159,51 @@ def test_an_affinity_that_a_mirrored_pass_lacks_is_refused(job, offsets, channel
     job.settings["output"]["channels"] = channels
     with pytest.raises(ConfigError, match=message):
         job.run()
+
+
+def halving():
+    return nets.seeded(lambda: torch.nn.Conv2d(1, 2, 4, 2))
+
+
+def test_an_odd_length_is_mirrored_about_whole_output_voxels(job):
+    job.set_raw(noise((2, 9, 7)))
+    job.settings["model"] = {"factory": f"{__file__}:halving", "flips": "yx"}
+    job.settings["blocks"]["shape"] = [2, 3, 3]
+    job.run()
+
+    @torch.no_grad()
+    def predict(raw):
+        padded = torch.from_numpy(np.pad(raw, [(0, 0), (1, 1), (1, 1)]) / 255).float()
+        return halving()(padded[:, None]).movedim(0, 1).numpy()
+
+    expected = mean_of_mirrors(predict, np.pad(job.raw, [(0, 0), (0, 1), (0, 1)]), "yx")
+    np.testing.assert_allclose(job.stored(), expected, atol=1e-5)
+    job.settings["model"]["flips"] = ["z"]
+    with pytest.raises(ConfigError, match="the model is 2D"):
+        job.run(overwrite=True)
+
+
+def test_running_out_of_memory_changes_nothing_and_verify_agrees(job, monkeypatch):
+    expected = local_job(job, (2, 21, 8), "yx")()
+    job.settings["blocks"]["shape"] = [2, 21, 8]
+    calls, add = itertools.count(), MirrorMean.add
+
+    def add_or_fail(*given):
+        if next(calls) == 2:
+            raise MemoryError
+        add(*given)
+
+    monkeypatch.setattr(MirrorMean, "add", add_or_fail)
+    job.run()
+    assert next(calls) > 3 + 4
+    np.testing.assert_allclose(job.stored(), expected, atol=1e-5)
+    assert job.cli("verify", "--sample", 1).code == 0
+
+
+def test_a_chain_on_a_roi_equals_the_chain_on_the_whole_volume(job):
+    second = reader(pooling=[[1, 3, 3]]) | {"flips": "yx", "neighborhood": [[0, -4, 0], [0, 0, 5]]}
+    chain(job, second, {"offset": [6, 29, 35], "shape": [3, 7, 9], "units": "voxels"})
+    part = job.run()[1][0].array[:]
+    del job.settings["roi"]
+    whole = job.run(overwrite=True)[1][0].array[:]
+    np.testing.assert_allclose(part, whole[:, 6:9, 29:36, 35:44], atol=1e-5)

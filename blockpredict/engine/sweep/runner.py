@@ -20,7 +20,7 @@ from blockpredict.engine.sweep.operations import LayerError
 from blockpredict.engine.sweep.race import Race
 from blockpredict.engine.sweep.schedule import Schedule
 from blockpredict.engine.tile_runner import TileRunner
-from blockpredict.plans.geometry import slices_of
+from blockpredict.plans.geometry import Tile, slices_of
 from blockpredict.plans.plan import Plan
 from blockpredict.plans.tiling import cheapest_tiling
 
@@ -46,9 +46,10 @@ class SweepRunner:
             return self.on_tiles(region)
         rois = [roi for roi in columns.rois if region.wants_any(roi)]
         schedules = [self._model.cutter.schedule(roi, columns.axis, columns.pace) for roi in rois]
-        first = self._model.input_of(schedules[0]).read(0)
+        inputs = [self._model.input_of(schedule) for schedule in schedules]
+        reads = [own.tile(s.input_box) for own, s in zip(inputs, schedules, strict=True)]
         footprint = math.ceil(columns.peak_values / self._plan.model.cost.values_per_voxel)
-        return SweepPasses(self, region, schedules, first, footprint, room)
+        return SweepPasses(self, region, schedules, reads, inputs[0].read(0), footprint, room)
 
     def on_tiles(self, region: Region) -> Passes:
         slabs = [
@@ -119,6 +120,7 @@ class SweepPasses:
     runner: SweepRunner
     region: Region
     schedules: list[Schedule]
+    reads: list[Tile]  # all the input of each column
     first: RawInput
     footprint: int  # of a tile that needs as much memory
     room: int  # the budget for which the columns were chosen

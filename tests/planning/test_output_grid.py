@@ -243,3 +243,33 @@ def test_tune_times_the_output_grid(job, monkeypatch):
     tuner = tune.Tuner(config, Sources(config))
     assert next(tuner.trials(with_compile=False)).voxels_per_second > 0
     assert tuner.voxels == job.raw.size
+
+
+@pytest.mark.parametrize("levels", [1, 2])
+def test_redo_goes_through_a_chain_that_resamples(job, levels):
+    use_shades(job, layout="ome", levels=levels, channels=[0])
+    last, model = job.folder / "last.zarr", job.settings.pop("model")
+    job.settings["steps"] = {
+        "a": {"model": model} | {key: job.settings.pop(key) for key in ("input", "output")},
+        "b": {
+            "model": model | {"voxel_size": [40, 8, 8]},
+            "input": str(job.output),
+            "output": {"path": str(last), "grid": "input"},
+        },
+    }
+    job.run()
+    job.raw[6, 16, 32] ^= 128
+    job.set_raw(job.raw)
+    job.run(redo=["6:7,16:17,32:33"])
+    halved = resample_whole(there_and_back(job, shades)[0], [4, 4], [8, 8])
+    assert_close(job.stored(last)[0], resample_whole(halved, [8, 8], [4, 4]), 1e-5)
+
+
+def test_workers_store_what_one_block_gives(job):
+    use_shades(job)
+    job.settings["workers"]["count"] = 2
+    job.run(serial=False)
+    in_blocks = job.stored()
+    job.settings["blocks"]["shape"] = job.raw.shape
+    job.run(overwrite=True)
+    assert np.array_equal(job.stored(), in_blocks)

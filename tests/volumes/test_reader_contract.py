@@ -32,6 +32,7 @@ from tests.volumes.single_files import (
     write_nifti,
     write_npy,
 )
+from tests.volumes.vendor_files import write_czi, write_lif, write_nd2
 
 DATA = noise((5, 37, 41))
 ZYX = {"axes": "ZYX"}
@@ -72,6 +73,11 @@ FORMATS = {
     "MRC, big-endian": lambda folder, data: write_mrc(folder, data.astype(">u2")),
     "NIfTI": write_nifti,
     "NIfTI, gzipped": partial(write_nifti, name="data.nii.gz"),
+    "CZI": write_czi,
+    "CZI, compressed tiles": partial(write_czi, tile=16, compression="zstd1:ExplicitLevel=1"),
+    "ND2": write_nd2,
+    "ND2, compressed": partial(write_nd2, compressed=True),
+    "LIF": write_lif,
     "TIFF": write_tiff,
     "TIFF, no description": partial(write_tiff, metadata=None, name="DATA.TIFF"),
     "TIFF, big-endian": partial(write_tiff, byteorder=">", bigtiff=True),

@@ -1,4 +1,4 @@
-"""The voxel size in the header of an MRC, NIfTI or Imaris file, which its reader has parsed."""
+"""The voxel size in the header of a file, such as an MRC or CZI one, which its reader has parsed."""
 
 from collections.abc import Iterator
 

@@ -19,13 +19,17 @@ FILE_READERS = {
     "mrc": (".mrc", ".mrcs", ".rec", ".st", ".map"),
     "nifti": (".nii", ".nii.gz"),
     "imaris": (".ims",),
+    "zeiss": (".czi",),
+    "nikon": (".nd2",),
+    "leica": (".lif",),
 }
 # Tried in turn. Each module has `open_folder(folder)`, which returns None for another format.
 FOLDER_READERS = ("zarr_arrays", "n5", "precomputed", "sections")
 
 _ARCHIVES = (".zip", ".ozx", ".tar", ".tgz", ".gz", ".7z")
 _SUPPORTED = (
-    "zarr, N5, precomputed, HDF5, TIFF, PNG, .npy, MRC, NIfTI, Imaris or a folder of sections"
+    "zarr, N5, precomputed, HDF5, TIFF, PNG, .npy, MRC, NIfTI, Imaris, CZI, ND2, LIF "
+    "or a folder of sections"
 )
 
 

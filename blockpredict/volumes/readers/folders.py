@@ -160,3 +160,17 @@ def _is_array(folder: Path) -> bool:
         (folder / name).is_file() and marker in (folder / name).read_bytes()
         for name, marker in markers.items()
     )
+
+
+def chosen_image(descriptions: list[str], inner: str) -> int:
+    """Return the number of the image that the end of a path, `inner`, chooses in a file."""
+    if not descriptions:
+        raise VolumeError("holds no image. Give another file.")
+    if not inner and len(descriptions) == 1:
+        return 0
+    if inner.isdecimal() and int(inner) < len(descriptions):
+        return int(inner)
+    names = [f"{index} ({text})" for index, text in enumerate(descriptions)]
+    if inner:
+        raise VolumeError(f"does not exist. The file holds the images: {', '.join(names[:20])}.")
+    raise VolumeError(f"holds {len(names)} images. {choose_among(names)}")

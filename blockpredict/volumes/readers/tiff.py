@@ -14,7 +14,7 @@ import numpy as np
 import tifffile
 
 from blockpredict.errors import VolumeError
-from blockpredict.volumes.readers.folders import choose_among
+from blockpredict.volumes.readers.folders import chosen_image
 from blockpredict.volumes.readers.micro_manager import planes_of
 from blockpredict.volumes.readers.piece_cache import PieceCache
 from blockpredict.volumes.readers.tiff_pages import Page
@@ -61,7 +61,7 @@ def _open_image(
         pages = sorted((page for image in images for page in image), key=_file_order)
         shape, axes = (len(pages), *series.keyframe.shape), "I" + series.keyframe.axes
     else:
-        series = pages = _choose_image(images, inner)
+        series = pages = images[chosen_image([f"shape {list(i.shape)}" for i in images], inner)]
         shape, axes = series.shape, series.axes
     if series.kind in ("ome", "ndtiff") and (missing := sum(page is None for page in pages)):
         raise VolumeError(
@@ -128,17 +128,6 @@ def _is_one_stack(images: Sequence[tifffile.TiffPageSeries]) -> bool:
 
 def _file_order(page: Any) -> Any:
     return page.treeindex
-
-
-def _choose_image(images: Sequence[tifffile.TiffPageSeries], inner: str) -> tifffile.TiffPageSeries:
-    if not inner and len(images) == 1:
-        return images[0]
-    if inner.isdecimal() and int(inner) < len(images):
-        return images[int(inner)]
-    names = [f"{index} (shape {list(image.shape)})" for index, image in enumerate(images)]
-    if inner:
-        raise VolumeError(f"does not exist. The file holds the images: {', '.join(names[:20])}.")
-    raise VolumeError(f"holds {len(images)} images. {choose_among(names)}")
 
 
 def _page_from_own_tags(page: Any) -> Page:

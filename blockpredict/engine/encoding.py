@@ -42,7 +42,7 @@ def denormalized(values: Tensor, output: OutputPlan, normalization: Normalizatio
     pairs = list(zip(normalization.scale, normalization.shift, strict=True))
     kept = [pairs[channel if len(pairs) > 1 else 0] for channel in output.channels]
     scale, shift = values.new_tensor(kept).T.reshape(2, -1, 1, 1, 1)
-    return (values - shift).div_(scale)
+    return values.sub(shift).div_(scale)
 
 
 def _strips(values: Tensor) -> Iterator[tuple[slice, slice]]:

@@ -41,13 +41,17 @@ def joined(parts: Sequence[Volume], key: str) -> tuple[StoredArray, VolumeFacts]
         ]
         return np.concatenate(pieces)[np.newaxis]
 
+    def close() -> None:
+        for part in parts:
+            part.close()
+
     stored = StoredArray(
         format=" + ".join(facts.format for facts in every),
         shape=(first.time_count, starts[-1], *first.facts.shape),
         dtype=first.dtype,
         read=read,
         chunks=(1, 1, *chunk),
-        close=lambda: [part.close() for part in parts],
+        close=close,
     )
     changed = {
         "location": " + ".join(facts.location for facts in every),

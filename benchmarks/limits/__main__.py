@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.environments import WORK_FOLDER, set_up
-from benchmarks.limits import flips, many_jobs, overheads, scale
+from benchmarks.limits import flips, many_jobs, overheads, resampling, scale
 
 MEASURES = {
     "start": overheads.first_pass,
@@ -17,6 +17,7 @@ MEASURES = {
     "mask": overheads.masked_share,
     "useful": overheads.useful_arithmetic,
     "flips": flips.four_against_one,
+    "resample": resampling.against_a_copy,
     "million": scale.million_blocks,
     "tenfold": scale.ten_times_the_volume,
     "length": scale.ten_times_the_block,

@@ -19,6 +19,7 @@ from blockpredict.runfolder.folder import RunFolder
 from blockpredict.tools import tune
 from blockpredict.tools.preview import make_preview
 from tests import nets
+from tests.engine.test_planes import mean_of_planes, use_planes
 from tests.jobs import noise, write_volume
 from tests.outputs.shades import assert_close, shades, use
 from tests.reference import whole_pass
@@ -273,3 +274,12 @@ def test_workers_store_what_one_block_gives(job):
     job.settings["blocks"]["shape"] = job.raw.shape
     job.run(overwrite=True)
     assert np.array_equal(job.stored(), in_blocks)
+
+
+def test_planes_run_on_the_resampled_volume(job):
+    use_planes(job, (5, 20, 22), ["yx", "zx", "zy"], voxel_size=[10, 10, 10], flips=["x"])
+    job.settings["output"]["grid"] = "input"
+    job.settings["blocks"]["shape"] = [3, 16, 16]
+    job.run()
+    result = mean_of_planes(resample_whole(job.raw, SIZE, [10] * 3), ["yx", "zx", "zy"], "x")
+    assert_close(job.stored(), resample_whole(result, [10] * 3, SIZE, shape=job.raw.shape), 1e-5)

@@ -24,6 +24,16 @@ _THICKER_IS_WORTH = 1.05  # flat blocks make flat chunks, so they must save more
 
 
 def default_block(work: Workload) -> Triple:
+    """Choose a block shape. A resampled output is cut into as many as suit the model's voxels."""
+    if not work.regridding:
+        return _best_block(work)
+    computed = work.on_model_grid(work.regridding)
+    block = _best_block(computed)
+    rows = zip(work.regridding, work.shape, computed.shape, block, strict=True)
+    return triple([b if each.copies else ceil_div(n, ceil_div(m, b)) for each, n, m, b in rows])
+
+
+def _best_block(work: Workload) -> Triple:
     """Choose a block shape. For an input with wide pieces, ever flatter ones are weighed too."""
     choices = [_cheapest_block(work, work.shape)]
     while _may_gain_if_flatter(work, flattest := choices[-1][1]):

@@ -93,7 +93,7 @@ def _slab_rows(work: Workload, block: Triple, axis: int, thickest: bool = False)
 
 
 def _splits(
-    block: Triple, least: Sequence[int], voxel_bytes: dict[int, int]
+    block: Triple, least: Sequence[int], voxel_bytes: dict[int, float]
 ) -> dict[int, list[int]]:
     """Return each output's number of chunks per block, along each axis.
 

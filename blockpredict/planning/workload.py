@@ -3,13 +3,14 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fractions import Fraction
 
 from funlib.geometry import Roi
 
 from blockpredict.machine.devices import most_tile_voxels
 from blockpredict.plans.cost import Cost
-from blockpredict.plans.geometry import AxisGeometry, AxisTiler, Triple, ceil_div
+from blockpredict.plans.geometry import AxisGeometry, AxisTiler, Triple, ceil_div, triple
 from blockpredict.plans.planes import ORDERS, in_order, widest
 from blockpredict.plans.regridding import AxisMap
 from blockpredict.plans.tiling import MOST_ELEMENTS, cheapest_tiling
@@ -43,7 +44,7 @@ class Workload:
     overlap: float | None
     cost: Cost
     input_bytes: float  # per output voxel
-    output_bytes: Sequence[int]  # per voxel, of each output
+    output_bytes: Sequence[float]  # per voxel, of each output
     sum_bytes: float  # per voxel, while tiles are blended or the result is resampled
     workers: int
     job_seconds: float  # a cluster job's time limit, or infinity
@@ -53,7 +54,7 @@ class Workload:
     sweeps: bool
     masked: bool
     given_sides: Triple = (1, 1, 1)  # the least block that holds whole chunks of all given shapes
-    regridding: Sequence[AxisMap] | None = None  # as in `Plan`
+    regridding: Sequence[AxisMap] | None = None  # as in `Plan`; costs need `on_model_grid`
     orders: Sequence[Triple] = (ORDERS["yx"],)  # as in `Planes`. FLOPs are the mean over them.
     averages: bool = False  # as in `Planes`
 
@@ -66,9 +67,19 @@ class Workload:
         """Return the model's axis with the most context that lies along an axis of the volume."""
         return widest([self.axes[order.index(index)] for order in self.orders])
 
-    def computed(self, block: Sequence[int]) -> Sequence[int]:
-        """Return the shape of the model's result that a block is made of."""
-        return list(map(AxisMap.most_sources, self.regridding, block)) if self.regridding else block
+    def on_model_grid(self, maps: Sequence[AxisMap]) -> "Workload":
+        """Return the same work counted in the model's voxels, from which `maps` make the output."""
+        voxels = float(math.prod(each.ratio for each in maps))  # for each of the output
+        shape = triple(list(map(AxisMap.most_sources, maps, self.shape)))
+        return replace(
+            self,
+            shape=shape,
+            input_bytes=self.input_bytes / voxels,
+            output_bytes=[size / voxels for size in self.output_bytes],
+            sum_bytes=self.sum_bytes / voxels,
+            given_sides=triple(list(map(AxisMap.most_sources, maps, self.given_sides))),
+            regridding=[AxisMap(Fraction(1), Fraction(0), n) for n in shape],  # still no streaming
+        )
 
     @property
     def voxel_bytes(self) -> float:
@@ -122,14 +133,13 @@ class Workload:
         """Whether a small device sweeps a block whole. Columns make a worker hold all its slabs."""
         cost = self.block_cost(block)
         # A block that starts between two steps of the grid needs one step more.
-        pairs = list(zip(self.axes, self.computed(block), strict=True))
+        pairs = list(zip(self.axes, block, strict=True))
         sizes = [axis.size_for(n + sum(axis.halo) + axis.output_step) for axis, n in pairs]
         limit = most_tile_voxels(cost, self.precision, _COLUMN_BYTES[self.device])
         return bool(cost.footprint(sizes) <= limit and cost.widest(sizes) <= MOST_ELEMENTS)
 
     def rereading_flops(self, block: Sequence[int]) -> float:
         """Return a block's share of repeated decoding, as the FLOPs that take as long."""
-        block = self.computed(block)
         repeated = sum(p.repeated_bytes(block, self.workers) for p in self.pieces if p.wide_axes)
         return repeated * _FLOPS_PER_DECODED_BYTE[self.device]
 
@@ -138,7 +148,7 @@ class Workload:
         return statistics.fmean(map(self._flops_on_plane, self._on_planes(block)))
 
     def _on_planes(self, block: Sequence[int]) -> list[Triple]:
-        return [in_order(self.computed(block), order) for order in self.orders]
+        return [in_order(block, order) for order in self.orders]
 
     def _flops_on_plane(self, shape: Triple) -> float:
         sizes, count = [], 1.0
@@ -170,7 +180,6 @@ class Workload:
     def useful_share(self, block: Sequence[int]) -> float:
         """Return the share of a block's FLOPs that is not spent on context."""
         scale = float(math.prod(axis.scale for axis in self.axes))
-        scale /= math.prod(each.ratio for each in self.regridding or ())
         return self.cost.flops_per_voxel * math.prod(block) / scale / self.flops(block)
 
     def efficiency(self, block: Sequence[int]) -> float:

@@ -6,6 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+import zarr
 from funlib.geometry import Roi
 
 import blockpredict
@@ -283,3 +284,16 @@ def test_planes_run_on_the_resampled_volume(job):
     job.run()
     result = mean_of_planes(resample_whole(job.raw, SIZE, [10] * 3), ["yx", "zx", "zy"], "x")
     assert_close(job.stored(), resample_whole(result, [10] * 3, SIZE, shape=job.raw.shape), 1e-5)
+
+
+@pytest.mark.parametrize("wanted", [[50, 4.6, 4.6], [40, 32, 32], [13, 3, 3]])
+def test_default_blocks_of_a_large_volume_waste_little(job, wanted):
+    placed = {"resolution": [40, 3.97312, 3.97312]}
+    zarr.create_array(
+        str(job.input), shape=(4000, 9000, 9000), dtype="u1", attributes=placed, overwrite=True
+    )
+    del job.settings["blocks"]
+    job.settings["model"]["voxel_size"] = wanted
+    on_model_grid = blockpredict.plan(job.config).useful_arithmetic
+    job.settings["output"]["grid"] = "input"
+    assert blockpredict.plan(job.config).useful_arithmetic > 0.8 * on_model_grid

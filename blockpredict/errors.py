@@ -1,6 +1,6 @@
 """The errors that a user is meant to read. Each says what is wrong and what to change."""
 
-import importlib
+import importlib.util
 import re
 import sys
 from types import ModuleType
@@ -81,7 +81,17 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise MissingExtraError(
-            f"This needs the `{extra}` extra ({error}). In a checkout of blockpredict, run:\n"
-            f'  {sys.executable} -m pip install ".[{extra}]"'
-        ) from error
+        raise _missing_extra(extra, str(error)) from error
+
+
+def require_extra(module: str, extra: str) -> None:
+    """Refuse unless an optional dependency is installed, without the time to import it."""
+    if importlib.util.find_spec(module) is None:
+        raise _missing_extra(extra, f"No module named {module!r}")
+
+
+def _missing_extra(extra: str, cause: str) -> MissingExtraError:
+    return MissingExtraError(
+        f"This needs the `{extra}` extra ({cause}). In a checkout of blockpredict, run:\n"
+        f'  {sys.executable} -m pip install ".[{extra}]"'
+    )

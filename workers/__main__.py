@@ -16,12 +16,7 @@ from typing import Any
 
 from blockpredict.machine.process import end_child_processes, set_up_for_tiles
 
-_SLOW_IMPORTS = (
-    "worker.worker",
-    "stages.predict_processor",
-    "models.loaders",
-    "volumes.readers.zarr_arrays",
-)
+_SLOW_IMPORTS = ("worker.worker", "volumes.readers.zarr_arrays")
 
 
 def _stand_by() -> tuple[str, int]:
@@ -45,11 +40,14 @@ def _stand_by() -> tuple[str, int]:
     return order["label"], order["slot"]
 
 
-def _load_ahead(model: str) -> None:
+def _load_ahead(model: str | None) -> None:
+    """Import torch, and load the model if this process is given one."""
+    importlib.import_module("blockpredict.stages.predict_processor")
     from blockpredict.config import ModelConfig
     from blockpredict.models.loaders import load_ahead
 
-    load_ahead(ModelConfig.model_validate_json(model))
+    if model:
+        load_ahead(ModelConfig.model_validate_json(model))
 
 
 def _read_orders(orders: queue.SimpleQueue[dict[str, Any]]) -> None:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from blockpredict.config import Config
     from blockpredict.experiments.experiment import Experiment
 
-_TAKE_OUTPUTS = ("status", "view", "verify")  # in place of a config
+_TAKE_OUTPUTS = ("status", "view", "verify", "score")  # in place of a config
 _only_option = click.option(
     "--only",
     multiple=True,
@@ -101,7 +101,7 @@ def _stdout_kept_clean() -> contextlib.AbstractContextManager[Any]:
 def run(
     config: "Config | Experiment", overwrite: bool, serial: bool, redo: tuple[str, ...]
 ) -> None:
-    """Predict, or resume."""
+    """Predict or segment, or resume."""
     _run(config, overwrite, serial, redo)
 
 
@@ -234,6 +234,24 @@ def verify(config: "Config | Experiment", every_block: bool, repair: bool, sampl
     sys.exit(0 if show_verification(config, sample, every_block, repair) else 1)
 
 
+@config_command
+@_json_option
+@click.option(
+    "--truth",
+    required=True,
+    metavar="PATH",
+    help="The true labels. It may hold {names} of for_each.",
+)
+def score(config: "Config | Experiment", truth: str, as_json: bool) -> None:
+    """Compare outputs with true labels, and rank the jobs."""
+    from blockpredict.cli.score_display import show_ranking, show_score
+
+    if _is_many(config):
+        show_ranking(config, truth, as_json)
+    else:
+        show_score(config, truth, as_json)
+
+
 def _voxel(context: click.Context, option: click.Parameter, text: str | None) -> list[int] | None:
     if text is None:
         return None
@@ -297,14 +315,27 @@ def view(config: "Config | Experiment", port: int | None, layers: tuple[str, ...
 @click.argument("folder", metavar="[DIR]", type=Path, default=Path("blockpredict-demo"))
 @_set_option
 def demo(folder: Path, overrides: tuple[str, ...]) -> None:
-    """Write a small volume, a trained model and a config, and run it."""
+    """Write a small volume and a trained model, then predict, segment and score."""
     import shlex
 
+    from blockpredict.cli.score_display import show_ranking
     from blockpredict.cli.terminal import say
     from blockpredict.config.loading import load_config
+    from blockpredict.errors import RefusedError
+    from blockpredict.experiments.experiment import load_jobs
     from blockpredict.tools.demo import write_demo
 
     config = write_demo(folder)
     _run(load_config(config, overrides))
+    chain = config.with_name("cells.yaml")
+    say(f"\nThe next step of {chain} turns the boundaries into cells.")
+    try:
+        workers = [each for each in overrides if each.startswith("workers")]
+        cells = load_jobs(chain, workers, ["step=cells"])
+        assert _is_many(cells)
+        _run(cells)
+        show_ranking(cells, str(config.with_name("cells.zarr") / "cells"), as_json=False)
+    except RefusedError as error:  # config.yaml or --set may have changed the prediction
+        say(f"It is skipped: {error}", style="yellow")
     say(f"\nCopy {config} for a job of your own. To see the result:")
-    say(f"  blockpredict preview {shlex.quote(str(config))} -o preview.png")
+    say(f"  blockpredict preview {shlex.quote(str(chain))} -o preview.png")

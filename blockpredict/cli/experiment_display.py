@@ -9,7 +9,7 @@ from typing import Any
 from blockpredict.cli.plan_display import plan_rows
 from blockpredict.cli.run_display import RunDisplay
 from blockpredict.cli.status_display import pace, status_rows, time_shares
-from blockpredict.cli.terminal import say, say_json, say_rows
+from blockpredict.cli.terminal import say, say_json, say_rows, say_table
 from blockpredict.config.quantities import format_amount, format_duration
 from blockpredict.errors import BlockpredictError
 from blockpredict.experiments.combinations import STEP
@@ -73,7 +73,7 @@ def _show_plan_table(plans: Sequence[tuple[Entry, PlanSummary]]) -> None:
     rows = [[name, *row(group)] for name, group in _grouped(plans)]
     total = [f"{len(plans):,} job(s)", "", "", "", "", *row([plan for _, plan in plans])[4:]]
     header = ["Job", "Output", "Context", "Exact", "Workers", "Blocks", "Done", "Size"]
-    _say_table([header, *rows, total])
+    say_table([header, *rows], total)
     for label, field in (("Inexact", "why_inexact"), ("Note", "notes"), ("Warning", "warnings")):
         _say_remarks(label, [(e, text) for e, plan in plans for text in getattr(plan, field)])
     say("For one job in full, choose it with --only NAME=VALUE.")
@@ -103,7 +103,7 @@ def show_statuses(experiment: Experiment, as_json: bool) -> None:
 
     rows = [[name, *row(group)] for name, group in _grouped(statuses)]
     total = [f"{len(statuses):,} job(s)", *row([fields for _, fields in statuses])]
-    _say_table([["Job", "State", "Done", "Blocks", "Failed"], *rows, total])
+    say_table([["Job", "State", "Done", "Blocks", "Failed"], *rows], total)
     causes = [(e, f"{f['block']}: {f['cause']}") for e, each in statuses for f in each["failures"]]
     _say_remarks("Failed", causes + [(e, each["error"]) for e, each in statuses if "error" in each])
 
@@ -213,7 +213,8 @@ def show_tunings(experiment: Experiment, with_compile: bool) -> None:
 
     bench = Workbench(experiment)
     statuses = {entry: fields["complete"] for entry, fields in job_statuses(experiment)}
-    firsts = {entry.values.get(STEP): entry for entry in reversed(experiment.entries)}
+    with_model = [entry for entry in experiment.entries if not entry.config.segment]
+    firsts = {e.values.get(STEP): e for e in reversed(with_model or experiment.entries)}
     for entry in reversed(firsts.values()):
         say_rows([("Job", entry.name)])
         if all(statuses.get(source, True) for source in entry.sources):
@@ -235,13 +236,6 @@ def _grouped(items: Sequence[tuple[Entry, Any]]) -> list[tuple[str, list[Any]]]:
 def _shared(texts: Iterable[str]) -> str:
     distinct = set(texts)
     return distinct.pop() if len(distinct) == 1 else "varies"
-
-
-def _say_table(rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for number, row in enumerate(rows):
-        line = "  ".join(map(str.ljust, row, widths)).rstrip()
-        say(line, style="bold" if number in (0, len(rows) - 1) else None)
 
 
 def _say_remarks(label: str, remarks: Sequence[tuple[Entry, str]]) -> None:

@@ -1,6 +1,8 @@
 """`plan`: formats a plan's summary as labelled rows."""
 
+import json
 from collections.abc import Iterator
+from typing import Any
 
 from blockpredict.config.quantities import format_amount, format_list
 from blockpredict.tools.summary import (
@@ -17,14 +19,14 @@ def plan_rows(plan: PlanSummary, in_full: bool) -> Iterator[tuple[str, str]]:
         yield "Input", _volume(volume, in_full)
     if plan.mask:
         yield "Mask", _volume(plan.mask, in_full)
-    yield "Model", _model(plan)
+    yield ("Segment", _segment(plan.segment)) if plan.segment else ("Model", _model(plan))
     if plan.flips or plan.planes:
         yield "Passes", _passes(plan)
     if not plan.exact:
         reasons = "; ".join(plan.why_inexact)
         yield "Inexact", f"{reasons}.\nTiles are fixed on one grid: blocks and ROI change nothing."
     for output in plan.outputs:
-        yield "Output", _output(output)
+        yield "Output", _output(output, bool(plan.segment))
     counts = [f"{n:,} {name}" for name, n in (("masked", plan.masked), ("done", plan.done)) if n]
     yield "Blocks", ", ".join([f"{plan.blocks:,} of {list(plan.block_shape)}", *counts])
     gpu = f" on a {format_amount(ASSUMED_GPU_BYTES, 'B')} GPU" if plan.device == "cuda" else ""
@@ -32,7 +34,7 @@ def plan_rows(plan: PlanSummary, in_full: bool) -> Iterator[tuple[str, str]]:
     size = f"about {list(plan.tile_shape)}{gpu}: {useful}"
     if plan.why_tiles:
         yield "Tiles", f"{size}\nno sweep, because {plan.why_tiles}"
-    else:
+    elif not plan.segment:
         yield "Sweep", f"through {size}"
     kinds = {"none": "started by hand, with `blockpredict worker`", "local": f"{plan.jobs} local"}
     jobs = kinds.get(plan.launcher, f"{plan.jobs} {plan.launcher} job(s)")
@@ -67,6 +69,17 @@ def _volume(volume: VolumeSummary, with_origins: bool) -> str:
     return "\n".join(lines)
 
 
+def _segment(settings: dict[str, Any]) -> str:
+    rest = (
+        f"{key} {json.dumps(value)}"
+        for key, value in settings.items()
+        if key not in ("method", "reuse")
+    )
+    return (
+        f"{settings['method']}, {', '.join(rest)}\nexact: equal to one pass over the whole region"
+    )
+
+
 def _model(plan: PlanSummary) -> str:
     geometry = [f"context {list(plan.context)}", f"step {list(plan.step)}"]
     if plan.context_after != plan.context:
@@ -85,13 +98,14 @@ def _passes(plan: PlanSummary) -> str:
     return f"{plan.passes} for each voxel, averaged: {'; '.join(parts)}"
 
 
-def _output(output: OutputSummary) -> str:
+def _output(output: OutputSummary, is_labels: bool) -> str:
     values = f"{output.dtype}{f' for {format_list(output.range)}' if output.range else ''}"
+    activation = " labels" if is_labels else f", activation {output.activation}"
     levels = f", {output.levels} levels" if output.levels > 1 else ""
     resampling = f"resampling: {output.resampling}, onto the input's voxels\n"
     return (
         f"{output.path} (zarr {output.zarr_format}{levels})\n"
-        f"{list(output.shape)} {values}, activation {output.activation}, {_placement(output)}\n"
+        f"{list(output.shape)} {values}{activation}, {_placement(output)}\n"
         f"{resampling if output.resampling else ''}"
         f"{format_amount(output.bytes, 'B')} before compression, in chunks of {list(output.chunks)}"
     )

@@ -3,7 +3,7 @@
 import json
 import re
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rich.console import Console, ConsoleOptions, RenderableType
@@ -47,6 +47,15 @@ def say_rows(rows: Iterable[tuple[str, str]]) -> None:
         body = textwrap.indent(text, " " * _LABEL_WIDTH).lstrip()
         style = "bold yellow" if label in ("Warning", "Inexact", "Failed", "Damaged") else "bold"
         say(Text.assemble((f"{label} ".ljust(_LABEL_WIDTH), style), body))
+
+
+def say_table(rows: Sequence[Sequence[str]], total: Sequence[str] = ()) -> None:
+    """Print columns, with the first row and `total` in bold."""
+    rows = [*rows, total] if total else rows
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        line = "  ".join(map(str.ljust, row, widths)).rstrip()
+        say(line, style="bold" if row is rows[0] or row is total else None)
 
 
 def say_json(value: Any) -> None:

@@ -58,14 +58,16 @@ def verify_job(
         if suspects and not every_block:
             collect(verifier.suspects_against_checksums(), None, "their checksums, as found before")
         unexplained = [i for stage, i in suspects if stage == 0 and (0, i) not in damaged]
+        source = "the input" if config.segment else "the model"
+        check = verifier.against_input if config.segment else verifier.against_model
         try:
             if sample or unexplained:
-                collect(verifier.against_model(sample, unexplained), None, "the model")
+                collect(check(sample, unexplained), None, source)
         except RefusedError as error:
             if not (every_block or damaged):
                 raise
             sample = 0
-            show([("Warning", f"No block was checked against the model. {error}")])
+            show([("Warning", f"No block was checked against {source}. {error}")])
         for (stage, index), finding in sorted(damaged.items())[:_MOST_SHOWN]:
             show([("Damaged", f"{marks.stages[stage].describe_block(index)}: {finding.damage}")])
         if len(damaged) > _MOST_SHOWN:

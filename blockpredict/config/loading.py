@@ -24,7 +24,7 @@ MOST_BYTES = 1_000_000
 _MAX_ERRORS_SHOWN = 6
 # `--set` takes these as typed, though they may hold `#` or `: `, or look like a number.
 _TEXT_KEYS = re.compile(
-    r"run_dir|(input|output|mask)(\.path|\.factory)?|model\.(file|factory|weights)"
+    r"run_dir|segment\.reuse|output\.table|(input|output|mask)(\.path|\.factory)?|model\.(file|factory|weights)"
     r"|workers\.(queue|account|host|setup|prefix|extra_args)"
 )
 
@@ -211,12 +211,17 @@ def _explain(error: ValidationError, data: Any) -> dict[Keys, str]:
                 "{mean: 128, std: 33} or {percentiles: [1, 99.8]}."
             )
         elif kind == "value_error":
-            shown = "" if isinstance(value, dict) else f" ({value!r:.80})"
+            shown = "" if _holds_sections(value) else f" ({value!r:.80})"
             message = f"{dotted}{shown} {fault['ctx']['error']}."
         else:
             message = f"{dotted} is {value!r:.80}. It {_in_plain_words(kind, fault['msg'])}."
         faults[keys] = message
     return faults
+
+
+def _holds_sections(value: Any) -> bool:
+    items = value if isinstance(value, list | tuple) else [value]
+    return any(isinstance(item, dict) for item in items)
 
 
 def _in_plain_words(kind: str, message: str) -> str:

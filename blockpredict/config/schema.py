@@ -16,12 +16,15 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    SerializerFunctionWrapHandler,
     Tag,
     ValidationInfo,
     ValidatorFunctionWrapHandler,
     field_validator,
+    model_serializer,
     model_validator,
 )
+from pydantic_core import PydanticKnownError
 
 from blockpredict.config.export_paths import PRECOMPUTED, blocks_path
 from blockpredict.config.quantities import parse_duration, parse_memory
@@ -205,6 +208,12 @@ class Section(BaseModel):
             raise ValueError("is not a switch, so it can't be true or false; give it a value")
         return value
 
+    def changed_keys(self) -> list[str]:
+        """Return the keys whose values are not their defaults."""
+        return [
+            n for n, field in type(self).model_fields.items() if getattr(self, n) != field.default
+        ]
+
 
 class ModelConfig(Section):
     """The `model` section: how to load the model, and how to run it."""
@@ -256,6 +265,55 @@ class ModelConfig(Section):
         if not self.file and not self.factory:
             raise ValueError("needs `file`, or `factory` (the class that `weights` belong to)")
         return self
+
+
+_METHOD_KEYS = {
+    "components": {"boundaries"},
+    "agglomerate": {"boundaries", "neighborhood", "smooth", "per_section"},
+    "seeded": {"seed_below", "steps", "min_seed"},
+}
+
+
+class SegmentConfig(Section):
+    """The `segment` section: how the input's values become objects."""
+
+    method: Literal["components", "agglomerate", "seeded"]
+    threshold: float = 0.5
+    min_size: NonNegativeInt = 0
+    boundaries: bool = False
+    neighborhood: tuple[Neighbor, ...] = ()
+    smooth: Annotated[int, Field(ge=0, le=32)] = 0
+    per_section: bool = False
+    seed_below: Annotated[float, Field(gt=0, le=1)] = 0.3
+    steps: Annotated[int, Field(ge=0, le=256)] = 16
+    min_seed: NonNegativeInt = 0
+    reuse: Location | None = None
+
+    @model_validator(mode="after")
+    def _fits_method(self) -> Self:
+        others = set().union(*_METHOD_KEYS.values()) - _METHOD_KEYS[self.method]
+        if stray := [key for key in self.changed_keys() if key in others]:
+            raise ValueError(f"has `{stray[0]}`, which {self.method} does not use; remove it")
+        if self.boundaries and self.neighborhood:
+            raise ValueError(
+                "has `boundaries`, and also the `neighborhood` of affinities; keep one"
+            )
+        if (self.method == "agglomerate" or self.boundaries) and not 0 <= self.threshold <= 1:
+            raise ValueError("needs a `threshold` from 0 to 1, such as 0.4, also for uint8 values")
+        return self
+
+    @property
+    def for_pieces(self) -> dict[str, Any]:
+        """The settings on which a block's first pieces depend. The others only affect the merge."""
+        later = {"min_size", "min_seed", "steps", "reuse"}
+        return self.model_dump(
+            exclude=later | ({"threshold"} if self.method == "agglomerate" else set())
+        )
+
+    @property
+    def context(self) -> int:
+        """How many voxels around a block its first pieces depend on."""
+        return 3 + self.smooth if self.method == "agglomerate" else 0
 
 
 class NormalizeConfig(Section):
@@ -341,7 +399,7 @@ class OutputConfig(Section):
     grid: Literal["model", "input"] = "model"
     argmax: bool = False
     denormalize: bool = False
-    dtype: Literal["float32", "float16", "uint8", "uint16"] | None = None
+    dtype: Literal["float32", "float16", "uint8", "uint16", "uint32", "uint64"] | None = None
     range: Range = (0.0, 1.0)
     chunks: Shape | None = None
     compression: Literal["zstd", "blosc", "gzip", "none"] = "zstd"
@@ -349,6 +407,7 @@ class OutputConfig(Section):
     shard: bool = False
     layout: Literal["array", "ome"] = "array"
     levels: Annotated[int, Field(ge=1, le=24)] = 1
+    table: Location | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -373,6 +432,8 @@ class OutputConfig(Section):
             raise ValueError("has `channel_names`, but with `argmax` it has no channels; keep one")
         if self.denormalize and self.argmax:
             raise ValueError("has `denormalize`, but `argmax` stores classes; keep one")
+        if self.table and (is_url(self.table) or not self.table.lower().endswith(".csv")):
+            raise ValueError("needs `table` to be a local file whose name ends in .csv")
         if self.shard and self.zarr_format == 2:
             raise ValueError("has `shard: true`, which needs `zarr_format: 3`")
         if is_url(self.path) and not self.path.startswith(("s3://", "gs://")):
@@ -428,10 +489,28 @@ class WorkersConfig(Section):
         return self.launcher not in ("local", "none")
 
 
+_NO_MODEL = ModelConfig.model_construct()
+_SEGMENT_KEYS = {
+    "input": {*VolumeConfig.model_fields, "normalize"},
+    "output": {
+        "path",
+        "dtype",
+        "table",
+        "chunks",
+        "compression",
+        "zarr_format",
+        "shard",
+        "layout",
+        "levels",
+    },
+}
+
+
 class Config(Section):
     """A whole job. Relative paths start at the config file's folder, else the current one."""
 
-    model: ModelConfig
+    segment: SegmentConfig | None = None
+    model: ModelConfig = Field(_NO_MODEL, validate_default=True)  # all defaults, with `segment`
     input: Annotated[
         tuple[Annotated[InputConfig, BeforeValidator(_as_mapping)], ...],
         BeforeValidator(_as_list),
@@ -445,8 +524,49 @@ class Config(Section):
     roi: RoiConfig | None = None
     mask: Annotated[VolumeConfig | None, BeforeValidator(_as_mapping)] = None
     blocks: Annotated[BlocksConfig, BeforeValidator(_empty_if_none)] = BlocksConfig()
-    workers: Annotated[WorkersConfig, BeforeValidator(_empty_if_none)] = WorkersConfig()
+    workers: Annotated[WorkersConfig, BeforeValidator(_empty_if_none)] = Field(
+        WorkersConfig(), validate_default=True
+    )
     run_dir: Location | None = None
+
+    @field_validator("model", mode="wrap")
+    @classmethod
+    def _model_or_segment(
+        cls, given: Any, validate: ValidatorFunctionWrapHandler, info: ValidationInfo
+    ) -> Any:
+        segments = info.data.get("segment", True)  # absent if it has an error of its own
+        if segments and given == _NO_MODEL:
+            return given
+        if segments:
+            raise ValueError("can't be in one job with `segment`; make them two `steps`")
+        if given == _NO_MODEL:
+            raise PydanticKnownError("missing")
+        return validate(given)
+
+    @field_validator("input", "output")
+    @classmethod
+    def _fit_the_job(cls, items: tuple[Any, ...], info: ValidationInfo) -> Any:
+        key = str(info.field_name)
+        if info.data.get("segment"):
+            _check_for_segment(key, items)
+        elif key == "output" and "segment" in info.data:
+            if any(output.table for output in items):
+                raise ValueError("has `table`, which lists objects; move it to a `segment` step")
+            if any(output.dtype in ("uint32", "uint64") for output in items):
+                raise ValueError("has a `dtype` that only `segment` writes; use uint16 or float32")
+        return items
+
+    @field_validator("workers")
+    @classmethod
+    def _segment_on_cpus(cls, workers: WorkersConfig, info: ValidationInfo) -> WorkersConfig:
+        """Drop the GPUs that a `segment` step inherits from the top of its config."""
+        on_cpu = {"device": "cpu", "gpus": 0}
+        return workers.model_copy(update=on_cpu) if info.data.get("segment") else workers
+
+    @model_serializer(mode="wrap")
+    def _without_unused_section(self, dump: SerializerFunctionWrapHandler) -> Any:
+        unused = "model" if self.segment else "segment"
+        return {key: value for key, value in dump(self).items() if key != unused}
 
     @model_validator(mode="after")
     def _local_run_folder(self) -> Self:
@@ -457,6 +577,22 @@ class Config(Section):
     @property
     def run_folder(self) -> Path:
         return Path(self.run_dir or f"{self.output[0].path}/.blockpredict")
+
+
+def _check_for_segment(key: str, items: tuple[Any, ...]) -> None:
+    if len(items) > 1:
+        listed = "; give several channels as a list in `path`" * (key == "input")
+        raise ValueError(f"has {len(items)} entries, but `segment` takes one{listed}")
+    if stray := [name for name in items[0].changed_keys() if name not in _SEGMENT_KEYS[key]]:
+        raise ValueError(f"has `{stray[0]}`, which `segment` does not use; remove it")
+    if key == "output" and items[0].dtype not in (None, "uint16", "uint32", "uint64"):
+        raise ValueError(f"has `dtype: {items[0].dtype}`; labels take uint64, uint32 or uint16")
+    if key == "input" and not isinstance(items[0].time, int | None):
+        raise ValueError(
+            "has several time points, but `segment` takes one; use for_each over `time`"
+        )
+    if key == "input" and getattr(items[0].normalize, "clip", None):
+        raise ValueError("has `normalize.clip`, which `segment` does not use; remove it")
 
 
 def key_of(section: str, index: int, count: int) -> str:

@@ -65,7 +65,8 @@ def as_text(placeholder: re.Match[str], values: Mapping[str, Any]) -> str:
 
 def with_defaults(step: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
     """Return a step's settings. Within a section, each of its keys replaces that at the top."""
-    merged = {**defaults, **step}
+    other_kind = {"model": "segment", "segment": "model"}
+    merged = {**{k: v for k, v in defaults.items() if other_kind.get(k) not in step}, **step}
     for key in (step.keys() & defaults.keys()) - {"roi"}:
         default, own = defaults[key], step[key]
         if isinstance(default, Mapping) and isinstance(own, list | tuple) and key in _VOLUMES:

@@ -95,6 +95,7 @@ def load_jobs(
         chains = [[Entry({}, config, combinations=[{}])]]
     chains, plates = _by_field(chains)
     entries = _in_order(list(dict.fromkeys(entry for chain in chains for entry in chain)))
+    _share_pieces(entries)
     for chain in chains:
         first = next((entry for entry in chain if not entry.sources), chain[0])
         for entry in chain:
@@ -265,14 +266,29 @@ def _check_lists(entry: Entry, writers: Mapping[str, Entry]) -> None:
                 )
 
 
+def _share_pieces(entries: list[Entry]) -> None:
+    """Let segmentations that differ only in their merge reuse the pieces of the first."""
+    firsts: dict[str, Config] = {}
+    for entry in entries:
+        config, segment = entry.config, entry.config.segment
+        if segment and not segment.reuse:
+            key = repr((segment.for_pieces, config.input, config.mask, config.roi))
+            if (first := firsts.setdefault(key, config)) is not config:
+                sharing = segment.model_copy(update={"reuse": str(first.run_folder)})
+                entry.config = config.model_copy(update={"segment": sharing})
+
+
 def _writers(entries: list[Entry]) -> dict[str, Entry]:
     """Return the job that writes each output. Refuses two that would write to one place."""
     writers: dict[str, Entry] = {}
+    tables: dict[str, Entry] = {}
     folders: dict[Path, Entry] = {}
     for entry in entries:
         for output in entry.config.output:
             if (other := writers.setdefault(output.path, entry)) is not entry:
                 raise _shared(other, entry, f"the output {output.path}", "output's path")
+            if output.table and (other := tables.setdefault(output.table, entry)) is not entry:
+                raise _shared(other, entry, f"the table {output.table}", "table's path")
         if (other := folders.setdefault(entry.config.run_folder, entry)) is not entry:
             raise _shared(other, entry, f"the run folder {entry.config.run_folder}", "run_dir")
     for path, entry in writers.items():

@@ -49,6 +49,11 @@ def read_plate(path: str | None) -> Plate | None:
     return found
 
 
+def _table_of(table: str | None, field: str) -> str | None:
+    """Return a field's own table, such as objects-A-1-0.csv."""
+    return table and f"{table[:-4]}-{field.replace('/', '-')}{table[-4:]}"
+
+
 def field_config(config: Config, field: str, plates: Collection[str]) -> Config:
     """Return a job's config for one field. `plates` has the paths that stand for plates."""
 
@@ -72,7 +77,10 @@ def field_config(config: Config, field: str, plates: Collection[str]) -> Config:
         update={
             "input": tuple(map(inside, config.input)),
             "mask": inside(config.mask),
-            "output": tuple(inside(o).model_copy(update={"layout": "ome"}) for o in config.output),
+            "output": tuple(
+                inside(o).model_copy(update={"layout": "ome", "table": _table_of(o.table, field)})
+                for o in config.output
+            ),
             "run_dir": config.run_dir and f"{config.run_dir}/{field}",
         }
     )

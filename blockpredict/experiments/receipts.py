@@ -72,7 +72,7 @@ def _results_stamp(config: Config) -> str | None:
     paths = [output.path for output in config.output]
     if any(map(is_url, paths)):
         return None
-    paths += list(filter(None, map(export_path, paths)))
+    paths += list(filter(None, [*map(export_path, paths), config.output[0].table]))
     return _stamp([*paths, *([config.run_dir] if config.run_dir else [])], [])
 
 

@@ -56,7 +56,8 @@ class EntryJob(Job):
         self.config = self._bench.config_of(self.entry)
         self.sources = self._bench.sources(self.config)
         # Before planning reads the volumes, so that a later edit can't get into the receipt.
-        self._settings = settings_stamp(self.config, self.sources.model.digest)
+        digest = "" if self.config.segment else self.sources.model.digest
+        self._settings = settings_stamp(self.config, digest)
         receipt = valid_receipt(self.config)
         if receipt and receipt.settings == self._settings and not self.redo:
             total = sum(blocks for _, blocks, _, _ in receipt.stages)

@@ -22,8 +22,8 @@ _INTERRUPTING_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR2, signal.S
 class LocalLauncher:
     """Runs each job as a child process.
 
-    A process imports torch, then waits for its assignment, which is one line on stdin. It exits
-    when stdin is closed.
+    A process imports what takes long, then waits for its assignment, which is one line on stdin.
+    It exits when stdin is closed.
     """
 
     def __init__(self, spec: JobSpec) -> None:
@@ -34,13 +34,16 @@ class LocalLauncher:
     def stand_by(self, model: ModelConfig | None = None) -> None:
         """Start processes ahead of their jobs, while the scheduler plans.
 
-        The first also loads `model` meanwhile. The others might put it on the first one's GPU.
+        With `model` they import torch meanwhile, and the first loads it. The others might put it on
+        the first one's GPU.
         """
         self._standing_by.append(self._spawn())  # first, since counting GPUs imports torch
         if model:
             _send(self._standing_by[0], model=model.model_dump_json())
         while len(self._standing_by) < min(job_count(self._spec.workers), usable_cores()):
             self._standing_by.append(self._spawn())
+            if model:
+                _send(self._standing_by[-1], model=None)
 
     def submit(self, label: str, slot: int) -> str:
         try:

@@ -30,6 +30,6 @@ def _expected(plan: Plan, output: OutputPlan, level: int) -> StoredArray:
         read=refuse_to_read,
         chunks=tuple(chunk_shape(plan, output, output.chunks)),
         attributes=placement(plan, output, level)
-        | {ATTRIBUTE: {"run_id": plan.run_id, "complete": True}},
+        | {ATTRIBUTE: {"run_id": plan.run_id, "complete": True, "range": output.range}},
         is_written=False,
     )

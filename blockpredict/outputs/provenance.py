@@ -23,6 +23,10 @@ def provenance(plan: Plan, output: OutputPlan) -> dict[str, Any]:
     """Build the `blockpredict` attribute of a new output, without credentials."""
     # `workers` is left out: its shell lines may export secrets.
     config = plan.config.model_dump(mode="json", exclude={"workers"}, exclude_none=True)
+    model = {
+        "precision": plan.config.model.precision,
+        "weights_hash": f"xxh3-128:{plan.model.digest}",
+    }
     record: dict[str, Any] = without_credentials(
         {
             "run_id": plan.run_id,
@@ -32,8 +36,7 @@ def provenance(plan: Plan, output: OutputPlan) -> dict[str, Any]:
             "finished": None,
             "range": output.range,
             "exact": not plan.why_inexact,
-            "precision": plan.config.model.precision,
-            "weights_hash": f"xxh3-128:{plan.model.digest}",
+            **({} if plan.config.segment else model),
             "inputs": [
                 {"path": source.facts.location, **source.facts.identity}
                 | {"normalization": source.normalization.model_dump()}

@@ -11,10 +11,10 @@ from funlib.geometry import Coordinate, Roi
 from blockpredict.config import Config, OutputConfig, key_of
 from blockpredict.config.quantities import parse_duration
 from blockpredict.engine.sources import Sources
-from blockpredict.errors import ConfigError, OutputError
+from blockpredict.errors import ConfigError
 from blockpredict.machine.devices import planned_device, worker_count
 from blockpredict.models.loaded import LoadedModel
-from blockpredict.outputs.existing import Existing, container_groups
+from blockpredict.outputs.existing import Existing
 from blockpredict.outputs.provenance import now
 from blockpredict.planning import region
 from blockpredict.planning.flips import check_flips
@@ -22,15 +22,14 @@ from blockpredict.planning.layout import choose_layout
 from blockpredict.planning.model_fit import fit_model, with_own_padding
 from blockpredict.planning.output_grid import output_grid
 from blockpredict.planning.planes import check_planes
+from blockpredict.planning.storage import chunks_asked_for, in_3d, zarr_formats
 from blockpredict.planning.time_points import plan_time_points
 from blockpredict.planning.workload import Workload
 from blockpredict.plans.facts import VolumeFacts
-from blockpredict.plans.geometry import Triple, triple
 from blockpredict.plans.plan import InputPlan, OutputPlan, Plan, SourcePlan
 from blockpredict.plans.wide_pieces import WidePieces
 from blockpredict.volumes.normalization import clipped_sample, is_mapped, resolve_normalization
 
-_LARGEST_CHUNK_BYTES = 2e9
 _MOST_CLASSES = {"uint8": 2**8, "float16": 2**11, "uint16": 2**16, "float32": 2**24}
 
 
@@ -68,7 +67,7 @@ def draft_plan(
     outputs = [
         _output(config, *row)
         for row in zip(
-            config.output, keys, fit.channels, _zarr_formats(config, adopted), strict=True
+            config.output, keys, fit.channels, zarr_formats(config, adopted), strict=True
         )
     ]
     check_flips(planes.mirroring, fit.plan.ndim, outputs)
@@ -104,19 +103,8 @@ def draft_plan(
         sweeps=fit.plan.why_tiles(config.model) is None,
         masked=config.mask is not None,
     )
-    given_chunks = [
-        found.file_shape_in_3d(first.ndim)
-        if found
-        else _in_3d(output.chunks, f"{key}.chunks", first.ndim)
-        for output, key, found in zip(config.output, keys, adopted, strict=True)
-    ]
-    for key, output, planned in zip(keys, config.output, outputs, strict=True):
-        if output.chunks and math.prod(output.chunks) * planned.voxel_bytes > _LARGEST_CHUNK_BYTES:
-            raise ConfigError(
-                f"{key}.chunks is {list(output.chunks)}, which holds over 2 GB, more than codecs "
-                "take. Lower it, or leave it out."
-            )
-    given_block = _in_3d(config.blocks.shape, "blocks.shape", first.ndim)
+    given_chunks = chunks_asked_for(config, outputs, adopted, first.ndim)
+    given_block = in_3d(config.blocks.shape, "blocks.shape", first.ndim)
     layout = choose_layout(workload, given_block, given_chunks)
     statistics = None
     if model.preprocessing and all(volume.is_written for volume in sources.inputs):
@@ -144,14 +132,6 @@ def draft_plan(
             o.model_copy(update={"chunks": c}) for o, c in zip(outputs, layout.chunks, strict=True)
         ),
     )
-
-
-def _in_3d(shape: Sequence[int] | None, key: str, ndim: int) -> Triple | None:
-    if shape and len(shape) != ndim:
-        raise ConfigError(
-            f"{key} is {list(shape)}, but the volume is {ndim}D. Give {', '.join('zyx'[-ndim:])}."
-        )
-    return triple([1, *shape][-3:]) if shape else None
 
 
 def _input(
@@ -252,29 +232,3 @@ def _denormalized(
     if ends == (0, 1) and np.dtype(first.as_read.dtype).kind in "ui":
         ends = (0.0, float(np.iinfo(output.dtype).max))
     return output.model_copy(update={"denormalize": True, "range": ends})
-
-
-def _zarr_formats(config: Config, adopted: Sequence[Existing | None]) -> list[Literal[2, 3]]:
-    """Choose each output's zarr format.
-
-    A group lists only members of its own format, so all outputs in one container get the same.
-    """
-    containers = [[output.path, *container_groups(output.path)][-1] for output in config.output]
-    demands: dict[str, dict[int, str]] = {container: {} for container in containers}
-    for index, (output, found) in enumerate(zip(config.output, adopted, strict=True)):
-        reasons = demands[containers[index]]
-        if asked := output.zarr_format or (3 if output.shard else None):
-            key = key_of("output", index, len(config.output))
-            reasons[asked] = f"{key} asks for zarr format {asked}"
-        around = {output.path: found and found.metadata, **container_groups(output.path)}
-        for place, metadata in around.items():
-            if metadata:
-                reasons.setdefault(
-                    metadata["zarr_format"], f"{place} has format {metadata['zarr_format']}"
-                )
-        if len(reasons) > 1:
-            raise OutputError(
-                f"{', but '.join(reasons.values())}, and a container has one format. "
-                "Change zarr_format or shard, or write to a new container."
-            )
-    return [3 if 3 in demands[container] else 2 for container in containers]

@@ -21,15 +21,19 @@ from blockpredict.outputs.existing import (
     writing_fault,
 )
 from blockpredict.planning.corrections import with_corrected_facts
+from blockpredict.planning.exported_files import files_to_replace
 from blockpredict.planning.fingerprint import changes
 from blockpredict.planning.masking import PLANNING_SECONDS, MaskSurvey
+from blockpredict.planning.merge_memory import check_merge_memory
 from blockpredict.planning.precomputed_volumes import volumes_to_replace
 from blockpredict.planning.redo import NO_REDO, Edits, Redo
 from blockpredict.planning.safety import check_destinations
+from blockpredict.planning.segment_drafting import draft_segment_plan
 from blockpredict.planning.stored import LostArray, Stored
-from blockpredict.planning.tiff_files import files_to_replace
+from blockpredict.planning.tiff_files import check_tiffs
 from blockpredict.plans.plan import OutputPlan, Plan, SourcePlan
 from blockpredict.runfolder.folder import RunFolder
+from blockpredict.stages import stages_of
 from blockpredict.volumes.mask import Digests
 
 _REDO_HINT = "\nAfter an edit, use `run --redo Z0:Z1,Y0:Y1,X0:X1` for an input, or `--redo mask`."
@@ -45,7 +49,7 @@ class Decision:
     masked: NDArray[np.bool_]
     resumes: bool = False  # the stored done marks hold
     to_clear: tuple[str, ...] = ()
-    files_to_replace: tuple[str, ...] = ()  # those of others, where a TIFF is to be
+    files_to_replace: tuple[str, ...] = ()  # those of others, where a TIFF or a table is to be
     lost: tuple[LostArray, ...] = ()  # of a run that resumes: the arrays to make again
     note: str | None = None
     mask_digests: Digests | None = None  # to be stored, where the run has none yet
@@ -92,6 +96,7 @@ class Planner:
             self._check_no_other_owner(stored.plan, stored)
             decision = self._resume(stored, stored.plan, overwrite, keep_finished)
         decision = decision or self._start(stored, overwrite)
+        check_tiffs(decision.plan)
         files = files_to_replace(decision.plan, self._folder, overwrite)
         replaced = files + volumes_to_replace(decision.plan, overwrite)
         notes = [decision.note, *(f"--overwrite replaces {path}." for path in replaced)]
@@ -109,6 +114,8 @@ class Planner:
         return self._redrafts[old.run_id]
 
     def _draft(self, adopted: Sequence[Existing | None], started: Plan | None = None) -> Plan:
+        if self._config.segment:
+            return draft_segment_plan(self._config, self._sources, adopted)
         from blockpredict.planning.drafting import draft_plan  # torch takes seconds to import
 
         return draft_plan(self._config, self._sources, self._sources.model, adopted, started)
@@ -140,7 +147,7 @@ class Planner:
             for index, (asked, new) in enumerate(rows)
         )
         model = draft.model
-        if self._sources.model.has_digest(old.model.digest):
+        if not self._config.segment and self._sources.model.has_digest(old.model.digest):
             model = model.model_copy(update={"digest": old.model.digest})
         old = Edits(old, draft, self._redo).accepted(self._sources)
         seconds = math.inf if self._thorough else PLANNING_SECONDS
@@ -175,11 +182,16 @@ class Planner:
         self._refuse(masking.changed)
         self._check_can_remake(stored, old, plan, lost)
         notes = [f"{array.path} is missing or empty, and is made again." for array in lost]
-        notes += self._padding_notes(plan)
+        if not config.segment:
+            notes += self._padding_notes(plan)
+        elif not stored.is_finished:
+            notes += check_merge_memory(plan, self._sources, masking.masked, not self._thorough)
         to_redo = None
         if edits.regions or edits.mask:
-            to_redo = edits.blocks(plan) & ~masking.masked
-            to_redo |= False if masking.to_redo is None else masking.to_redo
+            to_redo = edits.blocks(plan)
+            if masking.to_redo is not None:
+                to_redo |= stages_of(plan)[0].blocks_seeing_mask(masking.to_redo)
+            to_redo &= ~masking.masked
             notes.append(f"{np.count_nonzero(to_redo):,} block(s) see an edit, and are done again.")
         if overwrite and not stored.is_finished:
             notes.append("--overwrite resumes this unfinished run, as nothing changed.")
@@ -267,6 +279,8 @@ class Planner:
                 notes.append(f"--overwrite replaces {output.path}.")
         plan = self._draft(adopted) if any(adopted) else self.draft
         masking = MaskSurvey(plan, self._sources, self._report).for_new_run()
+        if plan.config.segment:
+            notes += check_merge_memory(plan, self._sources, masking.masked, not self._thorough)
         note = " ".join([*notes, *masking.notes]) or None
         return Decision(
             plan,

@@ -135,7 +135,8 @@ class Edits:
 def boxes_of(plan: Plan, flags: Flags, most: int = 16) -> list[Box]:
     """Return boxes of output voxels that cover these blocks: one for each, or one around all."""
     grid = plan.grid()
-    cells = np.argwhere(flags.reshape(-1, *grid.counts).any(0))
+    # Any edit can give every object another number.
+    cells = np.argwhere(flags.reshape(-1, *grid.counts).any(0) | bool(plan.config.segment))
     ends = (
         [(cell, cell) for cell in cells] if len(cells) <= most else [(cells.min(0), cells.max(0))]
     )

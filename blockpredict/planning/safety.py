@@ -39,6 +39,7 @@ def check_destinations(config: Config) -> None:
     model = config.model
     model_files = [model.file, (model.factory or "").rpartition(":")[0], *model.weights]
     exports = [(key, file) for key, path in outputs.items() if (file := export_path(path))]
+    exports += [("output.table", output.table) for output in config.output if output.table]
     places = [*exports, *outputs.items()]
     for key, path in places:
         for name, other in volumes:

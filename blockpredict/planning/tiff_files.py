@@ -1,21 +1,18 @@
 """What a run would do with its TIFF files, and what such a file can't hold."""
 
-import os
 from collections.abc import Iterator
 
 from blockpredict.config.quantities import format_list
-from blockpredict.errors import ConfigError, OutputError
+from blockpredict.errors import ConfigError
 from blockpredict.outputs.ome_tiff import DTYPES
 from blockpredict.plans.plan import Plan
-from blockpredict.runfolder.folder import RunFolder
 from blockpredict.stages import stages_of
 from blockpredict.stages.tiff_export import exports_among
 from blockpredict.volumes.units import KNOWN_UNITS
 
 
-def files_to_replace(plan: Plan, folder: RunFolder, overwrite: bool) -> tuple[str, ...]:
-    """Return the files in the way of the plan's TIFFs. Refuse them without `overwrite`."""
-    foreign = []
+def check_tiffs(plan: Plan) -> None:
+    """Refuse an output that a TIFF can't hold."""
     for stage in exports_among(stages_of(plan)):
         if stage.output.dtype not in DTYPES:
             raise ConfigError(
@@ -27,14 +24,6 @@ def files_to_replace(plan: Plan, folder: RunFolder, overwrite: bool) -> tuple[st
                 f"{stage.file} is a TIFF with one level, but `layout: ome` asks for OME-Zarr. "
                 "Remove `layout` and `levels`, or use a path such as prediction.ome.zarr."
             )
-        if os.path.lexists(stage.file) and not stage.is_intact(folder):
-            foreign.append(str(stage.file))
-    if foreign and not overwrite:
-        raise OutputError(
-            f"{foreign[0]} exists, and is not the file that this run wrote.\n"
-            "Move it away, give another output path, or replace it with --overwrite."
-        )
-    return tuple(foreign)
 
 
 def tiff_notes(plan: Plan) -> Iterator[str]:

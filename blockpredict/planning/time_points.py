@@ -2,21 +2,24 @@
 
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from funlib.geometry import Roi
 
 from blockpredict.config import Config, key_of
 from blockpredict.errors import ConfigError
-from blockpredict.models.loaded import LoadedModel
 from blockpredict.plans.plan import Plan, TimePoint
 from blockpredict.volumes.normalization import clipped_sample, resolve_normalization
 from blockpredict.volumes.volume import Volume
+
+if TYPE_CHECKING:
+    from blockpredict.models.loaded import LoadedModel
 
 _SAMPLE_BYTES = 256 << 20  # of one input, over all its time points
 
 
 def plan_time_points(
-    config: Config, volumes: Sequence[Volume], model: LoadedModel, started: Plan | None
+    config: Config, volumes: Sequence[Volume], model: "LoadedModel", started: Plan | None
 ) -> tuple[TimePoint, ...]:
     """Return nothing for a job of one time point. A started run keeps its statistics."""
     times = _times(config, volumes)
@@ -45,7 +48,7 @@ def sample_pieces(volume: Volume, number: int, count: int) -> list[Roi]:
 
 
 def _measured(
-    config: Config, volumes: Sequence[Volume], model: LoadedModel, times: tuple[int, ...]
+    config: Config, volumes: Sequence[Volume], model: "LoadedModel", times: tuple[int, ...]
 ) -> TimePoint:
     normalizations = tuple(
         resolve_normalization(volume, setting.normalize, volume.key, model.normalizes)

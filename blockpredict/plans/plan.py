@@ -21,6 +21,7 @@ from blockpredict.plans.planes import ORDERS, Planes
 from blockpredict.plans.regridding import AxisMap, source_of
 
 Floats = tuple[float, float, float]
+Edge = tuple[int, int]  # the channel of an affinity, and the sign of its offset
 
 
 class ModelPlan(Record):
@@ -151,6 +152,7 @@ class Plan(Record):
     # Set if the model's result is resampled. The output voxels of this plan are then those of the
     # first input as it is given, and this is where they lie among the model's.
     regridding: tuple[AxisMap, ...] | None = None
+    edges: tuple[Edge | None, ...] = ()  # for `agglomerate`, along z, y and x
 
     @property
     def time_count(self) -> int:

@@ -21,7 +21,7 @@ from blockpredict.plans.plan import Plan, parse_plan
 SILENCE_SECONDS = 40.0
 _STATE_NAME = re.compile(r"run-[0-9a-f]{32}")
 _OWN_NAME = re.compile(
-    rf"{_STATE_NAME.pattern}|(plan|session|server|progress)\.json|cancel|logs|journals|\..*"
+    rf"{_STATE_NAME.pattern}|(plan|session|server|progress)\.json|cancel|logs|journals|pieces|\..*"
 )
 AnyRecord = TypeVar("AnyRecord", bound=BaseModel)
 

@@ -34,10 +34,12 @@ def prepare(decision: Decision, folder: RunFolder, note: Callable[[str], None]) 
             marks.clear(stage.number, np.ones(stage.count, bool))
         if decision.to_redo is not None:
             _clear_edited(decision, decision.to_redo, marks, folder)
+        _clear_missing_sources(marks, folder)
         for stage in marks.stages:
             if marks.left(stage.number).any():
                 stage.prepare(folder)
-        if decision.to_redo is None and marks.is_complete():
+        dropped = _forget_dropped_stages(decision, marks, folder)
+        if decision.to_redo is None and marks.is_complete() and not dropped:
             return
         folder.write_plan(plan)
     else:
@@ -107,6 +109,27 @@ def _clear_edited(decision: Decision, blocks: Flags, marks: Marks, folder: RunFo
     marks.start(decision.masked)
     if decision.mask_digests is not None:
         MaskRecord(folder, plan).replace(decision.mask_digests)
+
+
+def _clear_missing_sources(marks: Marks, folder: RunFolder) -> None:
+    """Mark as not done the blocks whose files are gone, where a stage has yet to read them."""
+    for stage in reversed(marks.stages):
+        if marks.left(stage.number).any():
+            for source, missing in stage.missing_sources(folder):
+                if (lost := missing & marks.done(source.number)).any():
+                    for output in stage.plan.outputs:
+                        set_complete(output, False)
+                    marks.clear(source.number, lost)
+
+
+def _forget_dropped_stages(decision: Decision, marks: Marks, folder: RunFolder) -> bool:
+    """Clear the marks of stages that the config no longer has, as no edit would reach them."""
+    assert decision.stored.plan
+    before, names = Marks(folder, decision.stored.plan), [stage.name for stage in marks.stages]
+    dropped = [stage for stage in before.stages if stage.name not in names]
+    for stage in dropped:
+        before.clear(stage.number, np.ones(stage.count, bool))
+    return bool(dropped)
 
 
 def _recover_lost_marks(marks: Marks, folder: RunFolder, note: Callable[[str], None]) -> None:

@@ -93,7 +93,7 @@ class Scheduler:
             return
         try:
             if self._has_work(first):
-                launcher.stand_by(first.model)
+                launcher.stand_by(None if first.segment else first.model)
             yield
         finally:
             launcher.dismiss_standby()

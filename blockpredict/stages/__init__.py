@@ -4,16 +4,20 @@ from blockpredict.plans.plan import Plan
 from blockpredict.stages.downsample import Downsample
 from blockpredict.stages.precomputed_export import PrecomputedScale
 from blockpredict.stages.predict import Predict
+from blockpredict.stages.segment import Cut
 from blockpredict.stages.stage import Stage
+from blockpredict.stages.table import Table
 from blockpredict.stages.tiff_export import TiffExport
 
 # In the order in which they run. Stored checksums know a stage by its position in a job, so a new
 # kind must not come before the stages of plans that already exist.
 STAGE_KINDS: list[type[Stage]] = [
     Predict,
+    Cut,
     Downsample,
     TiffExport,
     PrecomputedScale,
+    Table,  # last, since a job can gain or lose it
 ]
 
 

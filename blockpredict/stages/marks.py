@@ -36,8 +36,10 @@ class Marks:
         """Return the blocks that are skipped, since the mask leaves nothing in them."""
         if stage not in self._masked:
             this = self.stages[stage]
-            if this.needs:
-                flags: Flags | None = ~_made_from(this, ~self.masked(this.needs.number))
+            if this.follows_mask:
+                flags: Flags | None = self.masked(0)
+            elif this.needs:
+                flags = ~_made_from(this, ~self.masked(this.needs.number))
             else:
                 flags = self._read_masked() if stage == 0 else None
             if flags is None:  # a lost record is written again by the next run

@@ -20,6 +20,8 @@ class Predict(OutputStage):
 
     @classmethod
     def planned(cls, plan: Plan, earlier: Sequence[Stage]) -> Sequence[Stage]:
+        if plan.config.segment:
+            return []
         return [cls(plan=plan, number=len(earlier), name="s0", title="Blocks", grid=plan.grid())]
 
     def blocks_seeing(self, roi: Roi) -> Flags:

@@ -78,6 +78,7 @@ class Stage(ABC):
     """One pass over a grid of blocks. A step that has no blocks is a stage of one block."""
 
     needs_gpu: ClassVar[bool] = False
+    follows_mask: ClassVar[bool] = False  # it skips the same blocks as the first stage
 
     plan: Plan
     number: int  # its position among the job's stages
@@ -111,6 +112,14 @@ class Stage(ABC):
     def blocks_seeing(self, roi: Roi) -> Flags:
         """Return the blocks that depend on these voxels of the first input. By default, all."""
         return np.ones(len(self.grid), bool)
+
+    def blocks_seeing_mask(self, flags: Flags) -> Flags:
+        """Return the blocks that depend on the mask under these. By default, the same."""
+        return flags
+
+    def missing_sources(self, folder: RunFolder) -> "list[tuple[Stage, Flags]]":
+        """Return earlier stages whose files it reads, each with the blocks that lack theirs."""
+        return []
 
     def fingerprint(self) -> dict[str, Any]:
         """Return the named values, beyond the config, that must not change for a resume."""

@@ -1,48 +1,27 @@
 """The stage that makes an OME-TIFF from an output's stored blocks."""
 
-import glob
 import math
-import os
-import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-import xxhash
-from funlib.geometry import Roi
-from numpy.typing import NDArray
 
 from blockpredict.config.export_paths import tiff_path
-from blockpredict.errors import StopRunError, describe
-from blockpredict.outputs.arrays import Outputs, checksum
 from blockpredict.outputs.ome_tiff import PIECE_BYTES, write_ome_tiff
-from blockpredict.plans.facts import Record
 from blockpredict.plans.geometry import BlockGrid
 from blockpredict.plans.plan import OutputPlan, Plan
-from blockpredict.runfolder.checksums import Checksums
-from blockpredict.runfolder.folder import RunFolder, read_record, write_record
+from blockpredict.runfolder.folder import RunFolder
+from blockpredict.stages.file_export import FileExport
 from blockpredict.stages.output_stage import OutputStage
-from blockpredict.stages.stage import BlockProcessor, Stage, StageContext, StoredReader
+from blockpredict.stages.stage import Stage
 
 _SLOWEST_BYTES_PER_SECOND = 2e6
 
 
-class _Written(Record):
-    """What tells the file that a run wrote from any other."""
-
-    size: int
-    modified_ns: int
-    digest: str
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
-class TiffExport(Stage):
+class TiffExport(FileExport):
     """Writes one output's TIFF file, with all its time points, as a single block."""
 
     output: OutputPlan
-    file: Path
 
     @classmethod
     def planned(cls, plan: Plan, earlier: Sequence[Stage]) -> Sequence[Stage]:
@@ -64,10 +43,6 @@ class TiffExport(Stage):
         return stages
 
     @property
-    def count(self) -> int:
-        return 1
-
-    @property
     def block_bytes(self) -> int:
         return min(2 * PIECE_BYTES, self._voxel_bytes)
 
@@ -78,118 +53,9 @@ class TiffExport(Stage):
     def timeout_seconds(self) -> float:
         return super().timeout_seconds() + self._voxel_bytes // _SLOWEST_BYTES_PER_SECOND
 
-    def describe_block(self, index: int) -> str:
-        return str(self.file)
-
-    def is_intact(self, folder: RunFolder) -> bool:
-        """Whether the file is the one that this run last wrote. A copy of it is read in full."""
-        written = read_record(self.record_file(folder), _Written)
-        try:
-            found = self.file.stat()
-            if written is None or found.st_size != written.size:
-                return False
-            return found.st_mtime_ns == written.modified_ns or _digest(self.file) == written.digest
-        except OSError:
-            return False
-
-    def prepare(self, folder: RunFolder) -> None:
-        if self.is_intact(folder):
-            self.file.unlink()
-
-    def record_file(self, folder: RunFolder) -> Path:
-        return folder.state(self.plan) / f"{self.name}.json"
-
-    def new_draft(self) -> Path:
-        """Return a hidden name to write under, after deleting what killed workers left."""
-        for draft in self.file.parent.glob(f".{glob.escape(self.file.name)}.??????.part"):
-            draft.unlink(missing_ok=True)
-        return self.file.with_name(f".{self.file.name}.{uuid.uuid4().hex[:6]}.part")
-
-    def stored_reader(self, folder: RunFolder) -> StoredReader:
-        def read(index: int) -> Iterator[tuple[Roi, list[NDArray[Any]]]]:
-            yield self.grid.roi(index), _as_slab(_digest(self.file))
-
-        return read
-
-    def open(self, context: StageContext) -> BlockProcessor:
-        return _Exporter(self, context.folder)
-
-
-class _Exporter(BlockProcessor):
-    """Writes the file under a hidden name, and renames it once it is whole and durable."""
-
-    def __init__(self, stage: TiffExport, folder: RunFolder) -> None:
-        self._stage, self._folder = stage, folder
-
-    def read(self, index: int) -> None:
-        return None
-
-    def compute(self, block: None, before_pass: Callable[[int], None]) -> None:
-        stage = self._stage
-        if self._is_in_place():
-            return
-        outputs, draft = Outputs(stage.plan), stage.new_draft()
-        try:
-            write_ome_tiff(stage.plan, stage.output, draft, lambda: before_pass(0))
-            outputs.check_run_id()  # the chunks of a deleted array read as zeros
-            self._put_in_place(draft)
-        except OSError as error:
-            raise StopRunError(
-                f"Can't write {stage.file}: {describe(error)}\n"
-                "Free some space or fix the permissions. The same command then writes it from "
-                "the stored blocks."
-            ) from error
-        finally:
-            draft.unlink(missing_ok=True)
-
-    def write(self, index: int, result: None) -> list[int]:
-        return []
-
-    def _is_in_place(self) -> bool:
-        """Whether another worker has written the file. Stop if someone else has."""
-        file = self._stage.file
-        exists = os.path.lexists(file)
-        if exists and not self._stage.is_intact(self._folder):
-            raise StopRunError(
-                f"{file} appeared during the run, and is left alone. Move it away, and the same "
-                "command writes the TIFF from the stored blocks."
-            )
-        return exists
-
-    def _put_in_place(self, draft: Path) -> None:
-        """Record the file before it has its name, so that a kill can't leave it unknown."""
-        stage = self._stage
-        _sync(draft)
-        found, digest = draft.stat(), _digest(draft)
-        if self._is_in_place():
-            return
-        written = _Written(size=found.st_size, modified_ns=found.st_mtime_ns, digest=digest)
-        Checksums(self._folder, stage.plan).record(stage.number, 0, checksum(_as_slab(digest)))
-        write_record(stage.record_file(self._folder), written, durable=True)
-        draft.rename(stage.file)
-        _sync(stage.file.parent)
+    def write_file(self, draft: Path, folder: RunFolder, check: Callable[[], None]) -> None:
+        write_ome_tiff(self.plan, self.output, draft, check)
 
 
 def exports_among(stages: Sequence[Stage]) -> list[TiffExport]:
     return [stage for stage in stages if isinstance(stage, TiffExport)]
-
-
-def _digest(file: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with file.open("rb") as stream:
-        while piece := stream.read(1 << 20):
-            digest.update(piece)
-    return digest.hexdigest()
-
-
-def _as_slab(digest: str) -> list[NDArray[Any]]:
-    """Return a file's digest as the values that stand for it in the run's checksums."""
-    return [np.frombuffer(bytes.fromhex(digest), np.uint8)]
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

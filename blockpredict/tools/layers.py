@@ -18,6 +18,7 @@ from blockpredict.plans.facts import VolumeFacts
 from blockpredict.plans.geometry import Triple, ceil_div, triple
 from blockpredict.plans.plan import Floats, OutputPlan, Plan
 from blockpredict.stages.marks import Marks
+from blockpredict.stages.output_stage import OutputStage
 from blockpredict.volumes.dialects.ome_zarr import multiscales_of
 from blockpredict.volumes.opening import open_volume
 from blockpredict.volumes.readers.folders import Folder
@@ -120,13 +121,14 @@ def _level_locations(facts: VolumeFacts) -> list[str]:
 
 def output_layers(plan: Plan, marks: Marks) -> Iterator[Layer]:
     """Yield a layer for each output. A coarser level is left out until it is complete."""
-    done = np.flatnonzero(marks.done(0)[: len(plan.grid())])
+    stages = [stage.number for stage in marks.stages if isinstance(stage, OutputStage)]
+    done = np.flatnonzero(marks.done(stages[0])[: len(plan.grid())])
     stored = plan.grid().roi(int(done[len(done) // 2])) if len(done) else None
     for index, output in enumerate(plan.outputs):
         levels: dict[Triple, Read] = {}
         for level in range(output.levels):
             factors = np.prod([each.factors for each in plan.levels[: level + 1]], axis=0)
-            if level == 0 or not marks.left(level).any():
+            if level == 0 or not marks.left(stages[level]).any():
                 levels[triple(factors.tolist())] = OutputArray(plan, output, level).read
         yield Layer(
             name=f"{key_of('output', index, len(plan.outputs))} {output.path.rpartition('/')[2]}",

@@ -32,8 +32,9 @@ class Panel:
     sections: Sections
     window: Window
     # "clipped" marks what is outside the window, and "suspect" is in the warning colour throughout.
-    look: Literal["grey", "signed", "clipped", "suspect", "classes"]
+    look: Literal["grey", "signed", "clipped", "suspect", "classes", "objects"]
     inside: Sections | None = None
+    under: Sections | None = None  # the greys, from 0 to 1, that objects are drawn over
 
 
 def input_panels(

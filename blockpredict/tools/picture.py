@@ -24,6 +24,7 @@ _RAMPS: dict[str, list[Colour]] = {
 }
 _GREYS = [(0, 0, 0), (255, 255, 255)]
 _MARGIN, _GAP, _LINE, _HISTOGRAM, _RAMP = 16, 6, 20, 24, 6  # pixels
+_OPACITY = 0.7
 _LEAST_WIDTH, _MOST_COLUMNS, _BINS = 256, 6, 64
 
 
@@ -74,7 +75,8 @@ class _Sheet:
                 y = top + round(self._preview.crossing[number] * size[1])
                 self._pen.polygon([(left - 7, y - 4), (left - 2, y), (left - 7, y + 4)], _FAINT_INK)
             top += size[1] + _GAP
-        self._legend(panel, left, top)
+        if panel.look != "objects":
+            self._legend(panel, left, top)
 
     def _legend(self, panel: Panel, left: int, top: int) -> None:
         inside = panel.inside or [np.isfinite(section) for section in panel.sections]
@@ -119,6 +121,10 @@ class _Sheet:
 def section_image(panel: Panel, number: int, size: tuple[int, int]) -> Image.Image:
     """Draw one section of a panel."""
     colours = _colours(panel, panel.sections[number])
+    if panel.under:
+        grey = np.nan_to_num(panel.under[number])[..., np.newaxis] * 255
+        tinted = _OPACITY * colours + (1 - _OPACITY) * grey
+        colours = np.where(panel.sections[number][..., np.newaxis], tinted, grey).astype(np.uint8)
     if panel.inside:
         colours[~panel.inside[number]] = MASKED
     return Image.fromarray(colours).resize(size, Image.Resampling.NEAREST)
@@ -149,7 +155,7 @@ def _length_label(length: float, units: str | None) -> str:
 
 def _colours(panel: Panel, values: NDArray[Any]) -> NDArray[np.uint8]:
     low, high = panel.window
-    if panel.look == "classes":
+    if panel.look in ("classes", "objects"):
         # Steps of the golden ratio keep any number of hues apart.
         hues = [colorsys.hsv_to_rgb(0.3 + n * 0.618034, 0.55, 0.9) for n in range(int(high))]
         palette = (np.array([(0, 0, 0), *hues]) * 255).astype(np.uint8)

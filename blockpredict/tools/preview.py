@@ -16,7 +16,8 @@ from blockpredict.planning.masking import masked_blocks
 from blockpredict.planning.planner import Planner
 from blockpredict.plans.geometry import Triple, triple
 from blockpredict.plans.plan import Plan
-from blockpredict.tools.panels import Panel, Sections, input_panels, output_panels
+from blockpredict.tools.object_panels import object_panels
+from blockpredict.tools.panels import Panel, Remarks, Sections, input_panels, output_panels
 from blockpredict.tools.sampling import (
     centre_of_work,
     device_here,
@@ -45,7 +46,7 @@ class Preview:
 
 def make_preview(config: Config, sources: Sources, at: Sequence[int] | None) -> Preview:
     """Predict the sections through input voxel `at`, or through the middle. Writes nothing."""
-    device, plan = device_here(config.workers), Planner(config, sources).draft
+    plan = Planner(config, sources).draft
     if at is None:
         centre = centre_of_work(plan, sources, masked_blocks(plan, sources))
     else:
@@ -59,18 +60,17 @@ def make_preview(config: Config, sources: Sources, at: Sequence[int] | None) -> 
             "Give a voxel inside the mask, or leave --at out."
         )
     panels, remarks = list[Panel](), [("Warning", text) for text in _reading_warnings(plan)]
+    is_raw = bool(config.segment) or sources.model.normalizes
     for index, source in enumerate(plan.inputs):
         raw = _sections([_input_under(plan, sources, index, roi) for roi in rois])
         key = key_of("input", index, len(plan.inputs))
-        made, said = input_panels(key, source, raw, sources.model.normalizes)
+        made, said = input_panels(key, source, raw, is_raw)
         panels, remarks = panels + made, remarks + said
-    with plain_predictions(plan, sources, device) as predict:
-        results = [predict(roi) for roi in rois]
-    for index, output in enumerate(plan.outputs):
-        values = _sections([result[index] for result in results])
-        key = key_of("output", index, len(plan.outputs))
-        made, said = output_panels(key, output, values, _sections(inside))
-        panels, remarks = panels + made, remarks + said
+    if config.segment:
+        made, said = object_panels(plan, sources, box, rois, _sections)
+    else:
+        made, said = _predicted_panels(plan, sources, rois, _sections(inside))
+    panels, remarks = panels + made, remarks + said
 
     depth, height, width = np.multiply(box.shape, plan.voxel_size).tolist()
     z, y, _ = ((np.subtract(centre, box.offset) + 0.5) / box.shape).tolist()
@@ -83,6 +83,21 @@ def make_preview(config: Config, sources: Sources, at: Sequence[int] | None) -> 
         panels=panels,
         remarks=remarks,
     )
+
+
+def _predicted_panels(
+    plan: Plan, sources: Sources, rois: Sequence[Roi], inside: Sections
+) -> tuple[list[Panel], Remarks]:
+    with plain_predictions(plan, sources, device_here(plan.config.workers)) as predict:
+        results = [predict(roi) for roi in rois]
+    panels, remarks = list[Panel](), Remarks()
+    for index, output in enumerate(plan.outputs):
+        values = _sections([result[index] for result in results])
+        made, said = output_panels(
+            key_of("output", index, len(plan.outputs)), output, values, inside
+        )
+        panels, remarks = panels + made, remarks + said
+    return panels, remarks
 
 
 def _reading_warnings(plan: Plan) -> Iterator[str]:

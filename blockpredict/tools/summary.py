@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from blockpredict.config import key_of
+from blockpredict.config import SegmentConfig, key_of
 from blockpredict.config.credentials import without_credentials
 from blockpredict.config.quantities import format_list
 from blockpredict.launchers import CLUSTERS, job_spec
@@ -94,6 +94,7 @@ class PlanSummary(Record):
     masked: int
     done: int
     complete: bool
+    segment: dict[str, Any] | None = None  # its settings, in a job that has no model
     flips: tuple[str, ...] = ()
     planes: tuple[str, ...] = ()
     passes: int = 1  # for each voxel: mirror images times planes times the ensemble's members
@@ -132,7 +133,8 @@ def summarize(decision: Decision) -> PlanSummary:
     spec = job_spec("blockpredict-RUN", workers, config.run_folder)
     members = f", an ensemble of {plan.model.members}" if plan.model.members > 1 else ""
     return PlanSummary(
-        model=f"{plan.model.ndim}D {plan.model.kind}{members}",
+        model="none" if config.segment else f"{plan.model.ndim}D {plan.model.kind}{members}",
+        segment=_segment(config.segment) if config.segment else None,
         precision=config.model.precision,
         context=tuple(axis.context[0] for axis in axes),
         context_after=tuple(axis.context[1] for axis in axes),
@@ -164,6 +166,10 @@ def summarize(decision: Decision) -> PlanSummary:
         notes=tuple(_notes(decision)),
         warnings=tuple(job_warnings(plan)),
     )
+
+
+def _segment(settings: SegmentConfig) -> dict[str, Any]:
+    return settings.model_dump(include={"threshold", *settings.changed_keys()})
 
 
 def _volume(facts: VolumeFacts, normalization: str | None = None) -> VolumeSummary:
@@ -223,6 +229,8 @@ def _notes(decision: Decision) -> Iterator[str]:
     block, shape = plan.block_shape[-plan.ndim :], plan.shape[-plan.ndim :]
     if asked and any(min(a, n) != min(b, n) for a, b, n in zip(asked, block, shape, strict=True)):
         yield f"blocks.shape {list(asked)} is rounded up to {list(block)}, for whole chunks."
+    if table := plan.config.output[0].table:
+        yield f"{table} gets a row for each object."
     yield from tiff_notes(plan)
     yield from precomputed_notes(plan)
     yield from idle_settings(plan)

@@ -24,7 +24,7 @@ from blockpredict.engine.process import computing
 from blockpredict.engine.regridded_runner import on_output_grid
 from blockpredict.engine.sources import Sources
 from blockpredict.engine.transfer import Transfer
-from blockpredict.errors import ModelError, describe
+from blockpredict.errors import ModelError, RefusedError, describe
 from blockpredict.machine.devices import choose_device
 from blockpredict.machine.process import release_freed_memory
 from blockpredict.outputs.arrays import compressed_share
@@ -65,6 +65,10 @@ class Tuner:
     """Runs the trials for one config on this machine's device, and picks the best."""
 
     def __init__(self, config: Config, sources: Sources) -> None:
+        if config.segment:
+            raise RefusedError(
+                "`tune` times a model, and this job has none. Use `plan` or `preview`."
+            )
         self._sources, self.device = sources, choose_device(config.workers.device)
         self.device_name = describe_device(self.device)
         self.plan = Planner(config, sources).draft

@@ -1,4 +1,4 @@
-"""Checking stored blocks against their recorded checksums, and against the model."""
+"""Checking stored blocks against their recorded checksums, and against the model or the input."""
 
 import contextlib
 import functools
@@ -12,7 +12,7 @@ import numpy as np
 
 from blockpredict.config import Config
 from blockpredict.engine.sources import Sources
-from blockpredict.errors import RefusedError, ResumeError, describe
+from blockpredict.errors import RefusedError, ResumeError, VolumeError, describe
 from blockpredict.machine.devices import usable_cores
 from blockpredict.outputs.arrays import checksum
 from blockpredict.outputs.lifecycle import announce_redo
@@ -23,6 +23,7 @@ from blockpredict.plans.facts import Record
 from blockpredict.runfolder.checksums import Checksums, Recorded
 from blockpredict.runfolder.folder import RunFolder, read_record, write_record
 from blockpredict.stages.marks import Marks
+from blockpredict.stages.segment import Cut
 from blockpredict.tools.comparison import Comparison
 from blockpredict.tools.sampling import device_here, plain_predictions
 
@@ -91,7 +92,8 @@ class Verifier:
 
     def suspects_against_checksums(self) -> Iterator[Finding]:
         recorded = functools.cache(self._checksums.read)
-        return (self._examine(recorded(stage), stage, i) for stage, i in self.suspects())
+        suspects = [(stage, i) for stage, i in self.suspects() if stage in self._readers]
+        return (self._examine(recorded(stage), stage, i) for stage, i in suspects)
 
     def against_model(self, count: int, also: Collection[int] = ()) -> Iterator[Finding]:
         """Recompute a random sample of the done blocks of the model, and those in `also`."""
@@ -117,6 +119,32 @@ class Verifier:
                 comparison = Comparison(now, predict, sources.mask_on(now), relative)
                 for index in indices:
                     yield self._examine(recorded, 0, index, comparison)
+
+    def against_input(self, count: int, also: Collection[int] = ()) -> Iterator[Finding]:
+        """Check that a sample of a segmentation's blocks, and `also`, are of the present input."""
+        from blockpredict.segmentation.methods import Method  # scipy is slow to import
+        from blockpredict.stages.segment_processors import read_block
+
+        plan, cut, stage = self.plan, self.marks.stages[0], self.checked_stages[0]
+        assert isinstance(cut, Cut)
+        Planner(self._config, self._sources).refuse_changes(plan)
+        files, method = cut.files(RunFolder(self._config.run_folder)), Method(plan)
+        recorded, relabelled = self._checksums.read(stage), self.marks.done(stage)
+        sample = np.random.default_rng().permutation(self._done(0))[:count].tolist()
+        for index in dict.fromkeys([*also, *sample]):
+            block = cut.grid.roi(index)
+            try:
+                given = read_block(
+                    plan, self._sources, block, method.with_context(block, cut.context)
+                )
+            except Exception as error:  # each library has its own
+                raise VolumeError(
+                    f"The input of {cut.describe_block(index)} can't be read: {describe(error)}"
+                ) from error
+            if files.file(index).exists() and not files.has(index, given.digest()):
+                yield Finding(0, index, "its pieces are damaged, or its input has changed since")
+            elif relabelled[index]:
+                yield self._examine(recorded, stage, index)
 
     def repair(self, findings: list[Finding]) -> None:
         """Mark damaged blocks as not done. The caller holds the locks."""

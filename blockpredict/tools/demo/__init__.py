@@ -1,18 +1,17 @@
-"""The demo's folder: a volume of cells, a trained model and a config."""
+"""The demo's folder: a volume of cells, a trained model and two configs."""
 
 import json
 import tempfile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import zarr
 from numpy.typing import NDArray
 
 from blockpredict.errors import RefusedError, describe
 from blockpredict.tools.demo.cells import Cells, make_cells
 
-_SHIPPED = ("unet.py", "unet.safetensors", "config.yaml")
+_SHIPPED = ("unet.py", "unet.safetensors", "config.yaml", "cells.yaml")
 # File names alone can't tell a demo from a user's own project with a unet.py and a config.yaml.
 _MARKER = ".blockpredict-demo"
 _PLACEMENT: dict[str, Any] = {
@@ -73,7 +72,7 @@ def _write_volume(container: Path) -> None:
                 Path(stage, name).rename(container / name)
 
 
-def _write_array(path: Path, data: NDArray[np.uint8]) -> None:
+def _write_array(path: Path, data: NDArray[Any]) -> None:
     zarr.create_array(path, data=data, chunks=(48, 96, 96), zarr_format=2, attributes=_PLACEMENT)
 
 

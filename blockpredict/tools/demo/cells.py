@@ -14,15 +14,16 @@ _MEMBRANE_WIDTH = 2.0
 
 
 class Cells(NamedTuple):
-    """A synthetic raw volume, and its true cell boundaries."""
+    """A synthetic raw volume, with its true boundaries and cells."""
 
     raw: NDArray[np.uint8]
     boundaries: NDArray[np.uint8]  # 1 on a membrane, else 0
+    cells: NDArray[np.uint16]  # a number for each cell, and 0 on a membrane
 
 
 def make_cells(seed: int = 0, shape: Shape = SHAPE) -> Cells:
     rng = np.random.default_rng(seed)
-    gap, shade = _tessellate(rng, shape)
+    gap, shade, owner = _tessellate(rng, shape)
     membrane = np.exp(-0.5 * (gap / _MEMBRANE_WIDTH) ** 2)
     # Faint membranes and dark organelles: no threshold on brightness finds the boundaries.
     stain = np.clip(75 + 22 * _noise(rng, shape, 10), 25, None)
@@ -30,13 +31,15 @@ def make_cells(seed: int = 0, shape: Shape = SHAPE) -> Cells:
     raw = 150 + 40 * shade - stain * membrane - 85 * organelles
     raw += 12 * _noise(rng, shape, 48) + 10 * _noise(rng, shape, 2)
     raw += 14 * rng.standard_normal(shape, np.float32)
-    return Cells(np.clip(raw, 0, 255).astype(np.uint8), (gap < _MEMBRANE_WIDTH).astype(np.uint8))
+    between = gap < _MEMBRANE_WIDTH
+    return Cells(np.clip(raw, 0, 255).astype(np.uint8), between.astype(np.uint8), owner * ~between)
 
 
-def _tessellate(rng: np.random.Generator, shape: Shape) -> tuple[Field, Field]:
+def _tessellate(rng: np.random.Generator, shape: Shape) -> tuple[Field, Field, NDArray[np.uint16]]:
     """Divide the volume into warped Voronoi cells.
 
-    Returns how much nearer each voxel is to its own centre than to the next, and its cell's shade.
+    Returns how much nearer each voxel is to its own centre than to the next, and its cell's shade
+    and number.
     """
     counts = [size // _CELL_SPACING + 3 for size in shape]
     lattice = np.indices(counts).reshape(3, -1).T - 1
@@ -46,15 +49,16 @@ def _tessellate(rng: np.random.Generator, shape: Shape) -> tuple[Field, Field]:
         axis += 3.5 * _noise(rng, shape, 24)
 
     nearest, second = np.full((2, *shape), np.inf, np.float32)
-    shade = np.zeros(shape, np.float32)
+    owner = np.zeros(shape, np.uint16)
     reach = _CELL_SPACING + 8  # a centre further off than this is all but never the nearest
-    for centre, own_shade in zip(centres, rng.random(len(centres)), strict=True):
+    for number, centre in enumerate(centres, 1):
         box = tuple(slice(max(int(c) - reach, 0), max(int(c) + reach, 0)) for c in centre)
         squared = sum((axis[box] - c) ** 2 for axis, c in zip(places, centre, strict=True))
-        shade[box][squared < nearest[box]] = own_shade
+        owner[box][squared < nearest[box]] = number
         np.minimum(second[box], np.maximum(nearest[box], squared), out=second[box])
         np.minimum(nearest[box], squared, out=nearest[box])
-    return np.sqrt(np.minimum(second, 1e6)) - np.sqrt(np.minimum(nearest, 1e4)), shade
+    gap = np.sqrt(np.minimum(second, 1e6)) - np.sqrt(np.minimum(nearest, 1e4))
+    return gap, np.append(0, rng.random(len(centres))).astype(np.float32)[owner], owner
 
 
 def _noise(rng: np.random.Generator, shape: Shape, grain: int) -> Field:

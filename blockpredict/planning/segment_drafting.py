@@ -1,0 +1,209 @@
+"""Making the plan of a `segment` job."""
+
+import math
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from funlib.geometry import Roi
+
+from blockpredict.config import Config, NormalizeConfig, SegmentConfig
+from blockpredict.engine.sources import Sources
+from blockpredict.errors import ConfigError, VolumeError, require_extra
+from blockpredict.outputs.existing import Existing
+from blockpredict.outputs.provenance import now
+from blockpredict.planning import region
+from blockpredict.planning.storage import chunks_asked_for, in_3d, zarr_formats
+from blockpredict.planning.workload import CHUNK_BYTES
+from blockpredict.plans.cost import Cost
+from blockpredict.plans.facts import Normalization
+from blockpredict.plans.geometry import AxisGeometry, Triple, ceil_div, round_up, triple
+from blockpredict.plans.plan import Edge, InputPlan, ModelPlan, OutputPlan, Plan, SourcePlan
+from blockpredict.volumes.normalization import resolve_normalization
+from blockpredict.volumes.sampling import capped, spread_boxes
+from blockpredict.volumes.volume import Volume
+
+_BLOCK_VOXELS = 2**23
+_MOST_BLOCK_VOXELS = 2**30  # pieces are numbered in 32 bits
+_SAMPLE_BOX, _SAMPLE_BOXES = (16, 64, 64), 8
+# Each output voxel lies on the input voxel of the same number.
+_NO_MODEL = ModelPlan(
+    digest="",
+    kind="segmentation",
+    members=0,
+    ndim=3,
+    axes=(AxisGeometry(),) * 3,
+    inexact=(),
+    measured=None,
+    cost=Cost(),
+)
+
+
+def draft_segment_plan(
+    config: Config, sources: Sources, adopted: Sequence[Existing | None]
+) -> Plan:
+    """Make a plan for a config. Nothing is written."""
+    settings, volume, mask = config.segment, sources.inputs[0], sources.mask
+    assert settings
+    if settings.method != "components":
+        require_extra("numba", "segment")
+    first, axes, output = volume.facts, _NO_MODEL.axes, config.output[0]
+    begin, shape = region.output_region(config.roi, first, axes)
+    voxel_size, offset = region.output_placement(first, axes, begin)
+    _check_channels(settings, volume)
+    edges = _edges(config, volume, shape) if settings.method == "agglomerate" else ()
+    meaning = _meaning(config, volume)
+    as_uint8 = [1] if settings.method == "seeded" else [edge[0] for edge in edges if edge]
+    _check_probabilities(
+        volume, Roi(begin, shape), meaning, [0] if settings.boundaries else as_uint8
+    )
+    source = InputPlan(
+        facts=first,
+        origin=(0, 0, 0),
+        normalization=meaning,
+        sample=tuple(volume.sample_digest()),
+        roi_sample=tuple(volume.region_digest(Roi(begin, shape))),
+    )
+    labels = OutputPlan(
+        select=None,
+        activation="none",
+        channels=(0,),
+        argmax=True,
+        dtype=output.dtype or "uint64",
+        range=None,
+        chunks=(1, 1, 1),
+        zarr_format=zarr_formats(config, adopted)[0],
+        **output.model_dump(include={"path", "compression", "shard", "layout", "levels"}),
+    )
+    (chunks,) = chunks_asked_for(config, [labels], adopted, first.ndim)
+    given = in_3d(config.blocks.shape, "blocks.shape", first.ndim)
+    block, chunks = _layout(shape, given, chunks, labels.voxel_bytes)
+    return Plan(
+        run_id=uuid.uuid4().hex,
+        created=now(),
+        config=config,
+        model=_NO_MODEL,
+        edges=edges,
+        inputs=(source,),
+        mask=SourcePlan(facts=mask.facts, sample=tuple(mask.sample_digest())) if mask else None,
+        begin=begin,
+        offset=offset,
+        levels=region.pyramid(shape, voxel_size, output.levels),
+        block_shape=block,
+        slab_axis=0,
+        slab_rows=None,
+        outputs=(labels.model_copy(update={"chunks": chunks}),),
+    )
+
+
+def _check_channels(settings: SegmentConfig, volume: Volume) -> None:
+    wanted = {"components": "one channel", "seeded": "two channels: foreground, then boundary"}
+    takes = "one channel of boundaries" if settings.boundaries else wanted.get(settings.method)
+    if takes and volume.facts.channels != (2 if settings.method == "seeded" else 1):
+        raise ConfigError(
+            f"segment.method {settings.method} takes {takes}, but the input has "
+            f"{volume.facts.channels}. Choose with input.channels."
+        )
+
+
+def _edges(config: Config, volume: Volume, shape: Triple) -> tuple[Edge | None, ...]:
+    """Find the channel, and the sign of its offset, that weighs the edges along each axis."""
+    settings, chosen = config.segment, config.input[0].channels
+    assert settings
+    if settings.boundaries:
+        return ((0, 1),) * 3
+    offsets = settings.neighborhood
+    stored = _attribute(volume, "neighborhood")
+    try:
+        if stored is not None:
+            rows = [tuple(map(int, row)) for row in stored]
+            stored = tuple(rows[c] if c < len(rows) else () for c in chosen or range(len(rows)))
+    except (TypeError, ValueError):
+        stored = None
+    if not (offsets or stored):
+        raise ConfigError(
+            "The offsets of the input's affinities are unknown, and a wrong sign would go "
+            "unnoticed. Give them as in training: segment.neighborhood: [[-1, 0, 0], [0, -1, 0], "
+            "[0, 0, -1]]. For one channel of boundaries, set segment.boundaries: true."
+        )
+    if offsets and stored and any(a != b for a, b in zip(offsets, stored, strict=False)):
+        raise ConfigError(
+            f"segment.neighborhood is {list(map(list, offsets))}, but the input's attribute says "
+            f"{list(map(list, stored))}. Remove the key, or correct the attribute."
+        )
+    offsets = tuple((0, *row)[-3:] for row in offsets or stored)
+    if len(offsets) > volume.facts.channels:
+        raise ConfigError(
+            f"The neighborhood has {len(offsets)} offsets, but the input has "
+            f"{volume.facts.channels} channel(s). Give one offset for each affinity."
+        )
+    edges = []
+    for axis, name in enumerate("zyx"):
+        units = {tuple(sign * (d == axis) for d in range(3)): sign for sign in (-1, 1)}
+        edges.append(next(((c, units[row]) for c, row in enumerate(offsets) if row in units), None))
+        if edges[-1] is None and shape[axis] > 1 and not (axis == 0 and settings.per_section):
+            alone = " To segment each section alone, set segment.per_section." * (axis == 0)
+            raise ConfigError(
+                f"No affinity joins neighbouring voxels along {name}. Check the neighborhood and "
+                f"input.channels.{alone}"
+            )
+    return tuple(edges)
+
+
+def _meaning(config: Config, volume: Volume) -> Normalization:
+    """Return what the stored values stand for: by an output's own range, else by `normalize`."""
+    setting, ends = (
+        config.input[0].normalize,
+        (_attribute(volume, "blockpredict") or {}).get("range"),
+    )
+    if ends:
+        stored = [0, int(np.iinfo(volume.dtype).max)]
+        setting = NormalizeConfig.model_validate({"from": stored, "to": ends})
+    meaning = resolve_normalization(volume, setting, "input")
+    if ends:
+        text = f"{meaning.description}, by the input's own range and whatever `normalize` says"
+        return (
+            meaning.model_copy(update={"description": text})
+            if config.input[0].normalize
+            else meaning
+        )
+    return meaning
+
+
+def _check_probabilities(
+    volume: Volume, roi: Roi, meaning: Normalization, channels: Sequence[int]
+) -> None:
+    """Refuse values such as logits, which would be clipped without a word."""
+    for box in spread_boxes(roi.shape, _SAMPLE_BOX, _SAMPLE_BOXES) if channels else ():
+        try:
+            values = volume.read(box + roi.begin)
+        except Exception:  # Each library has its own errors. The block's read will report it.
+            continue
+        for channel in set(channels):
+            meant = np.nan_to_num(values[channel]) * meaning.scale[channel] + meaning.shift[channel]
+            if meant.min() < -0.01 or meant.max() > 1.01:
+                raise VolumeError(
+                    f"Channel {channel} of the input has values from {meant.min():.3g} to "
+                    f"{meant.max():.3g}, but this method needs 0 to 1. Predict with "
+                    "`activation: sigmoid`, or set input.normalize."
+                )
+
+
+def _layout(
+    shape: Triple, given: Triple | None, chunks: Triple | None, itemsize: int
+) -> tuple[Triple, Triple]:
+    """Choose a block shape, and a chunk shape that divides it."""
+    block = triple(list(map(min, given, shape)) if given else capped(shape, _BLOCK_VOXELS))
+    if chunks is None:
+        parts = map(ceil_div, block, capped(block, int(CHUNK_BYTES / itemsize)))
+        chunks = triple(list(map(ceil_div, block, parts)))
+    block = triple(list(map(round_up, block, chunks)))
+    if math.prod(map(min, block, shape)) > _MOST_BLOCK_VOXELS:
+        raise ConfigError(f"Blocks of {list(block)} have over 2³⁰ voxels. Lower blocks.shape.")
+    return block, chunks
+
+
+def _attribute(volume: Volume, name: str) -> Any:
+    holders = [volume._stored.attributes, *(a.attributes for a in volume.ancestors[:1])]
+    return next((each[name] for each in holders if name in each), None)

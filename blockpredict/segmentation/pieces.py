@@ -1,0 +1,102 @@
+"""The pieces that one block is cut into, and what the merge needs to know of them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from funlib.geometry import Roi
+from numpy.typing import NDArray
+
+Labels = NDArray[np.integer[Any]]  # z, y, x; 0 is background
+Integers = NDArray[np.int64]
+
+# Coordinates and indices are of the whole volume. `first` is the smallest index in C order.
+MEASURES = np.dtype(
+    [("first", "i8"), ("voxels", "i8"), ("sums", "i8", 3), ("begin", "i8", 3), ("end", "i8", 3)]
+)
+# The columns of a table of contacts: two pieces, and the edges between them.
+ONE, OTHER, TOTAL, COUNT, NUMBER = range(5)
+
+
+@dataclass
+class Pieces:
+    """A block's labels, which count from 1, with named tables about them.
+
+    `measures` has a row for each piece. `lowN` and `highN` are the labels on the two faces along
+    axis N. A method adds what it needs.
+    """
+
+    labels: Labels
+    tables: dict[str, NDArray[Any]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, labels: Labels, count: int, roi: Roi, volume_shape: tuple[int, ...]) -> "Pieces":
+        labels = labels.astype(np.min_scalar_type(count), copy=False)
+        tables: dict[str, Any] = {"measures": _measure(labels, count, roi, volume_shape)}
+        for axis in range(3):
+            tables[f"low{axis}"], tables[f"high{axis}"] = (
+                labels.take(0, axis),
+                labels.take(-1, axis),
+            )
+        return cls(labels, tables)
+
+
+def pooled(measures: NDArray[np.void], groups: NDArray[Any], count: int) -> NDArray[np.void]:
+    """Return the measures of `count` groups, given the group of each row."""
+    result = np.zeros(count, MEASURES)
+    for name, combine in [
+        ("first", np.minimum),
+        ("voxels", np.add),
+        ("sums", np.add),
+        ("begin", np.minimum),
+        ("end", np.maximum),
+    ]:
+        # Column by column, since `at` is fast only for contiguous vectors.
+        source, target = (
+            each[name].reshape(len(each), MEASURES[name].itemsize // 8)
+            for each in (measures, result)
+        )
+        for column in range(source.shape[1]):
+            values = np.full(count, np.iinfo(np.int64).max if combine is np.minimum else 0)
+            combine.at(values, groups, np.ascontiguousarray(source[:, column]))
+            target[:, column] = values
+    return result
+
+
+def _measure(
+    labels: Labels, count: int, roi: Roi, volume_shape: tuple[int, ...]
+) -> NDArray[np.void]:
+    """Measure pieces from their runs along x, which are far fewer than their voxels."""
+    parts, groups = [], []
+    step = max(1, 2**20 // labels[0].size)  # sections at a time, to bound the memory for runs
+    for z in range(0, len(labels), step):
+        runs, owners = _runs(labels[z : z + step], roi.begin[0] + z, roi, volume_shape)
+        present, compact = (
+            np.unique(owners, return_inverse=True)
+            if count > len(owners)
+            else (np.arange(count), owners)
+        )
+        parts.append(pooled(runs, compact, len(present)))
+        groups.append(present)
+    return pooled(np.concatenate(parts), np.concatenate(groups), count)
+
+
+def _runs(
+    labels: Labels, first_z: int, roi: Roi, volume_shape: tuple[int, ...]
+) -> tuple[NDArray[np.void], Integers]:
+    flat = labels.ravel()
+    is_start = np.empty(flat.size, bool)
+    np.not_equal(flat[1:], flat[:-1], out=is_start[1:])
+    is_start[:: labels.shape[2]] = True
+    starts = np.flatnonzero(is_start)
+    lengths, owners = np.diff(starts, append=flat.size), flat[starts].astype(np.int64)
+    starts, lengths, owners = (each[owners > 0] for each in (starts, lengths, owners))
+    z, y, x = np.unravel_index(starts, labels.shape)
+    z, y, x = z + first_z, y + roi.begin[1], x + roi.begin[2]
+    runs = np.empty(len(starts), MEASURES)
+    runs["first"], runs["voxels"] = (z * volume_shape[1] + y) * volume_shape[2] + x, lengths
+    runs["sums"] = np.stack(
+        [z * lengths, y * lengths, x * lengths + lengths * (lengths - 1) // 2], 1
+    )
+    runs["begin"], runs["end"] = np.stack([z, y, x], 1), np.stack([z + 1, y + 1, x + lengths], 1)
+    return runs, owners - 1

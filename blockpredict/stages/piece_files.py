@@ -1,0 +1,136 @@
+"""The files in which a segmentation keeps its pieces and its objects between stages."""
+
+import contextlib
+import io
+import os
+import shutil
+import uuid
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import imagecodecs
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from blockpredict.errors import StopRunError, describe
+from blockpredict.plans.plan import Plan
+from blockpredict.runfolder.folder import replace_file
+
+_FILES_IN_A_FOLDER = 1000
+
+
+class Tables(Mapping[str, NDArray[Any]]):
+    """The named arrays of one file, each read on demand. The zip's checksums guard them."""
+
+    def __init__(self, file: Path) -> None:
+        self._file = file
+        with self._opened() as archive:
+            self._names = archive.namelist()
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        if name not in self._names:
+            raise KeyError(name)
+        with self._opened() as archive:
+            packed = archive.read(name)
+        array: NDArray[Any] = np.load(io.BytesIO(imagecodecs.zstd_decode(packed)))
+        return array
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[zipfile.ZipFile]:
+        try:
+            with zipfile.ZipFile(self._file) as archive:
+                yield archive
+        except (zipfile.BadZipFile, EOFError, FileNotFoundError) as error:
+            self._file.unlink(missing_ok=True)
+            raise StopRunError(
+                f"{self._file} is missing or damaged ({describe(error)}). "
+                "The same command makes it again."
+            ) from error
+
+
+def write_tables(file: Path, tables: Mapping[str, NDArray[Any]]) -> None:
+    """Store named arrays durably. Equal arrays give equal bytes."""
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for name, array in tables.items():
+            np.save(plain := io.BytesIO(), array)
+            archive.writestr(
+                zipfile.ZipInfo(name), imagecodecs.zstd_encode(plain.getvalue(), level=1)
+            )
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(file, content.getvalue(), durable=True)
+    except OSError as error:
+        raise StopRunError(
+            f"Can't write to the run folder: {error}\nFree some space or fix the permissions."
+        ) from error
+
+
+class PieceFiles:
+    """A file for each block. Each has a hash of its input, so that a later run can reuse it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @classmethod
+    def reusable(cls, run_folder: Path, plan: Plan) -> "PieceFiles":
+        """Return the place for a plan's first pieces, which another threshold may share."""
+        assert plan.config.segment
+        if (run_folder / ".blockpredict").is_dir():  # an output, as `segment.reuse` may name
+            run_folder /= ".blockpredict"
+        source = plan.inputs[0]
+        settings = (
+            plan.config.segment.for_pieces,
+            plan.edges,
+            (source.facts.dtype, source.normalization.scale, source.normalization.shift),
+            (plan.shape, plan.block_shape),
+        )
+        return cls(run_folder / "pieces" / xxhash.xxh3_64_hexdigest(repr(settings).encode()))
+
+    def file(self, index: int) -> Path:
+        return self.folder / str(index // _FILES_IN_A_FOLDER) / f"{index}.zip"
+
+    def present(self, count: int) -> NDArray[np.bool_]:
+        flags = np.zeros(count, bool)
+        names = (file.stem for file in self.folder.glob("*/*.zip"))
+        flags[[int(name) for name in names if name.isdecimal() and int(name) < count]] = True
+        return flags
+
+    def has(self, index: int, digest: NDArray[np.uint8]) -> bool:
+        """Whether the block's file was made from the input with this hash."""
+        try:
+            with zipfile.ZipFile(self.file(index)) as archive:
+                is_whole = archive.testzip() is None
+            return is_whole and np.array_equal(Tables(self.file(index))["input"], digest)
+        except (OSError, zipfile.BadZipFile, StopRunError):
+            return False
+
+    def take_from(self, other: "PieceFiles", index: int) -> None:
+        """Share another job's file, which stays here if that job is deleted."""
+        file = self.file(index)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        draft = file.with_name(f".{uuid.uuid4().hex}")
+        try:
+            os.link(other.file(index), draft)
+        except OSError:  # another file system, or one without links
+            replace_file(file, other.file(index).read_bytes(), durable=True)
+        else:
+            draft.replace(file)
+
+    def forget_others(self) -> None:
+        """Delete the pieces that other settings have left beside these."""
+        for folder in self.folder.parent.glob("*"):
+            if folder != self.folder:
+                shutil.rmtree(folder, ignore_errors=True)

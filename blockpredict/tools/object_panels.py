@@ -1,0 +1,67 @@
+"""The preview of a segmentation: a small box, segmented at several thresholds."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from funlib.geometry import Roi
+from numpy.typing import NDArray
+
+from blockpredict.engine.sources import Sources
+from blockpredict.errors import VolumeError, describe
+from blockpredict.plans.geometry import slices_of, triple
+from blockpredict.plans.plan import Level, Plan
+from blockpredict.segmentation.methods import Method
+from blockpredict.segmentation.whole import segment_whole
+from blockpredict.stages.segment_processors import read_block
+from blockpredict.tools.panels import Panel, Remarks, Sections
+
+_THRESHOLD_STEPS = (0, -0.2, 0.2)  # the job's own first, since a contact sheet shows the first
+_LARGEST_PLAUSIBLE_SHARE = 0.9
+
+
+def object_panels(
+    plan: Plan,
+    sources: Sources,
+    box: Roi,
+    rois: Sequence[Roi],
+    as_sections: Callable[[Sequence[NDArray[Any]]], Sections],
+) -> tuple[list[Panel], Remarks]:
+    """Segment `box` alone, and make a panel for each threshold from the sections `rois`."""
+    assert plan.config.segment
+    whole = Roi((0, 0, 0), box.shape)
+    level = Level(shape=triple(box.shape), voxel_size=plan.voxel_size, factors=(1, 1, 1))
+    part = plan.model_copy(update={"begin": triple(box.begin + plan.corner), "levels": (level,)})
+    try:
+        given = read_block(part, sources, whole, whole)
+    except Exception as error:  # each library has its own
+        raise VolumeError(
+            f"The voxels {box} can't be read: {describe(error)}\nLook elsewhere with --at."
+        ) from error
+
+    def cut(values: NDArray[Any]) -> Sections:
+        return as_sections([values[slices_of(roi, box)] for roi in rois])
+
+    inside = cut(np.ones(box.shape, bool) if given.inside is None else given.inside)
+    grey = cut(given.values[Method(plan).shown].mean(0, np.float32))
+    low, high = min(each.min() for each in grey), max(each.max() for each in grey)
+    under = [(each - low) / (high - low or 1) for each in grey]
+    own, panels = plan.config.segment, []
+    remarks = [("Note", f"Only {list(box.shape[-plan.ndim :])} voxels around it are segmented.")]
+    unit = 1 if 0 <= own.threshold <= 1 else abs(own.threshold)
+    for step in _THRESHOLD_STEPS:
+        threshold = round(own.threshold + step * unit, 6)
+        if step and unit == 1 and not 0 < threshold < 1:
+            continue
+        settings = own.model_copy(update={"threshold": threshold})
+        config = plan.config.model_copy(update={"segment": settings})
+        labels = segment_whole(Method(part.model_copy(update={"config": config})), given)
+        sizes = np.bincount(labels.ravel())[1:]
+        alarm = None if sizes.size else "no objects"
+        if sizes.max(initial=0) > _LARGEST_PLAUSIBLE_SHARE * labels.size:
+            alarm = "one object fills it"
+        title = f"threshold {threshold:g}" + ("" if step else ", as set")
+        facts = f"{len(sizes):,} object(s)"
+        window = 0, len(sizes)
+        panels.append(Panel(title, facts, alarm, cut(labels), window, "objects", inside, under))
+    return panels, remarks

@@ -1,0 +1,82 @@
+"""True labels, read on the grid of a job's output."""
+
+from typing import Any
+
+import numpy as np
+from funlib.geometry import Coordinate, Roi
+from numpy.typing import NDArray
+
+from blockpredict.config.quantities import format_list
+from blockpredict.errors import VolumeError, describe
+from blockpredict.plans.facts import VolumeFacts
+from blockpredict.plans.plan import Plan
+from blockpredict.volumes.units import convert
+from blockpredict.volumes.volume import Volume
+
+_SLACK = 1e-6  # of a voxel
+
+
+class Truth:
+    """Gives each output voxel the true label under its centre. `overlap` has those with one."""
+
+    def __init__(self, volume: Volume, plan: Plan) -> None:
+        self.volume, facts = volume, volume.facts
+        if facts.ndim != plan.ndim or volume.time_count != plan.time_count:
+            raise VolumeError(
+                f"The truth is {facts.ndim}D with {volume.time_count} time point(s), and the "
+                f"output {plan.ndim}D with {plan.time_count}. Give labels of the same kind."
+            )
+        place, self._indices, begin = _placed(facts, plan), [], []
+        for axis, length in enumerate(plan.shape):
+            size, offset = (
+                convert(values[axis], place.units, plan.units)
+                for values in (place.voxel_size, place.offset)
+            )
+            centres = plan.offset[axis] + (np.arange(length) + 0.5) * plan.voxel_size[axis]
+            indices = np.floor((centres - offset) / size + _SLACK).astype(np.int64)
+            indices *= axis >= 3 - plan.ndim  # a 2D image's one section has no place
+            begin.append(np.count_nonzero(indices < 0))
+            self._indices.append(indices[indices < facts.shape[axis]])
+        self.overlap = Roi(begin, Coordinate(map(len, self._indices)) - Coordinate(begin))
+        if self.overlap.empty:
+            raise VolumeError(
+                f"The truth does not overlap the output.\n  truth:  {_where(place)}\n"
+                f"  output: {_where(plan)}\nCheck --truth, and the offset in its metadata."
+            )
+
+    def read(self, roi: Roi, time: int) -> NDArray[Any]:
+        """Return c, z, y, x for a part of `overlap`."""
+        wanted = [each[part] for each, part in zip(self._indices, roi.to_slices(), strict=True)]
+        box = Roi([each[0] for each in wanted], [each[-1] + 1 - each[0] for each in wanted])
+        try:
+            labels = self.volume.at_time(time).read(box)
+        except Exception as error:  # each library has its own
+            raise VolumeError(f"The truth can't be read at {box}: {describe(error)}") from error
+        for axis, each in enumerate(wanted):
+            if not (np.diff(each) == 1).all():
+                labels = labels.take(each - each[0], axis + 1)
+        if labels.dtype.kind == "f" and not np.array_equal(labels, np.rint(labels)):
+            raise VolumeError("The truth has values that are not whole numbers. Give labels.")
+        return labels
+
+
+def _placed(facts: VolumeFacts, plan: Plan) -> VolumeFacts | Plan:
+    """Return what has the truth's placement. With none of its own, its shape must tell."""
+    if facts.origins["voxel_size"] != "default":
+        return facts
+    first = plan.inputs[0].facts.as_given
+    for candidate in (first, plan):
+        if candidate.shape == facts.shape:
+            return candidate
+    raise VolumeError(
+        f"{facts.location} has no voxel size, and its shape {list(facts.shape)} is neither the "
+        f"input's nor the output's ({list(first.shape)}, {list(plan.shape)}), so it can't be "
+        "placed. Store it with a voxel size and an offset."
+    )
+
+
+def _where(grid: VolumeFacts | Plan) -> str:
+    return (
+        f"shape {list(grid.shape)}, voxel size {format_list(grid.voxel_size)}, "
+        f"offset {format_list(grid.offset)} {grid.units or ''}"
+    )

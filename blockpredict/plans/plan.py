@@ -38,6 +38,7 @@ class ModelPlan(Record):
     statistics: dict[str, list[float]] | None = None
     # None if it can be swept. Earlier releases did not look, so there the worker finds out.
     why_no_sweep: str | None = None
+    trained_nm: tuple[float, ...] = ()  # the voxel size that its file names; it is only offered
 
     def why_tiles(self, settings: ModelConfig) -> str | None:
         """Say why the model runs on tiles with these settings. Return None if it is swept."""

@@ -30,6 +30,7 @@ from blockpredict.runfolder.folder import RunFolder
 from blockpredict.stages.block_time import planned_passes
 from blockpredict.stages.marks import Marks
 from blockpredict.tools.idle_settings import idle_settings, misleading_settings
+from blockpredict.tools.trained_voxel_size import voxel_size_offer
 from blockpredict.volumes.regridding import axis_maps
 
 ASSUMED_GPU_BYTES = 24e9
@@ -234,6 +235,7 @@ def _notes(decision: Decision) -> Iterator[str]:
     yield from tiff_notes(plan)
     yield from precomputed_notes(plan)
     yield from idle_settings(plan)
+    yield from voxel_size_offer(plan)
     if plan.model.measured:
         yield f"The geometry was measured on real passes, because of {plan.model.measured}."
 

@@ -294,10 +294,6 @@ class SegmentConfig(Section):
         others = set().union(*_METHOD_KEYS.values()) - _METHOD_KEYS[self.method]
         if stray := [key for key in self.changed_keys() if key in others]:
             raise ValueError(f"has `{stray[0]}`, which {self.method} does not use; remove it")
-        if self.boundaries and self.neighborhood:
-            raise ValueError(
-                "has `boundaries`, and also the `neighborhood` of affinities; keep one"
-            )
         if (self.method == "agglomerate" or self.boundaries) and not 0 <= self.threshold <= 1:
             raise ValueError("needs a `threshold` from 0 to 1, such as 0.4, also for uint8 values")
         return self

@@ -24,6 +24,7 @@ from blockpredict.volumes.normalization import resolve_normalization
 from blockpredict.volumes.sampling import capped, spread_boxes
 from blockpredict.volumes.volume import Volume
 
+Offsets = tuple[tuple[int, ...], ...]
 _BLOCK_VOXELS = 2**23
 _MOST_BLOCK_VOXELS = 2**30  # pieces are numbered in 32 bits
 _SAMPLE_BOX, _SAMPLE_BOXES = (16, 64, 64), 8
@@ -109,35 +110,13 @@ def _check_channels(settings: SegmentConfig, volume: Volume) -> None:
 
 def _edges(config: Config, volume: Volume, shape: Triple) -> tuple[Edge | None, ...]:
     """Find the channel, and the sign of its offset, that weighs the edges along each axis."""
-    settings, chosen = config.segment, config.input[0].channels
+    settings = config.segment
     assert settings
     if settings.boundaries:
-        return ((0, 1),) * 3
-    offsets = settings.neighborhood
-    stored = _attribute(volume, "neighborhood")
-    try:
-        if stored is not None:
-            rows = [tuple(map(int, row)) for row in stored]
-            stored = tuple(rows[c] if c < len(rows) else () for c in chosen or range(len(rows)))
-    except (TypeError, ValueError):
-        stored = None
-    if not (offsets or stored):
-        raise ConfigError(
-            "The offsets of the input's affinities are unknown, and a wrong sign would go "
-            "unnoticed. Give them as in training: segment.neighborhood: [[-1, 0, 0], [0, -1, 0], "
-            "[0, 0, -1]]. For one channel of boundaries, set segment.boundaries: true."
-        )
-    if offsets and stored and any(a != b for a, b in zip(offsets, stored, strict=False)):
-        raise ConfigError(
-            f"segment.neighborhood is {list(map(list, offsets))}, but the input's attribute says "
-            f"{list(map(list, stored))}. Remove the key, or correct the attribute."
-        )
-    offsets = tuple((0, *row)[-3:] for row in offsets or stored)
-    if len(offsets) > volume.facts.channels:
-        raise ConfigError(
-            f"The neighborhood has {len(offsets)} offsets, but the input has "
-            f"{volume.facts.channels} channel(s). Give one offset for each affinity."
-        )
+        given = settings.neighborhood or ((1, 0, 0), (0, 1, 0), (0, 0, 1))
+    else:
+        given = _affinity_offsets(settings.neighborhood, volume, config.input[0].channels)
+    offsets = [(0, *row)[-3:] for row in given]
     edges = []
     for axis, name in enumerate("zyx"):
         units = {tuple(sign * (d == axis) for d in range(3)): sign for sign in (-1, 1)}
@@ -148,7 +127,34 @@ def _edges(config: Config, volume: Volume, shape: Triple) -> tuple[Edge | None, 
                 f"No affinity joins neighbouring voxels along {name}. Check the neighborhood and "
                 f"input.channels.{alone}"
             )
-    return tuple(edges)
+    return tuple(edge and (0, 1) if settings.boundaries else edge for edge in edges)
+
+
+def _affinity_offsets(given: Offsets, volume: Volume, channels: Sequence[int] | None) -> Offsets:
+    """Return the offset of each channel that is read, by the config or the input's attribute."""
+    try:
+        rows = [tuple(map(int, row)) for row in _attribute(volume, "neighborhood")]
+    except (TypeError, ValueError):
+        rows = []
+    stored = tuple(rows[c] if c < len(rows) else () for c in channels or range(len(rows)))
+    if not (given or rows):
+        raise ConfigError(
+            "The offsets of the input's affinities are unknown, and a wrong sign would go "
+            "unnoticed. Give them as in training: segment.neighborhood: [[-1, 0, 0], [0, -1, 0], "
+            "[0, 0, -1]]. For one channel of boundaries, set segment.boundaries: true."
+        )
+    if any(b and (0, *a)[-3:] != (0, *b)[-3:] for a, b in zip(given, stored, strict=False)):
+        raise ConfigError(
+            f"segment.neighborhood is {list(map(list, given))}, but the input's attribute says "
+            f"{list(map(list, stored))}. Remove the key, or correct the attribute."
+        )
+    offsets = given or stored
+    if len(offsets) > volume.facts.channels:
+        raise ConfigError(
+            f"The neighborhood has {len(offsets)} offsets, but the input has "
+            f"{volume.facts.channels} channel(s). Give one offset for each affinity."
+        )
+    return offsets
 
 
 def _meaning(config: Config, volume: Volume) -> Normalization:

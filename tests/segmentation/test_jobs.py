@@ -250,6 +250,17 @@ def test_other_types_mean_the_same(request, fixture, dtype, scale, normalize):
     assert_right(job)
 
 
+def test_sections_stay_apart_without_an_offset_along_z(job):
+    settings = {"method": "agglomerate", "threshold": 0.5, "boundaries": True}
+    in_plane = {"per_section": True, "neighborhood": [[0, -1, 0], [0, 0, -1]]}
+    run(as_segment_job(job, blobs(SHAPE), **settings, **in_plane))
+    before = 0
+    for values, labels in zip(job.raw, job.stored(), strict=True):
+        wanted = expected(values, **settings)
+        np.testing.assert_array_equal(labels, wanted + before * (wanted > 0).astype(np.uint64))
+        before = labels.max()
+
+
 def test_offsets_come_from_the_attribute_of_the_chosen_channels(affinity_job):
     job = affinity_job
     stored = np.stack([job.raw[2], job.raw[0], job.raw[0], job.raw[1]])

@@ -224,6 +224,8 @@ class ModelConfig(Section):
     weights: Annotated[tuple[Location, ...], BeforeValidator(_as_list)] = ()
     file: Location | None = None
     trust_pickle: bool = False
+    folds: Annotated[tuple[NonNegativeInt | Literal["all"], ...], BeforeValidator(_as_list)] = ()
+    trainer: Line | None = None
     input_shape: Shape | None = None
     context: Annotated[tuple[NonNegativeInt, ...], PER_AXIS] | None = None
     step: Shape | None = None
@@ -258,8 +260,10 @@ class ModelConfig(Section):
             raise ValueError("has `file` and also `factory`, `args` or `weights`; keep one kind")
         if self.file and self.workdir:
             raise ValueError("has `workdir`, which only a `factory` uses; remove it")
-        if self.units and not self.voxel_size:
+        if self.units and not (self.voxel_size or self.file):
             raise ValueError("has `units`, which are those of `voxel_size`; add that, or remove it")
+        if (self.folds or self.trainer) and not self.file:
+            raise ValueError("has `folds` or `trainer`, which are for an nnU-Net folder as `file`")
         if self.trust_pickle and not self.file:
             raise ValueError("has `trust_pickle`, which is for a `file`; give the module as that")
         if not self.file and not self.factory:

@@ -1,4 +1,4 @@
-"""Averaging overlapping tiles by Gaussian weights, as MONAI's sliding window does."""
+"""Averaging overlapping tiles by Gaussian weights, as MONAI's sliding window or nnU-Net's does."""
 
 from collections.abc import Sequence
 
@@ -11,6 +11,7 @@ from blockpredict.plans.geometry import Tile, slices_of
 
 _SIGMA = 0.125  # of the tile
 _LEAST_WEIGHT = 1e-3
+_NNUNET_PEAK = 10
 
 
 def gaussian_weights(
@@ -27,6 +28,16 @@ def gaussian_weights(
         weights *= bell.view([-1 if other == axis else 1 for other in range(3)])
     weights = weights.clamp_(min=_LEAST_WEIGHT)[None, None]
     return interpolate(weights, tuple(output_shape), mode="nearest-exact")[0, 0]
+
+
+def nnunet_weights(shape: Sequence[int], ndim: int, device: torch.device) -> Tensor:
+    """Return nnU-Net's weights. They peak on a voxel, and are rounded to float16 but never to 0."""
+    weights = torch.tensor(_NNUNET_PEAK, dtype=torch.float64)
+    for size in shape[-ndim:]:
+        distance = torch.arange(size, dtype=torch.float64) - size // 2
+        weights = weights[..., None] * torch.exp(-(distance**2) / (2 * (_SIGMA * size) ** 2))
+    weights = weights.half().float()
+    return weights.clamp_(min=weights[weights > 0].min()).to(device).expand(*shape)
 
 
 class Blender:

@@ -27,10 +27,12 @@ class Feeder:
     """Reads a job's input volumes and cuts them into batches for the model."""
 
     def __init__(self, plan: Plan, volumes: Sequence[Volume], transfer: Transfer) -> None:
-        self._plan, self._volumes, self._transfer = plan, volumes, transfer
+        self._plan, self._transfer = plan, transfer
         for volume, source in zip(volumes, plan.inputs, strict=True):
             pieces = WidePieces(source.facts, plan.planes.block_axes, plan.shape)
             volume.cache_pieces(pieces.cache_bytes(plan.block_shape))
+        pairs = zip(volumes, plan.inputs, strict=True)
+        self._volumes = [volume.normalized_by(source.normalization) for volume, source in pairs]
         self._linear = []
         for source in plan.inputs:
             # float32 can't hold every value of a wider type.

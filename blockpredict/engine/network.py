@@ -61,7 +61,7 @@ class Network:
             model.preprocessing.calibrate(spec.model.statistics)
         self.trust, self.shared_batches = Trust(), SharedBatches()
         self.tolerance = tolerance(spec.precision, device.type)
-        self._native = model.native
+        self._native, self._may_have_group_norm = model.native, model.may_have_group_norm
         self._half = _HALVES.get(spec.precision)
         self._casts_weights = self._channels_last = self._layout_is_tried = False
         self._tuned_layers, self._tuned = TunedLayers(spec.precision), False
@@ -233,7 +233,8 @@ class Network:
         casts = [True, False] if self._half and not takes_raw_values else [False]
         # A CPU's channels-last GroupNorm loses digits, and only a model that is not local has one.
         strict = self.device.type == "cpu" and not self._half and self.spec.model.inexact
-        layouts = [True, False] if self._native and not strict else [False]
+        loses_digits = strict and self._may_have_group_norm
+        layouts = [True, False] if self._native and not loses_digits else [False]
         if self._warm_up_is_wasteful(shape):
             self._channels_last, self._batch_size = layouts[0], self._batch_size or 1
             self._members = self._modules = [self._prepared(m) for m in members]

@@ -32,10 +32,13 @@ class NetworkSpec:
 
     @classmethod
     def of(cls, plan: Plan) -> Self:
+        heads = tuple(Head(o.select, o.activation, o.channels) for o in plan.outputs)
+        if plan.model.logits:
+            heads = (Head(None, "none", tuple(range(plan.model.logits))),)
         return cls(
             model=plan.model,
             precision=plan.config.model.precision,
             compile=plan.config.model.compile,
             input_channels=tuple(source.facts.channels for source in plan.inputs),
-            heads=tuple(Head(o.select, o.activation, o.channels) for o in plan.outputs),
+            heads=heads,
         )

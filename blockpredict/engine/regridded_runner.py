@@ -7,6 +7,7 @@ import torch
 from funlib.geometry import Roi
 from torch import Tensor
 
+from blockpredict.engine.activating_runner import ActivatingRunner
 from blockpredict.engine.runner import BeforePass, Passes, Region, Runner, TakePiece
 from blockpredict.plans.geometry import slices_of
 from blockpredict.plans.plan import Plan
@@ -17,7 +18,8 @@ _VALUES_AT_ONCE = 1 << 24
 
 def on_output_grid(runner: Runner, plan: Plan) -> Runner:
     """Return a runner whose regions are a plan's output voxels, given one of the model's."""
-    return RegriddedRunner(runner, plan.regridding) if plan.regridding else runner
+    runner = RegriddedRunner(runner, plan.regridding) if plan.regridding else runner
+    return ActivatingRunner(runner, plan.outputs) if plan.model.logits else runner
 
 
 class RegriddedRunner:

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 
 from blockpredict.config import Config, VolumeConfig, key_of
 from blockpredict.errors import StopRunError
+from blockpredict.models.trained_input import trained_input
 from blockpredict.plans.plan import Plan, SourcePlan
+from blockpredict.volumes.conditioned import as_trained
 from blockpredict.volumes.mask import Mask
 from blockpredict.volumes.opening import open_volume, wrap_stored
 from blockpredict.volumes.pyramid import coarse_level
@@ -35,8 +37,10 @@ class Sources:
 
     @cached_property
     def inputs(self) -> Sequence[Volume]:
-        inputs = self._config.input
+        inputs, trained = self._config.input, trained_input(self._config.model)
         given = [self._open(c, key_of("input", i, len(inputs))) for i, c in enumerate(inputs)]
+        if trained:
+            return as_trained(given, self._config, trained)
         return at_model_voxel_size(given, self._config)
 
     @cached_property

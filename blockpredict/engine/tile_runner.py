@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from funlib.geometry import Roi
 from torch import Tensor
 
-from blockpredict.engine.blending import Blender, gaussian_weights
+from blockpredict.engine.blending import Blender, gaussian_weights, nnunet_weights
 from blockpredict.engine.budget import TileBudget
 from blockpredict.engine.feeding import Feeder, RawInput
 from blockpredict.engine.network import Network
@@ -21,6 +21,8 @@ from blockpredict.plans.plan import Plan
 from blockpredict.plans.tiling import MODEST_FOOTPRINT, MOST_ELEMENTS, Tiling
 
 _LARGEST_BATCH = 64
+# By the model's axes. A larger batch of 3D tiles takes more memory, and no less time.
+_CPU_BATCH_FOOTPRINT = {2: MODEST_FOOTPRINT, 3: 2**17}
 _SMALL_IMAGE_PIXELS = 2**18
 
 
@@ -94,7 +96,8 @@ class TileRunner:
         tiles, size = tiling.tiles, 1
         if self._network.takes_batches:
             room = self.budget.voxels
-            room = min(room, MODEST_FOOTPRINT) if self._network.device.type == "cpu" else room
+            if self._network.device.type == "cpu":
+                room = min(room, _CPU_BATCH_FOOTPRINT[self._plan.model.ndim])
             indexable = int(MOST_ELEMENTS / self._plan.model.cost.widest(tiling.shape))
             size = max(1, min(room // tiling.footprint, indexable, _LARGEST_BATCH))
             if self._network.device.type == "cuda":
@@ -107,7 +110,9 @@ class TileRunner:
         if self._plan.config.model.overlap is None:
             return None
         shape = [axis.output_size(n) for axis, n in zip(model.axes, tiling.shape, strict=True)]
-        channels = [len(output.channels) for output in self._plan.outputs]
+        channels = [len(head.channels) for head in self._network.spec.heads]
+        if model.axes[-1].spreads:
+            return Blender(roi, channels, nnunet_weights(shape, model.ndim, self._network.device))
         extent = [int(n / axis.scale) or 1 for axis, n in zip(model.axes, shape, strict=True)]
         weights = gaussian_weights(extent, shape, model.ndim, self._network.device)
         return Blender(roi, channels, weights)

@@ -175,6 +175,8 @@ def _seen(plan: Plan, made: Roi, volumes: list[VolumeFacts]) -> Roi:
     ]
     if any(measured) or plan.model.statistics is not None:  # statistics are of the whole input
         return Roi((0, 0, 0), first.shape)
+    if plan.model.axes[-1].spreads:  # where its tiles lie depends on the input's whole length
+        return Roi((0, 0, 0), first.shape)
     # A fixed tile's result depends on all of it, and the last one is moved to end with the volume.
     more = Coordinate(
         max(2 * axis.min_size * axis.is_fixed for axis in plan.planes.geometries(i))

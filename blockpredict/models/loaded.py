@@ -21,6 +21,15 @@ class Preprocessing(Protocol):
 
 
 @dataclass(frozen=True)
+class OwnInference:
+    """How a model's own predictor runs it: on spread windows, whose logits it averages."""
+
+    overlap: float
+    flips: tuple[str, ...]
+    region_labels: tuple[int, ...]  # what each channel paints; empty if the channels are classes
+
+
+@dataclass(frozen=True)
 class LoadedModel:
     """One net or an ensemble, ready to run, with what its file says about it.
 
@@ -38,8 +47,10 @@ class LoadedModel:
     # What the probe traces instead of members[0], if that does not run on torch's operators.
     stand_in: Callable[..., Any] | None = None
     native: bool = True  # False: torch can't cast or compile it
+    may_have_group_norm: bool = True  # False only where all of its layers are known
     normalizes: bool = False  # True: it takes raw values
     preprocessing: Preprocessing | None = None
+    inference: OwnInference | None = None
     # Given the number of inputs, how the file says to pad each: an `input.pad` or a description.
     pads: Callable[[int], Sequence[str | None]] = lambda count: [None] * count
     former_digests: tuple[str, ...] = ()  # what earlier releases stored for this same model

@@ -21,6 +21,7 @@ from blockpredict.planning.flips import check_flips
 from blockpredict.planning.layout import choose_layout
 from blockpredict.planning.model_fit import fit_model, with_own_padding
 from blockpredict.planning.output_grid import output_grid
+from blockpredict.planning.own_inference import with_own_inference
 from blockpredict.planning.planes import check_planes
 from blockpredict.planning.storage import chunks_asked_for, in_3d, zarr_formats
 from blockpredict.planning.time_points import plan_time_points
@@ -52,6 +53,7 @@ def draft_plan(
             "set model.precision to tf32 or float32."
         )
     keys = [key_of("output", index, len(config.output)) for index in range(len(config.output))]
+    config = with_own_inference(config, model)
     fit = fit_model(config, model, [volume.facts for volume in sources.inputs], started)
     config, axes = with_own_padding(config, model, started), fit.plan.axes
     grid = output_grid(config, first, axes)
@@ -65,7 +67,7 @@ def draft_plan(
         _input(config, sources, index, model, needed, seen) for index in range(len(config.input))
     )
     outputs = [
-        _output(config, *row)
+        _output(config, model, *row)
         for row in zip(
             config.output, keys, fit.channels, zarr_formats(config, adopted), strict=True
         )
@@ -78,7 +80,8 @@ def draft_plan(
         )
     ]
     input_bytes = sum(i.facts.channels * np.dtype(i.facts.dtype).itemsize for i in inputs)
-    blended_channels = 1 + sum(len(output.channels) for output in outputs)  # 1 is for the weights
+    # 1 is for the weights.
+    blended_channels = 1 + (fit.plan.logits or sum(len(output.channels) for output in outputs))
     averages = (config.model.overlap is not None) + planes.averages
     job_time = config.workers.time if config.workers.on_cluster else None
     computed_per_output = float(math.prod(each.ratio for each in grid.regridding or ()))
@@ -162,9 +165,16 @@ def _input(
 
 
 def _output(
-    config: Config, output: OutputConfig, key: str, available: int, zarr_format: Literal[2, 3]
+    config: Config,
+    model: LoadedModel,
+    output: OutputConfig,
+    key: str,
+    available: int,
+    zarr_format: Literal[2, 3],
 ) -> OutputPlan:
     """Plan one output from `available` channels. Its chunks are chosen later, with the blocks."""
+    regions = model.inference.region_labels if model.inference and output.argmax else ()
+    available = max(regions) + 1 if regions else available
     channels = output.channels or tuple(range(available))
     if max(channels) >= available:
         raise ConfigError(
@@ -202,6 +212,7 @@ def _output(
         channels=channels,
         channel_names=output.channel_names,
         argmax=output.argmax,
+        regions=regions,
         dtype=dtype,
         range=output.range if is_integer and not output.argmax else None,
         chunks=(1, 1, 1),

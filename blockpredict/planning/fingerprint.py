@@ -28,7 +28,7 @@ _PLACEMENT = ("path", "factory", "voxel_size", "offset", "units")
 RESOLVED_KEYS = {
     "roi",
     "blocks.shape",
-    *(f"model.{name}" for name in ("file", "factory", "weights", "activation")),
+    *(f"model.{name}" for name in ("file", "factory", "weights", "folds", "activation")),
     *(f"input.{name}" for name in (*_PLACEMENT, "normalize")),
     *(f"mask.{name}" for name in _PLACEMENT),
     *(f"output.{name}" for name in OutputPlan.model_fields),
@@ -53,7 +53,8 @@ def fingerprint(plan: Plan) -> dict[str, Any]:
             how.percentiles if isinstance(how, NormalizeConfig) else how == "zscore" and how
         )
         linear = source.normalization
-        entries[f"{key}.normalize"] = statistical or {"scale": linear.scale, "shift": linear.shift}
+        fixed = {"scale": linear.scale, "shift": linear.shift}
+        entries[f"{key}.normalize"] = "as trained" if linear.is_measured else statistical or fixed
         entries[f"{key}.normalize.clip"] = linear.clip
     entries["mask"] = plan.mask and "set"
     if plan.mask:

@@ -64,6 +64,8 @@ def _probe(config: Config, model: LoadedModel, inputs: Sequence[VolumeFacts]) ->
         )
     _check_neighborhood(config, len(survey.axes), survey.channels[0])
     axes, inexact = settle_axes(survey, config.model, model.context)
+    if model.inference:
+        axes = tuple(axis.model_copy(update={"spreads": True}) for axis in axes)
     plan = ModelPlan(
         digest=model.digest,
         kind=model.kind,
@@ -73,6 +75,7 @@ def _probe(config: Config, model: LoadedModel, inputs: Sequence[VolumeFacts]) ->
         inexact=(*inexact, survey.state) if survey.state else inexact,
         measured=survey.measured,
         cost=survey.cost,
+        logits=survey.channels[0] if model.inference else None,
     )
     # Whatever model.sweep says now, since a resume may change it.
     if not plan.inexact and config.model.overlap is None:

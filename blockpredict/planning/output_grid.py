@@ -13,7 +13,7 @@ from blockpredict.plans.facts import VolumeFacts
 from blockpredict.plans.geometry import AxisGeometry, Triple, triple
 from blockpredict.plans.plan import Floats
 from blockpredict.plans.regridding import AxisMap, source_of
-from blockpredict.volumes.regridding import axis_maps
+from blockpredict.volumes.regridding import maps_to_given
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,11 @@ def _regridding(
             "affinities can't be resampled. Remove output.grid."
         )
     return tuple(
-        AxisMap(fed.ratio * axis.scale, fed.start * axis.scale, axis.output_length(fed.length))
-        for fed, axis in zip(axis_maps(first, first.as_given), axes, strict=True)
+        AxisMap(
+            fed.ratio * axis.scale,
+            fed.start * axis.scale,
+            axis.output_length(fed.length),
+            fed.order,
+        )
+        for fed, axis in zip(maps_to_given(first), axes, strict=True)
     )

@@ -66,7 +66,10 @@ class Resampling(Record):
 
     given: VolumeFacts
     level: VolumeFacts
-    method: Literal["linear", "nearest"]
+    method: Literal["linear", "nearest", "spline"]
+    # Of the splines along each axis: for the input, and for a result on its way back.
+    orders: tuple[int, int, int] | None = None
+    orders_back: tuple[int, int, int] | None = None
 
 
 class Normalization(Record):
@@ -76,3 +79,4 @@ class Normalization(Record):
     shift: tuple[float, ...]
     description: str
     clip: tuple[float, float] | None = None  # of raw values, so it comes first
+    is_measured: bool = False  # from the volume, because the model's folder asks for that

@@ -57,6 +57,7 @@ class AxisGeometry(Record):
     min_size: int = 1
     max_size: int = 2**16
     size_step: int = 1  # it accepts min_size, min_size + size_step, ... up to max_size
+    spreads: bool = False  # whether overlapping tiles lie and weigh as nnU-Net's, not as MONAI's
 
     @property
     def is_fixed(self) -> bool:
@@ -160,7 +161,8 @@ class AxisTiler:
     def spans(self, begin: int, end: int, size: int) -> list[Span]:
         """Cover a range of output voxels with tiles of this size."""
         if self.axis.is_fixed:
-            tiles = self._on_grid if self.overlap is None else self._overlapping
+            overlapping = self._spread if self.axis.spreads else self._overlapping
+            tiles = self._on_grid if self.overlap is None else overlapping
             return list(tiles(begin, end))
         spans = []
         while begin < end:
@@ -258,6 +260,21 @@ class AxisTiler:
             first = int(start * axis.scale) - self._skip
             if max(begin, first) < min(end, first + outputs):
                 yield self._span(start, size, max(begin, first), min(end, first + outputs))
+
+    def _spread(self, begin: int, end: int) -> Iterator[Span]:
+        """Yield nnU-Net's windows: the fewest that overlap enough, evenly from face to face."""
+        size, last = self.axis.min_size, self._outputs - self.axis.min_size
+        assert self.overlap is not None
+        if last <= 0:
+            starts = [-(-last // 2)]
+        else:
+            gaps = min(last, math.ceil(last / (size * (1 - self.overlap))))
+            gap = last / gaps
+            near = range(max(0, int((begin - size) / gap)), min(gaps, math.ceil(end / gap)) + 1)
+            starts = [round(gap * index) for index in near]
+        for start in starts:
+            if max(begin, start) < min(end, start + size):
+                yield self._span(start, size, max(begin, start), min(end, start + size))
 
 
 @dataclass(frozen=True)

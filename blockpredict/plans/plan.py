@@ -38,6 +38,8 @@ class ModelPlan(Record):
     statistics: dict[str, list[float]] | None = None
     # None if it can be swept. Earlier releases did not look, so there the worker finds out.
     why_no_sweep: str | None = None
+    # If set, this many channels are averaged and resampled first, and activated last.
+    logits: int | None = None
     trained_nm: tuple[float, ...] = ()  # the voxel size that its file names; it is only offered
 
     def why_tiles(self, settings: ModelConfig) -> str | None:
@@ -89,6 +91,9 @@ class OutputPlan(Record):
     channels: tuple[int, ...]  # of the model's result
     channel_names: tuple[str, ...] = ()
     argmax: bool
+    # The label that each logit paints where it is positive. `channels` are then a score for each
+    # label, of which the painted one is highest.
+    regions: tuple[int, ...] = ()
     denormalize: bool = False
     dtype: str
     range: tuple[float, float] | None  # what an integer type's range stands for
@@ -274,7 +279,7 @@ class Plan(Record):
     @property
     def bytes_beside_tiles(self) -> int:
         """The GPU memory for the slab being computed, the one before it and the one after."""
-        channels = 1 + sum(len(output.channels) for output in self.outputs)
+        channels = 1 + (self.model.logits or sum(len(output.channels) for output in self.outputs))
         voxels = math.prod(self.on_model_grid.slab_shape)
         copies = (self.config.model.overlap is not None) + self.planes.averages
         sums = 4 * channels * voxels * (copies + bool(self.regridding))

@@ -11,17 +11,30 @@ from fractions import Fraction
 import numpy as np
 from funlib.geometry import Roi
 
+# A cubic spline's weights fall by this factor with each voxel, to 2e-6 at the radius.
+_POLE = math.sqrt(3) - 2
+_CUBIC_RADIUS = 10
+
 
 @dataclass(frozen=True)
 class AxisMap:
     """Where new voxels lie along one axis of `length` old ones.
 
-    New voxel i begins at `start + i * ratio`, in old voxels.
+    New voxel i begins at `start + i * ratio`, in old voxels. With an `order`, it is the value at
+    its centre of a spline through the old ones, as in scipy's `zoom` with the mode "nearest".
     """
 
     ratio: Fraction
     start: Fraction
     length: int
+    order: int | None = None  # 0, 1 or 3
+
+    @property
+    def reach(self) -> Fraction:
+        """How far beyond its own edges an old voxel has an effect, in old voxels."""
+        if self.copies or (self.order is None and self.ratio > 1):
+            return Fraction(0)
+        return Fraction(1, 2) + (_CUBIC_RADIUS - 1) * (self.order == 3)
 
     @property
     def copies(self) -> bool:
@@ -40,7 +53,8 @@ class AxisMap:
 
     def most_sources(self, count: int) -> int:
         """Return the most old voxels that so many new ones in a row are made of."""
-        return count if self.copies else min(self.length, math.ceil(count * self.ratio) + 2)
+        more = 2 * _CUBIC_RADIUS if self.order == 3 else 2
+        return count if self.copies else min(self.length, math.ceil(count * self.ratio) + more)
 
     def taps(self, begin: int, end: int, nearest: bool) -> tuple[np.ndarray, np.ndarray]:
         """Return the old voxels that make each new one, and their weights, both as (tap, voxel)."""
@@ -49,9 +63,14 @@ class AxisMap:
         width = int(self.ratio * parts)
         low = np.array(range(begin, end), object) * width + int(self.start * parts)
         centre = low + width // 2
-        if nearest or self.copies:
+        if nearest or self.copies or self.order == 0:
             indices, weights = (centre // parts)[None], np.ones((1, end - begin))
-        elif self.ratio <= 1:
+        elif self.order == 3:
+            between = centre - parts // 2
+            steps = np.arange(1 - _CUBIC_RADIUS, 1 + _CUBIC_RADIUS)[:, None]
+            indices = between // parts + steps
+            weights = _cubic_weights((between % parts / parts).astype(float) - steps)
+        elif self.ratio <= 1 or self.order == 1:
             between = np.clip(centre - parts // 2, 0, (self.length - 1) * parts)
             indices = between // parts + np.array([[0], [1]], object)
             weights = np.stack([parts - between % parts, between % parts])
@@ -64,9 +83,20 @@ class AxisMap:
             weights = np.maximum(overlap, 0)
         shares = (weights / weights.sum(0)).astype(float)
         # An unused tap repeats the first, so that a NaN beside it does not spread.
-        indices = np.where(shares > 0, indices, indices[0]).astype(int).clip(0, self.length - 1)
+        indices = np.where(shares != 0, indices, indices[0]).astype(int).clip(0, self.length - 1)
         used = shares.any(1)
         return indices[used], shares[used]
+
+
+def _cubic_weights(distances: np.ndarray) -> np.ndarray:
+    """Return the cubic spline that is 1 at distance 0, and 0 at every other whole one."""
+    total = np.zeros_like(distances)
+    for step in range(-1, 3):
+        knots = np.floor(distances) + step
+        apart = np.abs(distances - knots)
+        basis = ((2 - apart) ** 3 - 4 * (1 - apart).clip(0) ** 3) / 6
+        total += math.sqrt(3) * _POLE ** np.abs(knots).astype(int) * basis
+    return total
 
 
 def covering(maps: Sequence[AxisMap], old: Roi) -> Roi:
@@ -81,9 +111,8 @@ def source_of(maps: Sequence[AxisMap], new: Roi) -> Roi:
 
 def affected_by(maps: Sequence[AxisMap], old: Roi) -> Roi:
     """Return the new voxels that may change with a region of old ones."""
-    reach = [Fraction(0 if m.ratio > 1 or m.copies else 1, 2) for m in maps]
-    rows = zip(maps, old.begin, old.end, reach, strict=True)
-    return _roi([m.covering(b - more, e + more) for m, b, e, more in rows])
+    rows = zip(maps, old.begin, old.end, strict=True)
+    return _roi([m.covering(b - m.reach, e + m.reach) for m, b, e in rows])
 
 
 class Regridding:

@@ -31,7 +31,7 @@ from blockpredict.stages.block_time import planned_passes
 from blockpredict.stages.marks import Marks
 from blockpredict.tools.idle_settings import idle_settings, misleading_settings
 from blockpredict.tools.trained_voxel_size import voxel_size_offer
-from blockpredict.volumes.regridding import axis_maps
+from blockpredict.volumes.regridding import maps_to_model
 
 ASSUMED_GPU_BYTES = 24e9
 
@@ -194,7 +194,7 @@ def _resampling(facts: VolumeFacts) -> str | None:
         steps.append(
             f"level {name} is read, with voxel size {format_list(level.voxel_size[-ndim:])}"
         )
-    steps += _axis_steps(axis_maps(level, facts)[-ndim:], facts.resampled.method)
+    steps += _axis_steps(maps_to_model(facts)[-ndim:], facts.resampled.method)
     size = f"{format_list(facts.voxel_size[-ndim:])} {facts.units or ''}".strip()
     return f"{', '.join(steps)}: the model sees {list(facts.shape[-ndim:])} at {size}"
 
@@ -203,6 +203,7 @@ def _axis_steps(maps: Sequence[AxisMap], method: str = "linear") -> Iterator[str
     for name, each in zip("zyx"[3 - len(maps) :], maps, strict=True):
         if not each.copies:
             how = "mean" if each.ratio > 1 and method == "linear" else method
+            how = how if each.order is None else {0: "nearest", 1: "linear", 3: "cubic"}[each.order]
             yield f"{name} times {float(1 / each.ratio):.4g} ({how})"
 
 

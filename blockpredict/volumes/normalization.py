@@ -42,7 +42,7 @@ def resolve_normalization(
 
     `keep_raw` is for a model with its own preprocessing: values are at most clipped.
     """
-    linear = _linear_map(volume, "none" if keep_raw else setting, key)
+    linear = volume.own_normalization() or _linear_map(volume, "none" if keep_raw else setting, key)
     if clip := _clip_of(setting):
         description = f"clipped to {format_list(clip)}, then {linear.description}"
         return linear.model_copy(update={"clip": clip, "description": description})
@@ -104,6 +104,11 @@ def sample_voxels(volume: Volume, skip_unreadable: bool = True) -> np.ndarray:
         return np.concatenate(list(pool.map(read_subsampled, pieces)), axis=1)
 
 
+def sample_scope(volume: Volume) -> str:
+    """Say what `sample_voxels` covers."""
+    return "the whole volume" if _is_small(volume) else "a fixed sample"
+
+
 def _is_small(volume: Volume) -> bool:
     return math.prod(volume.facts.shape) * volume.facts.channels <= _MAX_VALUES
 
@@ -153,7 +158,7 @@ def _from_mean_and_std(volume: Volume, setting: NormalizeConfig, key: str) -> No
 def _from_statistics(volume: Volume, setting: Setting, key: str) -> Normalization:
     percentiles = setting.percentiles if isinstance(setting, NormalizeConfig) else None
     name = f"percentiles {format_list(percentiles)}" if percentiles else "zscore"
-    scope = "the whole volume" if _is_small(volume) else "a fixed sample"
+    scope = sample_scope(volume)
     scales, shifts, found = [], [], []
     for channel, raw in enumerate(clipped_sample(volume, setting, skip_unreadable=False)):
         values = raw[np.isfinite(raw)].astype(np.float64)

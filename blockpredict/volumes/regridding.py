@@ -4,6 +4,7 @@ import math
 from fractions import Fraction
 from typing import Protocol
 
+from blockpredict.plans.facts import VolumeFacts
 from blockpredict.plans.regridding import AxisMap
 from blockpredict.volumes.units import convert, exact
 
@@ -45,3 +46,21 @@ def axis_maps(old: Placed, new: Placed) -> list[AxisMap]:
                 break
         maps.append(AxisMap(ratio, start, length))
     return maps
+
+
+def maps_to_model(fed: VolumeFacts) -> list[AxisMap]:
+    """Return where the voxels that a model is fed lie in the level that is read."""
+    orders = fed.resampled and fed.resampled.orders
+    return _stretched(fed.as_read, fed, orders) if orders else axis_maps(fed.as_read, fed)
+
+
+def maps_to_given(fed: VolumeFacts) -> list[AxisMap]:
+    """Return where the voxels of an input, as it is given, lie in those that a model is fed."""
+    orders = fed.resampled and fed.resampled.orders_back
+    return _stretched(fed, fed.as_given, orders) if orders else axis_maps(fed, fed.as_given)
+
+
+def _stretched(old: Placed, new: Placed, orders: tuple[int, int, int]) -> list[AxisMap]:
+    """Relate two grids that have the same extent."""
+    rows = zip(old.shape, new.shape, orders, strict=True)
+    return [AxisMap(Fraction(n, m), Fraction(0), n, order) for n, m, order in rows]

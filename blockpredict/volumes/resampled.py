@@ -15,7 +15,7 @@ from blockpredict.plans.facts import Resampling, VolumeFacts
 from blockpredict.plans.geometry import slices_of
 from blockpredict.plans.regridding import Regridding, affected_by, covering
 from blockpredict.volumes.pyramid import level_for
-from blockpredict.volumes.regridding import axis_maps
+from blockpredict.volumes.regridding import axis_maps, maps_to_model
 from blockpredict.volumes.units import KNOWN_UNITS, canonical_unit, convert, exact
 from blockpredict.volumes.volume import Volume
 
@@ -31,14 +31,13 @@ class ResampledVolume(Volume):
     """
 
     def __init__(self, given: Volume, level: Volume, facts: VolumeFacts) -> None:
-        assert facts.resampled
         self.given, self._level, self.facts = given, level, facts
         self.key, self.dtype = given.key, np.dtype(facts.dtype)
         self.roi = Roi((0, 0, 0), facts.shape)
         self.remote, self.ancestors = level.remote, level.ancestors
         self.is_written, self.time, self.time_count = level.is_written, level.time, level.time_count
-        self._maps = axis_maps(level.facts, facts)
-        self._nearest = facts.resampled.method == "nearest"
+        self._maps = maps_to_model(facts)
+        self._nearest = facts.resampled is not None and facts.resampled.method == "nearest"
 
     def close(self) -> None:
         self._level.close()
@@ -64,7 +63,7 @@ class ResampledVolume(Volume):
             raise ValueError(f"{roi} is not inside {self.key}, of shape {self.facts.shape}")
         regridding = Regridding(self._maps, roi, self._nearest)
         if regridding.source.size * self.facts.channels <= _MOST_VALUES_AT_ONCE or roi.size == 1:
-            return regridding.apply(self._level.read(regridding.source))
+            return regridding.apply(self._read_level(regridding.source))
         voxels = np.empty((self.facts.channels, *roi.shape), self.dtype)
         # Cut where there are most chunks, so that few are decoded twice.
         chunks = np.divide(roi.shape, self.facts.chunk_shape) * np.greater(roi.shape, 1)
@@ -73,6 +72,9 @@ class ResampledVolume(Volume):
         for part in (front, (roi + cut).intersect(roi)):
             voxels[:, *slices_of(part, roi)] = self.read(part)
         return voxels
+
+    def _read_level(self, roi: Roi) -> np.ndarray:
+        return self._level.read(roi)
 
     def sample_pieces(self) -> list[Roi]:
         return self._level.sample_pieces()
@@ -87,10 +89,14 @@ class ResampledVolume(Volume):
 
 def at_model_voxel_size(volumes: Sequence[Volume], config: Config) -> list[Volume]:
     """Bring the inputs to one grid, with `model.voxel_size` and the first input's corner."""
-    if not config.model.voxel_size:
+    if not (config.model.voxel_size or config.model.units):
         return list(volumes)
     try:
-        grid = _model_grid(config.model, volumes[0])
+        if not config.model.voxel_size:
+            raise ConfigError(
+                "model.units are those of model.voxel_size. Add that, or remove them."
+            )
+        grid = model_grid(config.model, volumes[0])
         first = _on_grid(volumes[0], config.input[0], grid, is_first=True)
         others = zip(volumes[1:], config.input[1:], strict=True)
         return [first, *(_on_grid(v, setting, first.facts, False) for v, setting in others)]
@@ -102,7 +108,7 @@ def at_model_voxel_size(volumes: Sequence[Volume], config: Config) -> list[Volum
 
 def changed_with_level(facts: VolumeFacts, roi: Roi) -> Roi:
     """Return the voxels of an input that change with a region of the level that is read."""
-    return affected_by(axis_maps(facts.as_read, facts), roi) if facts.resampled else roi
+    return affected_by(maps_to_model(facts), roi) if facts.resampled else roi
 
 
 def changed_with_given(facts: VolumeFacts, roi: Roi) -> Roi:
@@ -110,7 +116,7 @@ def changed_with_given(facts: VolumeFacts, roi: Roi) -> Roi:
     return changed_with_level(facts, covering(axis_maps(facts.as_given, facts.as_read), roi))
 
 
-def _model_grid(model: ModelConfig, first: Volume) -> VolumeFacts:
+def model_grid(model: ModelConfig, first: Volume) -> VolumeFacts:
     """Return the first input's facts with the model's voxel size, in that input's units."""
     facts, asked = first.facts, model.voxel_size or ()
     if len(asked) > facts.ndim:
@@ -132,7 +138,7 @@ def _model_grid(model: ModelConfig, first: Volume) -> VolumeFacts:
 def _check_has_size(volume: Volume) -> None:
     if volume.facts.origins["voxel_size"] == "default":
         raise ConfigError(
-            f"model.voxel_size is set, but {volume.key} has no voxel size in its metadata. "
+            f"The model has a voxel size, but {volume.key} has no voxel size in its metadata. "
             f"Set {volume.key}.voxel_size."
         )
 
@@ -151,12 +157,7 @@ def _on_grid(given: Volume, setting: InputConfig, grid: VolumeFacts, is_first: b
     maps = axis_maps(stored, grid)
     if level is given and all(each.copies for each in maps):
         return given
-    if (factor := max(max(m.ratio, 1 / m.ratio) for m in maps)) > _LARGEST_FACTOR:
-        raise ConfigError(
-            f"{given.key} has voxels of {_size(stored)}, and the model takes {_size(grid)}: "
-            f"a factor of {float(factor):.4g}, where the limit is {_LARGEST_FACTOR}. Check "
-            "model.voxel_size and model.units."
-        )
+    check_factor(float(max(max(m.ratio, 1 / m.ratio) for m in maps)), level, grid)
     box = covering(maps, level.roi)
     corners = zip(grid.offset, box.begin, grid.voxel_size, strict=True)
     chunks = zip(stored.chunk_shape, maps, box.shape, strict=True)
@@ -173,6 +174,15 @@ def _on_grid(given: Volume, setting: InputConfig, grid: VolumeFacts, is_first: b
         ),
     }
     return ResampledVolume(given, level, given.facts.model_copy(update=update))
+
+
+def check_factor(factor: float, volume: Volume, grid: VolumeFacts) -> None:
+    if factor > _LARGEST_FACTOR:
+        raise ConfigError(
+            f"{volume.key} has voxels of {_size(volume.facts)}, and the model takes {_size(grid)}: "
+            f"a factor of {factor:.4g}, where the limit is {_LARGEST_FACTOR}. Check "
+            "model.voxel_size and model.units."
+        )
 
 
 def _in_units(image: VolumeFacts, units: str) -> VolumeFacts:

@@ -14,7 +14,7 @@ from funlib.geometry import Roi
 
 from blockpredict.config import Padding, is_url
 from blockpredict.config.credentials import without_credentials
-from blockpredict.plans.facts import VolumeFacts
+from blockpredict.plans.facts import Normalization, VolumeFacts
 from blockpredict.plans.geometry import slices_of
 from blockpredict.volumes.presence import WatchedArray
 from blockpredict.volumes.readers.piece_cache import PieceCache
@@ -79,6 +79,14 @@ class Volume:
         other = copy.copy(self)
         other.time = time
         return other
+
+    def own_normalization(self) -> Normalization | None:
+        """Return the normalisation that the model's folder prescribes, if there is one."""
+        return None
+
+    def normalized_by(self, normalization: Normalization) -> Self:
+        """Return the volume to read, if its values are then normalised like this."""
+        return self
 
     @property
     def voxel_bytes(self) -> int:

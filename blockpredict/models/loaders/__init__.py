@@ -19,6 +19,7 @@ _LOADERS = {
     Format.TORCHSCRIPT: "pytorch.torchscript",
     Format.ONNX: "onnx.model",
     Format.BIOIMAGEIO: "bioimageio.model",
+    Format.NNUNET: "nnunet.model",
 }
 _loaded_ahead: dict[str, LoadedModel] = {}  # by its config's JSON
 
@@ -40,6 +41,11 @@ def load_model(config: ModelConfig, device: str = "cpu") -> LoadedModel:
         return ahead or load_factory(config)
     key = "model.file"
     found = identify(config.file, key)
+    if (config.folds or config.trainer) and found is not Format.NNUNET:
+        raise ModelError(
+            f"model.{'folds' if config.folds else 'trainer'} is for {Format.NNUNET.value}, but "
+            f"{config.file} is {found.value}. Remove it."
+        )
     if found is Format.CHECKPOINT:
         if config.trust_pickle and (pickled := load_pickled(config.file, key)):
             return pickled

@@ -6,11 +6,12 @@ from pathlib import Path, PurePosixPath
 
 from blockpredict.config import is_url
 from blockpredict.errors import ModelError, describe
+from blockpredict.models.trained_input import is_results_folder
 
 DESCRIPTION_NAMES = ("bioimageio.yaml", "rdf.yaml")
 
 _KNOWN_KINDS = (
-    "`model.file` takes a .pt2, TorchScript, ONNX or a bioimage.io package; "
+    "`model.file` takes a .pt2, TorchScript, ONNX, a bioimage.io package or an nnU-Net folder; "
     "`model.weights` takes what torch.save or safetensors wrote."
 )
 _NOT_MODELS = {
@@ -29,6 +30,7 @@ class Format(enum.Enum):
     TORCHSCRIPT = "a TorchScript model"
     ONNX = "an ONNX model"
     BIOIMAGEIO = "a bioimage.io package"
+    NNUNET = "an nnU-Net results folder"
 
 
 def identify(location: str, key: str) -> Format:
@@ -59,6 +61,16 @@ def _identify_folder(path: Path, key: str) -> Format:
     names = sorted(child.name for child in path.iterdir())
     if any(map(is_description, names)):
         return Format.BIOIMAGEIO
+    if is_results_folder(path):
+        return Format.NNUNET
+    near = [path.parent] if path.name.startswith("fold_") else [path / name for name in names]
+    if results := [str(each) for each in near if is_results_folder(each)]:
+        raise ModelError(
+            f"{key}: {path} is not itself {Format.NNUNET.value}. Give {' or '.join(results[:4])}, "
+            "and choose its folds with model.folds."
+        )
+    if "plans.pkl" in names:
+        raise ModelError(f"{key}: {path} is from nnU-Net v1. Only folders of v2 are supported.")
     if "saved_model.pb" in names:
         raise ModelError(
             f"{key}: {path} is a TensorFlow SavedModel folder. Convert it to ONNX, with tf2onnx."

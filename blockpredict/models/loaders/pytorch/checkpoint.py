@@ -45,6 +45,11 @@ def read_state(path: str, key: str) -> dict[str, Any]:
     return state
 
 
+def read_checkpoint(path: str, key: str) -> Any:
+    """Read all that a trainer saved. What is not a tensor or a plain value is a `Placeholder`."""
+    return _read(path, key, identify(path, key))
+
+
 def refuse_pickled_module(path: str, key: str) -> None:
     """Raise if the checkpoint is a whole module, for which the usual advice would mislead."""
     _refuse_module(_read(path, key, Format.CHECKPOINT), f"{key}: {path}")

@@ -21,7 +21,11 @@ _FOR_TRAINING = re.compile(r"[^.]*(loss|criterion|metric)[^.]*\.", re.IGNORECASE
 
 
 def load_weights(
-    module: torch.nn.Module, path: str, key: str, may_lack: Collection[str] | None = None
+    module: torch.nn.Module,
+    path: str,
+    key: str,
+    may_lack: Collection[str] | None = None,
+    advice: str = "Give the `model.factory` and `model.args` that it was trained with.",
 ) -> None:
     """Load a checkpoint into a module, or raise an error that names the keys that differ.
 
@@ -35,8 +39,7 @@ def load_weights(
         state = OrderedDict(own | {name: state[name] for name in expected if name in state})
     if mismatches := _mismatches(state, expected):
         raise ModelError(
-            f"{key}: {path} does not fit the net that was built.\n{mismatches}\n"
-            "Give the `model.factory` and `model.args` that it was trained with."
+            f"{key}: {path} does not fit the net that was built.\n{mismatches}\n{advice}"
         )
     # Without the layers' versions, some would take the keys for those of an old torch.
     vars(state)["_metadata"] = getattr(expected, "_metadata", None)
@@ -45,8 +48,7 @@ def load_weights(
             module.load_state_dict(state)
     except Exception as error:
         raise ModelError(
-            f"{key}: loading {path} into the net failed with {describe(error)}\n"
-            "Give the `model.factory` and `model.args` that it was trained with."
+            f"{key}: loading {path} into the net failed with {describe(error)}\n{advice}"
         ) from error
 
 

@@ -1,0 +1,142 @@
+"""Compares labels, time and peak memory with nnunetv2's predictor: `python -m benchmarks.nnunet`.
+
+The first run installs nnunetv2 and trains a small net with it. Later runs use that again.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import nibabel
+import numpy as np
+import psutil
+import zarr
+
+from benchmarks.environments import ROOT, WORK_FOLDER, peer_python, set_up
+from benchmarks.nnunet import dataset
+
+_PEER = Path(__file__).with_name("peer.py")
+# The configuration, the training steps, the patch's side and the first stage's features.
+# torch's fallback for small convolutions slows nnunetv2 on `small`, so `wide` is the one to time.
+_NETS = {
+    "small": ("3d_fullres", 150, 32, 16),
+    "2d": ("2d", 150, 32, 16),
+    "wide": ("3d_fullres", 30, 48, 32),
+}
+# The input's spacing. nnU-Net takes the nearest section where z is over 3 times as coarse.
+_SPACINGS = {
+    "same": dataset.SPACING,
+    "finer": (1.2, 0.87, 0.87),
+    "coarser": (1.9, 1.3, 1.3),
+    "sections": (3.4, 0.9, 0.9),
+    "border": dataset.SPACING,  # with zeros along two faces, which nnU-Net crops
+}
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What a whole command took."""
+
+    seconds: float
+    peak_bytes: int  # of all its processes together
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.1f} s, {self.peak_bytes / 1e6:.0f} MB"
+
+
+def measured(command: list[object], folder: Path) -> Usage:
+    names = ("raw", "preprocessed", "results")
+    environment = os.environ | {f"nnUNet_{name}": str(folder / name) for name in names}
+    environment |= {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
+    start, peak = time.perf_counter(), 0
+    with tempfile.TemporaryFile() as log:
+        process = psutil.Popen(list(map(str, command)), env=environment, stdout=log, stderr=log)
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                family = [process, *process.children(recursive=True)]
+                peak = max(peak, sum(each.memory_info().rss for each in family))
+            time.sleep(0.05)
+        if process.returncode:
+            log.seek(0)
+            sys.exit(f"{command} failed:\n{log.read().decode(errors='replace')[-3000:]}")
+    return Usage(time.perf_counter() - start, peak)
+
+
+def trained(net: str) -> Path:
+    """Return a results folder, which nnunetv2 trains if it is missing."""
+    folder, name = WORK_FOLDER / "nnunet" / net, "Dataset001_Cells"
+    results = folder / "results" / name / f"nnUNetTrainer__nnUNetPlans__{_NETS[net][0]}"
+    if not (results / "fold_0" / "checkpoint_final.pth").exists():
+        print(f"Training {results}", file=sys.stderr)
+        dataset.write_dataset(folder / "raw" / name)
+        measured([peer_python("nnunetv2"), _PEER, "train", *_NETS[net]], folder)
+    return results
+
+
+def run_ours(model: Path, image: Path, mirrors: bool) -> tuple[Usage, np.ndarray]:
+    output, config = image.with_suffix(".zarr") / "labels", image.with_suffix(".yaml")
+    settings = {"file": str(model)} | ({} if mirrors else {"flips": []})
+    config.write_text(json.dumps({"model": settings, "input": str(image), "output": str(output)}))
+    usage = measured(
+        [sys.executable, "-m", "blockpredict", "run", "--serial", config], image.parent
+    )
+    return usage, zarr.open_array(output, mode="r")[:]
+
+
+def run_theirs(model: Path, image: Path, mirrors: bool) -> tuple[Usage, np.ndarray]:
+    output = image.with_name(f"{image.stem}-labels.nii")
+    command = [peer_python("nnunetv2"), _PEER, "predict", model, image, output]
+    usage = measured(command + ["--no-mirroring"] * (not mirrors), image.parent)
+    return usage, np.asarray(nibabel.load(output).dataobj).T
+
+
+def compare(model: Path, case: str, extent: list[float], mirrors: bool) -> None:
+    """Print one row, for a volume of this physical extent."""
+    spacing = _SPACINGS[case]
+    shape = [round(length / size) for length, size in zip(extent, spacing, strict=True)]
+    voxels, truth = dataset.cells(shape, spacing, seed=100)
+    if case == "border":
+        for values in (voxels, truth):
+            values[:, :7] = values[..., -5:] = 0
+    with tempfile.TemporaryDirectory(dir=WORK_FOLDER) as folder:
+        dataset.save(image := Path(folder, "image.nii"), voxels, spacing)
+        (ours, labels), (theirs, wanted) = (
+            r(model, image, mirrors) for r in (run_ours, run_theirs)
+        )
+    agreement = np.mean((labels == wanted)[(labels > 0) | (wanted > 0)])
+    accuracy = np.mean((wanted == truth)[truth > 0])
+    cells = [case, shape, "yes" if mirrors else "no", f"{accuracy:.1%}", f"{agreement:.3%}"]
+    cells += [ours, theirs, f"{theirs.seconds / ours.seconds:.2f}"]
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"of: {', '.join(_SPACINGS)}, memory")
+    parser.add_argument("--net", default="small", choices=_NETS)
+    parser.add_argument("--side", type=int, default=80, help="of the volume, in the net's voxels")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - {*_SPACINGS, "memory"}:
+        parser.error(f"no such part: {', '.join(unknown)}")
+    set_up()
+    model, extent = trained(options.net), [options.side * n for n in dataset.SPACING]
+    print(
+        "| Spacing | Shape | Mirrors | Net is right | Agreement | blockpredict | nnunetv2 | Speed |"
+    )
+    print("|---" * 8 + "|")
+    for part in options.parts or ["finer"]:
+        if part == "memory":  # without mirroring, which takes 8 times as long in the same memory
+            for factor in (1, 10):
+                compare(model, "finer", [n * factor ** (1 / 3) for n in extent], mirrors=False)
+        else:
+            compare(model, part, extent, mirrors=True)
+
+
+if __name__ == "__main__":
+    main()

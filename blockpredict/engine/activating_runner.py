@@ -1,0 +1,73 @@
+"""Activating a model's result last, after its logits have been averaged and resampled."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from funlib.geometry import Roi
+from torch import Tensor
+
+from blockpredict.engine.network import activated
+from blockpredict.engine.network_spec import Head
+from blockpredict.engine.runner import BeforePass, Passes, Region, Runner, TakePiece
+from blockpredict.plans.plan import OutputPlan
+
+
+class ActivatingRunner:
+    """The `Runner` that makes each output's values from the logits of the runner that it wraps."""
+
+    streams = False
+
+    def __init__(self, runner: Runner, outputs: Sequence[OutputPlan]) -> None:
+        self._runner, self._outputs = runner, outputs
+
+    def prepare(self, region: Region) -> "ActivatingPasses":
+        return ActivatingPasses(self._outputs, self._runner.prepare(region))
+
+    def use_less_memory(self) -> bool:
+        return self._runner.use_less_memory()
+
+    def run_on_noise(self, roi: Roi) -> list[Tensor]:
+        return self._runner.run_on_noise(roi)
+
+
+@dataclass(frozen=True)
+class ActivatingPasses:
+    """The `Passes` of an `ActivatingRunner`."""
+
+    outputs: Sequence[OutputPlan]
+    inner: Passes
+
+    def run(self, take: TakePiece, before_pass: BeforePass) -> None:
+        def activate(piece: Roi, values: Sequence[Tensor]) -> None:
+            (logits,) = values
+            take(piece, [_values(logits, output) for output in self.outputs])
+
+        self.inner.run(activate, before_pass)
+
+    def with_more_memory(self) -> "ActivatingPasses":
+        return replace(self, inner=self.inner.with_more_memory())
+
+    def with_less_memory(self, note: Callable[[str], None]) -> "ActivatingPasses | None":
+        smaller = self.inner.with_less_memory(note)
+        return replace(self, inner=smaller) if smaller else None
+
+
+def _values(logits: Tensor, output: OutputPlan) -> Tensor:
+    if output.regions:
+        return _label_scores(logits, output.regions)
+    return activated(logits[None], Head(None, output.activation, output.channels), 1, 3)[0]
+
+
+def _label_scores(logits: Tensor, regions: Sequence[int]) -> Tensor:
+    """Return a score for each label, which is positive only for the one that is painted last.
+
+    So regions need no other rule than `argmax`, and a near tie shows as a small margin.
+    """
+    highest_later = torch.full_like(logits[0], -torch.inf)
+    scores = (-1 - logits.abs().amax(0)).repeat(max(regions) + 1, 1, 1, 1)
+    for label, own in reversed(list(zip(regions, logits, strict=True))):
+        scores[label] = scores[label].maximum(own.minimum(-highest_later))
+        highest_later = highest_later.maximum(own)
+    scores[0] = scores[0].maximum(-highest_later)
+    return scores

@@ -1,0 +1,1 @@
+"""Loading a results folder of nnU-Net v2, without nnunetv2."""

@@ -29,7 +29,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/product: pyproject.toml constraints.txt | $(BIN)/python
-	$(PIP) -e .
+	$(PIP) -e ".[segment]"
 	touch $@
 
 .venv/tests: pyproject.toml constraints.txt | $(BIN)/python

@@ -16,6 +16,7 @@ REQUIREMENTS = {
     "volara": ("volara-ml==1.1.0", "volara==1.0.2", "gunpowder==1.4.4", *_FUNKE),
     "gunpowder": ("gunpowder==1.4.4", *_FUNKE),
     "dask": ("dask[array]", "zarr==3.1.6"),
+    "waterz": ("waterz==0.10.1", "scikit-image", "tensorstore", "ml_dtypes!=0.7.0"),
     "nnunetv2": ("nnunetv2==2.8.1",),
 }
 

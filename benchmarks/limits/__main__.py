@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.environments import WORK_FOLDER, set_up
-from benchmarks.limits import flips, many_jobs, overheads, resampling, scale
+from benchmarks.limits import flips, many_jobs, overheads, resampling, scale, segmenting
 
 MEASURES = {
     "start": overheads.first_pass,
@@ -25,6 +25,8 @@ MEASURES = {
     "files": many_jobs.small_files,
     "volumes": many_jobs.small_volumes,
     "jobs": many_jobs.ten_thousand_jobs,
+    "components": segmenting.components,
+    "agglomerate": segmenting.agglomerate,
 }
 
 

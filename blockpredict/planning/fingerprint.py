@@ -16,6 +16,8 @@ from blockpredict.stages import stages_of
 FREE_KEYS = {
     "workers",
     "run_dir",
+    "output.table",
+    "segment.reuse",
     "blocks.retries",
     "blocks.timeout",
     "model.compile",
@@ -38,7 +40,7 @@ RESOLVED_KEYS = {
 def fingerprint(plan: Plan) -> dict[str, Any]:
     """Return what must not change, as named values, so that a refusal can say which did."""
     config = plan.config
-    entries = _settings(config)
+    entries = {"the kind of job": "segment" if config.segment else "model", **_settings(config)}
     for stage in stages_of(plan):
         entries |= stage.fingerprint()
     entries["roi (offset and shape in output voxels)"] = [list(plan.begin), list(plan.shape)]

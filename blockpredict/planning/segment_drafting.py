@@ -3,7 +3,6 @@
 import math
 import uuid
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from funlib.geometry import Roi
@@ -12,7 +11,7 @@ from blockpredict.config import Config, NormalizeConfig, SegmentConfig
 from blockpredict.engine.sources import Sources
 from blockpredict.errors import ConfigError, VolumeError, require_extra
 from blockpredict.outputs.existing import Existing
-from blockpredict.outputs.provenance import now
+from blockpredict.outputs.provenance import ATTRIBUTE, now
 from blockpredict.planning import region
 from blockpredict.planning.storage import chunks_asked_for, in_3d, zarr_formats
 from blockpredict.planning.workload import CHUNK_BYTES
@@ -21,6 +20,7 @@ from blockpredict.plans.facts import Normalization
 from blockpredict.plans.geometry import AxisGeometry, Triple, ceil_div, round_up, triple
 from blockpredict.plans.plan import Edge, InputPlan, ModelPlan, OutputPlan, Plan, SourcePlan
 from blockpredict.volumes.normalization import resolve_normalization
+from blockpredict.volumes.opening import open_volume
 from blockpredict.volumes.sampling import capped, spread_boxes
 from blockpredict.volumes.volume import Volume
 
@@ -133,7 +133,7 @@ def _edges(config: Config, volume: Volume, shape: Triple) -> tuple[Edge | None, 
 def _affinity_offsets(given: Offsets, volume: Volume, channels: Sequence[int] | None) -> Offsets:
     """Return the offset of each channel that is read, by the config or the input's attribute."""
     try:
-        rows = [tuple(map(int, row)) for row in _attribute(volume, "neighborhood")]
+        rows = [tuple(map(int, row)) for row in volume.attributes.get("neighborhood", ())]
     except (TypeError, ValueError):
         rows = []
     stored = tuple(rows[c] if c < len(rows) else () for c in channels or range(len(rows)))
@@ -159,22 +159,34 @@ def _affinity_offsets(given: Offsets, volume: Volume, channels: Sequence[int] | 
 
 def _meaning(config: Config, volume: Volume) -> Normalization:
     """Return what the stored values stand for: by an output's own range, else by `normalize`."""
-    setting, ends = (
-        config.input[0].normalize,
-        (_attribute(volume, "blockpredict") or {}).get("range"),
-    )
-    if ends:
-        stored = [0, int(np.iinfo(volume.dtype).max)]
-        setting = NormalizeConfig.model_validate({"from": stored, "to": ends})
-    meaning = resolve_normalization(volume, setting, "input")
-    if ends:
-        text = f"{meaning.description}, by the input's own range and whatever `normalize` says"
-        return (
-            meaning.model_copy(update={"description": text})
-            if config.input[0].normalize
-            else meaning
+    setting, ranges = config.input[0], {_stored_range(volume)}
+    if len(setting.paths) > 1:
+        ranges = set()
+        for path in setting.paths:
+            with open_volume(
+                setting.model_copy(update={"path": path, "channels": None}), "input"
+            ) as part:
+                ranges.add(_stored_range(part))
+    if len({each or (0, 1) for each in ranges}) > 1:
+        raise ConfigError(
+            "input.path lists outputs that were stored with different ranges. Store them with "
+            "the same output.range, or as channels of one output."
         )
-    return meaning
+    if not (ends := next(filter(None, ranges), None)):
+        return resolve_normalization(volume, setting.normalize, "input")
+    own = NormalizeConfig.model_validate({"from": [0, int(np.iinfo(volume.dtype).max)], "to": ends})
+    meaning = resolve_normalization(volume, own, "input")
+    ignored = "; input.normalize has no effect" if setting.normalize else ""
+    return meaning.model_copy(
+        update={"description": f"{meaning.description}, its own range{ignored}"}
+    )
+
+
+def _stored_range(volume: Volume) -> tuple[float, ...] | None:
+    """Return the `range` of the output that a volume is, or is a level of."""
+    holders = [volume.attributes, *(ancestor.attributes for ancestor in volume.ancestors[:1])]
+    ends = (each.get(ATTRIBUTE, {}).get("range") for each in holders if volume.facts.run_id)
+    return next((tuple(each) for each in ends if each), None)
 
 
 def _check_probabilities(
@@ -208,8 +220,3 @@ def _layout(
     if math.prod(map(min, block, shape)) > _MOST_BLOCK_VOXELS:
         raise ConfigError(f"Blocks of {list(block)} have over 2³⁰ voxels. Lower blocks.shape.")
     return block, chunks
-
-
-def _attribute(volume: Volume, name: str) -> Any:
-    holders = [volume._stored.attributes, *(a.attributes for a in volume.ancestors[:1])]
-    return next((each[name] for each in holders if name in each), None)

@@ -50,7 +50,7 @@ class Volume:
         self.roi = Roi((0, 0, 0), facts.shape)
         self.remote = is_url(facts.location)
         self.ancestors, self.is_written = stored.ancestors, stored.is_written
-        self._stored = stored
+        self.attributes, self._stored = stored.attributes, stored
         self._watched = WatchedArray(stored, f"{key}: {without_credentials(facts.location)}")
         self._positions = positions
         self.time = time

@@ -320,7 +320,8 @@ def test_plan_asks_for_no_gpu_and_refuses_a_merge_that_will_not_fit(affinity_job
         "class Noise:\n"
         "    shape, dtype = (3, 1000, 1000, 1000), np.dtype('u1')\n"
         "    def __getitem__(self, box):\n"
-        "        return np.random.default_rng(0).integers(0, 256, [s.stop - s.start for s in box], 'u1')\n"
+        "        shape = [part.stop - part.start for part in box]\n"
+        "        return np.random.default_rng(0).integers(0, 256, shape, 'u1')\n"
     )
     job.settings |= {"input": {"factory": "noise.py:Noise", "axes": "czyx"}, "blocks": {}}
     reply = job.cli("plan")
@@ -345,7 +346,7 @@ def test_a_sweep_of_thresholds_shares_its_prediction_and_its_pieces(job, cuts):
     job.set_raw(blobs(SHAPE, channels=3))
     settings["input"]["normalize"] = {"from": [0, 255], "to": [-1, 1]}
     settings["for_each"] = {"size": [0, 30]}
-    settings["output"] = {"dtype": "uint16", "range": [0.2, 0.8]}
+    settings["output"] = {"dtype": "uint16", "range": [0.2, 0.8], "layout": "ome"}
     settings["steps"] = {
         "affs": {"model": model, "input": settings.pop("input"), "output": str(job.output)},
         "neurons": {
@@ -356,10 +357,10 @@ def test_a_sweep_of_thresholds_shares_its_prediction_and_its_pieces(job, cuts):
     }
     assert job.cli("plan").code == 0
     run(job)
-    affinities = np.rint((job.stored() / 65535 * 0.6 + 0.2) * 255).astype(np.uint8)
+    affinities = np.rint((job.stored(job.output / "s0") / 65535 * 0.6 + 0.2) * 255).astype(np.uint8)
     for size in (0, 30):
         wanted = expected(affinities, method="agglomerate", threshold=0.5, min_size=size)
-        np.testing.assert_array_equal(job.stored(job.folder / f"out.zarr/{size}"), wanted)
+        np.testing.assert_array_equal(job.stored(job.folder / f"out.zarr/{size}/s0"), wanted)
     assert len(cuts) == 12
     assert "0 block(s) computed" in run(job).out
     settings["steps"]["neurons"]["output"]["table"] = "same.csv"

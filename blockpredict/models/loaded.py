@@ -44,7 +44,7 @@ class LoadedModel:
     input_shape: tuple[int, ...] | None = None  # a spatial shape that the file says it accepts
     batch_size: int | None = None  # set if it takes only this many samples at once
     context: tuple[int, ...] | None = None  # the file's own halo, in input voxels
-    trained_nm: tuple[float, ...] = ()  # the voxel size that the file names, for its last axes
+    voxel_sides: tuple[tuple[float, str], ...] = ()  # that the file names, with their units
     # What the probe traces instead of members[0], if that does not run on torch's operators.
     stand_in: Callable[..., Any] | None = None
     native: bool = True  # False: torch can't cast or compile it

@@ -75,7 +75,7 @@ def _probe(config: Config, model: LoadedModel, inputs: Sequence[VolumeFacts]) ->
         inexact=(*inexact, survey.state) if survey.state else inexact,
         measured=survey.measured,
         cost=survey.cost,
-        trained_nm=model.trained_nm,
+        voxel_sides=model.voxel_sides,
         logits=survey.channels[0] if model.inference else None,
     )
     # Whatever model.sweep says now, since a resume may change it.

@@ -40,7 +40,7 @@ class ModelPlan(Record):
     why_no_sweep: str | None = None
     # If set, this many channels are averaged and resampled first, and activated last.
     logits: int | None = None
-    trained_nm: tuple[float, ...] = ()  # the voxel size that its file names; it is only offered
+    voxel_sides: tuple[tuple[float, str], ...] = ()  # that the file names, with their units
 
     def why_tiles(self, settings: ModelConfig) -> str | None:
         """Say why the model runs on tiles with these settings. Return None if it is swept."""

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from blockpredict.errors import ModelError, describe, import_extra
-from blockpredict.volumes.units import KNOWN_UNITS, canonical_unit, convert
 
 BATCH, CHANNEL = "batch", "channel"
 
@@ -53,7 +52,7 @@ class Description:
     outputs: list[TensorSpec]
     input_shape: tuple[int, ...]
     context: tuple[int, ...] | None
-    trained_nm: tuple[float, ...]  # the first input's voxel size, for the last axes that have one
+    voxel_sides: tuple[tuple[float, str], ...]  # that the file names, with their units
     batch_size: int | None
     weights: dict[str, dict[str, Any]]  # by format
     tensors_as_written: str  # JSON, without the defaults that a version of the library adds
@@ -98,7 +97,7 @@ def read_description(path: Path, subject: str) -> Description:
             for name, margin in zip(space, context, strict=True)
         ),
         context=context if _has_halo(content["outputs"]) else None,
-        trained_nm=_trained_nm([axes[name] for name in space]),
+        voxel_sides=_voxel_sides([axes[name] for name in space]),
         batch_size=axes[BATCH].get("size") if BATCH in axes else 1,
         weights=content["weights"],
         tensors_as_written=tensors_as_written,
@@ -159,14 +158,12 @@ def _tensor_spec(tensor: dict[str, Any], processing: str, subject: str) -> Tenso
     )
 
 
-def _trained_nm(axes: Sequence[dict[str, Any]]) -> tuple[float, ...]:
-    """Return the voxel size along z, y, x or along y, x. A scale with no unit says nothing."""
-    sizes: list[float] = []
-    for axis in reversed(axes):
-        if canonical_unit(axis.get("unit")) not in KNOWN_UNITS:
-            break
-        sizes.insert(0, convert(axis["scale"], axis["unit"], "nm"))
-    return tuple(sizes) if len(sizes) > 1 else ()
+def _voxel_sides(axes: Sequence[dict[str, Any]]) -> tuple[tuple[float, str], ...]:
+    """Return the voxel's sides along z, y, x or along y, x. A scale with no unit says nothing."""
+    for named in (axes, axes[-2:]):
+        if all("unit" in axis for axis in named):
+            return tuple((axis["scale"], axis["unit"]) for axis in named)
+    return ()
 
 
 def _padding(pad: dict[str, Any]) -> str:

@@ -92,7 +92,7 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
         input_shape=package.input_shape,
         batch_size=package.batch_size or net.batch_size,
         context=package.context,
-        trained_nm=package.trained_nm,
+        voxel_sides=package.voxel_sides,
         stand_in=net.stand_in and Packaged(net.stand_in, package, steps, net.native),
         native=net.native,
         normalizes=True,

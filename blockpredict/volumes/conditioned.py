@@ -13,13 +13,12 @@ from blockpredict.config.quantities import format_list
 from blockpredict.errors import ConfigError, VolumeError
 from blockpredict.plans.facts import Normalization, Resampling, VolumeFacts
 from blockpredict.plans.trained_input import ChannelRule, TrainedInput
-from blockpredict.volumes.normalization import is_mapped, sample_scope, sample_voxels
+from blockpredict.volumes.normalization import is_mapped, nonzero_box, sample_scope, sample_voxels
 from blockpredict.volumes.resampled import ResampledVolume, check_factor, model_grid
 from blockpredict.volumes.volume import Volume
 
 _LEAST_WIDTH = 1e-8
 _ODD_FACTOR = 4  # between the input's spacing and that of the training data
-_MANY_ZEROS = 0.05
 _UNLIMITED = (-math.inf, math.inf)
 
 
@@ -85,7 +84,11 @@ class ConditionedVolume(ResampledVolume):
     def _measure(self) -> tuple[list[tuple[float, float]], str]:
         """Return each channel's zero and width, and a remark on how they were measured."""
         sample, scope = sample_voxels(self._level, skip_unreadable=False), sample_scope(self._level)
-        is_nonzero, pairs = sample.any(0), []
+        is_nonzero, pairs, remark = sample.any(0), [], f", from {scope}"
+        has_zeros = is_nonzero.any() and not is_nonzero.all()
+        if has_zeros and (box := nonzero_box(self._level)) != self._level.roi:
+            sample = sample_voxels(self._level, skip_unreadable=False, within=box)
+            is_nonzero, remark = sample.any(0), f"{remark}, without its border of zeros"
         for rule, raw, low, high in zip(self._rules, sample, *self._limits, strict=True):
             if rule.kind == "fixed":
                 pairs.append((rule.mean, rule.std))
@@ -104,9 +107,6 @@ class ConditionedVolume(ResampledVolume):
                 values -= zero
                 width = math.sqrt(np.square(values, out=values).mean(dtype=np.float64))
             pairs.append((zero, max(width, _LEAST_WIDTH)))
-        remark = f", from {scope}"
-        if (zeros := 1 - is_nonzero.mean()) > _MANY_ZEROS:
-            remark += f", of which {zeros:.0%} is 0. nnU-Net would crop a border of zeros first"
         return pairs, remark
 
 

@@ -1,5 +1,6 @@
 """The linear map from raw values to the model's input, computed once for the whole volume."""
 
+import functools
 import math
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
@@ -80,9 +81,12 @@ def _linear_map(volume: Volume, setting: Setting, key: str) -> Normalization:
     )
 
 
-def sample_voxels(volume: Volume, skip_unreadable: bool = True) -> np.ndarray:
+def sample_voxels(
+    volume: Volume, skip_unreadable: bool = True, within: Roi | None = None
+) -> np.ndarray:
     """Return raw values as (channels, count): all of a small volume, or a fixed sample."""
-    pieces = _pieces(volume)
+    box = volume.roi if within is None else within
+    pieces = [piece.intersect(box) for piece in _pieces(volume) if piece.intersects(box)]
     values = sum(piece.size for piece in pieces) * volume.facts.channels
     stride = -(-values // _MAX_VALUES)
 
@@ -102,6 +106,21 @@ def sample_voxels(volume: Volume, skip_unreadable: bool = True) -> np.ndarray:
 
     with ThreadPoolExecutor(8) as pool:
         return np.concatenate(list(pool.map(read_subsampled, pieces)), axis=1)
+
+
+def nonzero_box(volume: Volume) -> Roi:
+    """Return the box around the sampled voxels that are not 0. There must be one."""
+
+    def box_in(piece: Roi) -> Roi | None:
+        is_nonzero = volume.read(piece).any(0)
+        if not is_nonzero.any():
+            return None
+        along = [np.flatnonzero(is_nonzero.any(others)) for others in ((1, 2), (0, 2), (0, 1))]
+        return Roi([i[0] for i in along], [i[-1] + 1 - i[0] for i in along]) + piece.offset
+
+    with ThreadPoolExecutor(8) as pool:
+        boxes = [box for box in pool.map(box_in, _pieces(volume)) if box is not None]
+    return functools.reduce(Roi.union, boxes)
 
 
 def sample_scope(volume: Volume) -> str:

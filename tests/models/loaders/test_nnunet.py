@@ -169,6 +169,15 @@ def test_a_2d_image_gives_2d_labels(job):
     assert_labels(job, folder, folder.logits(job.raw, (999, 1, 1)), job.stored()[None])
 
 
+def test_a_border_of_zeros_is_left_out_of_the_statistics(job):
+    set_up(job)
+    inner = job.raw.astype(float)
+    job.raw = np.pad(job.raw, [(0, 0), (0, 3), (17, 2), (5, 0)])
+    write_input(job)
+    described = blockpredict.plan(job.config).input.normalization
+    assert f"less {inner.mean():g}, over {inner.std():g}" in described
+
+
 def test_old_plans_describe_the_same_net(job):
     folder = set_up(job)
     described = folder.configuration.pop("architecture")["arch_kwargs"]

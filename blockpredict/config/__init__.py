@@ -1,29 +1,31 @@
 """The config: its keys, its YAML, and the quantities, URLs and code that it names."""
 
-from blockpredict.config.schema import (
-    DEFAULT_TIMEOUT_SECONDS,
+from blockpredict.config.fields import (
     Activation,
-    BlocksConfig,
     Channels,
-    Config,
-    InputConfig,
     Line,
     Memory,
-    ModelConfig,
-    NormalizeConfig,
-    OutputConfig,
     Padding,
     Precision,
     Range,
-    RoiConfig,
     Section,
-    SegmentConfig,
     Shape,
+    is_url,
+)
+from blockpredict.config.schema import (
+    DEFAULT_TIMEOUT_SECONDS,
+    BlocksConfig,
+    Config,
+    InputConfig,
+    ModelConfig,
+    NormalizeConfig,
+    OutputConfig,
+    RoiConfig,
     VolumeConfig,
     WorkersConfig,
-    is_url,
     key_of,
 )
+from blockpredict.config.segment_section import SegmentConfig
 
 __all__ = [
     "DEFAULT_TIMEOUT_SECONDS",

@@ -1,23 +1,16 @@
 """The config's schema, as pydantic models. It opens no files; `loading` reads one."""
 
 import os
-import re
-import unicodedata
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
-    Discriminator,
     Field,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     SerializerFunctionWrapHandler,
-    Tag,
     ValidationInfo,
     ValidatorFunctionWrapHandler,
     field_validator,
@@ -27,108 +20,35 @@ from pydantic import (
 from pydantic_core import PydanticKnownError
 
 from blockpredict.config.export_paths import PRECOMPUTED, blocks_path
-from blockpredict.config.quantities import parse_duration, parse_memory
-
-
-def is_url(path: str) -> bool:
-    return re.match(r"[a-zA-Z][a-zA-Z0-9+]*://", path) is not None
-
-
-def _resolve_path(path: str, info: ValidationInfo) -> str:
-    if not path.strip():
-        raise ValueError("is empty; give a path")
-    if re.match(r"\$[{\w]", path):
-        raise ValueError("starts with a shell variable; write the path out, or pass it with --set")
-    if path[0] in "\u2018\u201c\u201e":
-        raise ValueError("is in curly quotes; use straight ones, or none")
-    local = path.removeprefix(PRECOMPUTED).removeprefix("file://")
-    if not local.strip():
-        raise ValueError("has only a prefix; add a path")
-    path = path if is_url(local) else local
-    if is_url(path):
-        return path.rstrip("/")
-    try:
-        encoded = os.fsencode(path)
-    except UnicodeError:
-        raise ValueError("can't be spelt in this locale; set LC_ALL=C.UTF-8") from None
-    if b"\0" in encoded or max(map(len, encoded.split(b"/"))) > 255:
-        raise ValueError("is not a possible path: a name has over 255 bytes, or a null character")
-    folder = (info.context or {}).get("folder") or Path.cwd()
-    joined = Path(folder, os.path.expanduser(path))  # noqa: PTH111 (Path's raises on ~unknown)
-    # Only the file system knows where `..` leads after a symbolic link.
-    return str(_as_on_disk(joined.resolve() if ".." in joined.parts else joined))
-
-
-def _as_on_disk(path: Path) -> Path:
-    """Return the path in the Unicode form that exists on disk.
-
-    An accent is one character or two, which look the same; a Mac may have typed either.
-    """
-    if str(path).isascii() or os.path.lexists(path):
-        return path
-    parent = _as_on_disk(path.parent)
-    names = [path.name, *(unicodedata.normalize(form, path.name) for form in ("NFC", "NFD"))]
-    return parent / next((name for name in names if os.path.lexists(parent / name)), path.name)
-
-
-def _resolve_factory(factory: str, info: ValidationInfo) -> str:
-    source, _, name = factory.rpartition(":")
-    if not source or not all(part.isidentifier() for part in name.split(".")):
-        raise ValueError("must be `file.py:name` or `package.module:name`")
-    return f"{_resolve_path(source, info)}:{name}" if source.endswith(".py") else factory
-
-
-def _as_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-def _one_or_list(value: Any) -> str:
-    return "list" if isinstance(value, list | tuple) else "one"
-
-
-def _without_list_of_one(value: Any) -> Any:
-    return value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
-
-
-def _as_mapping(value: Any) -> Any:
-    return {"path": value} if isinstance(value, str | os.PathLike) else value
-
-
-def _as_letters(value: Any) -> Any:
-    return tuple(value) if isinstance(value, str) and re.fullmatch("[tczyx]+", value) else value
-
-
-def _empty_if_none(value: Any) -> Any:
-    """Treat None as an empty section. YAML reads one whose keys are all commented out as None."""
-    return {} if value is None else value
-
-
-def _checked_duration(value: Any) -> str:
-    parse_duration(str(value))
-    return str(value)
-
-
-def _checked_memory(value: Any) -> str:
-    parse_memory(str(value))
-    return str(value)
-
-
-def _plain_data(value: Any) -> Any:
-    """Convert a value to JSON types, as workers will read it from the plan, or refuse it."""
-    if isinstance(value, list | tuple):
-        return [_plain_data(item) for item in value]
-    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
-        return {key: _plain_data(item) for key, item in value.items()}
-    if value is None or (isinstance(value, str | int | float) and value == value):  # not NaN
-        return value
-    raise ValueError(
-        f"holds {value!r:.60}; use only numbers, text, lists and mappings with text keys, "
-        "and build anything else in the factory"
-    )
+from blockpredict.config.fields import (
+    PER_AXIS,
+    Activation,
+    Arguments,
+    Channels,
+    Duration,
+    Factory,
+    Flips,
+    Line,
+    Location,
+    Memory,
+    Neighbor,
+    OneOrList,
+    Padding,
+    Planes,
+    Precision,
+    Range,
+    Section,
+    Shape,
+    Times,
+    as_letters,
+    as_list,
+    as_mapping,
+    empty_if_none,
+    is_url,
+    without_list_of_one,
+)
+from blockpredict.config.quantities import parse_duration
+from blockpredict.config.segment_section import SegmentConfig
 
 
 def _texts(value: Any) -> list[str]:
@@ -142,89 +62,16 @@ def _existing(paths: list[str], folder: Path) -> dict[str, Path]:
     return {path: (folder / path).resolve() for path in paths if os.path.exists(folder / path)}  # noqa: PTH110 (Path's raises on long text)
 
 
-def _one_line(value: str) -> str:
-    if not value or re.search(r"[\x00-\x1f]", value):
-        raise ValueError("must be one line of text")
-    return value
-
-
-def _distinct_ends(ends: tuple[float, float]) -> tuple[float, float]:
-    if ends[0] == ends[1]:
-        raise ValueError("must have two different ends, such as [0, 1]")
-    return ends
-
-
-def _not_zero(offset: tuple[int, ...]) -> tuple[int, ...]:
-    if not any(offset):
-        raise ValueError("joins a voxel to itself; give an offset such as [0, -1, 0]")
-    return offset
-
-
-T = TypeVar("T")
-OneOrList = Annotated[
-    Annotated[T, Tag("one")] | Annotated[tuple[T, ...], Field(min_length=1), Tag("list")],
-    Discriminator(_one_or_list),
-]
-Arguments = Annotated[dict[str, Any], BeforeValidator(_empty_if_none), AfterValidator(_plain_data)]
-Location = Annotated[str, BeforeValidator(_as_text), AfterValidator(_resolve_path)]
-Factory = Annotated[str, AfterValidator(_resolve_factory)]
-Duration = Annotated[str, BeforeValidator(_checked_duration)]
-Memory = Annotated[str, BeforeValidator(_checked_memory)]
-Line = Annotated[str, AfterValidator(_one_line)]
-Range = Annotated[tuple[float, float], AfterValidator(_distinct_ends)]
-Channels = Annotated[tuple[NonNegativeInt, ...], BeforeValidator(_as_list), Field(min_length=1)]
-Times = NonNegativeInt | Literal["all"] | Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]
-PER_AXIS = Field(min_length=2, max_length=3)
-Shape = Annotated[tuple[PositiveInt, ...], PER_AXIS]
-Neighbor = Annotated[tuple[int, ...], PER_AXIS, AfterValidator(_not_zero)]
-Flips = Annotated[
-    tuple[Literal["z", "y", "x"], ...],
-    BeforeValidator(_as_letters),
-    AfterValidator(lambda names: tuple(name for name in "zyx" if name in names)),
-]
-Planes = Annotated[
-    tuple[Literal["yx", "zx", "zy"], ...],
-    BeforeValidator(_as_list),
-    AfterValidator(lambda names: tuple(name for name in ("yx", "zx", "zy") if name in names)),
-]
-Activation = Literal["none", "sigmoid", "softmax", "tanh"]
-Precision = Literal["tf32", "float32", "bfloat16", "float16"]
-Padding = Literal["zeros", "reflect", "symmetric", "edge"]
-
-
-class Section(BaseModel):
-    """The base of all config sections: immutable, and strict about unknown keys."""
-
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, serialize_by_alias=True
-    )
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _no_stray_booleans(cls, value: Any, info: ValidationInfo) -> Any:
-        """Refuse a boolean for a key that is not one. pydantic would take `true` for 1."""
-        is_switch = cls.model_fields[str(info.field_name)].annotation is bool
-        if not is_switch and any(isinstance(item, bool) for item in _as_list(value)):
-            raise ValueError("is not a switch, so it can't be true or false; give it a value")
-        return value
-
-    def changed_keys(self) -> list[str]:
-        """Return the keys whose values are not their defaults."""
-        return [
-            n for n, field in type(self).model_fields.items() if getattr(self, n) != field.default
-        ]
-
-
 class ModelConfig(Section):
     """The `model` section: how to load the model, and how to run it."""
 
     factory: Factory | None = None
-    args: Arguments = {}
+    args: Arguments = Field(default={})
     workdir: Location | None = Field(default=None, validate_default=True)
-    weights: Annotated[tuple[Location, ...], BeforeValidator(_as_list)] = ()
+    weights: Annotated[tuple[Location, ...], BeforeValidator(as_list)] = ()
     file: Location | None = None
     trust_pickle: bool = False
-    folds: Annotated[tuple[NonNegativeInt | Literal["all"], ...], BeforeValidator(_as_list)] = ()
+    folds: Annotated[tuple[NonNegativeInt | Literal["all"], ...], BeforeValidator(as_list)] = ()
     trainer: Line | None = None
     input_shape: Shape | None = None
     context: Annotated[tuple[NonNegativeInt, ...], PER_AXIS] | None = None
@@ -271,51 +118,6 @@ class ModelConfig(Section):
         return self
 
 
-_METHOD_KEYS = {
-    "components": {"boundaries"},
-    "agglomerate": {"boundaries", "neighborhood", "smooth", "per_section"},
-    "seeded": {"seed_below", "steps", "min_seed"},
-}
-
-
-class SegmentConfig(Section):
-    """The `segment` section: how the input's values become objects."""
-
-    method: Literal["components", "agglomerate", "seeded"]
-    threshold: float = 0.5
-    min_size: NonNegativeInt = 0
-    boundaries: bool = False
-    neighborhood: tuple[Neighbor, ...] = ()
-    smooth: Annotated[int, Field(ge=0, le=32)] = 0
-    per_section: bool = False
-    seed_below: Annotated[float, Field(gt=0, le=1)] = 0.3
-    steps: Annotated[int, Field(ge=0, le=256)] = 16
-    min_seed: NonNegativeInt = 0
-    reuse: Location | None = None
-
-    @model_validator(mode="after")
-    def _fits_method(self) -> Self:
-        others = set().union(*_METHOD_KEYS.values()) - _METHOD_KEYS[self.method]
-        if stray := [key for key in self.changed_keys() if key in others]:
-            raise ValueError(f"has `{stray[0]}`, which {self.method} does not use; remove it")
-        if (self.method == "agglomerate" or self.boundaries) and not 0 <= self.threshold <= 1:
-            raise ValueError("needs a `threshold` from 0 to 1, such as 0.4, also for uint8 values")
-        return self
-
-    @property
-    def for_pieces(self) -> dict[str, Any]:
-        """The settings on which a block's first pieces depend. The others only affect the merge."""
-        later = {"min_size", "min_seed", "steps", "reuse"}
-        return self.model_dump(
-            exclude=later | ({"threshold"} if self.method == "agglomerate" else set())
-        )
-
-    @property
-    def context(self) -> int:
-        """How many voxels around a block its first pieces depend on."""
-        return 3 + self.smooth if self.method == "agglomerate" else 0
-
-
 class NormalizeConfig(Section):
     """An input's `normalize` mapping: `from` and `to`, `mean` and `std`, or `percentiles`.
 
@@ -348,14 +150,12 @@ class NormalizeConfig(Section):
 class VolumeConfig(Section):
     """A volume's location, and the keys that override its metadata. `mask` is one."""
 
-    path: Annotated[OneOrList[Location] | None, BeforeValidator(_without_list_of_one)] = None
+    path: Annotated[OneOrList[Location] | None, BeforeValidator(without_list_of_one)] = None
     factory: Factory | None = None
-    args: Arguments = {}
+    args: Arguments = Field(default={})
     channels: Channels | None = None
     time: NonNegativeInt | None = None
-    axes: Annotated[tuple[str, ...], BeforeValidator(_as_letters), Field(min_length=2)] | None = (
-        None
-    )
+    axes: Annotated[tuple[str, ...], BeforeValidator(as_letters), Field(min_length=2)] | None = None
     voxel_size: Annotated[tuple[PositiveFloat, ...], PER_AXIS] | None = None
     offset: Annotated[tuple[float, ...], PER_AXIS] | None = None
     units: Line | None = None
@@ -395,7 +195,7 @@ class OutputConfig(Section):
     select: int | str | None = None
     activation: Activation | None = None
     channels: Channels | None = None
-    channel_names: Annotated[tuple[Line, ...], BeforeValidator(_as_list)] = ()
+    channel_names: Annotated[tuple[Line, ...], BeforeValidator(as_list)] = ()
     grid: Literal["model", "input"] = "model"
     argmax: bool = False
     denormalize: bool = False
@@ -479,7 +279,7 @@ class WorkersConfig(Section):
     time: Duration | None = None
     queue: Line | None = None
     account: Line | None = None
-    setup: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
+    setup: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
     prefix: tuple[Line, ...] = ()
     extra_args: tuple[Line, ...] = ()
     host: Line | None = None
@@ -512,19 +312,19 @@ class Config(Section):
     segment: SegmentConfig | None = None
     model: ModelConfig = Field(_NO_MODEL, validate_default=True)  # all defaults, with `segment`
     input: Annotated[
-        tuple[Annotated[InputConfig, BeforeValidator(_as_mapping)], ...],
-        BeforeValidator(_as_list),
+        tuple[Annotated[InputConfig, BeforeValidator(as_mapping)], ...],
+        BeforeValidator(as_list),
         Field(min_length=1),
     ]
     output: Annotated[
-        tuple[Annotated[OutputConfig, BeforeValidator(_as_mapping)], ...],
-        BeforeValidator(_as_list),
+        tuple[Annotated[OutputConfig, BeforeValidator(as_mapping)], ...],
+        BeforeValidator(as_list),
         Field(min_length=1),
     ]
     roi: RoiConfig | None = None
-    mask: Annotated[VolumeConfig | None, BeforeValidator(_as_mapping)] = None
-    blocks: Annotated[BlocksConfig, BeforeValidator(_empty_if_none)] = BlocksConfig()
-    workers: Annotated[WorkersConfig, BeforeValidator(_empty_if_none)] = Field(
+    mask: Annotated[VolumeConfig | None, BeforeValidator(as_mapping)] = None
+    blocks: Annotated[BlocksConfig, BeforeValidator(empty_if_none)] = BlocksConfig()
+    workers: Annotated[WorkersConfig, BeforeValidator(empty_if_none)] = Field(
         WorkersConfig(), validate_default=True
     )
     run_dir: Location | None = None

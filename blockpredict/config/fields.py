@@ -1,0 +1,198 @@
+"""The types of the config's values, such as paths and durations, and the base of its sections."""
+
+import os
+import re
+import unicodedata
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    Tag,
+    ValidationInfo,
+    field_validator,
+)
+
+from blockpredict.config.export_paths import PRECOMPUTED
+from blockpredict.config.quantities import parse_duration, parse_memory
+
+
+def is_url(path: str) -> bool:
+    return re.match(r"[a-zA-Z][a-zA-Z0-9+]*://", path) is not None
+
+
+def _resolve_path(path: str, info: ValidationInfo) -> str:
+    if not path.strip():
+        raise ValueError("is empty; give a path")
+    if re.match(r"\$[{\w]", path):
+        raise ValueError("starts with a shell variable; write the path out, or pass it with --set")
+    if path[0] in "\u2018\u201c\u201e":
+        raise ValueError("is in curly quotes; use straight ones, or none")
+    local = path.removeprefix(PRECOMPUTED).removeprefix("file://")
+    if not local.strip():
+        raise ValueError("has only a prefix; add a path")
+    path = path if is_url(local) else local
+    if is_url(path):
+        return path.rstrip("/")
+    try:
+        encoded = os.fsencode(path)
+    except UnicodeError:
+        raise ValueError("can't be spelt in this locale; set LC_ALL=C.UTF-8") from None
+    if b"\0" in encoded or max(map(len, encoded.split(b"/"))) > 255:
+        raise ValueError("is not a possible path: a name has over 255 bytes, or a null character")
+    folder = (info.context or {}).get("folder") or Path.cwd()
+    joined = Path(folder, os.path.expanduser(path))  # noqa: PTH111 (Path's raises on ~unknown)
+    # Only the file system knows where `..` leads after a symbolic link.
+    return str(_as_on_disk(joined.resolve() if ".." in joined.parts else joined))
+
+
+def _as_on_disk(path: Path) -> Path:
+    """Return the path in the Unicode form that exists on disk.
+
+    An accent is one character or two, which look the same; a Mac may have typed either.
+    """
+    if str(path).isascii() or os.path.lexists(path):
+        return path
+    parent = _as_on_disk(path.parent)
+    names = [path.name, *(unicodedata.normalize(form, path.name) for form in ("NFC", "NFD"))]
+    return parent / next((name for name in names if os.path.lexists(parent / name)), path.name)
+
+
+def _resolve_factory(factory: str, info: ValidationInfo) -> str:
+    source, _, name = factory.rpartition(":")
+    if not source or not all(part.isidentifier() for part in name.split(".")):
+        raise ValueError("must be `file.py:name` or `package.module:name`")
+    return f"{_resolve_path(source, info)}:{name}" if source.endswith(".py") else factory
+
+
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _one_or_list(value: Any) -> str:
+    return "list" if isinstance(value, list | tuple) else "one"
+
+
+def without_list_of_one(value: Any) -> Any:
+    return value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
+
+
+def as_mapping(value: Any) -> Any:
+    return {"path": value} if isinstance(value, str | os.PathLike) else value
+
+
+def as_letters(value: Any) -> Any:
+    return tuple(value) if isinstance(value, str) and re.fullmatch("[tczyx]+", value) else value
+
+
+def empty_if_none(value: Any) -> Any:
+    """Treat None as an empty section. YAML reads one whose keys are all commented out as None."""
+    return {} if value is None else value
+
+
+def _checked_duration(value: Any) -> str:
+    parse_duration(str(value))
+    return str(value)
+
+
+def _checked_memory(value: Any) -> str:
+    parse_memory(str(value))
+    return str(value)
+
+
+def _plain_data(value: Any) -> Any:
+    """Convert a value to JSON types, as workers will read it from the plan, or refuse it."""
+    if isinstance(value, list | tuple):
+        return [_plain_data(item) for item in value]
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        return {key: _plain_data(item) for key, item in value.items()}
+    if value is None or (isinstance(value, str | int | float) and value == value):  # not NaN
+        return value
+    raise ValueError(
+        f"holds {value!r:.60}; use only numbers, text, lists and mappings with text keys, "
+        "and build anything else in the factory"
+    )
+
+
+def _one_line(value: str) -> str:
+    if not value or re.search(r"[\x00-\x1f]", value):
+        raise ValueError("must be one line of text")
+    return value
+
+
+def _distinct_ends(ends: tuple[float, float]) -> tuple[float, float]:
+    if ends[0] == ends[1]:
+        raise ValueError("must have two different ends, such as [0, 1]")
+    return ends
+
+
+def _not_zero(offset: tuple[int, ...]) -> tuple[int, ...]:
+    if not any(offset):
+        raise ValueError("joins a voxel to itself; give an offset such as [0, -1, 0]")
+    return offset
+
+
+T = TypeVar("T")
+OneOrList = Annotated[
+    Annotated[T, Tag("one")] | Annotated[tuple[T, ...], Field(min_length=1), Tag("list")],
+    Discriminator(_one_or_list),
+]
+Arguments = Annotated[dict[str, Any], BeforeValidator(empty_if_none), AfterValidator(_plain_data)]
+Location = Annotated[str, BeforeValidator(_as_text), AfterValidator(_resolve_path)]
+Factory = Annotated[str, AfterValidator(_resolve_factory)]
+Duration = Annotated[str, BeforeValidator(_checked_duration)]
+Memory = Annotated[str, BeforeValidator(_checked_memory)]
+Line = Annotated[str, AfterValidator(_one_line)]
+Range = Annotated[tuple[float, float], AfterValidator(_distinct_ends)]
+Channels = Annotated[tuple[NonNegativeInt, ...], BeforeValidator(as_list), Field(min_length=1)]
+Times = NonNegativeInt | Literal["all"] | Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]
+PER_AXIS = Field(min_length=2, max_length=3)
+Shape = Annotated[tuple[PositiveInt, ...], PER_AXIS]
+Neighbor = Annotated[tuple[int, ...], PER_AXIS, AfterValidator(_not_zero)]
+Flips = Annotated[
+    tuple[Literal["z", "y", "x"], ...],
+    BeforeValidator(as_letters),
+    AfterValidator(lambda names: tuple(name for name in "zyx" if name in names)),
+]
+Planes = Annotated[
+    tuple[Literal["yx", "zx", "zy"], ...],
+    BeforeValidator(as_list),
+    AfterValidator(lambda names: tuple(name for name in ("yx", "zx", "zy") if name in names)),
+]
+Activation = Literal["none", "sigmoid", "softmax", "tanh"]
+Precision = Literal["tf32", "float32", "bfloat16", "float16"]
+Padding = Literal["zeros", "reflect", "symmetric", "edge"]
+
+
+class Section(BaseModel):
+    """The base of all config sections: immutable, and strict about unknown keys."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, serialize_by_alias=True
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_stray_booleans(cls, value: Any, info: ValidationInfo) -> Any:
+        """Refuse a boolean for a key that is not one. pydantic would take `true` for 1."""
+        is_switch = cls.model_fields[str(info.field_name)].annotation is bool
+        if not is_switch and any(isinstance(item, bool) for item in as_list(value)):
+            raise ValueError("is not a switch, so it can't be true or false; give it a value")
+        return value
+
+    def changed_keys(self) -> list[str]:
+        """Return the keys whose values are not their defaults."""
+        return [
+            n for n, field in type(self).model_fields.items() if getattr(self, n) != field.default
+        ]

@@ -112,7 +112,7 @@ def nonzero_box(volume: Volume) -> Roi:
     """Return the box around the sampled voxels that are not 0. There must be one."""
 
     def box_in(piece: Roi) -> Roi | None:
-        is_nonzero = volume.read(piece).any(0)
+        is_nonzero = np.asarray(volume.read(piece).any(0))
         if not is_nonzero.any():
             return None
         along = [np.flatnonzero(is_nonzero.any(others)) for others in ((1, 2), (0, 2), (0, 1))]

@@ -5,6 +5,7 @@ import os
 import numpy as np
 import pytest
 import tifffile
+from bioio import BioImage
 
 from blockpredict.cli import invoke
 from blockpredict.errors import ConfigError, OutputError, StopRunError
@@ -51,6 +52,15 @@ def test_it_holds_the_voxels_with_their_size_and_names(job, file, monkeypatch):
     assert job.status()["complete"]
     assert job.run().computed == 0
     assert invoke(["status", str(file)]) == 0
+
+
+def test_bioio_reads_it(job, file):
+    use(job, channel_names=["a", "b", "c"])
+    job.run()
+    image = BioImage(file)
+    assert_close(image.get_image_data("CZYX"), shades(job.raw))
+    assert image.physical_pixel_sizes == (40, 4, 4)
+    assert image.channel_names == ["a", "b", "c"]
 
 
 @pytest.mark.parametrize("shape", [(20, 37), (3, 20, 1)])

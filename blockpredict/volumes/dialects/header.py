@@ -1,4 +1,4 @@
-"""The voxel size in the header of a file, such as an MRC or CZI one, which its reader has parsed."""
+"""The voxel size that a reader has parsed from a file's header, as for MRC or CZI."""
 
 from collections.abc import Iterator
 

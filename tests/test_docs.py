@@ -50,7 +50,7 @@ def test_python_runs_in_the_demos_folder(blocks, tmp_path, monkeypatch):
 @pytest.mark.parametrize("blocks", examples("sh"))
 def test_commands_run_in_the_demos_folder(blocks, tmp_path, monkeypatch):
     monkeypatch.chdir(write_demo(tmp_path / "demo").parent)
-    assert invoke(["run", "config.yaml", "--serial"]) == 0
+    assert invoke(["run", "cells.yaml", "--serial"]) == 0
     Path("blockpredict-demo").symlink_to(".")  # as seen from the checkout
     for line in re.findall(r"(?m)^blockpredict (.*)", "".join(blocks)):
         command, *arguments = shlex.split(line, comments=True)

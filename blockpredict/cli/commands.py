@@ -333,7 +333,7 @@ def demo(folder: Path, overrides: tuple[str, ...]) -> None:
         workers = [each for each in overrides if each.startswith("workers")]
         cells = load_jobs(chain, workers, ["step=cells"])
         assert _is_many(cells)
-        _run(cells)
+        _run(cells, serial=not workers)  # it takes less time than a worker does to start
         show_ranking(cells, str(config.with_name("cells.zarr") / "cells"), as_json=False)
     except RefusedError as error:  # config.yaml or --set may have changed the prediction
         say(f"It is skipped: {error}", style="yellow")

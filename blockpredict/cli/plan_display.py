@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from blockpredict.config.export_paths import export_path
 from blockpredict.config.quantities import format_amount, format_list
 from blockpredict.tools.summary import (
     ASSUMED_GPU_BYTES,
@@ -103,8 +104,10 @@ def _output(output: OutputSummary, is_labels: bool) -> str:
     activation = " labels" if is_labels else f", activation {output.activation}"
     levels = f", {output.levels} levels" if output.levels > 1 else ""
     resampling = f"resampling: {output.resampling}, onto the input's voxels\n"
+    exported = export_path(output.path)
+    kind = "made from blocks in zarr" if exported else "zarr"
     return (
-        f"{output.path} (zarr {output.zarr_format}{levels})\n"
+        f"{exported or output.path} ({kind} {output.zarr_format}{levels})\n"
         f"{list(output.shape)} {values}{activation}, {_placement(output)}\n"
         f"{resampling if output.resampling else ''}"
         f"{format_amount(output.bytes, 'B')} before compression, in chunks of {list(output.chunks)}"

@@ -17,7 +17,7 @@ from blockpredict.volumes.units import convert
 Colour = tuple[int, int, int]
 
 TOO_HIGH, TOO_LOW, MASKED = (255, 120, 20), (215, 40, 130), (38, 52, 84)
-PAPER, INK, _FAINT_INK = (24, 25, 28), (238, 238, 238), (165, 168, 175)
+PAPER, INK, FAINT_INK = (24, 25, 28), (238, 238, 238), (165, 168, 175)
 _RAMPS: dict[str, list[Colour]] = {
     "signed": [(70, 160, 255), (0, 0, 0), (255, 225, 90)],
     "suspect": [(0, 0, 0), TOO_HIGH],
@@ -60,7 +60,7 @@ class _Sheet:
         self._footer(size[1] - _MARGIN - _LINE + _GAP)
 
     def _panel(self, panel: Panel, left: int, top: int) -> None:
-        lines = (panel.title, INK), (panel.facts, _FAINT_INK), (panel.alarm or "", TOO_HIGH)
+        lines = (panel.title, INK), (panel.facts, FAINT_INK), (panel.alarm or "", TOO_HIGH)
         for number, (text, colour) in enumerate(lines):
             self._pen.text(
                 (left, top + number * _LINE),
@@ -73,7 +73,7 @@ class _Sheet:
             self.image.paste(section_image(panel, number, size), (left, top))
             if len(self._sizes) > 1:
                 y = top + round(self._preview.crossing[number] * size[1])
-                self._pen.polygon([(left - 7, y - 4), (left - 2, y), (left - 7, y + 4)], _FAINT_INK)
+                self._pen.polygon([(left - 7, y - 4), (left - 2, y), (left - 7, y + 4)], FAINT_INK)
             top += size[1] + _GAP
         if panel.look != "objects":
             self._legend(panel, left, top)
@@ -89,7 +89,7 @@ class _Sheet:
         counts, _ = np.histogram(values.astype(float).clip(low, high), edges)
         heights = np.ceil(np.sqrt(counts / max(counts.max(), 1)) * (_HISTOGRAM - 2))
         colours = _colours(panel, (edges[1:] + edges[:-1]) / 2).tolist()
-        bars = [_FAINT_INK] * len(counts)
+        bars = [FAINT_INK] * len(counts)
         if panel.look == "clipped":
             bars[0] = TOO_LOW if values.min() < low else bars[0]
             bars[-1] = TOO_HIGH if values.max() > high else bars[-1]
@@ -103,7 +103,7 @@ class _Sheet:
         labels = format_value(low), "slate blue is masked" if masked else "", format_value(high)
         for index, (label, anchor) in enumerate(zip(labels, ("la", "ma", "ra"), strict=True)):
             place = left + index * self._width // 2, base + _RAMP + 2
-            self._pen.text(place, label, _FAINT_INK, self._font, anchor)
+            self._pen.text(place, label, FAINT_INK, self._font, anchor)
 
     def _footer(self, top: int) -> None:
         preview = self._preview
@@ -115,7 +115,7 @@ class _Sheet:
         axes = ", ".join("zyx"[-len(preview.at) :])
         place = f"at {axes} = {', '.join(map(str, preview.at))}"
         text = f"xy above xz, {place}" if len(self._sizes) > 1 else place
-        self._pen.text((self.image.width - _MARGIN, top), text, _FAINT_INK, self._font, "ra")
+        self._pen.text((self.image.width - _MARGIN, top), text, FAINT_INK, self._font, "ra")
 
 
 def section_image(panel: Panel, number: int, size: tuple[int, int]) -> Image.Image:

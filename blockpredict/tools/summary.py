@@ -6,6 +6,7 @@ from typing import Any
 
 from blockpredict.config import SegmentConfig, key_of
 from blockpredict.config.credentials import without_credentials
+from blockpredict.config.export_paths import export_path
 from blockpredict.config.quantities import format_list
 from blockpredict.launchers import CLUSTERS, job_spec
 from blockpredict.machine.devices import (
@@ -256,5 +257,6 @@ def job_warnings(plan: Plan) -> Iterator[str]:
     yield from label_warnings(plan)
     if lack := memory_warning(plan.config.workers, plan.block_bytes + plan.block_input_bytes):
         yield lack
-    if fault := funlib_fault(plan.voxel_size[-plan.ndim :], plan.offset[-plan.ndim :]):
+    fault = funlib_fault(plan.voxel_size[-plan.ndim :], plan.offset[-plan.ndim :])
+    if fault and not all(export_path(output.path) for output in plan.outputs):
         yield fault

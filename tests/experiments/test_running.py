@@ -158,7 +158,7 @@ def test_a_contact_sheet_has_a_cell_for_each_job(crops):
     reply = crops.cli("preview", "-o", crops.folder / "sheet.png")
     assert (reply.code, "crop=b: input" in reply.out, "3 of 3" in reply.out) == (0, True, True)
     sheet = np.asarray(Image.open(crops.folder / "sheet.png").convert("L"))
-    left, middle, below = sheet[40:190, 20:190], sheet[80:190, 620:790], sheet[270:420, 20:190]
+    left, middle, below = sheet[40:190, 20:190], sheet[80:190, 620:790], sheet[292:442, 20:190]
     assert (left.std() > 30, middle.std() == 0, below.std() > 30) == (True, True, True)
 
 

@@ -42,7 +42,8 @@ def test_it_holds_the_voxels_with_their_size_and_names(job, file, monkeypatch):
     monkeypatch.setattr(ome_tiff, "PIECE_BYTES", 2 * 16 * 16 * 12)
     names = ["a <b>", "β & c", "d"]
     use(job, channel_names=names)
-    assert "has no offset" in " ".join(job.cli("plan").text.split())
+    planned = " ".join(job.cli("plan").text.split())
+    assert "has no offset" in planned and "result.ome.tif (made from blocks" in planned
     assert job.run()[0].path == str(file)
     assert_exact(job, file)
     pixels = read(file)[1]

@@ -48,7 +48,7 @@ def test_cancel_finds_the_cluster_jobs_that_a_session_of_several_jobs_could_not_
         run(job, jobs, serial=False)
 
     launcher.is_down = False
-    assert "Ended 1 " in cancelling.cancel_run(jobs[0].config)
+    assert "Ended 1 " in cancelling.cancel_run(jobs[0].config.run_folder)
     assert not launcher.jobs and not RunFolder(job.folder / "home").read_session()
 
 

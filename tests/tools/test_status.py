@@ -52,7 +52,7 @@ def test_a_deleted_output_is_not_shown_as_complete(job):
 
 
 def test_a_live_run(job):
-    job.settings["model"] = model("linear")
+    job.settings["model"] = model("linear") | {"sweep": False}  # a sweep calls no hooks
     seen = []
 
     def look(*_):

@@ -125,7 +125,7 @@ def test_a_group_or_a_typo_gets_a_list(tmp_path, write):
 def test_paths_that_are_no_volume(tmp_path):
     assert "holds no array" in refusal_of(tmp_path)
     assert refusal_of(tmp_path / "a") == f"input: {tmp_path}/a does not exist. Correct the path."
-    for name, message in {"a.czi": "no known format", "a.h5": "can't be opened"}.items():
+    for name, message in {"a.oib": "no known format", "a.h5": "can't be opened"}.items():
         (tmp_path / name).write_text("text")
         assert message in refusal_of(tmp_path / name)
     path = write_zarr(tmp_path, DATA[0])

@@ -16,6 +16,7 @@ import blockpredict
 from blockpredict.plans import wide_pieces
 from blockpredict.stages.predict_processor import PredictProcessor
 from blockpredict.volumes.presence import WatchedArray
+from blockpredict.worker import pipeline
 from tests.jobs import noise, write_volume
 
 RAW = noise((12, 70, 1100))
@@ -58,6 +59,8 @@ def decodes(monkeypatch):
         open_stage(*arguments)
         counts.clear()  # of the samples that identify the input
 
+    # A thread that is held up on a loaded machine would find its pieces gone from the cache.
+    monkeypatch.setattr(pipeline, "io_thread_count", lambda block_bytes: 1)
     monkeypatch.setattr(WatchedArray, "read", counting)
     monkeypatch.setattr(PredictProcessor, "__init__", opening)
     return counts

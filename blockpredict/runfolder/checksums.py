@@ -1,14 +1,12 @@
 """A checksum of each block, recorded before the block is written."""
 
-import os
 import uuid
 
 import numpy as np
 from numpy.typing import NDArray
 
-from blockpredict.errors import StopRunError
 from blockpredict.plans.plan import Plan
-from blockpredict.runfolder.folder import RunFolder
+from blockpredict.runfolder.folder import RunFolder, append_durably
 
 _ENTRY = np.dtype([("stage", "<u4"), ("index", "<u4"), ("checksum", "<u8")])
 
@@ -25,16 +23,7 @@ class Checksums:
         return {file.name.partition("-")[0] for file in self._folder.glob("*.bin")}
 
     def record(self, stage: int, index: int, checksum: int) -> None:
-        try:
-            self._folder.mkdir(exist_ok=True)
-            with self._file.open("ab") as file:
-                file.write(np.array((stage, index, checksum), _ENTRY).tobytes())
-                file.flush()
-                os.fsync(file.fileno())
-        except OSError as error:
-            raise StopRunError(
-                f"Can't write to the run folder: {error}\nFree some space or fix the permissions."
-            ) from error
+        append_durably(self._file, np.array((stage, index, checksum), _ENTRY).tobytes())
 
     def read(self, stage: int) -> "Recorded":
         files = self._folder.glob("*.bin")

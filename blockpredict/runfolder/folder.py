@@ -1,11 +1,13 @@
 """A run folder's paths, and the small records in it that say who is running."""
 
+import contextlib
 import os
 import re
 import shutil
 import socket
 import time
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,7 +15,7 @@ import psutil
 from pydantic import BaseModel
 
 from blockpredict.config import WorkersConfig
-from blockpredict.errors import OutputError
+from blockpredict.errors import OutputError, StopRunError
 from blockpredict.plans.facts import Record
 from blockpredict.plans.plan import Plan, parse_plan
 
@@ -211,3 +213,24 @@ def replace_file(path: Path, content: bytes, private: bool = False, durable: boo
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def append_durably(path: Path, content: bytes) -> None:
+    """Add to a file that only this process writes, and sync it."""
+    with stopping_if_unwritable():
+        path.parent.mkdir(exist_ok=True)
+        with path.open("ab") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def stopping_if_unwritable() -> Iterator[None]:
+    """Stop the run if a write to its folder fails: every other block would fail too."""
+    try:
+        yield
+    except OSError as error:
+        raise StopRunError(
+            f"Can't write to the run folder: {error}\nFree some space or fix the permissions."
+        ) from error

@@ -1,14 +1,13 @@
 """What the mask was under each block, as the digests of `Mask.block_digests`."""
 
 import io
-import os
 import uuid
 
 import numpy as np
 
 from blockpredict.errors import StopRunError
 from blockpredict.plans.plan import Plan
-from blockpredict.runfolder.folder import RunFolder, replace_file
+from blockpredict.runfolder.folder import RunFolder, append_durably, replace_file
 from blockpredict.volumes.mask import UNREAD, Digests, Mask
 
 _ENTRY = np.dtype([("index", "<u8"), ("digest", "<u8")])
@@ -74,13 +73,4 @@ class MaskRecord:
             )
 
     def _append(self, index: int, digest: int) -> None:
-        try:
-            self._folder.mkdir(exist_ok=True)
-            with self._own_file.open("ab") as file:
-                file.write(np.array((index, digest), _ENTRY).tobytes())
-                file.flush()
-                os.fsync(file.fileno())
-        except OSError as error:
-            raise StopRunError(
-                f"Can't write to the run folder: {error}\nFree some space or fix the permissions."
-            ) from error
+        append_durably(self._own_file, np.array((index, digest), _ENTRY).tobytes())

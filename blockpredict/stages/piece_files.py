@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from blockpredict.errors import StopRunError, describe
 from blockpredict.plans.plan import Plan
-from blockpredict.runfolder.folder import replace_file
+from blockpredict.runfolder.folder import replace_file, stopping_if_unwritable
 
 _FILES_IN_A_FOLDER = 1000
 
@@ -69,13 +69,9 @@ def write_tables(file: Path, tables: Mapping[str, NDArray[Any]]) -> None:
             archive.writestr(
                 zipfile.ZipInfo(name), imagecodecs.zstd_encode(plain.getvalue(), level=1)
             )
-    try:
+    with stopping_if_unwritable():
         file.parent.mkdir(parents=True, exist_ok=True)
         replace_file(file, content.getvalue(), durable=True)
-    except OSError as error:
-        raise StopRunError(
-            f"Can't write to the run folder: {error}\nFree some space or fix the permissions."
-        ) from error
 
 
 class PieceFiles:

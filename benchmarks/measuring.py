@@ -89,7 +89,7 @@ class Runner:
 def largest_difference(first: zarr.Array, second: zarr.Array) -> int:
     corners = itertools.product(*(range(0, size, _PIECE) for size in first.shape))
     boxes = (tuple(slice(c, c + _PIECE) for c in corner) for corner in corners)
-    return max(int(np.abs(first[box].astype(np.int16) - second[box]).max()) for box in boxes)
+    return max(int(np.abs(first[box].astype(np.int64) - second[box]).max()) for box in boxes)
 
 
 def _cpu_seconds() -> float:

@@ -17,7 +17,7 @@ def read(path: str) -> np.ndarray:
 
 
 def write(path: str, labels: np.ndarray) -> None:
-    metadata = {"compressor": {"id": "zstd", "level": 1}, "chunks": [100] * 3, "fill_value": 0}
+    metadata = {"compressor": {"id": "zstd", "level": 1}, "chunks": [100] * 3}
     spec = {"driver": "zarr", "kvstore": f"file://{path}/", "metadata": metadata}
     array = ts.open(spec, create=True, shape=labels.shape, dtype=labels.dtype).result()
     array.write(labels, can_reference_source_data_indefinitely=True).result()

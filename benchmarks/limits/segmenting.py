@@ -29,7 +29,10 @@ def _tiled(path: Path, pattern: np.ndarray, counts: tuple[int, int, int]) -> Pat
     sides = pattern.shape[-3:]
     shape = (*pattern.shape[:-3], *np.multiply(sides, counts).tolist())
     chunks = (*pattern.shape[:-3], *(side // 2 for side in sides))
-    array = zarr.create_array(str(path), shape=shape, dtype="uint8", chunks=chunks)
+    axes = list("czyx"[-len(shape) :])
+    array = zarr.create_array(
+        str(path), shape=shape, dtype="uint8", chunks=chunks, dimension_names=axes
+    )
     for cell in itertools.product(*map(range, counts)):
         array[..., *(slice(n * s, (n + 1) * s) for n, s in zip(cell, sides, strict=True))] = pattern
     return path

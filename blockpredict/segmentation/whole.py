@@ -30,7 +30,11 @@ def merge_first_pieces(method: Method, grid: BlockGrid, read: ReadTables) -> Obj
 
 def relabelled(labels: NDArray[Any], objects: NDArray[Any], dtype: Any) -> NDArray[Any]:
     """Replace each piece's label by that of its object."""
-    return np.asarray(np.concatenate([np.zeros(1, dtype), objects.astype(dtype)])[labels])
+    table = np.concatenate([np.zeros(1, dtype), objects.astype(dtype)])
+    result = np.empty(labels.shape, dtype)
+    for z, section in enumerate(labels):  # twice as fast as all at once, which leaves the cache
+        result[z] = table.take(section)
+    return result
 
 
 def segment_whole(method: Method, given: BlockInput) -> NDArray[np.int64]:

@@ -1,9 +1,15 @@
-"""Merging fragments across the contact of highest mean, for as long as that is over a threshold."""
+"""Merging fragments, always across the contact of highest mean."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from blockpredict.segmentation.contacts import compiled, new_table, pool_into, remove, slot_of
 from blockpredict.segmentation.pieces import COUNT, NUMBER, ONE, OTHER, TOTAL, Integers
+
+# The rows of contacts in heap order; their rounded means, which spare most looks at the rows; and
+# each row's place in that order, or -1.
+Heap = tuple[Integers, NDArray[np.float32], Integers]
+_CLEAR_LEAD = 1e-4  # more than float32 can round off two means of up to 255
 
 
 @compiled
@@ -17,89 +23,91 @@ def _compare(total: int, count: int, other_total: int, other_count: int) -> int:
 
 
 @compiled
-def _goes_first(contacts: Integers, a: int, b: int) -> bool:
+def _goes_first(contacts: Integers, a: int, mean_a: float, b: int, mean_b: float) -> bool:
+    if abs(mean_a - mean_b) > _CLEAR_LEAD:
+        return mean_a > mean_b
     sign = _compare(contacts[a, TOTAL], contacts[a, COUNT], contacts[b, TOTAL], contacts[b, COUNT])
     return bool(sign > 0 or (sign == 0 and contacts[a, NUMBER] < contacts[b, NUMBER]))
 
 
 @compiled
-def _settle(
-    contacts: Integers, heap: Integers, places: Integers, size: int, place: int, row: int
-) -> None:
+def _settle(contacts: Integers, heap: Heap, size: int, place: int, row: int) -> None:
     """Put a contact into the heap at `place`, and move it up or down to where it belongs."""
-    while place > 0 and _goes_first(contacts, row, heap[(place - 1) // 2]):
-        heap[place] = heap[(place - 1) // 2]
-        places[heap[place]], place = place, (place - 1) // 2
+    rows, means, places = heap
+    mean = contacts[row, TOTAL] / contacts[row, COUNT]
+    while place > 0:
+        parent = (place - 1) // 2
+        if not _goes_first(contacts, row, mean, rows[parent], means[parent]):
+            break
+        rows[place], means[place] = rows[parent], means[parent]
+        places[rows[place]], place = place, parent
     while 2 * place + 1 < size:
         child = 2 * place + 1
-        if child + 1 < size and _goes_first(contacts, heap[child + 1], heap[child]):
+        if child + 1 < size and _goes_first(
+            contacts, rows[child + 1], means[child + 1], rows[child], means[child]
+        ):
             child += 1
-        if not _goes_first(contacts, heap[child], row):
+        if not _goes_first(contacts, rows[child], means[child], row, mean):
             break
-        heap[place] = heap[child]
-        places[heap[place]], place = place, child
-    heap[place], places[row] = row, place
+        rows[place], means[place] = rows[child], means[child]
+        places[rows[place]], place = place, child
+    rows[place], means[place], places[row] = row, mean, place
 
 
 @compiled
-def _withdraw(contacts: Integers, heap: Integers, places: Integers, size: int, row: int) -> int:
+def _withdraw(contacts: Integers, heap: Heap, size: int, row: int) -> int:
     """Take a contact out of the heap if it is in it. Return the heap's size."""
+    rows, _, places = heap
     place = places[row]
     if place < 0:
         return size
     places[row] = -1
     if place < size - 1:
-        _settle(contacts, heap, places, size - 1, place, heap[size - 1])
+        _settle(contacts, heap, size - 1, place, rows[size - 1])
     return size - 1
 
 
-def agglomerate(contacts: Integers, fragments: int, numerator: int, denominator: int) -> Integers:
-    """Return, for each fragment, one that stands for its object. `contacts` is used up.
-
-    The threshold is a fraction, in the units of the weights. No two rows may have the same pair.
-    """
-    rows, parents = len(contacts), np.arange(fragments)
-    heap = np.empty(rows, np.int64), np.full(rows, -1)
+def agglomerate(contacts: Integers, fragments: int) -> Integers:
+    """Return the merges of a `MergeTree`. `contacts` is used up, and must have each pair once."""
+    rows, merges = len(contacts), np.empty((fragments, COUNT + 1), np.int64)
+    heap = np.empty(rows, np.int64), np.empty(rows, np.float32), np.full(rows, -1)
     lists = np.full(fragments, -1), np.empty(2 * rows, np.int64), np.zeros(fragments, np.int64)
-    _merge(contacts, new_table(rows), *heap, *lists, parents, numerator, denominator)
-    while not np.array_equal(higher := parents[parents], parents):
-        parents = higher
-    return parents
+    return merges[: _merge(contacts, new_table(rows), heap, *lists, merges)]
 
 
 @compiled
 def _merge(
     contacts: Integers,
     table: Integers,
-    heap: Integers,
-    places: Integers,
+    heap: Heap,
     heads: Integers,
     following: Integers,
     lengths: Integers,
-    parents: Integers,
-    numerator: int,
-    denominator: int,
-) -> None:
-    """Set the parent of each fragment that merges. `places` has each row's position in the heap.
+    merges: Integers,
+) -> int:
+    """Fill in `merges`, and return how many there are.
 
     `heads`, `following` and `lengths` are each object's linked list of its contacts' ends. An end
     is 2 * row + the column that names the object.
     """
-    rows, size = len(contacts), 0
-    for row in range(rows):
+    size = done = 0
+    for row in range(len(contacts)):
         table[slot_of(table, contacts, contacts[row, ONE], contacts[row, OTHER])] = row
         for side in (ONE, OTHER):
             owner = contacts[row, side]
             following[2 * row + side], heads[owner] = heads[owner], 2 * row + side
             lengths[owner] += 1
-        if _compare(contacts[row, TOTAL], contacts[row, COUNT], numerator, denominator) > 0:
+        if contacts[row, TOTAL]:
             size += 1
-            _settle(contacts, heap, places, size, size - 1, row)
+            _settle(contacts, heap, size, size - 1, row)
     while size:
-        kept, gone = contacts[heap[0], ONE], contacts[heap[0], OTHER]
+        best = heap[0][0]
+        kept, gone = contacts[best, ONE], contacts[best, OTHER]
         if lengths[kept] < lengths[gone]:  # only for speed
             kept, gone = gone, kept
-        parents[gone], upcoming = kept, heads[gone]
+        merges[done, ONE], merges[done, OTHER] = gone, kept
+        merges[done, TOTAL], merges[done, COUNT] = contacts[best, TOTAL], contacts[best, COUNT]
+        done, upcoming = done + 1, heads[gone]
         while upcoming >= 0:
             end, upcoming = upcoming, following[upcoming]
             row, side = end // 2, end % 2
@@ -113,21 +121,14 @@ def _merge(
                 following[end], heads[kept] = heads[kept], end
                 lengths[kept] += 1
                 continue
-            size = _withdraw(contacts, heap, places, size, row)
+            size = _withdraw(contacts, heap, size, row)
             if neighbour != kept:
-                twin = table[slot]
-                size = _withdraw(contacts, heap, places, size, twin)
-                pool_into(
-                    contacts,
-                    twin,
-                    contacts[row, TOTAL],
-                    contacts[row, COUNT],
-                    contacts[row, NUMBER],
-                )
-                if (
-                    _compare(contacts[twin, TOTAL], contacts[twin, COUNT], numerator, denominator)
-                    > 0
-                ):
-                    size += 1
-                    _settle(contacts, heap, places, size, size - 1, twin)
+                twin, place = table[slot], heap[2][table[slot]]
+                total, count = contacts[row, TOTAL], contacts[row, COUNT]
+                pool_into(contacts, twin, total, count, contacts[row, NUMBER])
+                if place < 0 and total:
+                    place, size = size, size + 1
+                if place >= 0:
+                    _settle(contacts, heap, size, place, twin)
             contacts[row, COUNT] = 0
+    return done

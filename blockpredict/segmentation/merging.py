@@ -11,6 +11,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from blockpredict.plans.geometry import BlockGrid
+from blockpredict.segmentation.merge_tree import MergeTree
 from blockpredict.segmentation.pieces import MEASURES, ONE, OTHER, Integers, pooled
 
 Tables = Mapping[str, NDArray[Any]]
@@ -40,14 +41,19 @@ def merge_by_seed(grid: BlockGrid, read: ReadTables, min_size: int) -> Objects:
     return _numbered(starts, measures, np.concatenate([np.zeros(0, np.int64), *seeds]), min_size)
 
 
-def merge_fragments(
-    grid: BlockGrid, read: ReadTables, min_size: int, threshold: Fraction
+def cut_tree(
+    grid: BlockGrid, read: ReadTables, min_size: int, tree: MergeTree, threshold: Fraction
 ) -> Objects:
+    """Join the pieces that have merged above a threshold, in the units of the weights."""
+    return _numbered(*_all_measures(grid, read), tree.roots(threshold), min_size)
+
+
+def merge_fragments(grid: BlockGrid, read: ReadTables) -> MergeTree:
     """Join the pieces of each fragment, and agglomerate the fragments."""
     from blockpredict.segmentation.agglomeration import agglomerate  # needs numba
     from blockpredict.segmentation.contacts import pool
 
-    starts, measures = _all_measures(grid, read)
+    starts = _all_measures(grid, read)[0]
     pairs, parts = [], [np.zeros((0, 5), np.int64)]
     for index in range(len(grid)):
         if (tables := read(index)) is not None:
@@ -60,13 +66,12 @@ def merge_fragments(
             weights = face.tables[f"weights{face.axis}"][face.where]
             rows = [face.one, face.other, weights, np.ones_like(face.one), face.edge_numbers(grid)]
             parts.append(pool(np.stack(rows, 1, dtype=np.int64)).copy())
-    count, fragments = _groups(pairs, len(measures))
+    count, fragments = _groups(pairs, starts[-1])
     contacts = np.concatenate(parts)
     del parts
     for column in (ONE, OTHER):
         contacts[:, column] = fragments[contacts[:, column]]
-    roots = agglomerate(pool(contacts), count, threshold.numerator, threshold.denominator)
-    return _numbered(starts, measures, roots[fragments], min_size)
+    return MergeTree(fragments, agglomerate(pool(contacts), count))
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,17 @@
 """Segmenting a region that fits in memory, as a volume of one block."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from blockpredict.plans.geometry import BlockGrid
+from blockpredict.segmentation.merge_tree import MergeTree
 from blockpredict.segmentation.merging import (
     Objects,
     ReadTables,
+    cut_tree,
     merge_by_seed,
     merge_fragments,
     merge_touching,
@@ -18,11 +21,17 @@ from blockpredict.segmentation.pieces import Pieces
 from blockpredict.segmentation.values import fraction
 
 
-def merge_first_pieces(method: Method, grid: BlockGrid, read: ReadTables) -> Objects:
+def merge_first_pieces(
+    method: Method,
+    grid: BlockGrid,
+    read: ReadTables,
+    tree_of: Callable[[BlockGrid, ReadTables], MergeTree] = merge_fragments,
+) -> Objects:
     """Return the objects of `first_pieces`, which for `seeded` are the seeds."""
     settings = method.settings
     if settings.method == "agglomerate":
-        return merge_fragments(grid, read, settings.min_size, 255 * fraction(settings.threshold))
+        threshold = 255 * fraction(settings.threshold)
+        return cut_tree(grid, read, settings.min_size, tree_of(grid, read), threshold)
     return merge_touching(
         grid, read, settings.min_seed if settings.method == "seeded" else settings.min_size
     )

@@ -74,18 +74,26 @@ def write_tables(file: Path, tables: Mapping[str, NDArray[Any]]) -> None:
         replace_file(file, content.getvalue(), durable=True)
 
 
+def _is_made_from(file: Path, digest: NDArray[np.uint8]) -> bool:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            is_whole = archive.testzip() is None
+        return is_whole and np.array_equal(Tables(file)["input"], digest)
+    except (OSError, zipfile.BadZipFile, StopRunError):
+        return False
+
+
 class PieceFiles:
     """A file for each block. Each has a hash of its input, so that a later run can reuse it."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, other: Path | None = None) -> None:
         self.folder = folder
+        self._other = other  # the same folder of the job that `segment.reuse` names
 
     @classmethod
     def reusable(cls, run_folder: Path, plan: Plan) -> "PieceFiles":
         """Return the place for a plan's first pieces, which another threshold may share."""
         assert plan.config.segment
-        if (run_folder / ".blockpredict").is_dir():  # an output, as `segment.reuse` may name
-            run_folder /= ".blockpredict"
         source = plan.inputs[0]
         settings = (
             plan.config.segment.for_pieces,
@@ -93,7 +101,11 @@ class PieceFiles:
             (source.facts.dtype, source.normalization.scale, source.normalization.shift),
             (plan.shape, plan.block_shape),
         )
-        return cls(run_folder / "pieces" / xxhash.xxh3_64_hexdigest(repr(settings).encode()))
+        name = Path("pieces", xxhash.xxh3_64_hexdigest(repr(settings).encode()))
+        if not (reuse := plan.config.segment.reuse):
+            return cls(run_folder / name)
+        within_output = Path(reuse, ".blockpredict")
+        return cls(run_folder / name, (within_output if within_output.is_dir() else reuse) / name)
 
     def file(self, index: int) -> Path:
         return self.folder / str(index // _FILES_IN_A_FOLDER) / f"{index}.zip"
@@ -106,24 +118,34 @@ class PieceFiles:
 
     def has(self, index: int, digest: NDArray[np.uint8]) -> bool:
         """Whether the block's file was made from the input with this hash."""
-        try:
-            with zipfile.ZipFile(self.file(index)) as archive:
-                is_whole = archive.testzip() is None
-            return is_whole and np.array_equal(Tables(self.file(index))["input"], digest)
-        except (OSError, zipfile.BadZipFile, StopRunError):
-            return False
+        return _is_made_from(self.file(index), digest)
 
-    def take_from(self, other: "PieceFiles", index: int) -> None:
-        """Share another job's file, which stays here if that job is deleted."""
-        file = self.file(index)
+    @property
+    def tree_file(self) -> Path:
+        """The place of the `MergeTree` of all blocks' fragments."""
+        return self.folder / "tree.zip"
+
+    def reuses(self, file: Path, digest: NDArray[np.uint8]) -> bool:
+        """Whether one of these files was made from the input with this hash.
+
+        If the other job has such a file, it is shared, and stays here if that job is deleted.
+        """
+        if _is_made_from(file, digest):
+            return True
+        if self._other is None:
+            return False
+        theirs = self._other / file.relative_to(self.folder)
+        if not _is_made_from(theirs, digest):
+            return False
         file.parent.mkdir(parents=True, exist_ok=True)
         draft = file.with_name(f".{uuid.uuid4().hex}")
         try:
-            os.link(other.file(index), draft)
+            os.link(theirs, draft)
         except OSError:  # another file system, or one without links
-            replace_file(file, other.file(index).read_bytes(), durable=True)
+            replace_file(file, theirs.read_bytes(), durable=True)
         else:
             draft.replace(file)
+        return _is_made_from(file, digest)  # the other job may just have replaced its own
 
     def forget_others(self) -> None:
         """Delete the pieces that other settings have left beside these."""

@@ -3,27 +3,29 @@
 import functools
 import itertools
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 from funlib.geometry import Coordinate, Roi
 from numpy.typing import NDArray
 
 from blockpredict.engine.sources import Sources
 from blockpredict.errors import StopRunError
+from blockpredict.machine.process import release_freed_memory
 from blockpredict.outputs.arrays import Outputs
-from blockpredict.plans.geometry import slices_of
+from blockpredict.plans.geometry import BlockGrid, slices_of
 from blockpredict.plans.plan import Plan
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.runfolder.mask_record import MaskRecord
-from blockpredict.segmentation.merging import Objects, merge_by_seed
+from blockpredict.segmentation.merge_tree import MergeTree
+from blockpredict.segmentation.merging import Objects, ReadTables, merge_by_seed, merge_fragments
 from blockpredict.segmentation.methods import BlockInput, Method
 from blockpredict.segmentation.pieces import Pieces
 from blockpredict.segmentation.whole import merge_first_pieces, relabelled
 from blockpredict.stages.marks import Marks
 from blockpredict.stages.output_stage import BlockWriter
-from blockpredict.stages.piece_files import PieceFiles, Tables, write_tables
+from blockpredict.stages.piece_files import Tables, write_tables
 from blockpredict.stages.segment import Cut, Grow, Merge, Relabel
 from blockpredict.stages.stage import BlockProcessor, Stage, StageContext
 
@@ -70,8 +72,7 @@ class Cutter(_FromInput):
 
     def __init__(self, stage: Cut, context: StageContext) -> None:
         super().__init__(stage, context)
-        self._context, other = stage.context, self._method.settings.reuse
-        self._others = PieceFiles.reusable(Path(other), stage.plan) if other else None
+        self._context = stage.context
 
     def read(self, index: int) -> tuple[int, BlockInput]:
         return index, self._read(index, self._context)
@@ -81,9 +82,7 @@ class Cutter(_FromInput):
     ) -> Pieces | None:
         index, given = block
         digest = given.digest()
-        if self._others and not self._files.has(index, digest) and self._others.has(index, digest):
-            self._files.take_from(self._others, index)
-        if self._files.has(index, digest):
+        if self._files.reuses(self._files.file(index), digest):
             return None
         pieces = self._method.first_pieces(given)
         pieces.tables["input"] = digest
@@ -148,6 +147,7 @@ class Merger(BlockProcessor):
 
     def compute(self, block: NDArray[np.bool_], before_pass: Callable[[int], None]) -> Objects:
         source = self._stage.source
+        release_freed_memory()  # of the blocks before
 
         @functools.lru_cache(8)
         def tables(index: int) -> Tables | None:
@@ -156,7 +156,21 @@ class Merger(BlockProcessor):
 
         if isinstance(source, Grow):
             return merge_by_seed(source.grid, tables, self._method.settings.min_size)
-        return merge_first_pieces(self._method, source.grid, tables)
+        return merge_first_pieces(self._method, source.grid, tables, self._tree)
+
+    def _tree(self, grid: BlockGrid, read: ReadTables) -> MergeTree:
+        """Return the stored tree if it is of these very pieces. Else make it, and store it."""
+        hashed, file = xxhash.xxh3_128(), self._files.tree_file
+        for index, tables in enumerate(map(read, range(len(grid)))):
+            if tables is not None:
+                hashed.update(index.to_bytes(8) + tables["input"].tobytes())
+        digest = np.frombuffer(hashed.digest(), np.uint8)
+        if self._files.reuses(file, digest):
+            stored = Tables(file)
+            return MergeTree(stored["fragments"], stored["merges"])
+        tree = merge_fragments(grid, read)
+        write_tables(file, {"input": digest, **vars(tree)})
+        return tree
 
     def write(self, index: int, result: Objects) -> list[int]:
         output, count = self._stage.plan.outputs[0], len(result.measures)

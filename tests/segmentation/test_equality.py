@@ -5,6 +5,7 @@ import pytest
 import zarr
 
 import blockpredict
+from blockpredict.segmentation.merge_tree import MergeTree
 from tests.jobs import write_volume
 from tests.segmentation import reference
 from tests.segmentation.segmenting import blobs, expected
@@ -67,7 +68,7 @@ def test_means_are_compared_exactly_where_floats_tie():
     # Piece 1 can join only one of its neighbours, since they repel each other.
     big = 10**15
     contacts = [[0, 1, 200 * big, big, 0], [1, 2, 200 * big + 1, big, 1], [0, 2, 0, 10 * big, 2]]
-    roots = agglomerate(np.array(contacts), 3, 100, 1)
+    roots = MergeTree(np.arange(3), agglomerate(np.array(contacts), 3)).roots(100)
     assert roots[1] == roots[2] != roots[0]
 
 

@@ -15,6 +15,7 @@ from blockpredict.config.loading import load_config
 from blockpredict.planning.stored import Stored
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.segmentation.methods import Method
+from blockpredict.stages import segment_processors
 from blockpredict.stages.marks import Marks
 from blockpredict.stages.segment_processors import Merger, Relabeller
 from blockpredict.tools.layers import output_layers
@@ -45,6 +46,16 @@ def cuts(monkeypatch):
         lambda self, given: blocks.append(given.block) or original(self, given),
     )
     return blocks
+
+
+@pytest.fixture
+def agglomerations(monkeypatch):
+    """An item for each time that fragments were agglomerated."""
+    calls, original = [], segment_processors.merge_fragments
+    monkeypatch.setattr(
+        segment_processors, "merge_fragments", lambda *given: calls.append(1) or original(*given)
+    )
+    return calls
 
 
 def assert_right(job, inside=None, path=None):
@@ -119,7 +130,7 @@ def test_a_table_that_was_left_out_of_a_redo_is_not_taken_for_current(blob_job):
     assert voxels == np.bincount(job.stored().ravel().astype(int))[1:].tolist()
 
 
-def test_another_threshold_reuses_the_fragments(affinity_job, cuts):
+def test_another_threshold_reuses_the_fragments(affinity_job, cuts, agglomerations):
     job = affinity_job
     run(job)
     first = job.stored()
@@ -133,16 +144,28 @@ def test_another_threshold_reuses_the_fragments(affinity_job, cuts):
     job.settings["output"]["path"] = other = str(job.folder / "other.zarr")
     run(job)
     assert_right(job, path=other)
-    assert len(cuts) == 12
+    assert (len(cuts), len(agglomerations)) == (12, 1)
 
 
-def test_pieces_of_other_voxels_are_not_reused(affinity_job, cuts):
+@pytest.mark.parametrize("kept_bytes", [0, 100, -30])
+def test_a_damaged_merge_tree_is_made_again(affinity_job, agglomerations, kept_bytes):
+    job = affinity_job
+    run(job)
+    (file,) = job.run_folder.glob("pieces/*/tree.zip")
+    file.write_bytes(file.read_bytes()[:kept_bytes])
+    job.settings["segment"]["threshold"] = 0.5
+    run(job, "--overwrite")
+    assert_right(job)
+    assert len(agglomerations) == 2
+
+
+def test_pieces_of_other_voxels_are_not_reused(affinity_job, cuts, agglomerations):
     job = affinity_job
     run(job)
     job.raw[:, 0, 0, :4] = zarr.open_array(job.input)[:, 0, 0, :4] = 7
     run(job, "--overwrite")
     assert_right(job)
-    assert len(cuts) == 13
+    assert (len(cuts), len(agglomerations)) == (13, 2)
 
 
 @pytest.mark.parametrize("method", ["agglomerate", "seeded"])

@@ -12,9 +12,10 @@ from blockpredict.plans.plan import Plan
 from blockpredict.runfolder.done_marks import Flags
 from blockpredict.volumes.sampling import capped
 
-_BYTES_PER_PIECE, _BYTES_PER_CONTACT = 250, 130
-_MOST_BYTES_PER_VOXEL = _BYTES_PER_PIECE + 3 * _BYTES_PER_CONTACT
-_SAMPLES, _SAMPLE_VOXELS = 8, 2**18
+# By `benchmarks.limits --only merge`. Contacts are gone by the time that pieces are numbered.
+_BYTES_PER_PIECE, _BYTES_PER_CONTACT = 530, 150
+_MOST_BYTES_PER_VOXEL = max(_BYTES_PER_PIECE, 3 * _BYTES_PER_CONTACT)
+_SAMPLES, _SAMPLE_VOXELS = 8, 2**19  # the faces of a small box cut many more pieces
 
 
 def check_merge_memory(plan: Plan, sources: Sources, masked: Flags, always: bool) -> list[str]:
@@ -64,7 +65,9 @@ def _bytes_per_voxel(plan: Plan, sources: Sources, masked: Flags) -> float:
         except Exception:  # Each library has its own errors. The block's read will report it.
             continue
         tables = method.first_pieces(given).tables
-        total += len(tables["measures"]) * _BYTES_PER_PIECE
-        total += len(tables.get("contacts", ())) * _BYTES_PER_CONTACT
+        total += max(
+            len(tables["measures"]) * _BYTES_PER_PIECE,
+            len(tables.get("contacts", ())) * _BYTES_PER_CONTACT,
+        )
         voxels += box.size
     return total / max(voxels, 1)

@@ -79,8 +79,9 @@ class _BlockGrowth:
 
     def __init__(self, work: Workload, longest: Sequence[int]) -> None:
         self._work, self._longest = work, longest
+        self._units = [work.unit(i) for i in range(3)]
         self._most_counts = [
-            ceil_div(n, round_up(min(_SMALLEST_SIDE, longest[i]), work.unit(i)))
+            ceil_div(n, round_up(min(_SMALLEST_SIDE, longest[i]), self._units[i]))
             for i, n in enumerate(work.shape)
         ]
         self._usual_flops = USUAL_BLOCK_FLOPS[work.device]
@@ -104,9 +105,8 @@ class _BlockGrowth:
 
     def _block_for(self, counts: Sequence[int]) -> Triple:
         """Return the block shape that covers the output in so many blocks along each axis."""
-        work = self._work
-        pairs = enumerate(zip(work.shape, counts, strict=True))
-        return triple([min(n, round_up(ceil_div(n, c), work.unit(i))) for i, (n, c) in pairs])
+        rows = zip(self._work.shape, counts, self._units, strict=True)
+        return triple([min(n, round_up(ceil_div(n, count), unit)) for n, count, unit in rows])
 
     def _grown(self, counts: Sequence[int], axis: int) -> list[int]:
         """Lower the count along one axis until the block grows, or the count is 1."""

@@ -1,5 +1,6 @@
 """What a block of any shape would cost a job, in arithmetic, memory and decoding."""
 
+import functools
 import math
 import statistics
 from collections.abc import Sequence
@@ -145,7 +146,14 @@ class Workload:
 
     def flops(self, block: Sequence[int]) -> float:
         """Return the FLOPs of a block inside the volume, if it fits the device in one tile."""
-        return statistics.fmean(map(self._flops_on_plane, self._on_planes(block)))
+        if (shape := tuple(block)) not in self._known_flops:
+            planes = self._on_planes(shape)
+            self._known_flops[shape] = statistics.fmean(map(self._flops_on_plane, planes))
+        return self._known_flops[shape]
+
+    @functools.cached_property
+    def _known_flops(self) -> dict[tuple[int, ...], float]:
+        return {}
 
     def _on_planes(self, block: Sequence[int]) -> list[Triple]:
         return [in_order(block, order) for order in self.orders]

@@ -23,6 +23,7 @@ from blockpredict.volumes.stored import StoredArray
 
 _DIGEST_PIECES = 64
 _DIGEST_BYTES = 64 << 20
+_THREADS_FROM_BYTES = 2**20  # for less, threads cost more than they save
 _DIGEST_PIECE_BYTES = 1 << 20
 _LEAST_CACHED_VOXELS = 1 << 16  # thin strips are cached in bands, as each piece costs a read
 _DECODING_THREADS = 4
@@ -195,6 +196,8 @@ class Volume:
 
     def digests(self, pieces: Sequence[Roi]) -> list[str | None]:
         """Hash each piece. One that can't be read has None."""
+        if self.roi.size * self.voxel_bytes < _THREADS_FROM_BYTES and not self.remote:
+            return list(map(self._digest, pieces))
         with ThreadPoolExecutor(16) as pool:
             return list(pool.map(self._digest, pieces))
 

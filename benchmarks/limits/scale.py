@@ -1,6 +1,7 @@
 """Measures how blockpredict scales to many blocks, many voxels and many workers."""
 
 import dataclasses
+import itertools
 import os
 import subprocess
 import threading
@@ -75,19 +76,19 @@ def ten_times_the_volume(folder: Path) -> Rows:
 
 
 def ten_times_the_block(folder: Path) -> Rows:
-    peaks = []
-    for depth in (128, 1280):
+    peaks = {}
+    for depth in (128, 1280, 12800):
         # With many outputs, a block that was held whole would stand out from torch's own memory.
         job = dataclasses.replace(SMALL, shape=(depth, 128, 128), outputs=13)
         materials, blocks = materials_of(job), {"shape": job.shape}
         settings = {"model": materials.model, "input": materials.volume, "blocks": blocks}
         config = write_config(folder / str(depth), **settings)
-        peaks.append(measured([*COMMAND, "run", config]).child_bytes / 1e6)
-    short, long = peaks
-    yield (
-        "A worker's peak memory at ten times the block's length",
-        f"{long / short:.2f} times ({long:.0f} MB and {short:.0f} MB)",
-    )
+        peaks[depth] = measured([*COMMAND, "run", config]).child_bytes / 1e6
+    for short, long in itertools.pairwise(peaks):
+        yield (
+            f"A worker's peak memory for a block of {long} sections, against {short}",
+            f"{peaks[long] / peaks[short]:.2f} times ({peaks[long]:.0f} MB)",
+        )
 
 
 def many_workers(folder: Path) -> Rows:

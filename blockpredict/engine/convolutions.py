@@ -16,7 +16,7 @@ from blockpredict.engine.winograd import Winograd, plane_axes
 Convolve = Callable[[Tensor], Tensor]
 
 # A call with less arithmetic than this is too short to time, and runs directly.
-_LEAST_FLOPS = 2e7
+LEAST_TIMED_FLOPS = 2e7
 # A CPU times a corner of the input with about this much arithmetic, but at least so many voxels.
 _SAMPLE_FLOPS, _LEAST_SAMPLE = 1e9, 256
 _WINOGRAD_FROM, _NARROW_UP_TO = 32, 20  # channels
@@ -96,7 +96,7 @@ class _FastestForm:
     def __call__(self, x: Tensor) -> Tensor:
         voxels = len(x) * math.prod(self._layer.output_shape(x))
         flops = 2 * self._layer.weight.numel()  # for each voxel
-        if len(self._builders) == 1 or voxels * flops < _LEAST_FLOPS:
+        if len(self._builders) == 1 or voxels * flops < LEAST_TIMED_FLOPS:
             return self._form("direct")(x)
         if x.device.type == "cpu":
             voxels = min(voxels, max(_LEAST_SAMPLE, int(_SAMPLE_FLOPS / flops)))

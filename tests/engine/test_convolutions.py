@@ -7,6 +7,7 @@ from blockpredict.engine import convolutions, timed_choices, winograd
 from blockpredict.engine.convolutions import Layer, fold_batch_norm, forms_of, make_convolution
 from blockpredict.engine.kernels import emulation_warning
 from blockpredict.engine.tile_runner import _in_powers_of_two
+from blockpredict.engine.transposed import by_phase
 from blockpredict.engine.tuned_layers import TunedLayers
 
 CPU = torch.device("cpu")
@@ -48,6 +49,28 @@ def test_every_form_equals_the_convolution(shape, padding, monkeypatch):
     for form in [*forms, convolutions._with_padded_channels(layer)]:
         for size in [(3, 10, 6), (11, 3, 7), (6, 9, 3), (21, 6, 6), (3, 3, 3)]:
             assert_convolves(form, layer, torch.randn(2, shape[1], *size[5 - len(shape) :]))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "output_padding"),
+    [
+        ((3, 3, 3), (2, 2, 2), (1, 0, 1)),
+        ((1, 3, 2), (1, 3, 2), (0, 0, 0)),
+        ((4, 1, 5), (2, 3, 3), (0, 2, 2)),
+        ((3, 2), (1, 2), (0, 1)),
+        ((6, 6), (2, 2), (0, 0)),
+    ],
+)
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_a_transposed_convolution_by_phase_equals_torchs(kernel, stride, output_padding, has_bias):
+    torch.manual_seed(0)
+    ndim, weight = len(kernel), torch.randn(5, 3, *kernel).double()
+    bias = torch.randn(3).double() if has_bias else None
+    form = by_phase(Layer(weight, bias, stride, [0] * ndim, [1] * ndim, 1), output_padding, "tf32")
+    exact = torch.conv_transpose3d if ndim == 3 else torch.conv_transpose2d
+    for size in [(1, 4, 7), (3, 1, 2)]:
+        x = torch.randn(2, 5, *size[-ndim:]).double()
+        torch.testing.assert_close(form(x), exact(x, weight, bias, stride, 0, output_padding))
 
 
 def test_strict_float32_never_uses_winograd():

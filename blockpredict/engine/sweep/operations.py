@@ -10,8 +10,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from blockpredict.config import Precision
+from blockpredict.engine import convolutions
 from blockpredict.engine.convolutions import fold_batch_norm, make_convolution
 from blockpredict.engine.sweep.layers import Layer
+from blockpredict.engine.transposed import make_transposed
 from blockpredict.models.probe.graph import Node
 
 Function = Callable[[Sequence[Tensor]], Tensor]
@@ -95,24 +97,14 @@ def _convolution(
     windows = [reach.window for reach in node.reaches[-ndim:]]
     stride, none, groups = [window.stride for window in windows], [0] * ndim, named["groups"]
     dilation = (list(named["dilation"]) * ndim)[:ndim]
-    if not named["transposed"]:
+    if named["transposed"]:
+        sides = zip(windows, weight.shape[2:], dilation, strict=True)
+        gaps = [window.extent - (side - 1) * apart - 1 for window, side, apart in sides]
+        layer = convolutions.Layer(weight, bias, stride, none, dilation, groups)
+        convolve = make_transposed(layer, gaps, precision)
+    else:
         convolve = make_convolution(weight, bias, stride, none, dilation, groups, precision)
-        return lambda inputs: convolve(inputs[0])
-    layout = torch.channels_last_3d if ndim == 3 else torch.channels_last
-    weight = weight.contiguous(memory_format=layout)
-    sides = zip(windows, weight.shape[2:], dilation, strict=True)
-    gaps = [window.extent - (side - 1) * apart - 1 for window, side, apart in sides]
-    spread = torch.conv_transpose3d if ndim == 3 else torch.conv_transpose2d
-    return lambda inputs: spread(
-        inputs[0].contiguous(memory_format=layout),
-        weight,
-        bias,
-        stride,
-        none,
-        gaps,
-        groups,
-        dilation,
-    )
+    return lambda inputs: convolve(inputs[0])
 
 
 def _moved(tensor: Any, device: torch.device) -> Any:

@@ -10,13 +10,9 @@ from torch.nn.functional import pad
 
 from blockpredict.config import Precision
 from blockpredict.engine.kernels import fast_convolutions
-from blockpredict.engine.timed_choices import fastest, seconds_for
+from blockpredict.engine.timed_forms import Convolve, TimedForms
 from blockpredict.engine.winograd import Winograd, plane_axes
 
-Convolve = Callable[[Tensor], Tensor]
-
-# A call with less arithmetic than this is too short to time, and runs directly.
-LEAST_TIMED_FLOPS = 2e7
 # A CPU times a corner of the input with about this much arithmetic, but at least so many voxels.
 _SAMPLE_FLOPS, _LEAST_SAMPLE = 1e9, 256
 _WINOGRAD_FROM, _NARROW_UP_TO = 32, 20  # channels
@@ -88,38 +84,16 @@ class _FastestForm:
     """Runs a layer in the form that was fastest on inputs of about that size."""
 
     def __init__(self, layer: Layer, precision: Precision) -> None:
-        self._layer, self._precision = layer, precision
-        self._builders = forms_of(layer, precision)
-        self._built: dict[str, Convolve] = {}
-        self._chosen: dict[int, str] = {}  # by size class
+        self._layer = layer
+        work = (layer.weight.shape, layer.stride, layer.padding, layer.dilation, layer.groups)
+        self._forms = TimedForms(forms_of(layer, precision), (work, precision))
 
     def __call__(self, x: Tensor) -> Tensor:
-        voxels = len(x) * math.prod(self._layer.output_shape(x))
+        voxels = timed = len(x) * math.prod(self._layer.output_shape(x))
         flops = 2 * self._layer.weight.numel()  # for each voxel
-        if len(self._builders) == 1 or voxels * flops < LEAST_TIMED_FLOPS:
-            return self._form("direct")(x)
         if x.device.type == "cpu":
-            voxels = min(voxels, max(_LEAST_SAMPLE, int(_SAMPLE_FLOPS / flops)))
-        size_class = voxels.bit_length() // 2
-        if size_class not in self._chosen:
-            self._chosen[size_class] = self._choose(self._corner(x, voxels), size_class)
-            self._built = {n: f for n, f in self._built.items() if n in self._chosen.values()}
-        return self._form(self._chosen[size_class])(x)
-
-    def _form(self, name: str) -> Convolve:
-        if name not in self._built:
-            self._built[name] = self._builders[name]()
-        return self._built[name]
-
-    def _choose(self, sample: Tensor, size_class: int) -> str:
-        layer = self._layer
-        work = (layer.weight.shape, layer.stride, layer.padding, layer.dilation, layer.groups)
-        return fastest(
-            repr((work, sample.dtype, self._precision, size_class)),
-            sample.device,
-            self._builders,
-            lambda name: seconds_for(lambda: self._form(name)(sample), sample.device),
-        )
+            timed = min(voxels, max(_LEAST_SAMPLE, int(_SAMPLE_FLOPS / flops)))
+        return self._forms.for_call(voxels * flops, timed, lambda: self._corner(x, timed))(x)
 
     def _corner(self, x: Tensor, voxels: int) -> Tensor:
         """Return a part of `x` that has at most about twice so many output voxels."""

@@ -8,31 +8,21 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from blockpredict.config import Precision
-from blockpredict.engine.convolutions import LEAST_TIMED_FLOPS, Convolve, Layer, make_convolution
-from blockpredict.engine.timed_choices import fastest, seconds_for
+from blockpredict.engine.convolutions import Layer, make_convolution
+from blockpredict.engine.timed_forms import Convolve, TimedForms
+from blockpredict.plans.geometry import ceil_div
 
 
 def make_transposed(layer: Layer, output_padding: Sequence[int], precision: Precision) -> Convolve:
     """Return a function like `torch.conv_transpose3d`, in 2D or 3D, for a layer with no padding."""
-    direct, weight = _direct(layer, output_padding), layer.weight
-    if weight.device.type != "cpu" or {*layer.dilation, layer.groups} != {1}:
-        return direct
-    forms = {"direct": direct, "by phase": by_phase(layer, output_padding, precision)}
-    chosen: dict[int, str] = {}  # by size class
+    weight, builders = layer.weight, {"direct": lambda: _direct(layer, output_padding)}
+    if weight.device.type == "cpu" and {*layer.dilation, layer.groups} == {1}:
+        builders["by phase"] = lambda: by_phase(layer, output_padding, precision)
+    forms = TimedForms(builders, ("transposed", weight.shape, layer.stride, precision))
 
     def convolve(x: Tensor) -> Tensor:
         voxels = x[:, 0].numel()
-        if 2 * weight.numel() * voxels < LEAST_TIMED_FLOPS:
-            return direct(x)
-        if (size_class := voxels.bit_length() // 2) not in chosen:
-            work = ("transposed", weight.shape, layer.stride, x.dtype, precision, size_class)
-            chosen[size_class] = fastest(
-                repr(work),
-                x.device,
-                forms,
-                lambda name: seconds_for(lambda: forms[name](x), x.device),
-            )
-        return forms[chosen[size_class]](x)
+        return forms.for_call(2 * weight.numel() * voxels, voxels, lambda: x)(x)
 
     return convolve
 
@@ -53,7 +43,7 @@ def by_phase(layer: Layer, output_padding: Sequence[int], precision: Precision) 
     """
     (inputs, outputs, *sides), stride = layer.weight.shape, layer.stride
     ndim, extents = len(sides), [k + more for k, more in zip(sides, output_padding, strict=True)]
-    taps = [math.ceil(extent / s) for extent, s in zip(extents, stride, strict=True)]
+    taps = list(map(ceil_div, extents, stride))
     missing = [t * s - k for t, s, k in zip(taps, stride, sides, strict=True)]
     weight = pad(layer.weight, [n for count in reversed(missing) for n in (0, count)])
     weight = weight.reshape(inputs, outputs, *_interleaved(taps, stride))

@@ -7,7 +7,8 @@ from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
 from blockpredict.config import Precision
-from blockpredict.engine.convolutions import Convolve, make_convolution
+from blockpredict.engine.convolutions import make_convolution
+from blockpredict.engine.timed_forms import Convolve
 
 # Winograd's form holds four more copies of a weight, which the tiles' budget does not count.
 _LARGEST_WEIGHT = 2**22  # values

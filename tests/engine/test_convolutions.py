@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from blockpredict.engine import convolutions, timed_choices, winograd
+from blockpredict.engine import convolutions, timed_choices, timed_forms, winograd
 from blockpredict.engine.convolutions import Layer, fold_batch_norm, forms_of, make_convolution
 from blockpredict.engine.kernels import emulation_warning
 from blockpredict.engine.tile_runner import _in_powers_of_two
@@ -82,7 +82,7 @@ def test_a_layer_is_timed_once_on_a_corner_of_its_input(monkeypatch, tmp_path):
     monkeypatch.setattr(convolutions, "_SAMPLE_FLOPS", 1)
     timed = []
     monkeypatch.setattr(
-        convolutions, "seconds_for", lambda run, _: -len(timed.append(run()) or timed)
+        timed_forms, "seconds_for", lambda run, _: -len(timed.append(run()) or timed)
     )
     layer, x = layer_of((32, 32, 3, 3, 3)), torch.randn(1, 32, 6, 30, 30)
     for _ in range(2):
@@ -114,7 +114,7 @@ def test_a_folded_batch_norm_equals_the_two_layers():
 
 @torch.no_grad()
 def test_a_tuned_layer_follows_a_change_of_its_weights(monkeypatch):
-    monkeypatch.setattr(convolutions, "fastest", lambda *_: "winograd")
+    monkeypatch.setattr(timed_forms, "fastest", lambda *_: "winograd")
     module, x = torch.nn.Conv3d(32, 32, 3), torch.randn(1, 32, 6, 14, 14)
     tuned = TunedLayers("tf32")
     for _ in range(2):

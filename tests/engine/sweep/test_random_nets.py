@@ -6,7 +6,7 @@ import torch
 from funlib.geometry import Roi
 
 from blockpredict.config.loading import load_config
-from blockpredict.engine import transposed
+from blockpredict.engine import timed_forms
 from blockpredict.engine.feeding import Feeder
 from blockpredict.engine.sources import Sources
 from blockpredict.engine.sweep import reading
@@ -20,6 +20,10 @@ from tests.engine.sweep import random_nets
 from tests.jobs import noise, write_volume
 
 CPU = torch.device("cpu")
+
+
+def by_phase_if_offered(work, device, names, cost):
+    return "by phase" if "by phase" in names else "direct"
 
 
 def whole_pass(net, volumes, plan):
@@ -51,8 +55,8 @@ def test_a_sweep_of_any_box_along_any_axis_gives_the_whole_volume_pass(job, monk
     job.settings["output"] = [{"path": f"{job.output}{key}", "select": key} for key in "ab"]
     monkeypatch.setattr(reading, "_LEAST_BYTES", 1)
     if seed < 4:  # these nets are too small for their forms to be timed
-        monkeypatch.setattr(transposed, "LEAST_TIMED_FLOPS", 0)
-        monkeypatch.setattr(transposed, "fastest", lambda *_: "by phase")
+        monkeypatch.setattr(timed_forms, "_LEAST_FLOPS", 0)
+        monkeypatch.setattr(timed_forms, "fastest", by_phase_if_offered)
     config = load_config(job.config)
     sources = Sources(config)
     plan = Planner(config, sources).draft

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 import zarr
 from safetensors.torch import load_file
@@ -15,13 +16,13 @@ import blockpredict
 from blockpredict.cli import invoke
 from blockpredict.config import ModelConfig
 from blockpredict.models.loaders import load_model
-from blockpredict.plans.migrations import RUN_FOLDER_VERSION
+from blockpredict.volumes.readers import open_stored
 from tests.reference import whole_pass
 
 STORED = Path(__file__).parents[1] / "stored"
 
 
-@pytest.mark.parametrize("version", range(1, RUN_FOLDER_VERSION + 1))
+@pytest.mark.parametrize("version", [1, 2])
 def test_a_stored_run_resumes_where_it_stopped(tmp_path, version):
     folder = shutil.copytree(STORED / f"version-{version}", tmp_path / "job")
 
@@ -40,6 +41,47 @@ def test_a_stored_run_resumes_where_it_stopped(tmp_path, version):
     expected[..., :8] = 0
     np.testing.assert_allclose(result[1].array[:], expected, rtol=0, atol=1e-5)
     assert np.abs(result[0].array[:] - 255 * expected).max() < 0.51
+    assert invoke(["verify", str(folder / "job.yaml"), "--all"]) == 0
+
+
+def read_zarr(path):
+    return zarr.open_array(path, mode="r")[:]
+
+
+def read_precomputed(path):
+    return open_stored(str(path)).read((slice(None),) * 4)
+
+
+def read_table(path):
+    return np.genfromtxt(path, delimiter=",", skip_header=1)
+
+
+CELLS = {"out.zarr/cells": read_zarr, "cells.csv": read_table}
+# The blocks that each run has left, in all its stages, and how to read its results.
+KINDS = {
+    "version-2-components": (3, CELLS),
+    "version-2-seeded": (7, {"out.zarr/cells": read_zarr}),
+    "version-2-tiff": (3, {"values.ome.tif": tifffile.imread}),
+    "version-2-precomputed": (5, {"values": read_precomputed}),
+    "version-2-time-lapse": (3, {"out.zarr/s0": read_zarr}),
+    "version-2-chain": (8, CELLS | {"out.zarr/values": read_zarr}),
+    "version-2-nnunet": (2, {"out.zarr/labels": read_zarr}),
+}
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_stored_run_of_any_kind_ends_equal_to_a_fresh_one(tmp_path, name):
+    left, readers = KINDS[name]
+    folder = shutil.copytree(STORED / name, tmp_path / "job")
+    results = shutil.ignore_patterns("out.zarr", "values*", ".blockpredict*")
+    fresh = shutil.copytree(STORED / name, tmp_path / "fresh", ignore=results)
+    blockpredict.run(fresh / "job.yaml", serial=True)
+
+    result = blockpredict.run(folder / "job.yaml", serial=True)
+
+    assert sum(job.computed for job in (result if isinstance(result, list) else [result])) == left
+    for path, read in readers.items():
+        np.testing.assert_allclose(read(folder / path), read(fresh / path), rtol=0, atol=1e-5)
     assert invoke(["verify", str(folder / "job.yaml"), "--all"]) == 0
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-RUN_FOLDER_VERSION = 2
+RUN_FOLDER_VERSION = 3
 StoredPlan = dict[str, Any]
 
 
@@ -12,12 +12,19 @@ def _from_version_1(plan: StoredPlan) -> StoredPlan:
     blocks = plan["config"]["blocks"]
     if blocks["timeout"] == "30m":
         blocks["timeout"] = None
-    return plan
+    return plan | {"first_version": 1}
+
+
+def _from_version_2(plan: StoredPlan) -> StoredPlan:
+    return plan | {"first_version": plan.get("first_version", 2)}
 
 
 # Each takes the JSON of its version to that of the next. A new field with a default needs no code.
 # The other files of a run folder are read in every version by their own classes.
-_MIGRATIONS: dict[int, Callable[[StoredPlan], StoredPlan]] = {1: _from_version_1}
+_MIGRATIONS: dict[int, Callable[[StoredPlan], StoredPlan]] = {
+    1: _from_version_1,
+    2: _from_version_2,
+}
 
 
 def migrated(plan: StoredPlan) -> StoredPlan:

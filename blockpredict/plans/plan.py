@@ -138,6 +138,7 @@ class Plan(Record):
     """A job with every choice made. Shapes are z, y, x, also for a 2D image."""
 
     version: int = RUN_FOLDER_VERSION
+    first_version: int = RUN_FOLDER_VERSION  # the one in which the run began
     run_id: str
     created: str
     config: Config

@@ -43,16 +43,19 @@ def names_of(for_each: Any) -> list[str]:
 
 def combinations(
     for_each: Any, first_input: str | None, outputs: Sequence[str], folder: Path, steps: int
-) -> list[Values]:
-    """Return the values of each job. `first_input` is the path in which to find values."""
+) -> tuple[list[Values], list[str]]:
+    """Return the values of each job, and the paths that were found but are named as outputs.
+
+    `first_input` is the path in which to find values.
+    """
     if not isinstance(for_each, Mapping):
-        return _at_most(map(dict, for_each), steps)
+        return _at_most(map(dict, for_each), steps), []
     found = [name for name, values in for_each.items() if values == FOUND]
     listed = {n: _as_values(n, values) for n, values in for_each.items() if n not in found}
     check_count(math.prod(map(len, listed.values())) * steps)
     rows = (dict(zip(listed, row, strict=True)) for row in itertools.product(*listed.values()))
     if not found:
-        return list(rows)
+        return list(rows), []
     template = first_input or ""
     in_path = {match[1] for match in PLACEHOLDER.finditer(template)}
     if missing := [name for name in found if name not in in_path]:
@@ -66,8 +69,8 @@ def combinations(
             f"for_each.{found[0]} is `found`, but nothing matches {folder / template}. "
             "Correct the path of the first input."
         )
-    complete = _without_outputs(complete, template, outputs, folder) or complete
-    return [{name: values[name] for name in for_each} for values in complete]
+    kept, left_out = _without_outputs(complete, template, outputs, folder)
+    return [{name: values[name] for name in for_each} for values in kept or complete], left_out
 
 
 def check_count(jobs: int) -> None:
@@ -85,11 +88,12 @@ def with_parents(path: str) -> Iterator[str]:
 
 def _without_outputs(
     rows: list[Values], first_input: str, outputs: Sequence[str], folder: Path
-) -> list[Values]:
-    """Leave out values that were found only because an earlier run wrote beside its inputs."""
+) -> tuple[list[Values], list[str]]:
+    """Leave out values that an output's path explains. Return the rest, and those paths."""
 
     def placed(template: str, row: Values) -> str:
-        return os.path.normpath(os.path.join(folder, str(fill(template, row))))  # noqa: PTH118
+        path = os.path.expanduser(str(fill(template, row)).removeprefix("file://"))  # noqa: PTH111
+        return os.path.normpath(folder / path)
 
     inputs = [placed(first_input, row) for row in rows]
     written = {
@@ -99,7 +103,8 @@ def _without_outputs(
         for place in with_parents(placed(output, row))
         if place != own  # an image may hold its own labels
     }
-    return [row for row, path in zip(rows, inputs, strict=True) if path not in written]
+    kept = [row for row, path in zip(rows, inputs, strict=True) if path not in written]
+    return kept, [path for path in inputs if path in written]
 
 
 def _with_found(

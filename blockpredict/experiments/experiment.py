@@ -26,6 +26,7 @@ from blockpredict.experiments.combinations import (
     with_parents,
 )
 from blockpredict.experiments.plates import Plate, field_config, read_plate
+from blockpredict.planning.sparing import Reads
 from blockpredict.runfolder.folder import RunFolder
 
 _HOMES = ".blockpredict-runs"
@@ -62,6 +63,7 @@ class Experiment:
     homes: Path  # has a folder for each selection of jobs that has been run
     selection: str
     plates: Mapping[str, Plate]  # for each output that is a plate, the one that it is made from
+    reads: Reads  # of all jobs, whatever `--only` has left
 
     @property
     def home(self) -> Path:
@@ -85,14 +87,14 @@ def load_jobs(
     text = read_config(source, overrides)
     steps = _steps_of(text.data)
     if {"for_each", "steps"} & text.data.keys():
-        chains = _expand(text, steps)
+        chains, found = _expand(text, steps)
     else:
         config = source if isinstance(source, Config) and not overrides else text.validate()
         if not any(map(read_plate, config.input[0].paths)):
             if only:
                 raise ConfigError("--only needs for_each, steps or a plate. Leave it out.")
             return config
-        chains = [[Entry({}, config, combinations=[{}])]]
+        chains, found = [[Entry({}, config, combinations=[{}])]], []
     chains, plates = _by_field(chains)
     entries = _in_order(list(dict.fromkeys(entry for chain in chains for entry in chain)))
     _share_pieces(entries)
@@ -102,7 +104,8 @@ def load_jobs(
             entry.first_step = entry.first_step or first.config
     homes = _fixed_folder(text, next(iter(steps.values()))) / _HOMES / _short_hash(_outputs(steps))
     selection = f"only-{_short_hash(sorted(only))}" if only else "all"
-    return Experiment(_selected(entries, only), len(steps), homes, selection, plates)
+    reads = Reads([entry.config for entry in entries], found)
+    return Experiment(_selected(entries, only), len(steps), homes, selection, plates, reads)
 
 
 def _steps_of(data: Mapping[str, Any]) -> dict[str | None, dict[str, Any]]:
@@ -123,9 +126,15 @@ def _steps_of(data: Mapping[str, Any]) -> dict[str | None, dict[str, Any]]:
     return {name: with_defaults(step, top) for name, step in steps.items()}
 
 
-def _expand(text: ConfigText, steps: Mapping[str | None, dict[str, Any]]) -> list[list[Entry]]:
-    """Return the job of each step, for each combination. Combinations can share an early step."""
+def _expand(
+    text: ConfigText, steps: Mapping[str | None, dict[str, Any]]
+) -> tuple[list[list[Entry]], list[str]]:
+    """Return the job of each step, for each combination. Combinations can share an early step.
+
+    Also return the paths that match the input's pattern, but are taken for outputs.
+    """
     rows: list[Values] = [{}]
+    found: list[str] = []
     used: dict[str | None, set[str]] = {step: set() for step in steps}
     if "for_each" in text.data:
         for_each = text.data["for_each"]
@@ -136,7 +145,9 @@ def _expand(text: ConfigText, steps: Mapping[str | None, dict[str, Any]]) -> lis
                 f"for_each.{unused[0]} is used nowhere. Write {{{unused[0]}}} into the settings "
                 "and into the output's path, or remove it."
             )
-        rows = combinations(for_each, _first_input(steps), _outputs(steps), text.folder, len(steps))
+        rows, found = combinations(
+            for_each, _first_input(steps), _outputs(steps), text.folder, len(steps)
+        )
     entries: dict[str, Entry] = {}
     chains = []
     for row in rows:
@@ -149,7 +160,7 @@ def _expand(text: ConfigText, steps: Mapping[str | None, dict[str, Any]]) -> lis
             entries[key].combinations.append(row | values)
             chain.append(entries[key])
         chains.append(chain)
-    return chains
+    return chains, found
 
 
 def _entry(text: ConfigText, step: str | None, settings: dict[str, Any], values: Values) -> Entry:

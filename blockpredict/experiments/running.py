@@ -33,6 +33,7 @@ class Workbench:
 
     def __init__(self, experiment: Experiment) -> None:
         self._models = ModelCache(size=experiment.steps + 1)
+        self.reads = experiment.reads
         self.config_of = ChainRois(self.sources).config_of
 
     def sources(self, config: Config, expected: Mapping[str, StoredArray] = {}) -> Sources:
@@ -49,7 +50,7 @@ class EntryJob(Job):
         first = (entry.first_step or entry.config).input[0]
         redo = replace(redo, path=first.location)
         super().__init__(entry.config, bench.sources(entry.config), after, redo)
-        self.entry, self._bench = entry, bench
+        self.entry, self._bench, self.other_reads = entry, bench, bench.reads
         self._settings: str | None = None
 
     def get_ready(self) -> None:
@@ -126,7 +127,8 @@ def plan_experiment(
                 )
             config = bench.config_of(entry)
             with contextlib.closing(bench.sources(config, expected)) as sources:
-                decision = Planner(config, sources, report).decide(overwrite, keep_finished=True)
+                planner = Planner(config, sources, report)
+                decision = planner.decide(overwrite, keep_finished=True, others=bench.reads)
         except BlockpredictError as error:
             refused.add(entry)
             yield Planned(entry, error=error)

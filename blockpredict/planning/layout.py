@@ -17,7 +17,6 @@ from blockpredict.stages.block_time import swept_axes
 
 ONE_CHUNK_BYTES = 8e6
 _LARGEST_SLAB_BYTES = 64e9
-_MOST_BLOCKS = 10**8
 _LEAST_SLAB_BYTES = 16e6  # a few chunks, to be compressed side by side
 # A slab's thickness, in overlaps of its tiles. A sweep repeats none, but may fall back to tiles.
 _OVERLAPS_PER_SWEPT_SLAB = 2
@@ -136,7 +135,7 @@ def rereading_warnings(plan: Plan) -> Iterator[str]:
 
 
 def _check_size(work: Workload, layout: Layout) -> None:
-    """Refuse blocks that are too large for a worker, or too many to keep track of."""
+    """Refuse blocks that are too large for a worker."""
     block = layout.block_shape
     slab = list(map(min, block, work.shape))
     slab[layout.slab_axis] = layout.slab_rows or slab[layout.slab_axis]
@@ -146,10 +145,4 @@ def _check_size(work: Workload, layout: Layout) -> None:
             f"A block of {list(block)} holds {format_amount(size, 'B')} at once; the limit is "
             f"{format_amount(_LARGEST_SLAB_BYTES, 'B')}. Lower blocks.shape, or give chunks that "
             "divide each other."
-        )
-    count = math.prod(map(ceil_div, work.shape, block))
-    if count > _MOST_BLOCKS:
-        raise ConfigError(
-            f"Blocks of {list(block)} make {count:,} blocks; the limit is {_MOST_BLOCKS:,}. "
-            "Raise blocks.shape, or predict a part with roi."
         )

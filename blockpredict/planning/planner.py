@@ -20,6 +20,7 @@ from blockpredict.outputs.existing import (
     mismatches,
     writing_fault,
 )
+from blockpredict.planning.block_count import check_block_count
 from blockpredict.planning.corrections import with_corrected_facts
 from blockpredict.planning.exported_files import files_to_replace
 from blockpredict.planning.fingerprint import changes
@@ -29,6 +30,7 @@ from blockpredict.planning.precomputed_volumes import volumes_to_replace
 from blockpredict.planning.redo import NO_REDO, Edits, Redo
 from blockpredict.planning.safety import check_destinations
 from blockpredict.planning.segment_drafting import draft_segment_plan
+from blockpredict.planning.sparing import NO_READS, Reads, check_inputs_spared
 from blockpredict.planning.stored import LostArray, Stored
 from blockpredict.planning.tiff_files import check_tiffs
 from blockpredict.plans.plan import OutputPlan, Plan, SourcePlan
@@ -76,10 +78,13 @@ class Planner:
         self._folder = RunFolder(config.run_folder)
         self._redrafts: dict[str, Plan] = {}
 
-    def decide(self, overwrite: bool = False, keep_finished: bool = False) -> Decision:
+    def decide(
+        self, overwrite: bool = False, keep_finished: bool = False, others: Reads = NO_READS
+    ) -> Decision:
         """Decide to resume or to start. Refuses to mix results, or to lose data unasked.
 
         With `keep_finished`, `overwrite` replaces a finished run only if something has changed.
+        `others` is what the other jobs of the config read.
         """
         config = self._config
         check_destinations(config)
@@ -99,6 +104,7 @@ class Planner:
         check_tiffs(decision.plan)
         files = files_to_replace(decision.plan, self._folder, overwrite)
         replaced = files + volumes_to_replace(decision.plan, overwrite)
+        check_inputs_spared(decision.plan, stored, replaced, decision.resumes, others)
         notes = [decision.note, *(f"--overwrite replaces {path}." for path in replaced)]
         return replace(decision, files_to_replace=files, note=" ".join(filter(None, notes)) or None)
 
@@ -115,10 +121,13 @@ class Planner:
 
     def _draft(self, adopted: Sequence[Existing | None], started: Plan | None = None) -> Plan:
         if self._config.segment:
-            return draft_segment_plan(self._config, self._sources, adopted)
-        from blockpredict.planning.drafting import draft_plan  # torch takes seconds to import
+            plan = draft_segment_plan(self._config, self._sources, adopted)
+        else:
+            from blockpredict.planning.drafting import draft_plan  # torch takes seconds to import
 
-        return draft_plan(self._config, self._sources, self._sources.model, adopted, started)
+            plan = draft_plan(self._config, self._sources, self._sources.model, adopted, started)
+        check_block_count(plan)
+        return plan
 
     def refuse_changes(self, old: Plan) -> None:
         """Refuse if the config, the model or a volume differs from that of `old`."""

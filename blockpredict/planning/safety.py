@@ -34,7 +34,7 @@ def check_destinations(config: Config) -> None:
         for key, source in [*sources.items(), ("mask", config.mask)]
         if source
         for location in source.paths
-        for place in _places_of(location)
+        for place in places_of(location)
     ]
     model = config.model
     model_files = [model.file, (model.factory or "").rpartition(":")[0], *model.weights]
@@ -105,7 +105,7 @@ def _is_image(location: str) -> bool:
     return metadata.get("node_type") == "group" and bool(multiscales_of(metadata["attributes"]))
 
 
-def _places_of(location: str) -> list[str]:
+def places_of(location: str) -> list[str]:
     """Return the paths that hold a volume, including folders that it links to."""
     try:
         root = storage_root(location)

@@ -10,6 +10,7 @@ from blockpredict.engine.sources import Sources
 from blockpredict.errors import BlockpredictError, IncompleteError
 from blockpredict.outputs.lifecycle import set_complete
 from blockpredict.planning.redo import NO_REDO, Redo
+from blockpredict.planning.sparing import NO_READS
 from blockpredict.plans.plan import Plan
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.scheduler.ledger import Ledger
@@ -32,6 +33,7 @@ class Job:
     """One set of outputs to make. The scheduler sets either `progress` or `error`."""
 
     keeps_finished = False  # True: `--overwrite` replaces it only if something has changed
+    other_reads = NO_READS  # what the other jobs of its config read
 
     def __init__(
         self, config: Config, sources: Sources, after: Sequence["Job"] = (), redo: Redo = NO_REDO

@@ -115,7 +115,7 @@ class JobQueue:
             planner = Planner(
                 config, job.sources, self._observer.noted, thorough=True, redo=job.redo
             )
-            decision = planner.decide(self._overwrite, job.keeps_finished)
+            decision = planner.decide(self._overwrite, job.keeps_finished, job.other_reads)
             if self._serial or config.workers.launcher == "local":
                 choose_device(config.workers.device)  # refuses one that is not here
             if not self._serial:

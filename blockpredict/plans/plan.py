@@ -38,6 +38,8 @@ class ModelPlan(Record):
     statistics: dict[str, list[float]] | None = None
     # None if it can be swept. Earlier releases did not look, so there the worker finds out.
     why_no_sweep: str | None = None
+    # Whether it changes in place what is a copy in one memory layout, and an alias in another.
+    needs_plain_layout: bool = False
     # If set, this many channels are averaged and resampled first, and activated last.
     logits: int | None = None
     voxel_sides: tuple[tuple[float, str], ...] = ()  # that the file names, with their units

@@ -43,7 +43,7 @@ class Materials:
         config = {
             "model": self.model | model,
             "input": str(self.volume),
-            "output": {"path": str(output), "dtype": "uint8"},
+            "output": {"path": str(output), "dtype": "uint8", "range": [0, 1]},
             # One worker is the default too, except on a machine with several GPUs.
             "workers": {"device": self.job.device, "count": 1},
         }

@@ -93,9 +93,8 @@ def _summary(plan: Plan, progress: Progress) -> list[tuple[str, str]]:
     if progress.voxels:
         text += f", {format_amount(progress.voxels / progress.elapsed, 'voxel/s')}"
     total = progress.total - progress.masked
-    rows = [
-        ("Stopped" if progress.left else "Complete", f"{text}; {progress.done:,} of {total:,} done")
-    ]
+    state = "Stopped" if progress.left or progress.is_stopped else "Complete"
+    rows = [(state, f"{text}; {progress.done:,} of {total:,} done")]
     if progress.computed:
         rows.append(("Time", time_shares(progress)))
     for output, clipped in zip(plan.outputs, progress.clipped, strict=True):

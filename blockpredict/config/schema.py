@@ -200,7 +200,7 @@ class OutputConfig(Section):
     argmax: bool = False
     denormalize: bool = False
     dtype: Literal["float32", "float16", "uint8", "uint16", "uint32", "uint64"] | None = None
-    range: Range = (0.0, 1.0)
+    range: Range | None = None
     chunks: Shape | None = None
     compression: Literal["zstd", "blosc", "gzip", "none"] = "zstd"
     zarr_format: Annotated[int, Field(ge=2, le=3)] | None = None

@@ -200,9 +200,10 @@ def _output(
         raise ConfigError(
             f"{key}.dtype is {dtype}, too small for {len(channels)} classes. Use uint16."
         )
-    if output.range != (0, 1) and (output.argmax or not is_integer):
+    ends = output.range or (0.0, 1.0)
+    if ends != (0, 1) and (output.argmax or not is_integer):
         raise ConfigError(
-            f"{key}.range is {list(output.range)}, but it applies only to values stored as "
+            f"{key}.range is {list(ends)}, but it applies only to values stored as "
             f"integers. Remove it, or set {key}.dtype to uint8 or uint16 without argmax."
         )
     return OutputPlan(
@@ -214,7 +215,7 @@ def _output(
         argmax=output.argmax,
         regions=regions,
         dtype=dtype,
-        range=output.range if is_integer and not output.argmax else None,
+        range=ends if is_integer and not output.argmax else None,
         chunks=(1, 1, 1),
         compression=output.compression,
         zarr_format=zarr_format,

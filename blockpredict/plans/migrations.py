@@ -16,6 +16,9 @@ def _from_version_1(plan: StoredPlan) -> StoredPlan:
 
 
 def _from_version_2(plan: StoredPlan) -> StoredPlan:
+    for output in plan["config"]["output"]:
+        if output["range"] == [0, 1]:  # stored also where none was given
+            output["range"] = None
     return plan | {"first_version": plan.get("first_version", 2)}
 
 

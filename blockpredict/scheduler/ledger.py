@@ -11,6 +11,7 @@ from blockpredict.machine.devices import job_count
 from blockpredict.plans.plan import Plan
 from blockpredict.runfolder.done_marks import Flags
 from blockpredict.runfolder.events import Event
+from blockpredict.scheduler.clipping import ClippingGuard
 from blockpredict.stages.marks import Marks
 
 Block = tuple[int, int]  # the number of a stage, and an index in its grid
@@ -46,7 +47,9 @@ class Ledger:
         self._plan, self._marks = plan, marks
         self.clipped = [0] * len(plan.outputs)
         self.voxels = self.blocks = 0  # done in this session
-        self.fatal_error: BlockpredictError | None = None  # set once no retry can help
+        self._clipping = ClippingGuard(plan, marks)
+        # Set once no retry can help.
+        self.fatal_error: BlockpredictError | None = self._clipping.check()
         self.batch: Batch | None = None  # the one being served
         self._errors: dict[Block, list[str]] = defaultdict(list)
         self._deaths: dict[Block, list[DeadWorker]] = defaultdict(list)
@@ -67,6 +70,9 @@ class Ledger:
         self.voxels += 0 if block[0] else grid.roi(block[1] % len(grid)).size
         for output, count in enumerate(event["clipped"]):
             self.clipped[output] += count
+        if block[0] == 0:
+            too_clipped = self._clipping.after_block(block[1], event["clipped"])
+            self.fatal_error = self.fatal_error or too_clipped
         self._errors.pop(block, None)
         self._deaths.pop(block, None)
         self._suspects.discard(block)
@@ -103,6 +109,7 @@ class Ledger:
 
     def next_batch(self) -> Batch | None:
         """Pick the blocks to try next. None if there are none."""
+        self.fatal_error = self.fatal_error or self._clipping.check()
         self.batch = None if self.fatal_error else self._choose_batch()
         return self.batch
 

@@ -46,6 +46,7 @@ class Progress(Record):
     seconds_left: float | None = None
     worker_seconds: dict[str, float] = {}  # noqa: RUF012
     clipped: tuple[int, ...] = ()
+    is_stopped: bool = False  # by an error, which may come after the last block
 
     @property
     def left(self) -> int:
@@ -72,4 +73,5 @@ def job_progress(marks: Marks, ledger: Ledger, started: float) -> Progress:
         computed=ledger.blocks,
         voxels=ledger.voxels,
         clipped=tuple(ledger.clipped),
+        is_stopped=ledger.fatal_error is not None,
     )

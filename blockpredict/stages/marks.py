@@ -15,7 +15,7 @@ class Marks:
     """The done marks of all stages of a job. Methods take a stage's number."""
 
     def __init__(self, folder: RunFolder, plan: Plan) -> None:
-        self.stages, self._folder = stages_of(plan), folder
+        self.stages, self.folder = stages_of(plan), folder
         self._masked_file = folder.state(plan) / "masked.npy"
         self._masked: dict[int, Flags] = {}
         self.of_stage = [DoneMarks(folder.state(plan), s.name, s.count) for s in self.stages]
@@ -59,7 +59,7 @@ class Marks:
     def lost_stages(self) -> list[Stage]:
         """Return the stages whose marks are set, but whose files were deleted or replaced."""
         done = (stage for stage in self.stages if self.done(stage.number).any())
-        return [stage for stage in done if not stage.is_intact(self._folder)]
+        return [stage for stage in done if not stage.is_intact(self.folder)]
 
     def is_complete_and_intact(self) -> bool:
         return self.is_complete() and not self.lost_stages()

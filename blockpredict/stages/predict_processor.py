@@ -17,6 +17,7 @@ from blockpredict.engine.slabs import Computed
 from blockpredict.engine.sources import Sources
 from blockpredict.machine.devices import Slot, take_device
 from blockpredict.plans.plan import Plan
+from blockpredict.runfolder.clip_counts import ClipCounts
 from blockpredict.runfolder.mask_record import MaskRecord
 from blockpredict.stages.output_stage import BlockWriter, OutputStage, WritesBehind
 from blockpredict.stages.stage import BlockProcessor, StageContext
@@ -38,6 +39,7 @@ class _Block:
 class _Result:
     """A computed block: the writes of its earlier slabs, and its last slab."""
 
+    voxels: int  # inside the mask
     writes: WritesBehind = field(default_factory=WritesBehind)
     clipped: list[list[int]] = field(default_factory=list)  # for each slab and output
     last: Computed = field(init=False)
@@ -70,6 +72,7 @@ class PredictProcessor(BlockProcessor):
             MaskRecord(context.folder, plan),
         )
         self._writer = BlockWriter(stage, context.folder, self._predictor.device.type)
+        self._clip_counts = ClipCounts(context.folder, plan)
         self.device = placement.describe_device(device)
 
     def _resident_model(self, kept: dict[str, Any], device: torch.device) -> ResidentModel:
@@ -91,7 +94,7 @@ class PredictProcessor(BlockProcessor):
         return _Block(index, self._predictor.read(*self._stage.slabs(index)))
 
     def compute(self, block: _Block, before_pass: Callable[[int], None]) -> _Result:
-        result = _Result()
+        result = _Result(sum(slab.wanted_voxels for slab in block.prepared.slabs))
 
         def store(slab: Computed) -> None:
             result.clipped.append(slab.clipped)
@@ -111,7 +114,12 @@ class PredictProcessor(BlockProcessor):
         finally:
             result.writes.wait()
         result.writes.raise_errors()
-        return [sum(counts) for counts in zip(*result.clipped, result.last.clipped, strict=True)]
+        clipped = [sum(each) for each in zip(*result.clipped, result.last.clipped, strict=True)]
+        plan = self._stage.plan
+        if any(output.range for output in plan.outputs):
+            in_stage = plan.point * len(self._stage.grid) + index
+            self._clip_counts.record(in_stage, result.voxels, clipped)
+        return clipped
 
     def _write_slab(self, index: int, slab: Computed) -> None:
         values = self._predictor.fetch(slab)

@@ -32,10 +32,12 @@ class Status:
     ]  # of each block of the first stage, time after time along z, as an index of STATES
     stages: list[Stage]
     counts: list[dict[str, int]]  # for each stage: total, done and masked
+    is_finished: bool  # whether the outputs say so; a run can be stopped after its last block
 
     @property
     def complete(self) -> bool:
-        return all(each["done"] + each["masked"] == each["total"] for each in self.counts)
+        is_stored = all(each["done"] + each["masked"] == each["total"] for each in self.counts)
+        return is_stored and self.is_finished
 
 
 def read_status(config: Config) -> Status | None:
@@ -71,6 +73,7 @@ def read_status(config: Config) -> Status | None:
         states.reshape(-1, *marks.stages[0].grid.counts[1:]),
         marks.stages,
         counts,
+        stored.is_finished,
     )
 
 

@@ -153,7 +153,9 @@ def summarize(decision: Decision) -> PlanSummary:
         blocks=len(plan.grid()) * plan.time_count,
         masked=int(decision.masked.sum()) * plan.time_count,
         done=int(marks.done(0).sum()),
-        complete=decision.resumes and marks.is_complete_and_intact(),
+        complete=decision.resumes
+        and decision.stored.is_finished
+        and marks.is_complete_and_intact(),
         flips=config.model.flips,
         planes=config.model.planes,
         passes=plan.planes.passes * plan.model.members,

@@ -37,7 +37,10 @@ def with_weights(job, seeds):
 
 SOUND_JOBS = {
     "float32": ({}, {}),
-    "bfloat16 to uint16": ({"precision": "bfloat16", "activation": "tanh"}, {"dtype": "uint16"}),
+    "bfloat16 to uint16": (
+        {"precision": "bfloat16", "activation": "tanh"},
+        {"dtype": "uint16", "range": [0, 1]},
+    ),
     "float16": ({"precision": "float16"}, {"dtype": "float16"}),
     "tiny probabilities": (model("steep") | {"precision": "bfloat16"}, {}),
     "a masked, reversed range that clips": ({}, {"dtype": "uint8", "range": [0.2, -0.1]}),

@@ -201,7 +201,7 @@ def test_a_block_of_any_size_pins_one_piece(monkeypatch):
 
 
 def test_slabs_leave_the_device_while_later_ones_are_computed(job, monkeypatch):
-    in_slabs(job, monkeypatch, rows=4, dtype="uint8")
+    in_slabs(job, monkeypatch, rows=4, dtype="uint8", range=[0, 1])
     use(job, "Blur")
     job.run()
     np.testing.assert_allclose(job.stored(), 255 * blurred(job).clip(0, 1), rtol=0, atol=0.51)

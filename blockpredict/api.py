@@ -23,6 +23,7 @@ from blockpredict.scheduler.observer import Observer
 from blockpredict.scheduler.results import JobResult, Output, Result
 from blockpredict.scheduler.scheduler import run_job
 from blockpredict.tools.summary import JobSummary, summarize
+from blockpredict.volumes.alignment import aligned
 from blockpredict.volumes.opening import wrap_array
 
 if TYPE_CHECKING:
@@ -151,17 +152,14 @@ def predict(
     )
     sources = Sources(config)
     sources.model = wrap_module(module)
-    sources.inputs = [
+    first, *others = [
         wrap_array(each, setting, key_of("input", index, len(arrays)))
         for index, (each, setting) in enumerate(zip(arrays, config.input, strict=True))
     ]
+    further = zip(others, config.input[1:], strict=True)
+    sources.inputs = [first, *(aligned(each, first.facts, setting) for each, setting in further)]
     if config.mask:
-        sources.mask = wrap_array(mask, config.mask, "mask")
-        first, own = sources.inputs[0].facts, sources.mask.facts
-        if own.shape == first.shape and own.origins["voxel_size"] == "default":
-            grid = {n: getattr(first, n)[-own.ndim :] for n in ("voxel_size", "offset")}
-            setting = config.mask.model_copy(update={**grid, "units": first.units})
-            sources.mask = wrap_array(mask, setting, "mask")
+        sources.mask = aligned(wrap_array(mask, config.mask, "mask"), first.facts, config.mask)
     return _run(config, sources, overwrite, serial=True, progress=progress)[0]
 
 

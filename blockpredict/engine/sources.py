@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import repeat
 from typing import TYPE_CHECKING
 
 from blockpredict.config import Config, VolumeConfig, key_of
 from blockpredict.errors import StopRunError
 from blockpredict.models.trained_input import trained_input
+from blockpredict.plans.facts import FULL_HEADERS_VERSION
 from blockpredict.plans.plan import Plan, SourcePlan
+from blockpredict.volumes.alignment import aligned
 from blockpredict.volumes.conditioned import as_trained
 from blockpredict.volumes.mask import Mask
 from blockpredict.volumes.opening import open_volume, wrap_stored
@@ -39,13 +42,17 @@ class Sources:
     def inputs(self) -> Sequence[Volume]:
         inputs, trained = self._config.input, trained_input(self._config.model)
         given = [self._open(c, key_of("input", i, len(inputs))) for i, c in enumerate(inputs)]
+        given[1:] = map(aligned, given[1:], repeat(given[0].facts), inputs[1:])
         if trained:
             return as_trained(given, self._config, trained)
         return at_model_voxel_size(given, self._config)
 
     @cached_property
     def mask(self) -> Volume | None:
-        return self._open(self._config.mask, "mask") if self._config.mask else None
+        if not (setting := self._config.mask):
+            return None
+        first = self.inputs[0].facts.as_given
+        return aligned(self._open(setting, "mask"), first, setting)
 
     @cached_property
     def model(self) -> "LoadedModel":
@@ -55,13 +62,17 @@ class Sources:
 
     def mask_on(self, plan: Plan) -> Mask | None:
         """Return the mask in output voxels from the first input's corner, whatever the ROI."""
-        return _on_output_grid(self.mask, plan)
+        return _on_output_grid(self._planned_mask(plan), plan)
 
     def coarse_mask_on(self, plan: Plan, most_bytes: int) -> Mask | None:
         """Return the same for a level of the mask's pyramid, if it has one of at most that size."""
-        if self.mask is None or self._config.mask is None:
+        mask = self._planned_mask(plan)
+        if mask is None or self._config.mask is None:
             return None
-        return _on_output_grid(coarse_level(self.mask, self._config.mask, most_bytes), plan)
+        return _on_output_grid(coarse_level(mask, self._config.mask, most_bytes), plan)
+
+    def _planned_mask(self, plan: Plan) -> Volume | None:
+        return self.mask and plan.mask and _as_in_run(self.mask, plan.mask, plan)
 
     def check_model(self, plan: Plan) -> None:
         """Stop if the model has changed, as when training rewrites a checkpoint."""
@@ -77,7 +88,11 @@ class Sources:
         for volume, planned in zip(
             [*self.inputs, self.mask], [*plan.inputs, plan.mask], strict=True
         ):
-            if volume and planned and not _is_as_planned(volume, planned):
+            if (
+                volume
+                and planned
+                and not _is_as_planned(_as_in_run(volume, planned, plan), planned)
+            ):
                 raise StopRunError(
                     f"{planned.facts.location} was replaced after the run was planned. Restore it."
                 )
@@ -110,6 +125,13 @@ class Sources:
     def _open(self, config: VolumeConfig, key: str) -> Volume:
         expected = self._expected.get(str(config.path))
         return wrap_stored(expected, config, key) if expected else open_volume(config, key)
+
+
+def _as_in_run(volume: Volume, planned: SourcePlan, plan: Plan) -> Volume:
+    """Return a volume where the run has it. See `planning/corrections.py`."""
+    if plan.first_version >= FULL_HEADERS_VERSION:
+        return volume
+    return volume.with_facts(volume.facts.placed_as(planned.facts))
 
 
 def _on_output_grid(volume: Volume | None, plan: Plan) -> Mask | None:

@@ -4,7 +4,7 @@ import numpy as np
 
 from blockpredict.errors import VolumeError
 from blockpredict.outputs.metadata import chunk_shape, placement, stored_shape
-from blockpredict.outputs.provenance import ATTRIBUTE
+from blockpredict.outputs.provenance import ATTRIBUTE, raw_grid
 from blockpredict.plans.plan import OutputPlan, Plan
 from blockpredict.volumes.stored import Slices, StoredArray
 
@@ -23,6 +23,7 @@ def _expected(plan: Plan, output: OutputPlan, level: int) -> StoredArray:
     def refuse_to_read(_: Slices) -> np.ndarray:
         raise VolumeError(f"{output.path} is not written yet.")
 
+    record = {"run_id": plan.run_id, "complete": True, "range": output.range}
     return StoredArray(
         format=f"zarr {output.zarr_format}, not written yet",
         shape=tuple(stored_shape(plan, output, plan.levels[level].shape)),
@@ -30,6 +31,6 @@ def _expected(plan: Plan, output: OutputPlan, level: int) -> StoredArray:
         read=refuse_to_read,
         chunks=tuple(chunk_shape(plan, output, output.chunks)),
         attributes=placement(plan, output, level)
-        | {ATTRIBUTE: {"run_id": plan.run_id, "complete": True, "range": output.range}},
+        | {ATTRIBUTE: record | {"raw_grid": raw_grid(plan)}},
         is_written=False,
     )

@@ -59,6 +59,7 @@ def placement(plan: Plan, output: OutputPlan, level: int) -> dict[str, Any]:
     offsets = stored_neighborhood(plan.config.model, output.channels, plan.ndim)
     # The offsets count voxels of the finest level.
     affinities = {"neighborhood": offsets} if offsets and not (level or output.argmax) else {}
+    direction = plan.base.direction
     return {
         "offset": _whole_as_int([0.0] * time + list(plan.offset[-plan.ndim :])),
         "resolution": _whole_as_int(voxel_size),
@@ -67,6 +68,7 @@ def placement(plan: Plan, output: OutputPlan, level: int) -> dict[str, Any]:
         "axis_names": ["c^" if axis == "c" else axis for axis in axes],
         "types": [_AXIS_TYPES.get(axis, "space") for axis in axes],
         "units": [""] * time + [plan.units or ""] * plan.ndim,
+        **({"direction": list(map(list, direction))} if direction else {}),
         **names,
         **affinities,
     }

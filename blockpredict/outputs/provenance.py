@@ -19,6 +19,12 @@ def level_record(plan: Plan, output: OutputPlan, level: int) -> dict[str, Any]:
     return {"level_of": plan.run_id, "output": plan.outputs.index(output), "level": level}
 
 
+def raw_grid(plan: Plan) -> dict[str, Any]:
+    """Describe the grid of the raw data, by which later jobs place volumes with no origin."""
+    first = plan.inputs[0].facts.as_given
+    return (first.raw_grid or first.grid).model_dump(mode="json")
+
+
 def provenance(plan: Plan, output: OutputPlan) -> dict[str, Any]:
     """Build the `blockpredict` attribute of a new output, without credentials."""
     # `workers` is left out: its shell lines may export secrets.
@@ -35,6 +41,7 @@ def provenance(plan: Plan, output: OutputPlan) -> dict[str, Any]:
             "started": plan.created,
             "finished": None,
             "range": output.range,
+            "raw_grid": raw_grid(plan),
             "exact": not plan.why_inexact,
             **({} if plan.config.segment else model),
             "inputs": [

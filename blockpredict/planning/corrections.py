@@ -1,11 +1,22 @@
-"""Facts of a volume that an earlier release misread, with no effect on its run's voxels."""
+"""Facts of a volume that an earlier release misread or left out, with no effect on its blocks.
+
+Such a run resumes, and keeps the placement that it began with: its outputs have that, and later
+steps have read it.
+"""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+import numpy as np
+
+from blockpredict.config import VolumeConfig
 from blockpredict.engine.sources import Sources
+from blockpredict.plans.facts import FULL_HEADERS_VERSION, VolumeFacts
 from blockpredict.plans.plan import Plan
+from blockpredict.volumes.alignment import FROM_FIRST_INPUT
+from blockpredict.volumes.regridding import axis_maps
 from blockpredict.volumes.sampling import covering_boxes
+from blockpredict.volumes.turned import TURNED
 from blockpredict.volumes.volume import Volume
 
 _PIECE_BYTES = 64 << 20
@@ -14,30 +25,68 @@ _PIECE_BYTES = 64 << 20
 def with_corrected_facts(
     stored: Plan, fresh: Plan, sources: Sources, report: Callable[[str], None], seconds: float
 ) -> Plan:
-    """The stored plan, with each type and unit as it is read now, if its blocks stay right.
+    """The stored plan, with each type and placement as it is read now, if its blocks stay right.
 
     Telling that for a type means reading the volume, which stops after `seconds`.
     """
     before, after = [*stored.inputs, stored.mask], [*fresh.inputs, fresh.mask]
     if len(before) != len(after):
         return stored
-    # With a single unit, no source is converted, so none moves against another.
-    has_one_unit = len({source.facts.units for source in after if source} - {None}) == 1
+    pairs = [(old.facts, new.facts) for old, new in zip(before, after, strict=True) if old and new]
+    keeps_placement = stored.first_version < FULL_HEADERS_VERSION and not _has_moved(pairs)
     volumes = [*sources.inputs, sources.mask]
     settings = [*fresh.config.input, fresh.config.mask]
     corrected = []
     for old, new, volume, setting in zip(before, after, volumes, settings, strict=True):
         if old and new and volume and setting:
-            update = {}
-            if old.facts.units is None and not setting.units and has_one_unit:
-                update["units"] = new.facts.units
+            facts = old.facts
+            if keeps_placement and _was_unknown(facts.as_given, new.facts.as_given, setting):
+                facts = facts.placed_as(new.facts)
             # BigDataViewer's HDF5 stores the bits of uint16 as int16.
             was_signed = (old.facts.dtype, new.facts.dtype) == ("int16", "uint16")
             if was_signed and new.facts.format == "hdf5" and _fits_int16(volume, report, seconds):
-                update["dtype"] = new.facts.dtype
-            old = old.model_copy(update={"facts": old.facts.model_copy(update=update)})
+                facts = facts.model_copy(update={"dtype": new.facts.dtype})
+            old = old.model_copy(update={"facts": facts})
         corrected.append(old)
     return stored.model_copy(update={"inputs": tuple(corrected[:-1]), "mask": corrected[-1]})
+
+
+def facts_to_go_on_with(stored: Plan, old: VolumeFacts, new: VolumeFacts) -> VolumeFacts:
+    """Return a volume's facts for a run that resumes."""
+    return new.placed_as(old) if stored.first_version < FULL_HEADERS_VERSION else new
+
+
+def _was_unknown(old: VolumeFacts, new: VolumeFacts, setting: VolumeConfig) -> bool:
+    """Whether all that differs in the placement was not known before, and is not set by a key."""
+    return all(
+        getattr(old, name) == getattr(new, name)
+        or new.origins[name] == FROM_FIRST_INPUT
+        or (was_unknown and not getattr(setting, name))
+        for name, was_unknown in (
+            ("voxel_size", old.origins["voxel_size"] == "default"),
+            ("offset", old.origins["offset"] == "default"),
+            ("units", old.units is None),
+        )
+    )
+
+
+def _has_moved(pairs: Sequence[tuple[VolumeFacts, VolumeFacts]]) -> bool:
+    """Whether any volume now lies otherwise on the first. Each pair has its old and new facts."""
+    (old_first, new_first), *others = pairs
+    return any(
+        new.format.endswith(TURNED)
+        or not np.allclose(_relation(old, old_first), _relation(new, new_first), 1e-5, 1e-3)
+        for old, new in others
+    )
+
+
+def _relation(other: VolumeFacts, first: VolumeFacts) -> list[tuple[float, float]]:
+    """Return the first input's voxel size and corner, in voxels of the other, for each axis."""
+    maps = axis_maps(other.as_given, first.as_given)[-min(other.ndim, first.ndim) :]
+    # On one voxel size, all that counts is the voxel under a centre.
+    return [
+        (float(m.ratio), (2 * m.start + 1) // 2 if m.ratio == 1 else float(m.start)) for m in maps
+    ]
 
 
 def _fits_int16(volume: Volume, report: Callable[[str], None], seconds: float) -> bool:

@@ -21,7 +21,7 @@ from blockpredict.outputs.existing import (
     writing_fault,
 )
 from blockpredict.planning.block_count import check_block_count
-from blockpredict.planning.corrections import with_corrected_facts
+from blockpredict.planning.corrections import facts_to_go_on_with, with_corrected_facts
 from blockpredict.planning.exported_files import files_to_replace
 from blockpredict.planning.fingerprint import changes
 from blockpredict.planning.masking import PLANNING_SECONDS, MaskSurvey
@@ -326,7 +326,8 @@ def _relocated(stored: Plan, fresh: Plan) -> Plan:
 
     def moved(old: Source, new: SourcePlan) -> Source:
         # What an older plan did not yet record is taken from now on.
-        update = {"facts": new.facts, "roi_sample": old.roi_sample or new.roi_sample}
+        facts = facts_to_go_on_with(stored, old.facts, new.facts)
+        update = {"facts": facts, "roi_sample": old.roi_sample or new.roi_sample}
         return old.model_copy(update=update | new.model_dump(include={"shortfall"}))
 
     return stored.model_copy(

@@ -4,6 +4,15 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+_Floats = tuple[float, float, float]
+# A unit vector for each of z, y and x. Its components are in the same order, so in NIfTI's world
+# they are superior, anterior and right.
+Direction = tuple[_Floats, _Floats, _Floats]
+# Whether an offset is `stated`, only `assumed` for want of one, or `disputed` between programs.
+Anchor = Literal["stated", "assumed", "disputed"]
+_PLACEMENT = ("voxel_size", "offset", "units", "direction")
+FULL_HEADERS_VERSION = 3  # runs that began in an earlier run folder version read less of a header
+
 
 class Record(BaseModel):
     """The base of all that is stored as JSON: immutable, and with no unknown fields."""
@@ -20,6 +29,15 @@ class Box(Record):
     within: tuple[int, int, int]  # the shape of that level
 
 
+class Grid(Record):
+    """Where a volume's voxels lie, in its own units and along its own axes."""
+
+    shape: tuple[int, int, int]
+    voxel_size: tuple[float, float, float]
+    offset: tuple[float, float, float]
+    anchor: Anchor
+
+
 class VolumeFacts(Record):
     """A volume's shape, dtype and place in the world.
 
@@ -34,13 +52,32 @@ class VolumeFacts(Record):
     dtype: str
     chunk_shape: tuple[int, int, int]  # the smallest piece that can be read alone
     voxel_size: tuple[float, float, float]
-    offset: tuple[float, float, float]  # of the first voxel's corner, in `units`
+    offset: tuple[float, float, float]  # of the first voxel's corner, along the axes, in `units`
     units: str | None  # one for all axes, as a symbol: nm, um, mm
     origins: dict[str, str]  # where axes, voxel_size, offset and units each came from
+    direction: Direction | None = None  # if the metadata says where the axes point
+    anchor: Anchor = "assumed"
+    size_doubt: str | None = None  # why a part of the voxel size is a guess
+    raw_grid: Grid | None = None  # of an output: that of the raw data from which it stems
     warnings: tuple[str, ...] = ()
     run_id: str | None = None  # set if it is the output of a run
     redone: tuple[Box, ...] = ()  # what that run has done again since it was first complete
     resampled: "Resampling | None" = None  # if set, the fields above are what the model is fed
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(**self.model_dump(include=set(Grid.model_fields)))
+
+    def placed_as(self, other: "VolumeFacts") -> "VolumeFacts":
+        """Return these facts with the place in the world that `other` has."""
+        update = {name: getattr(other, name) for name in (*_PLACEMENT, "anchor", "raw_grid")}
+        update["origins"] = other.origins
+        if self.resampled:
+            given, level = self.as_given.placed_as(other.as_given), self.as_read
+            update["resampled"] = self.resampled.model_copy(
+                update={"given": given, "level": level.placed_as(other.as_read)}
+            )
+        return self.model_copy(update=update)
 
     @property
     def as_given(self) -> "VolumeFacts":
@@ -55,9 +92,7 @@ class VolumeFacts(Record):
     @property
     def identity(self) -> dict[str, object]:
         """What tells this volume from another at the same path, its voxels aside."""
-        own = self.model_dump(
-            include={"shape", "channels", "dtype", "voxel_size", "offset", "units", "run_id"}
-        )
+        own = self.model_dump(include={"shape", "channels", "dtype", "run_id", *_PLACEMENT})
         return own | {"resampled_from": self.as_read.identity} if self.resampled else own
 
 

@@ -15,7 +15,7 @@ from blockpredict.engine.sources import Sources
 from blockpredict.errors import RefusedError, describe
 from blockpredict.machine.devices import usable_cores
 from blockpredict.outputs.arrays import OutputArray
-from blockpredict.plans.facts import Record
+from blockpredict.plans.facts import FULL_HEADERS_VERSION, Record
 from blockpredict.plans.plan import OutputPlan, Plan
 from blockpredict.segmentation.metrics import (
     THRESHOLDS,
@@ -66,7 +66,9 @@ def score_job(config: Config, truth_config: VolumeConfig) -> list[Score | Refuse
         open_volume(truth_config, "--truth") as volume,
         contextlib.closing(Sources(config)) as sources,
     ):
-        truth, mask = Truth(volume, plan), sources.mask_on(plan)
+        is_old = plan.first_version < FULL_HEADERS_VERSION
+        first = (sources.inputs if is_old else plan.inputs)[0].facts.as_given
+        truth, mask = Truth(volume, plan, first), sources.mask_on(plan)
         for output in plan.outputs:
             try:
                 scores.append(_Scorer(plan, output, truth, mask).score())

@@ -10,6 +10,7 @@ from blockpredict.config.quantities import format_list
 from blockpredict.errors import VolumeError, describe
 from blockpredict.plans.facts import VolumeFacts
 from blockpredict.plans.plan import Plan
+from blockpredict.volumes.alignment import aligned
 from blockpredict.volumes.units import convert
 from blockpredict.volumes.volume import Volume
 
@@ -19,20 +20,29 @@ _SLACK = 1e-6  # of a voxel
 class Truth:
     """Gives each output voxel the true label under its centre. `overlap` has those with one."""
 
-    def __init__(self, volume: Volume, plan: Plan) -> None:
-        self.volume, facts = volume, volume.facts
+    def __init__(self, volume: Volume, plan: Plan, first: VolumeFacts) -> None:
+        """`first` is the first input as it is read now, which an old plan may place elsewhere."""
+        facts, planned = volume.facts, plan.inputs[0].facts.as_given
         if facts.ndim != plan.ndim or volume.time_count != plan.time_count:
             raise VolumeError(
                 f"The truth is {facts.ndim}D with {volume.time_count} time point(s), and the "
                 f"output {plan.ndim}D with {plan.time_count}. Give labels of the same kind."
             )
-        place, self._indices, begin = _placed(facts, plan), [], []
+        if facts.origins["voxel_size"] == "default" and facts.shape == plan.shape != first.shape:
+            own = {"voxel_size": plan.voxel_size, "offset": plan.offset, "units": plan.units}
+            self.volume, first = volume.with_facts(facts.model_copy(update=own)), planned
+        else:
+            self.volume = aligned(volume, first, None)
+        place = facts = self.volume.facts
+        self._indices, begin = [], []
         for axis, length in enumerate(plan.shape):
             size, offset = (
-                convert(values[axis], place.units, plan.units)
+                convert(values[axis], place.units, first.units)
                 for values in (place.voxel_size, place.offset)
             )
             centres = plan.offset[axis] + (np.arange(length) + 0.5) * plan.voxel_size[axis]
+            in_voxels = (centres - planned.offset[axis]) / planned.voxel_size[axis]
+            centres = first.offset[axis] + in_voxels * first.voxel_size[axis]
             indices = np.floor((centres - offset) / size + _SLACK).astype(np.int64)
             indices *= axis >= 3 - plan.ndim  # a 2D image's one section has no place
             begin.append(np.count_nonzero(indices < 0))
@@ -58,21 +68,6 @@ class Truth:
         if labels.dtype.kind == "f" and not np.array_equal(labels, np.rint(labels)):
             raise VolumeError("The truth has values that are not whole numbers. Give labels.")
         return labels
-
-
-def _placed(facts: VolumeFacts, plan: Plan) -> VolumeFacts | Plan:
-    """Return what has the truth's placement. With none of its own, its shape must tell."""
-    if facts.origins["voxel_size"] != "default":
-        return facts
-    first = plan.inputs[0].facts.as_given
-    for candidate in (first, plan):
-        if candidate.shape == facts.shape:
-            return candidate
-    raise VolumeError(
-        f"{facts.location} has no voxel size, and its shape {list(facts.shape)} is neither the "
-        f"input's nor the output's ({list(first.shape)}, {list(plan.shape)}), so it can't be "
-        "placed. Store it with a voxel size and an offset."
-    )
 
 
 def _where(grid: VolumeFacts | Plan) -> str:

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 from funlib.geometry import Roi
 
+from blockpredict.config import VolumeConfig
 from blockpredict.config.credentials import without_credentials
 from blockpredict.errors import VolumeError
 from blockpredict.plans.facts import VolumeFacts
+from blockpredict.volumes.alignment import oriented
 from blockpredict.volumes.stored import Slices, StoredArray, shape_of
 from blockpredict.volumes.units import convert
 from blockpredict.volumes.volume import Volume
@@ -17,14 +19,18 @@ _SIZE_TOLERANCE = 1e-6  # relative: one file's may have been through float32
 _OFFSET_TOLERANCE = 1e-3  # in voxels
 
 
-def joined(parts: Sequence[Volume], key: str) -> tuple[StoredArray, VolumeFacts]:
+def joined(
+    parts: Sequence[Volume], config: VolumeConfig, key: str
+) -> tuple[StoredArray, VolumeFacts]:
     """Return all channels of `parts` as one t, c, z, y, x array, and its facts.
 
-    Each part still watches its own file. Closing the array closes them.
+    Parts are turned to the first one's direction. Each still watches its own file. Closing the
+    array closes them.
     """
     first = parts[0]
+    parts = [first, *(oriented(part, first.facts) for part in parts[1:])]
     for part in parts[1:]:
-        _check_same_grid(first, part, key)
+        _check_same_grid(first, part, config, key)
     every = [part.facts for part in parts]
     starts = np.cumsum([0, *(facts.channels for facts in every)]).tolist()
     chunk = tuple(map(max, zip(*(facts.chunk_shape for facts in every), strict=True)))
@@ -65,7 +71,7 @@ def joined(parts: Sequence[Volume], key: str) -> tuple[StoredArray, VolumeFacts]
     return stored, first.facts.model_copy(update=changed)
 
 
-def _check_same_grid(first: Volume, other: Volume, key: str) -> None:
+def _check_same_grid(first: Volume, other: Volume, config: VolumeConfig, key: str) -> None:
     one, two = first.facts, other.facts
 
     def check(is_same: bool, name: str, its: object, own: object, fix: str) -> None:
@@ -82,7 +88,11 @@ def _check_same_grid(first: Volume, other: Volume, key: str) -> None:
         ("number of time points", first.time_count, other.time_count),
     ):
         check(its == own, name, its, own, "Correct the list, or convert one of them.")
-    for name in ("voxel_size", "offset"):
+    # The config's numbers are along the first file's axes, and are those of a turned one too.
+    compared = [name for name in ("voxel_size", "offset") if not getattr(config, name)]
+    for name in compared:
+        if name == "offset" and not one.anchor == two.anchor == "stated":
+            continue  # they lie voxel on voxel
         its, own = (getattr(facts, name)[-one.ndim :] for facts in (one, two))
         is_same = all(
             math.isclose(

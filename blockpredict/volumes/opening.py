@@ -58,7 +58,7 @@ def _open_channels(config: VolumeConfig, key: str) -> Volume:
     with ExitStack() as opened:
         each = (config.model_copy(update={"path": path, "channels": None}) for path in config.paths)
         parts = [opened.enter_context(open_volume(part, key)) for part in each]
-        stored, facts = joined(parts, key)
+        stored, facts = joined(parts, config, key)
         try:
             channels = _channels(facts.channels, config, key)
         except VolumeError as error:
@@ -129,6 +129,10 @@ def _interpret(stored: StoredArray, location: str, config: VolumeConfig, key: st
             "voxel_size": (1.0, *placement.voxel_size)[-3:],
             "offset": (0.0, *placement.offset)[-3:],
             "units": placement.units,
+            "direction": placement.direction,
+            "size_doubt": placement.size_doubt,
+            "anchor": placement.anchor,
+            "raw_grid": None if config.voxel_size or config.offset else _raw_grid(run),
             "origins": {"axes": axes.origin, **placement.origins},
             "warnings": [f"{key} {warning}." for warning in dict.fromkeys(warnings)],
             "run_id": str(run["run_id"]) if run else None,
@@ -156,6 +160,16 @@ def _finished_run(stored: StoredArray) -> dict[str, Any]:
             "Finish that run first."
         )
     return runs[0] if runs else {}
+
+
+def _raw_grid(run: dict[str, Any]) -> dict[str, Any] | None:
+    """Return the grid of the raw data that an output stems from, as its run recorded it."""
+    if "raw_grid" in run or not run.get("inputs"):
+        return run.get("raw_grid")
+    # Earlier releases recorded only their own input, and gave one with no origin the offset 0.
+    first = run["inputs"][0].get("resampled_from", run["inputs"][0])
+    grid = {name: first[name] for name in ("shape", "voxel_size", "offset")}
+    return grid | {"anchor": "stated" if any(first["offset"]) else "assumed"}
 
 
 def _channels(count: int, config: VolumeConfig, key: str) -> tuple[int, ...]:

@@ -1,13 +1,14 @@
-"""Resolving a volume's voxel size, offset and unit from the config and the metadata."""
+"""Resolving a volume's voxel size, offset, unit and direction from the config and the metadata."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from blockpredict.config import VolumeConfig
 from blockpredict.config.quantities import format_list
 from blockpredict.errors import VolumeError
+from blockpredict.plans.facts import Anchor
 from blockpredict.volumes.axes import Axes
 from blockpredict.volumes.dialects.claim import Claim, Numbers
 from blockpredict.volumes.units import KNOWN_UNITS, canonical_unit, convert, exact
@@ -20,7 +21,7 @@ _OFFSET_TOLERANCE = 1e-3  # in voxels
 
 @dataclass(frozen=True)
 class Placement:
-    """A volume's voxel size, offset and unit, and where each came from.
+    """A volume's voxel size, offset, unit and direction, and where each came from.
 
     Values are in z, y, x, or in y, x for a 2D image. The offset is the first voxel's corner.
     """
@@ -28,6 +29,9 @@ class Placement:
     voxel_size: Numbers
     offset: Numbers
     units: str | None
+    direction: Sequence[Numbers] | None
+    anchor: Anchor
+    size_doubt: str | None
     origins: dict[str, str]
     warnings: tuple[str, ...]
 
@@ -59,6 +63,8 @@ def resolve_placement(
     """Combine the config with the metadata. The config wins; conflicting metadata is refused."""
     _check_overrides(axes, config, key)
     warnings: list[str] = []
+    if config.axes:
+        claims = _following_their_axes(claims, axes)
     spatial_claims = _spatial_claims(axes, claims, config, key, warnings)
     stated = next((c for c in spatial_claims if c.unit), None)
     units = stated.unit if stated else None
@@ -84,18 +90,49 @@ def resolve_placement(
         size, origins["voxel_size"] = config.voxel_size, f"{key}.voxel_size"
     else:
         size, origins["voxel_size"] = _voxel_size(spatial_claims, len(axes.spatial), key)
+    anchor: Anchor = "stated"
     if config.offset:
         offset, origins["offset"] = config.offset, f"{key}.offset"
     else:
-        offset, origins["offset"] = _offset(spatial_claims, size, key)
+        offset, origins["offset"], anchor = _offset(spatial_claims, size, key)
+    direction = next((claim.direction for claim in claims if claim.direction), None)
 
-    if not config.voxel_size:
-        warnings += [
-            f"{claim.warning}. Set {key}.voxel_size to be sure" for claim in claims if claim.warning
-        ]
+    doubts = [claim.warning for claim in claims if claim.warning and not config.voxel_size]
+    warnings += [f"{doubt}. Set {key}.voxel_size to be sure" for doubt in doubts]
     if origins["voxel_size"] == "default":
         warnings.append(f"has no voxel size in its metadata, so 1 is used. Set {key}.voxel_size")
-    return Placement(size, offset, units, origins, tuple(warnings))
+    return Placement(
+        size, offset, units, direction, anchor, next(iter(doubts), None), origins, tuple(warnings)
+    )
+
+
+def _following_their_axes(claims: Sequence[Claim], axes: Axes) -> list[Claim]:
+    """Reorder what is listed by z, y, x, where the config gives those axes each other's names."""
+    named = {
+        tuple(name.lower().rstrip("^") for name in claim.axes)
+        for claim in claims
+        if claim.axes and len(claim.axes) == len(axes.roles)
+    }
+    if len(named) != 1:
+        return list(claims)
+    renamed = {
+        role: name
+        for role, name in zip(axes.roles, named.pop(), strict=True)
+        if role in axes.spatial and name in ("z", "y", "x")
+    }
+    # An axis that the file takes for time or channels gets the numbers that are left over.
+    spare = iter([name for name in "zyx" if name not in renamed.values()])
+    order = ["zyx".index(renamed.get(role) or next(spare)) - 3 for role in "zyx"]
+
+    def reordered(claim: Claim) -> Claim:
+        lists: dict[str, Any] = {}
+        for name in ("voxel_size", "offset", "units", "direction"):
+            values = getattr(claim, name)
+            if isinstance(values, list | tuple) and (claim.zyx or name == "direction"):
+                lists[name] = tuple(values[i] for i in order if -i <= len(values))
+        return replace(claim, **lists)
+
+    return list(map(reordered, claims))
 
 
 def _check_overrides(axes: Axes, config: VolumeConfig, key: str) -> None:
@@ -139,6 +176,8 @@ def _to_spatial_claim(claim: Claim, axes: Axes, size_given: bool) -> tuple[_Spat
     """Convert a claim to z, y, x in one unit. Also return whether only some axes had a unit."""
     if claim.fault:
         raise ValueError(claim.fault)
+    if claim.unclear_size and not size_given:
+        raise _UnknownSizeError(claim.unclear_size)
     size = claim.voxel_size and _spatial_entries(claim.voxel_size, axes, claim.zyx)
     offset = claim.offset and _spatial_entries(claim.offset, axes, claim.zyx)
     if size and min(size) <= 0:
@@ -206,19 +245,24 @@ def _voxel_size(spatial_claims: list[_SpatialClaim], ndim: int, key: str) -> tup
     return size, first.source
 
 
-def _offset(spatial_claims: list[_SpatialClaim], size: Numbers, key: str) -> tuple[Numbers, str]:
+def _offset(
+    spatial_claims: list[_SpatialClaim], size: Numbers, key: str
+) -> tuple[Numbers, str, Anchor]:
     corners = [
         (_corner(c.offset, size, c.claim.centred), c.claim) for c in spatial_claims if c.offset
     ]
     corners = [pair for pair in corners if not pair[1].implied_offset] or corners[:1]
     if not corners:
-        return (0.0,) * len(size), "default"
+        return (0.0,) * len(size), "default", "assumed"
     corner, first = corners[0]
     for other, claim in corners[1:]:
         gaps = (abs(a - b) / length for a, b, length in zip(corner, other, size, strict=True))
         if max(gaps) > _OFFSET_TOLERANCE:
             raise _contradiction("offset", corner, first, other, claim, key)
-    return corner, first.source + (", less half a voxel" if first.centred else "")
+    source = first.source + (", less half a voxel" if first.centred else "")
+    if first.implied_offset:
+        return corner, source, "assumed"
+    return corner, source, "disputed" if first.disputed_offset else "stated"
 
 
 def _corner(offset: Numbers, size: Numbers, centred: bool) -> Numbers:

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Self
@@ -19,7 +19,7 @@ from blockpredict.plans.geometry import slices_of
 from blockpredict.volumes.presence import WatchedArray
 from blockpredict.volumes.readers.piece_cache import PieceCache
 from blockpredict.volumes.sampling import covering_boxes, grown, spread_boxes
-from blockpredict.volumes.stored import StoredArray
+from blockpredict.volumes.stored import Slices, StoredArray, shape_of
 
 _DIGEST_PIECES = 64
 _DIGEST_BYTES = 64 << 20
@@ -80,6 +80,34 @@ class Volume:
         other = copy.copy(self)
         other.time = time
         return other
+
+    def with_facts(self, facts: VolumeFacts) -> Self:
+        """Return the same voxels in another place."""
+        other = copy.copy(self)
+        other.facts = facts
+        return other
+
+    def derived(self, facts: VolumeFacts, read: Callable[[Self, Roi], np.ndarray]) -> "Volume":
+        """Return a volume whose voxels `read` makes from this one. Closing it closes this one."""
+
+        def read_slices(slices: Slices) -> np.ndarray:
+            time, channels, *space = slices
+            roi = Roi([axis.start for axis in space], shape_of(tuple(space)))
+            return read(self.at_time(time.start), roi)[np.newaxis, channels]
+
+        stored = StoredArray(
+            format=facts.format,
+            shape=(self.time_count, facts.channels, *facts.shape),
+            dtype=np.dtype(facts.dtype),
+            read=read_slices,
+            chunks=(1, facts.channels, *facts.chunk_shape),
+            attributes=self.attributes,
+            ancestors=self.ancestors,
+            is_written=self.is_written,
+            close=self.close,
+        )
+        positions = {role: axis for axis, role in enumerate("tczyx")}
+        return Volume(stored, facts, self.key, positions, tuple(range(facts.channels)), self.time)
 
     def own_normalization(self) -> Normalization | None:
         """Return the normalisation that the model's folder prescribes, if there is one."""

@@ -1,5 +1,7 @@
 """A run that misread a file's metadata resumes if, and only if, its voxels are right."""
 
+import json
+
 import h5py
 import numpy as np
 import pytest
@@ -8,6 +10,11 @@ from blockpredict.errors import ResumeError
 from blockpredict.volumes.readers import hdf5
 from tests.jobs import write_volume
 from tests.models.test_odd_nets import run_half
+
+
+def mark_as_begun_earlier(job):
+    file = job.run_folder / "plan.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"first_version": 2}))
 
 
 @pytest.mark.parametrize("brightest", [32767, 32768])
@@ -31,6 +38,7 @@ def test_bigdataviewer_data_that_was_read_as_int16(job, monkeypatch, brightest):
 def test_a_unit_that_was_not_read(job, monkeypatch):
     job.set_raw(job.raw, units=None)
     run_half(job, monkeypatch)
+    mark_as_begun_earlier(job)
     job.set_raw(job.raw, units=["um"] * 3)
     assert job.run().computed == 10
     job.assert_exact()
@@ -39,6 +47,7 @@ def test_a_unit_that_was_not_read(job, monkeypatch):
 def test_a_finished_run_with_such_a_unit_still_verifies(job):
     job.set_raw(job.raw, units=None)
     job.run()
+    mark_as_begun_earlier(job)
     job.set_raw(job.raw, units=["um"] * 3)
     assert job.run().computed == 0
     assert job.cli("verify").code == 0
@@ -46,10 +55,11 @@ def test_a_finished_run_with_such_a_unit_still_verifies(job):
 
 def test_a_unit_that_moves_the_mask_is_refused(job):
     mask = job.folder / "mask.zarr/mask"
-    write_volume(mask, np.ones((2, 2, 2), "uint8"), resolution=[10**6] * 3, units=["nm"] * 3)
+    write_volume(mask, np.ones((2, 2, 2), "uint8"), resolution=[2000] * 3, units=["nm"] * 3)
     job.settings["mask"] = {"path": str(mask)}
     job.set_raw(job.raw, units=None)
     job.run()
+    mark_as_begun_earlier(job)
     job.set_raw(job.raw, units=["um"] * 3)
     with pytest.raises(ResumeError, match="units was not set"):
         job.run()

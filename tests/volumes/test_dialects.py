@@ -148,7 +148,8 @@ def test_an_n5_level_without_factors_is_not_taken_for_the_finest(tmp_path):
 
 def test_doubtful_orders_in_n5(tmp_path):
     unnamed = write_n5(tmp_path, DATA, {"resolution": [40, 4, 4]}, "a")
-    assert "may be in z, y, x" in facts_of(unnamed).warnings[0]
+    assert "may be in z, y, x. Fix it, or set input.voxel_size" in refusal_of(unnamed)
+    assert facts_of(unnamed, voxel_size=[40, 4, 4]).voxel_size == (40, 4, 4)
     named = write_n5(tmp_path, DATA, {"resolution": [40, 4, 4], "axes": list("zyx")}, "b")
     assert "Set input.axes" in refusal_of(named)
     assert facts_of(named, axes=list("zyx")).voxel_size == (40, 4, 4)

@@ -69,7 +69,7 @@ def test_mrc_bytes_are_signed_or_not(tmp_path, header, imod_flags, dtype):
 @pytest.mark.parametrize("name", ["a.nii", "a.nii.gz"])
 def test_nifti_voxel_size_scaling_and_time(tmp_path, name):
     path = write_nifti(tmp_path, noise((2, 5, 7, 9)), name, (2.5, 0.7, 0.3), (0.5, -1024))
-    assert placement_of(path) == ((2.5, 0.7, 0.3), ORIGIN, "um")
+    assert placement_of(path) == ((2.5, 0.7, 0.3), (-1.25, -0.35, -0.15), "um")
     expected = nibabel.load(path).get_fdata().T[1]
     assert expected.max() < 0 and np.array_equal(voxels_of(path, time=1)[0], expected)
 

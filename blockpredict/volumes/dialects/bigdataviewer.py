@@ -25,14 +25,12 @@ def claims(stored: StoredArray) -> Iterator[Claim]:
                 "BigDataViewer's XML",
                 voxel_size=tuple(float(exact(finest) * exact(factor)) for finest, factor in pairs),
                 units=setup.findtext("voxelSize/unit"),
-                zyx=True,
             )
             return
     if set(factors) != {1}:
         yield Claim(
             "BigDataViewer's `resolutions`",
             voxel_size=factors,
-            zyx=True,
             implied_size=True,
             warning="has no XML file with its voxel size, so that of the finest level counts as 1",
         )

@@ -23,11 +23,14 @@ class Claim:
     units: Sequence[str | None] | str | None = None
     zyx: bool = False  # sizes, offsets and units are in z, y, x, however the axes are stored
     centred: bool = False  # the offset is of the first voxel's centre, not its corner
+    direction: Sequence[Numbers] | None = None  # as in `VolumeFacts`; listed like the sizes
+    disputed_offset: bool = False  # programs disagree on what it means
     # An implied value is the dialect's default. A value that another dialect states overrides it.
     implied_size: bool = False
     implied_offset: bool = False
     channels_first: bool = False  # axes that the lists leave out are leading channels
-    warning: str | None = None
+    warning: str | None = None  # why a part of the voxel size is a guess
+    unclear_size: str | None = None  # why the voxel size can be read in two ways
     fault: str | None = None  # why the position can't be trusted
 
 

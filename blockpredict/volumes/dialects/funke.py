@@ -26,7 +26,7 @@ def claims(stored: StoredArray) -> Iterator[Claim]:
         if stored.format != "n5":
             yield claim
         elif not axes or lists_x_first(axes):
-            yield _with_order_warning(reverse(claim), named=bool(axes))
+            yield _with_order_doubt(reverse(claim), named=bool(axes))
         elif claim.axes:
             # Java and Python writers mean opposite things by z, y, x. Yield both, to conflict.
             yield replace(claim, source=f"{claim.source} read as numpy's order")
@@ -47,26 +47,29 @@ def _as_listed(stored: StoredArray, labels: dict[str, tuple[str, ...] | None]) -
     units = unit_names(attributes.get("units", attributes.get("unit")))
     for key in ("voxel_size", "resolution"):
         if size := numbers(attributes.get(key)):
-            warning = None
+            doubt = None
             if any(factor != 1 for factor in attributes.get("downsamplingFactors") or ()):
-                warning = f"has `downsamplingFactors`, which were not applied to its own `{key}`"
+                doubt = "writers differ on whether `downsamplingFactors` apply to it"
             yield Claim(
                 f"attribute `{key}`",
                 voxel_size=size,
                 units=units,
                 channels_first=True,
-                warning=warning,
+                unclear_size=doubt,
             )
     if offset := numbers(attributes.get("offset")):
         yield Claim("attribute `offset`", offset=offset, units=units, channels_first=True)
+    # Other programs mean other things by this name.
+    if "blockpredict" in attributes and (rows := attributes.get("direction")):
+        yield Claim("attribute `direction`", direction=[numbers(row) or () for row in rows])
 
 
-def _with_order_warning(claim: Claim, named: bool) -> Claim:
-    """Add a warning if an N5 voxel size with no axis names looks like z, y, x."""
+def _with_order_doubt(claim: Claim, named: bool) -> Claim:
+    """Mark an N5 voxel size with no axis names as unclear, if it looks like z, y, x."""
     size = claim.voxel_size
     if named or not size or len(size) != 3 or not size[0] == size[1] < size[2]:
         return claim
     return replace(
         claim,
-        warning=f"is coarsest along x, as N5 lists x first; its {claim.source} may be in z, y, x",
+        unclear_size="N5 lists x first, which would be the coarsest axis, so it may be in z, y, x",
     )

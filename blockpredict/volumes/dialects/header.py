@@ -1,4 +1,4 @@
-"""The voxel size that a reader has parsed from a file's header, as for MRC or CZI."""
+"""The placement that a reader has parsed from a file's header, as for MRC, NIfTI or CZI."""
 
 from collections.abc import Iterator
 
@@ -10,3 +10,5 @@ def claims(stored: StoredArray) -> Iterator[Claim]:
     size, unit = stored.attributes.get("voxel_size_in_header", ((), None))
     if size:
         yield Claim(f"the {stored.format} header", voxel_size=numbers(size), units=unit, zyx=True)
+    if isinstance(claim := stored.attributes.get("origin_in_header"), Claim):
+        yield claim

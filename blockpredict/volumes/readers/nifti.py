@@ -12,11 +12,13 @@ import nibabel
 import numpy as np
 
 from blockpredict.errors import VolumeError
+from blockpredict.volumes.dialects.claim import Claim
 from blockpredict.volumes.readers.array_like import plain
 from blockpredict.volumes.readers.mapped import from_mapped_file
 from blockpredict.volumes.stored import Slices, StoredArray
 
 _MOST_UNPACKED_BYTES = 2 << 30
+_SIZE_ROUNDING = 1e-3  # relative: some writers round the affine to a few digits
 
 
 def open_file(file: Path, inner: str) -> StoredArray:
@@ -26,17 +28,47 @@ def open_file(file: Path, inner: str) -> StoredArray:
     proxy, header = image.dataobj, image.header
     shape, dtype = tuple(map(int, proxy.shape[::-1])), proxy.dtype  # x is first, and fastest
     unit = header.get_xyzt_units()[0]
+    unit = None if unit == "unknown" else unit
     size = plain(header.get_zooms()[:3][::-1])
     fields: dict[str, Any] = {
         "format": "nifti",
         "axis_names": tuple("xyztccc"[: len(shape)][::-1]),
-        "attributes": {"voxel_size_in_header": (size, None if unit == "unknown" else unit)},
+        "attributes": {
+            "voxel_size_in_header": (size, unit),
+            "origin_in_header": _affine(header, unit, min(len(shape), 3)),
+        },
     }
     if file.suffix.lower() == ".gz":
         stored = _from_gzip(file, proxy.offset, shape, dtype, **fields)
     else:
         stored = from_mapped_file(file, proxy.offset, shape, dtype, **fields)
     return _scaled(stored, float(proxy.slope), float(proxy.inter))
+
+
+def _affine(header: Any, unit: str | None, ndim: int) -> Claim | None:
+    """Parse the sform, or else the qform. Either maps i, j, k to a voxel's centre."""
+    if not (header["sform_code"] or header["qform_code"]):
+        return None
+    source = f"the nifti {'sform' if header['sform_code'] else 'qform'}"
+    affine = header.get_best_affine()
+    steps, centre = affine[2::-1, 2::-1].T.copy(), affine[2::-1, 3]
+    if ndim == 2 and not steps[0].any():
+        steps[0] = np.cross(steps[1], steps[2])
+    if not np.isfinite(affine).all() or np.linalg.matrix_rank(steps) < 3:
+        return Claim(source, fault="the affine has no inverse")
+    lengths = np.linalg.norm(steps, axis=1)
+    direction = steps / lengths[:, np.newaxis]
+    agrees = np.allclose(lengths[-ndim:], header.get_zooms()[:3][::-1], _SIZE_ROUNDING, 0)
+    offset = np.linalg.solve(direction.T, centre).astype(header["srow_x"].dtype)
+    return Claim(
+        source,
+        voxel_size=None if agrees else tuple(plain(lengths.astype(np.float32))),
+        offset=tuple(float(str(value)) for value in offset),  # the shortest decimal that fits
+        units=unit,
+        zyx=True,
+        centred=True,
+        direction=[tuple(row) for row in (direction.round(8) + 0.0).tolist()],
+    )
 
 
 def _from_gzip(

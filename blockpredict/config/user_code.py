@@ -2,18 +2,24 @@
 
 import functools
 import importlib
-import importlib.util
 import sys
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from blockpredict.config.own_modules import OwnModules
 from blockpredict.errors import ConfigError, describe
 
-_IMPORT_LOCK = threading.RLock()
+
+@dataclass
+class SourceFiles:
+    """The code of a factory."""
+
+    beside: set[Path] = field(default_factory=set)  # its file, and what it imported from there
+    further: set[Path] = field(default_factory=set)  # through `sys.path`, or yet to be imported
 
 
 class ExitCalledError(Exception):
@@ -31,19 +37,19 @@ def exit_as_error() -> Iterator[None]:
 
 
 @contextmanager
-def imported(factory: str, key: str) -> Iterator[tuple[Callable[..., Any], set[Path]]]:
-    """Import a factory. Yield it, and a set that holds its source files after the `with`.
+def imported(factory: str, key: str) -> Iterator[tuple[Callable[..., Any], SourceFiles]]:
+    """Import a factory. Yield it, and its source files, which are complete after the `with`.
 
-    Inside the `with`, the file can import the modules beside it. They are unloaded afterwards, so
-    that two jobs in one process can each have a `unet.py`, and an edited file is read again.
+    A file has its modules to itself, so that two jobs in one process can each have a `unet.py`,
+    and an edited file is read again.
     """
     source, _, name = factory.rpartition(":")
-    files: set[Path] = set()
-    with _IMPORT_LOCK, _sibling_imports(source, files):
-        if source.endswith(".py") and not Path(source).is_file():
+    files, modules = SourceFiles(), OwnModules(Path(source)) if source.endswith(".py") else None
+    with modules.for_factory() if modules else nullcontext():
+        if modules and not Path(source).is_file():
             raise ConfigError(f"{key}: there is no file {source}. Correct the path.")
         try:
-            module = _run_file(source) if source.endswith(".py") else _import(source)
+            module = modules.run_source() if modules else _import(source)
         except (Exception, SystemExit) as error:
             raise ConfigError(
                 f"{key}: importing {source} failed with {describe(error)}\n"
@@ -61,8 +67,14 @@ def imported(factory: str, key: str) -> Iterator[tuple[Callable[..., Any], set[P
             )
         for origin in (module, sys.modules.get(getattr(function, "__module__", ""))):
             if file := getattr(origin, "__file__", None):
-                files.add(Path(file))
+                files.beside.add(Path(file))
         yield function, files
+    if modules:
+        for module_name, path in modules.loaded_files().items():
+            top = Path(source).with_name(module_name.partition(".")[0])
+            is_beside = path == top.with_suffix(".py") or top in path.parents
+            (files.beside if is_beside else files.further).add(path)
+        files.further |= modules.later_files()
 
 
 def _defined_in(value: object, module: ModuleType) -> bool:
@@ -72,36 +84,3 @@ def _defined_in(value: object, module: ModuleType) -> bool:
 def _import(name: str) -> ModuleType:
     importlib.invalidate_caches()
     return importlib.import_module(name)
-
-
-def _run_file(source: str) -> ModuleType:
-    name = f"blockpredict_user_{Path(source).stem}"
-    module = sys.modules[name] = ModuleType(name)
-    module.__file__ = source
-    # Not through the import system: its bytecode cache misses an edit within the same second.
-    exec(compile(Path(source).read_bytes(), source, "exec"), vars(module))
-    return module
-
-
-@contextmanager
-def _sibling_imports(source: str, files: set[Path]) -> Iterator[None]:
-    """Make the modules beside `source` importable. On exit, unload them and note their files."""
-    if not source.endswith(".py"):
-        yield
-        return
-    folder = Path(source).parent
-    known, wrote_bytecode = set(sys.modules), sys.dont_write_bytecode
-    sys.path.insert(0, str(folder))
-    sys.dont_write_bytecode = True
-    importlib.invalidate_caches()
-    try:
-        yield
-    finally:
-        sys.dont_write_bytecode = wrote_bytecode
-        sys.path.remove(str(folder))
-        for name in set(sys.modules) - known:
-            file = Path(vars(sys.modules[name]).get("__file__") or "/")
-            top = folder / name.partition(".")[0]
-            if file == Path(source) or file == top.with_suffix(".py") or top in file.parents:
-                files.add(file)
-                del sys.modules[name]

@@ -127,10 +127,11 @@ class Hasher:
                 self.add(getattr(value, "__dict__", None))
 
     def _module(self, module: torch.nn.Module) -> None:
-        if isinstance(module, torch.jit.ScriptModule):
+        if isinstance(module, getattr(torch.jit, "ScriptModule", ())):
             # The numbers in mangled names count what the process compiled before.
-            graph = re.sub(r"___torch_mangle_\d+\.| #.*", "", str(module.inlined_graph))
-            self.add((graph, module.code_with_constants[1].const_mapping, module.state_dict()))
+            script: Any = module
+            graph = re.sub(r"___torch_mangle_\d+\.| #.*", "", str(script.inlined_graph))
+            self.add((graph, script.code_with_constants[1].const_mapping, module.state_dict()))
             return
         attributes = {k: v for k, v in sorted(vars(module).items()) if k not in _BOOKKEEPING}
         # Hooks are keyed by a counter of the process.

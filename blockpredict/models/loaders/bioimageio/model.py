@@ -86,7 +86,11 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
     return LoadedModel(
         members=(Packaged(net.members[0], package, steps, net.native).eval(),),
         digest=package_digest(net.digest, settings, package),
-        former_digests=(version_1_digest(net.digest, settings, package),),
+        former_digests=tuple(
+            digest(each, settings, package)
+            for each in net.former_digests or [net.digest]
+            for digest in (package_digest, version_1_digest)
+        ),
         kind=f"bioimage.io package ({net.kind})",
         ndim=len(package.input_shape),
         input_shape=package.input_shape,
@@ -131,6 +135,8 @@ def _load_net(
             f"{subject} has weights only for {', '.join(package.weights)}. "
             f"Add weights for one of {', '.join(_WEIGHT_FORMATS)}; tf2onnx converts TensorFlow's."
         )
+    if not torchscript.is_available():
+        usable.sort(key="torchscript".__eq__)
     name = next((n for n in usable if not is_url(package.weights[n]["source"])), usable[0])
     entry = package.weights[name]
     weights = _packaged_file(entry, folder, subject)

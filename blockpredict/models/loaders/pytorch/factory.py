@@ -24,6 +24,7 @@ from blockpredict.models.loaders.digest import (
 )
 from blockpredict.models.loaders.formats import first_few, identify
 from blockpredict.models.loaders.pytorch.in_memory import ready_for_inference, refuse_lazy
+from blockpredict.models.loaders.pytorch.settings_files import SettingsFiles
 from blockpredict.models.loaders.pytorch.weights import load_weights, refuse_non_finite
 
 
@@ -37,12 +38,15 @@ def load_factory(config: ModelConfig, strict: bool = True) -> LoadedModel:
     weights = {key_of("model.weights", i, count): path for i, path in enumerate(config.weights)}
     for key, path in weights.items():
         identify(path, key)  # a wrong path should not wait for a large net to be built
-    with _random_state_kept(), imported(config.factory, "model.factory") as (factory, files):
+    with _random_state_kept(), imported(config.factory, "model.factory") as (factory, code):
         builder = _Builder(factory, config)
         members = builder.trained(weights, strict) if weights else [builder.self_contained()]
-        files |= class_files(members[0])
-    digest = digest_of([digest_of_state(member) for member in members], digest_of_files(files))
-    return LoadedModel(tuple(members), digest, "torch module")
+        code.beside |= class_files(members[0])
+        settings = builder.settings_digests()
+    # Earlier releases stored this part alone.
+    core = digest_of([digest_of_state(member) for member in members], digest_of_files(code.beside))
+    digest = digest_of(core, digest_of_files(code.further - code.beside), settings)
+    return LoadedModel(tuple(members), digest, "torch module", former_digests=(core,))
 
 
 class _Builder:
@@ -52,6 +56,14 @@ class _Builder:
         self._factory = factory
         self._args, self._workdir = config.args, config.workdir
         self._subject = f"model.factory: {config.factory}"
+        self._config, self._settings = config, SettingsFiles(config)
+
+    def settings_digests(self) -> list[str]:
+        """Hash the files in `args` that the nets were built from."""
+        if self._settings.created_any:  # such as a cache, which workers will read
+            self._settings = SettingsFiles(self._config)
+            self._build()
+        return self._settings.digests()
 
     def trained(self, weights: dict[str, str], strict: bool) -> list[torch.nn.Module]:
         """Build one net for each checkpoint. `weights` maps config keys to paths."""
@@ -107,7 +119,10 @@ class _Builder:
                 "Name its class, or a function that builds it."
             )
         try:
-            with chdir(self._workdir) if self._workdir else nullcontext():
+            with (
+                chdir(self._workdir) if self._workdir else nullcontext(),
+                self._settings.watching(),
+            ):
                 module = self._factory(**copy.deepcopy(self._args))
         except (Exception, SystemExit) as error:
             raise ModelError(

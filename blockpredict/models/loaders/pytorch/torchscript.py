@@ -24,7 +24,7 @@ class Scripted(torch.nn.Module):
     the probe can't see them.
     """
 
-    def __init__(self, script: torch.jit.ScriptModule) -> None:
+    def __init__(self, script: torch.nn.Module) -> None:
         super().__init__()
         self.script = script
 
@@ -33,8 +33,19 @@ class Scripted(torch.nn.Module):
             return self.script(*inputs)
 
 
+def is_available() -> bool:
+    """Whether this torch can still load TorchScript."""
+    return hasattr(torch.jit, "load")
+
+
 def load(config: ModelConfig, device: str) -> LoadedModel:
     path, subject = Path(str(config.file)), f"model.file: {config.file}"
+    if not is_available():
+        raise ModelError(
+            f"{subject} is TorchScript, which torch {torch.__version__} can no longer load.\n"
+            "Install torch 2.14 or older. Or give the net as `model.factory` and `model.weights`, "
+            "as a .pt2 from `torch.export.save`, or as ONNX."
+        )
     try:
         with warnings.catch_warnings(action="ignore"):
             # The graph's constant tensors stay where they are loaded; the weights come back.

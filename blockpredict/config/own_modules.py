@@ -6,6 +6,8 @@ import importlib
 import os
 import sys
 import threading
+import uuid
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -17,6 +19,7 @@ _LOCK = threading.RLock()
 _INSTALLED = {"site-packages", "dist-packages"}
 # Older torch writes `_remote_module_*` to a temporary folder, which it adds to `sys.path`.
 _NEVER_OWN = ("__main__", "_remote_module_")
+_living: "weakref.WeakSet[OwnModules]" = weakref.WeakSet()
 
 
 class OwnModules:
@@ -35,6 +38,18 @@ class OwnModules:
         self._outer_path = list(sys.path)
         self._builtins = vars(builtins) | {"__import__": self._import}
         self._is_active = self._factory_runs = False
+        self._unique_prefix: str | None = None
+        _living.add(self)
+
+    @staticmethod
+    def give_unique_names() -> None:
+        """List every setup's modules in `sys.modules`, under names that no other setup has.
+
+        `torch.compile` looks a function's globals up by their `__name__`, and caches the answer.
+        """
+        for setup in list(_living):
+            with setup._active():
+                setup._unique_prefix = setup._unique_prefix or f"setup_{uuid.uuid4().hex}_"
 
     @contextmanager
     def for_factory(self) -> Iterator[None]:
@@ -150,6 +165,8 @@ class OwnModules:
         tops = {name.partition(".")[0] for name in self._modules}
         self._hide([name for name in list(sys.modules) if name.partition(".")[0] in tops])
         sys.modules.update(self._modules)
+        for name, module in self._modules.items() if self._unique_prefix else ():
+            module.__name__ = name
         place = sys.meta_path.index(PathFinder)
         sys.meta_path = [*sys.meta_path[:place], self, *sys.meta_path[place:]]
         self._is_active = True
@@ -159,6 +176,9 @@ class OwnModules:
         sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
         self._modules = {n: sys.modules.pop(n) for n in self._names if n in sys.modules}
         self._names = set(self._modules)
+        for name, module in self._modules.items() if self._unique_prefix else ():
+            module.__name__ = f"{self._unique_prefix}{name.replace('.', '__')}"
+            sys.modules[module.__name__] = module
         sys.modules.update(self._hidden)
         self._hidden = {}
         # Libraries keep what they have added for themselves.

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import instance_norm
 from torch.overrides import TorchFunctionMode
 
+from blockpredict.config.own_modules import OwnModules
 from blockpredict.errors import StopRunError, describe
 
 _CONVOLUTIONS = {torch.conv2d: 2, torch.conv3d: 3}
@@ -84,6 +85,7 @@ def emulation_warning(precision: str, device: torch.device) -> str | None:
 
 def compiled(member: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a model once for each shape: with symbolic sizes, 3D convolutions fail to compile."""
+    OwnModules.give_unique_names()
     try:
         with warnings.catch_warnings(action="ignore"):
             function = torch.compile(member, dynamic=False)

@@ -2,6 +2,8 @@
 
 import math
 import os
+import re
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,13 +40,44 @@ def visible_gpus() -> list[str]:
     return listed.split(",")[:count] if listed else [str(index) for index in range(count)]
 
 
+def gpu_fault() -> str | None:
+    """Return why torch can't use the GPUs that the driver lists, if it can't."""
+    import torch
+
+    if not (count := len(visible_gpus())):
+        return None
+    subject = f"torch {torch.__version__} can't use this machine's GPU"
+    # The count comes from the driver's own library, and holds even if CUDA can't start.
+    with warnings.catch_warnings(action="ignore"):
+        if not torch.cuda.is_available():
+            return f"{subject}: its driver may be too old for CUDA {torch.version.cuda}"
+        built_for = torch.cuda.get_arch_list() if torch.version.cuda else []
+        oldest = min(map(int, re.findall(r"_(\d+)", " ".join(built_for))), default=0)
+        if oldest and all(
+            torch.cuda.get_device_capability(i) < divmod(oldest, 10) for i in range(count)
+        ):
+            return f"{subject}: it has kernels only from compute capability {oldest / 10}"
+    return None
+
+
+def device_notes(workers: WorkersConfig) -> list[str]:
+    """Say so if `auto` means the CPU although this machine has a GPU."""
+    fault = workers.device == "auto" and not workers.on_cluster and gpu_fault()
+    return [f"{fault}. The CPU is used instead, which is slower."] if fault else []
+
+
 def choose_device(setting: str) -> str:
     """Return the kind of device that `workers.device` means here. Refuses a GPU that is absent."""
     if setting == "cpu":
         return setting
     import torch
 
-    present = {"cuda": bool(visible_gpus()), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if (fault := gpu_fault()) and setting == "cuda":
+        raise ConfigError(
+            f"{fault}. Install a torch build that suits it, or set workers.device to cpu."
+        )
+    has_cuda = bool(visible_gpus()) and not fault
+    present = {"cuda": has_cuda, "mps": torch.backends.mps.is_available(), "cpu": True}
     if setting == "auto":
         return next(kind for kind, is_here in present.items() if is_here)
     if not present[setting]:

@@ -11,6 +11,7 @@ from blockpredict.config.quantities import format_list
 from blockpredict.launchers import CLUSTERS, job_spec
 from blockpredict.machine.devices import (
     cpu_tile_bytes,
+    device_notes,
     gpu_tile_bytes,
     job_count,
     memory_warning,
@@ -239,6 +240,7 @@ def _notes(decision: Decision) -> Iterator[str]:
     yield from tiff_notes(plan)
     yield from precomputed_notes(plan)
     yield from idle_settings(plan)
+    yield from device_notes(plan.config.workers)
     yield from voxel_size_offer(plan)
     if plan.model.measured:
         yield f"The geometry was measured on real passes, because of {plan.model.measured}."

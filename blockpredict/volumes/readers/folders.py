@@ -3,6 +3,7 @@
 import itertools
 import json
 import posixpath
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ _LEVELS_DOWN = 5
 _MAX_LISTED = 20
 _MAX_SEARCHED = 2000
 _CACHE_BYTES = 64 << 20  # for the chunks that a block shares with the next
+# S3 answers 403 for unknown keys, and 400 for a bad token or another region's signature.
+_REJECTION = re.compile(r"^PERMISSION_DENIED|http_response_code='40[013]'")
 
 
 class Folder:
@@ -67,8 +70,25 @@ class Folder:
             if link := self.dangling_link(name):
                 raise OSError(f"The array {link}")
             return None
-        result = self._store.read(name).result()
+        try:
+            result = self._store.read(name).result()
+        except ValueError as error:
+            is_rejected = _REJECTION.search(str(error)) and self.location.startswith("s3://")
+            if not is_rejected or (unsigned := self._read_anonymously(name)) is None:
+                raise
+            result = unsigned
         return result.value if result.state == "value" else None
+
+    def _read_anonymously(self, name: str) -> ts.KvStore.ReadResult | None:
+        """Read with no keys, and go on so if that works. A public bucket rejects unknown keys."""
+        context = storage_context(_CACHE_BYTES, aws_credentials={"type": "anonymous"})
+        store = ts.KvStore.open(kvstore_spec(self.location), context=context).result()
+        try:
+            result = store.read(name).result()
+        except ValueError:
+            return None
+        self.context, self._store = context, store
+        return result
 
     def has(self, name: str) -> bool:
         return (self.local / name).is_file() if self.local else self.read(name) is not None

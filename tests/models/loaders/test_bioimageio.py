@@ -173,6 +173,22 @@ def test_axes_are_put_in_our_order(axes, tmp_path):
     assert_close(predict(path, x), net(x * torch.tensor([2, 3]).view(2, 1, 1, 1)))
 
 
+def test_without_torchscript_the_other_weights_are_used(tmp_path, monkeypatch):
+    architecture = (nets.__file__, "UNet", {"channels": 2})
+    path = save_bioimageio(
+        NET, RAW, tmp_path / "m.zip", weights="pytorch_state_dict", architecture=architecture
+    )
+    entry = {"source": "net.ts", "pytorch_version": "2.6", "parent": "pytorch_state_dict"}
+    folder = unpacked(path, lambda content: content["weights"].update(torchscript=entry))
+    save_torchscript(NET, RAW, folder / "net.ts")
+    assert "TorchScript" in load(folder).kind
+    for name in ("load", "ScriptModule"):
+        monkeypatch.delattr(torch.jit, name)
+    assert_close(predict(folder, RAW), NET(RAW))
+    with pytest.raises(ModelError, match="can no longer load"):
+        load(folder / "net.ts")
+
+
 def test_package_with_no_batch_and_no_channel_axis(tmp_path):
     path = save_bioimageio(nn.Tanh(), noise(6, 8), tmp_path / "m.zip", axes="yx")
     assert load(path).batch_size == 1

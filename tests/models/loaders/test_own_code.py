@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from blockpredict.config import ModelConfig
+from blockpredict.config.own_modules import OwnModules
 from blockpredict.models.loaders import load_model
 from blockpredict.volumes.readers.array_like import from_factory
 
@@ -65,6 +66,19 @@ def test_an_edit_of_imported_code_is_another_model(tmp_path, habit):
     first, same, edited = (load(setup_in(tmp_path, habit, gain)) for gain in (1, 1, 2))
     assert same.has_digest(first.digest)
     assert not edited.has_digest(first.digest)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("habit", ["sys.path", "late"])
+def test_compiled_setups_run_their_own_code(tmp_path, habit):
+    for gain in (1, 2):
+        file = setup_in(tmp_path / str(gain), habit, gain)
+        (file.parent / "src/unet.py").write_text(f"GAIN = {gain}\ndef get():\n    return GAIN")
+        file.write_text(file.read_text().replace("unet.GAIN", "unet.get()"))
+        net = load(file).members[0]
+        OwnModules.give_unique_names()
+        assert torch.compile(net, backend="eager")(torch.ones(1)).item() == gain
 
 
 def test_the_callers_module_of_the_same_name_is_not_used(tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from blockpredict.config import ModelConfig, key_of
+from blockpredict.config.arguments import texts_in
 from blockpredict.config.user_code import imported
 from blockpredict.errors import ModelError, describe
 from blockpredict.models.loaded import LoadedModel
@@ -45,6 +46,8 @@ def load_factory(config: ModelConfig, strict: bool = True) -> LoadedModel:
         settings = builder.settings_digests()
     # Earlier releases stored this part alone.
     core = digest_of([digest_of_state(member) for member in members], digest_of_files(code.beside))
+    if code.further <= code.beside and not any(texts_in(config.args)):
+        return LoadedModel(tuple(members), core, "torch module")
     digest = digest_of(core, digest_of_files(code.further - code.beside), settings)
     return LoadedModel(tuple(members), digest, "torch module", former_digests=(core,))
 

@@ -25,7 +25,7 @@ class SegmentConfig(Section):
     min_size: NonNegativeInt = 0
     boundaries: bool = False
     neighborhood: tuple[Neighbor, ...] = ()
-    smooth: Annotated[int, Field(ge=0, le=32)] = 0
+    smooth: Annotated[int, Field(ge=0, le=32)] | None = None
     per_section: bool = False
     seed_below: Annotated[float, Field(gt=0, le=1)] = 0.3
     steps: Annotated[int, Field(ge=0, le=256)] = 16
@@ -35,7 +35,8 @@ class SegmentConfig(Section):
     @model_validator(mode="after")
     def _fits_method(self) -> Self:
         others = set().union(*_METHOD_KEYS.values()) - _METHOD_KEYS[self.method]
-        if stray := [key for key in self.changed_keys() if key in others]:
+        given = [key for key in self.changed_keys() if (key, self.smooth) != ("smooth", 0)]
+        if stray := [key for key in given if key in others]:
             raise ValueError(f"has `{stray[0]}`, which {self.method} does not use; remove it")
         if (self.method == "agglomerate" or self.boundaries) and not 0 <= self.threshold <= 1:
             raise ValueError("needs a `threshold` from 0 to 1, such as 0.4, also for uint8 values")
@@ -48,8 +49,3 @@ class SegmentConfig(Section):
         return self.model_dump(
             exclude=later | ({"threshold"} if self.method == "agglomerate" else set())
         )
-
-    @property
-    def context(self) -> int:
-        """How many voxels around a block its first pieces depend on."""
-        return 3 + self.smooth if self.method == "agglomerate" else 0

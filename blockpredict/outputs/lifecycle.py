@@ -69,7 +69,7 @@ def announce_redo(output: OutputPlan, boxes: Sequence[Box]) -> None:
     folder = Folder(output.path)
     record = (folder.zarr_metadata() or {}).get("attributes", {}).get(ATTRIBUTE, {})
     redone = [*record.get("redone", ()), *(box.model_dump(mode="json") for box in boxes)]
-    state = {"complete": False, "finished": None, "redone": redone}
+    state = {"complete": False, "redone": redone}
     folder.update_attributes({ATTRIBUTE: record | state})
     set_listed(output.path, False)
     update_consolidated(output)
@@ -80,7 +80,7 @@ def set_complete(output: OutputPlan, complete: bool) -> None:
     folder = Folder(output.path)
     record = (folder.zarr_metadata() or {}).get("attributes", {}).get(ATTRIBUTE, {})
     if record.get("complete") != complete:
-        state = {"complete": complete, "finished": now() if complete else None}
+        state = {"complete": True, "finished": now()} if complete else {"complete": False}
         folder.update_attributes({ATTRIBUTE: record | state})
     set_listed(output.path, complete)
     update_consolidated(output)

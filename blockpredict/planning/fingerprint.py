@@ -30,6 +30,7 @@ _PLACEMENT = ("path", "factory", "voxel_size", "offset", "units")
 RESOLVED_KEYS = {
     "roi",
     "blocks.shape",
+    "segment.smooth",
     *(f"model.{name}" for name in ("file", "factory", "weights", "folds", "activation")),
     *(f"input.{name}" for name in (*_PLACEMENT, "normalize")),
     *(f"mask.{name}" for name in _PLACEMENT),

@@ -59,9 +59,7 @@ def _bytes_per_voxel(plan: Plan, sources: Sources, masked: Flags) -> float:
         box = Roi(block.begin, capped(block.shape, _SAMPLE_VOXELS))
         box += (block.shape - box.shape) // 2
         try:
-            given = read_block(
-                plan, sources, box, method.with_context(box, method.settings.context)
-            )
+            given = read_block(plan, sources, box, method.with_context(box, plan.piece_context))
         except Exception:  # Each library has its own errors. The block's read will report it.
             continue
         tables = method.first_pieces(given).tables

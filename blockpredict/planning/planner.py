@@ -21,6 +21,7 @@ from blockpredict.outputs.existing import (
     writing_fault,
 )
 from blockpredict.planning.block_count import check_block_count
+from blockpredict.planning import earlier_fragments
 from blockpredict.planning.corrections import facts_to_go_on_with, with_corrected_facts
 from blockpredict.planning.exported_files import files_to_replace
 from blockpredict.planning.fingerprint import changes
@@ -161,7 +162,8 @@ class Planner:
         old = Edits(old, draft, self._redo).accepted(self._sources)
         seconds = math.inf if self._thorough else PLANNING_SECONDS
         old = with_corrected_facts(old, draft, self._sources, self._report, seconds)
-        return changes(old, draft.model_copy(update={"outputs": outputs, "model": model}))
+        kept = {"outputs": outputs, "model": model, "firm_edges": old.firm_edges}
+        return changes(old, draft.model_copy(update=kept))
 
     def _resume(
         self, stored: Stored, old: Plan, overwrite: bool, keep_finished: bool
@@ -191,12 +193,20 @@ class Planner:
         self._refuse(masking.changed)
         self._check_can_remake(stored, old, plan, lost)
         notes = [f"{array.path} is missing or empty, and is made again." for array in lost]
+        is_outdated = not plan.firm_edges and (
+            bool(edits.regions or edits.mask)
+            or not earlier_fragments.keeps_its_labels(plan, stored, lost)
+        )
+        plan = plan.model_copy(update={"firm_edges": True}) if is_outdated else plan
         if not config.segment:
             notes += self._padding_notes(plan)
         elif not stored.is_finished:
             notes += check_merge_memory(plan, self._sources, masking.masked, not self._thorough)
         to_redo = None
-        if edits.regions or edits.mask:
+        if is_outdated:
+            to_redo = np.ones_like(masking.masked)
+            notes.append(earlier_fragments.NOTE)
+        elif edits.regions or edits.mask:
             to_redo = edits.blocks(plan)
             if masking.to_redo is not None:
                 to_redo |= stages_of(plan)[0].blocks_seeing_mask(masking.to_redo)

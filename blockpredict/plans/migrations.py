@@ -19,6 +19,7 @@ def _from_version_2(plan: StoredPlan) -> StoredPlan:
     for output in plan["config"]["output"]:
         if output["range"] == [0, 1]:  # stored also where none was given
             output["range"] = None
+    plan["firm_edges"] = not plan.get("edges")
     return plan | {"first_version": plan.get("first_version", 2)}
 
 

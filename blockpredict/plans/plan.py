@@ -162,6 +162,18 @@ class Plan(Record):
     # first input as it is given, and this is where they lie among the model's.
     regridding: tuple[AxisMap, ...] | None = None
     edges: tuple[Edge | None, ...] = ()  # for `agglomerate`, along z, y and x
+    firm_edges: bool = True  # false if an earlier release made the fragments of `agglomerate`
+
+    @property
+    def smooth(self) -> int:
+        """`segment.smooth`, or its default in the release that made the fragments."""
+        given = self.config.segment.smooth if self.config.segment else None
+        return int(bool(self.edges) and self.firm_edges) if given is None else given
+
+    @property
+    def piece_context(self) -> int:
+        """How many voxels around a block the first pieces of a segmentation depend on."""
+        return 3 + self.smooth if self.edges else 0
 
     @property
     def time_count(self) -> int:

@@ -43,11 +43,12 @@ def fragment_pieces(
     """
     axes = [d for d in edge_axes if volume_shape[d] > 1 and not (per_section and d == 0)]
     is_used = np.isin(np.arange(3), axes)
-    links = np.empty(read.shape, np.uint8)
-    _link(_heights(weights, axes, smooth), is_used, links)
+    links, firm = np.empty((2, *read.shape), np.uint8)
+    _find_firm_edges(weights, is_used, firm)
+    _link(_heights(weights, axes, smooth), firm, links)
     inner = slices_of(block, read)
     labels = np.arange(block.size, dtype=np.int32)
-    count = _label_basins(links[inner].ravel(), np.array(block.shape), is_used, labels)
+    count = _label_basins(links[inner].ravel(), firm[inner].ravel(), np.array(block.shape), labels)
     labels = labels.reshape(block.shape)
     pieces = Pieces.of(labels, count, block, volume_shape)
     own = np.ascontiguousarray(weights[:, *inner])
@@ -62,8 +63,10 @@ def fragment_pieces(
     for axis in edge_axes:
         if block.end[axis] < volume_shape[axis]:
             last = inner[axis].stop - 1
-            here, there = (links[(*inner[:axis], n, *inner[axis + 1 :])] for n in (last, last + 1))
-            both_summits = (here == _SUMMIT) & (there == _SUMMIT) & is_used[axis]
+            face, beyond = ((*inner[:axis], n, *inner[axis + 1 :]) for n in (last, last + 1))
+            here, there = links[face], links[beyond]
+            firm_for_both = (firm[face] >> (5 - axis)) & (firm[beyond] >> axis) & 1
+            both_summits = (here == _SUMMIT) & (there == _SUMMIT) & (firm_for_both == 1)
             pieces.tables[f"joined{axis}"] = (here == 5 - axis) | (there == axis) | both_summits
             pieces.tables[f"weights{axis}"] = own[axis].take(-1, axis)
     return pieces
@@ -86,27 +89,48 @@ def _heights(weights: Bytes, axes: Sequence[int], smooth: int) -> NDArray[Any]:
 
 
 @compiled
-def _link(heights: NDArray[Any], is_used: NDArray[np.bool_], links: Bytes) -> None:
-    """Set the direction of each voxel's highest neighbour, if that is strictly higher."""
+def _find_firm_edges(weights: Bytes, is_used: NDArray[np.bool_], firm: Bytes) -> None:
+    """Set a voxel's bit for each direction whose edge is at least half as strong as its best."""
+    depth, rows, columns = firm.shape
+    for z in range(depth):
+        for y in range(rows):
+            for x in range(columns):
+                edges = (  # -1 where there is none
+                    np.int64(weights[0, z - 1, y, x]) if is_used[0] and z > 0 else -1,
+                    np.int64(weights[1, z, y - 1, x]) if is_used[1] and y > 0 else -1,
+                    np.int64(weights[2, z, y, x - 1]) if is_used[2] and x > 0 else -1,
+                    np.int64(weights[2, z, y, x]) if is_used[2] and x + 1 < columns else -1,
+                    np.int64(weights[1, z, y, x]) if is_used[1] and y + 1 < rows else -1,
+                    np.int64(weights[0, z, y, x]) if is_used[0] and z + 1 < depth else -1,
+                )
+                strongest, bits = max(max(edges), 0), 0
+                for direction in range(6):
+                    bits |= int(2 * edges[direction] >= strongest) << direction
+                firm[z, y, x] = bits
+
+
+@compiled
+def _link(heights: NDArray[Any], firm: Bytes, links: Bytes) -> None:
+    """Set the direction of each voxel's highest neighbour across a firm edge, if it is higher."""
     depth, rows, columns = heights.shape
     for z in range(depth):
         for y in range(rows):
             for x in range(columns):
-                best, link = heights[z, y, x], _SUMMIT
+                best, link, bits = heights[z, y, x], _SUMMIT, firm[z, y, x]
                 if best < 0:
                     links[z, y, x] = _OUTSIDE
                     continue
-                if is_used[0] and z > 0 and heights[z - 1, y, x] > best:
+                if bits & 1 and heights[z - 1, y, x] > best:
                     best, link = heights[z - 1, y, x], 0
-                if is_used[1] and y > 0 and heights[z, y - 1, x] > best:
+                if bits & 2 and heights[z, y - 1, x] > best:
                     best, link = heights[z, y - 1, x], 1
-                if is_used[2] and x > 0 and heights[z, y, x - 1] > best:
+                if bits & 4 and heights[z, y, x - 1] > best:
                     best, link = heights[z, y, x - 1], 2
-                if is_used[2] and x + 1 < columns and heights[z, y, x + 1] > best:
+                if bits & 8 and heights[z, y, x + 1] > best:
                     best, link = heights[z, y, x + 1], 3
-                if is_used[1] and y + 1 < rows and heights[z, y + 1, x] > best:
+                if bits & 16 and heights[z, y + 1, x] > best:
                     best, link = heights[z, y + 1, x], 4
-                if is_used[0] and z + 1 < depth and heights[z + 1, y, x] > best:
+                if bits & 32 and heights[z + 1, y, x] > best:
                     link = 5
                 links[z, y, x] = link
 
@@ -120,7 +144,7 @@ def _root(parents: NDArray[Any], voxel: int) -> int:
 
 
 @compiled
-def _label_basins(flat: Bytes, shape: Integers, is_used: NDArray[np.bool_], parents: Labels) -> int:
+def _label_basins(flat: Bytes, firm: Bytes, shape: Integers, parents: Labels) -> int:
     """Label the sets of voxels that are linked within the block, and count them.
 
     `parents` has each voxel's own index at first, and its label in the end.
@@ -131,11 +155,13 @@ def _label_basins(flat: Bytes, shape: Integers, is_used: NDArray[np.bool_], pare
             for x in range(shape[2]):
                 own = flat[voxel]
                 for axis in range(3):
-                    if (z, y, x)[axis] == 0 or not is_used[axis]:
+                    if (z, y, x)[axis] == 0:
                         continue
                     before = voxel - (section, shape[2], 1)[axis]
                     other = flat[before]
-                    if own == axis or other == 5 - axis or (own == _SUMMIT and other == _SUMMIT):
+                    is_firm = (firm[voxel] >> axis) & (firm[before] >> (5 - axis)) & 1
+                    summits = own == _SUMMIT and other == _SUMMIT and is_firm == 1
+                    if own == axis or other == 5 - axis or summits:
                         one, two = _root(parents, voxel), _root(parents, before)
                         parents[max(one, two)] = min(one, two)
                 voxel += 1

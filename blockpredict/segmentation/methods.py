@@ -37,7 +37,7 @@ class Method:
     def __init__(self, plan: Plan) -> None:
         assert plan.config.segment
         self.settings: SegmentConfig = plan.config.segment
-        self.shape, self._edges = plan.shape, plan.edges
+        self.shape, self._edges, self._smooth = plan.shape, plan.edges, plan.smooth
         linear = plan.inputs[0].normalization
         self._meanings = list(map(Meaning, linear.scale, linear.shift))
 
@@ -60,7 +60,7 @@ class Method:
             axes = [axis for axis, edge in enumerate(self._edges) if edge]
             place = given.read, given.block, self.shape
             return fragment_pieces(
-                self._weights(given), *place, axes, settings.smooth, settings.per_section
+                self._weights(given), *place, axes, self._smooth, settings.per_section
             )
         chosen = self._foreground(given)
         if settings.method == "seeded":

@@ -95,8 +95,9 @@ class PieceFiles:
         """Return the place for a plan's first pieces, which another threshold may share."""
         assert plan.config.segment
         source = plan.inputs[0]
+        rule = {"firm_edges": True} if plan.edges and plan.firm_edges else {}
         settings = (
-            plan.config.segment.for_pieces,
+            plan.config.segment.for_pieces | {"smooth": plan.smooth} | rule,
             plan.edges,
             (source.facts.dtype, source.normalization.scale, source.normalization.shift),
             (plan.shape, plan.block_shape),

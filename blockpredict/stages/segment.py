@@ -53,14 +53,14 @@ class Cut(Segment):
 
     @property
     def context(self) -> int:
-        assert self.plan.config.segment
-        return self.plan.config.segment.context
+        return self.plan.piece_context
 
     def files(self, folder: RunFolder) -> PieceFiles:
         return PieceFiles.reusable(folder.path, self.plan)
 
     def fingerprint(self) -> dict[str, object]:
-        return {"the affinities' channels and signs": self.plan.edges}
+        plan = self.plan
+        return {"the affinities' channels and signs": plan.edges, "segment.smooth": plan.smooth}
 
     def missing(self, folder: RunFolder) -> Flags:
         return ~self.files(folder).present(self.count)

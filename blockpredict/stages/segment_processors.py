@@ -84,6 +84,13 @@ class Cutter(_FromInput):
         digest = given.digest()
         if self._files.reuses(self._files.file(index), digest):
             return None
+        if not self._plan.firm_edges:
+            self._files.file(index).unlink(missing_ok=True)
+            raise StopRunError(
+                f"The fragments of {self._plan.describe_block(index)} must be made again, and "
+                "would not fit those of the earlier release that began this run. "
+                "To segment it all again, use --overwrite."
+            )
         pieces = self._method.first_pieces(given)
         pieces.tables["input"] = digest
         return pieces

@@ -42,7 +42,7 @@ def _edge_weights(affinities, sign):
 
 
 def fragments(affinities, sign=-1, smooth=0, per_section=False):
-    """Basins of steepest ascent. Channel d joins voxel v to v + sign along axis d."""
+    """Basins of steepest ascent along firm edges. Channel d joins v to v + sign on axis d."""
     weights, shape = _edge_weights(affinities, sign), affinities.shape[1:]
     axes = [d for d in range(int(per_section), len(shape)) if shape[d] > 1]
     height = np.zeros(shape, np.int64)
@@ -53,16 +53,24 @@ def fragments(affinities, sign=-1, smooth=0, per_section=False):
     for d in axes:
         height = ndimage.correlate1d(height, np.ones(2 * smooth + 1), d, mode="nearest")
 
+    strongest = np.zeros(shape, np.int64)
+    for d in axes:
+        for end in _ends(d):
+            np.maximum(strongest[end], weights[d], out=strongest[end])
+
     index = np.arange(height.size).reshape(shape)
     best, target = height.copy(), index.copy()
-    by_rising_index = [_ends(d)[::-1] for d in axes] + [_ends(d) for d in axes[::-1]]
-    for here, there in by_rising_index:
-        higher = inside[here] & inside[there] & (height[there] > best[here])
+    by_rising_index = [(d, *_ends(d)[::-1]) for d in axes] + [(d, *_ends(d)) for d in axes[::-1]]
+    for d, here, there in by_rising_index:
+        firm = 2 * weights[d] >= strongest[here]
+        higher = inside[here] & inside[there] & firm & (height[there] > best[here])
         best[here][higher], target[here][higher] = height[there][higher], index[there][higher]
     summit = inside & (target == index)
     links = [(index.ravel(), target.ravel())]
-    for lower, upper in map(_ends, axes):
-        both = summit[lower] & summit[upper]
+    for d in axes:
+        lower, upper = _ends(d)
+        firm = 2 * weights[d] >= np.maximum(strongest[lower], strongest[upper])
+        both = summit[lower] & summit[upper] & firm
         links.append((index[lower][both], index[upper][both]))
     u, v = map(np.concatenate, zip(*links, strict=True))
     graph = coo_array((np.ones(len(u), bool), (u, v)), shape=(index.size, index.size))

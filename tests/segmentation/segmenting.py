@@ -52,5 +52,5 @@ def expected(values, inside=None, *, method, threshold, min_size=0, **settings):
     if settings.get("boundaries"):
         values = np.stack([255 - np.maximum(values, np.roll(values, 1, d)) for d in axes])
     values = np.stack([values[d] * (inside & np.roll(inside, -sign, d)) for d in axes])
-    shaping = settings.get("smooth", 0), settings.get("per_section", False)
+    shaping = settings.get("smooth", 1), settings.get("per_section", False)
     return reference.agglomerate(values, limit, min_size, sign, *shaping)

@@ -8,7 +8,7 @@ import blockpredict
 from blockpredict.segmentation.merge_tree import MergeTree
 from tests.jobs import write_volume
 from tests.segmentation import reference
-from tests.segmentation.segmenting import blobs, expected
+from tests.segmentation.segmenting import BACKWARD, blobs, expected
 
 
 def random_settings(rng, method, ndim):
@@ -62,6 +62,19 @@ def test_random_jobs(method, seed, tmp_path):
     np.testing.assert_array_equal(labels, expected(values[..., *crop], inside[crop], **settings))
 
 
+@pytest.mark.parametrize("smooth", [None, 0, 2])
+def test_perfect_affinities_keep_thin_sheets_apart_from_thick_ones(tmp_path, smooth):
+    truth = np.broadcast_to(np.repeat(np.arange(1, 9), [5, 1, 4, 1, 1, 6, 1, 5]), (6, 10, 24))
+    values = np.stack([truth == np.roll(truth, 1, axis) for axis in range(3)]) * np.uint8(255)
+    config = {
+        "segment": {"method": "agglomerate", "neighborhood": BACKWARD, "smooth": smooth},
+        "input": {"path": write_volume(tmp_path / "in.zarr", values), "axes": "czyx"},
+        "output": str(tmp_path / "out.zarr"),
+        "blocks": {"shape": [6, 5, 5]},
+    }
+    np.testing.assert_array_equal(blockpredict.run(config, serial=True)[0].array[:], truth)
+
+
 def test_means_are_compared_exactly_where_floats_tie():
     from blockpredict.segmentation.agglomeration import agglomerate
 
@@ -87,6 +100,6 @@ def test_a_block_with_more_contacts_than_expected(tmp_path):
         "output": str(tmp_path / "out.zarr"),
     }
     blockpredict.run(config, serial=True)
-    wanted = reference.agglomerate(values, 102, sign=1, per_section=True)
+    wanted = reference.agglomerate(values, 102, sign=1, smooth=1, per_section=True)
     assert wanted.max() == 120
     np.testing.assert_array_equal(zarr.open_array(config["output"])[:], wanted)

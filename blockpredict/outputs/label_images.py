@@ -1,4 +1,4 @@
-"""OME-Zarr label images: outputs in an image's `labels` group, which lists them for viewers."""
+"""OME-Zarr label images: marking them, and listing those in an image's `labels` group."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,9 +14,9 @@ _LABEL = "image-label"
 
 def with_label_attributes(output: OutputPlan, attributes: dict[str, Any]) -> dict[str, Any]:
     """Return an OME-Zarr output's attributes, marked as a label image if it is one."""
-    if _labelled_image(output) is None:
+    if not _holds_labels(output):
         return attributes
-    label = {"source": {"image": "../../"}}
+    label = {"source": {"image": "../../"}} if _labelled_image(output) else {}
     if output.zarr_format == 2:
         return attributes | {_LABEL: {"version": "0.4", **label}}
     return attributes | {"ome": attributes["ome"] | {_LABEL: label}}
@@ -28,7 +28,9 @@ def set_listed(path: str, listed: bool) -> None:
     if not group.endswith("/labels"):
         return
     own, folder = Folder(path).zarr_metadata(), Folder(group)
-    if own is None or _LABEL not in ome_of(own["attributes"]) or _is_listed(folder, name) == listed:
+    if own is None or "source" not in ome_of(own["attributes"]).get(_LABEL, ()):
+        return
+    if _is_listed(folder, name) == listed:
         return
     with group_lock(group):
         metadata = folder.zarr_metadata() or {"attributes": {}}
@@ -58,6 +60,10 @@ def label_warnings(plan: Plan) -> Iterator[str]:
             )
 
 
+def _holds_labels(output: OutputPlan) -> bool:
+    return output.argmax and "int" in output.dtype
+
+
 def _is_listed(group: Folder, name: str) -> bool:
     attributes = (group.zarr_metadata() or {}).get("attributes", {})
     return name in (ome_of(attributes).get("labels") or ())
@@ -66,7 +72,7 @@ def _is_listed(group: Folder, name: str) -> bool:
 def _labelled_image(output: OutputPlan) -> dict[str, Any] | None:
     """Return the `multiscales` entry of the image whose labels an output holds, if any."""
     group = output.path.rpartition("/")[0]
-    if output.stored_channels or "int" not in output.dtype or not group.endswith("/labels"):
+    if not _holds_labels(output) or not group.endswith("/labels"):
         return None
     image = read_metadata(group.removesuffix("/labels")) or {}
     return next(iter(multiscales_of(image.get("attributes", {}))), None)

@@ -1,5 +1,6 @@
 """A neuroglancer precomputed volume: its `info`, its scales, and the record of its run."""
 
+import math
 import shutil
 from fractions import Fraction
 from pathlib import Path
@@ -10,21 +11,40 @@ import tensorstore as ts
 from blockpredict.outputs.existing import LEVEL_NAME, names_in
 from blockpredict.outputs.folder import Folder, writing_context
 from blockpredict.plans.plan import OutputPlan, Plan
+from blockpredict.volumes.dialects.precomputed import TRANSLATION
 from blockpredict.volumes.storage import kvstore_spec
 from blockpredict.volumes.units import convert, exact
 
 DTYPES = ("uint8", "uint16", "uint32", "uint64", "float32")
 _RECORD = ".blockpredict.json"
+_EARLIER_INFO = f"{_RECORD}.info"  # with the keys of other tools, while there is no `info`
 _PACKED_LABELS = {
     "encoding": "compressed_segmentation",
     "compressed_segmentation_block_size": [8, 8, 8],
 }
 
 
+def translation(plan: Plan) -> list[Fraction]:
+    """Return the part of the corner that the format can't hold, in finest voxels as z, y, x.
+
+    OME-Zarr puts a voxel's centre on the origin, and so the corner half a voxel before it. That
+    voxel may be the input's, and a whole fraction of ours.
+    """
+    found = []
+    for corner, size in zip(plan.offset, plan.voxel_size, strict=True):
+        place = exact(corner) / exact(size)
+        rest = place - math.ceil(place)
+        parts = round(-1 / (2 * rest)) if rest < -1e-3 else 0
+        is_half = parts and abs(rest + Fraction(1, 2 * parts)) < 1e-6
+        found.append(rest if is_half else Fraction(0))
+    return found
+
+
 def voxel_offset(plan: Plan, level: int) -> list[Fraction]:
     """Return a level's corner in its own voxels, as z, y, x. The format needs whole numbers."""
     sizes = plan.levels[level].voxel_size
-    return [exact(corner) / exact(size) for corner, size in zip(plan.offset, sizes, strict=True)]
+    rows = zip(plan.offset, translation(plan), plan.voxel_size, sizes, strict=True)
+    return [(exact(at) - rest * exact(finest)) / exact(size) for at, rest, finest, size in rows]
 
 
 class PrecomputedVolume:
@@ -36,13 +56,16 @@ class PrecomputedVolume:
         self._record = {"run_id": plan.run_id, "output": plan.outputs.index(output)}
 
     def info(self) -> dict[str, Any]:
-        channels = self._output.stored_channels
+        channels, plan = self._output.stored_channels, self._plan
+        rows = zip(translation(plan), plan.voxel_size, strict=True)
+        moved = [convert(float(rest * exact(size)), plan.units, "nm") for rest, size in rows]
         return {
             "@type": "neuroglancer_multiscale_volume",
             "type": "segmentation" if self._output.argmax else "image",
             "data_type": self._output.dtype,
             "num_channels": channels[0] if channels else 1,
             "scales": [self._scale(level) for level in range(self._output.levels)],
+            **({TRANSLATION: moved[::-1]} if any(moved) else {}),
         }
 
     def _scale(self, level: int) -> dict[str, Any]:
@@ -82,27 +105,43 @@ class PrecomputedVolume:
         return all(name.startswith(_RECORD) for name in names_in(str(self.path)))
 
     def has_our_info(self) -> bool:
-        return self.is_ours() and self._read("info") == self.info()
+        """Whether `info` says all that we wrote. Other tools may have added keys and scales."""
+        return self.is_ours() and _includes(self._read("info"), self.info())
 
     def has_chunks(self, level: int) -> bool:
         return self.is_ours() and any((self.path / f"s{level}").glob("*-*_*-*_*-*"))
 
     def start(self) -> None:
         """Delete `info`, and the scales of another run. The caller holds the locks."""
-        if self.is_of_a_run():
+        if self.has_our_info():
+            self.info_file.replace(self.path / _EARLIER_INFO)
+        elif self.is_of_a_run():
             self.info_file.unlink(missing_ok=True)
         if self.is_ours():
             return
+        (self.path / _EARLIER_INFO).unlink(missing_ok=True)
         if self.is_of_a_run():
             for name in filter(LEVEL_NAME.fullmatch, names_in(str(self.path))):
                 shutil.rmtree(self.path / name)
         Folder(str(self.path)).write_json(_RECORD, self._record)
 
     def write_info(self) -> None:
-        Folder(str(self.path)).write_json("info", self.info())
+        """Write `info`, with the keys that others had added. Their scales would be stale."""
+        info = self._read(_EARLIER_INFO) or self.info()
+        del info["scales"][self._output.levels :]
+        Folder(str(self.path)).write_json("info", info)
 
     def _read(self, name: str) -> dict[str, Any] | None:
         try:
             return Folder(str(self.path)).read_json(name)
         except ValueError:  # damaged, or not a folder
             return None
+
+
+def _includes(found: Any, own: Any) -> bool:
+    if isinstance(own, dict):
+        return isinstance(found, dict) and all(_includes(found.get(k), v) for k, v in own.items())
+    if isinstance(own, list):
+        is_long_enough = isinstance(found, list) and len(found) >= len(own)
+        return is_long_enough and all(map(_includes, found, own))
+    return bool(found == own)

@@ -20,8 +20,8 @@ from blockpredict.outputs.existing import (
     mismatches,
     writing_fault,
 )
-from blockpredict.planning.block_count import check_block_count
 from blockpredict.planning import earlier_fragments
+from blockpredict.planning.block_count import check_block_count
 from blockpredict.planning.corrections import facts_to_go_on_with, with_corrected_facts
 from blockpredict.planning.exported_files import files_to_replace
 from blockpredict.planning.fingerprint import changes

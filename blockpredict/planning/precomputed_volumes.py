@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from blockpredict.config.quantities import format_list
 from blockpredict.errors import ConfigError, OutputError
-from blockpredict.outputs.precomputed import DTYPES, voxel_offset
+from blockpredict.outputs.precomputed import DTYPES, translation, voxel_offset
 from blockpredict.plans.plan import Plan
 from blockpredict.stages import stages_of
 from blockpredict.stages.precomputed_export import PrecomputedInfo, volumes_among
@@ -47,6 +47,13 @@ def _check_fits(stage: PrecomputedInfo) -> None:
             f"{path} would need a time axis, which the precomputed format lacks. "
             "Set input.time to one number, or write zarr."
         )
+    # A size of 1 says that none is known. A run of an earlier release goes on in nanometres.
+    if not plan.units and set(plan.base.voxel_size) != {1} and plan.first_version > 2:
+        raise ConfigError(
+            f"{path} needs a voxel size in nanometres, but the input's, "
+            f"{format_list(plan.base.voxel_size[-plan.ndim :])}, has no unit. "
+            "Set input.units, such as nm or um."
+        )
     stage.volume.info()  # refuses a unit that can't be converted to nm
     for level in range(stage.output.levels):
         if any(abs(n - round(n)) > 1e-6 for n in voxel_offset(plan, level)):
@@ -62,8 +69,15 @@ def _check_fits(stage: PrecomputedInfo) -> None:
 
 def precomputed_notes(plan: Plan) -> Iterator[str]:
     for stage in volumes_among(stages_of(plan)):
+        moved = [float(voxels) for voxels in translation(plan)[::-1]]
         yield (
             f"{stage.volume.path} is written as precomputed once all blocks are in "
             f"{stage.output.path}."
-            + ("" if plan.units else " Its voxel size is taken to be in nm.")
+            + ("" if plan.units else " The input has no unit, so the volume's is nm.")
+            + (
+                " The format counts from a voxel's corner, and the input from its centre: to "
+                f"overlay them in neuroglancer, translate its source by {format_list(moved)} "
+                "voxels in x, y, z."
+            )
+            * any(moved)
         )

@@ -8,6 +8,7 @@ import numpy as np
 from funlib.geometry import Roi
 
 from blockpredict.config import Config, NormalizeConfig, SegmentConfig
+from blockpredict.config.export_paths import tiff_path
 from blockpredict.engine.sources import Sources
 from blockpredict.errors import ConfigError, VolumeError, require_extra
 from blockpredict.outputs.existing import Existing
@@ -71,7 +72,7 @@ def draft_segment_plan(
         activation="none",
         channels=(0,),
         argmax=True,
-        dtype=output.dtype or "uint64",
+        dtype=output.dtype or ("uint32" if tiff_path(output.path) else "uint64"),
         range=None,
         chunks=(1, 1, 1),
         zarr_format=zarr_formats(config, adopted)[0],

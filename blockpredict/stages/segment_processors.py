@@ -185,7 +185,7 @@ class Merger(BlockProcessor):
             if count > np.iinfo(output.dtype).max:
                 raise StopRunError(
                     f"There are {count:,} objects, too many for output.dtype {output.dtype}. "
-                    "Remove that key, and run with --overwrite, which keeps the pieces."
+                    "Set a wider one, and run with --overwrite, which keeps the pieces."
                 )
             if not count:
                 self._note(f"{output.path} has no objects. Check segment.threshold and min_size.")

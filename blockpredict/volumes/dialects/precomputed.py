@@ -6,6 +6,9 @@ from blockpredict.volumes.dialects.claim import Claim, numbers
 from blockpredict.volumes.stored import StoredArray
 from blockpredict.volumes.units import exact
 
+# Our own key of `info`: nanometres in x, y, z to add to every scale's offset.
+TRANSLATION = "blockpredict_translation"
+
 
 def claims(stored: StoredArray) -> Iterator[Claim]:
     if stored.format != "precomputed":
@@ -13,9 +16,10 @@ def claims(stored: StoredArray) -> Iterator[Claim]:
     scale = stored.attributes["scale"]
     size = numbers(scale["resolution"][::-1]) or ()
     first = scale.get("voxel_offset", [0, 0, 0])[::-1]
+    rows = zip(size, first, stored.attributes.get(TRANSLATION, [0, 0, 0])[::-1], strict=True)
     yield Claim(
         f"scale `{scale['key']}` of the `info` file",
         voxel_size=size,
-        offset=tuple(float(exact(s) * index) for s, index in zip(size, first, strict=True)),
+        offset=tuple(float(exact(side) * index + exact(moved)) for side, index, moved in rows),
         units="nm",
     )

@@ -41,7 +41,7 @@ def _open_scale(folder: Folder, info: dict[str, Any], scale: dict[str, Any]) -> 
     stored = from_tensorstore(
         array.translate_to[0].T,
         "precomputed",
-        attributes={"scale": scale},
+        attributes=info | {"scale": scale},
         stamp=lambda: _stamp(folder, scale["key"]),
         axis_names=("c", "z", "y", "x"),
     )

@@ -59,7 +59,11 @@ class Stored:
             return None
         paths = [{"path": output.path} for output in config.output]
         outputs = tuple(o.model_copy(update=p) for o, p in zip(old.outputs, paths, strict=True))
-        return old.model_copy(update={"outputs": outputs})
+        settings, table = old.config, config.output[0].table
+        if table and settings.output[0].table:
+            moved = settings.output[0].model_copy(update={"table": table})
+            settings = settings.model_copy(update={"output": (moved,)})
+        return old.model_copy(update={"outputs": outputs, "config": settings})
 
     def intact_plan(self, config: Config) -> Plan | None:
         """The stored plan, if none of its arrays is lost."""

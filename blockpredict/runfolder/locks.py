@@ -1,11 +1,11 @@
-"""One scheduler at a time for each output and each run folder."""
+"""One scheduler at a time for each output and run folder, and no old worker in a new run."""
 
 import errno
 import fcntl
 import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from blockpredict.config import Config, is_url
@@ -14,6 +14,8 @@ from blockpredict.runfolder.folder import RunFolder
 from blockpredict.runfolder.lease import is_leased, lease
 
 _LOCK_NAME = ".blockpredict.lock"
+_WORKERS_LOCK_NAME = ".workers.lock"
+_WORKERS_EXIT_SECONDS = 10.0
 _PATIENCE_SECONDS = 0.5  # `refuse_if_locked` of another process holds a lock for an instant
 # From Lustre without its flock option, NFS without its lock daemon, and FUSE.
 _NO_FLOCK = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP}
@@ -60,6 +62,33 @@ def holding_folder_lock(folder: RunFolder) -> Iterator[None]:
         yield
 
 
+def lock_as_worker(folder: RunFolder) -> ExitStack:
+    """Show that this process may write a job's blocks, until the result is closed."""
+    held = ExitStack()
+    with suppress(OSError):  # no flock here, or no folder, which reading the plan reports
+        descriptor = os.open(folder.path / _WORKERS_LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o666)
+        held.callback(os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+    return held
+
+
+@contextmanager
+def keeping_workers_out(folder: RunFolder) -> Iterator[None]:
+    """Refuse while a worker of an earlier session lives: frozen in a write, it would finish it."""
+    with ExitStack() as stack:
+        is_free = True
+        with suppress(OSError):  # no worker has been here, or there is no flock
+            descriptor = os.open(folder.path / _WORKERS_LOCK_NAME, os.O_RDWR)
+            stack.callback(os.close, descriptor)
+            is_free = _flock(descriptor, _WORKERS_EXIT_SECONDS)
+        if not is_free:
+            raise BusyError(
+                f"A worker of an earlier run in {folder.path} is still alive, and could write old "
+                "blocks over new ones. Wait a minute for it to exit, or kill it if it is frozen."
+            )
+        yield
+
+
 def _places(config: Config) -> list[Path]:
     outputs = [Path(output.path) for output in config.output if not is_url(output.path)]
     return list(dict.fromkeys(place.resolve() for place in [*outputs, config.run_folder]))
@@ -91,9 +120,9 @@ def _locked(place: Path, only_look: bool = False) -> Iterator[None]:
         yield
 
 
-def _flock(descriptor: int) -> bool:
+def _flock(descriptor: int, seconds: float = _PATIENCE_SECONDS) -> bool:
     """Take the kernel's lock. False if another process keeps it."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + seconds
     while True:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

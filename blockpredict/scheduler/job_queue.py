@@ -14,7 +14,7 @@ from blockpredict.machine.devices import choose_device
 from blockpredict.planning.planner import Planner
 from blockpredict.planning.stored import Stored
 from blockpredict.runfolder.folder import RunFolder
-from blockpredict.runfolder.locks import holding_locks, refuse_if_locked
+from blockpredict.runfolder.locks import holding_locks, keeping_workers_out, refuse_if_locked
 from blockpredict.scheduler.cancelling import end_leftover_jobs
 from blockpredict.scheduler.job import ActiveJob, Job
 from blockpredict.scheduler.observer import Observer
@@ -125,7 +125,9 @@ class JobQueue:
                 raise BusyError("Another process has just changed the output. Try again.")
             self._observer.planned(decision)
             end_leftover_jobs(folder, self._ended_sessions)
-            with storage_faults():
+            discards = not decision.resumes or decision.to_redo is not None
+            alone = keeping_workers_out(folder) if discards else contextlib.nullcontext()
+            with alone, storage_faults():
                 prepare(decision, folder, self._observer.noted)
             return ActiveJob(job, next(self._numbers), decision.plan, held.pop_all())
 

@@ -3,7 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from blockpredict.engine.sources import Sources
 from blockpredict.errors import StopRunError
 from blockpredict.machine.devices import Slot
 from blockpredict.runfolder.folder import RunFolder
+from blockpredict.runfolder.locks import lock_as_worker
 from blockpredict.runfolder.round_listing import ListedBatch
 from blockpredict.stages import stages_of
 from blockpredict.stages.stage import BlockProcessor, Stage, StageContext
@@ -25,6 +26,7 @@ class OpenStage:
 
     stage: Stage
     processor: BlockProcessor
+    lock: ExitStack
 
 
 class OpenStages:
@@ -61,21 +63,28 @@ class OpenStages:
         if key not in self._open:
             self.close_unused()
             folder = RunFolder(Path(batch.run_folder))
-            plan = folder.read_plan()
-            if plan is None:
-                raise FileNotFoundError(
-                    f"There is no plan in {folder.path}. Check that this host sees that folder."
-                )
-            if plan.run_id != batch.run_id:
-                raise StopRunError(f"{folder.path} was taken over by another run.")
-            stage = stages_of(plan)[batch.stage].at(batch.point)
-            sources = None if plan.time_points else self._sources_of(batch.job)
-            context = StageContext(folder, self._slot, self._note, sources, self._kept)
-            self._open[key] = OpenStage(stage, stage.open(context))
+            with ExitStack() as lock:
+                if self._slot.threads is not None:  # else the scheduler's own locks cover it
+                    lock.enter_context(lock_as_worker(folder))
+                self._open[key] = OpenStage(*self._opened(batch, folder), lock.pop_all())
         return self._open[key]
+
+    def _opened(self, batch: ListedBatch, folder: RunFolder) -> tuple[Stage, BlockProcessor]:
+        plan = folder.read_plan()
+        if plan is None:
+            raise FileNotFoundError(
+                f"There is no plan in {folder.path}. Check that this host sees that folder."
+            )
+        if plan.run_id != batch.run_id:
+            raise StopRunError(f"{folder.path} was taken over by another run.")
+        stage = stages_of(plan)[batch.stage].at(batch.point)
+        sources = None if plan.time_points else self._sources_of(batch.job)
+        context = StageContext(folder, self._slot, self._note, sources, self._kept)
+        return stage, stage.open(context)
 
     def close_unused(self) -> None:
         with self._lock:
             unused = [self._open.pop(key) for key in list(self._open) if not self._users[key]]
         for each in unused:
-            each.processor.close()
+            with each.lock:
+                each.processor.close()

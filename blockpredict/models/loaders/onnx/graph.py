@@ -74,7 +74,22 @@ def read_graph(path: Path, subject: str) -> Graph:
             raise ModelError(
                 f"{subject} takes `{value.name}` as {value.dtype}. Export it for float32 inputs."
             )
+    for node in graph.nodes:
+        if _is_training(node, graph.constants):
+            raise ModelError(
+                f"{subject} was exported in training mode, as its {node.op_type} `{node.name}` "
+                "shows.\nCall `model.eval()` first, and export it again."
+            )
     return graph
+
+
+def _is_training(node: Node, constants: dict[str, NDArray[Any]]) -> bool:
+    """Whether a node drops values at random, or ignores running statistics that it has."""
+    given = dict(enumerate(constants.get(name) for name in node.inputs))
+    if node.op_type == "Dropout":
+        return bool(given.get(2)) and bool(given.get(1) != 0)  # training_mode, and the ratio
+    is_batch_norm = node.op_type == "BatchNormalization" and node.attributes.get("training_mode")
+    return bool(is_batch_norm and (means := given.get(3)) is not None and means.any())
 
 
 def _converted(model: onnx.ModelProto, path: Path) -> Graph:

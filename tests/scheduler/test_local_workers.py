@@ -232,6 +232,7 @@ def test_a_worker_started_by_hand_that_wakes_after_an_overwrite_writes_nothing(j
     kill_tree(scheduler)
     faults.set(poison="")
     job.settings["model"]["activation"] = "sigmoid"
+    (job.run_folder / ".workers.lock").unlink()  # as if its lock did not reach this host
     job.run(overwrite=True)
     replaced = job.stored()
     worker.send_signal(signal.SIGCONT)

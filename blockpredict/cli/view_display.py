@@ -16,6 +16,7 @@ from blockpredict.experiments.experiment import Experiment
 from blockpredict.scheduler.interrupts import Interrupted
 from blockpredict.tools.layers import further_layer
 from blockpredict.tools.viewer import Viewer
+from blockpredict.volumes.alignment import oriented
 from blockpredict.volumes.opening import open_volume
 
 _REFRESH_SECONDS = 5
@@ -31,7 +32,8 @@ def show_view(jobs: Config | Experiment, port: int | None, paths: Sequence[str] 
         for path in paths:
             setting = _setting_of(path)
             volume = stack.enter_context(open_volume(setting, f"layer {path}"))
-            more.append(further_layer(volume, setting, sources.inputs[0].facts))
+            first = sources.inputs[0].facts
+            more.append(further_layer(oriented(volume, first.as_given), setting, first))
         viewer = stack.enter_context(Viewer(config, sources, port, shown, more))
         names = [layer.name for layer in viewer.source_layers + viewer.output_layers]
         rows, port = [("Layers", ", ".join(names))], urlsplit(viewer.url).port

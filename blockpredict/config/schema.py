@@ -148,7 +148,7 @@ class NormalizeConfig(Section):
 
 
 class VolumeConfig(Section):
-    """A volume's location, and the keys that override its metadata. `mask` is one."""
+    """A volume's location, and the keys that override its metadata."""
 
     path: Annotated[OneOrList[Location] | None, BeforeValidator(without_list_of_one)] = None
     factory: Factory | None = None
@@ -177,6 +177,12 @@ class VolumeConfig(Section):
     def location(self) -> str:
         """The volume's name in plans and messages."""
         return " + ".join(self.paths) or str(self.factory)
+
+
+class MaskConfig(VolumeConfig):
+    """The `mask`: a volume, and which of its values are inside."""
+
+    threshold: float | None = None
 
 
 class InputConfig(VolumeConfig):
@@ -322,7 +328,7 @@ class Config(Section):
         Field(min_length=1),
     ]
     roi: RoiConfig | None = None
-    mask: Annotated[VolumeConfig | None, BeforeValidator(as_mapping)] = None
+    mask: Annotated[MaskConfig | None, BeforeValidator(as_mapping)] = None
     blocks: Annotated[BlocksConfig, BeforeValidator(empty_if_none)] = BlocksConfig()
     workers: Annotated[WorkersConfig, BeforeValidator(empty_if_none)] = Field(
         WorkersConfig(), validate_default=True

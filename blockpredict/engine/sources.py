@@ -13,6 +13,7 @@ from blockpredict.plans.plan import Plan, SourcePlan
 from blockpredict.volumes.alignment import aligned
 from blockpredict.volumes.conditioned import as_trained
 from blockpredict.volumes.mask import Mask
+from blockpredict.volumes.mask_values import as_labels
 from blockpredict.volumes.opening import open_volume, wrap_stored
 from blockpredict.volumes.pyramid import coarse_level
 from blockpredict.volumes.resampled import at_model_voxel_size
@@ -52,7 +53,7 @@ class Sources:
         if not (setting := self._config.mask):
             return None
         first = self.inputs[0].facts.as_given
-        return aligned(self._open(setting, "mask"), first, setting)
+        return aligned(as_labels(self._open(setting, "mask")), first, setting)
 
     @cached_property
     def model(self) -> "LoadedModel":
@@ -62,14 +63,17 @@ class Sources:
 
     def mask_on(self, plan: Plan) -> Mask | None:
         """Return the mask in output voxels from the first input's corner, whatever the ROI."""
-        return _on_output_grid(self._planned_mask(plan), plan)
+        threshold = self._config.mask.threshold if self._config.mask else None
+        return _on_output_grid(self._planned_mask(plan), plan, threshold)
 
     def coarse_mask_on(self, plan: Plan, most_bytes: int) -> Mask | None:
         """Return the same for a level of the mask's pyramid, if it has one of at most that size."""
         mask = self._planned_mask(plan)
         if mask is None or self._config.mask is None:
             return None
-        return _on_output_grid(coarse_level(mask, self._config.mask, most_bytes), plan)
+        level = coarse_level(mask, self._config.mask, most_bytes)
+        # A coarse level holds means, so its fractions are no reason to refuse.
+        return _on_output_grid(level, plan, self._config.mask.threshold or 0)
 
     def _planned_mask(self, plan: Plan) -> Volume | None:
         return self.mask and plan.mask and _as_in_run(self.mask, plan.mask, plan)
@@ -134,9 +138,11 @@ def _as_in_run(volume: Volume, planned: SourcePlan, plan: Plan) -> Volume:
     return volume.with_facts(volume.facts.placed_as(planned.facts))
 
 
-def _on_output_grid(volume: Volume | None, plan: Plan) -> Mask | None:
+def _on_output_grid(volume: Volume | None, plan: Plan, threshold: float | None) -> Mask | None:
     first = plan.base
-    return Mask(volume, plan.voxel_size, first.offset, first.units, first.ndim) if volume else None
+    return volume and Mask(
+        volume, plan.voxel_size, first.offset, first.units, first.ndim, threshold
+    )
 
 
 def _is_as_planned(volume: Volume, planned: SourcePlan) -> bool:

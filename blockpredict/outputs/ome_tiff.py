@@ -1,6 +1,7 @@
 """Writing an output's array as a tiled OME-TIFF, in bounded memory."""
 
 import itertools
+import json
 import math
 import tempfile
 import uuid
@@ -16,8 +17,11 @@ from numpy.typing import NDArray
 
 from blockpredict.machine.devices import usable_cores
 from blockpredict.outputs.arrays import OutputArray
+from blockpredict.outputs.provenance import raw_grid
 from blockpredict.plans.geometry import ceil_div
 from blockpredict.plans.plan import OutputPlan, Plan
+from blockpredict.volumes.dialects.ome_tiff import NAMESPACE
+from blockpredict.volumes.units import exact
 
 DTYPES = ("uint8", "uint16", "uint32", "float32")
 PIECE_BYTES = 128 << 20  # of the voxels that are read at once, unless one plane of a tile is more
@@ -103,4 +107,30 @@ def _ome_metadata(plan: Plan, output: OutputPlan) -> dict[str, Any]:
         metadata |= {f"PhysicalSize{axis}": size, f"PhysicalSize{axis}Unit": unit}
     if output.channel_names:
         metadata["Channel"] = {"Name": list(output.channel_names)}
+    if any(plan.offset):
+        metadata["Plane"] = _plane_positions(plan, output, unit)
+    record = {
+        "shape": plan.shape,
+        "offset": plan.offset,
+        "direction": plan.base.direction,
+        "raw_grid": raw_grid(plan),
+        "range": output.range,
+    }
+    metadata["MapAnnotation"] = {"Namespace": NAMESPACE} | {
+        name: json.dumps(value) for name, value in record.items()
+    }
     return metadata
+
+
+def _plane_positions(plan: Plan, output: OutputPlan, unit: str) -> list[dict[str, Any]]:
+    """Return the corner of each plane, for other programs. OME has no other place for an offset."""
+    z, y, x = plan.offset
+    planes = []
+    for index in range(plan.shape[0]):
+        corner = {"Z": float(exact(z) + index * exact(plan.voxel_size[0])), "Y": y, "X": x}
+        axes = "ZYX"[-plan.ndim :]
+        planes.append(
+            {f"Position{axis}": corner[axis] for axis in axes}
+            | {f"Position{axis}Unit": unit for axis in axes}
+        )
+    return planes * plan.time_count * math.prod(output.stored_channels)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from blockpredict.config import VolumeConfig
+from blockpredict.config import Config, VolumeConfig
 from blockpredict.engine.sources import Sources
 from blockpredict.plans.facts import FULL_HEADERS_VERSION, VolumeFacts
 from blockpredict.plans.plan import Plan
@@ -48,12 +48,24 @@ def with_corrected_facts(
                 facts = facts.model_copy(update={"dtype": new.facts.dtype})
             old = old.model_copy(update={"facts": facts})
         corrected.append(old)
-    return stored.model_copy(update={"inputs": tuple(corrected[:-1]), "mask": corrected[-1]})
+    config = _with_added_threshold(stored, fresh)
+    update = {"inputs": tuple(corrected[:-1]), "mask": corrected[-1], "config": config}
+    return stored.model_copy(update=update)
 
 
 def facts_to_go_on_with(stored: Plan, old: VolumeFacts, new: VolumeFacts) -> VolumeFacts:
     """Return a volume's facts for a run that resumes."""
     return new.placed_as(old) if stored.first_version < FULL_HEADERS_VERSION else new
+
+
+def _with_added_threshold(stored: Plan, fresh: Plan) -> Config:
+    """Accept a new `mask.threshold`. The mask's hashes tell whether it changes what is inside."""
+    old, new = stored.config.mask, fresh.config.mask
+    if not (old and new) or old.threshold is not None:
+        return stored.config
+    threshold = new.threshold if stored.first_version > 1 else 0  # version 1 has no hashes
+    mask = old.model_copy(update={"threshold": None if new.threshold is None else threshold})
+    return stored.config.model_copy(update={"mask": mask})
 
 
 def _was_unknown(old: VolumeFacts, new: VolumeFacts, setting: VolumeConfig) -> bool:

@@ -45,6 +45,8 @@ class MaskSurvey:
     ) -> None:
         self._plan, self._sources, self._report = plan, sources, report
         self._mask = sources.mask_on(plan) if sources.mask and sources.mask.is_written else None
+        if self._mask:
+            self._mask.values.check()
         self._roi, self._count = Roi(plan.begin, plan.shape), len(plan.grid())
 
     def for_new_run(self) -> Masking:
@@ -157,7 +159,7 @@ class MaskSurvey:
             f"offset {format_list(facts.offset)} {facts.units or ''}\n"
             f"  output: shape {list(plan.shape)}, voxel size {format_list(plan.voxel_size)}, "
             f"offset {format_list(plan.offset)} {plan.units or ''}\n"
-            "Check roi, or correct mask.voxel_size, mask.offset and mask.units."
+            "Check roi and mask.threshold, or correct mask.voxel_size, mask.offset and mask.units."
         )
 
 

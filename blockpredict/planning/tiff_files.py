@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from blockpredict.config.quantities import format_list
 from blockpredict.errors import ConfigError
 from blockpredict.outputs.ome_tiff import DTYPES
 from blockpredict.plans.plan import Plan
@@ -33,11 +32,6 @@ def tiff_notes(plan: Plan) -> Iterator[str]:
 
 def tiff_warnings(plan: Plan) -> Iterator[str]:
     for stage in exports_among(stages_of(plan)):
-        if any(plan.offset):
-            yield (
-                f"{stage.file} has no offset, so readers put its corner at 0, not at "
-                f"{format_list(plan.offset[-plan.ndim :])}. To keep the offset, write zarr."
-            )
         if plan.units and plan.units not in KNOWN_UNITS:
             yield (
                 f"{stage.file} gets its voxel size in pixels, since OME has no unit "

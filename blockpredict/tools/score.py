@@ -26,6 +26,7 @@ from blockpredict.segmentation.metrics import (
 from blockpredict.tools.status import read_status
 from blockpredict.tools.truth import Truth
 from blockpredict.volumes.mask import Mask
+from blockpredict.volumes.mask_values import as_labels, lacks_background
 from blockpredict.volumes.opening import open_volume
 from blockpredict.volumes.sampling import grown
 
@@ -68,7 +69,7 @@ def score_job(config: Config, truth_config: VolumeConfig) -> list[Score | Refuse
     ):
         is_old = plan.first_version < FULL_HEADERS_VERSION
         first = (sources.inputs if is_old else plan.inputs)[0].facts.as_given
-        truth, mask = Truth(volume, plan, first), sources.mask_on(plan)
+        truth, mask = Truth(as_labels(volume), plan, first), sources.mask_on(plan)
         for output in plan.outputs:
             try:
                 scores.append(_Scorer(plan, output, truth, mask).score())
@@ -122,6 +123,11 @@ class _Scorer:
             raise RefusedError(
                 f"{self._output.path} holds affinities, which labels can't be compared with. "
                 "Add a `segment` step, and score that."
+            )
+        if lacks_background(self._truth.volume):
+            raise RefusedError(
+                "The truth has several values and no 0, so all of it would count as true. "
+                "Give --truth labels whose background is 0."
             )
         counts = sum(self._each_piece(self._threshold_counts))
         assert isinstance(counts, np.ndarray)

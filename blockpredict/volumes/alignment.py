@@ -104,12 +104,17 @@ class _Pair:
         """Return the volume's facts, with the place that it has on the first input."""
         own, first = self._own[0], self._firsts[0]
         has_place = self._offset_given or own.anchor == first.anchor == "stated"
+        # Outputs, and many writers, pass on a missing voxel size as 1 with no unit.
+        lacks_size = self._lacks_size or any(
+            not facts.units and set(grid.voxel_size) == {1} and not self._size_given
+            for facts, grid in ((self._facts, own), (self._first, first))
+        )
         pairs = [(own, first)]
         if not (self._facts.raw_grid and self._first.raw_grid):
             pairs.append((self._own[-1], self._firsts[-1]))
         for one, other in () if has_place else pairs:
             is_same_shape = one.shape[self._axes] == other.shape[self._axes]
-            if is_same_shape and (self._lacks_size or self._is_same_size(one, other)):
+            if is_same_shape and (lacks_size or self._is_same_size(one, other)):
                 return self._laid_on(one, other)
         self._check_sizes(own, first)
         if has_place or (own.anchor == "stated" and not self._has_keys):
@@ -210,9 +215,7 @@ class _Pair:
 
 
 def _has_size(facts: VolumeFacts) -> bool:
-    """Whether the voxel size is known. An output passes on the bare 1 of raw data with none."""
-    is_bare = facts.raw_grid and not facts.units and set(facts.raw_grid.voxel_size) == {1}
-    return not (is_bare or facts.size_doubt or facts.origins["voxel_size"] == "default")
+    return not (facts.size_doubt or facts.origins["voxel_size"] == "default")
 
 
 def _in_units(grid: Grid, own: str | None, wanted: str | None) -> Grid:

@@ -10,6 +10,7 @@ from funlib.geometry import Roi
 from numpy.typing import NDArray
 
 from blockpredict.errors import VolumeError
+from blockpredict.volumes.mask_values import MaskValues
 from blockpredict.volumes.sampling import Shape, capped, grid_of, grown
 from blockpredict.volumes.units import convert
 from blockpredict.volumes.volume import Volume
@@ -82,6 +83,7 @@ class Mask:
         offset: Sequence[float],
         units: str | None,
         ndim: int = 3,
+        threshold: float | None = None,
     ) -> None:
         facts, key = volume.facts, volume.key
         if facts.channels != 1:
@@ -94,7 +96,7 @@ class Mask:
                 f"{key}: {facts.location} has {facts.shape[0]} sections, but the input is 2D. "
                 "Give a 2D mask."
             )
-        self.volume = volume
+        self.volume, self.values = volume, MaskValues(volume, threshold)
         own_size = np.array([convert(size, facts.units, units) for size in facts.voxel_size])
         own_offset = np.array([convert(start, facts.units, units) for start in facts.offset])
         # Output position p lies at p * ratio + origin, in mask voxels.
@@ -105,7 +107,7 @@ class Mask:
         self._piece = grown(facts.chunk_shape, facts.shape, _PIECE_BYTES // volume.voxel_bytes)
 
     def read(self, roi: Roi) -> np.ndarray:
-        """Return whether the mask is nonzero at the centre of each output voxel of `roi`."""
+        """Return whether the centre of each output voxel of `roi` is inside the mask."""
         return self.occupied_blocks(roi, (1, 1, 1))
 
     def occupied_blocks(self, roi: Roi, block_shape: Sequence[int]) -> np.ndarray:
@@ -147,7 +149,7 @@ class Mask:
         per_axis = [self._spans(a, roi.begin[a], roi.shape[a], block_shape[a]) for a in range(3)]
         for spans in itertools.product(*per_axis):
             values = self.volume.read(Roi([s.begin for s in spans], [s.length for s in spans]))[0]
-            inside = np.abs(values) > 0 if values.dtype.kind == "f" else values != 0
+            inside = self.values.inside(values)
             if inside.any():
                 yield spans, inside
 

@@ -96,6 +96,7 @@ def _interpret(stored: StoredArray, location: str, config: VolumeConfig, key: st
     """Build a `Volume` from a stored array, by resolving its axes and its placement."""
     _check_voxels(stored)
     run = _finished_run(stored)
+    record = run or stored.attributes.get("blockpredict", {})  # a TIFF has no run
     claims = claims_of(stored)
     axes = resolve_axes(stored.shape, claims, config, key)
     placement = resolve_placement(axes, claims, config, key)
@@ -132,7 +133,7 @@ def _interpret(stored: StoredArray, location: str, config: VolumeConfig, key: st
             "direction": placement.direction,
             "size_doubt": placement.size_doubt,
             "anchor": placement.anchor,
-            "raw_grid": None if config.voxel_size or config.offset else _raw_grid(run),
+            "raw_grid": None if config.voxel_size or config.offset else _raw_grid(record),
             "origins": {"axes": axes.origin, **placement.origins},
             "warnings": [f"{key} {warning}." for warning in dict.fromkeys(warnings)],
             "run_id": str(run["run_id"]) if run else None,

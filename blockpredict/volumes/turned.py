@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from funlib.geometry import Roi
 
-from blockpredict.plans.facts import Direction, Grid, VolumeFacts
+from blockpredict.plans.facts import Box, Direction, Grid, VolumeFacts
 from blockpredict.volumes.units import exact
 from blockpredict.volumes.volume import Volume
 
@@ -56,9 +56,19 @@ class Turn:
                 "format": facts.format + TURNED,
                 "chunk_shape": tuple(facts.chunk_shape[old] for old in self.order),
                 "direction": facts.direction and self.of_direction(facts.direction),
+                "redone": tuple(map(self._of_box, facts.redone)),
                 "raw_grid": facts.raw_grid and self.of_grid(facts.raw_grid),
             }
         )
+
+    def _of_box(self, box: Box) -> Box:
+        rows = [(box.begin[old], box.end[old], box.within[old]) for old in self.order]
+        rows = [
+            (length - end, length - begin, length) if flip else (begin, end, length)
+            for (begin, end, length), flip in zip(rows, self.flips, strict=True)
+        ]
+        begin, end, within = zip(*rows, strict=True)
+        return Box(id=box.id, begin=begin, end=end, within=within)
 
     def source_of(self, roi: Roi, old_shape: tuple[int, ...]) -> Roi:
         """Return the old voxels that make a region of the new ones."""

@@ -118,6 +118,13 @@ class Volume:
         return self
 
     @property
+    def value_range(self) -> tuple[float, ...] | None:
+        """What 0 and the type's maximum stand for, if it is an output of ours or a level of one."""
+        holders = [self.attributes, *(ancestor.attributes for ancestor in self.ancestors[:1])]
+        records = (holder.get("blockpredict") for holder in holders if self.dtype.kind == "u")
+        return next((tuple(r["range"]) for r in records if r and r.get("range")), None)
+
+    @property
     def voxel_bytes(self) -> int:
         return self.facts.channels * self.dtype.itemsize
 

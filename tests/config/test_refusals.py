@@ -53,7 +53,9 @@ ROI = "roi={{offset: {}, shape: {}, units: {}}}"
     ids=lambda value: " ".join(value) if isinstance(value, list) else "",
 )
 def test_a_bad_job_is_refused_and_nothing_is_written(job, overrides, words):
-    write_volume(job.folder / "mask.zarr", noise((2, 2, 2)), resolution=[8] * 3, offset=[80, 8, 12])
+    write_volume(
+        job.folder / "mask.zarr", noise((2, 2, 2)) % 2, resolution=[8] * 3, offset=[80, 8, 12]
+    )
     (job.folder / "dangling").symlink_to("unmounted")
     assert job.config
     before = files_in(job.folder)

@@ -43,7 +43,7 @@ def test_it_holds_the_voxels_with_their_size_and_names(job, file, monkeypatch):
     names = ["a <b>", "β & c", "d"]
     use(job, channel_names=names)
     planned = " ".join(job.cli("plan").text.split())
-    assert "has no offset" in planned and "result.ome.tif (made from blocks" in planned
+    assert "result.ome.tif (made from blocks" in planned
     assert job.run()[0].path == str(file)
     assert_exact(job, file)
     pixels = read(file)[1]

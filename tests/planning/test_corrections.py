@@ -55,7 +55,8 @@ def test_a_finished_run_with_such_a_unit_still_verifies(job):
 
 def test_a_unit_that_moves_the_mask_is_refused(job):
     mask = job.folder / "mask.zarr/mask"
-    write_volume(mask, np.ones((2, 2, 2), "uint8"), resolution=[2000] * 3, units=["nm"] * 3)
+    place = {"resolution": [2000] * 3, "offset": [0] * 3, "units": ["nm"] * 3}
+    write_volume(mask, np.ones((2, 2, 2), "uint8"), **place)
     job.settings["mask"] = {"path": str(mask)}
     job.set_raw(job.raw, units=None)
     job.run()

@@ -91,7 +91,7 @@ def test_a_whole_mask_is_scanned_in_little_memory():
 
 
 def test_a_2d_mask_holds_for_every_section_and_nan_is_outside():
-    volume = wrapped(np.array([[np.nan, -0.5], [0, 2]]), voxel_size=[4, 4])
+    volume = wrapped(np.array([[np.nan, -2.0], [0, 2]]), voxel_size=[4, 4])
     inside = Mask(volume, (50, 4, 4), (500, 0, 0), None).read(Roi(ZERO, (3, 2, 2)))
     assert inside.tolist() == [[[False, True]] * 2] * 3
 

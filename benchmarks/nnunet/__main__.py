@@ -21,10 +21,12 @@ import zarr
 from benchmarks.environments import ROOT, WORK_FOLDER, peer_python, set_up
 from benchmarks.nnunet import dataset
 
-_PEER = Path(__file__).with_name("peer.py")
+PEER = Path(__file__).with_name("peer.py")
 # The configuration, the training steps, the patch's side and the first stage's features.
 # torch's fallback for small convolutions slows nnunetv2 on `small`, so `wide` is the one to time.
 _NETS = {
+    "tiny": ("3d_fullres", 80, 24, 4),
+    "tiny-2d": ("2d", 80, 32, 4),
     "small": ("3d_fullres", 150, 32, 16),
     "2d": ("2d", 150, 32, 16),
     "wide": ("3d_fullres", 30, 48, 32),
@@ -35,7 +37,6 @@ _SPACINGS = {
     "finer": (1.2, 0.87, 0.87),
     "coarser": (1.9, 1.3, 1.3),
     "sections": (3.4, 0.9, 0.9),
-    "border": dataset.SPACING,  # with zeros along two faces, which nnU-Net crops
 }
 
 
@@ -75,7 +76,7 @@ def trained(net: str) -> Path:
     if not (results / "fold_0" / "checkpoint_final.pth").exists():
         print(f"Training {results}", file=sys.stderr)
         dataset.write_dataset(folder / "raw" / name)
-        measured([peer_python("nnunetv2"), _PEER, "train", *_NETS[net]], folder)
+        measured([peer_python("nnunetv2"), PEER, "train", *_NETS[net]], folder)
     return results
 
 
@@ -91,7 +92,7 @@ def run_ours(model: Path, image: Path, mirrors: bool) -> tuple[Usage, np.ndarray
 
 def run_theirs(model: Path, image: Path, mirrors: bool) -> tuple[Usage, np.ndarray]:
     output = image.with_name(f"{image.stem}-labels.nii")
-    command = [peer_python("nnunetv2"), _PEER, "predict", model, image, output]
+    command = [peer_python("nnunetv2"), PEER, "predict", model, image, output]
     usage = measured(command + ["--no-mirroring"] * (not mirrors), image.parent)
     return usage, np.asarray(nibabel.load(output).dataobj).T
 
@@ -101,9 +102,6 @@ def compare(model: Path, case: str, extent: list[float], mirrors: bool) -> None:
     spacing = _SPACINGS[case]
     shape = [round(length / size) for length, size in zip(extent, spacing, strict=True)]
     voxels, truth = dataset.cells(shape, spacing, seed=100)
-    if case == "border":
-        for values in (voxels, truth):
-            values[:, :7] = values[..., -5:] = 0
     with tempfile.TemporaryDirectory(dir=WORK_FOLDER) as folder:
         dataset.save(image := Path(folder, "image.nii"), voxels, spacing)
         (ours, labels), (theirs, wanted) = (

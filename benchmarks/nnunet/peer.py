@@ -46,7 +46,7 @@ def predict(folder: str, image: str, output: str, mirrors: bool) -> None:
 
     predictor = nnUNetPredictor(device=torch.device("cpu"), use_mirroring=mirrors, allow_tqdm=False)
     predictor.initialize_from_trained_model_folder(folder, use_folds=None)
-    predictor.predict_from_files_sequential([[image]], [output.removesuffix(".nii")])
+    predictor.predict_from_files_sequential([[image]], [str(Path(output).with_suffix(""))])
 
 
 if __name__ == "__main__":
@@ -58,4 +58,5 @@ if __name__ == "__main__":
     if options.command == "train":
         train(options.arguments[0], *map(int, options.arguments[1:]))
     else:
-        predict(*options.arguments, mirrors=not options.no_mirroring)
+        for first in range(0, len(options.arguments), 3):
+            predict(*options.arguments[first : first + 3], mirrors=not options.no_mirroring)

@@ -31,8 +31,7 @@ class Feeder:
         for volume, source in zip(volumes, plan.inputs, strict=True):
             pieces = WidePieces(source.facts, plan.planes.block_axes, plan.shape)
             volume.cache_pieces(pieces.cache_bytes(plan.block_shape))
-        pairs = zip(volumes, plan.inputs, strict=True)
-        self._volumes = [volume.normalized_by(source.normalization) for volume, source in pairs]
+        self._volumes = volumes
         self._linear = []
         for source in plan.inputs:
             # float32 can't hold every value of a wider type.

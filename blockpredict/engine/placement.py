@@ -19,6 +19,7 @@ from blockpredict.engine.tile_runner import TileRunner
 from blockpredict.engine.transfer import Transfer
 from blockpredict.machine.devices import cpu_tile_bytes, gpu_tile_bytes, most_tile_voxels
 from blockpredict.plans.plan import Plan
+from blockpredict.volumes.conditioned import ConditionedVolume
 
 
 def place_predictor(
@@ -31,7 +32,8 @@ def place_predictor(
     """Return a predictor on a device that `sharers` workers use. It loads the model if need be."""
     transfer = Transfer(torch.device(device))
     runner = place_runner(plan, sources, transfer, sharers, resident)
-    predictor = Predictor(plan, sources.mask_on(plan), on_output_grid(runner, plan), transfer)
+    placed = on_output_grid(runner, plan, transfer.device)
+    predictor = Predictor(plan, sources.mask_on(plan), placed, transfer)
     if isinstance(runner, SweepRunner | MeanRunner):
         runner.note = lambda text: predictor.note(text)
     return predictor
@@ -85,8 +87,11 @@ def _on_views(
     make_budget = functools.partial(
         _tile_budget, device=transfer.device, sharers=sharers, beside=plan.bytes_beside_tiles
     )
+    volumes = [
+        v.as_planned(plan) if isinstance(v, ConditionedVolume) else v for v in sources.inputs
+    ]
     plan = plan.on_model_grid
-    feeder = Feeder(plan, sources.inputs, transfer)
+    feeder = Feeder(plan, volumes, transfer)
     if plan.planes.averages:
         return MeanRunner(plan, feeder, make_budget, make_runner)
     return make_runner(plan, feeder, make_budget(plan))

@@ -8,6 +8,7 @@ from funlib.geometry import Roi
 from torch import Tensor
 
 from blockpredict.engine.activating_runner import ActivatingRunner
+from blockpredict.engine.framed_runner import FramedRunner
 from blockpredict.engine.runner import BeforePass, Passes, Region, Runner, TakePiece
 from blockpredict.plans.geometry import slices_of
 from blockpredict.plans.plan import Plan
@@ -16,9 +17,12 @@ from blockpredict.plans.regridding import AxisMap, Regridding, source_of
 _VALUES_AT_ONCE = 1 << 24
 
 
-def on_output_grid(runner: Runner, plan: Plan) -> Runner:
+def on_output_grid(runner: Runner, plan: Plan, device: torch.device) -> Runner:
     """Return a runner whose regions are a plan's output voxels, given one of the model's."""
-    runner = RegriddedRunner(runner, plan.regridding) if plan.regridding else runner
+    maps, frame = plan.framed.regridding, plan.frame
+    runner = RegriddedRunner(runner, maps) if maps else runner
+    if frame and plan.model.logits:
+        runner = FramedRunner(runner, frame, plan.model.logits, device)
     return ActivatingRunner(runner, plan.outputs) if plan.model.logits else runner
 
 

@@ -105,7 +105,7 @@ class _Chain:
                 first = sources.inputs[0].facts.as_given
                 top = self._top_roi(entry, _Grid.of(first))
                 config = config.model_copy(update={"roi": _in_world(top, _Grid.of(first), first)})
-            plan = Planner(config, sources).draft
+            plan = Planner(config, sources).outline
         finally:
             sources.close()
         return _on_whole_input(plan) if entry.shares_roi else plan

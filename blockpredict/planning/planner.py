@@ -22,6 +22,7 @@ from blockpredict.outputs.existing import (
 )
 from blockpredict.planning import earlier_fragments
 from blockpredict.planning.block_count import check_block_count
+from blockpredict.planning.conditioning import Conditioner
 from blockpredict.planning.corrections import facts_to_go_on_with, with_corrected_facts
 from blockpredict.planning.exported_files import files_to_replace
 from blockpredict.planning.fingerprint import changes
@@ -29,6 +30,12 @@ from blockpredict.planning.masking import PLANNING_SECONDS, MaskSurvey
 from blockpredict.planning.merge_memory import check_merge_memory
 from blockpredict.planning.precomputed_volumes import volumes_to_replace
 from blockpredict.planning.redo import NO_REDO, Edits, Redo
+from blockpredict.planning.released_nnunet import (
+    continued,
+    is_released_nnunet,
+    why_redefined,
+    with_present_spacing,
+)
 from blockpredict.planning.safety import check_destinations
 from blockpredict.planning.segment_drafting import draft_segment_plan
 from blockpredict.planning.sparing import NO_READS, Reads, check_inputs_spared
@@ -78,6 +85,7 @@ class Planner:
         self._config, self._sources = config, sources
         self._folder = RunFolder(config.run_folder)
         self._redrafts: dict[str, Plan] = {}
+        self._conditioner = Conditioner(sources, report)
 
     def decide(
         self, overwrite: bool = False, keep_finished: bool = False, others: Reads = NO_READS
@@ -112,6 +120,11 @@ class Planner:
     @cached_property
     def draft(self) -> Plan:
         """The plan for outputs that do not exist yet."""
+        return self._conditioner.measured(self.outline)
+
+    @cached_property
+    def outline(self) -> Plan:
+        """The draft without what needs a pass over the whole input. It can't be run."""
         return self._draft([None] * len(self._config.output))
 
     def _redraft(self, old: Plan) -> Plan:
@@ -162,6 +175,7 @@ class Planner:
         old = Edits(old, draft, self._redo).accepted(self._sources)
         seconds = math.inf if self._thorough else PLANNING_SECONDS
         old = with_corrected_facts(old, draft, self._sources, self._report, seconds)
+        old = with_present_spacing(old, draft)
         kept = {"outputs": outputs, "model": model, "firm_edges": old.firm_edges}
         return changes(old, draft.model_copy(update=kept))
 
@@ -186,6 +200,13 @@ class Planner:
         lost = stored.lost_arrays(plan, config)
         if overwrite and (lost or (stored.is_finished and not keep_finished)):
             return None
+        has_work = lost or edits.regions or edits.mask or not stored.is_finished
+        if is_released_nnunet(old) and has_work:
+            measured = self._conditioner.measured(self._redraft(old))
+            if overwrite and why_redefined(old, measured):
+                return None
+            plan = continued(old, plan, measured)
+        before, plan = plan, self._conditioner.measured(plan) if edits.regions else plan
         survey = MaskSurvey(plan, self._sources, self._report)
         masking = survey.for_stored_run(self._folder, self._thorough, edits.mask)
         if overwrite and masking.changed:
@@ -207,7 +228,7 @@ class Planner:
             to_redo = np.ones_like(masking.masked)
             notes.append(earlier_fragments.NOTE)
         elif edits.regions or edits.mask:
-            to_redo = edits.blocks(plan)
+            to_redo = edits.blocks(plan) | (plan != before)  # every block sees the statistics
             if masking.to_redo is not None:
                 to_redo |= stages_of(plan)[0].blocks_seeing_mask(masking.to_redo)
             to_redo &= ~masking.masked
@@ -281,7 +302,7 @@ class Planner:
 
     def _start(self, stored: Stored, overwrite: bool) -> Decision:
         to_clear, adopted, notes = [], [], []
-        for output, found in zip(self.draft.outputs, stored.outputs, strict=True):
+        for output, found in zip(self.outline.outputs, stored.outputs, strict=True):
             obstacle = self._obstacle(output, found)
             if obstacle and not overwrite:
                 raise OutputError(
@@ -296,7 +317,7 @@ class Planner:
                 notes.append(f"{output.path} is adopted, with its own chunks and compression.")
             elif obstacle:
                 notes.append(f"--overwrite replaces {output.path}.")
-        plan = self._draft(adopted) if any(adopted) else self.draft
+        plan = self._conditioner.measured(self._draft(adopted)) if any(adopted) else self.draft
         masking = MaskSurvey(plan, self._sources, self._report).for_new_run()
         if plan.config.segment:
             notes += check_merge_memory(plan, self._sources, masking.masked, not self._thorough)
@@ -315,7 +336,7 @@ class Planner:
         if found.kind == "nothing":
             return None
         if found.kind == "array" and found.metadata and output.layout == "array":
-            if wrong := mismatches(found.metadata, self.draft, output):
+            if wrong := mismatches(found.metadata, self.outline, output):
                 return "exists, and its " + "; its ".join(wrong)
             # An object store has no lock, so an empty array there may belong to a live run.
             if not (found.run_id and is_url(output.path)) and not holds_data(output.path):

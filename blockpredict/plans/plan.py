@@ -12,12 +12,13 @@ from blockpredict.config import Activation, Config, ModelConfig
 from blockpredict.config.credentials import without_credentials
 from blockpredict.errors import ResumeError
 from blockpredict.plans.affinities import offsets_in_3d
+from blockpredict.plans.conditioning import Conditioning, Frame
 from blockpredict.plans.cost import Cost
 from blockpredict.plans.facts import Normalization, Record, VolumeFacts
 from blockpredict.plans.geometry import AxisGeometry, AxisTiler, BlockGrid, Triple, triple
 from blockpredict.plans.migrations import RUN_FOLDER_VERSION, migrated
 from blockpredict.plans.mirroring import Mirroring
-from blockpredict.plans.planes import ORDERS, Planes
+from blockpredict.plans.planes import ORDERS, Planes, in_order
 from blockpredict.plans.regridding import AxisMap, source_of
 
 Floats = tuple[float, float, float]
@@ -126,6 +127,7 @@ class TimePoint(Record):
     normalizations: tuple[Normalization, ...]
     statistics: dict[str, list[float]] | None
     samples: tuple[tuple[str | None, ...], ...]
+    conditioning: Conditioning | None = None
 
 
 class Level(Record):
@@ -161,6 +163,7 @@ class Plan(Record):
     # Set if the model's result is resampled. The output voxels of this plan are then those of the
     # first input as it is given, and this is where they lie among the model's.
     regridding: tuple[AxisMap, ...] | None = None
+    conditioning: Conditioning | None = None  # of an nnU-Net's input, once that is written
     edges: tuple[Edge | None, ...] = ()  # for `agglomerate`, along z, y and x
     firm_edges: bool = True  # false if an earlier release made the fragments of `agglomerate`
 
@@ -197,13 +200,45 @@ class Plan(Record):
                 "config": self.config.model_copy(update={"input": tuple(settings)}),
                 "inputs": tuple(inputs),
                 "model": self.model.model_copy(update={"statistics": now.statistics}),
+                "conditioning": now.conditioning,
                 "point": point,
+            }
+        )
+
+    @property
+    def frame(self) -> Frame | None:
+        """Where the box that an nnU-Net sees lies, unless it is the whole input as it is stored."""
+        how, given = self.conditioning, self.inputs[0].facts.as_given
+        if how is None or (how.shape == given.shape and not how.turns):
+            return None
+        return Frame(how, given.shape, self.base.shape)
+
+    @property
+    def framed(self) -> "Plan":
+        """The plan whose input is the frame's box, and whose ROI is what ours has of that."""
+        if not (frame := self.frame):
+            return self
+        first, order, maps = self.inputs[0], frame.how.order, frame.maps
+        inside = Roi(self.begin, self.shape).intersect(frame.box)
+        roi = Roi((0, 0, 0), (1, 1, 1)) if inside.empty else frame.from_output(inside)
+        facts = frame.how.fed(first.facts)
+        return self.model_copy(
+            update={
+                "conditioning": None,
+                "inputs": (first.model_copy(update={"facts": facts}),),
+                "regridding": None if all(m.copies and not m.start for m in maps) else maps,
+                "begin": triple(roi.begin),
+                "levels": (self.levels[0].model_copy(update={"shape": triple(roi.shape)}),),
+                "block_shape": in_order(self.block_shape, order),
+                "slab_axis": order.index(self.slab_axis),
             }
         )
 
     @property
     def on_model_grid(self) -> "Plan":
         """The plan of the model's own result, for runners. Its ROI, block and slab cover ours."""
+        if self.frame:
+            return self.framed.on_model_grid
         if not self.regridding:
             return self
         maps, first, rows = self.regridding, self.inputs[0].facts, self.slab_rows
@@ -297,7 +332,7 @@ class Plan(Record):
         channels = 1 + (self.model.logits or sum(len(output.channels) for output in self.outputs))
         voxels = math.prod(self.on_model_grid.slab_shape)
         copies = (self.config.model.overlap is not None) + self.planes.averages
-        sums = 4 * channels * voxels * (copies + bool(self.regridding))
+        sums = 4 * channels * voxels * (copies + bool(self.regridding or self.frame))
         return 2 * (self.block_bytes + self.block_input_bytes) + sums
 
     @property

@@ -63,7 +63,11 @@ class AxisMap:
         width = int(self.ratio * parts)
         low = np.array(range(begin, end), object) * width + int(self.start * parts)
         centre = low + width // 2
-        if nearest or self.copies or self.order == 0:
+        if self.order == 0 and self.start == 0:
+            # In floats, as nnU-Net has it: their rounding decides a centre that is on an edge.
+            places = float(self.ratio) * (np.arange(begin, end) + 0.5) - 0.5
+            indices, weights = np.floor(places + 0.5)[None], np.ones((1, end - begin))
+        elif nearest or self.copies or self.order == 0:
             indices, weights = (centre // parts)[None], np.ones((1, end - begin))
         elif self.order == 3:
             between = centre - parts // 2

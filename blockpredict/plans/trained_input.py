@@ -1,7 +1,7 @@
 """How a model's folder says that its input was resampled and normalised in training."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Literal
 
 from blockpredict.plans.geometry import Triple, triple
@@ -18,6 +18,14 @@ class ChannelRule:
     std: float = 1.0
     clip: tuple[float, float] | None = None
 
+    @property
+    def is_masked(self) -> bool:
+        """Whether the zeros around the specimen are left out, and stay 0. Enclosed ones count."""
+        return self.kind == "zscore of nonzero voxels"
+
+
+RGB_RULE = ChannelRule("fixed", std=255)
+
 
 @dataclass(frozen=True)
 class Interpolation:
@@ -29,13 +37,17 @@ class Interpolation:
 
     def orders(self, old: Sequence[float], new: Sequence[float]) -> Triple:
         """Return the order of each axis, for going from one spacing to another."""
-        orders = [self.order] * 3
+        thick = self.section_axis(old, new)
+        return triple([self.section_order if axis == thick else self.order for axis in range(3)])
+
+    def section_axis(self, old: Sequence[float], new: Sequence[float]) -> int | None:
+        """Return the axis whose sections are resampled one by one, if there is one."""
         anisotropic = [s for s in (old, new) if max(s) / min(s) > _ANISOTROPIC_FROM]
         judged = {None: anisotropic[:1], True: [old], False: []}[self.has_sections]
         for spacing in map(list, judged):
             if spacing.count(max(spacing)) == 1:
-                orders[spacing.index(max(spacing))] = self.section_order
-        return triple(orders)
+                return spacing.index(max(spacing))
+        return None
 
 
 @dataclass(frozen=True)
@@ -49,3 +61,10 @@ class TrainedInput:
     of_input: Interpolation
     of_result: Interpolation
     reorients: bool  # the training files were turned to RAS
+    reader: str  # the name of nnU-Net's class
+    has_regions: bool
+
+    @property
+    def hashed(self) -> tuple[object, ...]:
+        """What a model's digest covers. The last two fields show in a plan in other ways."""
+        return astuple(self)[:-2]

@@ -12,6 +12,8 @@ from blockpredict.stages.block_time import block_timeout_seconds
 from blockpredict.stages.output_stage import OutputStage
 from blockpredict.stages.stage import BlockProcessor, Stage, StageContext
 
+_FRAME_SHIFT = 2  # the most by which a cropped input's resampled voxels lie beside the whole one's
+
 
 class Predict(OutputStage):
     """Applies the model to each block, and writes the finest level of every output."""
@@ -26,6 +28,7 @@ class Predict(OutputStage):
 
     def blocks_seeing(self, roi: Roi) -> Flags:
         along, planes = [], self.plan.planes
+        frames = [f for point in range(self.plan.time_count) if (f := self.plan.at(point).frame)]
         for axis in range(3):
             first, side = self.plan.begin[axis], self.grid.block_shape[axis]
             last = first + self.grid.shape[axis]
@@ -33,6 +36,10 @@ class Predict(OutputStage):
             if self.plan.regridding:
                 spans = [self.plan.regridding[axis].source(*span) for span in spans]
             windows = [planes.window(axis, *span) for span in spans]
+            if frames:  # each has windows of its own, on voxels that may be shifted
+                sides = (self.plan.model.axes[f.how.order.index(axis)].min_size for f in frames)
+                reach = max(sides) + _FRAME_SHIFT
+                windows = [(b - reach, e + reach) for b, e in spans]
             length = self.plan.inputs[0].facts.shape[axis]
             # Padding may mirror voxels from as far inside as the window reaches outside.
             mirrored = [(min(b, 2 * length - 1 - e), max(e, 1 - b)) for b, e in windows]

@@ -132,7 +132,9 @@ class Tuner:
             runner = place_tile_runner(plan, self._sources, transfer)
             runner.measures_only()
             mask = self._sources.mask_on(plan)
-            predictor = Predictor(plan, mask, on_output_grid(runner, plan), transfer)
+            predictor = Predictor(
+                plan, mask, on_output_grid(runner, plan, transfer.device), transfer
+            )
             if not self._reference:
                 self._roi = self._one_tile(plan, runner.budget)
             if not compiled:
@@ -164,9 +166,9 @@ class Tuner:
     def _one_tile(self, plan: Plan, budget: TileBudget) -> Roi:
         """Return the region to time: the output of the largest tile of a real block."""
         block = region_around(plan, self._centre, plan.block_shape) + plan.corner
-        tiles = budget.tiling(plan.computed_for(block))[0].tiles
         if plan.model.inexact:
             return block - plan.corner  # fixed tiles are small, and batched or blended
+        tiles = budget.tiling(plan.computed_for(block))[0].tiles
         largest = max((tile.keep for tile in tiles), key=lambda keep: keep.size)
         if plan.regridding:
             largest = covering(plan.regridding, largest).intersect(block)

@@ -1,125 +1,174 @@
-"""An input that is clipped, resampled and normalised as its model's folder says."""
+"""An input that is turned, cropped, clipped and resampled as an nnU-Net's folder says."""
 
 import copy
 import math
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Self
 
 import numpy as np
-from funlib.geometry import Roi
+from funlib.geometry import Coordinate, Roi
 
 from blockpredict.config import Config, InputConfig, NormalizeConfig
-from blockpredict.config.quantities import format_list
-from blockpredict.errors import ConfigError, VolumeError
+from blockpredict.errors import ConfigError
+from blockpredict.plans.conditioning import Conditioning
 from blockpredict.plans.facts import Normalization, Resampling, VolumeFacts
-from blockpredict.plans.trained_input import ChannelRule, TrainedInput
-from blockpredict.volumes.normalization import is_mapped, nonzero_box, sample_scope, sample_voxels
-from blockpredict.volumes.resampled import ResampledVolume, check_factor, model_grid
+from blockpredict.plans.geometry import Triple, triple
+from blockpredict.plans.plan import Plan
+from blockpredict.plans.planes import in_order, inverse
+from blockpredict.plans.regridding import AxisMap, Regridding
+from blockpredict.plans.trained_input import TrainedInput
+from blockpredict.volumes.census import Request, pieces_of, take_census
+from blockpredict.volumes.holes import Outside
+from blockpredict.volumes.normalization import is_mapped
+from blockpredict.volumes.regridding import maps_to_model
+from blockpredict.volumes.resampled import ResampledVolume
+from blockpredict.volumes.trained_reading import reader_spacings, reader_turn
+from blockpredict.volumes.trained_statistics import BoxStatistics, normalization_of
+from blockpredict.volumes.turned import Turn, turned
 from blockpredict.volumes.volume import Volume
 
-_LEAST_WIDTH = 1e-8
-_ODD_FACTOR = 4  # between the input's spacing and that of the training data
 _UNLIMITED = (-math.inf, math.inf)
 
 
 class ConditionedVolume(ResampledVolume):
-    """A volume whose channels each follow a rule. What is not linear in it precedes resampling."""
+    """An nnU-Net's input. What is not linear in a channel's rule precedes resampling.
 
-    def __init__(
-        self, given: Volume, facts: VolumeFacts, setting: InputConfig, rules: Sequence[ChannelRule]
-    ) -> None:
-        super().__init__(given, given, facts)
+    It is the whole input at the net's spacing and in its stored order, which is enough to place
+    outputs and blocks. The net is fed `as_planned`, which needs the result of `measure`.
+    """
+
+    def __init__(self, given: Volume, config: Config, trained: TrainedInput) -> None:
+        setting, self._trained = config.input[0], trained
+        self.turn = reader_turn(given.facts, setting, trained)
+        self._old, self._new = reader_spacings(given, self.turn, setting, config.model, trained)
+        super().__init__(given, given, self._whole_facts(given.facts))
         how = setting.normalize
-        self._rules = () if how == "none" or is_mapped(how) else rules
+        self._rules = () if how == "none" or is_mapped(how) else trained.channels
+        self._clip = (isinstance(how, NormalizeConfig) and how.clip) or _UNLIMITED
         limits = [rule.clip or _UNLIMITED for rule in self._rules] or [_UNLIMITED]
-        self._limits = np.array(limits, self.dtype).T[..., None, None, None]
-        if isinstance(how, NormalizeConfig) and how.clip:
-            self._limits = self._limits.clip(*how.clip)
+        self._limits = np.array(limits, self.dtype).T[..., None, None, None].clip(*self._clip)
         if given.dtype.kind in "ui":
             self._limits = self._limits.clip(np.iinfo(given.dtype).min, np.iinfo(given.dtype).max)
-        self._outside: dict[int, float] = {}  # by channel: what stands in where all channels are 0
+        # All that follows is set by `as_planned`.
+        self._begin = Coordinate(0, 0, 0)
+        self._section_axis: int | None = None
+        self._extremes = self._limits
+        self._stand_ins: dict[int, float] = {}  # by channel, for the voxels that are outside
+        self._outside: Outside | None = None  # if None, every zero is outside
 
-    def read(self, roi: Roi) -> np.ndarray:
-        voxels = super().read(roi)
-        return voxels.clip(*self._limits, out=voxels)  # a cubic spline overshoots
+    def own_normalization(self) -> Normalization | None:
+        """Return the rules' normalisation, with no statistics yet."""
+        return normalization_of(self._rules) if self._rules else None
+
+    def measure(
+        self, progress: Callable[[float], None]
+    ) -> tuple[Conditioning, Normalization | None]:
+        """Read the whole input. Return no normalisation if the config replaces the rules."""
+        seen, of_input = turned(self._level, self.turn), self._trained.of_input
+        section_axis = of_input.section_axis(self._old, self._new)
+        finds_holes = any(rule.is_masked for rule in self._rules)
+        request = Request(pieces_of(seen), section_axis or 0, self._clip, finds_holes)
+        census = take_census(seen, request, progress)
+        found = BoxStatistics(census, request, self._rules, self.key)
+        shape, orders = triple(found.box.shape), of_input.orders(self._old, self._new)
+        fed_shape, extremes = self._fed_shape(shape), []
+        if any(o == 3 and n != m for o, n, m in zip(orders, shape, fed_shape, strict=True)):
+            extremes = found.extremes(by_section=section_axis is not None).tolist()
+        order = triple(self.turn.order)
+        conditioning = Conditioning(
+            mirror=tuple(old for old, flip in zip(order, self.turn.flips, strict=True) if flip),
+            order=order,
+            begin=triple(found.box.begin),
+            shape=shape,
+            fed_shape=fed_shape,
+            orders=orders,
+            orders_back=self._trained.of_result.orders(self._new, self._old),
+            section_axis=section_axis,
+            extremes=tuple(extremes),
+            holes=census.holes,
+            has_background=not self._trained.has_regions,
+        )
+        return conditioning, normalization_of(self._rules, found.pairs()) if self._rules else None
+
+    def as_planned(self, plan: Plan) -> Self:
+        """Return the volume that the net is fed, whose facts are those of `plan.framed`."""
+        other, how, linear = copy.copy(self), plan.conditioning, plan.inputs[0].normalization
+        other.facts = plan.framed.inputs[0].facts
+        other.roi, other._maps = Roi((0, 0, 0), other.facts.shape), maps_to_model(other.facts)
+        other._stand_ins = {
+            channel: -linear.shift[channel] / linear.scale[channel]
+            for channel, rule in enumerate(self._rules)
+            if rule.is_masked
+        }
+        if how:  # a finished run of an earlier release has none
+            turn = Turn(how.order, tuple(axis in how.mirror for axis in how.order))
+            other._level, other._begin = turned(self._level, turn), Coordinate(how.begin)
+            other._outside = Outside(other._level, how.holes) if how.holes else None
+        if how and how.extremes:
+            other._section_axis = how.section_axis
+            ends = np.moveaxis(np.array(how.extremes, self.dtype), -1, 0)[..., None, None]
+            other._extremes = np.moveaxis(ends, 2, 2 + (how.section_axis or 0))
+        return other
+
+    def _resampled(self, roi: Roi, regridding: Regridding) -> np.ndarray:
+        """Resample, and cut what a cubic spline overshoots: in each thick section, or overall."""
+        axis, source = self._section_axis, regridding.source
+        voxels = self._read_level(source)
+        if axis is None:
+            voxels = regridding.apply(voxels)
+            return voxels.clip(*self._extremes, out=voxels)
+        within, across = list(self._maps), [AxisMap(Fraction(1), Fraction(0), sys.maxsize)] * 3
+        within[axis], across[axis] = across[axis], within[axis]
+        begin, shape = list(roi.begin), list(roi.shape)
+        begin[axis], shape[axis] = source.begin[axis], source.shape[axis]
+        voxels = Regridding(within, Roi(begin, shape)).apply(voxels)
+        ends = self._extremes.take(range(source.begin[axis], source.end[axis]), 2 + axis)
+        return Regridding(across, roi).apply(voxels.clip(*ends, out=voxels))
 
     def _read_level(self, roi: Roi) -> np.ndarray:
+        roi += self._begin
         raw = super()._read_level(roi)
         voxels: np.ndarray = raw.astype(self.dtype).clip(*self._limits)
-        if self._outside:
-            is_outside = ~raw.any(0)
-            for channel, value in self._outside.items():
+        if self._stand_ins:
+            is_zero = ~np.asarray(raw.any(0))
+            is_outside = self._outside.among(is_zero, roi) if self._outside else is_zero
+            for channel, value in self._stand_ins.items():
                 voxels[channel, is_outside] = value
         return voxels
 
-    def normalized_by(self, normalization: Normalization) -> Self:
-        other = copy.copy(self)
-        other._outside = {
-            channel: -normalization.shift[channel] / normalization.scale[channel]
-            for channel, rule in enumerate(self._rules)
-            if rule.kind == "zscore of nonzero voxels"
-        }
-        return other
+    def _fed_shape(self, turned_shape: Triple) -> Triple:
+        rows = zip(self._old, self._new, turned_shape, strict=True)
+        return triple([max(1, round(a / b * n)) for a, b, n in rows])
 
-    def own_normalization(self) -> Normalization | None:
-        if not self._rules:
-            return None
-        is_measured = any(rule.kind != "fixed" for rule in self._rules)
-        pairs, remark = [(rule.mean, rule.std) for rule in self._rules], ""
-        if is_measured and self.is_written:
-            pairs, remark = self._measure()
-        texts = [
-            f"clipped to {format_list(rule.clip)}, " if rule.clip else "" for rule in self._rules
-        ]
-        for channel, (rule, (zero, width)) in enumerate(zip(self._rules, pairs, strict=True)):
-            is_known = rule.kind == "fixed" or self.is_written
-            texts[channel] += rule.kind + f" (less {zero:g}, over {width:g})" * is_known
-        return Normalization(
-            scale=tuple(1 / width for _, width in pairs),
-            shift=tuple(-zero / width for zero, width in pairs),
-            description=f"as in training: {'; '.join(texts)}{remark}",
-            is_measured=is_measured,
-        )
-
-    def _measure(self) -> tuple[list[tuple[float, float]], str]:
-        """Return each channel's zero and width, and a remark on how they were measured."""
-        sample, scope = sample_voxels(self._level, skip_unreadable=False), sample_scope(self._level)
-        is_nonzero, pairs, remark = sample.any(0), [], f", from {scope}"
-        has_zeros = is_nonzero.any() and not is_nonzero.all()
-        if has_zeros and (box := nonzero_box(self._level)) != self._level.roi:
-            sample = sample_voxels(self._level, skip_unreadable=False, within=box)
-            is_nonzero, remark = sample.any(0), f"{remark}, without its border of zeros"
-        for rule, raw, low, high in zip(self._rules, sample, *self._limits, strict=True):
-            if rule.kind == "fixed":
-                pairs.append((rule.mean, rule.std))
-                continue
-            raw = raw[is_nonzero] if rule.kind == "zscore of nonzero voxels" else raw
-            values = raw[np.isfinite(raw)].astype(self.dtype).clip(low.item(), high.item())
-            if not values.size:
-                raise VolumeError(
-                    f"{self.key} has no value in {scope} to take a {rule.kind} from. Check the "
-                    f"data, or set {self.key}.normalize to fixed values."
-                )
-            if rule.kind == "minimum to maximum":
-                zero, width = float(values.min()), float(np.ptp(values))
-            else:
-                zero = float(values.mean(dtype=np.float64))
-                values -= zero
-                width = math.sqrt(np.square(values, out=values).mean(dtype=np.float64))
-            pairs.append((zero, max(width, _LEAST_WIDTH)))
-        return pairs, remark
+    def _whole_facts(self, facts: VolumeFacts) -> VolumeFacts:
+        order, old, new = triple(self.turn.order), self._old, self._new
+        back = inverse(order)
+        shape = in_order(self._fed_shape(in_order(facts.shape, order)), back)
+        update: dict[str, object] = {"dtype": np.result_type(facts.dtype, np.float32).name}
+        if shape != facts.shape:
+            rows = list(zip(facts.voxel_size, facts.chunk_shape, facts.shape, shape, strict=True))
+            update |= {
+                "shape": shape,
+                "voxel_size": tuple(size * (n / m) for size, _, n, m in rows),
+                "chunk_shape": tuple(min(math.ceil(side * m / n), m) for _, side, n, m in rows),
+                "resampled": Resampling(
+                    given=facts,
+                    level=facts,
+                    method="spline",
+                    orders=in_order(self._trained.of_input.orders(old, new), back),
+                    orders_back=in_order(self._trained.of_result.orders(new, old), back),
+                ),
+            }
+        return facts.model_copy(update=update)
 
 
 def as_trained(volumes: Sequence[Volume], config: Config, trained: TrainedInput) -> list[Volume]:
     """Bring the one input to the model's spacing, in the nearest whole number of voxels."""
     try:
         _check_inputs(volumes, config.input[0], trained)
-        (given,) = volumes
-        return [
-            ConditionedVolume(
-                given, _facts(given, config, trained), config.input[0], trained.channels
-            )
-        ]
+        return [ConditionedVolume(volumes[0], config, trained)]
     except BaseException:
         for volume in volumes:
             volume.close()
@@ -139,61 +188,3 @@ def _check_inputs(volumes: Sequence[Volume], setting: InputConfig, trained: Trai
         )
     if setting.resample != "linear":
         raise ConfigError("input.resample is set, but an nnU-Net's plans decide that. Remove it.")
-
-
-def _facts(given: Volume, config: Config, trained: TrainedInput) -> VolumeFacts:
-    facts = given.facts
-    old, new, warnings = _spacings(given, config, trained)
-    shape = [max(1, round(a / b * n)) for a, b, n in zip(old, new, facts.shape, strict=True)]
-    if trained.reorients:
-        warnings.append("The nnU-Net was trained on RAS, but the input is fed as it is stored.")
-    update: dict[str, object] = {
-        "dtype": np.result_type(facts.dtype, np.float32).name,
-        "warnings": (*facts.warnings, *warnings),
-    }
-    if tuple(shape) != facts.shape:
-        rows = list(zip(facts.voxel_size, facts.chunk_shape, facts.shape, shape, strict=True))
-        update |= {
-            "shape": tuple(shape),
-            "voxel_size": tuple(size * (n / m) for size, _, n, m in rows),
-            "chunk_shape": tuple(min(math.ceil(side * m / n), m) for _, side, n, m in rows),
-            "resampled": Resampling(
-                given=facts,
-                level=facts,
-                method="spline",
-                orders=trained.of_input.orders(old, new),
-                orders_back=trained.of_result.orders(new, old),
-            ),
-        }
-    return facts.model_copy(update=update)
-
-
-def _spacings(
-    given: Volume, config: Config, trained: TrainedInput
-) -> tuple[list[float], list[float], list[str]]:
-    """Return the input's spacing and the model's, in the same units, and any warnings."""
-    facts, model, first = given.facts, config.model, 3 - given.facts.ndim
-    usual, asked = trained.usual_spacing, list(trained.spacing)
-    has_none = facts.origins["voxel_size"] == "default" and set(usual[first:]) == {1}
-    if not model.voxel_size and (trained.ignores_spacing or has_none):
-        if model.units:
-            raise ConfigError(
-                "model.units is set, but the nnU-Net counts this input in voxels. Remove it, or "
-                "give the size of the voxels that it was trained on as model.voxel_size."
-            )
-        return [1.0] * 3, [1.0 if i < first else n or 1.0 for i, n in enumerate(asked)], []
-    # nnU-Net's sizes from a NIfTI header have been through float32, which can decide a rounding.
-    old = [float(np.float32(n)) if facts.format == "nifti" else n for n in facts.voxel_size]
-    sizes = model.voxel_size or tuple(n or 1.0 for n in asked[first:])
-    grid = model_grid(model.model_copy(update={"voxel_size": sizes}), given)
-    is_kept = [i < first or (not model.voxel_size and asked[i] is None) for i in range(3)]
-    new = [a if kept else b for a, b, kept in zip(old, grid.voxel_size, is_kept, strict=True)]
-    factor = max(max(a / b, b / a) for a, b in zip(old, new, strict=True))
-    check_factor(factor, given, grid)
-    pairs = [pair for *pair, kept in zip(old, usual, is_kept, strict=True) if not kept]
-    is_odd = all(max(a / b, b / a) >= _ODD_FACTOR for a, b in pairs)
-    warning = (
-        f"The nnU-Net was trained on a spacing of about {format_list(usual[first:])}, far from the "
-        "input's. If its units are others, set model.units; if it had none, model.voxel_size."
-    )
-    return old, new, [warning] * (is_odd and not model.units and not model.voxel_size)

@@ -1,6 +1,5 @@
 """The linear map from raw values to the model's input, computed once for the whole volume."""
 
-import functools
 import math
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
@@ -44,7 +43,11 @@ def resolve_normalization(
     `keep_raw` is for a model with its own preprocessing: values are at most clipped.
     """
     linear = volume.own_normalization() or _linear_map(volume, "none" if keep_raw else setting, key)
-    if clip := _clip_of(setting):
+    return with_clip(linear, _clip_of(setting))
+
+
+def with_clip(linear: Normalization, clip: tuple[float, float] | None) -> Normalization:
+    if clip:
         description = f"clipped to {format_list(clip)}, then {linear.description}"
         return linear.model_copy(update={"clip": clip, "description": description})
     return linear
@@ -81,12 +84,9 @@ def _linear_map(volume: Volume, setting: Setting, key: str) -> Normalization:
     )
 
 
-def sample_voxels(
-    volume: Volume, skip_unreadable: bool = True, within: Roi | None = None
-) -> np.ndarray:
+def sample_voxels(volume: Volume, skip_unreadable: bool = True) -> np.ndarray:
     """Return raw values as (channels, count): all of a small volume, or a fixed sample."""
-    box = volume.roi if within is None else within
-    pieces = [piece.intersect(box) for piece in _pieces(volume) if piece.intersects(box)]
+    pieces = _pieces(volume)
     values = sum(piece.size for piece in pieces) * volume.facts.channels
     stride = -(-values // _MAX_VALUES)
 
@@ -106,21 +106,6 @@ def sample_voxels(
 
     with ThreadPoolExecutor(8) as pool:
         return np.concatenate(list(pool.map(read_subsampled, pieces)), axis=1)
-
-
-def nonzero_box(volume: Volume) -> Roi:
-    """Return the box around the sampled voxels that are not 0. There must be one."""
-
-    def box_in(piece: Roi) -> Roi | None:
-        is_nonzero = np.asarray(volume.read(piece).any(0))
-        if not is_nonzero.any():
-            return None
-        along = [np.flatnonzero(is_nonzero.any(others)) for others in ((1, 2), (0, 2), (0, 1))]
-        return Roi([i[0] for i in along], [i[-1] + 1 - i[0] for i in along]) + piece.offset
-
-    with ThreadPoolExecutor(8) as pool:
-        boxes = [box for box in pool.map(box_in, _pieces(volume)) if box is not None]
-    return functools.reduce(Roi.union, boxes)
 
 
 def sample_scope(volume: Volume) -> str:

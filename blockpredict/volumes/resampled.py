@@ -63,7 +63,7 @@ class ResampledVolume(Volume):
             raise ValueError(f"{roi} is not inside {self.key}, of shape {self.facts.shape}")
         regridding = Regridding(self._maps, roi, self._nearest)
         if regridding.source.size * self.facts.channels <= _MOST_VALUES_AT_ONCE or roi.size == 1:
-            return regridding.apply(self._read_level(regridding.source))
+            return self._resampled(roi, regridding)
         voxels = np.empty((self.facts.channels, *roi.shape), self.dtype)
         # Cut where there are most chunks, so that few are decoded twice.
         chunks = np.divide(roi.shape, self.facts.chunk_shape) * np.greater(roi.shape, 1)
@@ -72,6 +72,9 @@ class ResampledVolume(Volume):
         for part in (front, (roi + cut).intersect(roi)):
             voxels[:, *slices_of(part, roi)] = self.read(part)
         return voxels
+
+    def _resampled(self, roi: Roi, regridding: Regridding) -> np.ndarray:
+        return regridding.apply(self._read_level(regridding.source))
 
     def _read_level(self, roi: Roi) -> np.ndarray:
         return self._level.read(roi)

@@ -113,10 +113,6 @@ class Volume:
         """Return the normalisation that the model's folder prescribes, if there is one."""
         return None
 
-    def normalized_by(self, normalization: Normalization) -> Self:
-        """Return the volume to read, if its values are then normalised like this."""
-        return self
-
     @property
     def value_range(self) -> tuple[float, ...] | None:
         """What 0 and the type's maximum stand for, if it is an output of ours or a level of one."""

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from dynamic_network_architectures.architectures import unet
 from scipy import ndimage
+from skimage.transform import resize
 
 CT = {"mean": 110.0, "std": 35.0, "percentile_00_5": 60.0, "percentile_99_5": 190.0}
 REGIONS = {
@@ -110,16 +111,19 @@ class Folder:
         (self.path / "dataset.json").write_text(json.dumps(self.dataset))
 
     def logits(self, raw, spacing, folds=None):
-        """For c, z, y, x values with no border of zeros."""
+        """For c, z, y, x values. Outside the box of non-zero voxels, the background is certain."""
+        (box,) = ndimage.find_objects(raw.any(0).astype(int)) or [(slice(None),) * 3]
+        logits = np.full((3, *raw.shape[1:]), -128.0)
+        logits[0] *= 1 if self.regions else -1
+        logits[:, *box] = self._logits_in_box(raw[:, *box], spacing, folds)
+        return logits
+
+    def _logits_in_box(self, raw, spacing, folds):
         axes = [0, *(axis + 1 for axis in self.order)]
         image, old = self._normalised(raw).transpose(axes), [spacing[i] for i in self.order]
         new = [old[0], *self.spacing][-3:]
         shape = [round(a / b * n) for a, b, n in zip(old, new, image.shape[1:], strict=True)]
         resized = _resized(image, shape, old, new, 3)
-        # nnU-Net cuts the overshoot at the image's own extremes.
-        limits = np.array([0, 255] if raw.dtype == np.uint8 else [-np.inf, np.inf])
-        limits = self._normalised(raw, np.tile(limits, (len(raw), 1)))
-        resized = resized.clip(*limits.T[..., None, None, None])
         each = [self._windows(self.nets[fold], resized) for fold in folds or self.nets]
         logits = _resized(np.mean(each, 0), image.shape[1:], new, old, 1)
         return logits.transpose(np.argsort(axes))
@@ -132,17 +136,16 @@ class Folder:
             labels[own > 0] = label
         return labels
 
-    def _normalised(self, raw, other=None):
-        inside = raw.any(0) if self.masked else np.ones(raw.shape[1:], bool)
+    def _normalised(self, raw):
+        inside = ndimage.binary_fill_holes(raw.any(0)) | (not self.masked)
         results = []
-        for scheme, own, x in zip(self.schemes, raw, raw if other is None else other, strict=True):
-            x, own = x.astype(float), own.astype(float)
+        for scheme, x in zip(self.schemes, raw.astype(float), strict=True):
             if scheme == "ZScoreNormalization":
-                x = (x - own[inside].mean()) / own[inside].std() * (inside if other is None else 1)
+                x = (x - x[inside].mean()) / max(x[inside].std(), 1e-8) * inside
             elif scheme == "CTNormalization":
                 x = (x.clip(CT["percentile_00_5"], CT["percentile_99_5"]) - CT["mean"]) / CT["std"]
             elif scheme == "RescaleTo01Normalization":
-                x = (x - own.min()) / np.ptp(own)
+                x = (x - x.min()) / np.ptp(x)
             elif scheme == "RGBTo01Normalization":
                 x = x / 255
             results.append(x)
@@ -177,15 +180,19 @@ class Folder:
 
 
 def _resized(values, shape, old, new, order):
-    """Zoom each channel. An axis of thick sections goes last, by the nearest one."""
-    factors = np.divide(shape, values.shape[1:])
-    steps = [(factors, order)]
+    """Zoom each channel. Thick sections are zoomed one by one, and then the nearest is taken."""
+    thick = None
     for spacing in map(np.array, (old, new)):
         if spacing.max() > 3 * spacing.min():
-            if (is_thick := spacing == spacing.max()).sum() == 1:
-                steps = [(np.where(is_thick, 1, factors), order), (factors**is_thick, 0)]
+            thick = spacing.argmax() if (spacing == spacing.max()).sum() == 1 else None
             break
-    for zoom, spline in steps:
-        options = {"order": spline, "mode": "nearest", "grid_mode": True}
-        values = np.stack([ndimage.zoom(channel, zoom, **options) for channel in values])
-    return values
+    if thick is None:
+        return np.stack([resize(c, shape, order, "edge", anti_aliasing=False) for c in values])
+    sections, flat = np.moveaxis(values, 1 + thick, 1), np.delete(shape, thick)
+    zoomed = np.array(
+        [[resize(s, flat, order, "edge", anti_aliasing=False) for s in c] for c in sections]
+    )
+    count = sections.shape[1]
+    places = count / shape[thick] * (np.arange(shape[thick]) + 0.5) - 0.5
+    nearest = ndimage.map_coordinates(np.arange(count), [places], order=0, mode="nearest")
+    return np.moveaxis(zoomed[:, nearest], 1, 1 + thick)

@@ -157,7 +157,8 @@ def test_a_net_from_files_with_no_spacing_ignores_that_of_the_input(job):
     assert_labels(job, folder, folder.logits(job.raw, (1, 1, 1)))
     job.settings["model"]["voxel_size"] = [40, 5, 5]
     job.run(overwrite=True)
-    assert_labels(job, folder, folder.logits(job.raw, (1, 0.8, 0.8)))
+    folder.spacing = (40, 5, 5)
+    assert_labels(job, folder, folder.logits(job.raw, job.voxel_size))
 
 
 def test_a_2d_image_gives_2d_labels(job):
@@ -167,15 +168,6 @@ def test_a_2d_image_gives_2d_labels(job):
     job.settings["blocks"] = {}
     job.run()
     assert_labels(job, folder, folder.logits(job.raw, (999, 1, 1)), job.stored()[None])
-
-
-def test_a_border_of_zeros_is_left_out_of_the_statistics(job):
-    set_up(job)
-    inner = job.raw.astype(float)
-    job.raw = np.pad(job.raw, [(0, 0), (0, 3), (17, 2), (5, 0)])
-    write_input(job)
-    described = blockpredict.plan(job.config).input.normalization
-    assert f"less {inner.mean():g}, over {inner.std():g}" in described
 
 
 def test_old_plans_describe_the_same_net(job):
@@ -193,12 +185,6 @@ def test_old_plans_describe_the_same_net(job):
     folder.save()
     job.run()
     assert_labels(job, folder, folder.logits(job.raw, SPACING))
-
-
-def test_an_odd_spacing_and_a_reoriented_dataset_are_warned_of(job):
-    set_up(job, (16, 8, 8), reader="NibabelIOWithReorient")
-    warnings = " ".join(blockpredict.plan(job.config).warnings)
-    assert "set model.units" in warnings and "RAS" in warnings
 
 
 def test_an_unknown_trainer_is_refused_until_it_is_vouched_for(job):

@@ -12,7 +12,7 @@ from blockpredict.config import ModelConfig
 from blockpredict.errors import ModelError, describe
 from blockpredict.models.loaders.formats import first_few
 from blockpredict.models.loaders.pytorch.checkpoint import read_checkpoint
-from blockpredict.plans.trained_input import ChannelRule, Interpolation, TrainedInput
+from blockpredict.plans.trained_input import RGB_RULE, ChannelRule, Interpolation, TrainedInput
 
 KEY = "model.file"
 _CHECKPOINT = "checkpoint_final.pth"
@@ -71,6 +71,8 @@ class ResultsFolder:
                 of_input=self._interpolation("resampling_fn_data"),
                 of_result=self._interpolation("resampling_fn_probabilities"),
                 reorients=reader.endswith("WithReorient"),
+                reader=reader,
+                has_regions=bool(self.region_labels),
             )
 
     def _rule(self, channel: int) -> ChannelRule:
@@ -85,7 +87,7 @@ class ResultsFolder:
             case "RescaleTo01Normalization":
                 return ChannelRule("minimum to maximum")
             case "RGBTo01Normalization":
-                return ChannelRule("fixed", std=255)
+                return RGB_RULE
             case "NoNormalization":
                 return ChannelRule("fixed")
         raise unsupported(self.path, f"normalises with {scheme}")
@@ -94,7 +96,9 @@ class ResultsFolder:
         function, options = self.configuration[key], self.configuration[f"{key}_kwargs"]
         orders = options.get("order", 3), options.get("order_z", 0)
         is_usual = function == "resample_data_or_seg_to_shape" and not options.get("is_seg")
-        if not is_usual or {*orders} - {0, 1, 3} or "separate_z_anisotropy_threshold" in options:
+        # nnU-Net would cut cubic logits at their extremes, which only the whole result has.
+        known = {0, 1, 3} if key == "resampling_fn_data" else {0, 1}
+        if not is_usual or {*orders} - known or "separate_z_anisotropy_threshold" in options:
             raise unsupported(self.path, f"resamples with {function} and {options}")
         return Interpolation(*orders, options.get("force_separate_z", False))
 

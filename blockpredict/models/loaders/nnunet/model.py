@@ -55,7 +55,7 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
         own_order = [axis - (3 - ndim) for axis in order[-ndim:]]
         nets = [Transposed(net, own_order, len(axes) < ndim) for net in nets]
     shape = tuple(sides.get(axis, 1) for axis in range(3))[-ndim:]
-    prepared = astuple(folder.trained_input()), astuple(inference)
+    prepared = folder.trained_input().hashed, astuple(inference)
     built = folder.configuration.get("architecture"), order, shape
     return LoadedModel(
         members=tuple(net.eval() for net in nets),

@@ -1,0 +1,154 @@
+"""One pass over a whole volume: the box of its non-zero voxels, their statistics, and its holes.
+
+`count_piece` reads one piece, and `join` makes a `Census` of the results for all pieces. A voxel
+is zero if it is 0 in every channel. Values that are not finite are left out of the statistics.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from funlib.geometry import Roi
+
+from blockpredict.errors import VolumeError, describe
+from blockpredict.plans.conditioning import Holes
+from blockpredict.plans.geometry import BlockGrid, triple
+from blockpredict.volumes.holes import HoleFinder, ZeroRegions
+from blockpredict.volumes.sampling import grown
+from blockpredict.volumes.volume import Volume
+
+_PIECE_VOXELS = 1 << 21
+_MOST_PIECE_VOXELS = 1 << 24  # a chunk of up to this size is decoded only once
+_THREADS = 4
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a pass is to find, and in which pieces."""
+
+    grid: BlockGrid
+    section_axis: int  # extremes and counts are kept for each section across it
+    clip: tuple[float, float]  # of the values, before their statistics are taken
+    finds_holes: bool
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Each channel's number of values, their mean, and their summed squared distance from it."""
+
+    count: np.ndarray
+    mean: np.ndarray
+    squares: np.ndarray
+
+    def __add__(self, other: "Moments") -> "Moments":
+        count, apart = self.count + other.count, other.mean - self.mean
+        share = other.count / np.maximum(count, 1)
+        squares = self.squares + other.squares + apart**2 * self.count * share
+        return Moments(count, self.mean + apart * share, squares)
+
+    @property
+    def std(self) -> np.ndarray:
+        return np.asarray(np.sqrt(self.squares / np.maximum(self.count, 1)))
+
+
+@dataclass(frozen=True)
+class Tally:
+    """The non-zero voxels of a piece, or of the volume. The last axis of an array is sections."""
+
+    box: Roi | None  # around them, in the volume
+    moments: Moments
+    voxels: np.ndarray
+    lowest: np.ndarray  # by channel; infinite where a section has none
+    highest: np.ndarray
+
+
+@dataclass(frozen=True)
+class PieceCount:
+    """The partial result for one piece."""
+
+    number: int
+    nonzero: Tally
+    zeros: ZeroRegions | None
+
+
+@dataclass(frozen=True)
+class Census:
+    """The result for a volume."""
+
+    nonzero: Tally
+    holes: Holes | None
+    enclosed: np.ndarray  # the voxels of the holes, by section
+
+
+def pieces_of(volume: Volume) -> BlockGrid:
+    """Cut a volume into pieces of whole chunks, as far as those fit in memory."""
+    shape, chunk = volume.facts.shape, volume.facts.chunk_shape
+    voxels = max(_PIECE_VOXELS, min(math.prod(chunk), _MOST_PIECE_VOXELS))
+    return BlockGrid(shape, triple(grown(chunk, shape, voxels)))
+
+
+def count_piece(volume: Volume, request: Request, number: int) -> PieceCount:
+    piece = request.grid.roi(number)
+    try:
+        raw = volume.read(piece)
+    except Exception as error:  # each library has its own
+        raise VolumeError(
+            f"{volume.key}: the voxels {piece} can't be read: {describe(error)}\nRepair them: an "
+            "nnU-Net needs the statistics of the whole input."
+        ) from error
+    is_nonzero = np.asarray(raw.any(0))
+    across = tuple(axis for axis in range(3) if axis != request.section_axis)
+    moments, lowest, highest = [], [], []
+    for channel in raw:
+        counts = is_nonzero & np.isfinite(channel)
+        values = channel.astype(np.result_type(channel, np.float32)).clip(*request.clip)
+        lowest.append(values.min(across, where=counts, initial=np.inf))
+        highest.append(values.max(across, where=counts, initial=-np.inf))
+        values = values[counts].astype(np.float64)
+        values -= (mean := values.sum() / max(values.size, 1))
+        moments.append((values.size, mean, np.square(values, out=values).sum()))
+    box = None
+    if is_nonzero.any():
+        along = [np.flatnonzero(is_nonzero.any(others)) for others in ((1, 2), (0, 2), (0, 1))]
+        box = Roi([i[0] for i in along], [i[-1] + 1 - i[0] for i in along]) + piece.offset
+    voxels = is_nonzero.sum(across)
+    tally = Tally(box, Moments(*np.transpose(moments)), voxels, np.array(lowest), np.array(highest))
+    zeros = ZeroRegions.of(is_nonzero, request.section_axis) if request.finds_holes else None
+    return PieceCount(number, tally, zeros)
+
+
+def join(counts: Iterable[PieceCount], request: Request, channels: int) -> Census:
+    """Join the results for all pieces, which may come in any order and are not kept."""
+    length = request.grid.shape[request.section_axis]
+    box, moments, voxels = None, Moments(*np.zeros((3, channels))), np.zeros(length, int)
+    lowest, highest = (np.full((channels, length), end) for end in (np.inf, -np.inf))
+    finder = HoleFinder(request.grid, request.section_axis)
+    for each in counts:
+        own, sections = each.nonzero, request.grid.roi(each.number).to_slices()
+        place = sections[request.section_axis]
+        if own.box is not None:
+            box = own.box if box is None else own.box.union(box)
+        moments += own.moments
+        voxels[place] += own.voxels
+        lowest[:, place] = np.minimum(lowest[:, place], own.lowest)
+        highest[:, place] = np.maximum(highest[:, place], own.highest)
+        if each.zeros:
+            finder.add(each.number, each.zeros)
+    holes = finder.finish() if request.finds_holes else (None, np.zeros(length, int))
+    return Census(Tally(box, moments, voxels, lowest, highest), *holes)
+
+
+def take_census(volume: Volume, request: Request, progress: Callable[[float], None]) -> Census:
+    """Make the whole pass in this process. `progress` is told the share that is done."""
+    numbers, count = range(len(request.grid)), partial(count_piece, volume, request)
+
+    def counts() -> Iterator[PieceCount]:
+        with ThreadPoolExecutor(_THREADS) as pool:
+            for first in numbers[:: 4 * _THREADS]:
+                progress(first / len(numbers))
+                yield from pool.map(count, numbers[first : first + 4 * _THREADS])
+
+    return join(counts(), request, volume.facts.channels)

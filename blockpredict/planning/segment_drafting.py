@@ -2,10 +2,12 @@
 
 import math
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from funlib.geometry import Roi
+from numpy.typing import NDArray
 
 from blockpredict.config import Config, NormalizeConfig, SegmentConfig
 from blockpredict.config.export_paths import tiff_path
@@ -60,6 +62,8 @@ def draft_segment_plan(
     _check_probabilities(
         volume, Roi(begin, shape), meaning, [0] if settings.boundaries else as_uint8
     )
+    if settings.method == "components" and not config.input[0].normalize:
+        _check_is_no_class_map(volume, Roi(begin, shape), settings.threshold)
     source = InputPlan(
         facts=first,
         origin=(0, 0, 0),
@@ -193,12 +197,8 @@ def _stored_range(volume: Volume) -> tuple[float, ...] | None:
 def _check_probabilities(
     volume: Volume, roi: Roi, meaning: Normalization, channels: Sequence[int]
 ) -> None:
-    """Refuse values such as logits, which would be clipped without a word."""
-    for box in spread_boxes(roi.shape, _SAMPLE_BOX, _SAMPLE_BOXES) if channels else ():
-        try:
-            values = volume.read(box + roi.begin)
-        except Exception:  # Each library has its own errors. The block's read will report it.
-            continue
+    """Refuse values such as logits before the run, if a sample has them. Each block checks too."""
+    for values in _samples(volume, roi) if channels else ():
         for channel in set(channels):
             meant = np.nan_to_num(values[channel]) * meaning.scale[channel] + meaning.shift[channel]
             if meant.min() < -0.01 or meant.max() > 1.01:
@@ -207,6 +207,29 @@ def _check_probabilities(
                     f"{meant.max():.3g}, but this method needs 0 to 1. Predict with "
                     "`activation: sigmoid`, or set input.normalize."
                 )
+
+
+def _check_is_no_class_map(volume: Volume, roi: Roi, threshold: float) -> None:
+    """Refuse labels, or 0 and 1, that the default scaling would put below the threshold."""
+    if volume.dtype.kind != "u" or _stored_range(volume):
+        return
+    top, highest = np.iinfo(volume.dtype).max, 0
+    for values in _samples(volume, roi):
+        highest = max(highest, int(values.max()))
+    is_class_map = volume.facts.run_id or highest == 1
+    if is_class_map and max(highest, 1) <= threshold * top:
+        raise ConfigError(
+            f"The input holds classes, but its values are divided by {top}, which puts them below "
+            "segment.threshold. To compare them as they are, set `input.normalize: none`."
+        )
+
+
+def _samples(volume: Volume, roi: Roi) -> Iterator[NDArray[Any]]:
+    for box in spread_boxes(roi.shape, _SAMPLE_BOX, _SAMPLE_BOXES):
+        try:
+            yield volume.read(box + roi.begin)
+        except Exception:  # Each library has its own errors. The block's read will report it.
+            continue
 
 
 def _layout(

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from blockpredict.config import SegmentConfig
+from blockpredict.errors import StopRunError
 from blockpredict.plans.geometry import slices_of
 from blockpredict.plans.plan import Plan
 from blockpredict.segmentation.pieces import Integers, Pieces
@@ -89,7 +90,17 @@ class Method:
         return above if given.inside is None else above & given.inside
 
     def _as_uint8(self, given: BlockInput, channel: int) -> NDArray[np.uint8]:
-        return self._meanings[channel].as_uint8(given.values[channel])
+        meaning, values = self._meanings[channel], given.values[channel]
+        inside = True if given.inside is None else given.inside
+        # An unknown affinity joins nothing, but an unknown boundary would join all around it.
+        is_boundary = self.settings.boundaries or self.settings.method == "seeded"
+        if (value := meaning.no_probability(values, inside, is_boundary)) is not None:
+            raise StopRunError(
+                f"Channel {channel} of the input has {value:.3g} in {given.read}, but this method "
+                "needs 0 to 1. Predict with `activation: sigmoid`, set input.normalize, or leave "
+                "those voxels out with a mask."
+            )
+        return meaning.as_uint8(values)
 
     def _weights(self, given: BlockInput) -> NDArray[np.uint8]:
         """Return the weight of each edge at its lower voxel. One to a masked voxel weighs 0."""

@@ -19,6 +19,19 @@ class Meaning:
     def above(self, stored: NDArray[Any], threshold: float) -> NDArray[np.bool_]:
         return self._beyond(stored, threshold, self.scale > 0)
 
+    def no_probability(
+        self, stored: NDArray[Any], inside: NDArray[np.bool_] | bool, refuses_nan: bool
+    ) -> float | None:
+        """Return a value that is clearly not on 0 to 1, if there is one inside."""
+        values = stored if inside is True else stored[inside]
+        for extreme in (np.minimum, np.maximum) if refuses_nan else (np.fmin, np.fmax):
+            meant = (
+                float(extreme.reduce(values, None)) * self.scale + self.shift if values.size else 0
+            )
+            if meant < -0.01 or meant > 1.01 or (refuses_nan and math.isnan(meant)):
+                return meant
+        return None
+
     def as_uint8(self, stored: NDArray[Any]) -> NDArray[np.uint8]:
         """Return 0 to 1 as 0 to 255. NaN is 0."""
         if stored.dtype == np.uint8:

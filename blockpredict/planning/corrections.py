@@ -13,7 +13,6 @@ from blockpredict.config import Config, VolumeConfig
 from blockpredict.engine.sources import Sources
 from blockpredict.plans.facts import FULL_HEADERS_VERSION, VolumeFacts
 from blockpredict.plans.plan import Plan
-from blockpredict.volumes.alignment import FROM_FIRST_INPUT
 from blockpredict.volumes.regridding import axis_maps
 from blockpredict.volumes.sampling import covering_boxes
 from blockpredict.volumes.turned import TURNED
@@ -33,15 +32,16 @@ def with_corrected_facts(
     if len(before) != len(after):
         return stored
     pairs = [(old.facts, new.facts) for old, new in zip(before, after, strict=True) if old and new]
-    keeps_placement = stored.first_version < FULL_HEADERS_VERSION and not _has_moved(pairs)
+    keeps_placement = (
+        stored.first_version < FULL_HEADERS_VERSION
+        and _was_unknown(pairs[0][0].as_given, pairs[0][1].as_given, fresh.config.input[0])
+        and not _has_moved(pairs)
+    )
     volumes = [*sources.inputs, sources.mask]
-    settings = [*fresh.config.input, fresh.config.mask]
     corrected = []
-    for old, new, volume, setting in zip(before, after, volumes, settings, strict=True):
-        if old and new and volume and setting:
-            facts = old.facts
-            if keeps_placement and _was_unknown(facts.as_given, new.facts.as_given, setting):
-                facts = facts.placed_as(new.facts)
+    for old, new, volume in zip(before, after, volumes, strict=True):
+        if old and new and volume:
+            facts = old.facts.placed_as(new.facts) if keeps_placement else old.facts
             # BigDataViewer's HDF5 stores the bits of uint16 as int16.
             was_signed = (old.facts.dtype, new.facts.dtype) == ("int16", "uint16")
             if was_signed and new.facts.format == "hdf5" and _fits_int16(volume, report, seconds):
@@ -71,9 +71,7 @@ def _with_added_threshold(stored: Plan, fresh: Plan) -> Config:
 def _was_unknown(old: VolumeFacts, new: VolumeFacts, setting: VolumeConfig) -> bool:
     """Whether all that differs in the placement was not known before, and is not set by a key."""
     return all(
-        getattr(old, name) == getattr(new, name)
-        or new.origins[name] == FROM_FIRST_INPUT
-        or (was_unknown and not getattr(setting, name))
+        getattr(old, name) == getattr(new, name) or (was_unknown and not getattr(setting, name))
         for name, was_unknown in (
             ("voxel_size", old.origins["voxel_size"] == "default"),
             ("offset", old.origins["offset"] == "default"),

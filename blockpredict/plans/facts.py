@@ -8,8 +8,9 @@ _Floats = tuple[float, float, float]
 # A unit vector for each of z, y and x. Its components are in the same order, so in NIfTI's world
 # they are superior, anterior and right.
 Direction = tuple[_Floats, _Floats, _Floats]
-# Whether an offset is `stated`, only `assumed` for want of one, or `disputed` between programs.
-Anchor = Literal["stated", "assumed", "disputed"]
+# Whether an offset is `stated`, only `assumed` for want of one, `disputed` between programs, or
+# part of an affine that the config has `overridden`, and that other files may still share.
+Anchor = Literal["stated", "assumed", "disputed", "overridden"]
 _PLACEMENT = ("voxel_size", "offset", "units", "direction")
 FULL_HEADERS_VERSION = 3  # runs that began in an earlier run folder version read less of a header
 

@@ -28,7 +28,7 @@ class Truth:
                 f"The truth is {facts.ndim}D with {volume.time_count} time point(s), and the "
                 f"output {plan.ndim}D with {plan.time_count}. Give labels of the same kind."
             )
-        if facts.origins["voxel_size"] == "default" and facts.shape == plan.shape != first.shape:
+        if plan.shape != first.shape and _lies_on_output(facts, plan):
             own = {"voxel_size": plan.voxel_size, "offset": plan.offset, "units": plan.units}
             self.volume, first = volume.with_facts(facts.model_copy(update=own)), planned
         else:
@@ -68,6 +68,15 @@ class Truth:
         if labels.dtype.kind == "f" and not np.array_equal(labels, np.rint(labels)):
             raise VolumeError("The truth has values that are not whole numbers. Give labels.")
         return labels
+
+
+def _lies_on_output(facts: VolumeFacts, plan: Plan) -> bool:
+    """Whether a truth with no origin has the output's shape, and no other voxel size."""
+    if facts.anchor == "stated" or facts.raw_grid or facts.shape != plan.shape:
+        return False
+    size = [convert(side, facts.units, plan.units) for side in facts.voxel_size[-plan.ndim :]]
+    is_same = np.allclose(size, plan.voxel_size[-plan.ndim :], rtol=1e-5, atol=0)
+    return is_same or facts.origins["voxel_size"] == "default"
 
 
 def _where(grid: VolumeFacts | Plan) -> str:

@@ -11,7 +11,6 @@ from blockpredict.volumes.turned import RAS, Turn, turned
 from blockpredict.volumes.units import convert, exact
 from blockpredict.volumes.volume import Volume
 
-FROM_FIRST_INPUT = "the first input"  # in `origins`
 _SIZE_ROUNDING = 1e-5  # relative: a size may have been through float32
 _AFFINE_ROUNDING = 0.02  # of a voxel
 _MOST_DRIFT = 0.25  # in voxels over the whole volume, between directions that count as one
@@ -161,7 +160,7 @@ class _Pair:
                 )
             )
         moved = {"voxel_size": tuple(sizes), "offset": tuple(corners)}
-        origins = {name: FROM_FIRST_INPUT for name in moved if moved[name] != getattr(facts, name)}
+        origins = {name: "the first input" for name in moved if moved[name] != getattr(facts, name)}
         warnings = tuple(text for text in facts.warnings if "has no voxel size" not in text)
         return facts.model_copy(
             update=moved | {"origins": facts.origins | origins, "warnings": warnings}
@@ -197,6 +196,8 @@ class _Pair:
         if anchors != {"assumed"} and gaps[self._axes].max() > 0.5 + _AFFINE_ROUNDING:
             if "disputed" in anchors:
                 raise self._unclear("programs disagree on what an MRC's origin means", fix)
+            if "overridden" in anchors:
+                raise self._unclear("the config overrides the affine of only one", fix)
             raise self._unclear("only one has an origin", fix)
         is_meant = self._size_given or (
             facts.format.startswith(_ARRAY_FORMATS) and _has_size(facts)

@@ -96,6 +96,9 @@ def resolve_placement(
     else:
         offset, origins["offset"], anchor = _offset(spatial_claims, size, key)
     direction = next((claim.direction for claim in claims if claim.direction), None)
+    is_resized = not any(c.voxel_size and _same_size(c.voxel_size, size) for c in spatial_claims)
+    if direction and (config.offset or is_resized):
+        anchor = "overridden"
 
     doubts = [claim.warning for claim in claims if claim.warning and not config.voxel_size]
     warnings += [f"{doubt}. Set {key}.voxel_size to be sure" for doubt in doubts]

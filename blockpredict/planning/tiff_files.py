@@ -23,17 +23,14 @@ def check_tiffs(plan: Plan) -> None:
                 f"{stage.file} is a TIFF with one level, but `layout: ome` asks for OME-Zarr. "
                 "Remove `layout` and `levels`, or use a path such as prediction.ome.zarr."
             )
+        # A run of an earlier release goes on, and its file says that the unit is unknown.
+        if plan.units and plan.units not in KNOWN_UNITS and plan.first_version > 2:
+            raise ConfigError(
+                f"{stage.file} can't hold the voxel size, since OME has no unit `{plan.units}`. "
+                f"Set input.units to one of {', '.join(KNOWN_UNITS)}, or write zarr."
+            )
 
 
 def tiff_notes(plan: Plan) -> Iterator[str]:
     for stage in exports_among(stages_of(plan)):
         yield f"{stage.file} is written as OME-TIFF once all blocks are in {stage.output.path}."
-
-
-def tiff_warnings(plan: Plan) -> Iterator[str]:
-    for stage in exports_among(stages_of(plan)):
-        if plan.units and plan.units not in KNOWN_UNITS:
-            yield (
-                f"{stage.file} gets its voxel size in pixels, since OME has no unit "
-                f"`{plan.units}`. Set input.units to one of {', '.join(KNOWN_UNITS)}."
-            )

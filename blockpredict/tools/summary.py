@@ -23,7 +23,7 @@ from blockpredict.outputs.metadata import axis_names, chunk_shape, funlib_fault,
 from blockpredict.planning.layout import rereading_warnings
 from blockpredict.planning.planner import Decision
 from blockpredict.planning.precomputed_volumes import precomputed_notes
-from blockpredict.planning.tiff_files import tiff_notes, tiff_warnings
+from blockpredict.planning.tiff_files import tiff_notes
 from blockpredict.plans.facts import Record, VolumeFacts
 from blockpredict.plans.plan import OutputPlan, Plan
 from blockpredict.plans.regridding import AxisMap
@@ -257,7 +257,6 @@ def job_warnings(plan: Plan) -> Iterator[str]:
             yield f"{key} has no units, and is taken to be in {known}. If not, set {key}.units."
     yield from misleading_settings(plan)
     yield from rereading_warnings(plan)
-    yield from tiff_warnings(plan)
     yield from label_warnings(plan)
     if lack := memory_warning(plan.config.workers, plan.block_bytes + plan.block_input_bytes):
         yield lack

@@ -22,7 +22,6 @@ class Axes:
 
     roles: tuple[str, ...]
     origin: str
-    warning: str | None = None
 
     @property
     def spatial(self) -> str:
@@ -61,6 +60,20 @@ def resolve_axes(
             f"which can't be told apart as time, channel, z, y and x. {fix}"
         )
     return Axes(roles, first.source)
+
+
+def is_as_guessed(
+    axes: Axes, shape: tuple[int, ...], claims: Sequence[Claim], config: VolumeConfig
+) -> bool:
+    """Return whether the voxels are in the order that they would have without `config.axes`."""
+    try:
+        guess = resolve_axes(shape, claims, config.model_copy(update={"axes": None}), "").roles
+    except VolumeError:
+        guess = tuple("zyx") if len(shape) == 3 else ()
+    rows = zip(guess, axes.roles, shape, strict=False)
+    renamed = [given for guessed, given, length in rows if guessed != given and length > 1]
+    # Taking time or channels as the only z changes the shape, which a resume compares anyway.
+    return bool(guess) and (not renamed or (renamed == ["z"] and "z" not in guess))
 
 
 def _role(name: str, kind: str | None) -> str:
@@ -117,13 +130,14 @@ def _infer_from_shape(shape: tuple[int, ...], claims: Sequence[Claim], fix: str)
     samples_last = len(shape) > 2 and shape[-1] <= _MOST_SAMPLES < min(shape[-3:-1])
 
     channels_known = listed == spatial or all(length == 1 for length in leading)
-    if not _roles_fit(roles, shape) or (leading and (samples_last or not channels_known)):
+    if samples_last and listed != len(shape):
+        raise VolumeError(
+            f"has shape {list(shape)} and no names for its axes; the last may be colours. {fix}"
+        )
+    if not _roles_fit(roles, shape) or (leading and not channels_known):
         raise VolumeError(f"has shape {list(shape)} and no names for its axes. {fix}")
-    warning = None
-    if samples_last:
-        warning = f"has shape {list(shape)}, taken as z, y, x, though its last axis may be colours"
     origin = f"the length of {sized.source}" if sized and leading else "default"
-    return Axes(roles, origin, warning)
+    return Axes(roles, origin)
 
 
 def _example(shape: tuple[int, ...]) -> str:

@@ -54,24 +54,94 @@ def test_a_section_with_an_odd_name_is_not_dropped(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("numbers", "warning"),
+    "names",
     [
-        ([1, 2, 4, 5], "gap in its numbers between s2.tif and s4.tif"),
-        (["1_c1", "1_c2", "2_c1", "2_c2"], "numbers repeat"),
-        ([50, 100, 150, 200], ""),
-        (["0901_1", "0930_2", "1002_3", "1031_4"], ""),
-        ("abcd", ""),
+        ["s50", "s100", "s150", "s200"],
+        ["s0901_1", "s0930_2", "s1002_3", "s1031_4"],
+        ["b7_z1", "b3_z2", "b9_z3", "b1_z4"],
+        ["20240131T235958_1", "20240131T235958_2", "20240131T235959_3", "20240131T235959_4"],
+        ["sa", "sb", "sc", "sd"],
+        ["z0um", "z2.25um", "z4.5um", "z6.75um"],
+        ["z0.25", "z0.5", "z0.75", "z1"],
+        ["z0.33", "z0.67", "z1.00", "z1.33"],
+        ["z-20", "z-10", "z0", "z10"],
+        ["z_-4", "z_-3", "z_-2", "z_-1"],
+        ["z-1.5", "z-0.5", "z+0.5", "z+1.5"],
+        ["s-8", "s-9", "s-10", "s-11"],
+        ["z-1", "z-2", "z-3", "z-4"],
+        ["z-010", "z-020", "z-030", "z-040"],
+        ["v1.8", "v1.9", "v1.10", "v1.11"],
+        ["run2.001", "run2.002", "run2.003", "run2.004"],
+        ["t0_z1_c2", "t0_z2_c2", "t0_z3_c2", "t0_z4_c2"],
+    ],
+    ids=lambda names: names[1],
+)
+def test_sections_are_in_the_order_of_their_numbers(tmp_path, names):
+    path = write_sections(tmp_path, DATA, "{}.tif", names)
+    assert not warnings_of(path)
+    assert np.array_equal(voxels_of(path), DATA[np.newaxis])
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        (["s1", "s2", "s4", "s5"], "gap in its numbers between s2.tif and s4.tif"),
+        (["s10", "s30", "s40", "s50"], "between s10.tif and s30.tif"),
+        (["z0", "z0.5", "z1.5", "z2"], "between z0.5.tif and z1.5.tif"),
+        (["s1", "s3", "s6", "s8"], "4 missing"),
+        (["s0", "s17", "s60", "s200"], "uneven steps"),
+        (["s1_1", "s1_2", "s2_1", "s2_2"], "numbers repeat"),
+        (["x0_z1", "x0_z2", "x1_z1", "x1_z2"], "numbers repeat"),
+        (["z-10", "z-20", "z-30", "z-40"], "may be a minus sign"),
     ],
 )
-def test_numbering(tmp_path, numbers, warning):
-    path = write_sections(tmp_path, DATA, numbers=numbers)
-    assert warning in warnings_of(path) if warning else not warnings_of(path)
-    assert np.array_equal(voxels_of(path)[0], DATA)
+def test_unclear_numbers_are_refused_until_gaps_is_set(tmp_path, names, cause):
+    path = write_sections(tmp_path, DATA, "{}.tif", names)
+    assert cause in refusal_of(path) and "input.gaps" in refusal_of(path)
+    assert np.array_equal(voxels_of(path, gaps="ignore")[0], DATA)
 
 
-def test_negative_numbers_are_not_guessed_at(tmp_path):
-    path = write_sections(tmp_path, DATA, "z_{}.tif", numbers=[-2, -1, 0, 1])
-    assert "several series" in refusal_of(path)
+@pytest.mark.parametrize("double", ["s02", "s2 (1)", "s2_redo"])
+@pytest.mark.parametrize("gaps", [None, "zeros", "ignore"])
+def test_a_doubled_section_is_refused(tmp_path, double, gaps):
+    path = write_sections(tmp_path, DATA, "{}.tif", ["s1", "s2", double, "s3"])
+    assert "doubled section" in refusal_of(path / "*", gaps=gaps)
+
+
+def test_a_first_section_with_no_number_is_not_dropped(tmp_path):
+    path = write_sections(tmp_path, DATA, "scan{}.tif", ["", "_1", "_2", "_3"])
+    assert "1 like scan.tif" in refusal_of(path)
+    assert np.array_equal(voxels_of(path / "*", gaps="ignore")[0], DATA)
+
+
+def test_gaps_are_filled(tmp_path):
+    path = write_sections(tmp_path, DATA, numbers=[5, 10, 25, 30])
+    repeated = DATA[[0, 1, 1, 1, 2, 3]]
+    assert np.array_equal(voxels_of(path, gaps="repeat")[0], repeated)
+    repeated[2:4] = 0
+    assert np.array_equal(voxels_of(path, gaps="zeros")[0], repeated)
+
+
+@pytest.mark.parametrize(
+    "pattern", ["a_t{t}_z{z:03}_c{c}", "C{c}-Z{z}-T{t}", "img_channel{c:03}_time{t:03}_{z}"]
+)
+def test_a_file_for_each_time_point_channel_and_plane(tmp_path, pattern):
+    data = noise((2, 2, 3, 20, 30))
+    names = [pattern.format(t=t, c=488 + 73 * c, z=z + 1) for t, c, z in np.ndindex(2, 2, 3)]
+    path = write_sections(tmp_path, data.reshape(-1, 20, 30), "{}.tif", names)
+    assert "has 2 time points. Set input.time" in refusal_of(path)
+    assert np.array_equal(voxels_of(path, time=1), data[1])
+
+    (path / f"{names[-1]}.tif").unlink()
+    assert "at t 1, c 1, z 2" in refusal_of(path, time=1, gaps="ignore")
+    data[1, 1, 2] = data[1, 1, 1]
+    assert np.array_equal(voxels_of(path, time=1, gaps="repeat"), data[1])
+
+
+def test_a_file_for_each_time_point(tmp_path):
+    path = write_sections(tmp_path, DATA, "t{:03}.tif")
+    assert np.array_equal(voxels_of(path, time=2)[0, 0], DATA[2])
+    assert np.array_equal(voxels_of(path, axes="zyx")[0], DATA)
 
 
 @pytest.mark.parametrize("odd", [DATA[0, 1:], DATA[0].astype("uint16")])
@@ -128,8 +198,8 @@ def test_a_palette_gives_its_indices(tmp_path, grey):
     image = Image.fromarray(DATA[0])
     image.putpalette([value if grey else 255 - value for value in range(256) for _ in "rgb"])
     image.save(path := tmp_path / "a.png")
-    assert np.array_equal(voxels_of(path)[0, 0], DATA[0])
-    assert any("palette" in warning for warning in facts_of(path).warnings) != grey
+    assert np.array_equal(voxels_of(path, normalize=None if grey else "none")[0, 0], DATA[0])
+    assert grey or "indices and not colours. Set input.normalize" in refusal_of(path)
 
 
 def test_16_bit_colours_are_not_cut_to_8(tmp_path):

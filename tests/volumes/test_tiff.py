@@ -159,7 +159,7 @@ def test_a_sparse_page_is_read_but_one_that_was_never_written_raises(tmp_path):
 
 def test_three_sections_stored_as_colours(tmp_path):
     path = write_tiff(tmp_path, DATA[:3], photometric="rgb", planarconfig="separate")
-    assert "may be sections. Set input.axes" in " ".join(facts_of(path).warnings)
+    assert "may be sections. Set input.axes" in refusal_of(path)
     assert np.array_equal(voxels_of(path, axes=list("zyx"))[0], DATA[:3])
 
 

@@ -13,7 +13,7 @@ from blockpredict.volumes.stored import StoredArray, file_stamp
 # By suffix. Each module has `open_file(file, inner)`; `inner` is the rest of the path.
 FILE_READERS = {
     "hdf5": (".h5", ".hdf", ".hdf5"),
-    "tiff": (".tif", ".tiff", ".btf", ".tf8"),
+    "tiff": (".tif", ".tiff", ".btf", ".tf8", ".ptif", ".svs", ".ndpi", ".scn", ".qptiff"),
     "png": (".png",),
     "npy": (".npy",),
     "mrc": (".mrc", ".mrcs", ".rec", ".st", ".map"),
@@ -23,8 +23,9 @@ FILE_READERS = {
     "nikon": (".nd2",),
     "leica": (".lif",),
 }
-# Tried in turn. Each module has `open_folder(folder)`, which returns None for another format.
-FOLDER_READERS = ("zarr_arrays", "n5", "precomputed", "sections")
+# Tried in turn, before a folder is taken as sections.
+# Each module has `open_folder(folder)`, which returns None for another format.
+FOLDER_READERS = ("zarr_arrays", "n5", "precomputed")
 
 _ARCHIVES = (".zip", ".ozx", ".tar", ".tgz", ".gz", ".7z")
 _SUPPORTED = (
@@ -57,8 +58,8 @@ def plain_location(location: str) -> str:
     return re.sub(r"^(precomputed|n5|zarr[23]?)://(?=(https?|gs|s3)://)", "", location)
 
 
-def open_stored(location: str) -> StoredArray:
-    """Open a path or URL with the reader for its format."""
+def open_stored(location: str, gaps: str | None = None) -> StoredArray:
+    """Open a path or URL with the reader for its format. `gaps` is for sections."""
     location = plain_location(location)
     file, inner = (None, "") if is_url(location) else split_at_file(location)
     if file:
@@ -69,6 +70,8 @@ def open_stored(location: str) -> StoredArray:
         stored: StoredArray | None = reader.open_folder(folder)
         if stored:
             return stored
+    if stored := importlib.import_module(f"{__name__}.sections").open_sections(folder, gaps):
+        return stored
     raise _no_array_error(folder)
 
 

@@ -20,11 +20,13 @@ def from_acquisition(
     read: Callable[[Slices], np.ndarray],
     micrometres: Sequence[float],
     chunks: tuple[int, ...] | None = None,
+    seconds: float | None = None,
     **fields: Any,
 ) -> StoredArray:
     """Describe a t, c, z, y, x image. One with a single section is 2D.
 
     `micrometres` is the voxel size in z, y, x, with 0 where the file has none.
+    `seconds` is the time step.
     """
     kept = [0, 1, 3, 4] if shape[2] == 1 else [0, 1, 2, 3, 4]
     # Converting from metres leaves noise in the last digits.
@@ -38,6 +40,9 @@ def from_acquisition(
         read=read_section if shape[2] == 1 else read,
         chunks=chunks and tuple(chunks[axis] for axis in kept),
         axis_names=tuple("tczyx"[axis] for axis in kept),
-        attributes={"voxel_size_in_header": (size if any(size) else [], "um")},
+        attributes={
+"voxel_size_in_header": (size if any(size) else [], "um"),
+"time_in_header": (seconds and float(f"{seconds:.12g}"), "s"),
+},
         **fields,
     )

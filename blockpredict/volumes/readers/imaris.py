@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import re
+from datetime import datetime
 from fractions import Fraction
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import h5py
 import numpy as np
 
 from blockpredict.errors import VolumeError
+from blockpredict.volumes.readers.folders import choose_among
 from blockpredict.volumes.readers.hdf5 import check_filters, open_hdf5
 from blockpredict.volumes.stored import Slices, StoredArray, shape_of
 
@@ -17,21 +20,31 @@ def open_file(file: Path, inner: str) -> StoredArray:
     """Open the level whose number is `inner`, or else the finest, as t, c, z, y, x."""
     handle = open_hdf5(file)
     try:
-        return _open_level(handle, inner or "0")
+        return _open_level(handle, *_image_and_level(handle, inner))
     except BaseException:
         handle.close()
         raise
 
 
-def _open_level(handle: h5py.File, number: str) -> StoredArray:
-    levels = _count(handle.get("DataSet", ()), "ResolutionLevel")
+def _image_and_level(handle: h5py.File, inner: str) -> tuple[str, str]:
+    """Split a path like `DataSet1/2`. The first image is `DataSet`, with no number."""
+    if chosen := re.fullmatch(r"DataSet(\d*)(?:/(.*))?", inner):
+        return chosen[1], chosen[2] or "0"
+    images = [name for name in handle if re.fullmatch(r"DataSet\d*", name)]
+    if len(images) > 1 and not inner:
+        raise VolumeError(f"holds {len(images)} images. {choose_among(images)}")
+    return "", inner or "0"
+
+
+def _open_level(handle: h5py.File, image: str, number: str) -> StoredArray:
+    levels = _count(handle.get(f"DataSet{image}", ()), "ResolutionLevel")
     if not levels:
         raise VolumeError("holds no Imaris image. Save it in the format of Imaris 5.5 or later.")
     if number not in map(str, range(levels)):
         raise VolumeError(
             f"does not exist. Give the file alone, or add a level from /0 to /{levels - 1}."
         )
-    level = handle[f"DataSet/ResolutionLevel {number}"]
+    level = handle[f"DataSet{image}/ResolutionLevel {number}"]
     first = level["TimePoint 0/Channel 0"]
     size, dtype, chunks = _size(first), first["Data"].dtype, first["Data"].chunks
     check_filters(first["Data"])
@@ -63,8 +76,10 @@ def _open_level(handle: h5py.File, number: str) -> StoredArray:
         read=read,
         chunks=chunks and (1, 1, *chunks),
         axis_names=tuple("tczyx"),
-        attributes={"voxel_size_in_header": _voxel_size(handle, size)},
-        warnings=("holds several images, and only the first is read",) * ("DataSet1" in handle),
+        attributes={
+"voxel_size_in_header": _voxel_size(handle, image, size),
+"time_in_header": (_seconds(handle.get(f"DataSetInfo{image}/TimeInfo")), "s"),
+},
         close=handle.close,
     )
 
@@ -88,10 +103,22 @@ def _size(channel: h5py.Group) -> tuple[int, ...]:
     return tuple(int(_text(channel, f"ImageSize{axis}")) for axis in "ZYX")
 
 
-def _voxel_size(handle: h5py.File, size: tuple[int, ...]) -> tuple[list[float], str | None]:
+def _seconds(info: h5py.Group | None) -> list[float]:
+    """Return the time of each time point after the first one's, or [] if they are unknown."""
+    if info is None:
+        return []
+    count = sum(bool(re.fullmatch(r"TimePoint\d+", name)) for name in info.attrs)
+    try:
+        times = [datetime.fromisoformat(_text(info, f"TimePoint{n + 1}")) for n in range(count)]
+    except (KeyError, ValueError):
+        return []
+    return [(time - times[0]).total_seconds() for time in times]
+
+
+def _voxel_size(handle: h5py.File, number: str, size: tuple[int, ...]) -> tuple[list[float], str | None]:
     """Return the voxel size of the level with this shape, and its unit; or [] if there is none."""
-    image = handle.get("DataSetInfo/Image")
-    finest = _size(handle["DataSet/ResolutionLevel 0/TimePoint 0/Channel 0"])
+    image = handle.get(f"DataSetInfo{number}/Image")
+    finest = _size(handle[f"DataSet{number}/ResolutionLevel 0/TimePoint 0/Channel 0"])
     if image is None or "ExtMax0" not in image.attrs:
         return [], None
     sizes = []

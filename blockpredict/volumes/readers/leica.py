@@ -42,7 +42,8 @@ def open_file(file: Path, inner: str) -> StoredArray:
     return from_acquisition(
         (shape[0], len(channels), *shape[1:]),
         read,
-        [_spacing(axes[axis]) if axis in axes else 0.0 for axis in "zyx"],
+        [_step(axes.get(axis), "m") * 1e6 for axis in "zyx"],
+        seconds=_step(axes.get("t"), "s"),
         format="lif",
         dtype=dtype,
     )
@@ -69,8 +70,8 @@ def _channel_starts(description: Any) -> list[int]:
     return starts[::-1] if [tag for _, tag in channels] == _BLUE_GREEN_RED else starts
 
 
-def _spacing(axis: dict[str, str]) -> float:
-    """Return it in micrometres. `Length` runs from the first voxel's centre to the last one's."""
-    if axis["Unit"] != "m":
+def _step(axis: dict[str, str] | None, unit: str) -> float:
+    """Return it, or 0 unless it is in `unit`. `Length` runs from the first centre to the last."""
+    if not axis or axis.get("Unit") != unit:
         return 0.0
-    return float(axis["Length"]) * 1e6 / (int(axis["NumberOfElements"]) - 1)
+    return float(axis["Length"]) / (int(axis["NumberOfElements"]) - 1)

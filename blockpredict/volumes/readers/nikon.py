@@ -12,11 +12,11 @@ from blockpredict.errors import VolumeError, import_extra
 from blockpredict.volumes.readers.acquisitions import from_acquisition, other_axis_error
 from blockpredict.volumes.readers.folders import chosen_image
 from blockpredict.volumes.readers.piece_cache import PieceCache
-from blockpredict.volumes.stored import Slices, StoredArray, shape_of
+from blockpredict.volumes.stored import Doubt, Slices, StoredArray, shape_of
 
 _FRAME_AXES = ("C", "Y", "X", "S")  # the others are the experiment's loops; S is colour
 _EXPORT = "Export it from NIS-Elements as OME-TIFF."
-_COLOUR_WARNING = "is in colour, and its channels are in the order stored. Check which one is red"
+_COLOUR_ORDER = Doubt("is in colour, and programs disagree on whether red or blue is first", "channels")
 
 
 def open_file(file: Path, inner: str) -> StoredArray:
@@ -69,7 +69,8 @@ def _open_position(handle: Any, reopen: Callable[[], Any], inner: str) -> Stored
         chunks=(1, frame_shape[0], 1, *frame_shape[1:]) if is_compressed else None,
         format="nd2",
         dtype=dtype,
-        warnings=(_COLOUR_WARNING,) * ("S" in sizes),
+        seconds=_time_step(handle),
+        doubts=(_COLOUR_ORDER,) * ("S" in sizes),
         close=handle.close,
     )
 
@@ -97,6 +98,17 @@ def _frame(handle: Any, shape: tuple[int, ...], index: int) -> np.ndarray:
     if frame.flags.writeable and not frame.any():
         raise ValueError(f"the file has no frame {index}; the acquisition may have been stopped")
     return (np.moveaxis(frame, -1, 0) if "S" in handle.sizes else frame).reshape(shape)
+
+
+def _time_step(handle: Any) -> float | None:
+    """Return it in seconds, if all of the experiment has one step."""
+    steps = {
+        period.periodDiff.avg or period.periodMs  # as measured, else as asked for
+        for loop in handle.experiment
+        if loop.type in ("TimeLoop", "NETimeLoop")
+        for period in getattr(loop.parameters, "periods", [loop.parameters])
+    }
+    return steps.pop() / 1000 if len(steps) == 1 else None
 
 
 def _voxel_size(handle: Any) -> list[float]:

@@ -9,6 +9,7 @@ import numpy as np
 from PIL.PngImagePlugin import PngImageFile
 
 from blockpredict.errors import VolumeError
+from blockpredict.volumes.readers.palettes import palette_doubts
 from blockpredict.volumes.readers.piece_cache import PieceCache
 from blockpredict.volumes.stored import Slices, StoredArray
 
@@ -33,6 +34,7 @@ def open_section(file: Path, cache: PieceCache) -> StoredArray:
     if image.n_frames > 1:
         raise VolumeError(f"is an animation of {image.n_frames} frames. Save each as a file.")
     shape = (image.height, image.width, bands)[: 2 + (bands > 1)]
+    colours = bytes(image.palette.palette) if image.mode == "P" and image.palette else b""
 
     def decode() -> np.ndarray:
         try:
@@ -52,11 +54,5 @@ def open_section(file: Path, cache: PieceCache) -> StoredArray:
         read=read,
         chunks=shape,
         axis_names=("y", "x", "c")[: len(shape)],
-        warnings=() if _is_grey(image) else ("has a palette: its indices are read, not colours",),
+        doubts=palette_doubts(np.frombuffer(colours, np.uint8).reshape(-1, 3)),
     )
-
-
-def _is_grey(image: PngImageFile) -> bool:
-    """Return whether the palette, if any, maps each index to itself, as ImageJ's do."""
-    colours = bytes(image.palette.palette) if image.mode == "P" and image.palette else b""
-    return all(value == position // 3 for position, value in enumerate(colours))

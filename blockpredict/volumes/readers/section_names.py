@@ -1,16 +1,33 @@
-"""Choosing which files of a folder are its sections, and their order."""
+"""Choosing which files of a folder are its sections, and parsing the numbers in their names."""
 
-import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 
 from natsort import natsorted, ns
 
 from blockpredict.errors import VolumeError
 
-_NUMBER = re.compile(r"\d+")
+_NUMBER = re.compile(r"([-+]?\d+(?:\.\d+)?)")
+_LAST_WORD = re.compile(r"([A-Z]?[a-z]+|[A-Z]+)[-_=. ]*$")
+_AXES = {
+    **dict.fromkeys(("c", "ch", "chn", "chan", "channel", "w", "wave", "wavelength"), "c"),
+    **dict.fromkeys(("t", "tp", "tm", "time", "timepoint"), "t"),
+    **dict.fromkeys(("z", "zpos", "depth", "plane", "slice", "section"), "z"),
+}
+_COUNTER_PLACES = 9
+
+
+@dataclass(frozen=True)
+class Field:
+    """One place in the names that holds a number, with its value in each file."""
+
+    axis: str | None  # t, c or z, if the word before the number says so
+    values: tuple[Decimal, ...]
+    may_be_negative: bool  # every number follows a hyphen that may be a minus sign
 
 
 def in_order(files: Sequence[Path]) -> list[Path]:
@@ -27,49 +44,58 @@ def without_strays(
     """
     series: dict[str, list[Path]] = defaultdict(list)
     for file in files:
-        series[_pattern(file).lower().replace(".tiff", ".tif")].append(file)
+        series[pattern_of(file).lower().replace(".tiff", ".tif")].append(file)
     numbered = [group for pattern, group in series.items() if "*" in pattern]
     if not numbered:
         return list(files), []
     sections, *others = sorted(numbered, key=len, reverse=True)
-    for other in others:
+    # Some programs number all files but the first: scan.tif, scan_1.tif, scan_2.tif.
+    bare = _NUMBER.sub("", sections[0].stem).strip("_-. ()")
+    for other in others + [[file] for file in files if file.stem == bare]:
         # Leaving out a section would move all that follow it.
         if len(other) == len(sections) or alike(sections[0], other[0]):
             raise VolumeError(
                 f"holds several series of images: {len(sections)} like {sections[0].name}, and "
                 f"{len(other)} like {other[0].name}. Add a pattern to the path, such as "
-                f"{_pattern(sections[0])} for the first, or * for all."
+                f"{pattern_of(sections[0])} for the first, or * for all. If they are channels, "
+                "give a list of patterns as the path."
             )
     strays = [file.name for file in in_order(list(set(files) - set(sections)))]
     listed = ", ".join(strays[:5]) + ", ..." * (len(strays) > 5)
     return sections, [f"holds other images, which are left out: {listed}"] if strays else []
 
 
-def numbering_doubts(files: Sequence[Path]) -> list[str]:
-    """Return a warning if the numbers in the names suggest a lost section or several stacks."""
-    rows = [[int(digits) for digits in _NUMBER.findall(file.stem)] for file in files]
-    if len({len(row) for row in rows}) > 1:
-        return []
-    varying = [column for column in zip(*rows, strict=True) if len(set(column)) > 1]
-    if not varying:
-        return []
-    counters = [column for column in varying if len(set(column)) == len(files)]
-    if not counters:
-        return [
-            f"has names whose numbers repeat ({files[0].name}, {files[1].name}, ...), and each is "
-            "taken as a section. If they are channels or tiles, add a pattern with * to the path"
-        ]
-    # A name may hold a time of day as well, which spans more than a count does.
-    counter = min(counters, key=lambda column: max(column) - min(column))
-    steps = [after - before for before, after in itertools.pairwise(counter)]
-    least = min(steps)
-    return [
-        f"has a gap in its numbers between {files[index].name} and {files[index + 1].name}, "
-        "which are taken as neighbours. If a section is lost, put a copy or a blank in its place"
-        for index, step in enumerate(steps)
-        if step != least
-    ][:1]
-
-
-def _pattern(file: Path) -> str:
+def pattern_of(file: Path) -> str:
     return _NUMBER.sub("*", file.stem) + file.suffix
+
+
+def numbers_in(file: Path) -> list[Decimal]:
+    return [Decimal(number) for number in _NUMBER.findall(file.stem)]
+
+
+def varying_fields(files: Sequence[Path]) -> list[Field]:
+    """Return the numbers that every name has, and that are not the same in all."""
+    parts = [_NUMBER.split(file.stem.removesuffix(".ome")) for file in files]
+    columns = list(zip(*parts, strict=False))
+    fields = (_field(texts[0], n) for texts, n in zip(columns[::2], columns[1::2], strict=False))
+    return [field for field in fields if len(set(field.values)) > 1]
+
+
+def _field(before: str, numbers: Sequence[str]) -> Field:
+    word = _LAST_WORD.search(before)
+    digits = [number.lstrip("+-") for number in numbers]
+    is_time_of_day = before == "T" and len(digits[0]) == 6  # as in 20240131T093000
+    axis = _AXES.get(word[1].lower()) if word and not is_time_of_day else None
+
+    # A hyphen in every name only parts the number from the word, unless something else does.
+    hyphened = all(number[0] == "-" for number in numbers) and not before.endswith(("_", "="))
+    texts = digits if hyphened else numbers
+    # 1.9 and 1.10 are two counts, where 1.9 and 1.25 are decimals.
+    fractions = [text.partition(".")[2] for text in digits]
+    if len(set(map(len, fractions))) > 1 and any(f[1:].endswith("0") for f in fractions):
+        texts = [
+            f"{text.partition('.')[0]}.{fraction.zfill(_COUNTER_PLACES)}"
+            for text, fraction in zip(texts, fractions, strict=True)
+        ]
+    is_padded = any(re.match(r"0(\d|$)", text) for text in digits)
+    return Field(axis, tuple(map(Decimal, texts)), hyphened and axis == "z" and not is_padded)

@@ -13,7 +13,8 @@ from blockpredict.errors import VolumeError, describe
 from blockpredict.volumes.readers import file_reader_of, is_pattern
 from blockpredict.volumes.readers.folders import CONTAINERS, Folder, arrays_below, choose_among
 from blockpredict.volumes.readers.piece_cache import PieceCache
-from blockpredict.volumes.readers.section_names import in_order, numbering_doubts, without_strays
+from blockpredict.volumes.readers.section_grid import Grid, arranged
+from blockpredict.volumes.readers.section_names import in_order, without_strays
 from blockpredict.volumes.stored import Slices, StoredArray, file_stamp, shape_of
 
 _READERS = ("tiff", "png")
@@ -22,7 +23,7 @@ _SECTIONS_KEPT = 1024
 _SECTIONS_CHECKED = 128  # on opening; the others when they are read
 
 
-def open_folder(folder: Folder) -> StoredArray | None:
+def open_sections(folder: Folder, gaps: str | None) -> StoredArray | None:
     if folder.local is None or not (files := _images(folder.local)):
         return None
     cache = PieceCache()
@@ -43,8 +44,8 @@ def open_folder(folder: Folder) -> StoredArray | None:
     if any(section(file).length_of("z") > 1 for file in (files[0], files[-1])):
         names = [file.name for file in files]
         raise VolumeError(f"holds stacks, not single sections. {choose_among(names)}")
-    stack = _stack(files, section)
-    return replace(stack, warnings=(*stack.warnings, *warnings, *numbering_doubts(files)))
+    stack = _stack(files, arranged(files, gaps), section)
+    return replace(stack, warnings=(*stack.warnings, *warnings))
 
 
 def _images(path: Path) -> list[Path]:
@@ -84,7 +85,7 @@ def _dtype_and_shape(section: StoredArray) -> str:
     return f"{section.dtype.name} of shape {list(section.shape)}"
 
 
-def _stack(files: list[Path], section: Callable[[Path], StoredArray]) -> StoredArray:
+def _stack(files: list[Path], grid: Grid, section: Callable[[Path], StoredArray]) -> StoredArray:
     first = section(files[0])
 
     def checked(file: Path) -> StoredArray:
@@ -99,22 +100,28 @@ def _stack(files: list[Path], section: Callable[[Path], StoredArray]) -> StoredA
     for file in (*files[:: -(-len(files) // _SECTIONS_CHECKED)], files[-1]):
         checked(file)
 
+    rank = len(grid.axes)
+
     def read(slices: Slices) -> np.ndarray:
-        voxels = np.empty(shape_of(slices), first.dtype)
-        for position, file in enumerate(files[slices[0]]):
+        voxels = np.zeros(shape_of(slices), first.dtype)
+        for place, file in np.ndenumerate(grid.files[slices[:rank]]):
             try:
-                voxels[position] = checked(file).read(slices[1:])
+                if file:
+                    voxels[place] = checked(file).read(slices[rank:])
             except VolumeError as error:  # OSError fails only this block.
                 raise OSError(f"{file.parent} {error}") from error
         return voxels
 
+    # A resume compares the format, so that it never mixes two orders.
+    is_by_name = list(dict.fromkeys(filter(None, grid.files.flat))) == files
+    # Such an axis of the file's own has length 1, or else the axes are refused.
+    own = ("" if name in ("z", *grid.axes) else name for name in first.axis_names or ())
     return replace(
         first,
-        format=f"{first.format} sections",
-        shape=(len(files), *first.shape),
+        format=f"{first.format} sections" + " by position" * (not is_by_name),
+        shape=(*grid.files.shape, *first.shape),
         read=read,
         stamp=lambda: (file_stamp(files[0]), file_stamp(files[-1])),
-        chunks=(1, *(first.chunks or first.shape)),
-        # A file's own z has length 1.
-        axis_names=("z", *("" if name == "z" else name for name in first.axis_names or ())),
+        chunks=(*(1,) * rank, *(first.chunks or first.shape)),
+        axis_names=(*grid.axes, *own),
     )

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
 import numpy as np
 import tifffile
@@ -17,12 +16,16 @@ from blockpredict.errors import VolumeError
 from blockpredict.volumes.readers.folders import chosen_image
 from blockpredict.volumes.readers.micro_manager import planes_of
 from blockpredict.volumes.readers.piece_cache import PieceCache
+from blockpredict.volumes.readers.tiff_header import with_header
 from blockpredict.volumes.readers.tiff_pages import Page
-from blockpredict.volumes.stored import Slices, StoredArray, shape_of
+from blockpredict.volumes.stored import Doubt, Slices, StoredArray, shape_of
 
 _ROLES = {"T": "t", "C": "c", "S": "c", "Z": "z", "Y": "y", "X": "x"}
 _UNNAMED = "IQ"  # tifffile's letters for a plain sequence and for an unknown axis
 _PAGES_KEPT = 1024
+_SLIDES = ("svs", "ndpi", "qpi", "philips", "avs")
+_BESIDE_A_SLIDE = ("Thumbnail", "Label", "Macro", "Map")
+_TIFFFILE_AS_IMAGEJ = {"ImageJ": "1.11a", "mode": "grayscale"}  # what it writes unless told
 
 
 def open_file(file: Path, inner: str) -> StoredArray:
@@ -42,7 +45,7 @@ def open_section(file: Path, cache: PieceCache) -> StoredArray:
             # Not through its series: OME-XML would have every other file opened too.
             page = Page(first)
             stored = _assemble(first.shape, first.axes, lambda _: page, cache)
-            return replace(stored, attributes=_attributes(tiff, first, 0))
+            return with_header(stored, tiff, first, 0)
         return _open_image(tiff, "", cache, lazy=False)
 
 
@@ -51,6 +54,8 @@ def _open_image(
 ) -> StoredArray:
     _check_not_truncated(tiff)
     images = [series for series in tiff.series if not series.keyframe.is_reduced] or tiff.series
+    if not inner and images[0].kind in _SLIDES:
+        images = [image for image in images if image.name not in _BESIDE_A_SLIDE] or images
     pages: Any
     warnings: tuple[str, ...] = ()
     if images[0].kind == "mmstack":
@@ -83,20 +88,28 @@ def _open_image(
     stored = _assemble(shape, axes, page_at, cache)
     for index in range(0 if lazy else math.prod(shape) // keyframe.size):
         page_at(index)
-    doubt = None
-    other = [axis for axis, n in zip(axes, shape, strict=True) if n > 1 and axis not in _ROLES]
-    # What tifffile makes of a plain stack, if it is not told the axes.
-    if (series.kind, axes) in (("shaped", "SYX"), ("imagej", "CYX")) and shape[0] > 2:
-        doubt = f"is read as one image of {shape[0]} channels, which may be sections"
-    elif tiff.is_ome and series.kind != "ome":
-        doubt = "has OME-XML that does not describe its pages, which are taken as sections"
-    elif "Z" in axes and other:
-        name = tifffile.TIFF.AXES_NAMES.get(other[0], other[0])
-        doubt = f"has an axis `{name}`, which is taken as channels"
     if 0 in keyframe.databytecounts:
         warnings += (f"leaves out some tiles or strips, which read as {keyframe.nodata}",)
-    attributes = _attributes(tiff, keyframe, tiff.series.index(series))
-    return replace(stored, attributes=attributes, axes_doubt=doubt, warnings=warnings)
+    doubt = _axes_doubt(tiff, series.kind, shape, axes)
+    stored = replace(stored, doubts=(Doubt(doubt, "axes"),) if doubt else (), warnings=warnings)
+    return with_header(stored, tiff, keyframe, tiff.series.index(series))
+
+
+def _axes_doubt(
+    tiff: tifffile.TiffFile, kind: str, shape: tuple[int, ...], axes: str
+) -> str | None:
+    """Return why the axes that tifffile gives may be wrong."""
+    # What tifffile makes of a plain stack, if it is not told the axes.
+    is_default = _TIFFFILE_AS_IMAGEJ.items() <= (tiff.imagej_metadata or {}).items()
+    if ((kind, axes) == ("shaped", "SYX") or (is_default and axes == "CYX")) and shape[0] > 2:
+        return f"is stored as one image of {shape[0]} channels, which may be sections"
+    if tiff.is_ome and kind not in ("ome", "mmstack") and math.prod(shape[: axes.index("Y")]) > 1:
+        return "has OME-XML that does not describe its pages, which may not all be sections"
+    other = [axis for axis, n in zip(axes, shape, strict=True) if n > 1 and axis not in _ROLES]
+    if "Z" in axes and other:
+        name = tifffile.TIFF.AXES_NAMES.get(other[0], other[0])
+        return f"has an axis `{name}`, which may not be channels"
+    return None
 
 
 def _check_not_truncated(tiff: tifffile.TiffFile) -> None:
@@ -185,15 +198,3 @@ def _axis_names(shape: tuple[int, ...], axes: str) -> tuple[str, ...]:
     if "z" not in names and unnamed and all(shape[axis] == 1 for axis in unnamed[:-1]):
         names[unnamed[-1]] = "z"
     return tuple(names)
-
-
-def _attributes(tiff: tifffile.TiffFile, page: tifffile.TiffPage, image: int) -> dict[str, Any]:
-    if tiff.ome_metadata:
-        found = ElementTree.fromstring(tiff.ome_metadata).iterfind("{*}Image/{*}Pixels")
-        # tifffile makes no series of an image that has no planes.
-        pixels = [element for element in found if element.find("{*}TiffData") is not None]
-        return {"ome_pixels": dict(pixels[image].attrib)} if image < len(pixels) else {}
-    if tiff.imagej_metadata:
-        tags = {name: page.tags.valueof(name, (1, 1)) for name in ("XResolution", "YResolution")}
-        return {"imagej": tiff.imagej_metadata, **tags}
-    return {}

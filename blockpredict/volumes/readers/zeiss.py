@@ -25,6 +25,7 @@ _PIXEL_TYPES = {
 }
 _OTHER_AXES = {"R": "rotation", "I": "illumination", "H": "phase", "V": "view", "B": "block"}
 _AXES = ("T", "C", "Z", *_OTHER_AXES)
+_TIME_STEP = "Metadata/Information/Image/Dimensions/T/Positions/Interval/Increment"
 
 
 @dataclass
@@ -112,11 +113,13 @@ def _open_scene(reader: Any, index: int | None, scene: _Scene) -> StoredArray:
     times, channels, depth = map(len, ranges[:3])
     missing = times * channels * depth - len(scene.planes)
     warning = f"lacks {missing} of its planes, and a block that needs one will fail"
+    metadata = ElementTree.fromstring(reader.raw_metadata)
     return from_acquisition(
         (times, channels * colours, depth, *scene.size),
         read,
-        _voxel_size(reader.raw_metadata),
+        _voxel_size(metadata),
         chunks=(1, colours, 1, *max(box[2:] for box in scene.boxes)),
+        seconds=float(metadata.findtext(_TIME_STEP) or 0),
         format="czi",
         dtype=np.dtype(dtype),
         warnings=(warning,) * (missing > 0),
@@ -124,8 +127,7 @@ def _open_scene(reader: Any, index: int | None, scene: _Scene) -> StoredArray:
     )
 
 
-def _voxel_size(metadata: str) -> list[float]:
+def _voxel_size(root: ElementTree.Element) -> list[float]:
     """Return it in micrometres. The file has metres, whichever unit it names for display."""
-    root = ElementTree.fromstring(metadata)
     paths = (f"Metadata/Scaling/Items/Distance[@Id='{axis}']/Value" for axis in "ZYX")
     return [float(root.findtext(path) or 0) * 1e6 for path in paths]

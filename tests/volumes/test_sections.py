@@ -60,6 +60,7 @@ def test_a_section_with_an_odd_name_is_not_dropped(tmp_path):
         ["s0901_1", "s0930_2", "s1002_3", "s1031_4"],
         ["b7_z1", "b3_z2", "b9_z3", "b1_z4"],
         ["20240131T235958_1", "20240131T235958_2", "20240131T235959_3", "20240131T235959_4"],
+        ["sample_C_1", "sample_C_2", "sample_C_3", "sample_C_4"],
         ["sa", "sb", "sc", "sd"],
         ["z0um", "z2.25um", "z4.5um", "z6.75um"],
         ["z0.25", "z0.5", "z0.75", "z1"],

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
 
@@ -77,8 +77,13 @@ def varying_fields(files: Sequence[Path]) -> list[Field]:
     """Return the numbers that every name has, and that are not the same in all."""
     parts = [_NUMBER.split(file.stem.removesuffix(".ome")) for file in files]
     columns = list(zip(*parts, strict=False))
-    fields = (_field(texts[0], n) for texts, n in zip(columns[::2], columns[1::2], strict=False))
-    return [field for field in fields if len(set(field.values)) > 1]
+    pairs = zip(columns[::2], columns[1::2], strict=False)
+    found = [(texts[0] + numbers[0], _field(texts[0], numbers)) for texts, numbers in pairs]
+    varying = [(text, field) for text, field in found if len(set(field.values)) > 1]
+    # In sample_C_001, the letter belongs to the name.
+    if len(varying) == 1 and re.search(r"(^|[^A-Z])[CTW][-_. ]+\d", varying[0][0]):
+        return [replace(varying[0][1], axis=None)]
+    return [field for _, field in varying]
 
 
 def _field(before: str, numbers: Sequence[str]) -> Field:

@@ -26,6 +26,18 @@ class VolumeError(RefusedError):
     """An input or mask can't be opened, or its metadata is unclear."""
 
 
+class UnclearError(VolumeError):
+    """A volume can be read in several ways, and one of its config's keys says which."""
+
+    def __init__(self, problem: str, setting: str, advice: str) -> None:
+        super().__init__(problem, setting, advice)
+
+    def message(self, key: str) -> str:
+        """Return the text for the volume with this key, such as `mask`."""
+        problem, setting, advice = self.args
+        return f"{problem}, or set {key}.{setting} {advice}."
+
+
 class ModelError(RefusedError):
     """The model can't be loaded, or its geometry can't be found."""
 

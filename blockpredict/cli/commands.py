@@ -242,14 +242,21 @@ def verify(config: "Config | Experiment", every_block: bool, repair: bool, sampl
     metavar="PATH",
     help="The true labels. It may hold {names} of for_each.",
 )
-def score(config: "Config | Experiment", truth: str, as_json: bool) -> None:
+@click.option(
+    "--truth-set",
+    "keys",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Set a key that a message calls --truth.KEY, such as time=0.",
+)
+def score(config: "Config | Experiment", truth: str, keys: tuple[str, ...], as_json: bool) -> None:
     """Compare outputs with true labels, and rank the jobs."""
     from blockpredict.cli.score_display import show_ranking, show_score
 
     if _is_many(config):
-        show_ranking(config, truth, as_json)
+        show_ranking(config, truth, keys, as_json)
     else:
-        show_score(config, truth, as_json)
+        show_score(config, truth, keys, as_json)
 
 
 def _voxel(context: click.Context, option: click.Parameter, text: str | None) -> list[int] | None:

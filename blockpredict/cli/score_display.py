@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from blockpredict.cli.terminal import say_json, say_rows, say_table
 from blockpredict.config import Config, VolumeConfig
 from blockpredict.config.templates import PLACEHOLDER, fill
+from blockpredict.config.yaml_text import parse_yaml
 from blockpredict.errors import BlockpredictError, RefusedError
 from blockpredict.experiments.experiment import Entry, Experiment
 from blockpredict.experiments.running import raise_for_failures
@@ -25,21 +26,21 @@ _FIGURES = {
 }
 
 
-def show_score(config: Config, truth: str, as_json: bool) -> None:
-    scores = score_job(config, _volume(truth))
+def show_score(config: Config, truth: str, keys: Sequence[str], as_json: bool) -> None:
+    scores = score_job(config, _volume(truth, keys))
     if as_json:
         say_json(_as_json(scores))
     else:
         say_rows(_rows(scores))
 
 
-def show_ranking(experiment: Experiment, truth: str, as_json: bool) -> None:
+def show_ranking(experiment: Experiment, truth: str, keys: Sequence[str], as_json: bool) -> None:
     """Score the jobs that no other selected job reads, and list the best first."""
     statuses = dict(job_statuses(experiment))
     scored: list[tuple[Entry, Scores]] = []
     errors: list[tuple[Entry, BlockpredictError | None]] = []
     for entry in (each for each in statuses if statuses.keys().isdisjoint(each.readers)):
-        volume = _volume(_path_for(entry, truth))
+        volume = _volume(_path_for(entry, truth), keys)
         try:
             if statuses[entry].get("stale"):
                 raise RefusedError("It is stale: a job that it reads has changed. Use `run` first.")
@@ -72,11 +73,16 @@ def _path_for(entry: Entry, truth: str) -> str:
     return str(fill(truth, known))
 
 
-def _volume(path: str) -> VolumeConfig:
+def _volume(path: str, keys: Sequence[str]) -> VolumeConfig:
+    pairs = (key.partition("=") for key in keys)
+    settings = {name: parse_yaml(value, f"--truth-set {name}")[0] for name, _, value in pairs}
     try:
-        return VolumeConfig.model_validate({"path": path})
+        return VolumeConfig.model_validate(settings | {"path": path})
     except ValidationError as error:
-        raise RefusedError(f"--truth {path!r}: {error.errors()[0]['msg']}.") from error
+        first = error.errors()[0]
+        name = next(iter(first["loc"]), "path")
+        where = f"--truth {path!r}" if name == "path" else f"--truth-set {name}"
+        raise RefusedError(f"{where}: {first['msg']}.") from error
 
 
 def _first(scores: Scores) -> Score:

@@ -69,6 +69,6 @@ def _of_one_input(experiment: Experiment) -> tuple[Config, dict[str, Config], li
 
 def _setting_of(path: str) -> VolumeConfig:
     try:
-        return VolumeConfig(path=path)
+        return VolumeConfig(path=path, time=0)  # as of the job, the first is shown
     except ValidationError as error:
         raise RefusedError(f"--layer {path!r}: {error.errors()[0]['msg']}.") from error

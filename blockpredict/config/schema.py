@@ -155,6 +155,7 @@ class VolumeConfig(Section):
     args: Arguments = Field(default={})
     channels: Channels | None = None
     time: NonNegativeInt | None = None
+    gaps: Literal["zeros", "repeat", "ignore"] | None = None
     axes: Annotated[tuple[str, ...], BeforeValidator(as_letters), Field(min_length=2)] | None = None
     voxel_size: Annotated[tuple[PositiveFloat, ...], PER_AXIS] | None = None
     offset: Annotated[tuple[float, ...], PER_AXIS] | None = None

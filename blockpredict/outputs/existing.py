@@ -152,7 +152,7 @@ def _same(name: str, theirs: Any, ours: Any) -> bool:
     if name == "units":
         listed = theirs if isinstance(theirs, list) else [theirs]
         symbols = {canonical_unit(str(unit)) for unit in listed}
-        return not ours[0] or symbols <= {None, ours[0]}
+        return not ours[-1] or symbols <= {None, *ours}
     if not isinstance(ours, list) or not isinstance(theirs, list) or len(theirs) != len(ours):
         return bool(theirs == ours)
     if name.startswith("ax"):  # a channel axis has many names, and funlib calls unnamed ones d0, d1

@@ -13,7 +13,9 @@ from funlib.geometry import Roi
 
 from blockpredict.config.quantities import format_list
 from blockpredict.plans.affinities import stored_neighborhood
+from blockpredict.plans.facts import FULL_HEADERS_VERSION, TimeAxis
 from blockpredict.plans.plan import OutputPlan, Plan
+from blockpredict.volumes.time_axis import TIME_UNITS, of_points
 from blockpredict.volumes.units import exact, ome_unit
 
 _AXIS_TYPES = {"t": "time", "c": "channel"}
@@ -51,24 +53,37 @@ def chunk_shape(plan: Plan, output: OutputPlan, spatial: Sequence[int]) -> list[
     return [1] * bool(plan.time_points) + [*output.stored_channels, *spatial[-plan.ndim :]]
 
 
+def time_axis(plan: Plan) -> TimeAxis:
+    """Return when the output's time points were taken, by the first input that has a series."""
+    # An older run has already stored its outputs' metadata, which counts time points.
+    if not plan.time_points or plan.first_version < FULL_HEADERS_VERSION:
+        return TimeAxis()
+    series = list(zip(*(point.times for point in plan.time_points), strict=True))
+    first = next((index for index, points in enumerate(series) if len(set(points)) > 1), 0)
+    return of_points(plan.inputs[first].facts.as_given.time_axis, series[first])
+
+
 def placement(plan: Plan, output: OutputPlan, level: int) -> dict[str, Any]:
     """Return the attributes that place a level in world space, for daisy and funlib.persistence."""
     axes, time = axis_names(plan, output), bool(plan.time_points)
-    voxel_size = [1.0] * time + list(plan.levels[level].voxel_size[-plan.ndim :])
+    when = time_axis(plan)
+    uneven = {"times": list(when.times), "time_units": when.units} if when.times else {}
+    voxel_size = [when.step] * time + list(plan.levels[level].voxel_size[-plan.ndim :])
     names = {"channel_names": list(output.channel_names)} if output.channel_names else {}
     offsets = stored_neighborhood(plan.config.model, output.channels, plan.ndim)
     # The offsets count voxels of the finest level.
     affinities = {"neighborhood": offsets} if offsets and not (level or output.argmax) else {}
     direction = plan.base.direction
     return {
-        "offset": _whole_as_int([0.0] * time + list(plan.offset[-plan.ndim :])),
+        "offset": _whole_as_int([when.start] * time + list(plan.offset[-plan.ndim :])),
         "resolution": _whole_as_int(voxel_size),
         "axes": axes,
         "voxel_size": _whole_as_int(voxel_size),
         "axis_names": ["c^" if axis == "c" else axis for axis in axes],
         "types": [_AXIS_TYPES.get(axis, "space") for axis in axes],
-        "units": [""] * time + [plan.units or ""] * plan.ndim,
+        "units": ["" if uneven else when.units or ""] * time + [plan.units or ""] * plan.ndim,
         **({"direction": list(map(list, direction))} if direction else {}),
+        **uneven,
         **names,
         **affinities,
     }
@@ -131,23 +146,25 @@ def _codec(name: str, /, **configuration: Any) -> dict[str, Any]:
 def ome_attributes(plan: Plan, output: OutputPlan) -> dict[str, Any]:
     unit = plan.units and ome_unit(plan.units)
     space = {"type": "space", "unit": unit} if unit else {"type": "space"}
-    leading, datasets = len(axis_names(plan, output)) - plan.ndim, []
+    when, time, datasets = time_axis(plan), bool(plan.time_points), []
+    steps = [when.step] * time + [1.0] * len(output.stored_channels)
+    starts = [when.start] * time + [0.0] * len(output.stored_channels)
+    kinds = {name: {"type": kind} for name, kind in _AXIS_TYPES.items()}
+    if when.units in TIME_UNITS and not when.times:
+        kinds["t"]["unit"] = TIME_UNITS[when.units]
     for index, level in enumerate(plan.levels[: output.levels]):
         # OME places a voxel by its centre, and all levels share their corner.
         rows = zip(plan.offset, level.voxel_size, strict=True)
         centre = [float(exact(corner) + exact(size) / 2) for corner, size in rows]
         transforms = [
-            {"type": "scale", "scale": [1.0] * leading + list(level.voxel_size[-plan.ndim :])},
-            {"type": "translation", "translation": [0.0] * leading + centre[-plan.ndim :]},
+            {"type": "scale", "scale": steps + list(level.voxel_size[-plan.ndim :])},
+            {"type": "translation", "translation": starts + centre[-plan.ndim :]},
         ]
         datasets.append({"path": f"s{index}", "coordinateTransformations": transforms})
     image = {
         "name": output.path.rpartition("/")[2],
         "type": "mode" if output.argmax else "mean",
-        "axes": [
-            {"name": name, **({"type": _AXIS_TYPES[name]} if name in _AXIS_TYPES else space)}
-            for name in axis_names(plan, output)
-        ],
+        "axes": [{"name": name, **kinds.get(name, space)} for name in axis_names(plan, output)],
         "datasets": datasets,
     }
     named = {"omero": {"channels": _named_channels(output)}} if output.channel_names else {}

@@ -17,10 +17,12 @@ from numpy.typing import NDArray
 
 from blockpredict.machine.devices import usable_cores
 from blockpredict.outputs.arrays import OutputArray
+from blockpredict.outputs.metadata import time_axis
 from blockpredict.outputs.provenance import raw_grid
 from blockpredict.plans.geometry import ceil_div
 from blockpredict.plans.plan import OutputPlan, Plan
 from blockpredict.volumes.dialects.ome_tiff import NAMESPACE
+from blockpredict.volumes.time_axis import TIME_UNITS
 from blockpredict.volumes.units import exact
 
 DTYPES = ("uint8", "uint16", "uint32", "float32")
@@ -105,6 +107,16 @@ def _ome_metadata(plan: Plan, output: OutputPlan) -> dict[str, Any]:
     unit = _OME_UNITS.get(plan.units or "", "pixel")  # OME takes no unit to mean micrometres
     for axis, size in list(zip("ZYX", plan.voxel_size, strict=True))[-plan.ndim :]:
         metadata |= {f"PhysicalSize{axis}": size, f"PhysicalSize{axis}Unit": unit}
+    when = time_axis(plan)
+    if when.units in TIME_UNITS:  # OME takes no unit to mean seconds
+        unit = when.units.replace("us", "\N{MICRO SIGN}s")
+        if not when.times:
+            metadata |= {"TimeIncrement": when.step, "TimeIncrementUnit": unit}
+        if when.times or when.start:
+            times = when.times or when.start + when.step * np.arange(plan.time_count)
+            each = np.repeat(times, math.prod(output.stored_channels) * plan.shape[0]).tolist()
+            planes = metadata.setdefault("Plane", {})
+            planes |= {"DeltaT": each, "DeltaTUnit": [unit] * len(each)}
     if output.channel_names:
         metadata["Channel"] = {"Name": list(output.channel_names)}
     if any(plan.offset):

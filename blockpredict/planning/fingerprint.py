@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from blockpredict.config import Config, NormalizeConfig, key_of
@@ -93,6 +93,8 @@ def changes(stored: Plan, fresh: Plan) -> list[str]:
             or _seen_from_run(old[key], stored) == _seen_from_run(new[key], fresh)
         ):
             del old[key]
+    for key in _settled_as_run(stored, fresh):
+        old.pop(key, None)
     # The shapes are the stored plan's, unless the config now asks for others.
     asked = [
         (
@@ -125,6 +127,27 @@ def changes(stored: Plan, fresh: Plan) -> list[str]:
         if before and after and _voxels_differ(before, after):
             found.append(f"the voxels of {_shown(after.facts.location)} have changed")
     return found + _changed_time_points(stored, fresh)
+
+
+def _settled_as_run(stored: Plan, fresh: Plan) -> Iterator[str]:
+    """Yield the keys that a volume has gained, with the value that it ran with."""
+    keys = [*(key_of("input", i, len(fresh.inputs)) for i in range(len(fresh.inputs))), "mask"]
+    for key, was, now, source in zip(
+        keys,
+        [*stored.config.input, stored.config.mask],
+        [*fresh.config.input, fresh.config.mask],
+        [*fresh.inputs, fresh.mask],
+        strict=False,
+    ):
+        if was and now and source:
+            facts = source.facts.as_given
+            is_same = {
+                "time": now.time == 0,
+                "gaps": now.gaps == "ignore",
+                "axes": facts.axes_as_guessed,
+                "channels": now.channels == tuple(range(facts.channels)),  # their count is compared
+            }
+            yield from (f"{key}.{n}" for n in is_same if is_same[n] and getattr(was, n) is None)
 
 
 def _changed_time_points(stored: Plan, fresh: Plan) -> list[str]:
@@ -169,6 +192,9 @@ def _source(key: str, source: SourcePlan) -> dict[str, Any]:
     values = source.facts.identity
     del values["channels"]  # their number; the key of that name says which
     values["channel count"] = source.facts.channels
+    values["order of sections"] = (
+        "by position" if "by position" in source.facts.as_read.format else "by name"
+    )
     # A signed URL is signed again for a resume.
     return _prefixed(key, {"path": without_credentials(source.facts.location), **values})
 

@@ -39,6 +39,15 @@ class Grid(Record):
     anchor: Anchor
 
 
+class TimeAxis(Record):
+    """When time points were taken: in even steps from `start`, or else at `times`."""
+
+    start: float = 0.0
+    step: float = 1.0
+    times: tuple[float, ...] = ()
+    units: str | None = None  # as a symbol: ms, s, min
+
+
 class VolumeFacts(Record):
     """A volume's shape, dtype and place in the world.
 
@@ -60,6 +69,8 @@ class VolumeFacts(Record):
     anchor: Anchor = "assumed"
     size_doubt: str | None = None  # why a part of the voxel size is a guess
     raw_grid: Grid | None = None  # of an output: that of the raw data from which it stems
+    time_axis: TimeAxis | None = None  # if the metadata has one
+    axes_as_guessed: bool = True  # False if the config's `axes` change the voxels' order
     warnings: tuple[str, ...] = ()
     run_id: str | None = None  # set if it is the output of a run
     redone: tuple[Box, ...] = ()  # what that run has done again since it was first complete

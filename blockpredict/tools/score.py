@@ -63,6 +63,10 @@ def score_job(config: Config, truth_config: VolumeConfig) -> list[Score | Refuse
     if not (status and status.complete):
         raise RefusedError(f"{config.output[0].path} is not complete. Use `run` first.")
     plan, scores = status.plan, list[Score | RefusedError]()
+    if plan.time_count > 1:
+        if truth_config.time is not None:
+            raise RefusedError("A time-lapse is scored at every time point. Remove --truth.time.")
+        truth_config = truth_config.model_copy(update={"time": 0})
     with (
         open_volume(truth_config, "--truth") as volume,
         contextlib.closing(Sources(config)) as sources,

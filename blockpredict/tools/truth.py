@@ -23,7 +23,7 @@ class Truth:
     def __init__(self, volume: Volume, plan: Plan, first: VolumeFacts) -> None:
         """`first` is the first input as it is read now, which an old plan may place elsewhere."""
         facts, planned = volume.facts, plan.inputs[0].facts.as_given
-        if facts.ndim != plan.ndim or volume.time_count != plan.time_count:
+        if facts.ndim != plan.ndim or plan.time_count not in (1, volume.time_count):
             raise VolumeError(
                 f"The truth is {facts.ndim}D with {volume.time_count} time point(s), and the "
                 f"output {plan.ndim}D with {plan.time_count}. Give labels of the same kind."
@@ -59,7 +59,7 @@ class Truth:
         wanted = [each[part] for each, part in zip(self._indices, roi.to_slices(), strict=True)]
         box = Roi([each[0] for each in wanted], [each[-1] + 1 - each[0] for each in wanted])
         try:
-            labels = self.volume.at_time(time).read(box)
+            labels = self.volume.at_time(self.volume.time + time).read(box)
         except Exception as error:  # each library has its own
             raise VolumeError(f"The truth can't be read at {box}: {describe(error)}") from error
         for axis, each in enumerate(wanted):

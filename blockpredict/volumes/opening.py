@@ -5,11 +5,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from blockpredict.config import VolumeConfig, is_url
+from blockpredict.config import InputConfig, VolumeConfig, is_url
 from blockpredict.config.credentials import without_credentials
-from blockpredict.errors import RefusedError, VolumeError, describe
+from blockpredict.errors import RefusedError, UnclearError, VolumeError, describe
 from blockpredict.plans.facts import VolumeFacts
-from blockpredict.volumes.axes import resolve_axes
+from blockpredict.volumes.axes import is_as_guessed, resolve_axes
 from blockpredict.volumes.channel_files import joined
 from blockpredict.volumes.dialects import claims_of
 from blockpredict.volumes.dialects.ome_zarr import multiscales_of
@@ -17,6 +17,7 @@ from blockpredict.volumes.placement import resolve_placement
 from blockpredict.volumes.readers import is_pattern, open_stored, split_at_file
 from blockpredict.volumes.readers.array_like import from_factory, from_object
 from blockpredict.volumes.stored import StoredArray
+from blockpredict.volumes.time_axis import resolve_time
 from blockpredict.volumes.volume import Volume
 
 _UNCHUNKED_SIDE = 64
@@ -28,7 +29,7 @@ def open_volume(config: VolumeConfig, key: str) -> Volume:
         return _open_with(lambda: from_factory(factory, config.args, f"{key}.factory"), config, key)
     if len(config.paths) > 1:
         return _open_channels(config, key)
-    return _open_with(lambda: open_stored(str(config.path)), config, key)
+    return _open_with(lambda: open_stored(str(config.path), config.gaps), config, key)
 
 
 def wrap_array(array: Any, config: VolumeConfig, key: str) -> Volume:
@@ -75,6 +76,8 @@ def _open_with(opener: Callable[[], StoredArray], config: VolumeConfig, key: str
     name = f"{key}: {without_credentials(location)}"
     try:
         stored = opener()
+    except UnclearError as error:
+        raise VolumeError(f"{name} {error.message(key)}") from error
     except VolumeError as error:
         raise VolumeError(f"{name} {without_credentials(str(error))}") from error
     except RefusedError:
@@ -99,6 +102,7 @@ def _interpret(stored: StoredArray, location: str, config: VolumeConfig, key: st
     record = run or stored.attributes.get("blockpredict", {})  # a TIFF has no run
     claims = claims_of(stored)
     axes = resolve_axes(stored.shape, claims, config, key)
+    _check_doubts(stored, axes.roles, config, key)
     placement = resolve_placement(axes, claims, config, key)
 
     # Where a role repeats, the longest axis takes it; the others have length 1.
@@ -111,13 +115,6 @@ def _interpret(stored: StoredArray, location: str, config: VolumeConfig, key: st
     chunks = stored.chunks or (_UNCHUNKED_SIDE,) * len(stored.shape)
     chunk = {"z": 1} | {role: min(chunks[i], lengths[role]) for role, i in positions.items()}
     warnings = [*stored.warnings, *placement.warnings]
-    if not config.axes and (doubt := axes.warning or stored.axes_doubt):
-        warnings.append(f"{doubt}. Set {key}.axes to be sure")
-    if config.time is None and lengths["t"] > 1:
-        warnings.append(
-            f"has {lengths['t']} time points, and only the first is used. Set {key}.time to "
-            f"a number or to `all`, or {key}.axes if that axis is not time"
-        )
     facts = VolumeFacts.model_validate(
         {
             "location": location,
@@ -135,6 +132,8 @@ def _interpret(stored: StoredArray, location: str, config: VolumeConfig, key: st
             "anchor": placement.anchor,
             "raw_grid": None if config.voxel_size or config.offset else _raw_grid(record),
             "origins": {"axes": axes.origin, **placement.origins},
+            "time_axis": resolve_time(stored, axes.roles, claims, lengths["t"]),
+            "axes_as_guessed": is_as_guessed(axes, stored.shape, claims, config),
             "warnings": [f"{key} {warning}." for warning in dict.fromkeys(warnings)],
             "run_id": str(run["run_id"]) if run else None,
             "redone": run.get("redone", ()),
@@ -148,6 +147,23 @@ def _check_voxels(stored: StoredArray) -> None:
         raise VolumeError(f"holds {stored.dtype}. Give an array of integers or floats.")
     if len(stored.shape) < 2 or 0 in stored.shape:
         raise VolumeError(f"has shape {list(stored.shape)}. Give an image or a volume.")
+
+
+def _check_doubts(
+    stored: StoredArray, roles: tuple[str, ...], config: VolumeConfig, key: str
+) -> None:
+    advice = {
+        "axes": f": [{', '.join(roles)}] reads its shape {list(stored.shape)} as it is stored",
+        "channels": ": [0, 1, 2] keeps the stored order, and [2, 1, 0] reverses it",
+        "normalize": " to say what the model gets for the stored values, as with "
+        "{from: [0, 255], to: [0, 1]}; or convert the file",
+    }
+    for doubt in stored.doubts:
+        # A mask or a truth has no `normalize`: its stored values are labels.
+        if getattr(config, doubt.settled_by, True) is None:
+            raise VolumeError(
+                f"{doubt.text}. Set {key}.{doubt.settled_by}{advice.get(doubt.settled_by, '')}."
+            )
 
 
 def _finished_run(stored: StoredArray) -> dict[str, Any]:
@@ -185,6 +201,12 @@ def _channels(count: int, config: VolumeConfig, key: str) -> tuple[int, ...]:
 def _time(count: int, config: VolumeConfig, key: str) -> int:
     """Return the time point to read: of several, the first."""
     asked: Any = config.time
+    if asked is None and count > 1:
+        several = ", to a list or to `all`" * isinstance(config, InputConfig)
+        raise VolumeError(
+            f"has {count} time points. Set {key}.time to one of them (the first is 0){several}; "
+            f"or set {key}.axes if that axis is not time."
+        )
     times = asked if isinstance(asked, tuple) else (0 if asked in (None, "all") else asked,)
     if max(times) >= count:
         raise VolumeError(

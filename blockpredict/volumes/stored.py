@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import tensorstore as ts
@@ -21,6 +21,14 @@ class Ancestor:
 
     path: str
     attributes: Attributes
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """Why an array may be misread. It is refused unless its config has the key `settled_by`."""
+
+    text: str
+    settled_by: Literal["axes", "channels", "normalize", "voxel_size", "offset"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +50,7 @@ class StoredArray:
     attributes: Attributes = field(default_factory=dict)
     ancestors: tuple[Ancestor, ...] = ()  # nearest first
     axis_names: tuple[str, ...] | None = None  # where the format itself names them
-    axes_doubt: str | None = None  # why those names may be wrong
+    doubts: tuple[Doubt, ...] = ()
     warnings: tuple[str, ...] = ()
     in_memory: bool = False
     is_written: bool = True  # False: an earlier job will write it, and `read` raises

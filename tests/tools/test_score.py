@@ -82,6 +82,10 @@ def test_a_bare_tiff_lies_on_the_input_and_the_mask_is_left_out(job):
     assert_object_scores(found, OBJECTS[2:, :, 20:], job.stored()[:, :, 20:])
     tifffile.imwrite(path, OBJECTS[:5], metadata={"axes": "ZYX"})
     assert "can't be placed" in job.cli("score", "--truth", path).err
+    tifffile.imwrite(path, np.stack([0 * OBJECTS, OBJECTS]), metadata={"axes": "TZYX"})
+    assert "Set --truth.time" in job.cli("score", "--truth", path).err
+    reply = job.cli("score", "--truth", path, "--truth-set", "time=1", "--json")
+    assert json.loads(reply.out) == found
 
 
 @pytest.mark.parametrize("dtype", ["float32", "uint8"])

@@ -24,10 +24,10 @@ def test_channels_count_through_the_files_at_each_time(tmp_path):
         write_nifti(tmp_path, data[:, 2]),
     ]
     assert np.array_equal(voxels_of(paths, time=1), data[1])
-    assert np.array_equal(voxels_of(paths, channels=[1, 2, 0]), data[0, [1, 2, 0]])
-    with opened(paths) as volume:
+    assert np.array_equal(voxels_of(paths, time=0, channels=[1, 2, 0]), data[0, [1, 2, 0]])
+    with opened(paths, time=0) as volume:
         assert np.array_equal(volume.at_time(1).read(volume.roi), data[1])
-    assert "has 3 channels" in refusal_of(paths, channels=[3])
+    assert "has 3 channels" in refusal_of(paths, time=0, channels=[3])
 
 
 def test_files_must_share_a_grid_and_a_dtype(tmp_path):

@@ -174,8 +174,10 @@ def test_ome_axes_in_any_order(tmp_path, version, axes):
     transforms = [scale(*map(sizes.get, axes)), translation(*map(centres.get, axes))]
     path = write_ome(tmp_path, {"0": (stored, transforms)}, axes, version)
     z, top = (2, 9) if "z" in axes else (1, 0)
-    assert placement_of(path) == ((z, 0.5, 0.1), (top, 19.75, 29.95), "um")
+    assert placement_of(path, time=0) == ((z, 0.5, 0.1), (top, 19.75, 29.95), "um")
     assert np.array_equal(voxels_of(path, time=len(data) - 1), data[-1])
+    when = facts_of(path, time=0).time_axis
+    assert (when.start, when.step) == (7, 60) if "t" in axes else when is None
 
 
 @pytest.mark.parametrize("version", ["0.4", "0.5"])

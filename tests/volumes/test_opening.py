@@ -69,7 +69,9 @@ def test_unclear_axes_name_the_override(tmp_path, attributes):
 
 
 def test_a_short_last_axis_may_be_colours(tmp_path):
-    assert "may be colours" in " ".join(wrapped(noise((20, 30, 3))).facts.warnings)
+    assert "may be colours. Set input.axes" in refusal_of(
+        write_zarr(tmp_path, noise((20, 30, 3)), name="a")
+    )
     path = write_zarr(tmp_path, noise((5, 20, 30, 3)), {"resolution": [1, 1, 1]})
     assert "such as [z, y, x, c]" in refusal_of(path)
 
@@ -83,9 +85,8 @@ def test_channels_and_time():
     data, axes = noise((3, 4, 2, 5, 6)), list("tczyx")
     volume = wrapped(data, axes=axes, time=2, channels=[3, 0, 1, 1])
     assert np.array_equal(volume.read(volume.roi), data[2, [3, 0, 1, 1]])
-    first = wrapped(data, axes=axes)
-    assert np.array_equal(first.read(first.roi), data[0])
-    assert "only the first is used. Set input.time" in " ".join(first.facts.warnings)
+    with pytest.raises(VolumeError, match=r"has 3 time points. Set input.time"):
+        wrapped(data, axes=axes)
 
 
 @pytest.mark.parametrize(
@@ -227,4 +228,5 @@ def test_arrays_of_funlib_persistence(tmp_path):
         assert halved.facts.voxel_size == (50, 4.6, 4.6)
         assert np.array_equal(halved.read(halved.roi), DATA[:1] / 2)
         array.lazy_op(np.s_[:2])
-        assert "does not read in full" in wrapped(array).facts.warnings[0]
+        with pytest.raises(VolumeError, match=r"does not read in full. Set input.voxel_size"):
+            wrapped(array)

@@ -174,7 +174,7 @@ def test_micro_manager_lost_a_plane(tmp_path, lost, reason):
 def test_micro_manager_stopped_in_a_later_time_point(tmp_path):
     planes = {(n % 4, n // 4, 0): DATA[n % 4] for n in range(6)}
     path = write_micro_manager(tmp_path / "a_MMStack.ome.tif", planes, Frames=3)
-    assert np.array_equal(voxels_of(path)[0], DATA)
+    assert np.array_equal(voxels_of(path, time=0)[0], DATA)
     with opened(path, time=1) as volume:
         assert "from time point 1 on" in volume.facts.warnings[0]
         with pytest.raises(OSError, match="never written"):

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import h5py
 import nibabel
 import numpy as np
 import pytest
@@ -69,7 +70,7 @@ def test_mrc_bytes_are_signed_or_not(tmp_path, header, imod_flags, dtype):
 @pytest.mark.parametrize("name", ["a.nii", "a.nii.gz"])
 def test_nifti_voxel_size_scaling_and_time(tmp_path, name):
     path = write_nifti(tmp_path, noise((2, 5, 7, 9)), name, (2.5, 0.7, 0.3), (0.5, -1024))
-    assert placement_of(path) == ((2.5, 0.7, 0.3), (-1.25, -0.35, -0.15), "um")
+    assert placement_of(path, time=0) == ((2.5, 0.7, 0.3), (-1.25, -0.35, -0.15), "um")
     expected = nibabel.load(path).get_fdata().T[1]
     assert expected.max() < 0 and np.array_equal(voxels_of(path, time=1)[0], expected)
 
@@ -82,10 +83,12 @@ def test_a_large_gzipped_nifti_is_refused(tmp_path, monkeypatch):
 def test_imaris_times_channels_and_levels(tmp_path):
     data = noise((2, 11, 5, 7, 9))
     path = write_imaris(tmp_path, data, extent=(10, 2.1, 0.9))
-    assert placement_of(path) == ((2, 0.3, 0.1), ORIGIN, "um")
+    assert placement_of(path, time=0) == ((2, 0.3, 0.1), ORIGIN, "um")
     assert np.array_equal(voxels_of(path, time=1), data[1])
-    assert placement_of(path / "1") == ((2, 0.6, 0.2), ORIGIN, "um")
-    assert np.array_equal(voxels_of(path / "1", channels=[10])[0], data[0, 10, :, 1::2, 1::2])
+    assert placement_of(path / "1", time=0) == ((2, 0.6, 0.2), ORIGIN, "um")
+    assert np.array_equal(
+        voxels_of(path / "1", time=0, channels=[10])[0], data[0, 10, :, 1::2, 1::2]
+    )
 
 
 @pytest.mark.parametrize("write", [partial(write_imaris, extent=(5, 8, 10)), write_bigdataviewer])
@@ -98,3 +101,17 @@ def test_the_level_of_the_models_voxel_size_is_read(job, write):
     job.settings["input"] = {"path": str(write(job.folder, data)), "normalize": "none"}
     job.run()
     assert np.array_equal(job.stored()[0], data[:, 1::2, 1::2])
+
+
+def test_imaris_time_stamps_and_several_images(tmp_path):
+    data = noise((3, 1, 5, 7, 9))
+    with h5py.File(path := write_imaris(tmp_path, data), "r+") as file:
+        stamps = file.create_group("DataSetInfo/TimeInfo").attrs
+        for number, time in enumerate(("00:00.000", "01:30.200", "03:00.000"), 1):
+            stamps[f"TimePoint{number}"] = f"2024-01-31 09:{time}"
+        file.copy("DataSet", "DataSet1")
+        file["DataSet1/ResolutionLevel 0/TimePoint 0/Channel 0/Data"][...] = 7
+    assert "Add one of these to the path: DataSet, DataSet1" in refusal_of(path, time=0)
+    assert (voxels_of(path / "DataSet1", time=0) == 7).all()
+    when = facts_of(path / "DataSet", time=0).time_axis
+    assert (when.step, when.units) == (90, "s")

@@ -30,26 +30,26 @@ each_format = pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
 @each_format
 def test_times_channels_and_voxel_size(tmp_path, write):
     path = write(tmp_path, DATA, voxel_size=(1.5, 0.207, 0.207))
-    assert placement_of(path) == ((1.5, 0.207, 0.207), (0, 0, 0), "um")
+    assert placement_of(path, time=0) == ((1.5, 0.207, 0.207), (0, 0, 0), "um")
     assert np.array_equal(voxels_of(path, time=1), DATA[1])
-    assert np.array_equal(voxels_of(path / "0", channels=[1, 2, 0]), DATA[0, [1, 2, 0]])
-    assert "holds the images: 0 (" in refusal_of(path / "1")
+    assert np.array_equal(voxels_of(path / "0", time=0, channels=[1, 2, 0]), DATA[0, [1, 2, 0]])
+    assert "holds the images: 0 (" in refusal_of(path / "1", time=0)
 
 
 @each_format
 def test_a_single_section_is_2d(tmp_path, write):
     path = write(tmp_path, DATA[:, :, :1], voxel_size=(0, 0.5, 0.5))
-    facts = facts_of(path)
+    facts = facts_of(path, time=0)
     assert (facts.ndim, facts.voxel_size[1:]) == (2, (0.5, 0.5))
     assert np.array_equal(voxels_of(path, time=1), DATA[1, :, :1])
 
 
 @each_format
 def test_no_voxel_size_is_made_up(tmp_path, write):
-    assert "voxel size" in " ".join(facts_of(write(tmp_path, DATA)).warnings)
+    assert "voxel size" in " ".join(facts_of(write(tmp_path, DATA), time=0).warnings)
     path = write(tmp_path, DATA, voxel_size=(0, 0.5, 0.5))
-    assert "input.voxel_size" in refusal_of(path)
-    assert facts_of(path, voxel_size=[3, 1, 1]).voxel_size == (3, 1, 1)
+    assert "input.voxel_size" in refusal_of(path, time=0)
+    assert facts_of(path, time=0, voxel_size=[3, 1, 1]).voxel_size == (3, 1, 1)
 
 
 @each_format
@@ -136,7 +136,7 @@ def test_czi_refusals(tmp_path, monkeypatch):
 
 def test_an_absent_czi_plane_is_not_read_as_zeros(tmp_path):
     path = write_czi(tmp_path, DATA, absent=[(1, 2, 3)])
-    assert "lacks 1 of its planes" in " ".join(facts_of(path).warnings)
+    assert "lacks 1 of its planes" in " ".join(facts_of(path, time=0).warnings)
     assert np.array_equal(voxels_of(path, time=0), DATA[0])
     with pytest.raises(ValueError, match=r"no plane at t, c, z = \[1, 2, 3\]"):
         voxels_of(path, time=1)
@@ -162,11 +162,17 @@ def test_an_absent_nd2_frame_is_not_read_as_zeros(tmp_path, compressed):
         voxels_of(path, time=1)
 
 
+def test_nd2_time_step(tmp_path):
+    when = facts_of(write_nd2(tmp_path, DATA[:, 0, 0], loops="t"), time=0).time_axis
+    assert (when.step, when.units) == (0.001, "s")
+
+
 def test_nd2_colours_and_refusals(tmp_path):
     colours = noise((7, 9, 6), "uint8")
     path = write_nd2(tmp_path, colours[..., :3].copy(), loops="", rgb=True)
-    assert np.array_equal(voxels_of(path)[:, 0], np.moveaxis(colours[..., :3], -1, 0))
-    assert "which one is red" in " ".join(facts_of(path).warnings)
+    assert "whether red or blue is first. Set input.channels" in refusal_of(path)
+    voxels = voxels_of(path, channels=[0, 1, 2])
+    assert np.array_equal(voxels[:, 0], np.moveaxis(colours[..., :3], -1, 0))
     assert "each in colour" in refusal_of(write_nd2(tmp_path, colours, loops="", rgb=True))
     assert "4 steps along a custom loop" in refusal_of(write_nd2(tmp_path, DATA[0, 0], loops="?"))
 
@@ -176,9 +182,9 @@ def test_lif_images_in_any_order_of_axes(tmp_path, axes):
     stored = np.einsum(f"tczyx->{axes}", DATA)
     path = write_lif(tmp_path, stored // 2, stored, axes=axes, voxel_size=(-3, 0.2, 0.1))
     assert np.array_equal(liffile.imread(path, 1), stored)
-    assert "1 (Series1)" in refusal_of(path)
+    assert "1 (Series1)" in refusal_of(path, time=0)
     assert np.array_equal(voxels_of(path / "1", time=1), DATA[1])
-    assert facts_of(path / "1").voxel_size == (3, 0.2, 0.1)
+    assert facts_of(path / "1", time=0).voxel_size == (3, 0.2, 0.1)
 
 
 def test_lif_colours_and_mosaics(tmp_path):

@@ -14,6 +14,7 @@ from blockpredict.volumes.dialects import (
     ome_tiff,
     ome_zarr,
     precomputed,
+    tiff_tags,
 )
 from blockpredict.volumes.dialects.claim import Claim
 from blockpredict.volumes.stored import StoredArray
@@ -29,6 +30,7 @@ DIALECTS: dict[str, Callable[[StoredArray], Iterable[Claim]]] = {
     "precomputed `info`": precomputed.claims,
     "OME-XML": ome_tiff.claims,
     "ImageJ calibration": imagej.claims,
+    "the TIFF's pixel size": tiff_tags.claims,
     "the file's header": header.claims,
     "axis labels": axis_labels.claims,
 }

@@ -41,8 +41,8 @@ def from_acquisition(
         chunks=chunks and tuple(chunks[axis] for axis in kept),
         axis_names=tuple("tczyx"[axis] for axis in kept),
         attributes={
-"voxel_size_in_header": (size if any(size) else [], "um"),
-"time_in_header": (seconds and float(f"{seconds:.12g}"), "s"),
-},
+            "voxel_size_in_header": (size if any(size) else [], "um"),
+            "time_in_header": (seconds and float(f"{seconds:.12g}"), "s"),
+        },
         **fields,
     )

@@ -14,7 +14,7 @@ from blockpredict.errors import VolumeError
 from blockpredict.volumes.dialects import claims_of
 from blockpredict.volumes.readers.folders import Folder
 from blockpredict.volumes.readers.zarr_arrays import group_attributes, stamp_of
-from blockpredict.volumes.stored import Ancestor, Slices, StoredArray, shape_of
+from blockpredict.volumes.stored import Ancestor, Doubt, Slices, StoredArray, shape_of
 
 _THREAD_SAFE = ("numpy", "zarr", "h5py", "dask")
 _PROPERTIES = ("voxel_size", "resolution", "offset", "units", "axes", "axis_names", "types")
@@ -133,11 +133,8 @@ def _from_funlib(array: Any) -> StoredArray:
         if stored.shape == source.shape:
             stored = replace(source, read=stored.read, reread=None, dtype=stored.dtype)
         elif _is_misread(source, array):
-            warning = (
-                "is a view of an array whose metadata funlib.persistence does not read in full. "
-                "Check its voxel size and offset"
-            )
-            stored = replace(stored, warnings=(warning,))
+            text = "is a view of an array whose metadata funlib.persistence does not read in full"
+            stored = replace(stored, doubts=(Doubt(text, "voxel_size"), Doubt(text, "offset")))
     attributes = dict(stored.attributes)
     if "blockpredict" in array.attrs:
         attributes["blockpredict"] = array.attrs["blockpredict"]

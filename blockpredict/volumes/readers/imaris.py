@@ -77,9 +77,9 @@ def _open_level(handle: h5py.File, image: str, number: str) -> StoredArray:
         chunks=chunks and (1, 1, *chunks),
         axis_names=tuple("tczyx"),
         attributes={
-"voxel_size_in_header": _voxel_size(handle, image, size),
-"time_in_header": (_seconds(handle.get(f"DataSetInfo{image}/TimeInfo")), "s"),
-},
+            "voxel_size_in_header": _voxel_size(handle, image, size),
+            "time_in_header": (_seconds(handle.get(f"DataSetInfo{image}/TimeInfo")), "s"),
+        },
         close=handle.close,
     )
 
@@ -115,7 +115,9 @@ def _seconds(info: h5py.Group | None) -> list[float]:
     return [(time - times[0]).total_seconds() for time in times]
 
 
-def _voxel_size(handle: h5py.File, number: str, size: tuple[int, ...]) -> tuple[list[float], str | None]:
+def _voxel_size(
+    handle: h5py.File, number: str, size: tuple[int, ...]
+) -> tuple[list[float], str | None]:
     """Return the voxel size of the level with this shape, and its unit; or [] if there is none."""
     image = handle.get(f"DataSetInfo{number}/Image")
     finest = _size(handle[f"DataSet{number}/ResolutionLevel 0/TimePoint 0/Channel 0"])

@@ -35,6 +35,7 @@ def open_file(file: Path, inner: str) -> StoredArray:
         "axis_names": tuple("xyztccc"[: len(shape)][::-1]),
         "attributes": {
             "voxel_size_in_header": (size, unit),
+            "time_in_header": _time_step(header),
             "origin_in_header": _affine(header, unit, min(len(shape), 3)),
         },
     }
@@ -69,6 +70,14 @@ def _affine(header: Any, unit: str | None, ndim: int) -> Claim | None:
         centred=True,
         direction=[tuple(row) for row in (direction.round(8) + 0.0).tolist()],
     )
+
+
+def _time_step(header: Any) -> tuple[float | None, str | None]:
+    """Return the fourth axis' step and unit, unless that is one of frequency or the like."""
+    step, unit = plain(header["pixdim"][4]), header.get_xyzt_units()[1]
+    if unit == "unknown":
+        return step, None
+    return (step, unit) if unit.endswith("sec") else (None, None)
 
 
 def _from_gzip(

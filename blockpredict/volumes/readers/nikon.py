@@ -16,7 +16,9 @@ from blockpredict.volumes.stored import Doubt, Slices, StoredArray, shape_of
 
 _FRAME_AXES = ("C", "Y", "X", "S")  # the others are the experiment's loops; S is colour
 _EXPORT = "Export it from NIS-Elements as OME-TIFF."
-_COLOUR_ORDER = Doubt("is in colour, and programs disagree on whether red or blue is first", "channels")
+_COLOUR_ORDER = Doubt(
+    "is in colour, and programs disagree on whether red or blue is first", "channels"
+)
 
 
 def open_file(file: Path, inner: str) -> StoredArray:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import numpy as np
 from funlib.geometry import Coordinate, Roi
 
 from blockpredict.config import Config, RoiConfig
@@ -18,10 +19,11 @@ from blockpredict.outputs.expected import expected_arrays
 from blockpredict.planning import region
 from blockpredict.planning.output_grid import output_grid
 from blockpredict.planning.planner import Planner
-from blockpredict.plans.facts import VolumeFacts
+from blockpredict.plans.facts import FULL_HEADERS_VERSION, VolumeFacts
 from blockpredict.plans.geometry import AxisGeometry, Triple
 from blockpredict.plans.plan import Floats, Plan
 from blockpredict.plans.regridding import source_of
+from blockpredict.runfolder.folder import RunFolder
 from blockpredict.volumes.normalization import is_measured
 from blockpredict.volumes.regridding import axis_maps
 from blockpredict.volumes.stored import StoredArray
@@ -86,7 +88,22 @@ class _Chain:
 
     def roi_of(self, entry: Entry) -> RoiConfig:
         plan = self._whole_plan(entry)
-        return _in_world(self._region(entry), _Grid.of(plan), plan.base)
+        roi = _in_world(self._region(entry), _Grid.of(plan), plan.base)
+        root = self._first_step_behind(entry)
+        stored = RunFolder(root.config.run_folder).read_plan() if root is not entry else None
+        if stored is None or stored.first_version >= FULL_HEADERS_VERSION:
+            return roi
+        # That run keeps the placement that it began with, and so does all that is made from it.
+        now, then = (each.inputs[0].facts.as_given for each in (self._whole_plan(root), stored))
+        return _moved(roi, now, then)
+
+    def _first_step_behind(self, entry: Entry) -> Entry:
+        """Follow a step's first input back to the step that reads raw data."""
+        location = self._whole_plan(entry).inputs[0].facts.location
+        for source in entry.sources:
+            if location in expected_arrays(self._whole_plan(source)):
+                return self._first_step_behind(source)
+        return entry
 
     def _whole_plan(self, entry: Entry) -> Plan:
         """Return a plan whose output is all that the step can make."""
@@ -202,6 +219,14 @@ def _on_whole_input(plan: Plan) -> Plan:
     grid = output_grid(config, plan.inputs[0].facts, plan.model.axes)
     levels = region.pyramid(grid.shape, grid.voxel_size, len(plan.levels))
     return plan.model_copy(update={"begin": grid.begin, "offset": grid.offset, "levels": levels})
+
+
+def _moved(roi: RoiConfig, old: VolumeFacts, new: VolumeFacts) -> RoiConfig:
+    """Return the same voxels of a volume under another placement of it."""
+    axes = slice(-old.ndim, None)
+    scale = np.divide(new.voxel_size, old.voxel_size)[axes]
+    offset = np.subtract(roi.offset, old.offset[axes]) * scale + new.offset[axes]
+    return RoiConfig(offset=offset.tolist(), shape=(scale * roi.shape).tolist(), units="world")
 
 
 def _in_world(roi: Roi, grid: _Grid, first: VolumeFacts) -> RoiConfig:

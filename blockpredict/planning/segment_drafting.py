@@ -14,7 +14,7 @@ from blockpredict.config.export_paths import tiff_path
 from blockpredict.engine.sources import Sources
 from blockpredict.errors import ConfigError, VolumeError, require_extra
 from blockpredict.outputs.existing import Existing
-from blockpredict.outputs.provenance import ATTRIBUTE, now
+from blockpredict.outputs.provenance import now
 from blockpredict.planning import region
 from blockpredict.planning.storage import chunks_asked_for, in_3d, zarr_formats
 from blockpredict.planning.workload import CHUNK_BYTES
@@ -164,14 +164,14 @@ def _affinity_offsets(given: Offsets, volume: Volume, channels: Sequence[int] | 
 
 def _meaning(config: Config, volume: Volume) -> Normalization:
     """Return what the stored values stand for: by an output's own range, else by `normalize`."""
-    setting, ranges = config.input[0], {_stored_range(volume)}
+    setting, ranges = config.input[0], {volume.value_range}
     if len(setting.paths) > 1:
         ranges = set()
         for path in setting.paths:
             with open_volume(
                 setting.model_copy(update={"path": path, "channels": None}), "input"
             ) as part:
-                ranges.add(_stored_range(part))
+                ranges.add(part.value_range)
     if len({each or (0, 1) for each in ranges}) > 1:
         raise ConfigError(
             "input.path lists outputs that were stored with different ranges. Store them with "
@@ -185,13 +185,6 @@ def _meaning(config: Config, volume: Volume) -> Normalization:
     return meaning.model_copy(
         update={"description": f"{meaning.description}, its own range{ignored}"}
     )
-
-
-def _stored_range(volume: Volume) -> tuple[float, ...] | None:
-    """Return the `range` of the output that a volume is, or is a level of."""
-    holders = [volume.attributes, *(ancestor.attributes for ancestor in volume.ancestors[:1])]
-    ends = (each.get(ATTRIBUTE, {}).get("range") for each in holders if volume.facts.run_id)
-    return next((tuple(each) for each in ends if each), None)
 
 
 def _check_probabilities(
@@ -211,7 +204,7 @@ def _check_probabilities(
 
 def _check_is_no_class_map(volume: Volume, roi: Roi, threshold: float) -> None:
     """Refuse labels, or 0 and 1, that the default scaling would put below the threshold."""
-    if volume.dtype.kind != "u" or _stored_range(volume):
+    if volume.dtype.kind != "u" or volume.value_range:
         return
     top, highest = np.iinfo(volume.dtype).max, 0
     for values in _samples(volume, roi):

@@ -127,10 +127,13 @@ class _Pair:
     def _grids(self, facts: VolumeFacts) -> list[Grid]:
         """Return the grid of the raw data, if it is an output, and its own, in the same units."""
         grids = [grid for grid in (facts.raw_grid, facts.grid) if grid]
-        # Beside an affine, the 0 that a program writes by default says nothing of the place.
+        # Beside an affine, the 0 that a program writes by default says nothing of the place. Nor
+        # does the offset of an output of an earlier release, which dropped the affine.
         if (self._facts.direction or self._first.direction) and not facts.direction:
             grids = [
-                grid if any(grid.offset) else grid.model_copy(update={"anchor": "assumed"})
+                grid
+                if any(grid.offset) and not facts.raw_grid
+                else grid.model_copy(update={"anchor": "assumed"})
                 for grid in grids
             ]
         return [_in_units(grid, facts.units, self._first.units) for grid in grids]

@@ -139,6 +139,10 @@ def model_grid(model: ModelConfig, first: Volume) -> VolumeFacts:
 
 
 def _check_has_size(volume: Volume) -> None:
+    if doubt := volume.facts.size_doubt:
+        raise ConfigError(
+            f"The model has a voxel size, but {volume.key} {doubt}. Set {volume.key}.voxel_size."
+        )
     if volume.facts.origins["voxel_size"] == "default":
         raise ConfigError(
             f"The model has a voxel size, but {volume.key} has no voxel size in its metadata. "

@@ -43,7 +43,7 @@ class BoxStatistics:
         low, high = self._lowest, self._highest
         if not by_section:
             low, high = low.min(1, keepdims=True), high.max(1, keepdims=True)
-        ends = np.nan_to_num(np.stack([low, high], -1), posinf=0, neginf=0)
+        ends: np.ndarray = np.nan_to_num(np.stack([low, high], -1), posinf=0, neginf=0)
         for own, rule in zip(ends, self._rules, strict=False):
             if rule.clip:
                 own.clip(*rule.clip, out=own)

@@ -215,6 +215,29 @@ def test_a_turned_input_takes_a_roi_and_a_mask_as_it_is_stored(job):
     np.testing.assert_array_equal(job.stored(), (whole * inside)[2:17, 3:20, 1:9])
 
 
+@pytest.mark.parametrize(
+    "reader, flipped", [("NibabelIOWithReorient", (2,)), ("SimpleITKIOWithReorient", (1, 2))]
+)
+def test_each_reader_has_its_own_orientation_for_a_scan_with_no_affine(job, reader, flipped):
+    folder = set_up(job, reader=reader)
+    image = nibabel.Nifti1Image(np.flip(job.raw[0], flipped).T, None)
+    image.header.set_zooms(SPACING[::-1])
+    nibabel.save(image, job.folder / "scan.nii")
+    job.settings["input"] = str(job.folder / "scan.nii")
+    job.run()
+    assert_labels(job, folder, folder.logits(job.raw, SPACING), np.flip(job.stored(), flipped))
+
+
+def test_two_orientations_are_refused_where_itk_may_take_either(job):
+    set_up(job, reader="SimpleITKIOWithReorient")
+    image = nibabel.Nifti1Image(job.raw[0].T, np.diag([1, 1, 2, 1]))
+    image.header.set_qform(np.diag([-1, -1, 2, 1]), code=1)
+    nibabel.save(image, job.folder / "scan.nii")
+    job.settings["input"] = str(job.folder / "scan.nii")
+    with pytest.raises(RefusedError, match="sform and the qform"):
+        job.run()
+
+
 @pytest.mark.parametrize("unit, in_mm", [("micron", 1e-3), ("meter", 1e3), ("unknown", 1)])
 @pytest.mark.parametrize("reader", ["SimpleITKIO", "NibabelIO"])
 def test_only_itk_converts_a_nifti_to_millimetres(job, reader, unit, in_mm):
@@ -309,6 +332,18 @@ def test_an_affected_run_of_the_last_release_is_refused_unless_finished(job, pre
         job.run()
     job.run(overwrite=True)
     np.testing.assert_array_equal(job.stored(), labels)
+
+
+def test_a_run_of_the_last_release_resumes_with_the_units_that_it_now_needs(job):
+    set_up(job, (8, 4, 4), shape=(4, 6, 7))
+    job.settings["model"]["units"] = "um"
+    job.run()
+    as_released(job, False)
+    file = job.output / ".blockpredict" / "plan.json"
+    plan = json.loads(file.read_text())
+    plan["config"]["model"]["units"] = None
+    file.write_text(json.dumps(plan))
+    assert job.run().computed
 
 
 def test_an_unaffected_run_of_the_last_release_is_measured_once(tmp_path, counted):

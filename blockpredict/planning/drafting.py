@@ -28,8 +28,11 @@ from blockpredict.planning.time_points import plan_time_points
 from blockpredict.planning.workload import Workload
 from blockpredict.plans.facts import VolumeFacts
 from blockpredict.plans.plan import InputPlan, OutputPlan, Plan, SourcePlan
+from blockpredict.plans.planes import in_order
 from blockpredict.plans.wide_pieces import WidePieces
+from blockpredict.volumes.conditioned import ConditionedVolume
 from blockpredict.volumes.normalization import clipped_sample, is_mapped, resolve_normalization
+from blockpredict.volumes.turned import Turn
 
 _MOST_CLASSES = {"uint8": 2**8, "float16": 2**11, "uint16": 2**16, "float32": 2**24}
 
@@ -85,11 +88,13 @@ def draft_plan(
     averages = (config.model.overlap is not None) + planes.averages
     job_time = config.workers.time if config.workers.on_cluster else None
     computed_per_output = float(math.prod(each.ratio for each in grid.regridding or ()))
+    volume = sources.inputs[0]
+    turn = volume.turn if isinstance(volume, ConditionedVolume) else Turn()
     workload = Workload(
         shape=grid.shape,
         regridding=grid.regridding,
         axes=axes,
-        orders=planes.orders,
+        orders=[in_order(turn.order, order) for order in planes.orders],
         averages=planes.averages,
         overlap=config.model.overlap,
         cost=fit.plan.cost,

@@ -390,7 +390,8 @@ def _check_for_segment(key: str, items: tuple[Any, ...]) -> None:
     if len(items) > 1:
         listed = "; give several channels as a list in `path`" * (key == "input")
         raise ValueError(f"has {len(items)} entries, but `segment` takes one{listed}")
-    if stray := [name for name in items[0].changed_keys() if name not in _SEGMENT_KEYS[key]]:
+    given = [n for n in items[0].changed_keys() if (n, getattr(items[0], n)) != ("range", (0, 1))]
+    if stray := [name for name in given if name not in _SEGMENT_KEYS[key]]:
         raise ValueError(f"has `{stray[0]}`, which `segment` does not use; remove it")
     if key == "output" and items[0].dtype not in (None, "uint16", "uint32", "uint64"):
         raise ValueError(f"has `dtype: {items[0].dtype}`; labels take uint64, uint32 or uint16")

@@ -89,9 +89,10 @@ def test_a_voxel_size_needs_its_unit_for_precomputed(tmp_path, plain):
     assert info["scales"][0]["resolution"] == [500, 500, 2000]
 
 
-def test_a_unit_that_a_tiff_cannot_hold_is_refused(tmp_path, plain):
+def test_a_unit_that_a_tiff_cannot_hold_is_refused(tmp_path):
+    source = write_volume(tmp_path / "in.zarr", VALUES, resolution=[2] * 3, units=["furlong"] * 3)
     with pytest.raises(ConfigError, match=r"input\.units"):
-        segmented({"path": plain, "units": "furlong"}, tmp_path / "cells.tif")
+        segmented(source, tmp_path / "cells.tif")
 
 
 def test_the_keys_of_a_mesher_stay_as_long_as_the_run(tmp_path, plain):

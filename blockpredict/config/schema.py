@@ -203,6 +203,7 @@ class OutputConfig(Section):
     activation: Activation | None = None
     channels: Channels | None = None
     channel_names: Annotated[tuple[Line, ...], BeforeValidator(as_list)] = ()
+    neighborhood: tuple[Neighbor, ...] | None = None
     grid: Literal["model", "input"] = "model"
     argmax: bool = False
     denormalize: bool = False

@@ -1,5 +1,6 @@
 """Convolutions with fixed weights, each in the form that is fastest on its device."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +18,8 @@ from blockpredict.engine.winograd import Winograd, plane_axes
 _SAMPLE_FLOPS, _LEAST_SAMPLE = 1e9, 256
 _WINOGRAD_FROM, _NARROW_UP_TO = 32, 20  # channels
 _TENSOR_CORE_CHANNELS = 8
+# Beside a larger value, such as a marker for no data, Winograd's rounding would drown its patch.
+_WINOGRAD_UP_TO = 1e3
 
 
 def make_convolution(
@@ -73,11 +76,34 @@ def forms_of(layer: Layer, precision: Precision) -> dict[str, Callable[[], Convo
     plain = {*layer.stride, *layer.dilation, layer.groups} == {1} and weight.dtype == torch.float32
     if weight.device.type == "cpu" and plain and torch.backends.mkldnn.is_available():
         if len(weight) <= _NARROW_UP_TO and weight.shape[-1] > 1:
-            forms["side by side"] = lambda: _side_by_side(layer, 2)
+            forms["side by side"] = lambda: guarded(
+                _side_by_side(layer, 2), is_finite, lambda: _direct(layer)
+            )
         wide = min(weight.shape[:2]) >= _WINOGRAD_FROM
         if wide and precision != "float32" and plane_axes([1, *weight.shape[2:]][-3:]):
-            forms["winograd"] = lambda: Winograd(weight, layer.bias, layer.padding)
+            forms["winograd"] = lambda: guarded(
+                Winograd(weight, layer.bias, layer.padding), _is_moderate, lambda: _direct(layer)
+            )
     return forms
+
+
+def guarded(
+    form: Convolve, is_safe: Callable[[Tensor], bool], build_direct: Callable[[], Convolve]
+) -> Convolve:
+    """Return a form that leaves unsafe input to the direct one.
+
+    A form that multiplies voxels outside the kernel's window, if only by 0, would spread NaN.
+    """
+    direct = functools.cache(build_direct)
+    return lambda x: form(x) if is_safe(x) else direct()(x)
+
+
+def is_finite(x: Tensor) -> bool:
+    return math.isfinite(x.sum())
+
+
+def _is_moderate(x: Tensor) -> bool:
+    return bool(x.amax() <= _WINOGRAD_UP_TO and x.amin() >= -_WINOGRAD_UP_TO)
 
 
 class _FastestForm:

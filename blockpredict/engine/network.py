@@ -59,6 +59,8 @@ class Network:
         self.spec, self.device, self._batch_size = spec, device, model.batch_size
         if model.preprocessing and spec.model.statistics:
             model.preprocessing.calibrate(spec.model.statistics)
+        if spec.model.needs_plain_layout:  # some channels of one sample are contiguous, of two not
+            self._batch_size = self._batch_size or 1
         self.trust, self.shared_batches = Trust(), SharedBatches()
         self.tolerance = tolerance(spec.precision, device.type)
         self._native, self._may_have_group_norm = model.native, model.may_have_group_norm
@@ -234,7 +236,8 @@ class Network:
         # A CPU's channels-last GroupNorm loses digits, and only a model that is not local has one.
         strict = self.device.type == "cpu" and not self._half and self.spec.model.inexact
         loses_digits = strict and self._may_have_group_norm
-        layouts = [True, False] if self._native and not loses_digits else [False]
+        is_free = self._native and not (loses_digits or self.spec.model.needs_plain_layout)
+        layouts = [True, False] if is_free else [False]
         if self._warm_up_is_wasteful(shape):
             self._channels_last, self._batch_size = layouts[0], self._batch_size or 1
             self._members = self._modules = [self._prepared(m) for m in members]

@@ -33,15 +33,29 @@ class SelfCheck:
     def turn_off(self) -> None:
         self._checks_model = self._checks_kernels = False
 
-    def check_model(self, tile: Tile, results: Sequence[Tensor]) -> None:
-        """Compare the middle of a tile with a small, shifted tile, until that has passed once."""
-        is_due = self._checks_model and not self._trust.model
-        check_tile = check_tile_of(tile, self._plan.tilers()) if is_due else None
-        if check_tile is None:
+    def check_model(self, tile: Tile, results: Sequence[Tensor], is_middle: bool) -> None:
+        """Compare the middle tile of a region with a small, shifted tile, until that has passed.
+
+        A geometry that was measured on noise may not hold on other data. So then all of the first
+        tile is compared, and the checks go on: for each tile, or for each region of fixed tiles.
+        """
+        model, tilers, is_first = self._plan.model, self._plan.tilers(), not self._trust.model
+        is_due = is_middle and is_first
+        if model.measured:
+            is_due = is_middle or not any(axis.is_fixed for axis in model.axes)
+        check_tile = check_tile_of(tile, tilers) if is_due and self._checks_model else None
+        if check_tile is None or not self._compare(tile, results, check_tile):
             return
+        for octant in octants_of(tile, tilers) if model.measured and is_first else ():
+            self._compare(tile, results, octant)
+        self._trust.model = True
+
+    def _compare(self, tile: Tile, results: Sequence[Tensor], check_tile: Tile) -> bool:
+        """Stop the run if two tiles disagree. Return False if blank input may have hidden that."""
         inputs = self._feeder.tiles(self._feeder.read([check_tile]), [check_tile])
-        if _is_blank(inputs):
-            return
+        is_blank = _is_blank(inputs)
+        if is_blank and not self._plan.model.measured:
+            return False
         outputs = zip(results, self._run(inputs), self._network.least_scales, strict=True)
         for own, other, least in outputs:
             pair = _shared_voxels(tile, own, check_tile, other[0])
@@ -52,7 +66,7 @@ class SelfCheck:
                     "the model's result depends on the tile, or on chance. To run it on fixed "
                     f"tiles, {_FIXED_TILES}"
                 )
-        self._trust.model = True
+        return not is_blank
 
     def check_kernels(
         self, raw: RawInput, tiles: Sequence[Tile], results: Sequence[Tensor]

@@ -77,8 +77,9 @@ class TileRunner:
                     results = self._network.shared_batches.run(passes.sample, most, self._network)
                 else:
                     results = self._network(self._feeder.tiles(passes.raw, tiles))
-            if number == len(batches) // 2:
-                self._check.check_model(tiles[0], [result[0] for result in results])
+            for index, tile in enumerate(tiles):
+                is_middle = (number, index) == (len(batches) // 2, 0)
+                self._check.check_model(tile, [result[index] for result in results], is_middle)
             self._check.check_kernels(passes.raw, tiles, results)
             for index, tile in enumerate(tiles):
                 kept = [result[index][:, *tile.crop] for result in results]

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from blockpredict.config import Precision
-from blockpredict.engine.convolutions import Layer, make_convolution
+from blockpredict.engine.convolutions import Layer, guarded, is_finite, make_convolution
 from blockpredict.engine.timed_forms import Convolve, TimedForms
 from blockpredict.plans.geometry import ceil_div
 
@@ -17,7 +17,9 @@ def make_transposed(layer: Layer, output_padding: Sequence[int], precision: Prec
     """Return a function like `torch.conv_transpose3d`, in 2D or 3D, for a layer with no padding."""
     weight, builders = layer.weight, {"direct": lambda: _direct(layer, output_padding)}
     if weight.device.type == "cpu" and {*layer.dilation, layer.groups} == {1}:
-        builders["by phase"] = lambda: by_phase(layer, output_padding, precision)
+        builders["by phase"] = lambda: guarded(
+            by_phase(layer, output_padding, precision), is_finite, builders["direct"]
+        )
     forms = TimedForms(builders, ("transposed", weight.shape, layer.stride, precision))
 
     def convolve(x: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Picking an output's tensor from whatever the model returns."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -9,7 +10,10 @@ from blockpredict.errors import ConfigError, ModelError
 
 
 def select_result(result: Any, select: int | str | None, key: str = "output") -> Tensor:
-    """Return the tensor that `select` names. `key` is the output's config key, for messages."""
+    """Return the tensor that `select` names. `key` is the output's config key, for messages.
+
+    A path such as `heatmaps/0` reaches into nested results. It may end where one tensor is left.
+    """
     if isinstance(result, Tensor):
         if select not in (None, 0):
             raise ConfigError(
@@ -17,25 +21,50 @@ def select_result(result: Any, select: int | str | None, key: str = "output") ->
                 f"Remove it, or pick channels with {key}.channels."
             )
         return result
-    if isinstance(result, Mapping):
-        options = dict(result)
-    elif isinstance(result, tuple | list):
-        options = dict(zip(getattr(result, "_fields", range(len(result))), result, strict=True))
-    else:
+    if not (tensors := dict(_tensors_in(result))):
         raise ModelError(
             f"The model returns a {type(result).__name__}. It must return a tensor, or a tuple "
             "or dict of tensors: wrap it in a module that does."
         )
-    if select is None and len(options) == 1:
-        select = 0
-    if select not in options and isinstance(select, int) and -len(options) <= select < len(options):
-        select = list(options)[select]
-    tensors = [name for name, value in options.items() if isinstance(value, Tensor)]
-    if select not in tensors:
+    chosen = [tensor for _, tensor in _tensors_in(_part(result, select))]
+    if len(chosen) != 1:
         given = "is not set" if select is None else f"is {select!r}"
         raise ConfigError(
             f"{key}.select {given}, but the model returns a {type(result).__name__} of "
-            f"{len(options)}. Set it to one of: {', '.join(map(str, tensors))}."
+            f"{len(_items(result))}. Set it to one of: {', '.join(tensors)}."
         )
-    chosen: Tensor = options[select]
-    return chosen
+    return chosen[0]
+
+
+def _items(result: Any) -> dict[str, Any]:
+    """Return a container's items by name or position. Anything else has none."""
+    if isinstance(result, Mapping):
+        return {str(name): item for name, item in result.items()}
+    if isinstance(result, tuple | list):
+        names = getattr(result, "_fields", range(len(result)))
+        return dict(zip(map(str, names), result, strict=True))
+    fields = dataclasses.fields(result) if dataclasses.is_dataclass(result) else ()
+    return {field.name: getattr(result, field.name) for field in fields}
+
+
+def _tensors_in(result: Any, *path: str) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(result, Tensor):
+        yield "/".join(path), result
+    for name, item in _items(result).items():
+        yield from _tensors_in(item, *path, name)
+
+
+def _part(result: Any, select: int | str | None) -> Any:
+    """Return what a name, a position or a path of them leads to, or None."""
+    if select is None:
+        return result
+    items, path = _items(result), str(select)
+    if path in items:
+        return items[path]
+    for name, item in items.items():  # a key may have a slash of its own
+        if path.startswith(f"{name}/"):
+            return _part(item, path.removeprefix(f"{name}/"))
+    first, _, rest = path.partition("/")
+    if first.removeprefix("-").isdecimal() and -len(items) <= int(first) < len(items):
+        return _part(list(items.values())[int(first)], rest or None)
+    return None

@@ -75,6 +75,7 @@ def _probe(config: Config, model: LoadedModel, inputs: Sequence[VolumeFacts]) ->
         inexact=(*inexact, survey.state) if survey.state else inexact,
         measured=survey.measured,
         cost=survey.cost,
+        needs_plain_layout=survey.needs_plain_layout,
         voxel_sides=model.voxel_sides,
         logits=survey.channels[0] if model.inference else None,
     )
@@ -113,7 +114,7 @@ def _probe_settings(config: Config, inputs: Sequence[VolumeFacts]) -> object:
     return (
         model.factory and model.factory.rpartition(":")[2],
         (model.args, model.input_shape, model.context, model.step, model.overlap),
-        model.neighborhood,
+        (model.neighborhood, model.precision.endswith("16")),
         [(facts.ndim, facts.channels) for facts in inputs],
         [(output.select, output.channels) for output in config.output],
     )

@@ -4,6 +4,7 @@ A traced pass, which does no arithmetic, follows each axis through the operators
 `rules`). If an operator has no rule, real passes on noise are used instead (`measure`).
 """
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +16,8 @@ from blockpredict.config import ModelConfig
 from blockpredict.errors import ConfigError, ModelError, describe
 from blockpredict.models.attributes import move_attributes
 from blockpredict.models.loaded import LoadedModel
+from blockpredict.models.probe.aliases import scripted_change
+from blockpredict.models.probe.child import Announce, KilledError, in_child
 from blockpredict.models.probe.errors import (
     ChannelError,
     RankError,
@@ -51,6 +54,7 @@ class Survey:
     not_local: str | None = None
     measured: str | None = None  # the operator that made real passes necessary
     state: str | None = None  # how a pass depends on the passes before it
+    needs_plain_layout: bool = False
 
 
 def survey_model(
@@ -60,13 +64,37 @@ def survey_model(
     channels: Sequence[int],
     selects: Mapping[str, int | str | None],
 ) -> Survey:
+    """Probe a model. If that kills the process, try again from its `input_shape` upward."""
+    move_attributes(model.members[0], torch.device("cpu"))
+    probe = functools.partial(_survey_any_rank, model, config, data_ndim, channels, selects)
+    if model.stand_in:  # another runtime, whose threads a fork would lose
+        return probe((), lambda _: None)
+    for least in dict.fromkeys([(), config.input_shape or model.input_shape or ()]):
+        try:
+            return in_child(functools.partial(probe, least))
+        except KilledError as error:
+            how = str(error)
+    raise ModelError(
+        f"The model killed the process {how}.\nSet model.input_shape to a shape that it runs on, "
+        "such as the one that it was trained on. It is then given nothing smaller."
+    )
+
+
+def _survey_any_rank(
+    model: LoadedModel,
+    config: ModelConfig,
+    data_ndim: int,
+    channels: Sequence[int],
+    selects: Mapping[str, int | str | None],
+    least: Shape,
+    announce: Announce,
+) -> Survey:
     """Probe a model. If its number of spatial axes is unknown, try the likelier one first."""
     failures = []
-    move_attributes(model.members[0], torch.device("cpu"))
     as_loaded = Snapshot(model.members[0])
     wrong_channels: ChannelError | None = None
     for ndim in _possible_ranks(model, config, data_ndim):
-        prober = Prober(model, ndim, channels, selects)
+        prober = Prober(model, ndim, channels, selects, announce, least)
         try:
             try:
                 survey = _survey(prober, model, config)
@@ -74,6 +102,7 @@ def survey_model(
                 as_loaded.restore()  # it may have kept a tensor that has no values
                 prober.use_values(str(operator))
                 survey = _survey(prober, model, config)
+            survey = replace(survey, needs_plain_layout=_needs_plain_layout(prober, model, config))
             if not as_loaded.changed() and not prober.reads_earlier_pass:
                 return survey
             state = _state(prober, model, tuple(axis.min_size for axis in survey.axes))
@@ -91,6 +120,17 @@ def survey_model(
         f"{', '.join(map(str, channels))} channel(s). If that is right, set model.input_shape to "
         "a shape that it accepts, and if necessary model.context and model.step."
     )
+
+
+def _needs_plain_layout(prober: Prober, model: LoadedModel, config: ModelConfig) -> bool:
+    """Whether the result depends on which tensors share memory. Refuse 16 bits if they alter it."""
+    change = prober.uncertain_change or scripted_change(model.members[0])
+    if change and change.through_cast and config.precision.endswith("16"):
+        raise ConfigError(
+            f"model.precision is {config.precision}, but {change.where} changes a tensor in place "
+            "that shares its memory with another only in float32. Set model.precision to tf32."
+        )
+    return change is not None
 
 
 def _state(prober: Prober, model: LoadedModel, shape: Shape) -> str | None:

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from blockpredict.config.user_code import exit_as_error
@@ -31,7 +30,6 @@ from blockpredict.plans.plan import ModelPlan
 _VALUE = "_blockpredict_value"
 # At the smallest size, feature maps are one voxel long, which hides how they were made.
 _STEPS_ABOVE_SMALLEST = 3
-_DEVICE_TESTS = ("is_meta", "is_cuda", "is_cpu", "is_mps")
 
 
 class CaptureError(Exception):
@@ -49,6 +47,8 @@ def capture(
         raise CaptureError(f"the layers of this model ({model.kind}) can't be run one by one")
     if plan.measured:
         raise CaptureError(f"the probe has no rule for {plan.measured}")
+    if plan.needs_plain_layout:
+        raise CaptureError("it changes a tensor in place that may or may not be a copy")
     axes = plan.axes[-plan.ndim :]
     shape = [min(a.min_size + _STEPS_ABOVE_SMALLEST * a.size_step, a.largest_size) for a in axes]
     dims = (2, 3, 4) if plan.ndim == 3 else (0, 2, 3)
@@ -84,19 +84,6 @@ class _Value:
     written: int  # how many of them `node` takes into account
 
 
-class _DeviceWatcher(TorchFunctionMode):
-    """Notices code that tests the device, and so may take another branch when it is traced."""
-
-    asked = False
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        attribute = getattr(function, "__self__", None)
-        self.asked |= any(attribute is getattr(Tensor, name) for name in _DEVICE_TESTS)
-        return function(*args, **kwargs or {})
-
-
 class _Recorder(Tracer):
     """A tracer that makes a node for each tensor that depends on the input."""
 
@@ -104,7 +91,7 @@ class _Recorder(Tracer):
         super().__init__(shape, layers, lenient=False)
         self.nodes: list[Node] = []
         self._last: tuple[Call, Track] | None = None
-        self._watcher = _DeviceWatcher()
+        self._constants: set[int] = set()  # the memory of those that the nodes refer to
 
     def trace_pass(
         self, member: torch.nn.Module, inputs: Sequence[Node], selects: Sequence[int | str | None]
@@ -116,26 +103,35 @@ class _Recorder(Tracer):
         as_loaded = Snapshot(member)
         try:
             quietly = warnings.catch_warnings(action="ignore")
-            with torch.no_grad(), quietly, exit_as_error(), self._watcher, self:
+            with torch.no_grad(), quietly, exit_as_error(), self.following():
                 result = member(*tensors)
             outputs = [self._node_of(select_result(result, select)) for select in selects]
         except Exception as error:
             raise CaptureError(f"tracing it failed: {describe(self.error or error)}") from error
         finally:
             as_loaded.restore()  # it may have kept a tensor that has no values
-        if self._watcher.asked:
-            raise CaptureError("its code tests the device, so a trace may not show what it does")
+        if self.hidden:
+            raise CaptureError(self.hidden)
         if self.wrote_through_view:
             raise CaptureError(f"a sweep has no rule for {self.wrote_through_view}")
         return outputs
+
+    def assign_data(self, tensor: Tensor, source: Tensor) -> None:
+        self._note_change(tensor)
+        super().assign_data(tensor, source)
+
+    def _note_change(self, tensor: Tensor) -> None:
+        if _address(tensor) in self._constants:
+            self.hidden = "it changes a weight or a constant after using it"
 
     def _record(self, call: Call, track: Track, owns_memory: bool) -> None:
         self._last = call, track
 
     def _follow(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        self._last, asked = None, self._watcher.asked
+        self._last = None
+        if operator._schema.is_mutable:
+            tree_map_only(Tensor, self._note_change, kwargs.get("out", args[:1]))
         result = super()._follow(operator, args, kwargs)
-        self._watcher.asked = asked  # the tracer itself asks
         if self._last:
             self._add(operator, args, kwargs, *self._last)
         return result
@@ -145,6 +141,8 @@ class _Recorder(Tracer):
         args, kwargs, named = tree_map_only(
             Tensor, lambda tensor: nodes.get(id(tensor), tensor), (args, kwargs, call.arguments)
         )
+        constants = (leaf for leaf in tree_leaves(named) if isinstance(leaf, Tensor))
+        self._constants.update(filter(None, map(_address, constants)))
         in_place = operator._schema.is_mutable
         source = getattr(call.input, _VALUE, None) if call.tracked else None
         axes = [axis or Axis(0) for axis in track.axes]
@@ -179,6 +177,12 @@ class _Recorder(Tracer):
         node.problem = f"the model has a tensor that {why}"
         self.nodes.append(node)
         return node
+
+
+def _address(tensor: Tensor) -> int:
+    """Return where a tensor and its views are in memory, or 0 if it has no plain values."""
+    is_plain = tensor.is_cpu and tensor.layout == torch.strided
+    return tensor.untyped_storage().data_ptr() if is_plain else 0
 
 
 def _describe(node: Node, call: Call, track: Track) -> bool:

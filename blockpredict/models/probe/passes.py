@@ -14,6 +14,8 @@ from torch import Tensor
 from blockpredict.config.user_code import ExitCalledError, exit_as_error
 from blockpredict.errors import ModelError, RefusedError, describe
 from blockpredict.models.loaded import LoadedModel
+from blockpredict.models.probe.aliases import Change
+from blockpredict.models.probe.child import Announce
 from blockpredict.models.probe.errors import PassError, RankError, UnknownOperatorError
 from blockpredict.models.probe.tracer import Tracer
 from blockpredict.models.probe.tracks import Axis
@@ -53,7 +55,8 @@ class Pass:
 class Prober:
     """Runs traced and real passes of one model, and caches the traced ones by shape.
 
-    `selects` maps each output's config key to its `select`.
+    `selects` maps each output's config key to its `select`. A shape that is below `least` along
+    any axis is not tried.
     """
 
     def __init__(
@@ -62,13 +65,17 @@ class Prober:
         ndim: int,
         channels: Sequence[int],
         selects: Mapping[str, int | str | None],
+        announce: Announce = lambda _: None,
+        least: Shape = (),
     ) -> None:
+        self._announce, self._least = announce, least
         self.ndim, self._model, self._channels, self._selects = ndim, model, channels, selects
         self._layers = {id(module): name for name, module in model.members[0].named_modules()}
         self._passes: dict[tuple[Shape, bool], Pass] = {}
         self.lenient = False
         self.needs_values: str | None = None  # the operator that makes real passes necessary
         self.reads_earlier_pass: str | None = None  # the layer that reads an earlier tensor
+        self.uncertain_change: Change | None = None
 
     def trace(self, shape: Sequence[int], lenient: bool = False) -> Pass:
         """Return the cached pass at a shape. A `lenient` pass allows dropped remainders."""
@@ -90,6 +97,7 @@ class Prober:
 
     def compute(self, inputs: Sequence[Tensor]) -> Tensor:
         """Run a real pass. Return the channels of all outputs, shaped (channel, [z,] y, x)."""
+        self._announce(tuple(inputs[0].shape[2:]))
         try:
             with torch.no_grad(), warnings.catch_warnings(action="ignore"), exit_as_error():
                 result = self._model.members[0](*(x.clone() for x in inputs))
@@ -102,6 +110,9 @@ class Prober:
 
     def trace_pass(self, shape: Shape, lenient: bool) -> Pass:
         """Trace one pass, without the cache."""
+        if any(n < least for n, least in zip(shape, self._least, strict=False)):
+            return Pass(shape, 0, (1,) * self.ndim, ValueError("it is below model.input_shape"))
+        self._announce(shape)
         tracer = Tracer(shape, self._layers, lenient)
         batch, model = self._model.batch_size or 1, self._model.members[0]
         if self.needs_values:
@@ -110,7 +121,8 @@ class Prober:
             inputs = [torch.empty(batch, c, *shape, device="meta") for c in self._channels]
             forward = self._model.stand_in or model.__call__
         try:
-            with torch.no_grad(), warnings.catch_warnings(action="ignore"), exit_as_error(), tracer:
+            quietly = warnings.catch_warnings(action="ignore")
+            with torch.no_grad(), quietly, exit_as_error(), tracer.following():
                 result = forward(*map(tracer.watch, inputs))
         except ExitCalledError as end:
             raise _exited(end, shape) from end
@@ -133,6 +145,7 @@ class Prober:
     def _summary(self, tracer: Tracer, results: list[Tensor], batch: int) -> Pass:
         ndim, shapes = self.ndim, [list(result.shape) for result in results]
         tracks = [tracer.track_of(result) for result in results]
+        self.uncertain_change = self.uncertain_change or tracer.uncertain_change
         unknown = self.needs_values or tracer.wrote_through_view
         unknown = unknown or next((t.unknown for t in tracks if t and t.unknown), None)
         if None in tracks:

@@ -260,6 +260,9 @@ RULES = _table(
 
 
 def rule_for(operator: Any, name: str) -> Rule:
+    reshapes_in_place = torch.Tag.inplace_view in operator.tags and name != "detach"
+    if reshapes_in_place or any(argument.is_out for argument in operator._schema.arguments):
+        return Call.unknown
     if name in RULES:
         return RULES[name]
     if torch.Tag.nondeterministic_seeded in operator.tags:

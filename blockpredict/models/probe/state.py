@@ -39,7 +39,10 @@ class Snapshot:
 
 
 def _summaries(module: torch.nn.Module) -> dict[str, object]:
-    summaries: dict[str, object] = {name: _writes(p) for name, p in module.named_parameters()}
+    # The sum shows a change through `.data`, which is not counted as a write.
+    summaries: dict[str, object] = {
+        name: (_writes(p), repr(p.detach().sum().item())) for name, p in module.named_parameters()
+    }
     summaries |= {name: _summary(buffer) for name, buffer in module.named_buffers()}
     for prefix, layer in module.named_modules():
         for name, value in vars(layer).items():

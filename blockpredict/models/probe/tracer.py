@@ -1,11 +1,12 @@
 """Follows the input's axes through a forward pass that does no arithmetic."""
 
+import contextlib
 import functools
 import math
 import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from types import FrameType
 from typing import Any
@@ -16,13 +17,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from blockpredict.errors import RefusedError
-from blockpredict.models.probe import rules
+from blockpredict.models.probe import aliases, rules
 from blockpredict.models.probe.call import Call
 from blockpredict.models.probe.errors import RankError, SizeError, UnknownOperatorError
+from blockpredict.models.probe.python_calls import PythonCalls
 from blockpredict.models.probe.tracks import Axis, Track, Window
 
 _TRACK = "_blockpredict_track"
 _VIEW_OF = "_blockpredict_view_of"
+_SOURCE = "_blockpredict_source"
 _PASS = "_blockpredict_pass"
 _ONNX_STAND_IN = "blockpredict.models.loaders.onnx.stand_in"
 # These take only the dtype and device of their first argument.
@@ -50,6 +53,8 @@ class Tracer(TorchDispatchMode):
         self.live_sets: list[tuple[tuple[float, tuple[float, ...]], ...]] = []
         self._live: dict[int, tuple[float, tuple[float, ...]]] = {}
         self.wrote_through_view: str | None = None
+        self.uncertain_change: aliases.Change | None = None  # that a later operator reads
+        self.hidden: str | None = None  # why the operators may not be all that a real pass does
         self._pass = object()
         self.reads_earlier_pass: str | None = None  # the layer that reads an earlier tensor
         # TorchScript replaces an exception by its own, so keep ours.
@@ -58,6 +63,12 @@ class Tracer(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # importing it takes seconds
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        """Follow the operators and the Python calls inside this context."""
+        with PythonCalls(self), self:
+            yield
 
     def watch(self, tensor: Tensor) -> Tensor:
         """Mark a tensor as an input of the model."""
@@ -70,14 +81,39 @@ class Tracer(TorchDispatchMode):
         base, track, where = getattr(tensor, _VIEW_OF, (None, None, None))
         if track and (now := getattr(base, _TRACK)) and now.dependence != track.dependence:
             self.wrote_through_view = f"{where}, whose view is changed in place"
+        if change := aliases.memory_of(tensor).change:
+            self.uncertain_change = change
+            if change.moves_values:
+                self.wrote_through_view = f"{change.where}, in place"
         lost = Track((None,) * len(self.shape), unknown="an operator that torch hides")
         return getattr(tensor, _TRACK, lost if tensor.is_meta else None)
+
+    def assign_data(self, tensor: Tensor, source: Tensor) -> None:
+        """Do `tensor.data = source`, after which the tensor depends on what the source does."""
+        if tensor.is_meta != source.is_meta:
+            raise UnknownOperatorError("an assignment to `.data`")
+        tensor.data = source
+        if tensor is not source and (self.track_of(tensor) or self.track_of(source)):
+            vars(tensor).clear()
+            vars(tensor).update(vars(source), **{_SOURCE: source})
+
+    def as_possible_copy(self, result: Tensor, source: Tensor, is_cast: bool) -> Tensor:
+        """Return the result of a call that copies `source` only in some layouts or dtypes."""
+        if not getattr(source, _TRACK, None):
+            return result
+        if result is source:  # a tensor of its own, to tell which of the two is used
+            with torch._C._DisableTorchDispatch():
+                result = source.detach()
+            vars(result).update(vars(source), **{_SOURCE: source})  # which stays in memory
+        aliases.record_possible_copy(result, source, is_cast)
+        return result
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         try:
-            return self._follow(operator, args, kwargs or {})
+            with torch._C.DisableTorchFunction():
+                return self._follow(operator, args, kwargs or {})
         except (SizeError, RankError, UnknownOperatorError, RefusedError) as error:
             self.error = error
             raise
@@ -90,6 +126,12 @@ class Tracer(TorchDispatchMode):
         tracked = [(t, track) for t in tensors if (track := self.track_of(t))]
         if any(getattr(tensor, _PASS, self._pass) is not self._pass for tensor, _ in tracked):
             self.reads_earlier_pass = self._where(name)
+        if tensors and tensors[0].is_meta and name in _FACTORIES:
+            kwargs = {"device": tensors[0].device} | {
+                k: v for k, v in kwargs.items() if v is not None
+            }
+        if str(kwargs.get("device")) == "meta" and (name in _FACTORIES or not tracked):
+            kwargs = kwargs | {"device": torch.device("cpu")}  # a constant keeps its values
         rule = rules.rule_for(operator, name)
         arguments = {a.name: a.default_value for a in schema.arguments}
         arguments.update(zip(list(arguments), args, strict=False), **kwargs)
@@ -102,9 +144,12 @@ class Tracer(TorchDispatchMode):
         track = rule(call) if tracked and outputs_tensors and name not in _FACTORIES else None
         if not tracked and torch.Tag.nondeterministic_seeded in operator.tags:
             track = Track((None,) * len(self.shape), f"{call.where()} {rules.RANDOM}")
-        elif track and schema.is_mutable and not _changes_only_itself(call, track, args[0]):
-            # Other views of the same memory have changed too, and can't be found from here.
-            self.wrote_through_view = f"{call.where()}, in place"
+        elif track and schema.is_mutable:
+            if "out" in kwargs or not _changes_only_itself(call, track, args[0]):
+                # Other views of the same memory have changed too, and can't be found from here.
+                self.wrote_through_view = f"{call.where()}, in place"
+            if isinstance(target := kwargs.get("out", args[0]), Tensor):
+                aliases.record_change(target, where(), track.dependence != tracked[0][1].dependence)
         outputs = [leaf for leaf in tree_leaves(call.result) if isinstance(leaf, Tensor)]
         for output in outputs:
             setattr(output, _TRACK, track)
@@ -112,6 +157,7 @@ class Tracer(TorchDispatchMode):
             if tracked and operator.is_view and output is not call.input:
                 own = (*tracked[0], call.where())
                 setattr(output, _VIEW_OF, getattr(call.input, _VIEW_OF, own))
+                aliases.record_view(output, call.input)
         if track:
             self._record(call, track, owns_memory=not (operator.is_view or schema.is_mutable))
         return call.result

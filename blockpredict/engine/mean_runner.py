@@ -15,9 +15,11 @@ from torch import Tensor
 from blockpredict.engine.budget import TileBudget
 from blockpredict.engine.feeding import Feeder, RawInput
 from blockpredict.engine.mirror_mean import MirrorMean
+from blockpredict.engine.network_spec import NetworkSpec
 from blockpredict.engine.runner import BeforePass, Region, TakePiece, counting_on
 from blockpredict.engine.sweep.runner import SweepPasses, SweepRunner
 from blockpredict.engine.tile_runner import TilePasses, TileRunner
+from blockpredict.engine.vectors import along_volume_axes, negated
 from blockpredict.engine.view_feeder import ViewFeeder
 from blockpredict.plans.geometry import Triple, slices_of
 from blockpredict.plans.mirroring import mirrored
@@ -38,7 +40,8 @@ class MeanRunner:
     ) -> None:
         planes = plan.planes
         self._mirroring, self._planes, self._feeder = planes.volume_mirroring, planes, feeder
-        self._channels = [output.channels for output in plan.outputs]
+        self._heads = NetworkSpec.of(plan).heads
+        self._channels = [head.channels for head in self._heads]
         self._lengths = self._mirroring.output_lengths
         self._feeders = {
             view: ViewFeeder(feeder, view, self._mirroring.input_lengths) for view in planes.views
@@ -84,6 +87,9 @@ class MeanRunner:
 
         def add(view: View, piece: Roi, values: Sequence[Tensor]) -> None:
             back = inverse(view.order)
+            in_model = tuple(back[axis] for axis in view.mirror)
+            values = negated(values, self._heads, self._mirroring.vectors, in_model)
+            values = along_volume_axes(values, self._heads, self._planes, view.order)
             place = mirrored(transposed(piece, back), view.mirror, self._lengths)
             mean.add(view.mirror, place, [v.permute(0, *(1 + a for a in back)) for v in values])
 

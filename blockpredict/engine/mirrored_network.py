@@ -9,6 +9,7 @@ from torch import Tensor
 from blockpredict.engine.mirror_mean import MirrorMean, flipped
 from blockpredict.engine.network import Network
 from blockpredict.engine.network_spec import NetworkSpec
+from blockpredict.engine.vectors import negated
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.plans.mirroring import Mirroring
 from blockpredict.plans.plan import Plan
@@ -40,5 +41,8 @@ class MirroredNetwork(Network):
         tile = Roi((0, 0, 0), [axis.output_size(n) for axis, n in sizes])
         mean = MirrorMean(self._mirroring, [head.channels for head in self.spec.heads], tile, tile)
         for mirror in self._mirroring.mirrors:
-            mean.add(mirror, tile, super().__call__([flipped(x, mirror) for x in inputs]))
+            values = super().__call__([flipped(x, mirror) for x in inputs])
+            mean.add(
+                mirror, tile, negated(values, self.spec.heads, self._mirroring.vectors, mirror)
+            )
         return mean.finish()

@@ -49,6 +49,12 @@ class Planes:
         return list(self.orders) != [ORDERS["yx"]]
 
     @property
+    def turns_vectors(self) -> bool:
+        """Whether vectors go to the volume's axes. One plane keeps its own, unless z is named."""
+        vectors = self.mirroring.vectors
+        return self.transposes and any(vectors) and (len(self.orders) > 1 or bool(vectors[0]))
+
+    @property
     def passes(self) -> int:
         """How many times each voxel is predicted."""
         return len(self.orders) * len(self.mirroring.mirrors)
@@ -72,6 +78,10 @@ class Planes:
     def block_axes(self) -> tuple[AxisGeometry, ...]:
         """For each axis of the volume, the geometry with the most context that lies along it."""
         return tuple(widest(self.geometries(axis)) for axis in range(3))
+
+    def containing(self, axis: int) -> list[Triple]:
+        """Return the orders of the planes that contain an axis of the volume."""
+        return [order for order in self.orders if order[0] != axis]
 
     def geometries(self, axis: int) -> list[AxisGeometry]:
         """Return the model's axes that come to lie along one axis of the volume."""

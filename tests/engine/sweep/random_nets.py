@@ -58,6 +58,41 @@ def within_voxels(draw, ndim):
     return draw.choice(options)
 
 
+def with_assigned_data(x):
+    x = x.clone()
+    x.data = x.data.clamp(max=0.5)
+    return x
+
+
+def without_autocast(x):
+    with torch.autocast(x.device.type, enabled=False):
+        return x.float().tanh()
+
+
+def blurred(x):
+    kernel = torch.eye(4).roll(1, 0).view(4, 4, *[1] * (x.ndim - 2))
+    return (functional.conv3d if x.ndim == 5 else functional.conv2d)(x, kernel.to(x))
+
+
+def weighted(make):
+    return lambda x: x * make(x).view(4, *[1] * (x.ndim - 2))
+
+
+# What real code does around its layers. Each takes four channels.
+HABITS = [
+    with_assigned_data,
+    without_autocast,
+    blurred,
+    weighted(lambda x: torch.arange(1, 5).type_as(x) / 3),
+    weighted(lambda x: torch.linspace(0.5, 1, 4).type(x.type())),
+    weighted(lambda x: torch.tensor([1, -1, 0.5, 1], device=x.device)),
+    weighted(lambda x: x.new_tensor([1, 0.5, -1, 1]) + x.new_full((4,), 0.1)),
+    lambda x: (x * 1).contiguous().float().relu_(),
+    lambda x: functional.dropout(x * 1, training=False).to(x.device).detach().tanh_(),
+    lambda x: x.cpu().type_as(torch.ones(1)).type(torch.FloatTensor) + x,
+]
+
+
 def block(draw, ndim, inputs, padded):
     layers = [convolution(draw, ndim, inputs, 4, padded), within_voxels(draw, ndim)]
     if draw.random() < 0.4:
@@ -145,7 +180,10 @@ def net(seed, ndim, padded):
     draw = random.Random(seed)
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(seed)
-        built = TwoByTwo(level(draw, ndim, 1, draw.choice([1, 1, 4 - ndim]), padded), ndim)
+        body = level(draw, ndim, 1, draw.choice([1, 1, 4 - ndim]), padded)
+        for habit in (HABITS * 2)[3 * seed % len(HABITS) :][:3]:  # any four seeds have them all
+            body.insert(draw.choice([1, len(body)]), Apply(habit))
+        built = TwoByTwo(body, ndim)
         for parameter in built.parameters():
             if parameter.ndim > 1:
                 nn.init.kaiming_normal_(parameter, nonlinearity="linear")

@@ -137,6 +137,13 @@ def _distinct_ends(ends: tuple[float, float]) -> tuple[float, float]:
     return ends
 
 
+def _distinct_channels(vectors: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+    channels = [channel for own in vectors.values() for channel in own]
+    if len(set(channels)) < len(channels):
+        raise ValueError("names a channel twice; each can point along only one axis")
+    return vectors
+
+
 def _not_zero(offset: tuple[int, ...]) -> tuple[int, ...]:
     if not any(offset):
         raise ValueError("joins a voxel to itself; give an offset such as [0, -1, 0]")
@@ -165,6 +172,7 @@ Flips = Annotated[
     BeforeValidator(as_letters),
     AfterValidator(lambda names: tuple(name for name in "zyx" if name in names)),
 ]
+Vectors = Annotated[dict[Literal["z", "y", "x"], Channels], AfterValidator(_distinct_channels)]
 Planes = Annotated[
     tuple[Literal["yx", "zx", "zy"], ...],
     BeforeValidator(as_list),

@@ -40,6 +40,7 @@ from blockpredict.config.fields import (
     Section,
     Shape,
     Times,
+    Vectors,
     as_letters,
     as_list,
     as_mapping,
@@ -81,6 +82,7 @@ class ModelConfig(Section):
     units: Line | None = None
     flips: Flips = ()
     planes: Planes = ()
+    vectors: Vectors | None = None
     neighborhood: tuple[Neighbor, ...] = ()
     activation: Activation = "none"
     precision: Precision = "tf32"

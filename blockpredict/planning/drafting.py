@@ -25,6 +25,7 @@ from blockpredict.planning.own_inference import with_own_inference
 from blockpredict.planning.planes import check_planes
 from blockpredict.planning.storage import chunks_asked_for, in_3d, zarr_formats
 from blockpredict.planning.time_points import plan_time_points
+from blockpredict.planning.vectors import check_vectors
 from blockpredict.planning.workload import Workload
 from blockpredict.plans.facts import VolumeFacts
 from blockpredict.plans.plan import InputPlan, OutputPlan, Plan, SourcePlan
@@ -119,7 +120,7 @@ def draft_plan(
         pairs = zip(sources.inputs, config.input, strict=True)
         statistics = model.preprocessing.measure([clipped_sample(v, s.normalize) for v, s in pairs])
     mask = sources.mask
-    return Plan(
+    plan = Plan(
         run_id=uuid.uuid4().hex,
         created=now(),
         config=config,
@@ -140,6 +141,8 @@ def draft_plan(
             o.model_copy(update={"chunks": c}) for o, c in zip(outputs, layout.chunks, strict=True)
         ),
     )
+    check_vectors(plan, sources, model, started)
+    return plan
 
 
 def _input(

@@ -32,6 +32,7 @@ RESOLVED_KEYS = {
     "blocks.shape",
     "segment.smooth",
     *(f"model.{name}" for name in ("file", "factory", "weights", "folds", "activation")),
+    "model.vectors",
     *(f"input.{name}" for name in (*_PLACEMENT, "normalize")),
     *(f"mask.{name}" for name in _PLACEMENT),
     *(f"output.{name}" for name in OutputPlan.model_fields),
@@ -45,6 +46,7 @@ def fingerprint(plan: Plan) -> dict[str, Any]:
     for stage in stages_of(plan):
         entries |= stage.fingerprint()
     entries["roi (offset and shape in output voxels)"] = [list(plan.begin), list(plan.shape)]
+    entries["model.vectors"] = config.model.vectors or None
     entries["the number of inputs"] = len(plan.inputs)
     entries["the number of time points"] = plan.time_count
     entries["the number of outputs"] = len(plan.outputs)

@@ -29,6 +29,7 @@ class Mirroring:
     by_tile: bool  # whether each tile is mirrored, rather than the volume
     axes: Sequence[AxisGeometry]
     input_shape: Triple
+    vectors: Sequence[Sequence[int]]  # the channels that point along z, y and x
 
     @property
     def mirrors(self) -> list[Mirror]:

@@ -61,7 +61,9 @@ class ModelPlan(Record):
         """Return the passes that `model.flips` asks for, on a first input of this shape."""
         flips = tuple("zyx".index(name) for name in settings.flips)
         by_tile = bool(self.inexact) and all(axis.is_fixed for axis in self.axes[-self.ndim :])
-        return Mirroring(flips, offsets_in_3d(settings), by_tile, self.axes, input_shape)
+        given = settings.vectors or {}
+        vectors = given.get("z", ()), given.get("y", ()), given.get("x", ())
+        return Mirroring(flips, offsets_in_3d(settings), by_tile, self.axes, input_shape, vectors)
 
     def planes(self, settings: ModelConfig, input_shape: Triple) -> Planes:
         """Return the orientations that `model.planes` asks for, each with its flips."""

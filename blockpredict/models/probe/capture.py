@@ -117,7 +117,8 @@ class _Recorder(Tracer):
         return outputs
 
     def assign_data(self, tensor: Tensor, source: Tensor) -> None:
-        self._note_change(tensor)
+        if _address(tensor) != _address(source):  # `Module.to` assigns each weight to itself
+            self._note_change(tensor)
         super().assign_data(tensor, source)
 
     def _note_change(self, tensor: Tensor) -> None:

@@ -16,6 +16,8 @@ _ON_CPU_IN_FLOAT32 = 1e-4
 _COARSE_TOLERANCE = 0.01  # TF32 and 16 bits are above this
 _STRAY_SHARE = 0.002
 _LEAST_PLANE = 64  # voxels
+_JITTER_MARGIN = 4
+_LAST_BITS = 2**-21  # of float32, since a few repeats may happen to agree
 
 
 def tolerance(precision: str, device: str) -> float:
@@ -66,6 +68,16 @@ def disagreement(
     if differs.sum() > strays or _fills_a_plane(differs):
         return float(difference.max())
     return None
+
+
+def is_within_jitter(first: "Tensor", other: "Tensor", *repeats: "Tensor") -> bool:
+    """Whether two batches' first samples differ no more than `first` and its repeats do.
+
+    Some of cuDNN's kernels sum in an order that varies, and so do their last bits.
+    """
+    jitter = max(float((first - repeat).abs().max()) for repeat in repeats)
+    allowed = max(_JITTER_MARGIN * jitter, _LAST_BITS * scale_of(first))
+    return float((first[:1] - other[:1]).abs().max()) <= allowed
 
 
 def _fills_a_plane(differs: "Tensor") -> bool:

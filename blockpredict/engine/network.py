@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from blockpredict.config.user_code import exit_as_error
-from blockpredict.engine.agreement import disagreement, scale_of, tolerance
+from blockpredict.engine.agreement import disagreement, is_within_jitter, scale_of, tolerance
 from blockpredict.engine.kernels import compiled, fast_convolutions
 from blockpredict.engine.network_spec import Head, NetworkSpec
 from blockpredict.engine.process import rounding_as
@@ -299,8 +299,11 @@ class Network:
             inputs = self.noise(shape)
             twice = self([torch.cat([x, x]) for x in inputs])
             mixed = self([torch.cat([x, 40 * (x.flip(-1) - 0.5)]) for x in inputs])
-            # One shape means the same kernels, so these two need no allowance for rounding.
+            # One shape means the same kernels, so these differ no more than repeats of one do.
             alike = all(torch.equal(a[:1], b[:1]) for a, b in zip(twice, mixed, strict=True))
+            if not alike and self.device.type != "cpu":
+                repeats = [self([torch.cat([x, x]) for x in inputs]) for _ in range(2)]
+                alike = all(map(is_within_jitter, twice, mixed, *repeats))
             alike = alike and disagreement(twice[0][1:], alone, self.tolerance) is None
         except Exception:
             alike = False

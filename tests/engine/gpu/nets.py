@@ -79,3 +79,18 @@ def asking_for_tf32(flags):
     owners = {"all": torch.backends, "conv": torch.backends.cudnn.conv}
     owners[flags].fp32_precision = "tf32"
     return Blur()
+
+
+class Unsteady(nn.Module):
+    """A 2D net whose last bit varies on a GPU. With `leak`, it sees the rest of its batch."""
+
+    def __init__(self, leak):
+        super().__init__()
+        self.leak, self.kernel = leak, nn.Parameter(KERNEL[:, :, 0].clone())
+
+    def forward(self, x):
+        y = nn.functional.conv2d(x, self.kernel)
+        if not x.is_cuda:
+            return y
+        y = y + self.leak * y.flip(0)
+        return y * (1 + 2.0**-23 * torch.randint(0, 2, y.shape).to(y.device))

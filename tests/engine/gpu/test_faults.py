@@ -7,6 +7,8 @@ from funlib.geometry import Roi
 
 from blockpredict.config.loading import load_config
 from blockpredict.engine import transfer
+from blockpredict.engine.network import Network
+from blockpredict.engine.network_spec import NetworkSpec
 from blockpredict.engine.placement import place_predictor
 from blockpredict.engine.sources import Sources
 from blockpredict.engine.sweep import columns, operations, reading
@@ -75,6 +77,15 @@ def placed(job):
     config = load_config(job.config)
     sources = Sources(config)
     return place_predictor(Planner(config, sources).draft, sources, "cuda")
+
+
+@pytest.mark.parametrize("leak", [0, 1e-4])
+def test_varying_last_bits_allow_batches_but_a_leak_does_not(job, leak):
+    use(job, "Unsteady", leak=leak)
+    config = load_config(job.config)
+    sources = Sources(config)
+    spec = NetworkSpec.of(Planner(config, sources).draft)
+    assert Network(spec, sources.model, torch.device("cuda")).takes_batches == (not leak)
 
 
 def test_a_larger_tile_is_checked_though_a_smaller_one_has_passed(job):

@@ -341,7 +341,7 @@ def demo(folder: Path, overrides: tuple[str, ...]) -> None:
         cells = load_jobs(chain, workers, ["step=cells"])
         assert _is_many(cells)
         _run(cells, serial=not workers)  # it takes less time than a worker does to start
-        show_ranking(cells, str(config.with_name("cells.zarr") / "cells"), as_json=False)
+        show_ranking(cells, str(config.with_name("cells.zarr") / "cells"), (), as_json=False)
     except RefusedError as error:  # config.yaml or --set may have changed the prediction
         say(f"It is skipped: {error}", style="yellow")
     say(f"\nCopy {config} for a job of your own. To see the result:")

@@ -70,7 +70,8 @@ def open_stored(location: str, gaps: str | None = None) -> StoredArray:
         stored: StoredArray | None = reader.open_folder(folder)
         if stored:
             return stored
-    if stored := importlib.import_module(f"{__name__}.sections").open_sections(folder, gaps):
+    stored = importlib.import_module(f"{__name__}.sections").open_sections(folder, gaps)
+    if stored:
         return stored
     raise _no_array_error(folder)
 

@@ -160,7 +160,7 @@ def _fill(grid: np.ndarray, axes: tuple[str, ...], gaps: str | None) -> None:
         for axis in along:
             line = grid[(*place[:axis], slice(None), *place[axis + 1 :])]
             nearest = itertools.chain(line[place[axis] :: -1], line[place[axis] :])
-            grid[place] = grid[place] or next(filter(None, nearest), None)
+            grid[place] = grid[place] or next((file for file in nearest if file), None)
         if grid[place] is None:
             raise UnclearError(
                 f"has a gap {where}, with no section to repeat. Restore it", "gaps", "to `zeros`"

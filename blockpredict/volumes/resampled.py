@@ -130,6 +130,12 @@ def model_grid(model: ModelConfig, first: Volume) -> VolumeFacts:
     if units not in (None, *KNOWN_UNITS):
         raise ConfigError(f"model.units is `{model.units}`. Give one of {', '.join(KNOWN_UNITS)}.")
     _check_has_size(first)
+    # With a unit, what is in doubt is the spacing of sections, which y and x alone don't need.
+    if facts.size_doubt and (len(asked) == facts.ndim or not facts.units):
+        raise ConfigError(
+            f"The model has a voxel size, but {first.key} {facts.size_doubt}. "
+            f"Set {first.key}.voxel_size."
+        )
     if units and not facts.units:
         raise ConfigError(
             f"model.voxel_size is in {units}, but {first.key} has no units. Set {first.key}.units."
@@ -139,10 +145,6 @@ def model_grid(model: ModelConfig, first: Volume) -> VolumeFacts:
 
 
 def _check_has_size(volume: Volume) -> None:
-    if doubt := volume.facts.size_doubt:
-        raise ConfigError(
-            f"The model has a voxel size, but {volume.key} {doubt}. Set {volume.key}.voxel_size."
-        )
     if volume.facts.origins["voxel_size"] == "default":
         raise ConfigError(
             f"The model has a voxel size, but {volume.key} has no voxel size in its metadata. "

@@ -8,6 +8,7 @@ import numpy as np
 import tifffile
 
 from blockpredict.errors import VolumeError
+from blockpredict.volumes.dialects.ome_tiff import own_attributes
 from blockpredict.volumes.readers.palettes import palette_doubts
 from blockpredict.volumes.stored import Doubt, StoredArray
 
@@ -39,7 +40,7 @@ def _attributes(tiff: tifffile.TiffFile, page: tifffile.TiffPage, image: int) ->
             own = pixels[image]
             attributes = {"ome_pixels": dict(own.attrib), "time_in_header": _ome_time(own)}
             if "PhysicalSizeX" in own.attrib:
-                return attributes
+                return attributes | own_attributes(tiff.ome_metadata, own.attrib)
     elif described := tiff.imagej_metadata:
         tags = {name: page.tags.valueof(name, (1, 1)) for name in ("XResolution", "YResolution")}
         time = described.get("finterval"), described.get("tunit", "s")

@@ -30,9 +30,10 @@ class MirrorMean:
         """Add a piece of a pass. `roi` is where it belongs, and `values` are still mirrored."""
         if not self._sums:
             self._sums = [v.new_zeros((*v.shape[:-3], *self._roi.shape)) for v in values]
-        for total, own, channels in zip(self._sums, values, self._channels, strict=True):
+        rows = zip(self._sums, values, self._channels, strict=True)
+        for output, (total, own, channels) in enumerate(rows):
             back = flipped(own, mirror) if mirror else own
-            sources = [self._source(channel, mirror) for channel in channels]
+            sources = [self._source(output, channel, mirror) for channel in channels]
             if sources == [(channel, NO_SHIFT) for channel in channels]:
                 self._add(total, back, roi)
                 continue
@@ -42,22 +43,22 @@ class MirrorMean:
     def finish(self) -> list[Tensor]:
         """Return the means. An affinity that leaves the bounds is in the unshifted passes only."""
         mirrors = self._mirroring.mirrors
-        for total, channels in zip(self._sums, self._channels, strict=True):
+        for output, (total, channels) in enumerate(zip(self._sums, self._channels, strict=True)):
             for target, channel in zip(total.unbind(-4), channels, strict=True):
-                unshifted = sum(self._source(channel, m).shift == NO_SHIFT for m in mirrors)
+                unshifted = sum(self._source(output, channel, m).shift == NO_SHIFT for m in mirrors)
                 if unshifted == len(mirrors):
                     target.div_(unshifted)
                     continue
                 shape, device = tuple(self._roi.shape), total.device
                 counts = torch.full(shape, unshifted, dtype=torch.uint8, device=device)
-                offset = Coordinate(self._mirroring.offsets[channel])
+                offset = Coordinate(self._mirroring.offsets(output)[channel])
                 if not (inside := self._roi.intersect(self._bounds - offset)).empty:
                     counts[slices_of(inside, self._roi)] = len(mirrors)
                 target.div_(counts)
         return self._sums
 
-    def _source(self, channel: int, mirror: Mirror) -> ChannelSource:
-        source = self._mirroring.source(channel, mirror)
+    def _source(self, output: int, channel: int, mirror: Mirror) -> ChannelSource:
+        source = self._mirroring.source(output, channel, mirror)
         assert source, "planning refuses an affinity that a pass lacks"
         return source
 

@@ -70,7 +70,7 @@ def placement(plan: Plan, output: OutputPlan, level: int) -> dict[str, Any]:
     uneven = {"times": list(when.times), "time_units": when.units} if when.times else {}
     voxel_size = [when.step] * time + list(plan.levels[level].voxel_size[-plan.ndim :])
     names = {"channel_names": list(output.channel_names)} if output.channel_names else {}
-    offsets = stored_neighborhood(plan.config.model, output.channels, plan.ndim)
+    offsets = stored_neighborhood(plan.neighborhood_of(output), output.channels, plan.ndim)
     # The offsets count voxels of the finest level.
     affinities = {"neighborhood": offsets} if offsets and not (level or output.argmax) else {}
     direction = plan.base.direction

@@ -31,6 +31,8 @@ RESOLVED_KEYS = {
     "roi",
     "blocks.shape",
     "segment.smooth",
+    "model.neighborhood",
+    "output.neighborhood",
     *(f"model.{name}" for name in ("file", "factory", "weights", "folds", "activation")),
     "model.vectors",
     *(f"input.{name}" for name in (*_PLACEMENT, "normalize")),
@@ -67,6 +69,7 @@ def fingerprint(plan: Plan) -> dict[str, Any]:
     for index, output in enumerate(plan.outputs):
         key = key_of("output", index, len(plan.outputs))
         entries |= _prefixed(key, output.model_dump(exclude={"path", "chunks"}))
+        entries[f"{key}.neighborhood"] = plan.neighborhood_of(output)
     return entries
 
 

@@ -13,9 +13,9 @@ def check_flips(mirroring: Mirroring, model_ndim: int, outputs: Sequence[OutputP
         if reason := _why_not_mirrored(mirroring, index, model_ndim):
             name = "zyx"[index]
             raise ConfigError(f"model.flips has {name}, but {reason}. Remove {name} from it.")
-    for number, output in enumerate(outputs):
+    for number in range(len(outputs)):
         for mirror in mirroring.mirrors:
-            _check_affinities(mirroring, mirror, output, key_of("output", number, len(outputs)))
+            _check_affinities(mirroring, mirror, outputs, number)
 
 
 def _why_not_mirrored(mirroring: Mirroring, index: int, model_ndim: int) -> str | None:
@@ -30,15 +30,18 @@ def _why_not_mirrored(mirroring: Mirroring, index: int, model_ndim: int) -> str 
     return None
 
 
-def _check_affinities(mirroring: Mirroring, mirror: Mirror, output: OutputPlan, key: str) -> None:
+def _check_affinities(
+    mirroring: Mirroring, mirror: Mirror, outputs: Sequence[OutputPlan], number: int
+) -> None:
+    output, key = outputs[number], key_of("output", number, len(outputs))
     names = " and ".join("zyx"[axis] for axis in mirror)
     for channel in output.channels:
-        source = mirroring.source(channel, mirror)
+        source = mirroring.source(number, channel, mirror)
         if source is None:
             raise ConfigError(
-                f"model.neighborhood has {list(mirroring.offsets[channel])}, but not its mirror "
-                f"image along {names}, so a mirrored pass lacks that affinity. Remove axes from "
-                f"model.flips, or channel {channel} from {key}.channels."
+                f"The neighborhood has {list(mirroring.offsets(number)[channel])}, but not its "
+                f"mirror image along {names}, so a mirrored pass lacks that affinity. Remove axes "
+                f"from model.flips, or channel {channel} from {key}.channels."
             )
         if source.channel not in output.channels:
             raise ConfigError(

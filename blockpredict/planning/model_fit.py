@@ -13,6 +13,7 @@ from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.overrides import settle_axes
 from blockpredict.models.probe import survey_model
 from blockpredict.models.probe.capture import CaptureError, capture
+from blockpredict.planning.neighborhoods import neighborhoods
 from blockpredict.plans.facts import VolumeFacts
 from blockpredict.plans.plan import ModelPlan, Plan
 
@@ -62,7 +63,6 @@ def _probe(config: Config, model: LoadedModel, inputs: Sequence[VolumeFacts]) ->
             f"The model is 3D, but the input is a 2D image of {list(first.shape[1:])}. "
             "If it has a z axis, name its axes with input.axes."
         )
-    _check_neighborhood(config, len(survey.axes), survey.channels[0])
     axes, inexact = settle_axes(survey, config.model, model.context)
     if model.inference:
         axes = tuple(axis.model_copy(update={"spreads": True}) for axis in axes)
@@ -76,6 +76,7 @@ def _probe(config: Config, model: LoadedModel, inputs: Sequence[VolumeFacts]) ->
         measured=survey.measured,
         cost=survey.cost,
         needs_plain_layout=survey.needs_plain_layout,
+        neighborhoods=neighborhoods(config, len(survey.axes), survey.channels),
         voxel_sides=model.voxel_sides,
         logits=survey.channels[0] if model.inference else None,
     )
@@ -88,26 +89,6 @@ def _probe(config: Config, model: LoadedModel, inputs: Sequence[VolumeFacts]) ->
     return ModelFit(plan, survey.channels)
 
 
-def _check_neighborhood(config: Config, ndim: int, channels: int) -> None:
-    offsets = config.model.neighborhood
-    if offsets and len({output.select for output in config.output}) > 1:
-        raise ConfigError(
-            "model.neighborhood is set, but the outputs select different results of the model, so "
-            "it is unclear which holds affinities. Remove it, or predict the others in another job."
-        )
-    if len(offsets) > channels:
-        raise ConfigError(
-            f"model.neighborhood has {len(offsets)} offsets, but the model gives {channels} "
-            "channel(s). Give one offset for each affinity channel."
-        )
-    for offset in offsets:
-        if len(offset) < ndim or any(offset[:-ndim]):
-            raise ConfigError(
-                f"model.neighborhood has {list(offset)}, but the model is {ndim}D. "
-                f"Give {', '.join('zyx'[-ndim:])}."
-            )
-
-
 def _probe_settings(config: Config, inputs: Sequence[VolumeFacts]) -> object:
     """Return all that the probe's answer depends on, besides the model's digest."""
     model = config.model
@@ -116,7 +97,7 @@ def _probe_settings(config: Config, inputs: Sequence[VolumeFacts]) -> object:
         (model.args, model.input_shape, model.context, model.step, model.overlap),
         (model.neighborhood, model.precision.endswith("16")),
         [(facts.ndim, facts.channels) for facts in inputs],
-        [(output.select, output.channels) for output in config.output],
+        [(output.select, output.channels, output.neighborhood) for output in config.output],
     )
 
 

@@ -67,9 +67,9 @@ def _regridding(
     is_on_input = not first.resampled and all(axis.scale == 1 for axis in axes)
     if config.output[0].grid == "model" or is_on_input:
         return None
-    if config.model.neighborhood:
+    if config.model.neighborhood or any(output.neighborhood for output in config.output):
         raise ConfigError(
-            "output.grid is `input`, but model.neighborhood counts the model's voxels, so its "
+            "output.grid is `input`, but a neighborhood counts the model's voxels, so its "
             "affinities can't be resampled. Remove output.grid."
         )
     return tuple(

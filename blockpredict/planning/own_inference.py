@@ -10,8 +10,8 @@ def with_own_inference(config: Config, model: LoadedModel) -> Config:
     own, given = model.inference, config.model
     if own is None:
         return config
-    if given.neighborhood:
-        raise ConfigError(f"model.neighborhood is set, but an {model.kind} has no affinities.")
+    if given.neighborhood or any(output.neighborhood for output in config.output):
+        raise ConfigError(f"A neighborhood is set, but an {model.kind} has no affinities.")
     settings = {
         "overlap": own.overlap if given.overlap is None else given.overlap,
         "flips": given.flips if "flips" in given.model_fields_set else own.flips,

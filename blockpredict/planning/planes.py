@@ -22,6 +22,6 @@ def _why_not_averaged(settings: ModelConfig, model: ModelPlan, first: VolumeFact
         return "the input is a 2D image"
     if any(axis.scale != 1 for axis in model.axes):
         return "the model's result has another voxel size than its input, so each plane has its own"
-    if settings.neighborhood:
-        return "model.neighborhood names affinities, which join other voxels on each plane"
+    if model.neighborhoods:
+        return "a neighborhood names affinities, which join other voxels on each plane"
     return None

@@ -43,7 +43,7 @@ def _check_given(plan: Plan) -> None:
             "model.vectors is set, but the outputs select different results of the model, so it "
             "is unclear which holds the vectors. Predict the others in another job."
         )
-    if affinities := sorted(named.intersection(range(len(plan.mirroring.offsets)))):
+    if affinities := sorted(named.intersection(range(len(plan.mirroring.offsets(0))))):
         raise ConfigError(
             f"model.vectors has channel {affinities[0]}, which model.neighborhood says is an "
             "affinity. Remove it from one of them."
@@ -107,7 +107,7 @@ def _refuse_sign_changes(plan: Plan, sources: Sources, model: LoadedModel) -> No
             prober = Prober(model, ndim, channels, {"output": output.select})
             inputs = sample or prober.noise(_tile_shape(plan, box))
             inputs = [x[:1].repeat_interleave(model.batch_size or 1, 0) for x in inputs]
-            stored = [c for c in output.channels if c >= len(plan.mirroring.offsets)]
+            stored = [c for c in output.channels if c >= len(plan.mirroring.offsets(number))]
             found = {axis: _opposed(prober, inputs, axis, stored) for axis in axes}
             _refuse_found(plan, found, key_of("output", number, len(plan.outputs)))
     except PassError:

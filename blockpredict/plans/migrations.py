@@ -19,6 +19,9 @@ def _from_version_2(plan: StoredPlan) -> StoredPlan:
     for output in plan["config"]["output"]:
         if output["range"] == [0, 1]:  # stored also where none was given
             output["range"] = None
+    if offsets := plan["config"].get("model", {}).get("neighborhood"):
+        in_3d = [[0, *offset][-3:] for offset in offsets]
+        plan["model"]["neighborhoods"] = [in_3d] * len(plan["outputs"])
     plan["firm_edges"] = not plan.get("edges")
     return plan | {"first_version": plan.get("first_version", 2)}
 

@@ -25,7 +25,7 @@ class Mirroring:
     """The passes that one job averages. With no flips, there is only the plain pass."""
 
     flips: Mirror
-    offsets: Sequence[Triple]  # of the affinity channels
+    neighborhoods: Sequence[Sequence[Triple]]  # for each output; empty if none has affinities
     by_tile: bool  # whether each tile is mirrored, rather than the volume
     axes: Sequence[AxisGeometry]
     input_shape: Triple
@@ -52,13 +52,18 @@ class Mirroring:
         rows = zip(self.axes, self.input_shape, strict=True)
         return triple([axis.output_length(n) for axis, n in rows])
 
-    def source(self, channel: int, mirror: Mirror) -> ChannelSource | None:
+    def offsets(self, output: int) -> Sequence[Triple]:
+        """Return the offsets of the affinity channels in the result that an output selects."""
+        return self.neighborhoods[output] if self.neighborhoods else ()
+
+    def source(self, output: int, channel: int, mirror: Mirror) -> ChannelSource | None:
         """Find a channel in a mirrored pass. Return None for an affinity that the pass lacks."""
-        if channel >= len(self.offsets):
+        offsets = self.offsets(output)
+        if channel >= len(offsets):
             return ChannelSource(channel, NO_SHIFT)
-        wanted = self.offsets[channel]
-        for other in (channel, *range(len(self.offsets))):
-            joins = Coordinate(-n if i in mirror else n for i, n in enumerate(self.offsets[other]))
+        wanted = offsets[channel]
+        for other in (channel, *range(len(offsets))):
+            joins = Coordinate(-n if i in mirror else n for i, n in enumerate(offsets[other]))
             if joins == wanted:
                 return ChannelSource(other, NO_SHIFT)
             if -joins == wanted:  # the same two voxels, stored at the other one
@@ -67,7 +72,10 @@ class Mirroring:
 
     def shifts(self, mirror: Mirror) -> set[Triple]:
         """Return where a pass that is mirrored back has a voxel's channels, seen from the voxel."""
-        sources = (self.source(channel, mirror) for channel in range(len(self.offsets)))
+        rows = enumerate(self.neighborhoods)
+        sources = (
+            self.source(n, channel, mirror) for n, own in rows for channel in range(len(own))
+        )
         return {NO_SHIFT, *(source.shift for source in sources if source)}
 
     def needed(self, roi: Roi, mirror: Mirror) -> Roi:
@@ -81,7 +89,8 @@ class Mirroring:
         """Return the input voxels that any of the passes reads for these output voxels."""
         if not self.of_volume:
             return tiler.window(begin, end)
-        shifts, outputs = [0, *(o[axis] for o in self.offsets)], self.output_lengths[axis]
+        shifts = [0, *(offset[axis] for own in self.neighborhoods for offset in own)]
+        outputs = self.output_lengths[axis]
         begin, end = max(0, begin + min(shifts)), min(outputs, end + max(shifts))
         first, last = tiler.window(begin, end)
         if axis not in self.flips:

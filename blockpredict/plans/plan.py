@@ -11,7 +11,7 @@ from pydantic import Field
 from blockpredict.config import Activation, Config, ModelConfig
 from blockpredict.config.credentials import without_credentials
 from blockpredict.errors import ResumeError
-from blockpredict.plans.affinities import offsets_in_3d
+from blockpredict.plans.affinities import Offsets
 from blockpredict.plans.conditioning import Conditioning, Frame
 from blockpredict.plans.cost import Cost
 from blockpredict.plans.facts import Normalization, Record, VolumeFacts
@@ -44,6 +44,7 @@ class ModelPlan(Record):
     # If set, this many channels are averaged and resampled first, and activated last.
     logits: int | None = None
     voxel_sides: tuple[tuple[float, str], ...] = ()  # that the file names, with their units
+    neighborhoods: tuple[Offsets, ...] = ()  # for each output; empty if none has affinities
 
     def why_tiles(self, settings: ModelConfig) -> str | None:
         """Say why the model runs on tiles with these settings. Return None if it is swept."""
@@ -63,7 +64,7 @@ class ModelPlan(Record):
         by_tile = bool(self.inexact) and all(axis.is_fixed for axis in self.axes[-self.ndim :])
         given = settings.vectors or {}
         vectors = given.get("z", ()), given.get("y", ()), given.get("x", ())
-        return Mirroring(flips, offsets_in_3d(settings), by_tile, self.axes, input_shape, vectors)
+        return Mirroring(flips, self.neighborhoods, by_tile, self.axes, input_shape, vectors)
 
     def planes(self, settings: ModelConfig, input_shape: Triple) -> Planes:
         """Return the orientations that `model.planes` asks for, each with its flips."""
@@ -360,6 +361,10 @@ class Plan(Record):
     def tilers(self) -> list[AxisTiler]:
         lengths, overlap = self.inputs[0].facts.shape, self.config.model.overlap
         return [AxisTiler(a, n, overlap) for a, n in zip(self.model.axes, lengths, strict=True)]
+
+    def neighborhood_of(self, output: OutputPlan) -> Offsets:
+        each = self.model.neighborhoods
+        return each[self.outputs.index(output)] if each else ()
 
     def outputs_at(self, level: int) -> list[OutputPlan]:
         return [output for output in self.outputs if level < output.levels]

@@ -123,7 +123,7 @@ class _Scorer:
         return {"dice": np.mean(list(dice.values())), "parts": parts}
 
     def _of_probabilities(self) -> dict[str, Any]:
-        if self._plan.config.model.neighborhood and self._channels < len(self._output.channels):
+        if self._plan.neighborhood_of(self._output) and self._channels < len(self._output.channels):
             raise RefusedError(
                 f"{self._output.path} holds affinities, which labels can't be compared with. "
                 "Add a `segment` step, and score that."

@@ -1,9 +1,11 @@
 """`model.neighborhood` goes into the attributes of the outputs that hold affinities."""
 
+import numpy as np
 import pytest
+import torch
 import zarr
 
-from blockpredict.errors import ConfigError
+from blockpredict.errors import ConfigError, ResumeError
 from tests.jobs import noise
 
 OFFSETS = [[-1, 0, 0], [0, -1, 0], [0, 0, -3]]
@@ -37,3 +39,45 @@ def test_a_neighborhood_that_does_not_fit_the_model_is_refused(job, offsets, mes
     job.settings["model"] |= {"args": {"pooling": []}, "neighborhood": offsets}
     with pytest.raises(ConfigError, match=message):
         job.run()
+
+
+class Heads(torch.nn.Module):
+    def forward(self, x):
+        right = x * torch.nn.functional.pad(x, (0, 1))[..., 1:]
+        return torch.cat([x, x], 1), right, x * 1
+
+
+ALONG_X = [[0, 0, 1]]
+
+
+def use_heads(job, *outputs):
+    job.set_raw(noise((2, 4, 6)))
+    job.settings["model"] = {"factory": f"{__file__}:Heads", "neighborhood": ALONG_X}
+    job.settings["output"] = [{"path": f"out.zarr/{i}", **keys} for i, keys in enumerate(outputs)]
+
+
+def neighborhoods(result):
+    return [output.array.attrs.get("neighborhood") for output in result]
+
+
+def test_the_offsets_go_to_the_head_that_fits_and_flips_shift_no_other(job):
+    use_heads(job, {"select": 0}, {"select": 1})
+    job.settings["model"]["flips"] = ["x"]
+    result, x = job.run(), job.raw / 255
+    assert neighborhoods(result) == [None, ALONG_X]
+    np.testing.assert_allclose(result[0].array[:], [x, x], atol=1e-6)
+    np.testing.assert_allclose(result[1].array[0, ..., :-1], x[..., :-1] * x[..., 1:], atol=1e-6)
+    job.settings["output"][1]["neighborhood"] = job.settings["model"].pop("neighborhood")
+    assert job.run().computed == 0
+    job.settings["output"][1]["neighborhood"] = [[0, 0, -1]]
+    with pytest.raises(ResumeError, match=r"output\.1\.neighborhood"):
+        job.run()
+
+
+@pytest.mark.parametrize("selects", [[1, 2], [0]])
+def test_an_output_settles_which_head_has_the_affinities(job, selects):
+    use_heads(job, *({"select": select} for select in selects))
+    with pytest.raises(ConfigError, match=r"output\.neighborhood"):
+        job.run()
+    job.settings["output"][0]["neighborhood"] = ALONG_X
+    assert neighborhoods(job.run()) == [ALONG_X, None][: len(selects)]

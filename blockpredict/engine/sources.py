@@ -76,7 +76,7 @@ class Sources:
         return _on_output_grid(level, plan, self._config.mask.threshold or 0)
 
     def _planned_mask(self, plan: Plan) -> Volume | None:
-        return self.mask and plan.mask and _as_in_run(self.mask, plan.mask, plan)
+        return _as_in_run(self.mask, plan.mask, plan) if self.mask and plan.mask else None
 
     def check_model(self, plan: Plan) -> None:
         """Stop if the model has changed, as when training rewrites a checkpoint."""
@@ -139,10 +139,10 @@ def _as_in_run(volume: Volume, planned: SourcePlan, plan: Plan) -> Volume:
 
 
 def _on_output_grid(volume: Volume | None, plan: Plan, threshold: float | None) -> Mask | None:
+    if volume is None:
+        return None
     first = plan.base
-    return volume and Mask(
-        volume, plan.voxel_size, first.offset, first.units, first.ndim, threshold
-    )
+    return Mask(volume, plan.voxel_size, first.offset, first.units, first.ndim, threshold)
 
 
 def _is_as_planned(volume: Volume, planned: SourcePlan) -> bool:

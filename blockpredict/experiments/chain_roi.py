@@ -24,6 +24,7 @@ from blockpredict.plans.geometry import AxisGeometry, Triple
 from blockpredict.plans.plan import Floats, Plan
 from blockpredict.plans.regridding import source_of
 from blockpredict.runfolder.folder import RunFolder
+from blockpredict.volumes.alignment import was_moved
 from blockpredict.volumes.normalization import is_measured
 from blockpredict.volumes.regridding import axis_maps
 from blockpredict.volumes.stored import StoredArray
@@ -154,11 +155,13 @@ class _Chain:
 
     def _region_for_readers(self, entry: Entry, grid: _Grid) -> Roi:
         paths = expected_arrays(self._whole_plan(entry)).keys()
-        needed, period = self._top_roi(entry, grid), [1, 1, 1]
+        needed, period = Roi((0, 0, 0), (0, 0, 0)), [1, 1, 1]
         for reader in entry.readers:
             plan = self._whole_plan(reader)
             volumes = [each.facts for each in (*plan.inputs, plan.mask) if each]
             own = [facts for facts in volumes if facts.location in paths]
+            if any(was_moved(facts.as_given) for facts in own):  # the two share no coordinates
+                return Roi((0, 0, 0), grid.shape)
             outputs = self._whole_plan(entry).outputs
             if plan.config.model.voxel_size and any(
                 output.levels > 1 and facts.location.startswith(output.path)
@@ -176,6 +179,7 @@ class _Chain:
                 needed = needed.union(source_of(axis_maps(grid, first), seen))
             for facts in own:
                 period = list(map(math.lcm, period, _period(plan, facts, grid)))
+        needed = needed.union(self._top_roi(entry, grid))
         step, length = Coordinate(period), Coordinate(grid.shape)
         # The far end too, since a mirrored pass counts from there.
         begin = needed.begin - needed.begin % step

@@ -7,10 +7,11 @@ from blockpredict.config.credentials import without_credentials
 from blockpredict.config.quantities import format_list
 from blockpredict.errors import VolumeError
 from blockpredict.plans.facts import Grid, VolumeFacts
-from blockpredict.volumes.turned import RAS, Turn, turned
+from blockpredict.volumes.turned import RAS, TURNED, Turn, turned
 from blockpredict.volumes.units import convert, exact
 from blockpredict.volumes.volume import Volume
 
+_FIRST_INPUT = "the first input"  # in `origins`
 _SIZE_ROUNDING = 1e-5  # relative: a size may have been through float32
 _AFFINE_ROUNDING = 0.02  # of a voxel
 _MOST_DRIFT = 0.25  # in voxels over the whole volume, between directions that count as one
@@ -64,6 +65,11 @@ def oriented(volume: Volume, first: VolumeFacts, other_fix: str = "") -> Volume:
     corner = np.linalg.solve(wanted.T, reached.T @ facts.offset) if tilt else facts.offset
     update = {"direction": first.direction, "offset": tuple(map(float, corner))}
     return volume.with_facts(_without_rounding(facts.model_copy(update=update), first))
+
+
+def was_moved(facts: VolumeFacts) -> bool:
+    """Whether `aligned` has turned a volume, or placed it otherwise than its metadata does."""
+    return facts.format.endswith(TURNED) or _FIRST_INPUT in facts.origins.values()
 
 
 def _has_blank_affine(facts: VolumeFacts) -> bool:
@@ -163,7 +169,7 @@ class _Pair:
                 )
             )
         moved = {"voxel_size": tuple(sizes), "offset": tuple(corners)}
-        origins = {name: "the first input" for name in moved if moved[name] != getattr(facts, name)}
+        origins = {name: _FIRST_INPUT for name in moved if moved[name] != getattr(facts, name)}
         warnings = tuple(text for text in facts.warnings if "has no voxel size" not in text)
         return facts.model_copy(
             update=moved | {"origins": facts.origins | origins, "warnings": warnings}

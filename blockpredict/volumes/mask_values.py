@@ -34,12 +34,12 @@ class MaskValues:
         if self.threshold is None:
             if self._has_probabilities(values):
                 raise self._needs_threshold("probabilities or other fractions", 0.5)
-            return np.abs(values) > 0 if values.dtype.kind == "f" else np.not_equal(values, 0)
+            return np.asarray(np.abs(values) > 0 if values.dtype.kind == "f" else values != 0)
         if not (ends := self.volume.value_range):
             return values > self.threshold
         low, high = ends
         stored = round((self.threshold - low) / (high - low) * np.iinfo(values.dtype).max, 9)
-        return np.greater(values, stored) if high > low else np.less(values, stored)
+        return values > stored if high > low else values < stored
 
     def check(self) -> None:
         """Refuse a mask that needs a threshold, going by a sample of it."""
@@ -100,6 +100,6 @@ def _are_grey_values(pieces: list[NDArray[Any]]) -> bool:
         is_seen[piece] = True
         left, right = piece[..., :-1], piece[..., 1:]
         both = (left > 0) & (right > 0)
-        pairs += np.count_nonzero(both)
-        edges += np.count_nonzero(both & (left != right))
+        pairs += int(np.count_nonzero(both))
+        edges += int(np.count_nonzero(both & (left != right)))
     return bool(is_seen.sum() > _MOST_LABELS and edges > _SHARE_OF_EDGES * pairs)

@@ -80,7 +80,7 @@ class Turn:
 
     def of_voxels(self, voxels: np.ndarray) -> np.ndarray:
         """Return a turned view of a c, z, y, x array."""
-        flipped = [1 + axis for axis, flip in enumerate(self.flips) if flip]
+        flipped = tuple(1 + axis for axis, flip in enumerate(self.flips) if flip)
         return np.flip(voxels.transpose(0, *(1 + old for old in self.order)), flipped)
 
 

@@ -110,6 +110,21 @@ def test_an_output_in_another_orientation_as_a_mask(copy):
     assert_masks(copy, copy.folder / "body.zarr/a")
 
 
+def test_a_step_covers_the_roi_of_one_that_turns_its_output(copy):
+    second = {name: copy.settings.pop(name) for name in ("model", "input", "output")}
+    affine = AFFINE.copy()
+    affine[2, 3] = -6.25  # about 0, so that the mirrored roi lies inside it too
+    scan(copy.folder / "ct.nii", RAW, affine)
+    body = scan(copy.folder / "body.nii", INSIDE, affine, [[0, 1], [1, 1], [2, -1]])
+    first = second | {"input": {"path": body, "normalize": "none"}, "output": "body.zarr/a"}
+    copy.settings |= {
+        "roi": {"offset": [1, 0, 0], "shape": [2, 10, 12], "units": "voxels"},
+        "steps": {"first": first, "second": second | {"mask": "body.zarr/a"}},
+    }
+    copy.run()
+    assert np.array_equal(copy.stored()[0], (RAW * INSIDE)[1:3])
+
+
 def test_a_further_input_is_turned(copy):
     (copy.folder / "net.py").write_text(
         "import torch\nclass Less(torch.nn.Module):\n  def forward(self, a, b): return a - b"

@@ -143,7 +143,7 @@ def _opposed(
     They must do so on a blurred tile too: on fine noise, any kernel may look like a derivative.
     """
     centres = dict.fromkeys(channels, 0.0)
-    for tiles in (inputs, [_blurred(x) for x in inputs]):
+    for tiles in (inputs, [_blurred(_blurred(x)) for x in inputs]):
         if not centres:
             break
         fed = [x if prober.ndim == 3 else x[:, :, 0] for x in tiles]
@@ -167,6 +167,9 @@ def _busiest_tile(plan: Plan, sources: Sources, box: Roi) -> list[Tensor] | None
     """Return the normalised inputs of the sample tile that varies most. None if all are blank."""
     if not all(volume.is_written for volume in [*sources.inputs, sources.mask] if volume):
         return None
+    # At the step to a border of zeros, any kernel may look like a derivative too.
+    settings = tuple(own.model_copy(update={"pad": "symmetric"}) for own in plan.config.input)
+    plan = plan.model_copy(update={"config": plan.config.model_copy(update={"input": settings})})
     feeder = Feeder(plan, sources.inputs, Transfer(torch.device("cpu")))
     mask, best, most, tried = sources.mask_on(plan), None, 0.0, 0
     for place in spread_boxes(plan.shape, box.shape, _MASK_PLACES if mask else _PLACES):

@@ -106,7 +106,7 @@ def test_any_volume_roi_mask_block_and_tile_gives_the_mean_of_whole_passes(job, 
 @pytest.mark.parametrize("sweep", [False, True])
 def test_the_input_of_a_block_is_read_once(job, monkeypatch, sweep):
     local_job(job, (2, 21, 8), "yx")
-    job.settings["model"]["sweep"] = sweep
+    job.settings["model"] |= {"sweep": sweep, "vectors": {}}  # so that planning reads no tile
     job.settings["blocks"]["shape"] = [2, 11, 8]
     reads, read = [], Feeder.read
     monkeypatch.setattr(Feeder, "read", lambda *given: reads.append(given) or read(*given))

@@ -35,6 +35,7 @@ class Case:
     reader: str = "SimpleITKIO"
     unit: str = "mm"  # of the header
     read_as: float = 1  # what the reader multiplies the header's spacing by
+    scale: float = 1  # of the spacing, in the header and in the plans
     codes: str | None = "RAS"  # the stored orientation; None for a header with no affine
     degrees: tuple[float, ...] = (0, 0, 0)  # by which the scan is oblique
     border: bool = False  # of zeros, around a round specimen with a cavity
@@ -54,7 +55,7 @@ CASES = {
     "border, 0 to 1": Case(border=True, scheme="RescaleTo01Normalization"),
     "border, CT": Case(border=True, scheme="CTNormalization"),
     "TIFF with a spacing file": Case(reader="Tiff3DIO"),
-    "2D, pixels not square": Case((0.81, 0.8), unit="unknown"),
+    "2D, pixels not square": Case((0.81, 0.8), scale=10),
 }
 for _reader, _micron, _metre in (("SimpleITKIO", 1e-3, 1e3), ("NibabelIO", 1, 1)):
     _turning = f"{_reader}WithReorient"
@@ -74,10 +75,10 @@ def write_model(case: Case, source: Path, folder: Path) -> None:
     shutil.copytree(source, folder)
     plans = json.loads((folder / "plans.json").read_text())
     for each in plans["configurations"].values():
-        each["spacing"] = [n * case.read_as for n in each["spacing"]]
+        each["spacing"] = [n * case.scale * case.read_as for n in each["spacing"]]
         each |= {"normalization_schemes": [case.scheme], "use_mask_for_norm": [case.masked]}
     usual = plans["original_median_spacing_after_transp"]
-    plans["original_median_spacing_after_transp"] = [n * case.read_as for n in usual]
+    plans["original_median_spacing_after_transp"] = [n * case.scale * case.read_as for n in usual]
     (folder / "plans.json").write_text(json.dumps(plans | {"image_reader_writer": case.reader}))
     labels = json.loads((folder / "dataset.json").read_text())
     ending = ".tif" if case.reader == "Tiff3DIO" else ".nii"
@@ -98,7 +99,7 @@ def write_image(case: Case, folder: Path) -> Path:
         tifffile.imwrite(folder / "cells_0000.tif", voxels, photometric="minisblack")
         (folder / "cells.json").write_text(json.dumps({"spacing": spacing}))
         return folder / "cells_0000.tif"
-    affine = np.diag([*spacing[::-1], 1])
+    affine = np.diag([*np.multiply(spacing[::-1], case.scale), 1])
     image = nibabel.Nifti1Image(voxels[0].T if is_2d else voxels.T, affine)
     image = image.as_reoriented(
         ornt_transform(axcodes2ornt("RAS"), axcodes2ornt(case.codes or "RAS"))

@@ -31,10 +31,12 @@ def with_present_spacing(old: Plan, fresh: Plan) -> Plan:
     before, after = (
         p.config.model.model_dump(include={"voxel_size", "units"}) for p in (old, fresh)
     )
-    if (
-        was.as_given.voxel_size != now.as_given.voxel_size
-        or was.as_given.shape != now.as_given.shape
-    ):
+    # Corrections give an input that was not resampled the voxel size that is fed now.
+    is_placed = was.as_given.voxel_size == now.as_given.voxel_size or (
+        was.voxel_size == now.voxel_size
+        and old.config.input[0].voxel_size == fresh.config.input[0].voxel_size
+    )
+    if not is_placed or was.as_given.shape != now.as_given.shape:
         return old
     if before != after and (any(before.values()) or was.shape != now.shape):
         return old

@@ -334,6 +334,20 @@ def test_an_affected_run_of_the_last_release_is_refused_unless_finished(job, pre
     np.testing.assert_array_equal(job.stored(), labels)
 
 
+def test_a_run_of_the_last_release_did_not_read_the_spacing_file(job):
+    set_up(job, reader="Tiff3DIO")
+    file, metadata = job.folder / "cell_0000.tif", {"axes": "ZYX", "spacing": 2, "unit": "um"}
+    tifffile.imwrite(file, job.raw[0], imagej=True, resolution=(1, 1), metadata=metadata)
+    job.settings["input"] = str(file)
+    job.run()
+    (job.folder / "cell.json").write_text(json.dumps({"spacing": OTHER}))
+    as_released(job, True)
+    assert job.run().computed == 0
+    as_released(job, False)
+    with pytest.raises(RefusedError, match=r"its spacing file.*--overwrite"):
+        job.run()
+
+
 def test_a_run_of_the_last_release_resumes_with_the_units_that_it_now_needs(job):
     set_up(job, (8, 4, 4), shape=(4, 6, 7))
     job.settings["model"]["units"] = "um"

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from blockpredict.config.quantities import format_list
 from blockpredict.errors import ConfigError, OutputError
 from blockpredict.outputs.precomputed import DTYPES, translation, voxel_offset
+from blockpredict.plans.facts import VolumeFacts
 from blockpredict.plans.plan import Plan
 from blockpredict.stages import stages_of
 from blockpredict.stages.precomputed_export import PrecomputedInfo, volumes_among
@@ -47,8 +48,8 @@ def _check_fits(stage: PrecomputedInfo) -> None:
             f"{path} would need a time axis, which the precomputed format lacks. "
             "Set input.time to one number, or write zarr."
         )
-    # A size of 1 says that none is known. A run of an earlier release goes on in nanometres.
-    if not plan.units and set(plan.base.voxel_size) != {1} and plan.first_version > 2:
+    # A run of an earlier release goes on in nanometres.
+    if not plan.units and not _may_be_nanometres(plan.base) and plan.first_version > 2:
         raise ConfigError(
             f"{path} needs a voxel size in nanometres, but the input's, "
             f"{format_list(plan.base.voxel_size[-plan.ndim :])}, has no unit. "
@@ -65,6 +66,14 @@ def _check_fits(stage: PrecomputedInfo) -> None:
                 f"{format_list(voxel_size)}. Move it to a multiple of that with `roi` or "
                 f"input.offset{advice}, or write zarr."
             )
+
+
+def _may_be_nanometres(facts: VolumeFacts) -> bool:
+    """Whether a voxel size is 1, so unknown, or in daisy's attributes, which hold whole nm."""
+    source = facts.origins["voxel_size"]
+    is_daisys = "`resolution`" in source or "`voxel_size`" in source
+    is_whole = all(float(side).is_integer() for side in facts.voxel_size)
+    return set(facts.voxel_size) == {1} or (is_daisys and is_whole)
 
 
 def precomputed_notes(plan: Plan) -> Iterator[str]:

@@ -89,6 +89,16 @@ def test_a_voxel_size_needs_its_unit_for_precomputed(tmp_path, plain):
     assert info["scales"][0]["resolution"] == [500, 500, 2000]
 
 
+def test_only_a_whole_resolution_of_daisy_is_in_nanometres(tmp_path):
+    fine = write_volume(tmp_path / "fine.zarr", VALUES, resolution=[2, 0.5, 0.5])
+    with pytest.raises(ConfigError, match=r"input\.units"):
+        segmented(fine, f"precomputed://{tmp_path}/cells")
+    whole = write_volume(tmp_path / "whole.zarr", VALUES, resolution=[40, 4, 4])
+    segmented(whole, f"precomputed://{tmp_path}/cells")
+    info = json.loads((tmp_path / "cells/info").read_text())
+    assert info["scales"][0]["resolution"] == [4, 4, 40]
+
+
 def test_a_unit_that_a_tiff_cannot_hold_is_refused(tmp_path):
     source = write_volume(tmp_path / "in.zarr", VALUES, resolution=[2] * 3, units=["furlong"] * 3)
     with pytest.raises(ConfigError, match=r"input\.units"):

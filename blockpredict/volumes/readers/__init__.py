@@ -70,9 +70,10 @@ def open_stored(location: str, gaps: str | None = None) -> StoredArray:
         stored: StoredArray | None = reader.open_folder(folder)
         if stored:
             return stored
-    stored = importlib.import_module(f"{__name__}.sections").open_sections(folder, gaps)
-    if stored:
-        return stored
+    sections = importlib.import_module(f"{__name__}.sections")
+    stack: StoredArray | None = sections.open_sections(folder, gaps)
+    if stack:
+        return stack
     raise _no_array_error(folder)
 
 

@@ -160,7 +160,8 @@ def _fill(grid: np.ndarray, axes: tuple[str, ...], gaps: str | None) -> None:
         for axis in along:
             line = grid[(*place[:axis], slice(None), *place[axis + 1 :])]
             nearest = itertools.chain(line[place[axis] :: -1], line[place[axis] :])
-            grid[place] = grid[place] or next((file for file in nearest if file), None)
+            found: Path | None = next((file for file in nearest if file), None)
+            grid[place] = grid[place] or found
         if grid[place] is None:
             raise UnclearError(
                 f"has a gap {where}, with no section to repeat. Restore it", "gaps", "to `zeros`"

@@ -91,7 +91,7 @@ def _check_same_grid(first: Volume, other: Volume, config: VolumeConfig, key: st
     # The config's numbers are along the first file's axes, and are those of a turned one too.
     compared = [name for name in ("voxel_size", "offset") if not getattr(config, name)]
     for name in compared:
-        if name == "offset" and not one.anchor == two.anchor == "stated":
+        if name == "offset" and {one.anchor, two.anchor} & {"assumed", "disputed"}:
             continue  # they lie voxel on voxel
         its, own = (getattr(facts, name)[-one.ndim :] for facts in (one, two))
         is_same = all(

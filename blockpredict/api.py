@@ -7,24 +7,24 @@ from typing import TYPE_CHECKING, Any
 
 from blockpredict.config import Activation, Config, Padding, Precision, key_of
 from blockpredict.config.loading import ConfigLike, load_config
-from blockpredict.engine.sources import Sources
 from blockpredict.errors import IncompleteError
-from blockpredict.experiments.experiment import load_jobs
-from blockpredict.experiments.running import (
+from blockpredict.jobs.expanding import load_jobs
+from blockpredict.jobs.planner import Planner
+from blockpredict.jobs.redo import NO_REDO, Redo
+from blockpredict.jobs.stored import Stored
+from blockpredict.scheduler.observer import Observer
+from blockpredict.scheduler.results import JobResult, Output, Result
+from blockpredict.scheduler.running import (
     EntryJob,
     plan_experiment,
     raise_for_failures,
     run_experiment,
 )
-from blockpredict.planning.planner import Planner
-from blockpredict.planning.redo import NO_REDO, Redo
-from blockpredict.planning.stored import Stored
-from blockpredict.scheduler.observer import Observer
-from blockpredict.scheduler.results import JobResult, Output, Result
 from blockpredict.scheduler.scheduler import run_job
 from blockpredict.tools.summary import JobSummary, summarize
 from blockpredict.volumes.alignment import aligned
 from blockpredict.volumes.opening import wrap_array
+from blockpredict.volumes.sources import Sources
 
 if TYPE_CHECKING:
     import torch

@@ -42,7 +42,7 @@ def _stand_by() -> tuple[str, int]:
 
 def _load_ahead(model: str | None) -> None:
     """Import torch, and load the model if this process is given one."""
-    importlib.import_module("blockpredict.stages.predict_processor")
+    importlib.import_module("blockpredict.tasks.predict.processor")
     from blockpredict.config import ModelConfig
     from blockpredict.models.loaders import load_ahead
 

@@ -15,7 +15,8 @@ from blockpredict.machine.devices import (
     usable_cores,
     workers_per_job,
 )
-from blockpredict.runfolder.folder import RunFolder, read_record
+from blockpredict.runfolder.folder import RunFolder
+from blockpredict.storage.records import read_record
 from blockpredict.worker.worker import RETIRED, SIGNALS, Worker
 
 # Set for each of the workers of a job with several GPUs.

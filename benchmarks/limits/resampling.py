@@ -11,7 +11,7 @@ from benchmarks.limits.commands import COMMAND, Rows, measured, working_seconds,
 from benchmarks.materials import CUBES, materials_of, volume_of
 from benchmarks.measuring import largest_difference
 from blockpredict.config.loading import load_config
-from blockpredict.engine.sources import Sources
+from blockpredict.volumes.sources import Sources
 
 # The model's voxel size over the input's.
 _FACTORS = {"shrunk by 1.15": 1.15, "shrunk by 2": 2, "enlarged by 2": 0.5}

@@ -23,9 +23,10 @@ from benchmarks.limits.commands import (
 )
 from benchmarks.materials import materials_of, volume_of
 from blockpredict.blockserver.client import take_blocks
-from blockpredict.runfolder.folder import Announcement, RunFolder, read_record
+from blockpredict.runfolder.folder import Announcement, RunFolder
 from blockpredict.runfolder.journal import Journal
 from blockpredict.stages.marks import Marks
+from blockpredict.storage.records import read_record
 from blockpredict.tools import demo
 
 _CLIENTS, _BLOCKS_EACH = 256, 20

@@ -17,7 +17,7 @@ from benchmarks.contestants import whole_volume_labels
 from benchmarks.environments import peer_python
 from benchmarks.limits.commands import COMMAND, Rows, Usage, measured, write_config
 from benchmarks.measuring import largest_difference
-from blockpredict.segmentation.metrics import Overlaps
+from blockpredict.tools.metrics import Overlaps
 
 _THRESHOLDS = (0.3, 0.4, 0.5, 0.6, 0.7)
 _BACKWARD = (-np.eye(3, dtype=int)).tolist()

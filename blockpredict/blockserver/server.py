@@ -17,7 +17,7 @@ import numpy as np
 
 from blockpredict.blockserver.mark_copier import MarkRange
 from blockpredict.config import WorkersConfig
-from blockpredict.runfolder.done_marks import Flags
+from blockpredict.geometry.blocks import Flags
 from blockpredict.runfolder.folder import Address
 
 LOOPBACK = "127.0.0.1"

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from typing_extensions import TypeIs
 
     from blockpredict.config import Config
-    from blockpredict.experiments.experiment import Experiment
+    from blockpredict.jobs.expanding import Experiment
 
 _TAKE_OUTPUTS = ("status", "view", "verify", "score")  # in place of a config
 _only_option = click.option(
@@ -52,7 +52,7 @@ def config_command(function: Callable[..., None]) -> click.Command:
         config: str, overrides: tuple[str, ...], only: tuple[str, ...], **options: Any
     ) -> None:
         from blockpredict.config.export_paths import stored_blocks
-        from blockpredict.experiments.experiment import load_jobs
+        from blockpredict.jobs.expanding import load_jobs
 
         output = stored_blocks(config) or config
         if (
@@ -60,7 +60,7 @@ def config_command(function: Callable[..., None]) -> click.Command:
             and not only
             and ("://" in output or Path(output).is_dir())
         ):
-            from blockpredict.planning.from_output import config_of_output
+            from blockpredict.jobs.from_output import config_of_output
 
             function(config_of_output(output, overrides), **options)
         else:
@@ -70,14 +70,14 @@ def config_command(function: Callable[..., None]) -> click.Command:
 
 
 def _is_many(config: "Config | Experiment") -> "TypeIs[Experiment]":
-    from blockpredict.experiments.experiment import Experiment
+    from blockpredict.jobs.expanding import Experiment
 
     return isinstance(config, Experiment)
 
 
 def _one_job(config: "Config | Experiment") -> "Config":
     """Return the config of the one job that --only has left."""
-    from blockpredict.experiments.running import Workbench
+    from blockpredict.scheduler.running import Workbench
 
     if not _is_many(config):
         return config
@@ -112,9 +112,9 @@ def _run(
     redo: tuple[str, ...] = (),
 ) -> None:
     from blockpredict.cli.run_display import RunDisplay
-    from blockpredict.engine.sources import Sources
-    from blockpredict.planning.redo import Redo
+    from blockpredict.jobs.redo import Redo
     from blockpredict.scheduler.scheduler import run_job
+    from blockpredict.volumes.sources import Sources
 
     if serial:
         set_up_for_tiles()
@@ -133,9 +133,9 @@ def plan(config: "Config | Experiment", as_json: bool, overwrite: bool) -> None:
     """Say what `run` would do, and write nothing."""
     from blockpredict.cli.plan_display import plan_rows
     from blockpredict.cli.terminal import say, say_json, say_rows
-    from blockpredict.engine.sources import Sources
-    from blockpredict.planning.planner import Planner
+    from blockpredict.jobs.planner import Planner
     from blockpredict.tools.summary import summarize
+    from blockpredict.volumes.sources import Sources
 
     if _is_many(config):
         from blockpredict.cli.experiment_display import show_plans
@@ -177,7 +177,7 @@ def status(config: "Config | Experiment", as_json: bool) -> None:
 def worker(config: "Config | Experiment") -> None:
     """Join a live run, from any machine that sees its files."""
     set_up_for_tiles()
-    from blockpredict.planning.stored import Stored
+    from blockpredict.jobs.stored import Stored
     from blockpredict.scheduler.joining import join
 
     configs = [entry.config for entry in config.entries] if _is_many(config) else [config]
@@ -329,7 +329,7 @@ def demo(folder: Path, overrides: tuple[str, ...]) -> None:
     from blockpredict.cli.terminal import say
     from blockpredict.config.loading import load_config
     from blockpredict.errors import RefusedError
-    from blockpredict.experiments.experiment import load_jobs
+    from blockpredict.jobs.expanding import load_jobs
     from blockpredict.tools.demo import write_demo
 
     config = write_demo(folder)

@@ -12,20 +12,20 @@ from blockpredict.cli.status_display import pace, status_rows, time_shares
 from blockpredict.cli.terminal import say, say_json, say_rows, say_table
 from blockpredict.config.quantities import format_amount, format_duration
 from blockpredict.errors import BlockpredictError
-from blockpredict.experiments.combinations import STEP
-from blockpredict.experiments.experiment import Entry, Experiment
-from blockpredict.experiments.running import (
+from blockpredict.jobs.combinations import STEP
+from blockpredict.jobs.expanding import Entry, Experiment
+from blockpredict.jobs.planner import Decision
+from blockpredict.jobs.redo import Redo
+from blockpredict.plans import Plan
+from blockpredict.scheduler.job import Job
+from blockpredict.scheduler.progress import Progress
+from blockpredict.scheduler.running import (
     EntryJob,
     Workbench,
     plan_experiment,
     raise_for_failures,
     run_experiment,
 )
-from blockpredict.planning.planner import Decision
-from blockpredict.planning.redo import Redo
-from blockpredict.plans.plan import Plan
-from blockpredict.scheduler.job import Job
-from blockpredict.scheduler.progress import Progress
 from blockpredict.tools.experiment_status import job_statuses
 from blockpredict.tools.status import read_status
 from blockpredict.tools.summary import PlanSummary, job_warnings, summarize

@@ -8,15 +8,15 @@ from PIL.Image import Image
 
 from blockpredict.cli.terminal import say_rows
 from blockpredict.config import Config
-from blockpredict.engine.sources import Sources
 from blockpredict.errors import RefusedError
-from blockpredict.experiments.experiment import Experiment
-from blockpredict.experiments.running import Workbench
-from blockpredict.plans.geometry import ceil_div
+from blockpredict.geometry.blocks import ceil_div
+from blockpredict.jobs.expanding import Experiment
+from blockpredict.scheduler.running import Workbench
 from blockpredict.tools.contact_sheet import draw_contact_sheet
 from blockpredict.tools.picture import draw_preview
 from blockpredict.tools.preview import Preview, make_preview
 from blockpredict.volumes.opening import storage_root
+from blockpredict.volumes.sources import Sources
 
 _MOST_ON_A_SHEET = 48
 

@@ -10,8 +10,8 @@ from blockpredict.cli.status_display import pace, time_shares
 from blockpredict.cli.terminal import console, say, say_rows
 from blockpredict.config.export_paths import export_path
 from blockpredict.config.quantities import format_amount, format_duration, format_list
-from blockpredict.planning.planner import Decision
-from blockpredict.plans.plan import Plan
+from blockpredict.jobs.planner import Decision
+from blockpredict.plans import Plan
 from blockpredict.scheduler.observer import Observer
 from blockpredict.scheduler.progress import Progress
 from blockpredict.tools.summary import summarize

@@ -10,8 +10,8 @@ from blockpredict.config import Config, VolumeConfig
 from blockpredict.config.templates import PLACEHOLDER, fill
 from blockpredict.config.yaml_text import parse_yaml
 from blockpredict.errors import BlockpredictError, RefusedError
-from blockpredict.experiments.experiment import Entry, Experiment
-from blockpredict.experiments.running import raise_for_failures
+from blockpredict.jobs.expanding import Entry, Experiment
+from blockpredict.scheduler.running import raise_for_failures
 from blockpredict.tools.experiment_status import job_statuses
 from blockpredict.tools.score import Score, score_job
 

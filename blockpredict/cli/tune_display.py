@@ -3,9 +3,9 @@
 from blockpredict.cli.terminal import say, say_rows
 from blockpredict.config import Config
 from blockpredict.config.quantities import format_amount, format_duration
-from blockpredict.engine.sources import Sources
 from blockpredict.machine.devices import planned_device
 from blockpredict.tools.tune import Trial, Tuner
+from blockpredict.volumes.sources import Sources
 
 _ROW = "{:<10}{:<9}{:>16}{:>13}{:>15}{:>12}"
 

@@ -7,10 +7,10 @@ import rich.progress
 
 from blockpredict.cli.terminal import console, say, say_rows
 from blockpredict.config import Config
-from blockpredict.engine.sources import Sources
 from blockpredict.errors import RefusedError
 from blockpredict.runfolder.locks import holding_locks
 from blockpredict.tools.verify import Finding, Verifier
+from blockpredict.volumes.sources import Sources
 
 _MOST_SHOWN = 50
 

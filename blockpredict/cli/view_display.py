@@ -10,14 +10,14 @@ from pydantic import ValidationError
 
 from blockpredict.cli.terminal import say, say_rows
 from blockpredict.config import Config, VolumeConfig
-from blockpredict.engine.sources import Sources
 from blockpredict.errors import RefusedError
-from blockpredict.experiments.experiment import Experiment
+from blockpredict.jobs.expanding import Experiment
 from blockpredict.scheduler.interrupts import Interrupted
 from blockpredict.tools.layers import further_layer
 from blockpredict.tools.viewer import Viewer
 from blockpredict.volumes.alignment import oriented
 from blockpredict.volumes.opening import open_volume
+from blockpredict.volumes.sources import Sources
 
 _REFRESH_SECONDS = 5
 _MOST_JOBS = 40

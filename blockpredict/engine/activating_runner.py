@@ -10,7 +10,7 @@ from torch import Tensor
 from blockpredict.engine.network import activated
 from blockpredict.engine.network_spec import Head
 from blockpredict.engine.runner import BeforePass, Passes, Region, Runner, TakePiece
-from blockpredict.plans.plan import OutputPlan
+from blockpredict.plans import OutputPlan
 
 
 class ActivatingRunner:

@@ -7,7 +7,8 @@ from funlib.geometry import Roi
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from blockpredict.plans.geometry import Tile, slices_of
+from blockpredict.geometry.blocks import slices_of
+from blockpredict.geometry.receptive_field import Tile
 
 _SIGMA = 0.125  # of the tile
 _LEAST_WEIGHT = 1e-3

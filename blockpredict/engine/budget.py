@@ -6,15 +6,15 @@ from collections.abc import Callable
 
 from funlib.geometry import Roi
 
-from blockpredict.plans.geometry import Triple
-from blockpredict.plans.plan import Plan
-from blockpredict.plans.tiling import (
+from blockpredict.geometry.blocks import Triple
+from blockpredict.geometry.tiling import (
     MODEST_FOOTPRINT,
     Tiling,
     cheapest_tiling,
     modest_tiling,
     tiling_of_shape,
 )
+from blockpredict.plans import Plan
 
 # A smaller tile is tried only if it costs at most this much more arithmetic.
 _WORTH_TRYING = 1.15

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from blockpredict.errors import BlockpredictError
-from blockpredict.plans.facts import Normalization
-from blockpredict.plans.geometry import ceil_div
-from blockpredict.plans.plan import OutputPlan
+from blockpredict.geometry.blocks import ceil_div
+from blockpredict.geometry.volume_info import Normalization
+from blockpredict.plans import OutputPlan
 
 # For each of torch's threads. A strip stays in a CPU's cache through all steps of its encoding.
 _STRIP_VALUES = 1 << 19

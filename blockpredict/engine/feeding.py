@@ -9,9 +9,10 @@ from funlib.geometry import Coordinate, Roi
 from torch import Tensor
 
 from blockpredict.engine.transfer import Transfer
-from blockpredict.plans.geometry import Tile, slices_of
-from blockpredict.plans.plan import Plan
-from blockpredict.plans.wide_pieces import WidePieces
+from blockpredict.geometry.blocks import slices_of
+from blockpredict.geometry.receptive_field import Tile
+from blockpredict.geometry.wide_pieces import WidePieces
+from blockpredict.plans import Plan
 from blockpredict.volumes.volume import Volume
 
 

@@ -10,9 +10,9 @@ from funlib.geometry import Roi
 from torch import Tensor
 
 from blockpredict.engine.runner import BeforePass, Passes, Region, Runner, TakePiece
-from blockpredict.plans.conditioning import Frame
-from blockpredict.plans.geometry import slices_of
-from blockpredict.plans.planes import inverse
+from blockpredict.geometry.blocks import slices_of
+from blockpredict.geometry.conditioning import Frame
+from blockpredict.geometry.planes import inverse
 
 _CERTAIN = 128.0  # a logit whose sigmoid and softmax are exactly 0 or 1 in float32
 

@@ -21,10 +21,10 @@ from blockpredict.engine.sweep.runner import SweepPasses, SweepRunner
 from blockpredict.engine.tile_runner import TilePasses, TileRunner
 from blockpredict.engine.vectors import along_volume_axes, negated
 from blockpredict.engine.view_feeder import ViewFeeder
-from blockpredict.plans.geometry import Triple, slices_of
-from blockpredict.plans.mirroring import mirrored
-from blockpredict.plans.plan import Plan
-from blockpredict.plans.planes import View, in_order, inverse, transposed
+from blockpredict.geometry.blocks import Triple, slices_of
+from blockpredict.geometry.mirroring import mirrored
+from blockpredict.geometry.planes import View, in_order, inverse, transposed
+from blockpredict.plans import Plan
 
 MakeBudget = Callable[[Plan], TileBudget]
 MakeRunner = Callable[[Plan, Feeder, TileBudget], SweepRunner | TileRunner]

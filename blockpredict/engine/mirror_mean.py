@@ -6,8 +6,8 @@ import torch
 from funlib.geometry import Coordinate, Roi
 from torch import Tensor
 
-from blockpredict.plans.geometry import slices_of
-from blockpredict.plans.mirroring import NO_SHIFT, ChannelSource, Mirror, Mirroring
+from blockpredict.geometry.blocks import slices_of
+from blockpredict.geometry.mirroring import NO_SHIFT, ChannelSource, Mirror, Mirroring
 
 
 def flipped(values: Tensor, mirror: Mirror) -> Tensor:

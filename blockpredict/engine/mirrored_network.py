@@ -10,9 +10,9 @@ from blockpredict.engine.mirror_mean import MirrorMean, flipped
 from blockpredict.engine.network import Network
 from blockpredict.engine.network_spec import NetworkSpec
 from blockpredict.engine.vectors import negated
+from blockpredict.geometry.mirroring import Mirroring
 from blockpredict.models.loaded import LoadedModel
-from blockpredict.plans.mirroring import Mirroring
-from blockpredict.plans.plan import Plan
+from blockpredict.plans import Plan
 
 
 def network_for(plan: Plan, model: LoadedModel, device: torch.device) -> Network:

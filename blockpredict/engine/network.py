@@ -21,10 +21,10 @@ from blockpredict.engine.shared_batches import SharedBatches
 from blockpredict.engine.timed_choices import fastest, seconds_for
 from blockpredict.engine.tuned_layers import TunedLayers
 from blockpredict.errors import StopRunError, describe
+from blockpredict.geometry.tiling import MODEST_FOOTPRINT
 from blockpredict.models.attributes import move_attributes
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.results import select_result
-from blockpredict.plans.tiling import MODEST_FOOTPRINT
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,

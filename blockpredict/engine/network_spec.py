@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from blockpredict.config import Activation, Precision
-from blockpredict.plans.plan import ModelPlan, Plan
+from blockpredict.plans import ModelPlan, Plan
 
 
 @dataclass(frozen=True)

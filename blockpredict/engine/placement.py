@@ -11,15 +11,15 @@ from blockpredict.engine.mirrored_network import network_for
 from blockpredict.engine.predictor import Predictor
 from blockpredict.engine.regridded_runner import on_output_grid
 from blockpredict.engine.resident import ResidentModel
-from blockpredict.engine.sources import Sources
 from blockpredict.engine.sweep.check import SweepCheck
 from blockpredict.engine.sweep.model import SweptModel
 from blockpredict.engine.sweep.runner import SweepRunner
 from blockpredict.engine.tile_runner import TileRunner
 from blockpredict.engine.transfer import Transfer
 from blockpredict.machine.devices import cpu_tile_bytes, gpu_tile_bytes, most_tile_voxels
-from blockpredict.plans.plan import Plan
+from blockpredict.plans import Plan
 from blockpredict.volumes.conditioned import ConditionedVolume
+from blockpredict.volumes.sources import Sources
 
 
 def place_predictor(

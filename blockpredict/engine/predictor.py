@@ -25,7 +25,7 @@ from blockpredict.engine.slabs import (
 )
 from blockpredict.engine.transfer import Transfer
 from blockpredict.errors import describe
-from blockpredict.plans.plan import Plan
+from blockpredict.plans import Plan
 from blockpredict.volumes.mask import Mask
 
 # How allocators, cuDNN, onnxruntime and kernels with 32-bit indices say that a pass is too large.

@@ -10,9 +10,9 @@ from torch import Tensor
 from blockpredict.engine.activating_runner import ActivatingRunner
 from blockpredict.engine.framed_runner import FramedRunner
 from blockpredict.engine.runner import BeforePass, Passes, Region, Runner, TakePiece
-from blockpredict.plans.geometry import slices_of
-from blockpredict.plans.plan import Plan
-from blockpredict.plans.regridding import AxisMap, Regridding, source_of
+from blockpredict.geometry.blocks import slices_of
+from blockpredict.geometry.regridding import AxisMap, Regridding, source_of
+from blockpredict.plans import Plan
 
 _VALUES_AT_ONCE = 1 << 24
 

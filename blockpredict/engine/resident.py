@@ -7,12 +7,12 @@ import torch
 from blockpredict.engine.mirrored_network import network_for
 from blockpredict.engine.network import Network
 from blockpredict.engine.network_spec import NetworkSpec
-from blockpredict.engine.sources import Sources
 from blockpredict.engine.sweep.model import SweptModel
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.probe.capture import CaptureError, capture
 from blockpredict.models.probe.graph import Graph
-from blockpredict.plans.plan import Plan
+from blockpredict.plans import Plan
+from blockpredict.volumes.sources import Sources
 
 
 @dataclass

@@ -15,7 +15,7 @@ from funlib.geometry import Roi
 from numpy.typing import NDArray
 from torch import Tensor
 
-from blockpredict.plans.geometry import slices_of
+from blockpredict.geometry.blocks import slices_of
 
 # Takes a piece of the result: its place, and a (channel, z, y, x) tensor for each output.
 # It must not keep the tensors, since the next pass needs their memory.

@@ -8,9 +8,9 @@ from blockpredict.engine.agreement import disagreement, scale_of
 from blockpredict.engine.feeding import Feeder, RawInput
 from blockpredict.engine.network import Network
 from blockpredict.errors import StopRunError
-from blockpredict.plans.geometry import Tile
-from blockpredict.plans.plan import Plan
-from blockpredict.plans.tiling import check_tile_of, octants_of
+from blockpredict.geometry.receptive_field import Tile
+from blockpredict.geometry.tiling import check_tile_of, octants_of
+from blockpredict.plans import Plan
 
 _FIXED_TILES = "set model.input_shape and model.overlap, and use --overwrite."
 # For one part of a pass: each output from that pass, and from a smaller pass.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from blockpredict.plans.geometry import Triple
+from blockpredict.geometry.blocks import Triple
 
 
 @dataclass(eq=False)

@@ -5,8 +5,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from blockpredict.config import Config, ModelConfig
-from blockpredict.engine.sources import Sources
 from blockpredict.errors import RefusedError, StopRunError
+from blockpredict.volumes.sources import Sources
 from blockpredict.volumes.stored import StoredArray
 
 if TYPE_CHECKING:

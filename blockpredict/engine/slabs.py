@@ -14,8 +14,8 @@ from torch import Tensor
 from blockpredict.engine.encoding import denormalized, encode
 from blockpredict.engine.runner import Region
 from blockpredict.engine.transfer import Transfer
-from blockpredict.plans.geometry import slices_of
-from blockpredict.plans.plan import Plan
+from blockpredict.geometry.blocks import slices_of
+from blockpredict.plans import Plan
 from blockpredict.volumes.mask import Mask
 
 # Pieces that come in order leave at most two slabs unfinished.

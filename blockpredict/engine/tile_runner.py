@@ -16,9 +16,10 @@ from blockpredict.engine.network import Network
 from blockpredict.engine.runner import BeforePass, Region, TakePiece
 from blockpredict.engine.self_check import SelfCheck
 from blockpredict.engine.shared_batches import Sample
-from blockpredict.plans.geometry import Tile, ceil_div
-from blockpredict.plans.plan import Plan
-from blockpredict.plans.tiling import MODEST_FOOTPRINT, MOST_ELEMENTS, Tiling
+from blockpredict.geometry.blocks import ceil_div
+from blockpredict.geometry.receptive_field import Tile
+from blockpredict.geometry.tiling import MODEST_FOOTPRINT, MOST_ELEMENTS, Tiling
+from blockpredict.plans import Plan
 
 _LARGEST_BATCH = 64
 # By the model's axes. A larger batch of 3D tiles takes more memory, and no less time.

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from blockpredict.config import Precision
 from blockpredict.engine.convolutions import Layer, guarded, is_finite, make_convolution
 from blockpredict.engine.timed_forms import Convolve, TimedForms
-from blockpredict.plans.geometry import ceil_div
+from blockpredict.geometry.blocks import ceil_div
 
 
 def make_transposed(layer: Layer, output_padding: Sequence[int], precision: Precision) -> Convolve:

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from blockpredict.engine.network_spec import Head
-from blockpredict.plans.geometry import Triple
-from blockpredict.plans.mirroring import Mirror
-from blockpredict.plans.planes import Planes
+from blockpredict.geometry.blocks import Triple
+from blockpredict.geometry.mirroring import Mirror
+from blockpredict.geometry.planes import Planes
 
 
 def negated(

@@ -6,9 +6,10 @@ from torch import Tensor
 
 from blockpredict.engine.feeding import Feeder, RawInput
 from blockpredict.engine.mirror_mean import flipped
-from blockpredict.plans.geometry import Tile, Triple
-from blockpredict.plans.mirroring import mirrored
-from blockpredict.plans.planes import View, inverse
+from blockpredict.geometry.blocks import Triple
+from blockpredict.geometry.mirroring import mirrored
+from blockpredict.geometry.planes import View, inverse
+from blockpredict.geometry.receptive_field import Tile
 
 
 class ViewFeeder(Feeder):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from blockpredict.plans.geometry import ceil_div
+from blockpredict.geometry.blocks import ceil_div
 
 _PATCH, _STEP = 6, 4  # the side of a patch's input, and of its output
 _PRODUCTS = _PATCH**2

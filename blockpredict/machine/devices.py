@@ -12,7 +12,7 @@ import psutil
 from blockpredict.config import WorkersConfig
 from blockpredict.config.quantities import format_amount, parse_memory
 from blockpredict.errors import ConfigError
-from blockpredict.plans.cost import Cost
+from blockpredict.geometry.cost import Cost
 
 # For what convolutions need besides their input and output.
 _WORKSPACE_FACTOR = 1.6

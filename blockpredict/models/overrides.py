@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from blockpredict.config import ModelConfig
 from blockpredict.errors import ConfigError, ModelError
+from blockpredict.geometry.receptive_field import AxisGeometry
 from blockpredict.models.probe import Survey
-from blockpredict.plans.geometry import AxisGeometry
 
 _DEFAULT_TILE_OUTPUT = 128
 

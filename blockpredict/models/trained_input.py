@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from blockpredict.config import ModelConfig
-from blockpredict.plans.trained_input import TrainedInput
+from blockpredict.geometry.trained_input import TrainedInput
 
 
 def is_results_folder(location: str | Path | None) -> bool:

@@ -15,11 +15,11 @@ from funlib.geometry import Roi
 from numpy.typing import NDArray
 
 from blockpredict.errors import StopRunError, describe
+from blockpredict.geometry.blocks import ceil_div, slices_of
 from blockpredict.outputs.existing import Existing, file_shape
 from blockpredict.outputs.folder import Folder
 from blockpredict.outputs.metadata import compressor
-from blockpredict.plans.geometry import ceil_div, slices_of
-from blockpredict.plans.plan import OutputPlan, Plan
+from blockpredict.plans import OutputPlan, Plan
 
 _COPIED_BYTES = 64 << 20  # of one slab's files, while they are written
 # tensorstore gives the system's error only as text.

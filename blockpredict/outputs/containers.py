@@ -13,7 +13,7 @@ from blockpredict.errors import OutputError, StopRunError
 from blockpredict.outputs.existing import container_groups, parents_of
 from blockpredict.outputs.folder import DamagedMetadataError, Folder
 from blockpredict.outputs.metadata import group_metadata
-from blockpredict.plans.plan import OutputPlan
+from blockpredict.plans import OutputPlan
 
 _LOCK_NAME = ".blockpredict.group.lock"
 _STALE_LOCK_SECONDS = 20

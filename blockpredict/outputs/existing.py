@@ -11,11 +11,11 @@ import numpy as np
 
 from blockpredict.config import is_url
 from blockpredict.errors import OutputError, describe
+from blockpredict.geometry.blocks import Triple, triple
 from blockpredict.outputs.folder import Folder
 from blockpredict.outputs.metadata import array_metadata
 from blockpredict.outputs.provenance import ATTRIBUTE
-from blockpredict.plans.geometry import Triple, triple
-from blockpredict.plans.plan import OutputPlan, Plan
+from blockpredict.plans import OutputPlan, Plan
 from blockpredict.volumes.units import canonical_unit
 
 METADATA_FILES = (".zarray", ".zgroup", "zarr.json", ".zattrs")

@@ -5,7 +5,7 @@ import numpy as np
 from blockpredict.errors import VolumeError
 from blockpredict.outputs.metadata import chunk_shape, placement, stored_shape
 from blockpredict.outputs.provenance import ATTRIBUTE, raw_grid
-from blockpredict.plans.plan import OutputPlan, Plan
+from blockpredict.plans import OutputPlan, Plan
 from blockpredict.volumes.stored import Slices, StoredArray
 
 

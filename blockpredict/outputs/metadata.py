@@ -12,9 +12,9 @@ import numpy as np
 from funlib.geometry import Roi
 
 from blockpredict.config.quantities import format_list
-from blockpredict.plans.affinities import stored_neighborhood
-from blockpredict.plans.facts import FULL_HEADERS_VERSION, TimeAxis
-from blockpredict.plans.plan import OutputPlan, Plan
+from blockpredict.geometry.affinities import stored_neighborhood
+from blockpredict.geometry.volume_info import FULL_HEADERS_VERSION, TimeAxis
+from blockpredict.plans import OutputPlan, Plan
 from blockpredict.volumes.time_axis import TIME_UNITS, of_points
 from blockpredict.volumes.units import exact, ome_unit
 

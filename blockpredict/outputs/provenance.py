@@ -5,7 +5,7 @@ from importlib.metadata import version
 from typing import Any
 
 from blockpredict.config.credentials import without_credentials
-from blockpredict.plans.plan import OutputPlan, Plan
+from blockpredict.plans import OutputPlan, Plan
 
 ATTRIBUTE = "blockpredict"
 

@@ -5,8 +5,9 @@ import uuid
 import numpy as np
 from numpy.typing import NDArray
 
-from blockpredict.plans.plan import Plan
-from blockpredict.runfolder.folder import RunFolder, append_durably
+from blockpredict.plans import Plan
+from blockpredict.runfolder.folder import RunFolder
+from blockpredict.storage.files import append_durably
 
 _ENTRY = np.dtype([("stage", "<u4"), ("index", "<u4"), ("checksum", "<u8")])
 

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from blockpredict.plans.plan import Plan
-from blockpredict.runfolder.folder import RunFolder, append_durably
+from blockpredict.plans import Plan
+from blockpredict.runfolder.folder import RunFolder
+from blockpredict.storage.files import append_durably
 
 
 class ClipCounts:

@@ -6,11 +6,9 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
-from blockpredict.runfolder.folder import replace_file
-
-Flags = NDArray[np.bool_]  # one for each block of a stage
+from blockpredict.geometry.blocks import Flags
+from blockpredict.storage.files import replace_file
 
 
 class DoneMarks:

@@ -1,23 +1,20 @@
 """A run folder's paths, and the small records in it that say who is running."""
 
-import contextlib
 import os
 import re
 import shutil
 import socket
 import time
 import uuid
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeVar
 
 import psutil
-from pydantic import BaseModel
 
 from blockpredict.config import WorkersConfig
-from blockpredict.errors import OutputError, StopRunError
-from blockpredict.plans.facts import Record
-from blockpredict.plans.plan import Plan, parse_plan
+from blockpredict.errors import OutputError
+from blockpredict.plans import Plan, parse_plan
+from blockpredict.storage.files import replace_file
+from blockpredict.storage.records import Record, read_record, write_record
 
 # A scheduler that has not touched its announcement for so long is taken for dead.
 SILENCE_SECONDS = 40.0
@@ -25,7 +22,6 @@ _STATE_NAME = re.compile(r"run-[0-9a-f]{32}")
 _OWN_NAME = re.compile(
     rf"{_STATE_NAME.pattern}|(plan|session|server|progress)\.json|cancel|logs|journals|pieces|\..*"
 )
-AnyRecord = TypeVar("AnyRecord", bound=BaseModel)
 
 
 class Session(Record):
@@ -184,53 +180,3 @@ class RunFolder:
 def _without_shell(workers: WorkersConfig) -> WorkersConfig:
     """Drop the shell lines, which may export secrets. Workers have no use for them."""
     return workers.model_copy(update={"setup": (), "prefix": (), "extra_args": ()})
-
-
-def read_record(path: Path, kind: type[AnyRecord]) -> AnyRecord | None:
-    """Return None if the file is missing, being replaced by another host, or torn."""
-    try:
-        return kind.model_validate_json(path.read_bytes())
-    except (OSError, ValueError):
-        return None
-
-
-def write_record(
-    path: Path, record: BaseModel, private: bool = False, durable: bool = False
-) -> None:
-    replace_file(path, record.model_dump_json().encode(), private, durable)
-
-
-def replace_file(path: Path, content: bytes, private: bool = False, durable: bool = False) -> None:
-    """Write a file so that readers see the old one or the new one, never a part."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
-    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-    try:
-        with os.fdopen(os.open(draft, flags, 0o600 if private else 0o666), "wb") as file:
-            file.write(content)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def append_durably(path: Path, content: bytes) -> None:
-    """Add to a file that only this process writes, and sync it."""
-    with stopping_if_unwritable():
-        path.parent.mkdir(exist_ok=True)
-        with path.open("ab") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-
-
-@contextlib.contextmanager
-def stopping_if_unwritable() -> Iterator[None]:
-    """Stop the run if a write to its folder fails: every other block would fail too."""
-    try:
-        yield
-    except OSError as error:
-        raise StopRunError(
-            f"Can't write to the run folder: {error}\nFree some space or fix the permissions."
-        ) from error

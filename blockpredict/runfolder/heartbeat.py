@@ -6,13 +6,8 @@ import threading
 from typing import Self
 
 from blockpredict.errors import StopRunError
-from blockpredict.runfolder.folder import (
-    Address,
-    Announcement,
-    RunFolder,
-    Session,
-    write_record,
-)
+from blockpredict.runfolder.folder import Address, Announcement, RunFolder, Session
+from blockpredict.storage.records import write_record
 
 _BEAT_SECONDS = 1.0
 

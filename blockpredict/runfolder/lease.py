@@ -7,12 +7,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from blockpredict.runfolder.folder import (
-    SILENCE_SECONDS,
-    Session,
-    new_session_name,
-    read_record,
-)
+from blockpredict.runfolder.folder import SILENCE_SECONDS, Session, new_session_name
+from blockpredict.storage.records import read_record
 
 _RENEW_SECONDS = 1.0
 _SETTLE_SECONDS = 0.5

@@ -6,8 +6,9 @@ import uuid
 import numpy as np
 
 from blockpredict.errors import StopRunError
-from blockpredict.plans.plan import Plan
-from blockpredict.runfolder.folder import RunFolder, append_durably, replace_file
+from blockpredict.plans import Plan
+from blockpredict.runfolder.folder import RunFolder
+from blockpredict.storage.files import append_durably, replace_file
 from blockpredict.volumes.mask import UNREAD, Digests, Mask
 
 _ENTRY = np.dtype([("index", "<u8"), ("digest", "<u8")])

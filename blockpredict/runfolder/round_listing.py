@@ -2,7 +2,7 @@
 
 import bisect
 
-from blockpredict.plans.facts import Record
+from blockpredict.storage.records import Record
 
 
 class ListedBatch(Record):

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from blockpredict.config import Config
-from blockpredict.engine.sources import Sources
 from blockpredict.errors import BlockpredictError, IncompleteError
+from blockpredict.jobs.preparing import storage_faults
+from blockpredict.jobs.redo import NO_REDO, Redo
+from blockpredict.jobs.sparing import NO_READS
 from blockpredict.outputs.lifecycle import set_complete
-from blockpredict.planning.redo import NO_REDO, Redo
-from blockpredict.planning.sparing import NO_READS
-from blockpredict.plans.plan import Plan
+from blockpredict.plans import Plan
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.scheduler.ledger import Ledger
-from blockpredict.scheduler.preparing import storage_faults
 from blockpredict.scheduler.progress import Progress
 from blockpredict.stages.marks import Marks
+from blockpredict.volumes.sources import Sources
 
 _MOST_FAILURES_SHOWN = 10
 

@@ -10,15 +10,15 @@ from collections.abc import Sequence
 
 from blockpredict.config import WorkersConfig
 from blockpredict.errors import BlockpredictError, BusyError, IncompleteError
+from blockpredict.jobs.planner import Planner
+from blockpredict.jobs.preparing import prepare, storage_faults
+from blockpredict.jobs.stored import Stored
 from blockpredict.machine.devices import choose_device
-from blockpredict.planning.planner import Planner
-from blockpredict.planning.stored import Stored
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.runfolder.locks import holding_locks, keeping_workers_out, refuse_if_locked
 from blockpredict.scheduler.cancelling import end_leftover_jobs
 from blockpredict.scheduler.job import ActiveJob, Job
 from blockpredict.scheduler.observer import Observer
-from blockpredict.scheduler.preparing import prepare, storage_faults
 from blockpredict.scheduler.progress import Progress, job_progress
 
 _PLANNING_SECONDS = 0.25  # at a time, while there are blocks to serve

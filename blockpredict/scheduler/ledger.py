@@ -7,12 +7,12 @@ from typing import Protocol
 import numpy as np
 
 from blockpredict.errors import BlockpredictError, StopRunError
+from blockpredict.geometry.blocks import Flags
 from blockpredict.machine.devices import job_count
-from blockpredict.plans.plan import Plan
-from blockpredict.runfolder.done_marks import Flags
+from blockpredict.plans import Plan
 from blockpredict.runfolder.events import Event
-from blockpredict.scheduler.clipping import ClippingGuard
 from blockpredict.stages.marks import Marks
+from blockpredict.tasks.predict.clipping import ClippingGuard
 
 Block = tuple[int, int]  # the number of a stage, and an index in its grid
 _TRIAL_BLOCKS = 16

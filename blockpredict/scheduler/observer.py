@@ -1,7 +1,7 @@
 """How a caller learns what a run is doing."""
 
-from blockpredict.planning.planner import Decision
-from blockpredict.plans.plan import Plan
+from blockpredict.jobs.planner import Decision
+from blockpredict.plans import Plan
 from blockpredict.scheduler.job import Job
 from blockpredict.scheduler.progress import Progress
 

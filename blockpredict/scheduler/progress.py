@@ -5,9 +5,9 @@ import time
 import numpy as np
 from pydantic import AliasChoices, Field
 
-from blockpredict.plans.facts import Record
 from blockpredict.scheduler.ledger import Ledger
 from blockpredict.stages.marks import Marks
+from blockpredict.storage.records import Record
 
 
 class Failure(Record):

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from blockpredict.runfolder.events import ACTIVITIES
-from blockpredict.runfolder.folder import write_record
 from blockpredict.scheduler.job import ActiveJob
 from blockpredict.scheduler.observer import Observer
 from blockpredict.scheduler.progress import LiveWorker, Progress, job_progress
 from blockpredict.scheduler.roster import Roster
+from blockpredict.storage.records import write_record
 
 _REPORT_SECONDS = 0.25
 _MOST_TIME_REPORTING = 0.05

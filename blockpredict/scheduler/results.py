@@ -9,7 +9,7 @@ import zarr
 from blockpredict.config.export_paths import export_path
 from blockpredict.errors import PlacementError
 from blockpredict.outputs.metadata import axis_names, funlib_fault
-from blockpredict.plans.plan import OutputPlan, Plan
+from blockpredict.plans import OutputPlan, Plan
 from blockpredict.scheduler.progress import Progress
 
 

@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from blockpredict.blockserver.mark_copier import MarkRange
-from blockpredict.runfolder.done_marks import Flags
+from blockpredict.geometry.blocks import Flags
 from blockpredict.runfolder.round_listing import ListedBatch, RoundListing
 from blockpredict.scheduler.job import ActiveJob
 from blockpredict.scheduler.ledger import Batch

@@ -5,13 +5,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from blockpredict.config import Config, WorkersConfig
-from blockpredict.engine.sources import Sources
 from blockpredict.errors import BlockpredictError, RefusedError
+from blockpredict.jobs.redo import NO_REDO, Redo
+from blockpredict.jobs.stored import Stored
 from blockpredict.launchers import check_launcher, job_spec, make_launcher
 from blockpredict.launchers.base import Launcher
 from blockpredict.launchers.local import LocalLauncher
-from blockpredict.planning.redo import NO_REDO, Redo
-from blockpredict.planning.stored import Stored
 from blockpredict.runfolder.folder import RunFolder, new_session_name
 from blockpredict.runfolder.locks import holding_folder_lock, refuse_if_locked
 from blockpredict.scheduler.cancelling import end_leftover_jobs
@@ -19,6 +18,7 @@ from blockpredict.scheduler.job import Job, Outcome
 from blockpredict.scheduler.job_queue import JobQueue
 from blockpredict.scheduler.observer import Observer
 from blockpredict.scheduler.session import LiveSession
+from blockpredict.volumes.sources import Sources
 
 
 def run_job(

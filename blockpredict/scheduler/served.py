@@ -7,12 +7,13 @@ from collections.abc import Callable
 from blockpredict.blockserver.mark_copier import MarkCopier
 from blockpredict.blockserver.server import BlockServer
 from blockpredict.launchers.base import JobSpec
-from blockpredict.runfolder.folder import RunFolder, write_record
+from blockpredict.runfolder.folder import RunFolder
 from blockpredict.runfolder.heartbeat import Heartbeat
 from blockpredict.runfolder.journal import JournalReader
 from blockpredict.scheduler.fleet import Fleet
 from blockpredict.scheduler.roster import Roster
 from blockpredict.scheduler.rounds import Round
+from blockpredict.storage.records import write_record
 
 _LOCAL_TICK_SECONDS, _SHARED_TICK_SECONDS = 0.05, 0.25
 _JOURNALS_PER_SECOND = 100  # to spare a shared file system

@@ -5,20 +5,21 @@ import itertools
 from collections.abc import Iterable
 
 from blockpredict.errors import IncompleteError, LauncherError, StopRunError
+from blockpredict.jobs.preparing import storage_faults
 from blockpredict.launchers.base import JobSpec, Launcher
-from blockpredict.runfolder.folder import RunFolder, Session, write_record
+from blockpredict.runfolder.folder import RunFolder, Session
 from blockpredict.runfolder.heartbeat import Heartbeat
 from blockpredict.scheduler.fleet import Fleet, end_jobs
 from blockpredict.scheduler.interrupts import DeferredSignals
 from blockpredict.scheduler.job import ActiveJob
 from blockpredict.scheduler.job_queue import JobQueue
 from blockpredict.scheduler.observer import Observer
-from blockpredict.scheduler.preparing import storage_faults
 from blockpredict.scheduler.reporter import Reporter
 from blockpredict.scheduler.roster import Roster
 from blockpredict.scheduler.rounds import Round, RoundExecutor
 from blockpredict.scheduler.serial import SerialRounds
 from blockpredict.scheduler.served import ServedRounds
+from blockpredict.storage.records import write_record
 
 _MOST_IDLE_ROUNDS = 50
 

@@ -1,13 +1,13 @@
 """The kinds of stage. A new kind is one file here, and one line in `STAGE_KINDS`."""
 
-from blockpredict.plans.plan import Plan
+from blockpredict.formats.precomputed.export import PrecomputedScale
+from blockpredict.formats.tiff.export import TiffExport
+from blockpredict.plans import Plan
 from blockpredict.stages.downsample import Downsample
-from blockpredict.stages.precomputed_export import PrecomputedScale
-from blockpredict.stages.predict import Predict
-from blockpredict.stages.segment import Cut
 from blockpredict.stages.stage import Stage
-from blockpredict.stages.table import Table
-from blockpredict.stages.tiff_export import TiffExport
+from blockpredict.tasks.predict.stage import Predict
+from blockpredict.tasks.segment.stages import Cut
+from blockpredict.tasks.segment.table import Table
 
 # In the order in which they run. Stored checksums know a stage by its position in a job, so a new
 # kind must not come before the stages of plans that already exist.

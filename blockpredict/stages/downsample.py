@@ -9,9 +9,9 @@ import tensorstore as ts
 from funlib.geometry import Coordinate, Roi
 from numpy.typing import NDArray
 
+from blockpredict.geometry.blocks import Flags
 from blockpredict.outputs.arrays import OutputArray
-from blockpredict.plans.plan import Plan
-from blockpredict.runfolder.done_marks import Flags
+from blockpredict.plans import Plan
 from blockpredict.stages.output_stage import BlockWriter, OutputStage
 from blockpredict.stages.stage import BlockProcessor, Stage, StageContext
 

@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 
 from blockpredict.errors import StopRunError, describe
 from blockpredict.outputs.arrays import Outputs, checksum
-from blockpredict.plans.facts import Record
 from blockpredict.runfolder.checksums import Checksums
-from blockpredict.runfolder.folder import RunFolder, read_record, write_record
+from blockpredict.runfolder.folder import RunFolder
 from blockpredict.stages.stage import BlockProcessor, Stage, StageContext, StoredReader
+from blockpredict.storage.records import Record, read_record, write_record
 
 
 class _Written(Record):

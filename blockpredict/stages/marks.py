@@ -4,11 +4,13 @@ import io
 
 import numpy as np
 
-from blockpredict.plans.plan import Plan
-from blockpredict.runfolder.done_marks import DoneMarks, Flags
-from blockpredict.runfolder.folder import RunFolder, replace_file
+from blockpredict.geometry.blocks import Flags
+from blockpredict.plans import Plan
+from blockpredict.runfolder.done_marks import DoneMarks
+from blockpredict.runfolder.folder import RunFolder
 from blockpredict.stages import stages_of
 from blockpredict.stages.stage import Stage
+from blockpredict.storage.files import replace_file
 
 
 class Marks:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from blockpredict.outputs.arrays import Outputs, checksum
 from blockpredict.outputs.lifecycle import clear_output, create_level
-from blockpredict.plans.plan import OutputPlan
+from blockpredict.plans import OutputPlan
 from blockpredict.runfolder.checksums import Checksums
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.stages.stage import Stage, StoredReader

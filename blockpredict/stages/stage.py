@@ -9,12 +9,11 @@ import numpy as np
 from funlib.geometry import Roi
 from numpy.typing import NDArray
 
-from blockpredict.engine.sources import Sources
+from blockpredict.geometry.blocks import BlockGrid, Flags
 from blockpredict.machine.devices import Slot
-from blockpredict.plans.geometry import BlockGrid
-from blockpredict.plans.plan import Plan
-from blockpredict.runfolder.done_marks import Flags
+from blockpredict.plans import Plan
 from blockpredict.runfolder.folder import RunFolder
+from blockpredict.volumes.sources import Sources
 
 # Yields the place and the stored values of each slab of a block, as its checksum was taken of them.
 StoredReader = Callable[[int], Iterator[tuple[Roi, Sequence[NDArray[Any]]]]]

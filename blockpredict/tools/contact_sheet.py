@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from PIL import Image, ImageDraw, ImageFont
 
-from blockpredict.plans.geometry import ceil_div
+from blockpredict.geometry.blocks import ceil_div
 from blockpredict.tools.picture import FAINT_INK, INK, PAPER, TOO_HIGH, fitted, section_image
 from blockpredict.tools.preview import Preview
 

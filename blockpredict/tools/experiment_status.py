@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from blockpredict.errors import BlockpredictError
-from blockpredict.experiments.experiment import Entry, Experiment
-from blockpredict.experiments.receipts import Receipt, valid_receipt
-from blockpredict.planning.stored import Stored
-from blockpredict.plans.plan import Plan
+from blockpredict.jobs.completion_cache import Receipt, valid_receipt
+from blockpredict.jobs.expanding import Entry, Experiment
+from blockpredict.jobs.stored import Stored
+from blockpredict.plans import Plan
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.tools.status import read_status, status_as_json
 

@@ -11,12 +11,11 @@ from funlib.geometry import Roi
 from numpy.typing import NDArray
 
 from blockpredict.config import Config, VolumeConfig, key_of
-from blockpredict.engine.sources import Sources
 from blockpredict.errors import VolumeError
+from blockpredict.geometry.blocks import Triple, ceil_div, triple
+from blockpredict.geometry.volume_info import VolumeFacts
 from blockpredict.outputs.arrays import OutputArray
-from blockpredict.plans.facts import VolumeFacts
-from blockpredict.plans.geometry import Triple, ceil_div, triple
-from blockpredict.plans.plan import Floats, OutputPlan, Plan
+from blockpredict.plans import Floats, OutputPlan, Plan
 from blockpredict.stages.marks import Marks
 from blockpredict.stages.output_stage import OutputStage
 from blockpredict.volumes.dialects.ome_zarr import multiscales_of
@@ -24,6 +23,7 @@ from blockpredict.volumes.opening import open_volume
 from blockpredict.volumes.readers.folders import Folder
 from blockpredict.volumes.readers.zarr_arrays import group_attributes
 from blockpredict.volumes.resampled import ResampledVolume
+from blockpredict.volumes.sources import Sources
 from blockpredict.volumes.units import convert
 from blockpredict.volumes.volume import Volume
 

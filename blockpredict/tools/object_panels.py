@@ -7,14 +7,14 @@ import numpy as np
 from funlib.geometry import Roi
 from numpy.typing import NDArray
 
-from blockpredict.engine.sources import Sources
 from blockpredict.errors import VolumeError, describe
-from blockpredict.plans.geometry import slices_of, triple
-from blockpredict.plans.plan import Level, Plan
-from blockpredict.segmentation.methods import Method
-from blockpredict.segmentation.whole import segment_whole
-from blockpredict.stages.segment_processors import read_block
+from blockpredict.geometry.blocks import slices_of, triple
+from blockpredict.plans import Level, Plan
+from blockpredict.tasks.segment.methods import Method
+from blockpredict.tasks.segment.processors import read_block
+from blockpredict.tasks.segment.whole import segment_whole
 from blockpredict.tools.panels import Panel, Remarks, Sections
+from blockpredict.volumes.sources import Sources
 
 _THRESHOLD_STEPS = (0, -0.2, 0.2)  # the job's own first, since a contact sheet shows the first
 _LARGEST_PLAUSIBLE_SHARE = 0.9

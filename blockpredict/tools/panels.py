@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from blockpredict.config.quantities import format_list
-from blockpredict.plans.plan import InputPlan, OutputPlan
+from blockpredict.plans import InputPlan, OutputPlan
 
 Sections = list[NDArray[Any]]  # xy, and xz if there is depth
 Remarks = list[tuple[str, str]]

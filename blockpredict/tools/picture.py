@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from blockpredict.plans.geometry import ceil_div
+from blockpredict.geometry.blocks import ceil_div
 from blockpredict.tools.panels import Panel, format_value
 from blockpredict.tools.preview import Preview
 from blockpredict.volumes.units import convert

@@ -10,12 +10,11 @@ from funlib.geometry import Coordinate, Roi
 from numpy.typing import NDArray
 
 from blockpredict.config import Config, key_of
-from blockpredict.engine.sources import Sources
 from blockpredict.errors import RefusedError, VolumeError, describe
-from blockpredict.planning.masking import masked_blocks
-from blockpredict.planning.planner import Planner
-from blockpredict.plans.geometry import Triple, triple
-from blockpredict.plans.plan import Plan
+from blockpredict.geometry.blocks import Triple, triple
+from blockpredict.jobs.masking import masked_blocks
+from blockpredict.jobs.planner import Planner
+from blockpredict.plans import Plan
 from blockpredict.tools.object_panels import object_panels
 from blockpredict.tools.panels import Panel, Remarks, Sections, input_panels, output_panels
 from blockpredict.tools.sampling import (
@@ -25,6 +24,7 @@ from blockpredict.tools.sampling import (
     region_around,
 )
 from blockpredict.volumes.regridding import axis_maps
+from blockpredict.volumes.sources import Sources
 
 _SIDE = 256  # voxels of the input or the output, whichever are finer
 _FEWEST_OUTPUTS = 16

@@ -8,11 +8,11 @@ from funlib.geometry import Coordinate, Roi
 from numpy.typing import NDArray
 
 from blockpredict.config import Precision, WorkersConfig
-from blockpredict.engine.sources import Sources
 from blockpredict.errors import ModelError, RefusedError, describe
+from blockpredict.geometry.blocks import Triple, triple
 from blockpredict.machine.devices import choose_device
-from blockpredict.plans.geometry import Triple, triple
-from blockpredict.plans.plan import Plan
+from blockpredict.plans import Plan
+from blockpredict.volumes.sources import Sources
 
 Predict = Callable[[Roi], list[NDArray[np.float32]]]
 

@@ -11,13 +11,13 @@ from funlib.geometry import Coordinate, Roi
 from numpy.typing import NDArray
 
 from blockpredict.config import Config, VolumeConfig
-from blockpredict.engine.sources import Sources
 from blockpredict.errors import RefusedError, describe
+from blockpredict.geometry.volume_info import FULL_HEADERS_VERSION
 from blockpredict.machine.devices import usable_cores
 from blockpredict.outputs.arrays import OutputArray
-from blockpredict.plans.facts import FULL_HEADERS_VERSION, Record
-from blockpredict.plans.plan import OutputPlan, Plan
-from blockpredict.segmentation.metrics import (
+from blockpredict.plans import OutputPlan, Plan
+from blockpredict.storage.records import Record
+from blockpredict.tools.metrics import (
     THRESHOLDS,
     Overlaps,
     dice_by_threshold,
@@ -29,6 +29,7 @@ from blockpredict.volumes.mask import Mask
 from blockpredict.volumes.mask_values import as_labels, lacks_background
 from blockpredict.volumes.opening import open_volume
 from blockpredict.volumes.sampling import grown
+from blockpredict.volumes.sources import Sources
 
 Counted = TypeVar("Counted")
 _PIECE_VOXELS, _MOST_THREADS = 2**21, 8

@@ -7,13 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from blockpredict.config import Config
-from blockpredict.planning.stored import Stored
-from blockpredict.plans.plan import Plan
-from blockpredict.runfolder.folder import RunFolder, Session, read_record
+from blockpredict.jobs.stored import Stored
+from blockpredict.plans import Plan
+from blockpredict.runfolder.folder import RunFolder, Session
 from blockpredict.scheduler.progress import Failure, Progress
 from blockpredict.stages.marks import Marks
 from blockpredict.stages.output_stage import OutputStage
 from blockpredict.stages.stage import Stage
+from blockpredict.storage.records import read_record
 
 # A cell of the map that stands for several blocks shows the last of these that any of them is.
 STATES = ("masked", "done", "waiting", "in progress", "failed")

@@ -8,6 +8,12 @@ from blockpredict.config import SegmentConfig, key_of
 from blockpredict.config.credentials import without_credentials
 from blockpredict.config.export_paths import export_path
 from blockpredict.config.quantities import format_list
+from blockpredict.formats.precomputed.checks import precomputed_notes
+from blockpredict.formats.tiff.checks import tiff_notes
+from blockpredict.geometry.regridding import AxisMap
+from blockpredict.geometry.tiling import useful_share
+from blockpredict.geometry.volume_info import VolumeFacts
+from blockpredict.jobs.planner import Decision
 from blockpredict.launchers import CLUSTERS, job_spec
 from blockpredict.machine.devices import (
     cpu_tile_bytes,
@@ -20,19 +26,14 @@ from blockpredict.machine.devices import (
 )
 from blockpredict.outputs.label_images import label_warnings
 from blockpredict.outputs.metadata import axis_names, chunk_shape, funlib_fault, stored_shape
-from blockpredict.planning.layout import rereading_warnings
-from blockpredict.planning.planner import Decision
-from blockpredict.planning.precomputed_volumes import precomputed_notes
-from blockpredict.planning.tiff_files import tiff_notes
-from blockpredict.plans.facts import Record, VolumeFacts
-from blockpredict.plans.plan import OutputPlan, Plan
-from blockpredict.plans.regridding import AxisMap
-from blockpredict.plans.tiling import useful_share
+from blockpredict.plans import OutputPlan, Plan
 from blockpredict.runfolder.folder import RunFolder
-from blockpredict.stages.block_time import planned_passes
 from blockpredict.stages.marks import Marks
-from blockpredict.tools.idle_settings import idle_settings, misleading_settings
-from blockpredict.tools.trained_voxel_size import voxel_size_offer
+from blockpredict.storage.records import Record
+from blockpredict.tasks.predict.block_time import planned_passes
+from blockpredict.tasks.predict.idle_settings import idle_settings, misleading_settings
+from blockpredict.tasks.predict.layout import rereading_warnings
+from blockpredict.tasks.predict.trained_voxel_size import voxel_size_offer
 from blockpredict.volumes.regridding import maps_to_model
 
 ASSUMED_GPU_BYTES = 24e9

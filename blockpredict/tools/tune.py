@@ -22,22 +22,22 @@ from blockpredict.engine.placement import describe_device, place_tile_runner
 from blockpredict.engine.predictor import Predictor
 from blockpredict.engine.process import computing
 from blockpredict.engine.regridded_runner import on_output_grid
-from blockpredict.engine.sources import Sources
 from blockpredict.engine.transfer import Transfer
 from blockpredict.errors import ModelError, RefusedError, describe
+from blockpredict.geometry.regridding import covering
+from blockpredict.jobs.masking import masked_blocks
+from blockpredict.jobs.planner import Planner
 from blockpredict.machine.devices import choose_device
 from blockpredict.machine.process import release_freed_memory
 from blockpredict.outputs.arrays import compressed_share
-from blockpredict.planning.masking import masked_blocks
-from blockpredict.planning.planner import Planner
-from blockpredict.plans.plan import Plan
-from blockpredict.plans.regridding import covering
+from blockpredict.plans import Plan
 from blockpredict.tools.sampling import (
     centre_of_work,
     region_around,
     with_plain_values,
     with_settings,
 )
+from blockpredict.volumes.sources import Sources
 
 _LEAST_SECONDS = 1.0
 # A precision that the device only emulates can be a hundred times slower.

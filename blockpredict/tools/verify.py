@@ -11,21 +11,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from blockpredict.config import Config
-from blockpredict.engine.sources import Sources
 from blockpredict.errors import RefusedError, ResumeError, VolumeError, describe
+from blockpredict.jobs.planner import Planner
+from blockpredict.jobs.redo import boxes_of
+from blockpredict.jobs.stored import Stored
 from blockpredict.machine.devices import usable_cores
 from blockpredict.outputs.arrays import checksum
 from blockpredict.outputs.lifecycle import announce_redo
-from blockpredict.planning.planner import Planner
-from blockpredict.planning.redo import boxes_of
-from blockpredict.planning.stored import Stored
-from blockpredict.plans.facts import Record
 from blockpredict.runfolder.checksums import Checksums, Recorded
-from blockpredict.runfolder.folder import RunFolder, read_record, write_record
+from blockpredict.runfolder.folder import RunFolder
 from blockpredict.stages.marks import Marks
-from blockpredict.stages.segment import Cut
-from blockpredict.tools.comparison import Comparison
+from blockpredict.storage.records import Record, read_record, write_record
+from blockpredict.tasks.predict.comparison import Comparison
+from blockpredict.tasks.segment.stages import Cut
 from blockpredict.tools.sampling import device_here, plain_predictions
+from blockpredict.volumes.sources import Sources
 
 _READ_BYTES = 4e9
 
@@ -122,8 +122,8 @@ class Verifier:
 
     def against_input(self, count: int, also: Collection[int] = ()) -> Iterator[Finding]:
         """Check that a sample of a segmentation's blocks, and `also`, are of the present input."""
-        from blockpredict.segmentation.methods import Method  # scipy is slow to import
-        from blockpredict.stages.segment_processors import read_block
+        from blockpredict.tasks.segment.methods import Method  # scipy is slow to import
+        from blockpredict.tasks.segment.processors import read_block
 
         plan, cut, stage = self.plan, self.marks.stages[0], self.checked_stages[0]
         assert isinstance(cut, Cut)

@@ -6,7 +6,7 @@ from blockpredict.config import VolumeConfig
 from blockpredict.config.credentials import without_credentials
 from blockpredict.config.quantities import format_list
 from blockpredict.errors import VolumeError
-from blockpredict.plans.facts import Grid, VolumeFacts
+from blockpredict.geometry.volume_info import Grid, VolumeFacts
 from blockpredict.volumes.turned import RAS, TURNED, Turn, turned
 from blockpredict.volumes.units import convert, exact
 from blockpredict.volumes.volume import Volume

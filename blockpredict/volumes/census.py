@@ -14,8 +14,8 @@ import numpy as np
 from funlib.geometry import Roi
 
 from blockpredict.errors import VolumeError, describe
-from blockpredict.plans.conditioning import Holes
-from blockpredict.plans.geometry import BlockGrid, triple
+from blockpredict.geometry.blocks import BlockGrid, triple
+from blockpredict.geometry.conditioning import Holes
 from blockpredict.volumes.holes import HoleFinder, ZeroRegions
 from blockpredict.volumes.sampling import grown
 from blockpredict.volumes.volume import Volume

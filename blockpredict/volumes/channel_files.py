@@ -9,7 +9,7 @@ from funlib.geometry import Roi
 from blockpredict.config import VolumeConfig
 from blockpredict.config.credentials import without_credentials
 from blockpredict.errors import VolumeError
-from blockpredict.plans.facts import VolumeFacts
+from blockpredict.geometry.volume_info import VolumeFacts
 from blockpredict.volumes.alignment import oriented
 from blockpredict.volumes.stored import Slices, StoredArray, shape_of
 from blockpredict.volumes.units import convert

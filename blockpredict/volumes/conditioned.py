@@ -12,13 +12,13 @@ from funlib.geometry import Coordinate, Roi
 
 from blockpredict.config import Config, InputConfig, NormalizeConfig
 from blockpredict.errors import ConfigError
-from blockpredict.plans.conditioning import Conditioning
-from blockpredict.plans.facts import Normalization, Resampling, VolumeFacts
-from blockpredict.plans.geometry import Triple, triple
-from blockpredict.plans.plan import Plan
-from blockpredict.plans.planes import in_order, inverse
-from blockpredict.plans.regridding import AxisMap, Regridding
-from blockpredict.plans.trained_input import TrainedInput
+from blockpredict.geometry.blocks import Triple, triple
+from blockpredict.geometry.conditioning import Conditioning
+from blockpredict.geometry.planes import in_order, inverse
+from blockpredict.geometry.regridding import AxisMap, Regridding
+from blockpredict.geometry.trained_input import TrainedInput
+from blockpredict.geometry.volume_info import Normalization, Resampling, VolumeFacts
+from blockpredict.plans import Plan
 from blockpredict.volumes.census import Request, pieces_of, take_census
 from blockpredict.volumes.holes import Outside
 from blockpredict.volumes.normalization import is_mapped

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 from funlib.geometry import Roi
 
-from blockpredict.plans.conditioning import Holes
-from blockpredict.plans.geometry import BlockGrid, slices_of, triple
+from blockpredict.geometry.blocks import BlockGrid, slices_of, triple
+from blockpredict.geometry.conditioning import Holes
 from blockpredict.volumes.volume import Volume
 
 _CACHED_PIECES = 64

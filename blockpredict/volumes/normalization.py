@@ -10,7 +10,7 @@ from funlib.geometry import Roi
 from blockpredict.config import NormalizeConfig
 from blockpredict.config.quantities import format_list
 from blockpredict.errors import VolumeError, describe
-from blockpredict.plans.facts import Normalization
+from blockpredict.geometry.volume_info import Normalization
 from blockpredict.volumes.sampling import covering_boxes, grown, spread_boxes
 from blockpredict.volumes.volume import Volume
 

@@ -8,7 +8,7 @@ from typing import Any
 from blockpredict.config import InputConfig, VolumeConfig, is_url
 from blockpredict.config.credentials import without_credentials
 from blockpredict.errors import RefusedError, UnclearError, VolumeError, describe
-from blockpredict.plans.facts import VolumeFacts
+from blockpredict.geometry.volume_info import VolumeFacts
 from blockpredict.volumes.axes import is_as_guessed, resolve_axes
 from blockpredict.volumes.channel_files import joined
 from blockpredict.volumes.dialects import claims_of

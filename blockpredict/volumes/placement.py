@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from blockpredict.config import VolumeConfig
 from blockpredict.config.quantities import format_list
 from blockpredict.errors import VolumeError
-from blockpredict.plans.facts import Anchor
+from blockpredict.geometry.volume_info import Anchor
 from blockpredict.volumes.axes import Axes
 from blockpredict.volumes.dialects.claim import Claim, Numbers
 from blockpredict.volumes.units import KNOWN_UNITS, canonical_unit, convert, exact

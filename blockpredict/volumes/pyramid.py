@@ -7,7 +7,7 @@ from fractions import Fraction
 
 from blockpredict.config import VolumeConfig
 from blockpredict.errors import VolumeError
-from blockpredict.plans.facts import VolumeFacts
+from blockpredict.geometry.volume_info import VolumeFacts
 from blockpredict.volumes.dialects.ome_zarr import level_in
 from blockpredict.volumes.opening import open_volume
 from blockpredict.volumes.readers import plain_location, split_at_file

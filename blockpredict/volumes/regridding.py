@@ -4,8 +4,8 @@ import math
 from fractions import Fraction
 from typing import Protocol
 
-from blockpredict.plans.facts import VolumeFacts
-from blockpredict.plans.regridding import AxisMap
+from blockpredict.geometry.regridding import AxisMap
+from blockpredict.geometry.volume_info import VolumeFacts
 from blockpredict.volumes.units import convert, exact
 
 _SIZE_ROUNDING = 2e-7  # relative: a voxel size may have been through float32

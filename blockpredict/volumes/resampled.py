@@ -11,9 +11,9 @@ from funlib.geometry import Coordinate, Roi
 from blockpredict.config import Config, InputConfig, ModelConfig
 from blockpredict.config.quantities import format_list
 from blockpredict.errors import ConfigError
-from blockpredict.plans.facts import Resampling, VolumeFacts
-from blockpredict.plans.geometry import slices_of
-from blockpredict.plans.regridding import Regridding, affected_by, covering
+from blockpredict.geometry.blocks import slices_of
+from blockpredict.geometry.regridding import Regridding, affected_by, covering
+from blockpredict.geometry.volume_info import Resampling, VolumeFacts
 from blockpredict.volumes.pyramid import level_for
 from blockpredict.volumes.regridding import axis_maps, maps_to_model
 from blockpredict.volumes.units import KNOWN_UNITS, canonical_unit, convert, exact

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from blockpredict.plans.facts import TimeAxis
+from blockpredict.geometry.volume_info import TimeAxis
 from blockpredict.volumes.dialects.claim import Claim, numbers
 from blockpredict.volumes.stored import StoredArray
 from blockpredict.volumes.units import KNOWN_UNITS, canonical_unit, exact

@@ -12,8 +12,8 @@ import numpy as np
 from blockpredict.config import InputConfig, ModelConfig
 from blockpredict.config.quantities import format_list
 from blockpredict.errors import ConfigError, VolumeError, describe
-from blockpredict.plans.facts import VolumeFacts
-from blockpredict.plans.trained_input import TrainedInput
+from blockpredict.geometry.trained_input import TrainedInput
+from blockpredict.geometry.volume_info import VolumeFacts
 from blockpredict.volumes.resampled import check_factor, model_grid
 from blockpredict.volumes.turned import RAS, Turn, turned
 from blockpredict.volumes.volume import Volume

@@ -7,8 +7,8 @@ from funlib.geometry import Roi
 
 from blockpredict.config.quantities import format_list
 from blockpredict.errors import VolumeError
-from blockpredict.plans.facts import Normalization
-from blockpredict.plans.trained_input import RGB_RULE, ChannelRule
+from blockpredict.geometry.trained_input import RGB_RULE, ChannelRule
+from blockpredict.geometry.volume_info import Normalization
 from blockpredict.volumes.census import Census, Moments, Request
 
 Pair = tuple[float, float]  # the value that becomes 0, and the width that becomes 1

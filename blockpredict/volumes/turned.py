@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from funlib.geometry import Roi
 
-from blockpredict.plans.facts import Box, Direction, Grid, VolumeFacts
+from blockpredict.geometry.volume_info import Box, Direction, Grid, VolumeFacts
 from blockpredict.volumes.units import exact
 from blockpredict.volumes.volume import Volume
 

@@ -14,8 +14,8 @@ from funlib.geometry import Roi
 
 from blockpredict.config import Padding, is_url
 from blockpredict.config.credentials import without_credentials
-from blockpredict.plans.facts import Normalization, VolumeFacts
-from blockpredict.plans.geometry import slices_of
+from blockpredict.geometry.blocks import slices_of
+from blockpredict.geometry.volume_info import Normalization, VolumeFacts
 from blockpredict.volumes.presence import WatchedArray
 from blockpredict.volumes.readers.piece_cache import PieceCache
 from blockpredict.volumes.sampling import covering_boxes, grown, spread_boxes

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from blockpredict.engine.sources import Sources
 from blockpredict.errors import StopRunError
 from blockpredict.machine.devices import Slot
 from blockpredict.runfolder.folder import RunFolder
@@ -16,6 +15,7 @@ from blockpredict.runfolder.locks import lock_as_worker
 from blockpredict.runfolder.round_listing import ListedBatch
 from blockpredict.stages import stages_of
 from blockpredict.stages.stage import BlockProcessor, Stage, StageContext
+from blockpredict.volumes.sources import Sources
 
 Key = tuple[int, int, int]  # the numbers of a job, of its stage and of a time point
 

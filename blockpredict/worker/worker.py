@@ -14,15 +14,10 @@ from blockpredict.blockserver.client import dial_error, take_blocks
 from blockpredict.errors import BlockpredictError, describe
 from blockpredict.machine.devices import Slot
 from blockpredict.runfolder.events import Event
-from blockpredict.runfolder.folder import (
-    SILENCE_SECONDS,
-    Address,
-    Announcement,
-    RunFolder,
-    read_record,
-)
+from blockpredict.runfolder.folder import SILENCE_SECONDS, Address, Announcement, RunFolder
 from blockpredict.runfolder.journal import Journal
 from blockpredict.runfolder.round_listing import RoundListing
+from blockpredict.storage.records import read_record
 from blockpredict.worker.open_stages import OpenStages
 from blockpredict.worker.pacing import Clock
 from blockpredict.worker.pipeline import Pipeline

@@ -18,11 +18,11 @@ from blockpredict.engine.network_spec import NetworkSpec
 from blockpredict.engine.placement import place_tile_runner
 from blockpredict.engine.predictor import Predictor
 from blockpredict.engine.process import computing
-from blockpredict.engine.sources import Sources
 from blockpredict.engine.transfer import Transfer
+from blockpredict.geometry.tiling import cheapest_tiling
+from blockpredict.jobs.planner import Planner
 from blockpredict.outputs.arrays import Outputs
-from blockpredict.planning.planner import Planner
-from blockpredict.plans.tiling import cheapest_tiling
+from blockpredict.volumes.sources import Sources
 from blockpredict.worker.pacing import Gate
 from tests import nets
 from tests.jobs import write_volume

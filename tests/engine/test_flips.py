@@ -11,14 +11,14 @@ from blockpredict.config.loading import load_config
 from blockpredict.engine import placement
 from blockpredict.engine.feeding import Feeder
 from blockpredict.engine.mirror_mean import MirrorMean
-from blockpredict.engine.sources import Sources
 from blockpredict.engine.sweep.check import SweepCheck
 from blockpredict.engine.sweep.model import SweptModel
 from blockpredict.engine.sweep.runner import SweepRunner
 from blockpredict.errors import ConfigError
-from blockpredict.planning.planner import Planner
-from blockpredict.planning.region import seen_by
+from blockpredict.jobs.planner import Planner
 from blockpredict.stages import stages_of
+from blockpredict.tasks.region import seen_by
+from blockpredict.volumes.sources import Sources
 from tests import nets
 from tests.experiments.test_running import chain, reader
 from tests.jobs import noise, write_volume

@@ -10,11 +10,11 @@ from torch import nn
 
 from blockpredict.config.loading import load_config
 from blockpredict.engine import placement
-from blockpredict.engine.sources import Sources
 from blockpredict.errors import ConfigError
-from blockpredict.planning.planner import Planner
-from blockpredict.planning.region import seen_by
+from blockpredict.jobs.planner import Planner
 from blockpredict.stages import stages_of
+from blockpredict.tasks.region import seen_by
+from blockpredict.volumes.sources import Sources
 from tests import nets
 from tests.engine.test_flips import collect_sweep_failures, mean_of_mirrors
 from tests.experiments.test_running import chain

@@ -7,8 +7,8 @@ from blockpredict.config.loading import load_config
 from blockpredict.engine.network import Network
 from blockpredict.engine.placement import place_predictor
 from blockpredict.engine.resident import ResidentModel
-from blockpredict.engine.sources import Sources
-from blockpredict.planning.planner import Planner
+from blockpredict.jobs.planner import Planner
+from blockpredict.volumes.sources import Sources
 from tests.jobs import noise, write_volume
 
 

@@ -1,6 +1,6 @@
 """Expanding the manual's configs, whose files do not exist."""
 
-from blockpredict.experiments.experiment import load_jobs
+from blockpredict.jobs.expanding import load_jobs
 
 
 def jobs_of(settings):

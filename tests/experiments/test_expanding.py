@@ -4,7 +4,7 @@ import h5py
 import pytest
 
 from blockpredict.errors import ConfigError
-from blockpredict.experiments.experiment import load_jobs
+from blockpredict.jobs.expanding import load_jobs
 
 MODEL = "model: {file: net.pt2}\n"
 CHAIN = """

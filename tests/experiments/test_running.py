@@ -13,8 +13,8 @@ from PIL import Image
 import blockpredict
 from blockpredict.cli import invoke
 from blockpredict.engine.resident import ResidentModel
-from blockpredict.planning import model_fit
-from blockpredict.planning.planner import Planner
+from blockpredict.jobs.planner import Planner
+from blockpredict.tasks.predict import model_fit
 from tests import nets
 from tests.jobs import noise
 from tests.reference import whole_pass

@@ -8,7 +8,7 @@ import yaozarrs
 import zarr
 
 import blockpredict
-from blockpredict.planning.region import pyramid
+from blockpredict.tasks.region import pyramid
 from tests.jobs import noise, write_volume
 from tests.outputs.shades import assert_close, shades, unfinish, use
 

@@ -9,8 +9,8 @@ from bioio import BioImage
 
 from blockpredict.cli import invoke
 from blockpredict.errors import ConfigError, OutputError, StopRunError
-from blockpredict.outputs import ome_tiff
-from blockpredict.stages import tiff_export
+from blockpredict.formats.tiff import export as tiff_export
+from blockpredict.formats.tiff import writing as ome_tiff
 from tests.jobs import files_in, noise
 from tests.outputs.shades import assert_close, shades, use
 

@@ -11,9 +11,9 @@ from funlib.geometry import Roi
 from blockpredict.cli import invoke
 from blockpredict.config import VolumeConfig
 from blockpredict.errors import ConfigError, OutputError
-from blockpredict.outputs.precomputed import PrecomputedVolume
+from blockpredict.formats.precomputed import export as precomputed_export
+from blockpredict.formats.precomputed.writing import PrecomputedVolume
 from blockpredict.runfolder.folder import RunFolder
-from blockpredict.stages import precomputed_export
 from blockpredict.volumes.opening import open_volume
 from tests.jobs import files_in, noise, write_volume
 from tests.outputs.shades import assert_close, shades, use

@@ -10,7 +10,7 @@ from funlib.geometry import Roi
 
 import blockpredict
 from blockpredict.errors import ResumeError, StopRunError
-from blockpredict.planning import masking
+from blockpredict.jobs import masking
 from blockpredict.volumes import mask as mask_module
 from blockpredict.volumes import volume
 from blockpredict.volumes.mask import EMPTY, Mask

@@ -4,7 +4,7 @@ import pytest
 from pydantic import create_model
 
 import blockpredict
-from blockpredict.planning.fingerprint import changes
+from blockpredict.jobs.settings import changes
 from blockpredict.runfolder.folder import RunFolder
 
 

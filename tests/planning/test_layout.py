@@ -9,10 +9,10 @@ from torch import nn
 
 import blockpredict
 from blockpredict.config.loading import load_config
-from blockpredict.engine.sources import Sources
-from blockpredict.planning import workload
-from blockpredict.planning.planner import Planner
-from blockpredict.stages.block_time import block_timeout_seconds
+from blockpredict.jobs.planner import Planner
+from blockpredict.tasks.predict import workload
+from blockpredict.tasks.predict.block_time import block_timeout_seconds
+from blockpredict.volumes.sources import Sources
 
 
 def plan_for(job, shape, outputs, block=None, workers=1):

@@ -12,13 +12,13 @@ from funlib.geometry import Roi
 import blockpredict
 from blockpredict.config.loading import load_config
 from blockpredict.engine import regridded_runner
-from blockpredict.engine.sources import Sources
 from blockpredict.errors import ConfigError
-from blockpredict.planning import workload
-from blockpredict.plans.regridding import AxisMap, Regridding, source_of
+from blockpredict.geometry.regridding import AxisMap, Regridding, source_of
 from blockpredict.runfolder.folder import RunFolder
+from blockpredict.tasks.predict import workload
 from blockpredict.tools import tune
 from blockpredict.tools.preview import make_preview
+from blockpredict.volumes.sources import Sources
 from tests import nets
 from tests.engine.test_planes import mean_of_planes, use_planes
 from tests.jobs import noise, write_volume

@@ -10,9 +10,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import blockpredict
 from blockpredict.engine.placement import place_predictor
-from blockpredict.engine.sources import Sources
-from blockpredict.plans.tiling import useful_share
-from blockpredict.stages.block_time import block_timeout_seconds, planned_passes
+from blockpredict.geometry.tiling import useful_share
+from blockpredict.tasks.predict.block_time import block_timeout_seconds, planned_passes
+from blockpredict.volumes.sources import Sources
 from tests import nets
 from tests.planning.test_layout import draft_for
 
@@ -89,7 +89,7 @@ def test_the_timeout_leaves_time_to_fall_back_to_tiles(job):
 
 @pytest.mark.parametrize("sweep", [True, False])
 def test_planned_useful_arithmetic_is_what_is_counted(job, monkeypatch, sweep):
-    monkeypatch.setattr("blockpredict.planning.workload._SLAB_BYTES", 1)
+    monkeypatch.setattr("blockpredict.tasks.predict.workload._SLAB_BYTES", 1)
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # the counter misses its calls
     model = job.settings["model"] | {"sweep": sweep}
     output = {"path": "o.zarr/a", "chunks": [8, 16, 16]}

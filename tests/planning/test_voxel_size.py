@@ -5,9 +5,9 @@ import pytest
 
 import blockpredict
 from blockpredict.config.loading import load_config
-from blockpredict.engine.sources import Sources
 from blockpredict.errors import ConfigError, ResumeError
 from blockpredict.tools.preview import make_preview
+from blockpredict.volumes.sources import Sources
 from tests import nets
 from tests.jobs import noise, write_volume
 from tests.outputs.shades import assert_close, shades, unfinish, use

@@ -13,8 +13,8 @@ from PIL import Image
 from torch import nn
 
 import blockpredict
-from blockpredict.plans import wide_pieces
-from blockpredict.stages.predict_processor import PredictProcessor
+from blockpredict.geometry import wide_pieces
+from blockpredict.tasks.predict.processor import PredictProcessor
 from blockpredict.volumes.presence import WatchedArray
 from blockpredict.worker import pipeline
 from tests.jobs import noise, write_volume

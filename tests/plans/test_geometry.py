@@ -3,7 +3,8 @@ from fractions import Fraction
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from blockpredict.plans.geometry import AxisGeometry, AxisTiler, BlockGrid
+from blockpredict.geometry.blocks import BlockGrid
+from blockpredict.geometry.receptive_field import AxisGeometry, AxisTiler
 
 
 @st.composite

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from blockpredict.runfolder.folder import RunFolder, Session, write_record
+from blockpredict.runfolder.folder import RunFolder, Session
 from blockpredict.scheduler import cancelling
+from blockpredict.storage.records import write_record
 
 
 @pytest.fixture

@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 
 from blockpredict.config.loading import load_config
-from blockpredict.engine.sources import Sources
 from blockpredict.errors import LauncherError, StopRunError
+from blockpredict.jobs.planner import Planner
 from blockpredict.launchers import job_spec
 from blockpredict.launchers.base import JobStatus
-from blockpredict.planning.planner import Planner
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.scheduler import fleet as fleet_module
 from blockpredict.scheduler import roster as roster_module
@@ -19,6 +18,7 @@ from blockpredict.scheduler.fleet import Fleet, end_jobs
 from blockpredict.scheduler.ledger import Ledger
 from blockpredict.scheduler.roster import Roster, WorkerState
 from blockpredict.stages.marks import Marks
+from blockpredict.volumes.sources import Sources
 
 RUNNING = JobStatus("running")
 PREEMPTED = JobStatus("ended", "PREEMPTED", interrupted=True)

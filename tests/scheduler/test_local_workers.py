@@ -15,12 +15,12 @@ import torch
 
 import blockpredict
 from blockpredict.config.loading import load_config
-from blockpredict.engine.sources import Sources
 from blockpredict.runfolder import folder as run_folder
 from blockpredict.runfolder.heartbeat import Heartbeat
 from blockpredict.scheduler import fleet
 from blockpredict.scheduler.observer import Observer
 from blockpredict.scheduler.scheduler import run_job
+from blockpredict.volumes.sources import Sources
 from tests import nets
 from tests.jobs import COMMAND, files_in, kill_tree
 from tests.launchers.fixtures import wait_until

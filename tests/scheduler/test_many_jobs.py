@@ -5,13 +5,13 @@ import pytest
 import zarr
 
 from blockpredict.config.loading import load_config
-from blockpredict.engine.sources import Sources
 from blockpredict.errors import IncompleteError, VolumeError
+from blockpredict.jobs.planner import Planner
 from blockpredict.outputs.expected import expected_arrays
-from blockpredict.planning.planner import Planner
 from blockpredict.scheduler.job import Job
 from blockpredict.scheduler.observer import Observer
 from blockpredict.scheduler.scheduler import Scheduler
+from blockpredict.volumes.sources import Sources
 from tests import nets
 from tests.reference import whole_pass
 

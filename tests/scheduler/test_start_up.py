@@ -7,8 +7,9 @@ import torch
 
 from blockpredict.config.loading import load_config
 from blockpredict.engine import network
+from blockpredict.jobs import planner
 from blockpredict.models import loaders
-from blockpredict.planning import model_fit, planner
+from blockpredict.tasks.predict import model_fit
 from tests import nets
 
 NOTING_FACTORY = """

@@ -5,7 +5,7 @@ import pytest
 import zarr
 
 import blockpredict
-from blockpredict.segmentation.merge_tree import MergeTree
+from blockpredict.tasks.segment.merge_tree import MergeTree
 from tests.jobs import write_volume
 from tests.segmentation import reference
 from tests.segmentation.segmenting import BACKWARD, blobs, expected
@@ -76,7 +76,7 @@ def test_perfect_affinities_keep_thin_sheets_apart_from_thick_ones(tmp_path, smo
 
 
 def test_means_are_compared_exactly_where_floats_tie():
-    from blockpredict.segmentation.agglomeration import agglomerate
+    from blockpredict.tasks.segment.agglomeration import agglomerate
 
     # Piece 1 can join only one of its neighbours, since they repel each other.
     big = 10**15

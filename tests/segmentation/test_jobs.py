@@ -12,12 +12,12 @@ from PIL import Image
 from scipy import ndimage
 
 from blockpredict.config.loading import load_config
-from blockpredict.planning.stored import Stored
+from blockpredict.jobs.stored import Stored
 from blockpredict.runfolder.folder import RunFolder
-from blockpredict.segmentation.methods import Method
-from blockpredict.stages import segment_processors
 from blockpredict.stages.marks import Marks
-from blockpredict.stages.segment_processors import Merger, Relabeller
+from blockpredict.tasks.segment import processors as segment_processors
+from blockpredict.tasks.segment.methods import Method
+from blockpredict.tasks.segment.processors import Merger, Relabeller
 from blockpredict.tools.layers import output_layers
 from tests.jobs import files_in, write_volume
 from tests.segmentation.segmenting import BACKWARD, PLACEMENT, as_segment_job, blobs, expected

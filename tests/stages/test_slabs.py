@@ -14,14 +14,14 @@ import blockpredict
 from blockpredict.config.loading import load_config
 from blockpredict.engine import slabs
 from blockpredict.engine.predictor import Predictor
-from blockpredict.engine.sources import Sources
 from blockpredict.engine.transfer import Transfer
 from blockpredict.errors import StopRunError
+from blockpredict.jobs.planner import Planner
 from blockpredict.outputs.arrays import Outputs, checksum
-from blockpredict.planning import drafting
-from blockpredict.planning.planner import Planner
-from blockpredict.plans.plan import Plan
+from blockpredict.plans import Plan
 from blockpredict.stages.output_stage import BlockWriter, WritesBehind
+from blockpredict.tasks.predict import planning as drafting
+from blockpredict.volumes.sources import Sources
 from tests.jobs import Job, write_volume
 
 SHAPE = (12, 30, 40)

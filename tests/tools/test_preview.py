@@ -3,9 +3,9 @@ import pytest
 from PIL import Image
 
 from blockpredict.config.loading import load_config
-from blockpredict.engine.sources import Sources
 from blockpredict.tools.picture import MASKED, TOO_HIGH, TOO_LOW, draw_preview
 from blockpredict.tools.preview import make_preview
+from blockpredict.volumes.sources import Sources
 from tests.jobs import files_in, noise, write_volume
 from tests.tools.models import model
 

@@ -8,7 +8,7 @@ import tifffile
 from scipy import ndimage
 from skimage import metrics
 
-from blockpredict.segmentation import metrics as own_metrics
+from blockpredict.tools import metrics as own_metrics
 from blockpredict.tools import score as scoring
 from tests.jobs import write_volume
 from tests.segmentation.segmenting import PLACEMENT, as_segment_job, blobs

@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from blockpredict.config.loading import load_config
-from blockpredict.engine.sources import Sources
 from blockpredict.tools import tune
 from blockpredict.tools.tune import Trial, Tuner
+from blockpredict.volumes.sources import Sources
 from tests.jobs import files_in
 from tests.tools.models import model
 

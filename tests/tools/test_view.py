@@ -19,11 +19,11 @@ from playwright.sync_api import sync_playwright
 from blockpredict.cli.view_display import _of_one_input
 from blockpredict.config import VolumeConfig
 from blockpredict.config.loading import load_config
-from blockpredict.engine.sources import Sources
-from blockpredict.experiments.experiment import load_jobs
+from blockpredict.jobs.expanding import load_jobs
 from blockpredict.tools.layers import further_layer
 from blockpredict.tools.viewer import Viewer
 from blockpredict.volumes.opening import open_volume
+from blockpredict.volumes.sources import Sources
 from tests.jobs import write_volume
 from tests.tools.models import model
 

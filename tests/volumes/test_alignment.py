@@ -256,7 +256,7 @@ def test_an_earlier_chain_with_a_roi_stays_complete(copy, monkeypatch):
 def test_an_earlier_run_that_misplaced_its_mask_is_refused(copy, monkeypatch, change):
     copy.settings["mask"] = {"path": scan(copy.folder / "body.nii", INSIDE, **change)}
     with monkeypatch.context() as patch:
-        patch.setattr("blockpredict.engine.sources.aligned", lambda volume, *_: volume)
+        patch.setattr("blockpredict.volumes.sources.aligned", lambda volume, *_: volume)
         run_without_affines(copy, monkeypatch)
     with pytest.raises(ResumeError, match="--overwrite"):
         copy.run()

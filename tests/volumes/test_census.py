@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 from blockpredict.config import InputConfig
-from blockpredict.plans.geometry import BlockGrid
+from blockpredict.geometry.blocks import BlockGrid
 from blockpredict.volumes.census import Request, count_piece, join
 from blockpredict.volumes.holes import Outside
 from blockpredict.volumes.opening import wrap_array

@@ -5,7 +5,7 @@ import pytest
 
 from blockpredict.config.loading import load_config
 from blockpredict.errors import ConfigError, OutputError, ResumeError, StopRunError
-from blockpredict.experiments.receipts import settings_stamp
+from blockpredict.jobs.completion_cache import settings_stamp
 from tests.experiments.examples import jobs_of
 from tests.volumes.files import facts_of, noise, opened, refusal_of, voxels_of, write_tiff
 from tests.volumes.single_files import write_imaris, write_mrc, write_nifti, write_npy

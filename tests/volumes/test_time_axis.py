@@ -8,7 +8,7 @@ import zarr
 
 import blockpredict
 from blockpredict.errors import ResumeError
-from blockpredict.plans.facts import TimeAxis
+from blockpredict.geometry.volume_info import TimeAxis
 from tests.volumes.files import facts_of, noise, refusal_of, write_sections, write_tiff, write_zarr
 
 DATA = noise((5, 2, 16, 16), "uint8")

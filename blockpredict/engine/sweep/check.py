@@ -12,9 +12,10 @@ from blockpredict.engine.feeding import Feeder
 from blockpredict.engine.network import Network
 from blockpredict.engine.sweep.model import Piece, SweptModel
 from blockpredict.engine.sweep.schedule import THINNEST, Schedule
-from blockpredict.plans.geometry import Tile, slices_of
-from blockpredict.plans.plan import Plan
-from blockpredict.plans.tiling import cheapest_tiling
+from blockpredict.geometry.blocks import slices_of
+from blockpredict.geometry.receptive_field import Tile
+from blockpredict.geometry.tiling import cheapest_tiling
+from blockpredict.plans import Plan
 
 _SIDE = 4  # the least that a check covers, in output voxels
 

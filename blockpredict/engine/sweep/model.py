@@ -20,7 +20,7 @@ from blockpredict.engine.sweep.reading import InputSlabs, InputStream
 from blockpredict.engine.sweep.rows import Sweep
 from blockpredict.engine.sweep.schedule import Box, Schedule
 from blockpredict.models.probe.graph import Graph, Node
-from blockpredict.plans.plan import Plan
+from blockpredict.plans import Plan
 
 Piece = tuple[Roi, Sequence[Tensor]]  # as `TakePiece` takes it
 

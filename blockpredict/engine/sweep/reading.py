@@ -11,8 +11,9 @@ from torch import Tensor
 
 from blockpredict.engine.feeding import Feeder, RawInput
 from blockpredict.engine.sweep.schedule import Box, area, with_rows
-from blockpredict.plans.geometry import Span, Tile, round_up
-from blockpredict.plans.plan import Plan
+from blockpredict.geometry.blocks import round_up
+from blockpredict.geometry.receptive_field import Span, Tile
+from blockpredict.plans import Plan
 
 # A slab is whole chunks of the input, so that each is decoded once, unless that is too large.
 _LEAST_BYTES, _MOST_BYTES = 2**24, 2**28

@@ -20,9 +20,10 @@ from blockpredict.engine.sweep.operations import LayerError
 from blockpredict.engine.sweep.race import Race
 from blockpredict.engine.sweep.schedule import Schedule
 from blockpredict.engine.tile_runner import TileRunner
-from blockpredict.plans.geometry import Tile, slices_of
-from blockpredict.plans.plan import Plan
-from blockpredict.plans.tiling import cheapest_tiling
+from blockpredict.geometry.blocks import slices_of
+from blockpredict.geometry.receptive_field import Tile
+from blockpredict.geometry.tiling import cheapest_tiling
+from blockpredict.plans import Plan
 
 
 class SweepRunner:

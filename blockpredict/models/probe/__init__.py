@@ -14,6 +14,8 @@ import torch
 
 from blockpredict.config import ModelConfig
 from blockpredict.errors import ConfigError, ModelError, describe
+from blockpredict.geometry.cost import Cost
+from blockpredict.geometry.receptive_field import AxisGeometry
 from blockpredict.models.attributes import move_attributes
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.probe.aliases import scripted_change
@@ -38,8 +40,6 @@ from blockpredict.models.probe.survey import (
     other_shape,
     with_sizes,
 )
-from blockpredict.plans.cost import Cost
-from blockpredict.plans.geometry import AxisGeometry
 
 _USUAL_TILE = {2: 256, 3: 96}
 

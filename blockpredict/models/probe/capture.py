@@ -25,7 +25,7 @@ from blockpredict.models.probe.state import Snapshot
 from blockpredict.models.probe.tracer import Tracer
 from blockpredict.models.probe.tracks import Axis, Track, Window, upsampled
 from blockpredict.models.results import select_result
-from blockpredict.plans.plan import ModelPlan
+from blockpredict.plans import ModelPlan
 
 _VALUE = "_blockpredict_value"
 # At the smallest size, feature maps are one voxel long, which hides how they were made.

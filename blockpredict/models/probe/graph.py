@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import torch
 
+from blockpredict.geometry.blocks import ceil_div
 from blockpredict.models.probe.tracks import Window
-from blockpredict.plans.geometry import ceil_div
 
 Kind = Literal[
     "input",

@@ -11,11 +11,11 @@ from fractions import Fraction
 import torch
 from torch import Tensor
 
+from blockpredict.geometry.receptive_field import AxisGeometry
 from blockpredict.models.probe.errors import PassError
 from blockpredict.models.probe.passes import Pass, Prober
 from blockpredict.models.probe.search import LARGEST_SIZE
 from blockpredict.models.probe.survey import last_true, resized
-from blockpredict.plans.geometry import AxisGeometry
 
 _STEPS = (1, 2, 3, 4, 6, 8, 9, 12, 16, 18, 24, 27, 32, 36, 48, 64)
 _SCALES = tuple(map(Fraction, ("1", "2", "1/2", "4", "1/4", "3", "1/3")))

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from blockpredict.config.user_code import ExitCalledError, exit_as_error
 from blockpredict.errors import ModelError, RefusedError, describe
+from blockpredict.geometry.cost import Cost, Term, fullest
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.probe.aliases import Change
 from blockpredict.models.probe.child import Announce
@@ -20,7 +21,6 @@ from blockpredict.models.probe.errors import PassError, RankError, UnknownOperat
 from blockpredict.models.probe.tracer import Tracer
 from blockpredict.models.probe.tracks import Axis
 from blockpredict.models.results import select_result
-from blockpredict.plans.cost import Cost, Term, fullest
 
 Shape = tuple[int, ...]
 # torch's messages when a model asks a meta tensor for its values.

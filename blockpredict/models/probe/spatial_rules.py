@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from blockpredict.geometry.blocks import ceil_div
 from blockpredict.models.probe.call import Call
 from blockpredict.models.probe.errors import ChannelError, RankError
 from blockpredict.models.probe.tracks import Axis, Track, Window, padded, reflected, upsampled
-from blockpredict.plans.geometry import ceil_div
 
 # Slices with no end are given one far beyond any tile.
 _OPEN_END = 2**20

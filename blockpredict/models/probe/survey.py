@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from fractions import Fraction
 
+from blockpredict.geometry.blocks import round_up
+from blockpredict.geometry.receptive_field import AxisGeometry
 from blockpredict.models.probe.passes import Pass, Prober
 from blockpredict.models.probe.search import LARGEST_SIZE
-from blockpredict.plans.geometry import AxisGeometry, round_up
 
 _LONGEST_SIZE_STEP = 64
 

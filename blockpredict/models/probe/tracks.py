@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
-from blockpredict.plans.geometry import ceil_div
+from blockpredict.geometry.blocks import ceil_div
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from blockpredict.engine import transfer
 from blockpredict.engine.network import Network
 from blockpredict.engine.network_spec import NetworkSpec
 from blockpredict.engine.placement import place_predictor
-from blockpredict.engine.sources import Sources
 from blockpredict.engine.sweep import columns, operations, reading
 from blockpredict.engine.sweep.schedule import THINNEST
 from blockpredict.engine.tile_runner import TileRunner
 from blockpredict.errors import StopRunError
-from blockpredict.planning.planner import Planner
+from blockpredict.jobs.planner import Planner
+from blockpredict.volumes.sources import Sources
 from tests.engine.gpu import nets
 from tests.jobs import noise
 from tests.reference import whole_pass

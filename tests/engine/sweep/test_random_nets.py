@@ -8,14 +8,14 @@ from funlib.geometry import Roi
 from blockpredict.config.loading import load_config
 from blockpredict.engine import timed_forms
 from blockpredict.engine.feeding import Feeder
-from blockpredict.engine.sources import Sources
 from blockpredict.engine.sweep import reading
 from blockpredict.engine.sweep.model import SweptModel
 from blockpredict.engine.sweep.schedule import Pace
 from blockpredict.engine.transfer import Transfer
+from blockpredict.geometry.blocks import slices_of
+from blockpredict.jobs.planner import Planner
 from blockpredict.models.probe.capture import capture
-from blockpredict.planning.planner import Planner
-from blockpredict.plans.geometry import slices_of
+from blockpredict.volumes.sources import Sources
 from tests.engine.sweep import random_nets
 from tests.jobs import noise, write_volume
 

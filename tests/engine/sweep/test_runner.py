@@ -12,14 +12,14 @@ from blockpredict.engine import placement
 from blockpredict.engine.feeding import Feeder
 from blockpredict.engine.predictor import Predictor
 from blockpredict.engine.runner import Region
-from blockpredict.engine.sources import Sources
 from blockpredict.engine.sweep import columns, operations, race, reading, runner
 from blockpredict.engine.sweep.rows import Sweep
 from blockpredict.engine.sweep.schedule import THINNEST
 from blockpredict.engine.tile_runner import TileRunner
 from blockpredict.engine.transfer import Transfer
 from blockpredict.errors import StopRunError
-from blockpredict.planning.planner import Planner
+from blockpredict.jobs.planner import Planner
+from blockpredict.volumes.sources import Sources
 from tests import nets
 from tests.engine.sweep import odd_nets
 from tests.jobs import noise

@@ -16,8 +16,8 @@ from scipy import ndimage
 import blockpredict
 from blockpredict.engine.kernels import fast_convolutions
 from blockpredict.errors import RefusedError
-from blockpredict.plans.geometry import AxisGeometry, AxisTiler
-from blockpredict.plans.regridding import AxisMap, Regridding, affected_by
+from blockpredict.geometry.receptive_field import AxisGeometry, AxisTiler
+from blockpredict.geometry.regridding import AxisMap, Regridding, affected_by
 from tests.jobs import noise, write_volume
 from tests.models.loaders.nnunet_folders import REGIONS, Folder
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from blockpredict.config import ModelConfig
 from blockpredict.errors import ModelError, describe
+from blockpredict.geometry.trained_input import RGB_RULE, ChannelRule, Interpolation, TrainedInput
 from blockpredict.models.loaders.formats import first_few
 from blockpredict.models.loaders.pytorch.checkpoint import read_checkpoint
-from blockpredict.plans.trained_input import RGB_RULE, ChannelRule, Interpolation, TrainedInput
 
 KEY = "model.file"
 _CHECKPOINT = "checkpoint_final.pth"

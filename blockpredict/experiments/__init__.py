@@ -1,1 +1,0 @@
-"""Many jobs in one config: `for_each` and `steps`."""

@@ -1,0 +1,1 @@
+"""Voxels, blocks and tiles: where they lie, and what a model makes of them."""

@@ -1,0 +1,123 @@
+"""What is known of a volume, as a plan stores it."""
+
+from typing import Literal
+
+from blockpredict.storage.records import Record
+
+_Floats = tuple[float, float, float]
+# A unit vector for each of z, y and x. Its components are in the same order, so in NIfTI's world
+# they are superior, anterior and right.
+Direction = tuple[_Floats, _Floats, _Floats]
+# Whether an offset is `stated`, only `assumed` for want of one, `disputed` between programs, or
+# part of an affine that the config has `overridden`, and that other files may still share.
+Anchor = Literal["stated", "assumed", "disputed", "overridden"]
+_PLACEMENT = ("voxel_size", "offset", "units", "direction")
+FULL_HEADERS_VERSION = 3  # runs that began in an earlier run folder version read less of a header
+
+
+class Box(Record):
+    """A region of an output that was computed again, in voxels of its finest level."""
+
+    id: str
+    begin: tuple[int, int, int]
+    end: tuple[int, int, int]
+    within: tuple[int, int, int]  # the shape of that level
+
+
+class Grid(Record):
+    """Where a volume's voxels lie, in its own units and along its own axes."""
+
+    shape: tuple[int, int, int]
+    voxel_size: tuple[float, float, float]
+    offset: tuple[float, float, float]
+    anchor: Anchor
+
+
+class TimeAxis(Record):
+    """When time points were taken: in even steps from `start`, or else at `times`."""
+
+    start: float = 0.0
+    step: float = 1.0
+    times: tuple[float, ...] = ()
+    units: str | None = None  # as a symbol: ms, s, min
+
+
+class VolumeFacts(Record):
+    """A volume's shape, dtype and place in the world.
+
+    Triples are always z, y, x: a 2D image has one section, of thickness 1, at z = 0.
+    """
+
+    location: str
+    format: str
+    ndim: int  # spatial axes in the file: 2 or 3
+    shape: tuple[int, int, int]
+    channels: int  # after `channels` of the config
+    dtype: str
+    chunk_shape: tuple[int, int, int]  # the smallest piece that can be read alone
+    voxel_size: tuple[float, float, float]
+    offset: tuple[float, float, float]  # of the first voxel's corner, along the axes, in `units`
+    units: str | None  # one for all axes, as a symbol: nm, um, mm
+    origins: dict[str, str]  # where axes, voxel_size, offset and units each came from
+    direction: Direction | None = None  # if the metadata says where the axes point
+    anchor: Anchor = "assumed"
+    size_doubt: str | None = None  # why a part of the voxel size is a guess
+    raw_grid: Grid | None = None  # of an output: that of the raw data from which it stems
+    time_axis: TimeAxis | None = None  # if the metadata has one
+    axes_as_guessed: bool = True  # False if the config's `axes` change the voxels' order
+    warnings: tuple[str, ...] = ()
+    run_id: str | None = None  # set if it is the output of a run
+    redone: tuple[Box, ...] = ()  # what that run has done again since it was first complete
+    resampled: "Resampling | None" = None  # if set, the fields above are what the model is fed
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(**self.model_dump(include=set(Grid.model_fields)))
+
+    def placed_as(self, other: "VolumeFacts") -> "VolumeFacts":
+        """Return these facts with the place in the world that `other` has."""
+        update = {name: getattr(other, name) for name in (*_PLACEMENT, "anchor", "raw_grid")}
+        update["origins"] = other.origins
+        if self.resampled:
+            given, level = self.as_given.placed_as(other.as_given), self.as_read
+            update["resampled"] = self.resampled.model_copy(
+                update={"given": given, "level": level.placed_as(other.as_read)}
+            )
+        return self.model_copy(update=update)
+
+    @property
+    def as_given(self) -> "VolumeFacts":
+        """The volume that the config names, before any resampling."""
+        return self.resampled.given if self.resampled else self
+
+    @property
+    def as_read(self) -> "VolumeFacts":
+        """The stored array that is read: that volume, or a coarser level of its pyramid."""
+        return self.resampled.level if self.resampled else self
+
+    @property
+    def identity(self) -> dict[str, object]:
+        """What tells this volume from another at the same path, its voxels aside."""
+        own = self.model_dump(include={"shape", "channels", "dtype", "run_id", *_PLACEMENT})
+        return own | {"resampled_from": self.as_read.identity} if self.resampled else own
+
+
+class Resampling(Record):
+    """How an input is brought to the model's voxel size."""
+
+    given: VolumeFacts
+    level: VolumeFacts
+    method: Literal["linear", "nearest", "spline"]
+    # Of the splines along each axis: for the input, and for a result on its way back.
+    orders: tuple[int, int, int] | None = None
+    orders_back: tuple[int, int, int] | None = None
+
+
+class Normalization(Record):
+    """How raw values become the model's input: raw * scale + shift, for each channel."""
+
+    scale: tuple[float, ...]
+    shift: tuple[float, ...]
+    description: str
+    clip: tuple[float, float] | None = None  # of raw values, so it comes first
+    is_measured: bool = False  # from the volume, because the model's folder asks for that

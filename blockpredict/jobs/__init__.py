@@ -1,0 +1,1 @@
+"""From a config to its jobs, and how each meets what is stored."""

@@ -1,0 +1,358 @@
+"""A config with `for_each`, `steps` or a plate, expanded into ordinary jobs."""
+
+import functools
+import graphlib
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import xxhash
+
+from blockpredict.config import Config, is_url
+from blockpredict.config.export_paths import PRECOMPUTED, blocks_path, export_path
+from blockpredict.config.loading import ConfigLike, ConfigText, read_config
+from blockpredict.config.templates import PLACEHOLDER, filled, first_path, names_in, with_defaults
+from blockpredict.errors import ConfigError
+from blockpredict.jobs.combinations import (
+    STEP,
+    Values,
+    check_count,
+    combinations,
+    names_of,
+    with_parents,
+)
+from blockpredict.jobs.plates import Plate, field_config, read_plate
+from blockpredict.jobs.sparing import Reads
+from blockpredict.runfolder.folder import RunFolder
+
+_HOMES = ".blockpredict-runs"
+
+
+@dataclass(eq=False)
+class Entry:
+    """One job of an experiment."""
+
+    values: Values  # of the names that it uses, and its step
+    config: Config  # with the ROI as it is written: see `chain_roi.py`
+    shares_roi: bool = False  # its `roi` is the one at the top of a chain
+    first_step: Config | None = None  # the job in whose first input that ROI is counted
+    combinations: list[Values] = field(default_factory=list)  # several can share an early step
+    sources: list["Entry"] = field(default_factory=list)  # the jobs whose outputs it reads
+    readers: list["Entry"] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return " ".join(f"{name}={value}" for name, value in self.values.items())
+
+    def read_paths(self) -> list[str]:
+        """The paths of its inputs and its mask."""
+        volumes = [*self.config.input, self.config.mask]
+        return [path for volume in volumes if volume for path in volume.paths]
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """The jobs that `--only` has left, each after those that it reads."""
+
+    entries: list[Entry]
+    steps: int
+    homes: Path  # has a folder for each selection of jobs that has been run
+    selection: str
+    plates: Mapping[str, Plate]  # for each output that is a plate, the one that it is made from
+    reads: Reads  # of all jobs, whatever `--only` has left
+
+    @property
+    def home(self) -> Path:
+        """The folder for the files of a session."""
+        return self.homes / self.selection
+
+    def session_folders(self) -> list[Path]:
+        """Return the folders of the sessions that may have these jobs, live or killed."""
+        if self.selection == "all":
+            homes = [file.parent for file in self.homes.glob("*/session.json")]
+        else:
+            folders = (RunFolder(entry.config.run_folder) for entry in self.entries)
+            homes = [folder.home().path for folder in folders if folder.session_file.exists()]
+        return list(dict.fromkeys(homes)) or [self.home]
+
+
+def load_jobs(
+    source: ConfigLike, overrides: Sequence[str] = (), only: Sequence[str] = ()
+) -> Config | Experiment:
+    """Load a config of one job or of many. `only` has `NAME=VALUE`, as `--only` takes it."""
+    text = read_config(source, overrides)
+    steps = _steps_of(text.data)
+    if {"for_each", "steps"} & text.data.keys():
+        chains, found = _expand(text, steps)
+    else:
+        config = source if isinstance(source, Config) and not overrides else text.validate()
+        if not any(map(read_plate, config.input[0].paths)):
+            if only:
+                raise ConfigError("--only needs for_each, steps or a plate. Leave it out.")
+            return config
+        chains, found = [[Entry({}, config, combinations=[{}])]], []
+    chains, plates = _by_field(chains)
+    entries = _in_order(list(dict.fromkeys(entry for chain in chains for entry in chain)))
+    _share_pieces(entries)
+    for chain in chains:
+        first = next((entry for entry in chain if not entry.sources), chain[0])
+        for entry in chain:
+            entry.first_step = entry.first_step or first.config
+    homes = _fixed_folder(text, next(iter(steps.values()))) / _HOMES / _short_hash(_outputs(steps))
+    selection = f"only-{_short_hash(sorted(only))}" if only else "all"
+    reads = Reads([entry.config for entry in entries], found)
+    return Experiment(_selected(entries, only), len(steps), homes, selection, plates, reads)
+
+
+def _steps_of(data: Mapping[str, Any]) -> dict[str | None, dict[str, Any]]:
+    """Return the settings of each step, with the defaults from the top."""
+    top = {key: value for key, value in data.items() if key not in ("for_each", "steps")}
+    if "steps" not in data:
+        return {None: top}
+    steps = data["steps"]
+    if not (isinstance(steps, Mapping) and steps):
+        raise ConfigError("steps must map a name to each step, as in {first: {model: ...}}.")
+    for name, step in steps.items():
+        if not isinstance(step, Mapping):
+            raise ConfigError(f"steps.{name} must be a mapping with the keys of a job.")
+        if nested := step.keys() & {"for_each", "steps"}:
+            raise ConfigError(f"steps.{name} has {min(nested)}. Move it to the top of the config.")
+        if not isinstance(name, str):
+            raise ConfigError(f"The name of step {name} is not text. Put it in quotes.")
+    return {name: with_defaults(step, top) for name, step in steps.items()}
+
+
+def _expand(
+    text: ConfigText, steps: Mapping[str | None, dict[str, Any]]
+) -> tuple[list[list[Entry]], list[str]]:
+    """Return the job of each step, for each combination. Combinations can share an early step.
+
+    Also return the paths that match the input's pattern, but are taken for outputs.
+    """
+    rows: list[Values] = [{}]
+    found: list[str] = []
+    used: dict[str | None, set[str]] = {step: set() for step in steps}
+    if "for_each" in text.data:
+        for_each = text.data["for_each"]
+        names = names_of(for_each)
+        used = {s: names_in(each, names, f"steps.{s}" if s else "") for s, each in steps.items()}
+        if unused := [name for name in names if not any(name in each for each in used.values())]:
+            raise ConfigError(
+                f"for_each.{unused[0]} is used nowhere. Write {{{unused[0]}}} into the settings "
+                "and into the output's path, or remove it."
+            )
+        rows, found = combinations(
+            for_each, _first_input(steps), _outputs(steps), text.folder, len(steps)
+        )
+    entries: dict[str, Entry] = {}
+    chains = []
+    for row in rows:
+        chain = []
+        for step, settings in steps.items():
+            values = {name: value for name, value in row.items() if name in used[step]}
+            values |= {STEP: step} if step else {}
+            if (key := repr(values)) not in entries:
+                entries[key] = _entry(text, step, settings, values)
+            entries[key].combinations.append(row | values)
+            chain.append(entries[key])
+        chains.append(chain)
+    return chains, found
+
+
+def _entry(text: ConfigText, step: str | None, settings: dict[str, Any], values: Values) -> Entry:
+    own = filled(settings, {name: value for name, value in values.items() if name != STEP})
+    entry_name = " ".join(f"{name}={value}" for name, value in values.items())
+    written = text.data["steps"][step] if step else {}
+    if isinstance(own.get("run_dir"), str | os.PathLike) and "run_dir" not in written:
+        # One folder for all: each job gets its own inside, by the values that it lacks.
+        in_path = {match[1] for match in PLACEHOLDER.finditer(str(settings["run_dir"]))}
+        parts = [f"{n}={quote(str(v), safe='')}" for n, v in values.items() if n not in in_path]
+        own["run_dir"] = str(Path(own["run_dir"], *parts))
+    config = text.validate_job(own, step, entry_name)
+    return Entry(values, config, bool(step and config.roi and "roi" not in written))
+
+
+def _by_field(chains: list[list[Entry]]) -> tuple[list[list[Entry]], dict[str, Plate]]:
+    """Repeat each chain that starts from a plate for each of its fields."""
+    plate_at = functools.cache(read_plate)
+    plates: dict[str, Plate] = {}
+    fields: dict[tuple[Entry, str], Entry] = {}
+    result = []
+    for chain in chains:
+        outputs = {output.path for entry in chain for output in entry.config.output}
+        read = [path for entry in chain for path in entry.read_paths() if path not in outputs]
+        plate = plate_at(read[0]) if read else None
+        if plate is None:
+            result.append(chain)
+            continue
+        plates |= dict.fromkeys(outputs, plate)
+        paths = outputs | set(filter(plate_at, read))
+        for well, number in plate.fields():
+            values, path = {"well": well, "field": number}, f"{well}/{number}"
+            for entry in chain:
+                if (entry, path) not in fields:
+                    rows = [row | values for row in entry.combinations]
+                    config = field_config(entry.config, path, paths)
+                    fields[entry, path] = replace(
+                        entry,
+                        values=entry.values | values,
+                        config=config,
+                        combinations=rows,
+                        readers=[],
+                    )
+            result.append([fields[entry, path] for entry in chain])
+        check_count(len(fields))
+    return result, plates
+
+
+def _outputs(steps: Mapping[str | None, dict[str, Any]]) -> list[str]:
+    """Return the path of every output as it is written, and that of its blocks."""
+    sections = [settings.get("output") for settings in steps.values()]
+    each = [o for s in sections for o in (s if isinstance(s, list | tuple) else [s])]
+    paths = []
+    for written in filter(None, map(first_path, each)):
+        path = written.removeprefix(PRECOMPUTED)
+        blocks = blocks_path(path.rstrip("/"), path != written)
+        paths += [path] if blocks == path.rstrip("/") else [path, blocks]
+    return paths
+
+
+def _first_input(steps: Mapping[str | None, dict[str, Any]]) -> str | None:
+    """Return the first input's path of the first step that does not read another."""
+    paths = (first_path(settings.get("input")) for settings in steps.values())
+    written = tuple(f"{output}/" for output in _outputs(steps))
+    return next((path for path in paths if path and not f"{path}/".startswith(written)), None)
+
+
+def _in_order(entries: list[Entry]) -> list[Entry]:
+    """Link each job to those that it reads. Sort by depth, and keep equal models together."""
+    writers = _writers(entries)
+    _refuse_reading_exports(entries, writers)
+    for entry in entries:
+        _check_lists(entry, writers)
+        above = (parent for path in entry.read_paths() for parent in with_parents(path))
+        sources = dict.fromkeys(writers[path] for path in above if path in writers)
+        entry.sources = [source for source in sources if source is not entry]
+        for source in entry.sources:
+            source.readers.append(entry)
+    depth: dict[Entry, int] = {}
+    try:
+        for entry in graphlib.TopologicalSorter({e: e.sources for e in entries}).static_order():
+            depth[entry] = 1 + max((depth[source] for source in entry.sources), default=0)
+    except graphlib.CycleError as error:
+        cycle = ", then ".join(entry.name for entry in error.args[1])
+        raise ConfigError(
+            f"These jobs read each other's outputs in a cycle: {cycle}. "
+            "Correct an input or an output, so that one of them can start."
+        ) from error
+    models: dict[str, int] = {}
+    rank = {e: models.setdefault(repr(e.config.model), len(models)) for e in entries}
+    return sorted(entries, key=lambda entry: (depth[entry], rank[entry]))
+
+
+def _refuse_reading_exports(entries: list[Entry], writers: Mapping[str, Entry]) -> None:
+    """Refuse a job that reads another's TIFF or precomputed volume: neither records its edits."""
+    blocks_of = {file: path for path in writers if (file := export_path(path))}
+    for entry in entries if blocks_of else ():
+        for file in (parent for path in entry.read_paths() for parent in with_parents(path)):
+            if file in blocks_of and writers[blocks_of[file]] is not entry:
+                raise ConfigError(
+                    f"The job {entry.name} reads {file}, which another job exports. "
+                    f"Read its blocks instead, at {blocks_of[file]}."
+                )
+
+
+def _check_lists(entry: Entry, writers: Mapping[str, Entry]) -> None:
+    """Refuse a list of channels that holds a job's output, which can't be planned ahead."""
+    for volume in (*entry.config.input, entry.config.mask):
+        for path in volume.paths if volume and len(volume.paths) > 1 else ():
+            if any(parent in writers for parent in with_parents(path)):
+                raise ConfigError(
+                    f"The job {entry.name} lists {path} as a channel, but a job of this config "
+                    "writes it. Make it an input of its own, or run that job first, on its own."
+                )
+
+
+def _share_pieces(entries: list[Entry]) -> None:
+    """Let segmentations that differ only in their merge reuse the pieces of the first."""
+    firsts: dict[str, Config] = {}
+    for entry in entries:
+        config, segment = entry.config, entry.config.segment
+        if segment and not segment.reuse:
+            key = repr((segment.for_pieces, config.input, config.mask, config.roi))
+            if (first := firsts.setdefault(key, config)) is not config:
+                sharing = segment.model_copy(update={"reuse": str(first.run_folder)})
+                entry.config = config.model_copy(update={"segment": sharing})
+
+
+def _writers(entries: list[Entry]) -> dict[str, Entry]:
+    """Return the job that writes each output. Refuses two that would write to one place."""
+    writers: dict[str, Entry] = {}
+    tables: dict[str, Entry] = {}
+    folders: dict[Path, Entry] = {}
+    for entry in entries:
+        for output in entry.config.output:
+            if (other := writers.setdefault(output.path, entry)) is not entry:
+                raise _shared(other, entry, f"the output {output.path}", "output's path")
+            if output.table and (other := tables.setdefault(output.table, entry)) is not entry:
+                raise _shared(other, entry, f"the table {output.table}", "table's path")
+        if (other := folders.setdefault(entry.config.run_folder, entry)) is not entry:
+            raise _shared(other, entry, f"the run folder {entry.config.run_folder}", "run_dir")
+    for path, entry in writers.items():
+        for parent in with_parents(path):
+            if (other := writers.get(parent, entry)) is not entry:
+                raise _shared(other, entry, f"the output {parent}", "output's path")
+    return writers
+
+
+def _shared(one: Entry, other: Entry, place: str, key: str) -> ConfigError:
+    names = [n for n in one.values if n != STEP and one.values[n] != other.values.get(n)]
+    fix = f"Put {{{names[0]}}} into the {key}." if names else f"Give each its own {key}."
+    return ConfigError(f"The jobs {one.name} and {other.name} both write to {place}. {fix}")
+
+
+def _selected(entries: list[Entry], only: Sequence[str]) -> list[Entry]:
+    """Keep the jobs that have one of the given values for each given name."""
+    wanted: dict[str, set[str]] = defaultdict(set)
+    for item in only:
+        name, _, value = item.partition("=")
+        rows = [row for entry in entries for row in entry.combinations]
+        if not all(name in row for row in rows):
+            raise ConfigError(
+                f"--only {item}: write NAME=VALUE, with one of the names {', '.join(rows[0])}."
+            )
+        known = dict.fromkeys(str(row[name]) for row in rows)
+        if value not in known:
+            shown = ", ".join(list(known)[:12]) + (", ..." if len(known) > 12 else "")
+            raise ConfigError(f"--only {item} matches no job. The values of {name} are: {shown}.")
+        wanted[name].add(value)
+    kept = [
+        entry
+        for entry in entries
+        if any(all(str(row[n]) in wanted[n] for n in wanted) for row in entry.combinations)
+    ]
+    if not kept:
+        raise ConfigError(f"No job has all of {', '.join(only)}. Give fewer --only.")
+    return kept
+
+
+def _fixed_folder(text: ConfigText, settings: Mapping[str, Any]) -> Path:
+    """Return a folder beside the outputs that depends on no value, and is not in a zarr."""
+    template = str(settings.get("run_dir") or first_path(settings.get("output")))
+    template = template.removeprefix(PRECOMPUTED).removeprefix("file://")
+    fixed = PLACEHOLDER.split(template)[0] if "for_each" in text.data else template
+    if is_url(fixed):
+        return text.folder
+    if not ("run_dir" in text.data and fixed == template):
+        fixed = os.path.dirname(fixed)  # noqa: PTH120 (Path drops a closing slash)
+    folder = text.folder / os.path.expanduser(fixed)  # noqa: PTH111
+    containers = [place for place in (folder, *folder.parents) if place.suffix.lower() == ".zarr"]
+    return containers[-1].parent if containers else folder
+
+
+def _short_hash(value: object) -> str:
+    return xxhash.xxh3_64_hexdigest(repr(value).encode())[:8]

@@ -1,1 +1,0 @@
-"""The stored plan with its migrations, and the geometry, tiling and cost that it is made of."""

@@ -1,0 +1,1 @@
+"""What a job can do: predict or segment."""

@@ -1,0 +1,69 @@
+"""How much arithmetic a block is expected to need, and how long a worker may hold one."""
+
+from collections.abc import Sequence
+
+from funlib.geometry import Roi
+
+from blockpredict.geometry.receptive_field import AxisGeometry, AxisTiler
+from blockpredict.geometry.tiling import Tiling, cheapest_tiling, modest_tiling
+from blockpredict.machine.devices import most_tile_voxels, planned_device
+from blockpredict.plans import Plan
+
+# A few minutes of work for a slow device of each kind, well inside the shortest default timeout.
+USUAL_BLOCK_FLOPS = {"cpu": 2e13, "gpu": 5e14}
+# The memory for tiles on a small and on a large device.
+TILE_BYTES = {"cpu": (4e9, 12e9), "gpu": (18e9, 62e9)}
+# A worker that falls back from a sweep to tiles still has this share of the usual time.
+_FALLBACK_MARGIN = 0.5
+_ANY_SIZE = 2**40
+_LONGEST_SWEEP = 2**14  # this much stands for a longer one, which would take long to plan
+
+
+def swept_axes(axes: Sequence[AxisGeometry]) -> list[AxisGeometry]:
+    """Return a model's axes without their largest size: a sweep runs layers, not the model."""
+    return [axis.model_copy(update={"max_size": _ANY_SIZE}) for axis in axes]
+
+
+def planned_passes(plan: Plan, memory: float, sweeps: bool) -> tuple[Roi, Tiling]:
+    """Return a typical region that is computed in one go, and the passes that cover it.
+
+    A sweep covers a block with columns. Tiles cover a slab, so each slab has its own context.
+    """
+    plan = plan.on_model_grid
+    grid, cost, tilers = plan.grid(), plan.model.cost, plan.tilers()
+    # A block in the middle has context on every side.
+    corner = [(count - 1) // 2 * n for count, n in zip(grid.counts, grid.block_shape, strict=True)]
+    region = Roi(corner, grid.roi(0).shape) + plan.corner
+    if sweeps:
+        cost = cost.swept(plan.slab_axis, plan.model.axes[plan.slab_axis].step)
+        part = list(region.shape)
+        part[plan.slab_axis] = min(part[plan.slab_axis], _LONGEST_SWEEP)
+        region = Roi(region.offset, part)
+        lengths = zip(swept_axes(plan.model.axes), plan.inputs[0].facts.shape, strict=True)
+        tilers = [AxisTiler(axis, length) for axis, length in lengths]
+    else:
+        slabs = plan.slabs(region)
+        region = slabs[(len(slabs) - 1) // 2]
+    modest = not sweeps and planned_device(plan.config.workers) == "cpu"
+    limit = most_tile_voxels(cost, plan.config.model.precision, memory)
+    choose = modest_tiling if modest else cheapest_tiling
+    return region, choose(tilers, cost, region, limit)
+
+
+def block_timeout_seconds(plan: Plan) -> float:
+    """Return `blocks.timeout` if it is given. The default grows with a block's arithmetic."""
+    blocks = plan.config.blocks
+    if blocks.timeout:
+        return blocks.timeout_seconds
+    device = "cpu" if planned_device(plan.config.workers) == "cpu" else "gpu"
+
+    def usual_blocks(sweeps: bool) -> float:
+        region, passes = planned_passes(plan, min(TILE_BYTES[device]), sweeps)
+        repeats = plan.model.members * plan.planes.passes
+        flops = passes.flops * repeats * plan.on_model_grid.grid().roi(0).size / region.size
+        return float(flops / USUAL_BLOCK_FLOPS[device])
+
+    on_tiles = usual_blocks(sweeps=False)
+    if plan.sweeps:
+        return blocks.timeout_seconds * max(1, usual_blocks(True), _FALLBACK_MARGIN * on_tiles)
+    return blocks.timeout_seconds * max(1, on_tiles)

@@ -1,0 +1,90 @@
+"""Comparing a stored block with a new prediction, to the rounding of precision and dtype."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from funlib.geometry import Coordinate, Roi
+from numpy.typing import NDArray
+
+from blockpredict.engine.agreement import allowed_strays, strict_scale
+from blockpredict.geometry.blocks import slices_of
+from blockpredict.plans import OutputPlan, Plan
+from blockpredict.tools.sampling import Predict
+from blockpredict.volumes.mask import Mask
+
+_MOST_VALUES = 1 << 26  # recomputed at once
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Predicts stored blocks again and compares them, by the strict tolerance policy."""
+
+    plan: Plan
+    predict: Predict
+    mask: Mask | None
+    relative: float  # see `agreement.tolerance`
+
+    def difference(self, roi: Roi, stored: Sequence[NDArray[Any]]) -> str | None:
+        """Describe how the stored arrays are wrong, or return None if they are right."""
+        outputs = self.plan.outputs
+        most_voxels = _MOST_VALUES // sum(len(output.channels) for output in outputs)
+        wrong, worst = [0] * len(outputs), [0.0] * len(outputs)
+        for part in _unequal_parts(roi, max(1, min(most_voxels, roi.size - 1))):
+            inside = self.mask.read(part + self.plan.corner) if self.mask else np.True_
+            for index, expected in enumerate(self.predict(part)):
+                found = stored[index][:, *slices_of(part, roi)]
+                errors = _errors(found, expected, outputs[index]) * inside
+                beyond = (errors > self._allowed(expected, outputs[index])) | (found != 0) & ~inside
+                wrong[index] += int(beyond.any(0).sum())
+                worst[index] = max(worst[index], float(errors.max()))
+        for output, count, error in zip(outputs, wrong, worst, strict=True):
+            if count > allowed_strays(roi.size, self.relative, strict=True):
+                how = "has another class" if output.argmax else f"is off by up to {error:.3g}"
+                return f"{output.path} {how} in {count:,} of {roi.size:,} voxels"
+        return None
+
+    def _allowed(self, expected: NDArray[Any], output: OutputPlan) -> float:
+        """Return the error allowed in a value: the model's rounding plus that of the dtype."""
+        low, high = float(expected.min()), float(expected.max())
+        scale = strict_scale(
+            low,
+            high,
+            self.relative,
+            activated=output.activation != "none" and not output.denormalize,
+        )
+        if output.argmax:
+            return 2 * self.relative * scale
+        if output.range:
+            level = abs(output.range[1] - output.range[0]) / np.iinfo(output.dtype).max
+            return self.relative * scale + 0.51 * level
+        return (self.relative + float(np.finfo(output.dtype).eps)) * scale + 1e-7
+
+
+def _errors(stored: NDArray[Any], expected: NDArray[Any], output: OutputPlan) -> NDArray[Any]:
+    """Return the error of each stored value, in the model's units.
+
+    For argmax it is the margin by which the stored class loses, since two classes may tie.
+    """
+    if output.argmax:
+        chosen = np.take_along_axis(expected, stored.astype(int).clip(0, len(expected) - 1), 0)
+        return np.asarray(expected.max(0) - chosen)
+    values = stored.astype(np.float32)
+    if output.range:
+        zero, full = output.range
+        values = zero + values * ((full - zero) / np.iinfo(output.dtype).max)
+        expected = expected.clip(min(zero, full), max(zero, full))
+    return np.asarray(np.abs(values - expected))
+
+
+def _unequal_parts(roi: Roi, most_voxels: int) -> Iterator[Roi]:
+    """Split a region where no worker would, so that an exact model runs on different tiles."""
+    if roi.size <= most_voxels:
+        yield roi
+        return
+    axis = int(np.argmax(roi.shape))
+    shift = Coordinate(max(1, n * 2 // 5) if i == axis else 0 for i, n in enumerate(roi.shape))
+    front = Roi(roi.offset, [cut or n for cut, n in zip(shift, roi.shape, strict=True)])
+    for part in (front, (roi + shift).intersect(roi)):
+        yield from _unequal_parts(part, most_voxels)

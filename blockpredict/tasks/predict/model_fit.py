@@ -1,0 +1,119 @@
+"""What the model decides in a plan: the geometry of its tiles, and how the inputs are padded.
+
+A run that has started keeps both, even where a new run would now get others.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import get_args
+
+from blockpredict.config import Config, Padding, key_of
+from blockpredict.errors import ConfigError, ModelError
+from blockpredict.geometry.volume_info import VolumeFacts
+from blockpredict.models.loaded import LoadedModel
+from blockpredict.models.overrides import settle_axes
+from blockpredict.models.probe import survey_model
+from blockpredict.models.probe.capture import CaptureError, capture
+from blockpredict.plans import ModelPlan, Plan
+from blockpredict.tasks.predict.neighborhoods import neighborhoods
+
+
+@dataclass(frozen=True)
+class ModelFit:
+    """The model as it runs on one job's inputs."""
+
+    plan: ModelPlan  # without statistics
+    channels: tuple[int, ...]  # how many each output can choose from
+
+
+def fit_model(
+    config: Config, model: LoadedModel, inputs: Sequence[VolumeFacts], started: Plan | None
+) -> ModelFit:
+    """Probe the model, unless `started` has the answer for this model and these settings."""
+    if (
+        started
+        and model.has_digest(started.model.digest)
+        and _probe_settings(config, inputs)
+        == _probe_settings(started.config, [i.facts for i in started.inputs])
+    ):
+        # A plan has only the chosen channels. That a softmax had two was checked at the start.
+        channels = tuple(
+            max(2, max(setting.channels) + 1) if setting.channels else len(output.channels)
+            for setting, output in zip(config.output, started.outputs, strict=True)
+        )
+        return ModelFit(started.model.model_copy(update={"digest": model.digest}), channels)
+    question = repr(_probe_settings(config, inputs))
+    if question not in model.surveys:
+        model.surveys[question] = _probe(config, model, inputs)
+    fit: ModelFit = model.surveys[question]
+    return fit
+
+
+def _probe(config: Config, model: LoadedModel, inputs: Sequence[VolumeFacts]) -> ModelFit:
+    count, first = len(config.output), inputs[0]
+    survey = survey_model(
+        model,
+        config.model,
+        first.ndim,
+        [facts.channels for facts in inputs],
+        {key_of("output", i, count): output.select for i, output in enumerate(config.output)},
+    )
+    if len(survey.axes) > first.ndim:
+        raise ModelError(
+            f"The model is 3D, but the input is a 2D image of {list(first.shape[1:])}. "
+            "If it has a z axis, name its axes with input.axes."
+        )
+    axes, inexact = settle_axes(survey, config.model, model.context)
+    if model.inference:
+        axes = tuple(axis.model_copy(update={"spreads": True}) for axis in axes)
+    plan = ModelPlan(
+        digest=model.digest,
+        kind=model.kind,
+        members=len(model.members),
+        ndim=len(survey.axes),
+        axes=axes,
+        inexact=(*inexact, survey.state) if survey.state else inexact,
+        measured=survey.measured,
+        cost=survey.cost,
+        needs_plain_layout=survey.needs_plain_layout,
+        neighborhoods=neighborhoods(config, len(survey.axes), survey.channels),
+        voxel_sides=model.voxel_sides,
+        logits=survey.channels[0] if model.inference else None,
+    )
+    # Whatever model.sweep says now, since a resume may change it.
+    if not plan.inexact and config.model.overlap is None:
+        try:
+            capture(model, plan, [f.channels for f in inputs], [o.select for o in config.output])
+        except CaptureError as error:
+            plan = plan.model_copy(update={"why_no_sweep": str(error)})
+    return ModelFit(plan, survey.channels)
+
+
+def _probe_settings(config: Config, inputs: Sequence[VolumeFacts]) -> object:
+    """Return all that the probe's answer depends on, besides the model's digest."""
+    model = config.model
+    return (
+        model.factory and model.factory.rpartition(":")[2],
+        (model.args, model.input_shape, model.context, model.step, model.overlap),
+        (model.neighborhood, model.precision.endswith("16")),
+        [(facts.ndim, facts.channels) for facts in inputs],
+        [(output.select, output.channels, output.neighborhood) for output in config.output],
+    )
+
+
+def with_own_padding(config: Config, model: LoadedModel, started: Plan | None) -> Config:
+    """Return the config, with the padding of the model's file for each input that sets none."""
+    inputs = list(config.input)
+    earlier = dict(enumerate(started.config.input if started else ()))
+    for index, (setting, own) in enumerate(zip(config.input, model.pads(len(inputs)), strict=True)):
+        started_with_default = index in earlier and earlier[index].pad == setting.pad
+        if own is None or "pad" in setting.model_fields_set or started_with_default:
+            continue
+        if own not in get_args(Padding):
+            raise ConfigError(
+                f"The {model.kind} pads its input with {own}, which is not supported. Set "
+                f"{key_of('input', index, len(inputs))}.pad to one of: "
+                f"{', '.join(get_args(Padding))}."
+            )
+        inputs[index] = setting.model_copy(update={"pad": own})
+    return config.model_copy(update={"input": tuple(inputs)})

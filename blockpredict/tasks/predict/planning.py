@@ -1,0 +1,254 @@
+"""Making a plan from the config and the facts of the volumes and of the model."""
+
+import math
+import uuid
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+from funlib.geometry import Coordinate, Roi
+
+from blockpredict.config import Config, OutputConfig, key_of
+from blockpredict.config.quantities import parse_duration
+from blockpredict.errors import ConfigError
+from blockpredict.geometry.planes import in_order
+from blockpredict.geometry.volume_info import VolumeFacts
+from blockpredict.geometry.wide_pieces import WidePieces
+from blockpredict.machine.devices import planned_device, worker_count
+from blockpredict.models.loaded import LoadedModel
+from blockpredict.outputs.existing import Existing
+from blockpredict.outputs.provenance import now
+from blockpredict.plans import InputPlan, OutputPlan, Plan, SourcePlan
+from blockpredict.tasks import region
+from blockpredict.tasks.predict.flips import check_flips
+from blockpredict.tasks.predict.layout import choose_layout
+from blockpredict.tasks.predict.model_fit import fit_model, with_own_padding
+from blockpredict.tasks.predict.output_grid import output_grid
+from blockpredict.tasks.predict.own_inference import with_own_inference
+from blockpredict.tasks.predict.planes import check_planes
+from blockpredict.tasks.predict.vectors import check_vectors
+from blockpredict.tasks.predict.workload import Workload
+from blockpredict.tasks.time_points import plan_time_points
+from blockpredict.tasks.zarr_layout import chunks_asked_for, in_3d, zarr_formats
+from blockpredict.volumes.conditioned import ConditionedVolume
+from blockpredict.volumes.normalization import clipped_sample, is_mapped, resolve_normalization
+from blockpredict.volumes.sources import Sources
+from blockpredict.volumes.turned import Turn
+
+_MOST_CLASSES = {"uint8": 2**8, "float16": 2**11, "uint16": 2**16, "float32": 2**24}
+
+
+def draft_plan(
+    config: Config,
+    sources: Sources,
+    model: LoadedModel,
+    adopted: Sequence[Existing | None],
+    started: Plan | None = None,
+) -> Plan:
+    """Make a plan for a config. Nothing is written.
+
+    `adopted` has, for each output, the existing array whose format and chunks it must follow.
+    With `started`, the draft is for resuming that run, and keeps its geometry and padding.
+    """
+    first = sources.inputs[0].facts
+    if not model.native and (config.model.precision.endswith("16") or config.model.compile):
+        raise ConfigError(
+            f"torch can't cast or compile this model ({model.kind}). Remove model.compile, and "
+            "set model.precision to tf32 or float32."
+        )
+    keys = [key_of("output", index, len(config.output)) for index in range(len(config.output))]
+    config = with_own_inference(config, model)
+    fit = fit_model(config, model, [volume.facts for volume in sources.inputs], started)
+    config, axes = with_own_padding(config, model, started), fit.plan.axes
+    grid = output_grid(config, first, axes)
+    needed = region.under_output(*grid.covered, axes, first)
+    check_planes(config.model, fit.plan, first)
+    planes = fit.plan.planes(config.model, first.shape)
+    seen = region.with_context(
+        region.under_output(*grid.computed, axes, first), axes, first, planes
+    )
+    inputs = tuple(
+        _input(config, sources, index, model, needed, seen) for index in range(len(config.input))
+    )
+    outputs = [
+        _output(config, model, *row)
+        for row in zip(
+            config.output, keys, fit.channels, zarr_formats(config, adopted), strict=True
+        )
+    ]
+    check_flips(planes.mirroring, fit.plan.ndim, outputs)
+    outputs = [
+        _denormalized(output, key, available, first, model) if setting.denormalize else output
+        for output, setting, key, available in zip(
+            outputs, config.output, keys, fit.channels, strict=True
+        )
+    ]
+    input_bytes = sum(i.facts.channels * np.dtype(i.facts.dtype).itemsize for i in inputs)
+    # 1 is for the weights.
+    blended_channels = 1 + (fit.plan.logits or sum(len(output.channels) for output in outputs))
+    averages = (config.model.overlap is not None) + planes.averages
+    job_time = config.workers.time if config.workers.on_cluster else None
+    computed_per_output = float(math.prod(each.ratio for each in grid.regridding or ()))
+    volume = sources.inputs[0]
+    turn = volume.turn if isinstance(volume, ConditionedVolume) else Turn()
+    workload = Workload(
+        shape=grid.shape,
+        regridding=grid.regridding,
+        axes=axes,
+        orders=[in_order(turn.order, order) for order in planes.orders],
+        averages=planes.averages,
+        overlap=config.model.overlap,
+        cost=fit.plan.cost,
+        input_bytes=input_bytes
+        * computed_per_output
+        / float(math.prod(axis.scale for axis in axes)),
+        output_bytes=[output.voxel_bytes for output in outputs],
+        sum_bytes=4 * blended_channels * computed_per_output * (averages + bool(grid.regridding)),
+        workers=worker_count(config.workers),
+        job_seconds=parse_duration(job_time) / planes.passes if job_time else math.inf,
+        on_cpu=planned_device(config.workers) == "cpu",
+        precision=config.model.precision,
+        pieces=[WidePieces(i.facts, planes.block_axes, grid.computed[1]) for i in inputs],
+        sweeps=fit.plan.why_tiles(config.model) is None,
+        masked=config.mask is not None,
+    )
+    given_chunks = chunks_asked_for(config, outputs, adopted, first.ndim)
+    given_block = in_3d(config.blocks.shape, "blocks.shape", first.ndim)
+    layout = choose_layout(workload, given_block, given_chunks)
+    statistics = None
+    if model.preprocessing and all(volume.is_written for volume in sources.inputs):
+        pairs = zip(sources.inputs, config.input, strict=True)
+        statistics = model.preprocessing.measure([clipped_sample(v, s.normalize) for v, s in pairs])
+    mask = sources.mask
+    plan = Plan(
+        run_id=uuid.uuid4().hex,
+        created=now(),
+        config=config,
+        model=fit.plan.model_copy(update={"statistics": statistics}),
+        inputs=inputs,
+        mask=SourcePlan(facts=mask.facts, sample=tuple(mask.sample_digest())) if mask else None,
+        begin=grid.begin,
+        offset=grid.offset,
+        regridding=grid.regridding,
+        levels=region.pyramid(
+            grid.shape, grid.voxel_size, max(output.levels for output in outputs)
+        ),
+        block_shape=layout.block_shape,
+        time_points=plan_time_points(config, sources.inputs, model, started),
+        slab_axis=layout.slab_axis,
+        slab_rows=layout.slab_rows,
+        outputs=tuple(
+            o.model_copy(update={"chunks": c}) for o, c in zip(outputs, layout.chunks, strict=True)
+        ),
+    )
+    check_vectors(plan, sources, model, started)
+    return plan
+
+
+def _input(
+    config: Config,
+    sources: Sources,
+    index: int,
+    model: LoadedModel,
+    needed: tuple[Sequence[int], Sequence[int]],
+    seen: Roi,
+) -> InputPlan:
+    """Plan one input: its alignment with the first, its normalisation and its fingerprint."""
+    key, volume = key_of("input", index, len(config.input)), sources.inputs[index]
+    normalize = config.input[index].normalize
+    if model.normalizes and is_mapped(normalize):
+        raise ConfigError(
+            f"{key}.normalize is set, but a {model.kind} brings its own preprocessing, which "
+            "expects raw values. Remove the key."
+        )
+    origin = region.align_input(volume.facts, sources.inputs[0].facts, key, needed)
+    return InputPlan(
+        facts=volume.facts,
+        origin=origin,
+        shortfall=region.shortfall(volume.facts, key, origin, seen),
+        roi_sample=tuple(volume.region_digest(seen + Coordinate(origin))),
+        normalization=resolve_normalization(volume, normalize, key, model.normalizes),
+        sample=tuple(volume.sample_digest()),
+    )
+
+
+def _output(
+    config: Config,
+    model: LoadedModel,
+    output: OutputConfig,
+    key: str,
+    available: int,
+    zarr_format: Literal[2, 3],
+) -> OutputPlan:
+    """Plan one output from `available` channels. Its chunks are chosen later, with the blocks."""
+    regions = model.inference.region_labels if model.inference and output.argmax else ()
+    available = max(regions) + 1 if regions else available
+    channels = output.channels or tuple(range(available))
+    if max(channels) >= available:
+        raise ConfigError(
+            f"{key}.channels is {list(channels)}, but the model gives {available} channel(s). "
+            f"Use numbers from 0 to {available - 1}."
+        )
+    if output.channel_names and len(output.channel_names) != len(channels):
+        raise ConfigError(
+            f"{key}.channel_names has {len(output.channel_names)} name(s), but the output has "
+            f"{len(channels)} channel(s). Give one for each."
+        )
+    activation = output.activation or config.model.activation
+    if (activation == "softmax" and available == 1) or (output.argmax and len(channels) == 1):
+        raise ConfigError(
+            f"{key} takes {'argmax' if output.argmax else 'softmax'} of one channel, which is the "
+            "same everywhere. Use `activation: sigmoid`, without argmax."
+        )
+    dtype = output.dtype or (
+        ("uint8" if len(channels) <= 256 else "uint16") if output.argmax else "float32"
+    )
+    is_integer = dtype.startswith("uint")
+    if output.argmax and len(channels) > _MOST_CLASSES[dtype]:
+        raise ConfigError(
+            f"{key}.dtype is {dtype}, too small for {len(channels)} classes. Use uint16."
+        )
+    ends = output.range or (0.0, 1.0)
+    if ends != (0, 1) and (output.argmax or not is_integer):
+        raise ConfigError(
+            f"{key}.range is {list(ends)}, but it applies only to values stored as "
+            f"integers. Remove it, or set {key}.dtype to uint8 or uint16 without argmax."
+        )
+    return OutputPlan(
+        path=output.path,
+        select=output.select,
+        activation=activation,
+        channels=channels,
+        channel_names=output.channel_names,
+        argmax=output.argmax,
+        regions=regions,
+        dtype=dtype,
+        range=ends if is_integer and not output.argmax else None,
+        chunks=(1, 1, 1),
+        compression=output.compression,
+        zarr_format=zarr_format,
+        shard=output.shard,
+        layout=output.layout,
+        levels=output.levels,
+    )
+
+
+def _denormalized(
+    output: OutputPlan, key: str, available: int, first: VolumeFacts, model: LoadedModel
+) -> OutputPlan:
+    """Plan for an output to hold the first input's raw values."""
+    if model.normalizes:
+        raise ConfigError(
+            f"{key}.denormalize can't undo the preprocessing that a {model.kind} brings. "
+            "Remove the key."
+        )
+    if first.channels not in (1, available):
+        raise ConfigError(
+            f"{key}.denormalize needs a channel for each of the first input's {first.channels}, "
+            f"but the model gives {available}. Remove the key."
+        )
+    ends = output.range
+    # Raw integers are stored as they are.
+    if ends == (0, 1) and np.dtype(first.as_read.dtype).kind in "ui":
+        ends = (0.0, float(np.iinfo(output.dtype).max))
+    return output.model_copy(update={"denormalize": True, "range": ends})

@@ -1,0 +1,32 @@
+"""Offering the voxel size that a model's file names, which is never applied unasked."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from blockpredict.config.quantities import format_list
+from blockpredict.plans import Plan
+from blockpredict.volumes.units import KNOWN_UNITS, canonical_unit, convert
+
+_SAME_SIZE = 0.01  # relative
+
+
+def voxel_size_offer(plan: Plan) -> Iterator[str]:
+    """Yield a note with that size, unless the input has it or the config sets one."""
+    first, trained = plan.inputs[0].facts, plan.model.voxel_sides
+    if not trained or plan.config.model.voxel_size:
+        return
+    if any(canonical_unit(unit) not in KNOWN_UNITS for _, unit in trained):
+        return
+    is_known = first.units in KNOWN_UNITS and first.origins["voxel_size"] != "default"
+    units = first.units if is_known else "nm"
+    size = [convert(side, unit, units) for side, unit in trained]
+    own = first.voxel_size[-len(trained) :]
+    if is_known and np.allclose(own, size, rtol=_SAME_SIZE, atol=0):
+        return
+    found = format_list(own) if is_known else "no known voxel size or units"
+    yield (
+        f"The model's file names a voxel size of {format_list(size)} {units}, and the input has "
+        f"{found}. It is not resampled unless you add `voxel_size: {format_list(size)}` and "
+        f"`units: {units}` to model."
+    )

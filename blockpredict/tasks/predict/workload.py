@@ -1,0 +1,214 @@
+"""What a block of any shape would cost a job, in arithmetic, memory and decoding."""
+
+import functools
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+from funlib.geometry import Roi
+
+from blockpredict.geometry.blocks import Triple, ceil_div, triple
+from blockpredict.geometry.cost import Cost
+from blockpredict.geometry.planes import ORDERS, in_order, widest
+from blockpredict.geometry.receptive_field import AxisGeometry, AxisTiler
+from blockpredict.geometry.regridding import AxisMap
+from blockpredict.geometry.tiling import MOST_ELEMENTS, cheapest_tiling
+from blockpredict.geometry.wide_pieces import WidePieces
+from blockpredict.machine.devices import most_tile_voxels
+from blockpredict.tasks.predict.block_time import TILE_BYTES
+
+CHUNK_BYTES = 5e6
+# A worker holds about three slabs, with their input.
+_SLAB_BYTES = 1e9
+# Blending holds one slab's sums, on the device and beside its tiles.
+_SUM_BYTES = 4e9
+# Half of a small device, as the estimate is for a sweep's thinnest steps, which are its slowest.
+_COLUMN_BYTES = {"cpu": 2e9, "gpu": 9e9}
+THINNEST_SLAB = 16  # thinner ones would make very flat chunks
+# With n blocks for each worker, this over n is what start, end and an interruption cost.
+_UNEVENNESS = 0.4
+# A lone worker waits for no other, and a sweep reads and writes while it computes.
+_LONE_SWEEP_UNEVENNESS = 0.05
+_LEAST_FLOPS = 1e9  # what handing out, reading and writing a block is worth
+_LONGEST_TILED = 2**13  # the cost of a longer side is extrapolated: tiling it takes long
+# What a device computes while its worker decodes one byte.
+_FLOPS_PER_DECODED_BYTE = {"cpu": 300, "gpu": 2e4}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What a job asks of its workers, as far as that bears on the shape of blocks."""
+
+    shape: Triple
+    axes: Sequence[AxisGeometry]
+    overlap: float | None
+    cost: Cost
+    input_bytes: float  # per output voxel
+    output_bytes: Sequence[float]  # per voxel, of each output
+    sum_bytes: float  # per voxel, while tiles are blended or the result is resampled
+    workers: int
+    job_seconds: float  # a cluster job's time limit, or infinity
+    on_cpu: bool
+    precision: str
+    pieces: Sequence[WidePieces]  # of each input
+    sweeps: bool
+    masked: bool
+    given_sides: Triple = (1, 1, 1)  # the least block that holds whole chunks of all given shapes
+    regridding: Sequence[AxisMap] | None = None  # as in `Plan`; costs need `on_model_grid`
+    orders: Sequence[Triple] = (ORDERS["yx"],)  # as in `Planes`. FLOPs are the mean over them.
+    averages: bool = False  # as in `Planes`
+
+    @property
+    def streams(self) -> bool:
+        """Whether a block of many slabs is swept in one go, with no context between its slabs."""
+        return self.sweeps and not self.regridding and not self.averages
+
+    def along(self, index: int) -> AxisGeometry:
+        """Return the model's axis with the most context that lies along an axis of the volume."""
+        return widest([self.axes[order.index(index)] for order in self.orders])
+
+    def on_model_grid(self, maps: Sequence[AxisMap]) -> "Workload":
+        """Return the same work counted in the model's voxels, from which `maps` make the output."""
+        voxels = float(math.prod(each.ratio for each in maps))  # for each of the output
+        shape = triple(list(map(AxisMap.most_sources, maps, self.shape)))
+        return replace(
+            self,
+            shape=shape,
+            input_bytes=self.input_bytes / voxels,
+            output_bytes=[size / voxels for size in self.output_bytes],
+            sum_bytes=self.sum_bytes / voxels,
+            given_sides=triple(list(map(AxisMap.most_sources, maps, self.given_sides))),
+            regridding=[AxisMap(Fraction(1), Fraction(0), n) for n in shape],  # still no streaming
+        )
+
+    @property
+    def voxel_bytes(self) -> float:
+        return self.input_bytes + sum(self.output_bytes)
+
+    @property
+    def most_slab_voxels(self) -> float:
+        return min(_SLAB_BYTES / self.voxel_bytes, _SUM_BYTES / max(1, self.sum_bytes))
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self.on_cpu else "gpu"
+
+    @property
+    def narrow_axes(self) -> list[int]:
+        """The axes along which no input has wide pieces."""
+        return [i for i in range(3) if not any(i in p.wide_axes for p in self.pieces)]
+
+    def most_rows(self, block: Sequence[int], axis: int) -> int:
+        """Return the thickness of the largest slab of a block that a worker can afford."""
+        return int(self.most_slab_voxels * block[axis] / math.prod(block))
+
+    def overlap_rows(self, index: int) -> int:
+        """Return the output rows that tiles compute again at each cut across an axis."""
+        axis = self.along(index)
+        rows = axis.output_size(axis.min_size) if axis.is_fixed else sum(axis.context) * axis.scale
+        return math.ceil(rows / self.regridding[index].ratio if self.regridding else rows)
+
+    def slab_axis(self, block: Sequence[int]) -> int:
+        """Choose the axis along which a block is swept, read and written.
+
+        Along the one with the least context for its length, a sweep keeps least in memory and
+        tiles repeat least. Slabs that cut across wide pieces would decode them again.
+        """
+        return min(
+            range(3),
+            key=lambda i: (
+                block[i] == 1,
+                i not in self.narrow_axes,
+                -min(self.most_rows(block, i) / max(THINNEST_SLAB, self.given_sides[i]), 1),
+                (self.overlap_rows(i) + self.unit(i)) / block[i],
+            ),
+        )
+
+    def block_cost(self, block: Sequence[int]) -> Cost:
+        """Return the cost of the form that will run on a block: a sweep, or tiles."""
+        axis = self.slab_axis(block)
+        return self.cost.swept(axis, self.axes[axis].step) if self.sweeps else self.cost
+
+    def is_one_column(self, block: Sequence[int]) -> bool:
+        """Whether a small device sweeps a block whole. Columns make a worker hold all its slabs."""
+        cost = self.block_cost(block)
+        # A block that starts between two steps of the grid needs one step more.
+        pairs = list(zip(self.axes, block, strict=True))
+        sizes = [axis.size_for(n + sum(axis.halo) + axis.output_step) for axis, n in pairs]
+        limit = most_tile_voxels(cost, self.precision, _COLUMN_BYTES[self.device])
+        return bool(cost.footprint(sizes) <= limit and cost.widest(sizes) <= MOST_ELEMENTS)
+
+    def rereading_flops(self, block: Sequence[int]) -> float:
+        """Return a block's share of repeated decoding, as the FLOPs that take as long."""
+        repeated = sum(p.repeated_bytes(block, self.workers) for p in self.pieces if p.wide_axes)
+        return repeated * _FLOPS_PER_DECODED_BYTE[self.device]
+
+    def flops(self, block: Sequence[int]) -> float:
+        """Return the FLOPs of a block inside the volume, if it fits the device in one tile."""
+        if (shape := tuple(block)) not in self._known_flops:
+            planes = self._on_planes(shape)
+            self._known_flops[shape] = statistics.fmean(map(self._flops_on_plane, planes))
+        return self._known_flops[shape]
+
+    @functools.cached_property
+    def _known_flops(self) -> dict[tuple[int, ...], float]:
+        return {}
+
+    def _on_planes(self, block: Sequence[int]) -> list[Triple]:
+        return [in_order(block, order) for order in self.orders]
+
+    def _flops_on_plane(self, shape: Triple) -> float:
+        sizes, count = [], 1.0
+        for axis, length in zip(self.axes, shape, strict=True):
+            size = min(axis.size_for(length + sum(axis.halo)), axis.max_size)
+            sizes.append(size)
+            if self.overlap is not None and axis.is_fixed:
+                count *= (length / axis.output_size(size) + 1) / (1 - self.overlap)
+            elif size == axis.max_size:
+                count *= ceil_div(length, axis.advance(size))
+        return float(self.cost.flops(sizes)) * count
+
+    def tiled_flops(self, block: Sequence[int]) -> float:
+        """Return a block's FLOPs in tiles or columns: the mean for a small and a large device."""
+        if any(axis.is_fixed for axis in self.axes) or (self.sweeps and self.is_one_column(block)):
+            return self.flops(block)
+        cost = self.block_cost(block)
+        return statistics.fmean(self._tiled_on_plane(own, cost) for own in self._on_planes(block))
+
+    def _tiled_on_plane(self, whole: Triple, cost: Cost) -> float:
+        tilers = [AxisTiler(axis, 2**40) for axis in self.axes]
+        part = [min(length, _LONGEST_TILED) for length in whole]
+        roi = Roi([2**20 * axis.output_step for axis in self.axes], part)
+        memories = TILE_BYTES[self.device]
+        limits = [most_tile_voxels(cost, self.precision, memory) for memory in memories]
+        flops = statistics.fmean(cheapest_tiling(tilers, cost, roi, n).flops for n in limits)
+        return flops * (math.prod(whole) / math.prod(part))
+
+    def useful_share(self, block: Sequence[int]) -> float:
+        """Return the share of a block's FLOPs that is not spent on context."""
+        scale = float(math.prod(axis.scale for axis in self.axes))
+        return self.cost.flops_per_voxel * math.prod(block) / scale / self.flops(block)
+
+    def efficiency(self, block: Sequence[int]) -> float:
+        """Return the share of a block's time that goes neither to context nor to rereading."""
+        return self.useful_share(block) / (1 + self.rereading_flops(block) / self.flops(block))
+
+    def run_cost(self, block: Sequence[int], flops: float) -> float:
+        """Score blocks of so many FLOPs by the run's duration, weighted by its device time."""
+        blocks = math.prod(map(ceil_div, self.shape, block))
+        each = flops + self.rereading_flops(block) + _LEAST_FLOPS
+        if any(pieces.wide_axes for pieces in self.pieces):  # the first decode then matters too
+            each += math.prod(block) * self.input_bytes * _FLOPS_PER_DECODED_BYTE[self.device]
+        is_lone_sweep = self.sweeps and self.workers == 1 and not self.masked
+        unevenness = _LONE_SWEEP_UNEVENNESS if is_lone_sweep else _UNEVENNESS
+        return each * (ceil_div(blocks, self.workers) + unevenness) * math.sqrt(each * blocks)
+
+    def unit(self, index: int) -> int:
+        """Return the step of the model's grid on an axis. Multiples of it waste no arithmetic."""
+        if self.regridding and not self.regridding[index].copies:
+            return 1
+        axis = self.along(index)
+        on_grid = axis.is_fixed and self.overlap is None
+        return axis.advance(axis.min_size) if on_grid else axis.output_step

@@ -68,7 +68,7 @@ class Listing:
         """Store it. A listing that a crash loses only makes the next search read more."""
         np.save(content := io.BytesIO(), self.signatures)
         content.write(self.names)
-        replace_file(file, imagecodecs.zstd_encode(content.getvalue(), level=1))
+        replace_file(file, bytes(imagecodecs.zstd_encode(content.getvalue(), level=1)))
 
     @property
     def digest(self) -> str | None:
@@ -100,7 +100,7 @@ def _files_below(
     if not stat.S_ISDIR(found.st_mode):
         yield "", found
         return
-    pending = [("", (found.st_ino,))]
+    pending: list[tuple[str, tuple[int, ...]]] = [("", (found.st_ino,))]
     while pending:
         prefix, above = pending.pop()
         with os.scandir(f"{root}/{prefix}") as entries:

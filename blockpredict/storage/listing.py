@@ -1,12 +1,14 @@
 """Listings of files with their sizes and times, which say where an edit may be."""
 
+import contextlib
 import io
 import os
 import stat
+import struct
 import time
 from array import array
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import imagecodecs
@@ -19,6 +21,9 @@ from blockpredict.storage.files import replace_file
 # A file that is younger than its clock's tick can be written again with no new time.
 _FINE_TICK_NS, _COARSE_TICK_NS = 10_000_000, 2_000_000_000
 _UNSETTLED = 0
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+_STATUS = struct.Struct("<Qqdq")
+_ANY_NAME = "surrogateescape"
 _FILES_PER_REPORT = 4096
 
 # The number of a root, and a path below it. A root that is a file has the empty path.
@@ -27,28 +32,34 @@ FileKey = tuple[int, str]
 
 @dataclass(frozen=True)
 class Listing:
-    """The files below some roots, each with a hash of its name, its size and its times."""
+    """The files below some roots, each with a hash of its name, size, times and inode."""
 
     names: bytes = b""  # for each file: its root's number, a colon, its path and a null byte
-    signatures: NDArray[np.uint64] = np.zeros(0, np.uint64)  # noqa: RUF009 (never changed)
+    signatures: NDArray[np.uint64] = field(default_factory=lambda: np.zeros(0, np.uint64))
 
     @classmethod
     def of(
         cls,
         roots: Sequence[str],
-        wants: Callable[[FileKey], bool] | None = None,
+        paths: Mapping[int, Sequence[str]] | None = None,
         counted: Callable[[int], None] = lambda _: None,
     ) -> "Listing":
-        """List the files. `wants` chooses files and folders, and `counted` may raise to give up."""
+        """List the files. Below a root whose number is in `paths`, look only at those.
+
+        `counted` is told now and then how many there are so far, and may raise to give up.
+        """
         names, signatures, now = bytearray(), array("Q"), time.time_ns()
         for number, root in enumerate(roots):
-            for path, found in _files_below(number, root, wants):
-                name, changed = os.fsencode(f"{number}:{path}\0"), found.st_ctime_ns
+            wanted = (paths or {}).get(number)
+            for path, found in _files_below(root) if wanted is None else _files_at(root, wanted):
+                name, changed = f"{number}:{path}\0".encode(errors=_ANY_NAME), found.st_ctime_ns
                 tick = _FINE_TICK_NS if changed % 1_000_000_000 else _COARSE_TICK_NS
-                text = b"%b%d %d %d" % (name, found.st_size, found.st_mtime_ns, changed)
+                status = _STATUS.pack(found.st_ino, found.st_size, found.st_mtime, changed)
                 names += name
                 signatures.append(
-                    xxhash.xxh3_64_intdigest(text) if abs(now - changed) > tick else _UNSETTLED
+                    xxhash.xxh3_64_intdigest(name + status)
+                    if abs(now - changed) > tick
+                    else _UNSETTLED
                 )
                 if not len(signatures) % _FILES_PER_REPORT:
                     counted(len(signatures))
@@ -88,34 +99,46 @@ class Listing:
         ends = np.r_[-1, np.flatnonzero(np.frombuffer(self.names, np.uint8) == 0)]
         for index in np.flatnonzero(~is_same):
             number, _, path = self.names[ends[index] + 1 : ends[index + 1]].partition(b":")
-            yield int(number), os.fsdecode(path)
+            yield int(number), path.decode(errors=_ANY_NAME)
 
 
-def _files_below(
-    number: int, root: str, wants: Callable[[FileKey], bool] | None
-) -> Iterator[tuple[str, os.stat_result]]:
+def _files_below(root: str) -> Iterator[tuple[str, os.stat_result]]:
     """Yield each file's path below the root. Hidden folders, such as a run's, are left out."""
-    if (found := _status(root)) is None:
-        return
-    if not stat.S_ISDIR(found.st_mode):
-        yield "", found
-        return
-    pending = [("", (found.st_ino,))]
+    pending: list[tuple[str, tuple[int, ...]]] = []
+    with contextlib.suppress(*_ABSENT):
+        found = os.stat(root)  # noqa: PTH116 (Path is several times slower)
+        if stat.S_ISDIR(found.st_mode):
+            pending.append(("", (found.st_ino,)))
+        else:
+            yield "", found
     while pending:
         prefix, above = pending.pop()
-        with os.scandir(f"{root}/{prefix}") as entries:
+        with contextlib.suppress(*_ABSENT), _entries_of(f"{root}/{prefix}") as entries:
             for entry in entries:
-                path = prefix + entry.name
-                if (wants and not wants((number, path))) or (found := _status(entry)) is None:
+                try:
+                    found = entry.stat()
+                except _ABSENT:
                     continue
                 if not stat.S_ISDIR(found.st_mode):
-                    yield path, found
+                    yield prefix + entry.name, found
                 elif entry.name[0] != "." and found.st_ino not in above:  # a link may lead up
-                    pending.append((f"{path}/", (*above, found.st_ino)))
+                    pending.append((f"{prefix}{entry.name}/", (*above, found.st_ino)))
 
 
-def _status(path: str | os.DirEntry[str]) -> os.stat_result | None:
+@contextlib.contextmanager
+def _entries_of(folder: str) -> Iterator[Iterator[os.DirEntry[str]]]:
+    """Scan a folder by its descriptor, so that its path is not resolved again for each file."""
+    descriptor = os.open(folder, os.O_RDONLY)
     try:
-        return os.stat(path)  # noqa: PTH116 (Path is several times slower)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+        with os.scandir(descriptor) as entries:
+            yield entries
+    finally:
+        os.close(descriptor)
+
+
+def _files_at(root: str, paths: Sequence[str]) -> Iterator[tuple[str, os.stat_result]]:
+    for path in paths:
+        try:
+            yield path, os.stat(f"{root}/{path}")  # noqa: PTH116
+        except _ABSENT:
+            continue

@@ -9,23 +9,20 @@ from funlib.geometry import Roi
 from blockpredict.config import VolumeConfig
 from blockpredict.config.credentials import without_credentials
 from blockpredict.errors import VolumeError
-from blockpredict.geometry.volume_info import VolumeFacts
 from blockpredict.volumes.alignment import oriented
 from blockpredict.volumes.stored import Slices, StoredArray, shape_of
 from blockpredict.volumes.units import convert
-from blockpredict.volumes.volume import Volume
+from blockpredict.volumes.volume import Source, Volume
 
 _SIZE_TOLERANCE = 1e-6  # relative: one file's may have been through float32
 _OFFSET_TOLERANCE = 1e-3  # in voxels
 
 
-def joined(
-    parts: Sequence[Volume], config: VolumeConfig, key: str
-) -> tuple[StoredArray, VolumeFacts]:
-    """Return all channels of `parts` as one t, c, z, y, x array, and its facts.
+def joined(parts: Sequence[Volume], config: VolumeConfig, key: str) -> Volume:
+    """Return all channels of `parts` as one volume.
 
     Parts are turned to the first one's direction. Each still watches its own file. Closing the
-    array closes them.
+    result closes them.
     """
     first = parts[0]
     parts = [first, *(oriented(part, first.facts) for part in parts[1:])]
@@ -68,7 +65,10 @@ def joined(
         "run_id": "+".join(facts.run_id for facts in every if facts.run_id) or None,
         "redone": tuple(box for facts in every for box in facts.redone),
     }
-    return stored, first.facts.model_copy(update=changed)
+    facts = first.facts.model_copy(update=changed)
+    positions = {role: axis for axis, role in enumerate("tczyx")}
+    sources = [Source(part) for part in parts]
+    return Volume(stored, facts, key, positions, tuple(range(starts[-1])), first.time, sources)
 
 
 def _check_same_grid(first: Volume, other: Volume, config: VolumeConfig, key: str) -> None:

@@ -112,6 +112,16 @@ class ConditionedVolume(ResampledVolume):
             other._extremes = np.moveaxis(ends, 2, 2 + (how.section_axis or 0))
         return other
 
+    def _needed(self, roi: Roi) -> Roi:
+        return self._with_holes(super()._needed(roi) + self._begin)
+
+    def _affected(self, roi: Roi) -> Roi:
+        return super()._affected(self._with_holes(roi) - self._begin)
+
+    def _with_holes(self, roi: Roi) -> Roi:
+        """Grow a box of the level to the whole boxes in which holes are told from the outside."""
+        return roi.snap_to_grid(self._outside.box_shape) if self._outside else roi
+
     def _resampled(self, roi: Roi, regridding: Regridding) -> np.ndarray:
         """Resample, and cut what a cubic spline overshoots: in each thick section, or overall."""
         axis, source = self._section_axis, regridding.source

@@ -10,7 +10,7 @@ import zlib
 from dataclasses import dataclass
 
 import numpy as np
-from funlib.geometry import Roi
+from funlib.geometry import Coordinate, Roi
 
 from blockpredict.geometry.blocks import BlockGrid, slices_of, triple
 from blockpredict.geometry.conditioning import Holes
@@ -115,6 +115,7 @@ class Outside:
 
     def __init__(self, volume: Volume, holes: Holes) -> None:
         self._volume, self._pieces = volume, holes.pieces
+        self.box_shape = Coordinate(holes.piece_shape)
         self._grid = BlockGrid(volume.facts.shape, holes.piece_shape)
         self._packed = functools.lru_cache(_CACHED_PIECES)(self._pack)
 

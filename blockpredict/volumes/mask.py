@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from funlib.geometry import Roi
+from funlib.geometry import Coordinate, Roi
 from numpy.typing import NDArray
 
 from blockpredict.errors import VolumeError
@@ -132,6 +132,14 @@ class Mask:
             occupied[_blocks_of(spans)] |= _reduce_to_blocks(inside, spans, _Span.reduce)
             sums[_blocks_of(spans)] += _reduce_to_blocks(inside, spans, _Span.weighted_sums)
         return np.where(occupied, sums << 2 | 3, np.uint64(EMPTY))
+
+    def voxels_under(self, roi: Roi) -> Roi:
+        """Return the box of the mask's volume that `read(roi)` looks at. It may be empty."""
+        per_axis = [self._spans(a, roi.begin[a], roi.shape[a], 1) for a in range(3)]
+        if not all(per_axis):
+            return Roi((0, 0, 0), (0, 0, 0))
+        begin = Coordinate(spans[0].begin for spans in per_axis)
+        return Roi(begin, Coordinate(s[-1].begin + s[-1].length for s in per_axis) - begin)
 
     def bytes_under(self, roi: Roi) -> float:
         lengths = np.clip(np.array(roi.shape) * self._ratio, 1, self.volume.facts.shape)

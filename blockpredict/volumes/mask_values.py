@@ -20,7 +20,7 @@ def as_labels(volume: Volume) -> Volume:
     if not volume.attributes.get("bytes_are_128_lower"):
         return volume
     facts = volume.facts.model_copy(update={"dtype": "uint8"})
-    return volume.derived(facts, lambda signed, roi: signed.read(roi).view(np.uint8) ^ 128)
+    return volume.derived(facts, lambda signed: signed.view(np.uint8) ^ 128)
 
 
 @dataclass(frozen=True)

@@ -59,15 +59,13 @@ def _open_channels(config: VolumeConfig, key: str) -> Volume:
     with ExitStack() as opened:
         each = (config.model_copy(update={"path": path, "channels": None}) for path in config.paths)
         parts = [opened.enter_context(open_volume(part, key)) for part in each]
-        stored, facts = joined(parts, config, key)
+        whole = joined(parts, config, key)
         try:
-            channels = _channels(facts.channels, config, key)
+            channels = _channels(whole.facts.channels, config, key)
         except VolumeError as error:
             raise VolumeError(f"{key}: {without_credentials(config.location)} {error}") from error
         opened.pop_all()
-    facts = facts.model_copy(update={"channels": len(channels)})
-    positions = {role: axis for axis, role in enumerate("tczyx")}
-    return Volume(stored, facts, key, positions, channels, parts[0].time)
+    return whole.with_channels(channels)
 
 
 def _open_with(opener: Callable[[], StoredArray], config: VolumeConfig, key: str) -> Volume:

@@ -17,7 +17,7 @@ from blockpredict.geometry.volume_info import Resampling, VolumeFacts
 from blockpredict.volumes.pyramid import level_for
 from blockpredict.volumes.regridding import axis_maps, maps_to_model
 from blockpredict.volumes.units import KNOWN_UNITS, canonical_unit, convert, exact
-from blockpredict.volumes.volume import Volume
+from blockpredict.volumes.volume import Source, Volume
 
 _MOST_VALUES_AT_ONCE = 1 << 24  # of the level
 _LARGEST_FACTOR = 64
@@ -51,6 +51,15 @@ class ResampledVolume(Volume):
         other = copy.copy(self)
         other.time, other._level = time, self._level.at_time(time)
         return other
+
+    def sources(self) -> list[Source]:
+        return [Source(self._level, self._needed, self._affected)]
+
+    def _needed(self, roi: Roi) -> Roi:
+        return Regridding(self._maps, roi, self._nearest).source
+
+    def _affected(self, roi: Roi) -> Roi:
+        return affected_by(self._maps, roi)
 
     @property
     def chunk_bytes(self) -> int:

@@ -1,7 +1,7 @@
 """`StoredArray`, which every reader returns: an array before its axes are interpreted."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -21,6 +21,7 @@ class Ancestor:
 
     path: str
     attributes: Attributes
+    location: str = ""
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,21 @@ class Doubt:
 
     text: str
     settled_by: Literal["axes", "channels", "normalize", "voxel_size", "offset"]
+
+
+@dataclass(frozen=True)
+class ArrayFiles:
+    """The local files that an array is read from: `roots` are files, or one folder of files.
+
+    `boxes_in` takes a path below that folder, and returns the boxes that the file holds, or None if
+    it may affect any voxel. `paths_under` returns paths that include all files of some boxes, or
+    None where the whole folder must be listed.
+    """
+
+    roots: tuple[str, ...]
+    metadata: tuple[str, ...] = ()
+    boxes_in: Callable[[str], list[Slices] | None] = lambda path: None
+    paths_under: Callable[[Sequence[Slices]], Sequence[str] | None] = lambda boxes: None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +56,7 @@ class StoredArray:
     `read` takes a slice per axis, is thread-safe, and returns an array that the caller may change.
     `stamp` returns another value once the array is replaced, and raises `FileNotFoundError` once it
     is gone. A format whose absent chunks read as `fill_value` has `reread`, which bypasses caches.
+    `list_files` returns None if it can't name every file that is read.
     """
 
     format: str
@@ -57,6 +74,7 @@ class StoredArray:
     stamp: Callable[[], object] = lambda: None
     reread: Callable[[Slices], np.ndarray] | None = None
     fill_value: Any = 0
+    list_files: Callable[[], ArrayFiles | None] | None = None
     close: Callable[[], object] = lambda: None
 
     def length_of(self, name: str) -> int:

@@ -78,6 +78,14 @@ class Turn:
             shape[old] = roi.shape[new]
         return Roi(begin, shape)
 
+    def of_roi(self, roi: Roi, old_shape: tuple[int, ...]) -> Roi:
+        """Return the new voxels that a region of the old ones becomes."""
+        begin = [
+            old_shape[old] - roi.end[old] if flip else roi.begin[old]
+            for old, flip in zip(self.order, self.flips, strict=True)
+        ]
+        return Roi(begin, [roi.shape[old] for old in self.order])
+
     def of_voxels(self, voxels: np.ndarray) -> np.ndarray:
         """Return a turned view of a c, z, y, x array."""
         flipped = tuple(1 + axis for axis, flip in enumerate(self.flips) if flip)
@@ -90,5 +98,7 @@ def turned(volume: Volume, turn: Turn) -> Volume:
         return volume
     return volume.derived(
         turn.of_facts(volume.facts),
-        lambda old, roi: turn.of_voxels(old.read(turn.source_of(roi, old.facts.shape))),
+        turn.of_voxels,
+        needed=lambda roi: turn.source_of(roi, volume.facts.shape),
+        affected=lambda roi: turn.of_roi(roi, volume.facts.shape),
     )

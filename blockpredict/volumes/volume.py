@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
@@ -18,8 +19,8 @@ from blockpredict.geometry.blocks import slices_of
 from blockpredict.geometry.volume_info import Normalization, VolumeFacts
 from blockpredict.volumes.presence import WatchedArray
 from blockpredict.volumes.readers.piece_cache import PieceCache
-from blockpredict.volumes.sampling import covering_boxes, grown, spread_boxes
-from blockpredict.volumes.stored import Slices, StoredArray, shape_of
+from blockpredict.volumes.sampling import capped, covering_boxes, grown, spread_boxes
+from blockpredict.volumes.stored import ArrayFiles, Slices, StoredArray, shape_of
 
 _DIGEST_PIECES = 64
 _DIGEST_BYTES = 64 << 20
@@ -27,6 +28,20 @@ _THREADS_FROM_BYTES = 2**20  # for less, threads cost more than they save
 _DIGEST_PIECE_BYTES = 1 << 20
 _LEAST_CACHED_VOXELS = 1 << 16  # thin strips are cached in bands, as each piece costs a read
 _DECODING_THREADS = 4
+_HASHED_BYTES = 64 << 20  # at once. Stored digests depend on it.
+
+
+def _same(roi: Roi) -> Roi:
+    return roi
+
+
+@dataclass(frozen=True)
+class Source:
+    """A volume from which another is derived, and how their boxes correspond."""
+
+    volume: "Volume"
+    needed: Callable[[Roi], Roi] = _same  # the source's box that a derived box is made from
+    affected: Callable[[Roi], Roi] = _same  # the derived box that may change with a source's box
 
 
 class Volume:
@@ -43,6 +58,7 @@ class Volume:
         positions: dict[str, int],
         channels: tuple[int, ...],
         time: int,
+        sources: Sequence[Source] = (),
     ) -> None:
         """Wrap `stored`. `positions` maps each of its roles (t, c, z, y, x) to a stored axis."""
         self.facts = facts
@@ -57,7 +73,7 @@ class Volume:
         self.time = time
         self.time_count = stored.shape[positions["t"]] if "t" in positions else 1
         self._cache: PieceCache | None = None
-        self._channel_slices = _consecutive_slices(channels)
+        self._channels, self._sources = channels, sources
         kept = [positions[role] for role in "czyx" if role in positions]
         self._order = [axis for axis in range(len(stored.shape)) if axis not in kept] + kept
 
@@ -87,13 +103,32 @@ class Volume:
         other.facts = facts
         return other
 
-    def derived(self, facts: VolumeFacts, read: Callable[[Self, Roi], np.ndarray]) -> "Volume":
-        """Return a volume whose voxels `read` makes from this one. Closing it closes this one."""
+    def with_channels(self, channels: Sequence[int]) -> Self:
+        """Return some of this volume's channels."""
+        other = self.with_facts(self.facts.model_copy(update={"channels": len(channels)}))
+        other._channels, other._cache = tuple(self._channels[c] for c in channels), None
+        return other
+
+    def with_all_channels(self) -> Self:
+        """Return a plain volume with every stored channel, whichever the config chose."""
+        other = copy.copy(self)
+        count = self._stored.shape[self._positions["c"]] if "c" in self._positions else 1
+        other._channels = tuple(range(count))
+        return other.with_channels(other._channels)
+
+    def derived(
+        self,
+        facts: VolumeFacts,
+        convert: Callable[[np.ndarray], np.ndarray],
+        needed: Callable[[Roi], Roi] = _same,
+        affected: Callable[[Roi], Roi] = _same,
+    ) -> "Volume":
+        """Return a volume that `convert` makes from this one's voxels. Closing it closes this."""
 
         def read_slices(slices: Slices) -> np.ndarray:
             time, channels, *space = slices
             roi = Roi([axis.start for axis in space], shape_of(tuple(space)))
-            return read(self.at_time(time.start), roi)[np.newaxis, channels]
+            return convert(self.at_time(time.start).read(needed(roi)))[np.newaxis, channels]
 
         stored = StoredArray(
             format=facts.format,
@@ -107,7 +142,72 @@ class Volume:
             close=self.close,
         )
         positions = {role: axis for axis, role in enumerate("tczyx")}
-        return Volume(stored, facts, self.key, positions, tuple(range(facts.channels)), self.time)
+        channels, source = tuple(range(facts.channels)), Source(self, needed, affected)
+        return Volume(stored, facts, self.key, positions, channels, self.time, [source])
+
+    def sources(self) -> list[Source]:
+        """Return the volumes that this one is derived from, or [] for a plain, stored one.
+
+        They are at this volume's time, and have only the channels that it reads.
+        """
+        used, first = [], 0
+        for source in self._sources:
+            own = range(first, first := first + source.volume.facts.channels)
+            if channels := [own.index(c) for c in self._channels if c in own]:
+                volume = source.volume.at_time(self.time).with_channels(channels)
+                used.append(replace(source, volume=volume))
+        return used
+
+    def stored_parts(self, roi: Roi) -> list[tuple["Volume", Roi]]:
+        """Return the plain volumes and their boxes on which the voxels in `roi` depend."""
+        roi = roi.intersect(self.roi)
+        if roi.empty:
+            return []
+        if not (sources := self.sources()):
+            return [(self, roi)]
+        return [part for each in sources for part in each.volume.stored_parts(each.needed(roi))]
+
+    def digest(self, roi: Roi) -> int:
+        """Return a non-zero 64-bit hash of the stored voxels on which those in `roi` depend.
+
+        It is the same for any chunks, compression or format.
+        """
+        state = xxhash.xxh3_64()
+        for part, box in self.stored_parts(roi):
+            state.update(f"{part.dtype.name} {part.facts.channels} {list(box.shape)}".encode())
+            sides = capped(box.shape, _HASHED_BYTES // part.voxel_bytes)
+            for corner in itertools.product(*map(range, box.begin, box.end, sides)):
+                state.update(part.read(Roi(corner, sides).intersect(box)).data)
+        return state.intdigest() or 1
+
+    def list_files(self) -> ArrayFiles | None:
+        """Return the files of a plain volume, or None if they can't be listed."""
+        return self._stored.list_files() if self._stored.list_files else None
+
+    def stored_boxes(self, roi: Roi) -> list[Slices]:
+        """Return the boxes of the stored array that hold `roi`: one for each run of channels."""
+        wanted = dict(zip("zyx", map(slice, roi.begin, roi.end), strict=True))
+        wanted["t"] = slice(self.time, self.time + 1)
+        roles = {axis: role for role, axis in self._positions.items()}
+        return [
+            tuple(
+                (wanted | {"c": channels})[roles[axis]] if axis in roles else slice(0, 1)
+                for axis in range(len(self._stored.shape))
+            )
+            for channels in _consecutive_slices(self._channels)
+        ]
+
+    def places_of(self, box: Slices) -> list[tuple[int | None, Roi]]:
+        """Return where a box of the stored array lies: its time points (None for all) and ROI."""
+        ranges = dict.fromkeys("tcz", range(1)) | {
+            role: range(self._stored.shape[axis])[box[axis]]
+            for role, axis in self._positions.items()
+        }
+        roi = Roi([ranges[role].start for role in "zyx"], [len(ranges[role]) for role in "zyx"])
+        if roi.empty or not any(channel in ranges["c"] for channel in self._channels):
+            return []
+        times = [None] if len(ranges["t"]) == self.time_count else ranges["t"]
+        return [(time, roi) for time in times]
 
     def own_normalization(self) -> Normalization | None:
         """Return the normalisation that the model's folder prescribes, if there is one."""
@@ -148,7 +248,7 @@ class Volume:
         def copy(corner: tuple[int, ...]) -> None:
             piece = Roi(corner, shape).intersect(self.roi)
             part = piece.intersect(roi)
-            decoded = cache.get(corner, partial(self._read_stored, piece))
+            decoded = cache.get((self.time, corner), partial(self._read_stored, piece))
             voxels[:, *slices_of(part, roi)] = decoded[:, *slices_of(part, piece)]
 
         ranges = zip(roi.begin, roi.end, shape, strict=True)
@@ -158,39 +258,39 @@ class Volume:
         return voxels
 
     def _read_stored(self, roi: Roi) -> np.ndarray:
-        parts = [self._read_channels(roi, part) for part in self._channel_slices]
+        parts = [
+            self._watched.read(box).transpose(self._order).reshape(-1, *roi.shape)
+            for box in self.stored_boxes(roi)
+        ]
         return np.ascontiguousarray(
             parts[0] if len(parts) == 1 else np.concatenate(parts), self.dtype
         )
 
-    def _read_channels(self, roi: Roi, channels: slice) -> np.ndarray:
-        wanted = dict(zip("zyx", map(slice, roi.begin, roi.end), strict=True))
-        wanted |= {"c": channels, "t": slice(self.time, self.time + 1)}
-        slices = [slice(0, 1)] * len(self._stored.shape)
-        for role, axis in self._positions.items():
-            slices[axis] = wanted[role]
-        return self._watched.read(tuple(slices)).transpose(self._order).reshape(-1, *roi.shape)
+    def unpadded(self, roi: Roi, pad: Padding) -> Roi:
+        """Return the box inside the volume that `read_padded` reads. It may be empty."""
+        if roi.empty or pad == "zeros" or self.roi.contains(roi):
+            return self.roi.intersect(roi)
+        indices = self._padded_indices(roi, pad)
+        return Roi([each.min() for each in indices], [np.ptp(each) + 1 for each in indices])
+
+    def _padded_indices(self, roi: Roi, pad: Padding) -> list[np.ndarray]:
+        rows = zip(roi.begin, roi.end, self.facts.shape, strict=True)
+        return [_source_indices(np.arange(begin, end), length, pad) for begin, end, length in rows]
 
     def read_padded(self, roi: Roi, pad: Padding) -> np.ndarray:
         """Read `roi`, padding like `np.pad` wherever it reaches outside the volume."""
         if roi.empty or self.roi.contains(roi):
             return self.read(roi)
+        inside = self.unpadded(roi, pad)
         if pad == "zeros":
             padded = np.zeros((self.facts.channels, *roi.shape), self.dtype)
-            inside = self.roi.intersect(roi)
             if not inside.empty:
-                padded[:, *(inside - roi.begin).to_slices()] = self.read(inside)
+                padded[:, *slices_of(inside, roi)] = self.read(inside)
             return padded
-
-        sources = [
-            _source_indices(np.arange(begin, end), length, pad)
-            for begin, end, length in zip(roi.begin, roi.end, self.facts.shape, strict=True)
-        ]
-        needed = Roi([s.min() for s in sources], [np.ptp(s) + 1 for s in sources])
-        voxels = self.read(needed)
+        voxels, indices = self.read(inside), self._padded_indices(roi, pad)
         for axis in (2, 1, 0):
             if roi.begin[axis] < 0 or roi.end[axis] > self.facts.shape[axis]:
-                voxels = voxels.take(sources[axis] - needed.begin[axis], axis + 1)
+                voxels = voxels.take(indices[axis] - inside.begin[axis], axis + 1)
         return voxels
 
     def sample_digest(self, every: int = 1) -> list[str | None]:

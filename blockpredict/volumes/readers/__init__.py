@@ -8,7 +8,7 @@ from pathlib import Path
 from blockpredict.config import is_url
 from blockpredict.errors import VolumeError
 from blockpredict.volumes.readers.folders import CONTAINERS, Folder, arrays_below, choose_among
-from blockpredict.volumes.stored import StoredArray, file_stamp
+from blockpredict.volumes.stored import ArrayFiles, StoredArray, file_stamp
 
 # By suffix. Each module has `open_file(file, inner)`; `inner` is the rest of the path.
 FILE_READERS = {
@@ -80,7 +80,8 @@ def open_stored(location: str, gaps: str | None = None) -> StoredArray:
 def _open_file(file: Path, inner: str) -> StoredArray:
     if name := file_reader_of(file):
         stored: StoredArray = importlib.import_module(f"{__name__}.{name}").open_file(file, inner)
-        return replace(stored, stamp=lambda: file_stamp(file))
+        list_files = stored.list_files or (lambda: ArrayFiles((str(file),)))
+        return replace(stored, stamp=lambda: file_stamp(file), list_files=list_files)
     if file.suffix.lower() in _ARCHIVES:
         raise VolumeError("is an archive. Unpack it, and give the path of what it holds.")
     raise VolumeError(

@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -11,12 +12,14 @@ import numpy as np
 
 from blockpredict.errors import VolumeError
 from blockpredict.volumes.readers.folders import Folder
-from blockpredict.volumes.stored import Slices, StoredArray
+from blockpredict.volumes.stored import ArrayFiles, Slices, StoredArray
 
 Cell = tuple[int, ...]
 
 _SAMPLED = 128
 _AT_ONCE = 16
+# A box's chunks are looked up by name if they are this few, and at most this share of all.
+_MOST_NAMED, _SHARE_NAMED = 1 << 20, 0.25
 
 
 @dataclass(frozen=True)
@@ -30,9 +33,13 @@ class ChunkFiles:
     # Other names that a writer may have used, under which the reader would not find the chunk.
     aliases: Callable[[Cell], Iterable[str]] = lambda cell: ()
 
+    @property
+    def counts(self) -> list[int]:
+        return [-(-length // side) for length, side in zip(self.shape, self.sides, strict=True)]
+
     def sample(self) -> list[Cell]:
         """Return all cells of a small grid, or a fixed sample; the centre and corner first."""
-        grid = [-(-length // side) for length, side in zip(self.shape, self.sides, strict=True)]
+        grid = self.counts
         others: Iterable[Cell]
         if math.prod(grid) <= _SAMPLED:
             others = itertools.product(*map(range, grid))
@@ -54,8 +61,37 @@ class ChunkFiles:
             return next((answer for answer in answers if answer is not None), None)
 
     def cells_in(self, slices: Slices) -> Iterator[Cell]:
+        return itertools.product(*self._ranges(slices))
+
+    def _ranges(self, slices: Slices) -> list[range]:
         pairs = zip(slices, self.sides, strict=True)
-        return itertools.product(*(range(s.start // n, -(-s.stop // n)) for s, n in pairs))
+        return [range(s.start // n, -(-s.stop // n)) for s, n in pairs]
+
+    def names_under(self, boxes: Sequence[Slices]) -> list[str] | None:
+        """Return the names of the boxes' chunks, or None if listing the folder is quicker."""
+        grids = dict.fromkeys(tuple(self._ranges(box)) for box in boxes)
+        count = sum(math.prod(map(len, grid)) for grid in grids)
+        if count > min(_MOST_NAMED, _SHARE_NAMED * math.prod(self.counts)):
+            return None
+        return list({self.name(cell) for grid in grids for cell in itertools.product(*grid)})
+
+    def boxes_in(self, name: str, step: int = 1) -> list[Slices]:
+        """Return the box of a chunk named by its cell, backwards with a `step` of -1; or []."""
+        cell = tuple(map(int, re.findall(r"\d+", name)))[::step]
+        if len(cell) != len(self.sides):
+            return []
+        return [tuple(slice(i * n, (i + 1) * n) for i, n in zip(cell, self.sides, strict=True))]
+
+    def listed(self, stored: StoredArray, metadata: Sequence[str], step: int = 1) -> StoredArray:
+        """Add the list of its files to an array. `metadata` names those that describe a folder."""
+        folders = [self.folder.location, *(a.location for a in stored.ancestors if a.attributes)]
+        files = ArrayFiles(
+            (self.folder.location,),
+            tuple(f"{folder}/{name}" for folder in folders for name in metadata),
+            lambda name: self.boxes_in(name, step),
+            self.names_under,
+        )
+        return replace(stored, list_files=lambda: files) if self.folder.local else stored
 
     def fault_of(self, cell: Cell) -> str | None:
         """Explain why a cell's chunk is unreachable. Return None if it is simply absent."""

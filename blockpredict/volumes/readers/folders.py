@@ -149,7 +149,7 @@ class Folder:
                 if parent is None:
                     break
                 path = posixpath.join(folder.name, path).rstrip("/")
-                found.append(Ancestor(path, attributes_of(parent)))
+                found.append(Ancestor(path, attributes_of(parent), parent.location))
                 if parent.name.lower().endswith(CONTAINERS):
                     break
                 folder = parent

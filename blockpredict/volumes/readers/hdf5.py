@@ -11,7 +11,7 @@ import numpy as np
 from blockpredict.errors import VolumeError
 from blockpredict.volumes.readers.array_like import from_object
 from blockpredict.volumes.readers.folders import choose_among
-from blockpredict.volumes.stored import CACHE_BYTES, StoredArray
+from blockpredict.volumes.stored import CACHE_BYTES, ArrayFiles, StoredArray
 
 _CACHE_SLOTS = 100_003  # a prime, well above the number of chunks that fit
 
@@ -20,9 +20,13 @@ def open_file(file: Path, inner: str) -> StoredArray:
     handle = open_hdf5(file)
     try:
         dataset = _dataset(handle, inner)
-        check_filters(dataset)
-        _check_sources(dataset, set())
-        stored = replace(from_object(dataset), format="hdf5", close=handle.close)
+        files = checked_files(dataset, handle, set())
+        stored = replace(
+            from_object(dataset),
+            format="hdf5",
+            close=handle.close,
+            list_files=lambda: listed(files),
+        )
         if _was_never_written(dataset):
             warning = f"was never written to, so it reads as {dataset.fillvalue}. Check the file"
             stored = replace(stored, warnings=(warning,))
@@ -71,8 +75,19 @@ def check_filters(dataset: h5py.Dataset) -> None:
             )
 
 
-def _check_sources(dataset: h5py.Dataset, seen: set[tuple[Path, str]]) -> None:
-    """Refuse a virtual dataset with a missing source, which HDF5 would read as the fill value."""
+def listed(files: set[str | None]) -> ArrayFiles | None:
+    return None if None in files else ArrayFiles(tuple(sorted(map(str, files))))
+
+
+def checked_files(
+    dataset: h5py.Dataset, opened: h5py.File, seen: set[tuple[Path, str]]
+) -> set[str | None]:
+    """Return the files that a dataset is read from, with None for any that only HDF5 can find.
+
+    Refuse a virtual dataset with a missing source, which HDF5 would read as the fill value.
+    """
+    check_filters(dataset)
+    files = {None if dataset.external or dataset.file != opened else opened.filename}
     for source in dataset.virtual_sources() if dataset.is_virtual else ():
         file = _source_file(Path(dataset.file.filename), source.file_name)
         if (file, source.dset_name) in seen:
@@ -86,8 +101,8 @@ def _check_sources(dataset: h5py.Dataset, seen: set[tuple[Path, str]]) -> None:
         with handle:
             if not isinstance(part := handle.get(source.dset_name), h5py.Dataset):
                 raise VolumeError(f"{fault} is missing. Restore it.")
-            check_filters(part)
-            _check_sources(part, seen)
+            files |= checked_files(part, handle, seen)
+    return files
 
 
 def _source_file(virtual: Path, source: str) -> Path:

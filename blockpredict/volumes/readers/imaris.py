@@ -12,8 +12,8 @@ import numpy as np
 
 from blockpredict.errors import VolumeError
 from blockpredict.volumes.readers.folders import choose_among
-from blockpredict.volumes.readers.hdf5 import check_filters, open_hdf5
-from blockpredict.volumes.stored import Slices, StoredArray, shape_of
+from blockpredict.volumes.readers.hdf5 import check_filters, checked_files, listed, open_hdf5
+from blockpredict.volumes.stored import ArrayFiles, Slices, StoredArray, shape_of
 
 
 def open_file(file: Path, inner: str) -> StoredArray:
@@ -69,11 +69,16 @@ def _open_level(handle: h5py.File, image: str, number: str) -> StoredArray:
             voxels[t, c] = dataset(slices[0].start + t, slices[1].start + c)[slices[2:]]
         return voxels
 
+    def list_files() -> ArrayFiles | None:
+        every = itertools.starmap(dataset, np.ndindex(_count(level, "TimePoint"), channels))
+        return listed({file for each in every for file in checked_files(each, handle, set())})
+
     return StoredArray(
         format="imaris",
         shape=(_count(level, "TimePoint"), channels, *size),
         dtype=dtype,
         read=read,
+        list_files=list_files,
         chunks=chunks and (1, 1, *chunks),
         axis_names=tuple("tczyx"),
         attributes={

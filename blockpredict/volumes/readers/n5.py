@@ -25,9 +25,8 @@ def open_folder(folder: Folder) -> StoredArray | None:
         ancestors=folder.ancestors(_attributes),
     )
     sides = attributes["blockSize"][::-1]
-    return checked(
-        stored, ChunkFiles(folder, stored.shape, sides, lambda cell: "/".join(map(str, cell[::-1])))
-    )
+    files = ChunkFiles(folder, stored.shape, sides, lambda cell: "/".join(map(str, cell[::-1])))
+    return checked(files.listed(stored, ["attributes.json"], step=-1), files)
 
 
 def _attributes(folder: Folder) -> Attributes:

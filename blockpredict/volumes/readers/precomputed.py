@@ -3,6 +3,8 @@
 import functools
 import json
 import math
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +12,7 @@ from blockpredict.errors import VolumeError
 from blockpredict.volumes.readers.chunk_files import Cell, ChunkFiles, checked
 from blockpredict.volumes.readers.folders import Folder
 from blockpredict.volumes.readers.packed_chunks import UNPACKERS, read_packed
-from blockpredict.volumes.stored import StoredArray, from_tensorstore
+from blockpredict.volumes.stored import ArrayFiles, Slices, StoredArray, from_tensorstore
 
 _HALF_WRITTEN = ".__lock"  # what tensorstore leaves when it is killed
 
@@ -46,19 +48,32 @@ def _open_scale(folder: Folder, info: dict[str, Any], scale: dict[str, Any]) -> 
         axis_names=("c", "z", "y", "x"),
     )
     sides = (stored.shape[0], *scale["chunk_sizes"][0][::-1])
+
+    def listed(
+        boxes_in: Callable[[dict[str, Any], str], list[Slices] | None],
+        names_under: Callable[[Sequence[Slices]], list[str] | None] = lambda boxes: None,
+    ) -> StoredArray:
+        def paths_under(boxes: Sequence[Slices]) -> list[str] | None:
+            names = names_under(boxes)
+            return names and [name.rpartition("/")[2] for name in names]
+
+        root, metadata = f"{folder.location}/{scale['key']}", f"{folder.location}/info"
+        files = ArrayFiles((root,), (metadata,), functools.partial(boxes_in, scale), paths_under)
+        return replace(stored, list_files=lambda: files) if folder.local else stored
+
     if scale.get("sharding"):
         for shard in (folder.local / scale["key"]).glob("*.shard") if folder.local else ():
             if link := folder.dangling_link(f"{scale['key']}/{shard.name}"):
                 raise VolumeError(link)
         shards = ChunkFiles(folder, stored.shape, sides, lambda _: scale["key"])
-        return checked(stored, shards, by_voxels=True)
+        return checked(listed(_shard_boxes), shards, by_voxels=True)
 
     name = functools.partial(_chunk_name, scale)
     files = ChunkFiles(folder, stored.shape, sides, name, lambda cell: [f"{name(cell)}.gz"])
     if suffix := _compression_suffix(files, scale["key"]):
         read = functools.partial(read_packed, files, info | {"scales": [scale]}, suffix)
-        return replace(stored, read=read, reread=read)
-    return checked(stored, files)
+        return replace(listed(_chunk_boxes), read=read, reread=read)
+    return checked(listed(_chunk_boxes, files.names_under), files)
 
 
 def _chunk_name(scale: dict[str, Any], cell: Cell) -> str:
@@ -66,6 +81,32 @@ def _chunk_name(scale: dict[str, Any], cell: Cell) -> str:
     axes = zip(cell[:0:-1], scale["chunk_sizes"][0], scale["size"], first, strict=True)
     ranges = (f"{at + i * side}-{at + min((i + 1) * side, size)}" for i, side, size, at in axes)
     return f"{scale['key']}/{'_'.join(ranges)}"
+
+
+def _chunk_boxes(scale: dict[str, Any], name: str) -> list[Slices]:
+    ranges = re.findall(r"(-?\d+)-(-?\d+)", name)
+    pairs = zip(ranges, scale.get("voxel_offset", (0, 0, 0)), strict=False)
+    box = [slice(max(int(begin) - at, 0), max(int(end) - at, 0)) for (begin, end), at in pairs]
+    return [(slice(None), *box[::-1])] if len(ranges) == 3 else []
+
+
+def _shard_boxes(scale: dict[str, Any], name: str) -> list[Slices] | None:
+    """Return the box of a shard, or None if its chunks are scattered."""
+    if not (number := re.fullmatch(r"([0-9a-f]+)\.shard", name)):
+        return []
+    sharding, sides = scale["sharding"], list(scale["chunk_sizes"][0])
+    counts = [-(-length // side) for length, side in zip(scale["size"], sides, strict=True)]
+    # A chunk's id interleaves the bits of its cell: the axis and the value of each, lowest first.
+    bits = [(axis, 2**i) for i in range(64) for axis in range(3) if 2**i < counts[axis]]
+    within = sharding["preshift_bits"] + sharding["minishard_bits"]
+    if sharding["hash"] != "identity" or len(bits) > within + sharding["shard_bits"]:
+        return None
+    begin = [0, 0, 0]
+    for place, (axis, value) in enumerate(bits[within:]):
+        begin[axis] += (int(number[1], 16) >> place & 1) * value * sides[axis]
+    for axis, _ in bits[:within]:
+        sides[axis] *= 2
+    return [(slice(None), *(slice(begin[a], begin[a] + sides[a]) for a in (2, 1, 0)))]
 
 
 def _compression_suffix(files: ChunkFiles, key: str) -> str | None:

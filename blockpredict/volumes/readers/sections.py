@@ -15,7 +15,7 @@ from blockpredict.volumes.readers.folders import CONTAINERS, Folder, arrays_belo
 from blockpredict.volumes.readers.piece_cache import PieceCache
 from blockpredict.volumes.readers.section_grid import Grid, arranged
 from blockpredict.volumes.readers.section_names import in_order, without_strays
-from blockpredict.volumes.stored import Slices, StoredArray, file_stamp, shape_of
+from blockpredict.volumes.stored import ArrayFiles, Slices, StoredArray, file_stamp, shape_of
 
 _READERS = ("tiff", "png")
 _GROUP_FILES = (".zgroup", "zarr.json", "attributes.json")
@@ -112,6 +112,17 @@ def _stack(files: list[Path], grid: Grid, section: Callable[[Path], StoredArray]
                 raise OSError(f"{file.parent} {error}") from error
         return voxels
 
+    def list_files() -> ArrayFiles | None:
+        if first.list_files:  # a section's file refers to others
+            return None
+        boxes: dict[str, list[Slices]] = {}
+        for place, file in np.ndenumerate(grid.files):
+            if file:
+                box = (*(slice(i, i + 1) for i in place), *[slice(None)] * len(first.shape))
+                boxes.setdefault(file.name, []).append(box)
+        # All are listed, since the loss of one may move the others.
+        return ArrayFiles((str(files[0].parent),), (), boxes.get, lambda _: list(boxes))
+
     # A resume compares the format, so that it never mixes two orders.
     is_by_name = list(dict.fromkeys(filter(None, grid.files.flat))) == files
     # Such an axis of the file's own has length 1, or else the axes are refused.
@@ -121,6 +132,7 @@ def _stack(files: list[Path], grid: Grid, section: Callable[[Path], StoredArray]
         format=f"{first.format} sections" + " by position" * (not is_by_name),
         shape=(*grid.files.shape, *first.shape),
         read=read,
+        list_files=list_files,
         stamp=lambda: (file_stamp(files[0]), file_stamp(files[-1])),
         chunks=(*(1,) * rank, *(first.chunks or first.shape)),
         axis_names=(*grid.axes, *own),

@@ -18,7 +18,7 @@ from blockpredict.volumes.readers.micro_manager import planes_of
 from blockpredict.volumes.readers.piece_cache import PieceCache
 from blockpredict.volumes.readers.tiff_header import with_header
 from blockpredict.volumes.readers.tiff_pages import Page
-from blockpredict.volumes.stored import Doubt, Slices, StoredArray, shape_of
+from blockpredict.volumes.stored import ArrayFiles, Doubt, Slices, StoredArray, shape_of
 
 _ROLES = {"T": "t", "C": "c", "S": "c", "Z": "z", "Y": "y", "X": "x"}
 _UNNAMED = "IQ"  # tifffile's letters for a plain sequence and for an unknown axis
@@ -92,6 +92,13 @@ def _open_image(
         warnings += (f"leaves out some tiles or strips, which read as {keyframe.nodata}",)
     doubt = _axes_doubt(tiff, series.kind, shape, axes)
     stored = replace(stored, doubts=(Doubt(doubt, "axes"),) if doubt else (), warnings=warnings)
+    if series.kind in ("ome", "mmstack", "ndtiff"):
+        own = tiff.filehandle.path
+        paths = sorted({own, *(page.parent.filehandle.path for page in pages if page is not None)})
+        if series.kind == "ndtiff":
+            paths.append(str(Path(own).with_name("NDTiff.index")))
+        if paths != [own]:
+            stored = replace(stored, list_files=lambda: ArrayFiles(tuple(paths)))
     return with_header(stored, tiff, keyframe, tiff.series.index(series))
 
 

@@ -28,7 +28,7 @@ def open_folder(folder: Folder) -> StoredArray | None:
         is_collection = "bioformats2raw.layout" in ome_of(image)
         return open_folder(folder.child(_only_image(folder, image))) if is_collection else None
     path = finest_level(multiscales[0])
-    if stored := _open_array(folder.child(path), (Ancestor(path, image),)):
+    if stored := _open_array(folder.child(path), (Ancestor(path, image, folder.location),)):
         return stored
     raise VolumeError(f"is an OME-Zarr image without its finest level, `{path}`. Name another.")
 
@@ -87,6 +87,7 @@ def _open_array(folder: Folder, ancestors: tuple[Ancestor, ...]) -> StoredArray 
             ) from error
         stored = _open_with_zarr(folder.local, spec.get("metadata"), fields)
     sharded = tuple(files.sides) != stored.chunks
+    stored = files.listed(stored, ("zarr.json", ".zarray", ".zattrs"))
     return checked(stored, files, by_voxels=sharded and not folder.local)
 
 

@@ -7,10 +7,9 @@ import torch
 from funlib.geometry import Roi
 from torch import Tensor
 
+from blockpredict.engine.inference import Encoding
 from blockpredict.engine.network import activated
-from blockpredict.engine.network_spec import Head
 from blockpredict.engine.runner import BeforePass, Passes, Region, Runner, TakePiece
-from blockpredict.plans import OutputPlan
 
 
 class ActivatingRunner:
@@ -18,7 +17,7 @@ class ActivatingRunner:
 
     streams = False
 
-    def __init__(self, runner: Runner, outputs: Sequence[OutputPlan]) -> None:
+    def __init__(self, runner: Runner, outputs: Sequence[Encoding]) -> None:
         self._runner, self._outputs = runner, outputs
 
     def prepare(self, region: Region) -> "ActivatingPasses":
@@ -35,7 +34,7 @@ class ActivatingRunner:
 class ActivatingPasses:
     """The `Passes` of an `ActivatingRunner`."""
 
-    outputs: Sequence[OutputPlan]
+    outputs: Sequence[Encoding]
     inner: Passes
 
     def run(self, take: TakePiece, before_pass: BeforePass) -> None:
@@ -53,10 +52,10 @@ class ActivatingPasses:
         return replace(self, inner=smaller) if smaller else None
 
 
-def _values(logits: Tensor, output: OutputPlan) -> Tensor:
+def _values(logits: Tensor, output: Encoding) -> Tensor:
     if output.regions:
         return _label_scores(logits, output.regions)
-    return activated(logits[None], Head(None, output.activation, output.channels), 1, 3)[0]
+    return activated(logits[None], replace(output.head, select=None), 1, 3)[0]
 
 
 def _label_scores(logits: Tensor, regions: Sequence[int]) -> Tensor:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from funlib.geometry import Roi
 
+from blockpredict.engine.inference import Inference
 from blockpredict.geometry.blocks import Triple
 from blockpredict.geometry.tiling import (
     MODEST_FOOTPRINT,
@@ -14,7 +15,6 @@ from blockpredict.geometry.tiling import (
     modest_tiling,
     tiling_of_shape,
 )
-from blockpredict.plans import Plan
 
 # A smaller tile is tried only if it costs at most this much more arithmetic.
 _WORTH_TRYING = 1.15
@@ -34,11 +34,11 @@ class TileBudget:
     better, so each block is a measurement: sizes are tried downward for as long as they gain.
     """
 
-    def __init__(self, plan: Plan, most_voxels: int, on_cpu: bool) -> None:
-        self._tilers, self._cost, self._on_cpu = plan.tilers(), plan.model.cost, on_cpu
-        self._reuses_shapes = plan.config.model.compile or not on_cpu
+    def __init__(self, inference: Inference, most_voxels: int, on_cpu: bool) -> None:
+        self._tilers, self._cost, self._on_cpu = inference.tilers(), inference.model.cost, on_cpu
+        self._reuses_shapes = inference.settings.compile or not on_cpu
         self.voxels = most_voxels
-        self.measures = not self._reuses_shapes and not plan.model.axes[-1].is_fixed
+        self.measures = not self._reuses_shapes and not inference.model.axes[-1].is_fixed
         self._seconds_per_flop: dict[int, float] = {}  # by size index
         self._warm = False
         self._shapes: list[Triple] = []

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from blockpredict.engine.inference import Encoding
 from blockpredict.errors import BlockpredictError
 from blockpredict.geometry.blocks import ceil_div
 from blockpredict.geometry.volume_info import Normalization
-from blockpredict.plans import OutputPlan
 
 # For each of torch's threads. A strip stays in a CPU's cache through all steps of its encoding.
 _STRIP_VALUES = 1 << 19
@@ -23,7 +23,7 @@ class NotFiniteError(BlockpredictError):
     """Raised when the model's result is NaN or infinite, or would be so in the output's dtype."""
 
 
-def encode(values: Tensor, inside: Tensor | None, output: OutputPlan, target: Tensor) -> int:
+def encode(values: Tensor, inside: Tensor | None, output: Encoding, target: Tensor) -> int:
     """Encode `values` into `target`, with 0 where `inside` is false. Return how many clipped."""
     clipped = 0
     for strip in _strips(values):
@@ -37,10 +37,10 @@ def encode(values: Tensor, inside: Tensor | None, output: OutputPlan, target: Te
     return clipped
 
 
-def denormalized(values: Tensor, output: OutputPlan, normalization: Normalization) -> Tensor:
+def denormalized(values: Tensor, output: Encoding, normalization: Normalization) -> Tensor:
     """Undo an input's normalisation. Each of the model's channels takes that of the same number."""
     pairs = list(zip(normalization.scale, normalization.shift, strict=True))
-    kept = [pairs[channel if len(pairs) > 1 else 0] for channel in output.channels]
+    kept = [pairs[channel if len(pairs) > 1 else 0] for channel in output.head.channels]
     scale, shift = values.new_tensor(kept).T.reshape(2, -1, 1, 1, 1)
     return values.sub(shift).div_(scale)
 
@@ -56,7 +56,7 @@ def _strips(values: Tensor) -> Iterator[tuple[slice, slice]]:
         yield slice(z, z + sections), slice(y, y + rows)
 
 
-def _convert(values: Tensor, output: OutputPlan, target: Tensor) -> None:
+def _convert(values: Tensor, output: Encoding, target: Tensor) -> None:
     """Store the values as floats, or the channel with the highest value."""
     lowest, highest = _finite_extremes(values)
     if output.argmax:

@@ -8,11 +8,11 @@ import numpy as np
 from funlib.geometry import Coordinate, Roi
 from torch import Tensor
 
+from blockpredict.engine.inference import Inference
 from blockpredict.engine.transfer import Transfer
-from blockpredict.geometry.blocks import slices_of
+from blockpredict.geometry.blocks import slices_of, triple
 from blockpredict.geometry.receptive_field import Tile
 from blockpredict.geometry.wide_pieces import WidePieces
-from blockpredict.plans import Plan
 from blockpredict.volumes.volume import Volume
 
 
@@ -27,30 +27,29 @@ class RawInput:
 class Feeder:
     """Reads a job's input volumes and cuts them into batches for the model."""
 
-    def __init__(self, plan: Plan, volumes: Sequence[Volume], transfer: Transfer) -> None:
-        self._plan, self._transfer = plan, transfer
-        for volume, source in zip(volumes, plan.inputs, strict=True):
-            pieces = WidePieces(source.facts, plan.planes.block_axes, plan.shape)
-            volume.cache_pieces(pieces.cache_bytes(plan.block_shape))
+    def __init__(self, inference: Inference, volumes: Sequence[Volume], transfer: Transfer) -> None:
+        self._inference, self._transfer = inference, transfer
+        for volume, source in zip(volumes, inference.inputs, strict=True):
+            pieces = WidePieces(
+                source.facts, inference.planes.block_axes, triple(inference.roi.shape)
+            )
+            volume.cache_pieces(pieces.cache_bytes(inference.block_shape))
         self._volumes = volumes
         self._linear = []
-        for source in plan.inputs:
+        for source in inference.inputs:
             # float32 can't hold every value of a wider type.
             dtype = np.result_type(source.facts.dtype, np.float32)
             pair = np.array([source.normalization.scale, source.normalization.shift], dtype)
             self._linear.append(transfer.upload(pair.reshape(2, -1, 1, 1, 1)))
-        self._blends_unpadded = plan.config.model.overlap is not None and not any(
-            axis.shrink for axis in plan.model.axes
+        self._blends_unpadded = inference.settings.overlap is not None and not any(
+            axis.shrink for axis in inference.model.axes
         )
 
     def read(self, tiles: Sequence[Tile]) -> RawInput:
         """Read the box around the tiles, padded beyond the volume, and copy it to the device."""
         roi = functools.reduce(Roi.union, (tile.read for tile in tiles))
-        sources = zip(self._volumes, self._plan.inputs, self._plan.config.input, strict=True)
-        arrays = [
-            v.read_padded(roi + Coordinate(planned.origin), setting.pad)
-            for v, planned, setting in sources
-        ]
+        feeds = zip(self._volumes, self._inference.inputs, strict=True)
+        arrays = [v.read_padded(roi + Coordinate(feed.origin), feed.pad) for v, feed in feeds]
         return RawInput(roi, [self._transfer.upload(array) for array in arrays])
 
     def tiles(self, raw: RawInput, tiles: Sequence[Tile]) -> list[Tensor]:
@@ -63,18 +62,18 @@ class Feeder:
         batch: Tensor = scale.new_empty(channels_last).movedim(-1, 1)
         for place, tile in zip(batch, tiles, strict=True):
             place.copy_(source[:, *slices_of(tile.read, raw.roi)])
-        if clip := self._plan.inputs[index].normalization.clip:
+        if clip := self._inference.inputs[index].normalization.clip:
             batch.clamp_(*clip)
         batch.mul_(scale)
-        if any(self._plan.inputs[index].normalization.shift):
+        if any(self._inference.inputs[index].normalization.shift):
             batch.add_(shift)
-        if self._blends_unpadded and self._plan.config.input[index].pad == "zeros":
+        if self._blends_unpadded and self._inference.inputs[index].pad == "zeros":
             self._zero_outside(batch, tiles)
         return batch.float()
 
     def _zero_outside(self, batch: Tensor, tiles: Sequence[Tile]) -> None:
         """Zero what is outside the volume. MONAI pads a small volume after normalising it."""
-        volume = Roi((0, 0, 0), self._plan.inputs[0].facts.shape)
+        volume = Roi((0, 0, 0), self._inference.input_shape)
         for place, tile in zip(batch, tiles, strict=True):
             if not volume.contains(tile.read):
                 inside = slices_of(volume.intersect(tile.read), tile.read)

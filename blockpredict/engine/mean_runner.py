@@ -14,20 +14,19 @@ from torch import Tensor
 
 from blockpredict.engine.budget import TileBudget
 from blockpredict.engine.feeding import Feeder, RawInput
+from blockpredict.engine.inference import Inference
 from blockpredict.engine.mirror_mean import MirrorMean
-from blockpredict.engine.network_spec import NetworkSpec
 from blockpredict.engine.runner import BeforePass, Region, TakePiece, counting_on
 from blockpredict.engine.sweep.runner import SweepPasses, SweepRunner
 from blockpredict.engine.tile_runner import TilePasses, TileRunner
 from blockpredict.engine.vectors import along_volume_axes, negated
 from blockpredict.engine.view_feeder import ViewFeeder
-from blockpredict.geometry.blocks import Triple, slices_of
+from blockpredict.geometry.blocks import slices_of
 from blockpredict.geometry.mirroring import mirrored
-from blockpredict.geometry.planes import View, in_order, inverse, transposed
-from blockpredict.plans import Plan
+from blockpredict.geometry.planes import View, inverse, transposed
 
-MakeBudget = Callable[[Plan], TileBudget]
-MakeRunner = Callable[[Plan, Feeder, TileBudget], SweepRunner | TileRunner]
+MakeBudget = Callable[[Inference], TileBudget]
+MakeRunner = Callable[[Inference, Feeder, TileBudget], SweepRunner | TileRunner]
 
 
 class MeanRunner:
@@ -36,23 +35,23 @@ class MeanRunner:
     streams = False
 
     def __init__(
-        self, plan: Plan, feeder: Feeder, make_budget: MakeBudget, make_runner: MakeRunner
+        self, inference: Inference, feeder: Feeder, make_budget: MakeBudget, make_runner: MakeRunner
     ) -> None:
-        planes = plan.planes
+        planes = inference.planes
         self._mirroring, self._planes, self._feeder = planes.volume_mirroring, planes, feeder
-        self._heads = NetworkSpec.of(plan).heads
+        self._heads = inference.network_spec.heads
         self._channels = [head.channels for head in self._heads]
         self._lengths = self._mirroring.output_lengths
         self._feeders = {
             view: ViewFeeder(feeder, view, self._mirroring.input_lengths) for view in planes.views
         }
-        plans = {order: _for_views(plan, order) for order in planes.orders}
-        budgets = {order: make_budget(own) for order, own in plans.items()}
+        turned = {order: inference.transposed(order) for order in planes.orders}
+        budgets = {order: make_budget(own) for order, own in turned.items()}
         self._runners = {
-            view: make_runner(plans[view.order], own, budgets[view.order])
+            view: make_runner(turned[view.order], own, budgets[view.order])
             for view, own in self._feeders.items()
         }
-        self.budget = make_budget(plan)  # from which `tune` takes a tile's size
+        self.budget = make_budget(inference)  # from which `tune` takes a tile's size
         self.note: Callable[[str], None] = lambda _: None  # receives remarks for the user
         for runner in self._runners.values():
             if isinstance(runner, SweepRunner):
@@ -66,7 +65,7 @@ class MeanRunner:
         each, tiles = {}, []
         for view, runner in self._runners.items():
             passes = runner.prepare(self._in_view(region, view))
-            assert isinstance(passes, SweepPasses | TilePasses), "a view's plan has no slabs"
+            assert isinstance(passes, SweepPasses | TilePasses), "a view has no slabs"
             each[view] = passes
             tiles += self._feeders[view].as_stored(passes.reads)
         return MeanPasses(self, region, each, self._feeder.read(tiles), next(iter(each)))
@@ -135,11 +134,3 @@ class MeanPasses:
     def with_less_memory(self, note: Callable[[str], None]) -> "MeanPasses | None":
         can_shrink = self.each[self.latest].with_less_memory(note)
         return self.runner.prepare(self.region) if can_shrink else None
-
-
-def _for_views(plan: Plan, order: Triple) -> Plan:
-    """Return a plan that is good only for choosing passes over the transposed input."""
-    first = plan.inputs[0]
-    facts = first.facts.model_copy(update={"shape": in_order(first.facts.shape, order)})
-    inputs = (first.model_copy(update={"facts": facts}), *plan.inputs[1:])
-    return plan.model_copy(update={"inputs": inputs, "slab_rows": None})

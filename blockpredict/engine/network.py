@@ -14,8 +14,8 @@ from torch import Tensor
 
 from blockpredict.config.user_code import exit_as_error
 from blockpredict.engine.agreement import disagreement, is_within_jitter, scale_of, tolerance
+from blockpredict.engine.inference import Head, NetworkSpec
 from blockpredict.engine.kernels import compiled, fast_convolutions
-from blockpredict.engine.network_spec import Head, NetworkSpec
 from blockpredict.engine.process import rounding_as
 from blockpredict.engine.shared_batches import SharedBatches
 from blockpredict.engine.timed_choices import fastest, seconds_for

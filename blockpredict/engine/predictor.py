@@ -14,6 +14,7 @@ from funlib.geometry import Roi
 from numpy.typing import NDArray
 from torch import Tensor
 
+from blockpredict.engine.inference import Inference
 from blockpredict.engine.runner import BeforePass, Passes, Runner, counting_on
 from blockpredict.engine.slabs import (
     OPEN_IN_ORDER,
@@ -25,7 +26,6 @@ from blockpredict.engine.slabs import (
 )
 from blockpredict.engine.transfer import Transfer
 from blockpredict.errors import describe
-from blockpredict.plans import Plan
 from blockpredict.volumes.mask import Mask
 
 # How allocators, cuDNN, onnxruntime and kernels with 32-bit indices say that a pass is too large.
@@ -66,8 +66,15 @@ class Predictor:
     `compute` belongs to one thread. `read` and `fetch` may run on any number of others.
     """
 
-    def __init__(self, plan: Plan, mask: Mask | None, runner: Runner, transfer: Transfer) -> None:
-        self._plan, self._mask, self._runner, self._transfer = plan, mask, runner, transfer
+    def __init__(
+        self, inference: Inference, mask: Mask | None, runner: Runner, transfer: Transfer
+    ) -> None:
+        self._inference, self._mask, self._runner, self._transfer = (
+            inference,
+            mask,
+            runner,
+            transfer,
+        )
         self.device = transfer.device
         self.note: Callable[[str], None] = lambda _: None  # receives remarks for the user
         self._longest_stretch = sys.maxsize  # in slabs
@@ -78,7 +85,7 @@ class Predictor:
 
     def read(self, *rois: Roi) -> Prepared:
         """Read a block's mask and first input. `rois` are its slabs, in voxels of the output."""
-        corner = self._plan.corner
+        corner = self._inference.roi.begin
         slabs = [Slab.read(number, roi + corner, self._mask) for number, roi in enumerate(rois)]
         return Prepared(slabs, self._prepare(self._first_stretch(slabs)))
 
@@ -92,7 +99,7 @@ class Predictor:
 
         Each slab goes to `store` once, as soon as it is finished. The last is returned instead.
         """
-        filler = SlabFiller(self._plan, block.slabs, self._transfer, store)
+        filler = SlabFiller(self._inference, block.slabs, self._transfer, store)
         stretch = block.first
         with torch.inference_mode(), ThreadPoolExecutor(1, "read-ahead") as reader:
             while filler.unfinished:
@@ -162,7 +169,7 @@ class Predictor:
     def _prepare(self, slabs: list[Slab]) -> Stretch | None:
         if not slabs:
             return None
-        passes = self._runner.prepare(region_of(slabs, self._plan.slab_axis))
+        passes = self._runner.prepare(region_of(slabs, self._inference.slab_axis))
         return Stretch(slabs, passes, uploaded_mask(slabs[0], self._transfer))
 
     def _fill(self, stretch: Stretch, filler: SlabFiller, before_pass: BeforePass) -> bool:
@@ -188,7 +195,7 @@ class Predictor:
             if self._first_stretch(filler.unfinished) != stretch.slabs:
                 return False
         if left := [slab for slab in stretch.slabs if slab in filler.unfinished]:
-            place = self._plan.describe_region(left[0].roi - self._plan.corner)
+            place = self._inference.describe(left[0].roi)
             raise RuntimeError(f"the passes did not cover all of {place}")
         return True
 

@@ -9,21 +9,21 @@ from torch import Tensor
 
 from blockpredict.engine.activating_runner import ActivatingRunner
 from blockpredict.engine.framed_runner import FramedRunner
+from blockpredict.engine.inference import Inference
 from blockpredict.engine.runner import BeforePass, Passes, Region, Runner, TakePiece
 from blockpredict.geometry.blocks import slices_of
 from blockpredict.geometry.regridding import AxisMap, Regridding, source_of
-from blockpredict.plans import Plan
 
 _VALUES_AT_ONCE = 1 << 24
 
 
-def on_output_grid(runner: Runner, plan: Plan, device: torch.device) -> Runner:
-    """Return a runner whose regions are a plan's output voxels, given one of the model's."""
-    maps, frame = plan.framed.regridding, plan.frame
+def on_output_grid(runner: Runner, inference: Inference, device: torch.device) -> Runner:
+    """Return a runner whose regions are output voxels, given one of the model's."""
+    maps, frame = inference.framed.regridding, inference.frame
     runner = RegriddedRunner(runner, maps) if maps else runner
-    if frame and plan.model.logits:
-        runner = FramedRunner(runner, frame, plan.model.logits, device)
-    return ActivatingRunner(runner, plan.outputs) if plan.model.logits else runner
+    if frame and inference.model.logits:
+        runner = FramedRunner(runner, frame, inference.model.logits, device)
+    return ActivatingRunner(runner, inference.outputs) if inference.model.logits else runner
 
 
 class RegriddedRunner:

@@ -4,15 +4,13 @@ from dataclasses import dataclass
 
 import torch
 
+from blockpredict.engine.inference import Inference
 from blockpredict.engine.mirrored_network import network_for
 from blockpredict.engine.network import Network
-from blockpredict.engine.network_spec import NetworkSpec
 from blockpredict.engine.sweep.model import SweptModel
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.probe.capture import CaptureError, capture
 from blockpredict.models.probe.graph import Graph
-from blockpredict.plans import Plan
-from blockpredict.volumes.sources import Sources
 
 
 @dataclass
@@ -25,26 +23,30 @@ class ResidentModel:
     swept: SweptModel | None = None  # of an earlier job, whose prepared layers serve the next
 
     @classmethod
-    def load(cls, plan: Plan, sources: Sources, device: torch.device) -> "ResidentModel":
-        model = sources.model_for(str(device))
-        graph = _graph_of(model, plan) if plan.sweeps else None  # before the weights leave the CPU
-        return cls(_key(plan, device), network_for(plan, model, device), graph)
+    def load(
+        cls, inference: Inference, model: LoadedModel, device: torch.device
+    ) -> "ResidentModel":
+        """Move a model to a device. The caller must not use the model again."""
+        graph = _graph_of(model, inference) if inference.sweeps else None  # while it is on the CPU
+        return cls(_key(inference, device), network_for(inference, model, device), graph)
 
-    def serves(self, plan: Plan, device: torch.device) -> bool:
+    def serves(self, inference: Inference, device: torch.device) -> bool:
         """Whether a job has the same model, and takes the same results from it."""
-        return self.key == _key(plan, device)
+        return self.key == _key(inference, device)
 
 
-def _key(plan: Plan, device: torch.device) -> object:
-    return plan.config.model, NetworkSpec.of(plan), plan.sweeps, device
+def _key(inference: Inference, device: torch.device) -> object:
+    return inference.settings, inference.network_spec, inference.sweeps, device
 
 
-def _graph_of(model: LoadedModel, plan: Plan) -> Graph | None:
+def _graph_of(model: LoadedModel, inference: Inference) -> Graph | None:
     """Capture the model. That can fail for a run that an earlier release planned."""
-    if model.preprocessing and plan.model.statistics:
-        model.preprocessing.calibrate(plan.model.statistics)
-    channels = [source.facts.channels for source in plan.inputs]
+    if model.preprocessing and inference.model.statistics:
+        model.preprocessing.calibrate(inference.model.statistics)
+    channels = [source.facts.channels for source in inference.inputs]
     try:
-        return capture(model, plan.model, channels, [output.select for output in plan.outputs])
+        return capture(
+            model, inference.model, channels, [output.head.select for output in inference.outputs]
+        )
     except CaptureError:
         return None

@@ -61,7 +61,7 @@ class Runner(Protocol):
     def streams(self) -> bool:
         """Whether it takes a region of many slabs, in memory that does not grow with its length.
 
-        Such a runner reads its input as it goes, and hands pieces over in order along the plan's
+        Such a runner reads its input as it goes, and hands pieces over in order along the
         `slab_axis`. If it goes column by column, slabs are held until the last column. Any other
         runner is asked for one slab at a time. This may turn false, as when a runner falls back
         to tiles: it is read again before each region is run, and after `with_less_memory`.

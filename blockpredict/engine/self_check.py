@@ -6,11 +6,11 @@ from torch import Tensor
 
 from blockpredict.engine.agreement import disagreement, scale_of
 from blockpredict.engine.feeding import Feeder, RawInput
+from blockpredict.engine.inference import Inference
 from blockpredict.engine.network import Network
 from blockpredict.errors import StopRunError
 from blockpredict.geometry.receptive_field import Tile
 from blockpredict.geometry.tiling import check_tile_of, octants_of
-from blockpredict.plans import Plan
 
 _FIXED_TILES = "set model.input_shape and model.overlap, and use --overwrite."
 # For one part of a pass: each output from that pass, and from a smaller pass.
@@ -24,9 +24,9 @@ class SelfCheck:
     which some have been wrong in a part of a large tensor.
     """
 
-    def __init__(self, plan: Plan, network: Network, feeder: Feeder) -> None:
-        self._plan, self._network, self._feeder = plan, network, feeder
-        self._checks_model = not plan.model.inexact
+    def __init__(self, inference: Inference, network: Network, feeder: Feeder) -> None:
+        self._inference, self._network, self._feeder = inference, network, feeder
+        self._checks_model = not inference.model.inexact
         self._checks_kernels = network.device.type != "cpu"
         self._trust = network.trust
 
@@ -39,7 +39,11 @@ class SelfCheck:
         A geometry that was measured on noise may not hold on other data. So then all of the first
         tile is compared, and the checks go on: for each tile, or for each region of fixed tiles.
         """
-        model, tilers, is_first = self._plan.model, self._plan.tilers(), not self._trust.model
+        model, tilers, is_first = (
+            self._inference.model,
+            self._inference.tilers(),
+            not self._trust.model,
+        )
         is_due = is_middle and is_first
         if model.measured:
             is_due = is_middle or not any(axis.is_fixed for axis in model.axes)
@@ -54,7 +58,7 @@ class SelfCheck:
         """Stop the run if two tiles disagree. Return False if blank input may have hidden that."""
         inputs = self._feeder.tiles(self._feeder.read([check_tile]), [check_tile])
         is_blank = _is_blank(inputs)
-        if is_blank and not self._plan.model.measured:
+        if is_blank and not self._inference.model.measured:
             return False
         outputs = zip(results, self._run(inputs), self._network.least_scales, strict=True)
         for own, other, least in outputs:
@@ -79,7 +83,7 @@ class SelfCheck:
         # Blank input can hide a fault, so the check is then repeated, ever more rarely.
         if self._trust.passes[shape].bit_count() > 1:
             return
-        if len(tiles) == 1 and not self._plan.model.inexact:
+        if len(tiles) == 1 and not self._inference.model.inexact:
             parts, blank = self._in_octants(tiles[0], results)
         else:
             parts, blank = self._in_smaller_batches(self._feeder.tiles(raw, tiles), results)
@@ -98,7 +102,7 @@ class SelfCheck:
     def _in_octants(self, tile: Tile, results: Sequence[Tensor]) -> tuple[list[Pairs], bool]:
         """Recompute a tile in octants. Return their pairs, and whether any input was blank."""
         parts, blank = [], False
-        if octants := octants_of(tile, self._plan.tilers()):
+        if octants := octants_of(tile, self._inference.tilers()):
             raw = self._feeder.read(octants)
             for octant in octants:
                 inputs = self._feeder.tiles(raw, [octant])
@@ -117,7 +121,7 @@ class SelfCheck:
         tiles, _, sections, *_ = inputs[0].shape
         if tiles > 1:
             size, axis = 1, 0
-        elif self._plan.model.ndim == 2 and sections > 1 and self._network.takes_batches:
+        elif self._inference.model.ndim == 2 and sections > 1 and self._network.takes_batches:
             size, axis = (sections + 1) // 2, 2
         else:
             return [], False  # nothing smaller has the same result

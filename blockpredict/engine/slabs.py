@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from blockpredict.engine.encoding import denormalized, encode
+from blockpredict.engine.inference import Inference
 from blockpredict.engine.runner import Region
 from blockpredict.engine.transfer import Transfer
 from blockpredict.geometry.blocks import slices_of
-from blockpredict.plans import Plan
 from blockpredict.volumes.mask import Mask
 
 # Pieces that come in order leave at most two slabs unfinished.
@@ -103,14 +103,14 @@ class SlabFiller:
 
     def __init__(
         self,
-        plan: Plan,
+        inference: Inference,
         slabs: Sequence[Slab],
         transfer: Transfer,
         store: Callable[[Computed], None],
     ) -> None:
-        self._plan, self._transfer, self._store = plan, transfer, store
+        self._inference, self._transfer, self._store = inference, transfer, store
         self._open: dict[int, _OpenSlab] = {}
-        self._most_open = max(OPEN_IN_ORDER + 1, _MOST_OPEN_BYTES // plan.block_bytes)
+        self._most_open = max(OPEN_IN_ORDER + 1, _MOST_OPEN_BYTES // inference.slab_bytes)
         self.unfinished = list(slabs)
         self.is_storing = False  # stays true after an error in `store`
 
@@ -119,8 +119,8 @@ class SlabFiller:
         if len(self._open) >= self._most_open:
             raise MemoryError("too many slabs are unfinished")
         blocks = [
-            self._transfer.allocate((*(o.stored_channels or (1,)), *slab.roi.shape), o.dtype)
-            for o in self._plan.outputs
+            self._transfer.allocate((o.channels, *slab.roi.shape), o.dtype)
+            for o in self._inference.outputs
         ]
         if slab.wanted_voxels < slab.roi.size:
             for block in blocks:
@@ -130,7 +130,7 @@ class SlabFiller:
 
     def take(self, roi: Roi, values: Sequence[Tensor]) -> None:
         """Encode a piece, which may reach over several slabs."""
-        axis = self._plan.slab_axis
+        axis = self._inference.slab_axis
         begin, end = roi.begin[axis], roi.end[axis]
         for slab in list(self.unfinished):
             if slab.roi.begin[axis] >= end:
@@ -156,11 +156,11 @@ class SlabFiller:
         opened, place = self._open[slab.number], slices_of(part, slab.roi)
         opened.add_part(part)
         inside = None if opened.inside is None else opened.inside[place]
-        for index, output in enumerate(self._plan.outputs):
+        for index, output in enumerate(self._inference.outputs):
             target = opened.computed.blocks[index][:, *place]
             own = values[index]
             if output.denormalize:
-                own = denormalized(own, output, self._plan.inputs[0].normalization)
+                own = denormalized(own, output, self._inference.inputs[0].normalization)
             opened.computed.clipped[index] += encode(own, inside, output, target)
         opened.missing_voxels -= part.size if inside is None else int(inside.count_nonzero())
         if opened.missing_voxels == 0:

@@ -12,6 +12,7 @@ from torch import Tensor
 from blockpredict.engine.blending import Blender, gaussian_weights, nnunet_weights
 from blockpredict.engine.budget import TileBudget
 from blockpredict.engine.feeding import Feeder, RawInput
+from blockpredict.engine.inference import Inference
 from blockpredict.engine.network import Network
 from blockpredict.engine.runner import BeforePass, Region, TakePiece
 from blockpredict.engine.self_check import SelfCheck
@@ -19,7 +20,6 @@ from blockpredict.engine.shared_batches import Sample
 from blockpredict.geometry.blocks import ceil_div
 from blockpredict.geometry.receptive_field import Tile
 from blockpredict.geometry.tiling import MODEST_FOOTPRINT, MOST_ELEMENTS, Tiling
-from blockpredict.plans import Plan
 
 _LARGEST_BATCH = 64
 # By the model's axes. A larger batch of 3D tiles takes more memory, and no less time.
@@ -32,11 +32,18 @@ class TileRunner:
 
     streams = False
 
-    def __init__(self, plan: Plan, network: Network, feeder: Feeder, budget: TileBudget) -> None:
-        self._plan, self._network, self._feeder, self.budget = plan, network, feeder, budget
-        self._check = SelfCheck(plan, network, feeder)
-        is_small = math.prod(plan.inputs[0].facts.shape) <= _SMALL_IMAGE_PIXELS
-        is_plain_image = plan.ndim == 2 and not plan.planes.averages
+    def __init__(
+        self, inference: Inference, network: Network, feeder: Feeder, budget: TileBudget
+    ) -> None:
+        self._inference, self._network, self._feeder, self.budget = (
+            inference,
+            network,
+            feeder,
+            budget,
+        )
+        self._check = SelfCheck(inference, network, feeder)
+        is_small = math.prod(inference.input_shape) <= _SMALL_IMAGE_PIXELS
+        is_plain_image = inference.ndim == 2 and not inference.planes.averages
         self.shares_batches = is_plain_image and is_small and network.takes_batches
 
     def measures_only(self) -> None:
@@ -99,8 +106,8 @@ class TileRunner:
         if self._network.takes_batches:
             room = self.budget.voxels
             if self._network.device.type == "cpu":
-                room = min(room, _CPU_BATCH_FOOTPRINT[self._plan.model.ndim])
-            indexable = int(MOST_ELEMENTS / self._plan.model.cost.widest(tiling.shape))
+                room = min(room, _CPU_BATCH_FOOTPRINT[self._inference.model.ndim])
+            indexable = int(MOST_ELEMENTS / self._inference.model.cost.widest(tiling.shape))
             size = max(1, min(room // tiling.footprint, indexable, _LARGEST_BATCH))
             if self._network.device.type == "cuda":
                 return _in_powers_of_two(tiles, size)
@@ -108,8 +115,8 @@ class TileRunner:
         return [tiles[start : start + size] for start in range(0, len(tiles), size)]
 
     def _blender(self, roi: Roi, tiling: Tiling) -> Blender | None:
-        model = self._plan.model
-        if self._plan.config.model.overlap is None:
+        model = self._inference.model
+        if self._inference.settings.overlap is None:
             return None
         shape = [axis.output_size(n) for axis, n in zip(model.axes, tiling.shape, strict=True)]
         channels = [len(head.channels) for head in self._network.spec.heads]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from blockpredict.engine.network_spec import Head
+from blockpredict.engine.inference import Head
 from blockpredict.geometry.blocks import Triple
 from blockpredict.geometry.mirroring import Mirror
 from blockpredict.geometry.planes import Planes

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -40,6 +41,8 @@ class LoadedModel:
     members: tuple[torch.nn.Module, ...]  # several are an ensemble
     digest: str  # of the built state and the source files
     kind: str  # for people: "torch module", "ONNX", ...
+    # The local files that went into the digest, and the folders whose listings did.
+    files: frozenset[Path] = frozenset()
     ndim: int | None = None  # spatial axes, where the file says
     input_shape: tuple[int, ...] | None = None  # a spatial shape that the file says it accepts
     batch_size: int | None = None  # set if it takes only this many samples at once

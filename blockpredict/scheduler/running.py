@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from blockpredict.config import Config
-from blockpredict.engine.shared_sources import ModelCache, SharedSources
 from blockpredict.errors import BlockpredictError, IncompleteError, RefusedError
 from blockpredict.jobs.chain import ChainRois
 from blockpredict.jobs.completion_cache import settings_stamp, valid_receipt, write_receipt
@@ -20,6 +19,7 @@ from blockpredict.scheduler.job import ActiveJob, Job
 from blockpredict.scheduler.observer import Observer
 from blockpredict.scheduler.progress import Progress
 from blockpredict.scheduler.scheduler import Scheduler
+from blockpredict.scheduler.shared_sources import ModelCache, SharedSources
 from blockpredict.stages.marks import Marks
 from blockpredict.stages.output_stage import OutputStage
 from blockpredict.volumes.sources import Sources

@@ -7,11 +7,12 @@ import numpy as np
 from funlib.geometry import Coordinate, Roi
 from numpy.typing import NDArray
 
-from blockpredict.config import Precision, WorkersConfig
+from blockpredict.config import WorkersConfig
 from blockpredict.errors import ModelError, RefusedError, describe
 from blockpredict.geometry.blocks import Triple, triple
 from blockpredict.machine.devices import choose_device
 from blockpredict.plans import Plan
+from blockpredict.tasks.predict.inference import inference_of
 from blockpredict.volumes.sources import Sources
 
 Predict = Callable[[Roi], list[NDArray[np.float32]]]
@@ -43,18 +44,6 @@ def region_around(plan: Plan, centre: Triple, shape: Sequence[int]) -> Roi:
     return Roi(np.clip(np.subtract(centre, size // 2), 0, plan.shape - size), size)
 
 
-def with_plain_values(plan: Plan) -> Plan:
-    """Copy the plan, with float32 outputs that skip argmax and quantising."""
-    plain = {"dtype": "float32", "range": None, "argmax": False}
-    outputs = tuple(output.model_copy(update=plain) for output in plan.outputs)
-    return plan.model_copy(update={"outputs": outputs})
-
-
-def with_settings(plan: Plan, precision: Precision, compiled: bool) -> Plan:
-    model = plan.config.model.model_copy(update={"precision": precision, "compile": compiled})
-    return plan.model_copy(update={"config": plan.config.model_copy(update={"model": model})})
-
-
 def device_here(workers: WorkersConfig) -> str:
     """Choose a device for this process. A login node may lack the one that the workers use."""
     if workers.launcher != "local" and workers.device != "cpu":
@@ -68,14 +57,18 @@ def plain_predictions(plan: Plan, sources: Sources, device: str) -> Iterator[Pre
 
     The model is not compiled, since that would take longer than these few passes.
     """
-    from blockpredict.engine.placement import place_predictor  # torch takes seconds to import
+    import torch  # takes seconds
+
+    from blockpredict.engine.placement import place_predictor
     from blockpredict.engine.process import computing
+    from blockpredict.engine.resident import ResidentModel
 
     precision = plan.config.model.precision
     with computing(precision):
         with _as_model_error(f"on {device}"):
-            plain = with_settings(with_plain_values(plan), precision, compiled=False)
-            predictor = place_predictor(plain, sources, device)
+            plain = inference_of(plan, plan.point).in_float32.with_settings(compile=False)
+            resident = ResidentModel.load(plain, sources.model_for(device), torch.device(device))
+            predictor = place_predictor(plain, sources.inputs, sources.mask_on(plan), resident)
 
         def predict(roi: Roi) -> list[NDArray[np.float32]]:
             with _as_model_error(f"at output voxel {list(roi.center[-plan.ndim :])}"):

@@ -18,10 +18,11 @@ from numpy.typing import NDArray
 from blockpredict.config import Config, Precision
 from blockpredict.engine.budget import TileBudget
 from blockpredict.engine.encoding import encode
-from blockpredict.engine.placement import describe_device, place_tile_runner
+from blockpredict.engine.placement import describe_device, place_runner
 from blockpredict.engine.predictor import Predictor
 from blockpredict.engine.process import computing
 from blockpredict.engine.regridded_runner import on_output_grid
+from blockpredict.engine.resident import ResidentModel
 from blockpredict.engine.transfer import Transfer
 from blockpredict.errors import ModelError, RefusedError, describe
 from blockpredict.geometry.regridding import covering
@@ -30,13 +31,8 @@ from blockpredict.jobs.planner import Planner
 from blockpredict.machine.devices import choose_device
 from blockpredict.machine.process import release_freed_memory
 from blockpredict.outputs.arrays import compressed_share
-from blockpredict.plans import Plan
-from blockpredict.tools.sampling import (
-    centre_of_work,
-    region_around,
-    with_plain_values,
-    with_settings,
-)
+from blockpredict.tasks.predict.inference import inference_of
+from blockpredict.tools.sampling import centre_of_work, region_around
 from blockpredict.volumes.sources import Sources
 
 _LEAST_SECONDS = 1.0
@@ -72,11 +68,11 @@ class Tuner:
         self._sources, self.device = sources, choose_device(config.workers.device)
         self.device_name = describe_device(self.device)
         self.plan = Planner(config, sources).draft
+        self._inference = inference_of(self.plan)
         self._native = sources.model.native
         masked = masked_blocks(self.plan, sources)
         self.voxels = math.prod(self.plan.shape) * float(1 - masked.mean())
         self._centre = centre_of_work(self.plan, sources, masked)
-        sources.mask = None  # it would spare the timed tile some of its work
         self._reference: list[NDArray[Any]] = []
         self._roi = self._small_roi = region_around(self.plan, self._centre, _SMALL_SHAPE)
         self._small_seconds = math.inf
@@ -124,19 +120,22 @@ class Tuner:
         return trial.set_up_seconds + self.voxels / trial.voxels_per_second
 
     def _trial(self, precision: Precision, compiled: bool) -> Trial:
-        plan = with_settings(with_plain_values(self.plan), precision, compiled)
+        plain = self._inference.in_float32.with_settings(
+            precision=precision, compile=compiled, sweep=False
+        )
         if compiled:
             torch.compiler.reset()  # after a few variants of one function it stops compiling
         with computing(precision), self._peak_memory() as peak:
             transfer = Transfer(torch.device(self.device))
-            runner = place_tile_runner(plan, self._sources, transfer)
+            model = self._sources.model_for(self.device)
+            resident = ResidentModel.load(plain, model, transfer.device)
+            runner = place_runner(plain, self._sources.inputs, resident, transfer)
             runner.measures_only()
-            mask = self._sources.mask_on(plan)
             predictor = Predictor(
-                plan, mask, on_output_grid(runner, plan, transfer.device), transfer
+                plain, None, on_output_grid(runner, plain, transfer.device), transfer
             )
             if not self._reference:
-                self._roi = self._one_tile(plan, runner.budget)
+                self._roi = self._one_tile(runner.budget)
             if not compiled:
                 predictor.predict(self._small_roi)
                 seconds = _timed(lambda: predictor.predict(self._small_roi))
@@ -163,26 +162,27 @@ class Tuner:
             set_up_seconds=max(0, first - min(times)) if compiled else 0,
         )
 
-    def _one_tile(self, plan: Plan, budget: TileBudget) -> Roi:
+    def _one_tile(self, budget: TileBudget) -> Roi:
         """Return the region to time: the output of the largest tile of a real block."""
-        block = region_around(plan, self._centre, plan.block_shape) + plan.corner
+        plan, inference = self.plan, self._inference
+        block = region_around(plan, self._centre, plan.block_shape) + inference.roi.begin
         if plan.model.inexact:
-            return block - plan.corner  # fixed tiles are small, and batched or blended
-        tiles = budget.tiling(plan.computed_for(block))[0].tiles
+            return block - inference.roi.begin  # fixed tiles are small, and batched or blended
+        tiles = budget.tiling(inference.computed_for(block))[0].tiles
         largest = max((tile.keep for tile in tiles), key=lambda keep: keep.size)
-        if plan.regridding:
-            largest = covering(plan.regridding, largest).intersect(block)
-        if plan.planes.transposes:  # a flat tile would be nearly all context on the other planes
+        if inference.regridding:
+            largest = covering(inference.regridding, largest).intersect(block)
+        if inference.planes.transposes:  # a flat tile would be nearly all context on other planes
             side = round(largest.size ** (1 / 3))
             return region_around(plan, self._centre, [min(side, n) for n in block.shape])
-        return largest - plan.corner
+        return largest - inference.roi.begin
 
     def _stored_bytes(self) -> float:
         total = 0.0
-        for output, values in zip(self.plan.outputs, self._reference, strict=True):
-            shape = (*(output.stored_channels or (1,)), *values.shape[1:])
-            stored = np.empty(shape, output.dtype)
-            encode(torch.from_numpy(values), None, output, torch.from_numpy(stored))
+        rows = zip(self.plan.outputs, self._inference.outputs, self._reference, strict=True)
+        for output, encoding, values in rows:
+            stored = np.empty((encoding.channels, *values.shape[1:]), output.dtype)
+            encode(torch.from_numpy(values), None, encoding, torch.from_numpy(stored))
             levels = sum(math.prod(level.shape) for level in self.plan.levels[: output.levels])
             share = compressed_share(stored, output) * levels / math.prod(self.plan.shape)
             total += self.voxels * output.voxel_bytes * share

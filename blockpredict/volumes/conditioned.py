@@ -18,7 +18,6 @@ from blockpredict.geometry.planes import in_order, inverse
 from blockpredict.geometry.regridding import AxisMap, Regridding
 from blockpredict.geometry.trained_input import TrainedInput
 from blockpredict.geometry.volume_info import Normalization, Resampling, VolumeFacts
-from blockpredict.plans import Plan
 from blockpredict.volumes.census import Request, pieces_of, take_census
 from blockpredict.volumes.holes import Outside
 from blockpredict.volumes.normalization import is_mapped
@@ -92,10 +91,12 @@ class ConditionedVolume(ResampledVolume):
         )
         return conditioning, normalization_of(self._rules, found.pairs()) if self._rules else None
 
-    def as_planned(self, plan: Plan) -> Self:
-        """Return the volume that the net is fed, whose facts are those of `plan.framed`."""
-        other, how, linear = copy.copy(self), plan.conditioning, plan.inputs[0].normalization
-        other.facts = plan.framed.inputs[0].facts
+    def as_planned(
+        self, facts: VolumeFacts, how: Conditioning | None, linear: Normalization
+    ) -> Self:
+        """Return the volume that the net is fed. `facts` describe the box that it sees."""
+        other = copy.copy(self)
+        other.facts = facts
         other.roi, other._maps = Roi((0, 0, 0), other.facts.shape), maps_to_model(other.facts)
         other._stand_ins = {
             channel: -linear.shift[channel] / linear.scale[channel]

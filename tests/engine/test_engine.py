@@ -11,47 +11,42 @@ import zarr
 from funlib.geometry import Roi
 
 from benchmarks import nets as benchmark_nets
-from blockpredict.config.loading import load_config
 from blockpredict.engine.budget import TileBudget
 from blockpredict.engine.kernels import fast_convolutions
-from blockpredict.engine.network_spec import NetworkSpec
-from blockpredict.engine.placement import place_tile_runner
 from blockpredict.engine.predictor import Predictor
 from blockpredict.engine.process import computing
 from blockpredict.engine.transfer import Transfer
 from blockpredict.geometry.tiling import cheapest_tiling
-from blockpredict.jobs.planner import Planner
 from blockpredict.outputs.arrays import Outputs
-from blockpredict.volumes.sources import Sources
 from blockpredict.worker.pacing import Gate
 from tests import nets
+from tests.engines import Engine
 from tests.jobs import write_volume
 from tests.reference import whole_pass
 
 
 @pytest.fixture
-def plan(job):
+def inference(job):
     """Of a U-Net with a context of 20, on a large empty volume."""
     zarr.create_array(str(job.input), shape=(2000,) * 3, dtype="uint8", overwrite=True)
     torch.save(benchmark_nets.UNet().state_dict(), job.folder / "weights.pt")
     job.settings["model"] = {"factory": f"{benchmark_nets.__file__}:UNet", "weights": "weights.pt"}
     del job.settings["blocks"]
-    config = load_config(job.config)
-    return Planner(config, Sources(config)).draft
+    return Engine.of(job.config).inference
 
 
 def cube(side, at=400):
     return Roi((at,) * 3, (side,) * 3)
 
 
-def test_tiles_are_equal_and_an_edge_block_computes_only_what_it_needs(plan):
-    budget = TileBudget(plan, 120**3, on_cpu=False)
+def test_tiles_are_equal_and_an_edge_block_computes_only_what_it_needs(inference):
+    budget = TileBudget(inference, 120**3, on_cpu=False)
     assert {tile.keep.shape for tile in budget.tiling(cube(200))[0].tiles} == {(100, 100, 100)}
-    assert TileBudget(plan, 150**3, on_cpu=True).tiling(cube(8))[0].shape == (48, 48, 48)
+    assert TileBudget(inference, 150**3, on_cpu=True).tiling(cube(8))[0].shape == (48, 48, 48)
 
 
-def test_no_tensor_outgrows_2_to_the_30_values_however_much_memory_there_is(plan):
-    shape = cheapest_tiling(plan.tilers(), plan.model.cost, cube(1000), 10**12).shape
+def test_no_tensor_outgrows_2_to_the_30_values_however_much_memory_there_is(inference):
+    shape = cheapest_tiling(inference.tilers(), inference.model.cost, cube(1000), 10**12).shape
     first_maps, joined_maps = (
         12 * math.prod(n - 2 for n in shape),
         24 * math.prod(n - 36 for n in shape),
@@ -59,7 +54,7 @@ def test_no_tensor_outgrows_2_to_the_30_values_however_much_memory_there_is(plan
     assert 2**29 < max(first_maps, joined_maps) < 2**30
 
 
-def test_the_memory_that_a_tile_needs_is_known_from_the_probe(plan):
+def test_the_memory_that_a_tile_needs_is_known_from_the_probe(inference):
     net, live, peak = benchmark_nets.UNet(), 0, 0
     kernels = fast_convolutions(torch.device("cpu"))
     with torch.no_grad(), kernels, torch.profiler.profile(profile_memory=True) as profile:
@@ -67,19 +62,21 @@ def test_the_memory_that_a_tile_needs_is_known_from_the_probe(plan):
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     for event in sorted(events, key=lambda event: event.start_ns()):
         peak = max(peak, live := live + event.nbytes())
-    cost = plan.model.cost
+    cost = inference.model.cost
     assert 0.7 < peak / (4 * cost.footprint((84, 84, 84)) * cost.values_per_voxel) < 1.6
 
 
-def test_a_gpu_keeps_to_few_shapes_but_takes_a_new_one_that_pays(plan):
-    budget = TileBudget(plan, 10**8, on_cpu=False)
+def test_a_gpu_keeps_to_few_shapes_but_takes_a_new_one_that_pays(inference):
+    budget = TileBudget(inference, 10**8, on_cpu=False)
     assert {budget.tiling(cube(side))[0].shape for side in range(200, 150, -4)} == {(240,) * 3}
     assert budget.tiling(cube(8))[0].shape == (48, 48, 48)
 
 
 @pytest.mark.parametrize(("small_tiles_take", "shrinks"), [(0.6, True), (1.0, False)])
-def test_a_cpu_keeps_smaller_tiles_only_if_they_measure_faster(plan, small_tiles_take, shrinks):
-    budget, footprints = TileBudget(plan, 10**8, on_cpu=True), []
+def test_a_cpu_keeps_smaller_tiles_only_if_they_measure_faster(
+    inference, small_tiles_take, shrinks
+):
+    budget, footprints = TileBudget(inference, 10**8, on_cpu=True), []
     for _ in range(8):
         tiling, size_index = budget.tiling(cube(600))
         budget.record(
@@ -157,13 +154,12 @@ def test_tiles_outside_the_mask_are_not_computed(job, monkeypatch):
     mask[0, 0, 0] = mask[-1, -1, -1] = 1
     placed = {"resolution": [40, 4, 4], "offset": [80, 8, 12]}
     job.settings["mask"] = write_volume(job.folder / "mask.zarr", mask, **placed)
-    config = load_config(job.config)
-    sources = Sources(config)
-    plan = Planner(config, sources).draft
+    job.settings["model"]["sweep"] = False
+    engine = Engine.of(job.config)
     transfer = Transfer(torch.device("cpu"))
-    runner = place_tile_runner(plan, sources, transfer)
+    runner = engine.runner()
     runner.budget.voxels = 4000
-    predictor = Predictor(plan, sources.mask_on(plan), runner, transfer)
+    predictor = Predictor(engine.inference, engine.mask, runner, transfer)
     whole = Roi((0, 0, 0), job.raw.shape)
     assert (
         len(predictor.read(whole).first.passes.tiling.tiles)
@@ -179,13 +175,12 @@ def test_a_mask_leaves_blended_values_inside_it_as_they_are(job):
     mask[2, 3, 4] = mask[5:8, 19:22, 17:23] = 1
     placed = {"resolution": [40, 4, 4], "offset": [80, 8, 12]}
     job.settings["mask"] = write_volume(job.folder / "mask.zarr", mask, **placed)
-    config = load_config(job.config)
-    sources = Sources(config)
-    plan = Planner(config, sources).draft
+    job.settings["model"]["sweep"] = False
+    engine = Engine.of(job.config)
     transfer, whole = Transfer(torch.device("cpu")), Roi((0, 0, 0), job.raw.shape)
-    runner = place_tile_runner(plan, sources, transfer)
-    (plain,) = Predictor(plan, None, runner, transfer).predict(whole)
-    (masked,) = Predictor(plan, sources.mask_on(plan), runner, transfer).predict(whole)
+    runner = engine.runner()
+    (plain,) = Predictor(engine.inference, None, runner, transfer).predict(whole)
+    (masked,) = Predictor(engine.inference, engine.mask, runner, transfer).predict(whole)
     assert masked.any()
     np.testing.assert_allclose(masked, plain * mask, atol=1e-5)
 
@@ -222,10 +217,8 @@ def test_a_predictor_masks_and_retries_any_runner(job):
     placed = {"resolution": [40, 4, 4], "offset": [80, 8, 12]}
     job.settings["mask"] = write_volume(job.folder / "mask.zarr", mask, **placed)
     job.settings["output"]["channels"] = [0]
-    config = load_config(job.config)
-    sources = Sources(config)
-    plan = Planner(config, sources).draft
-    predictor = Predictor(plan, sources.mask_on(plan), Slabs(), Transfer(torch.device("cpu")))
+    engine = Engine.of(job.config)
+    predictor = Predictor(engine.inference, engine.mask, Slabs(), Transfer(torch.device("cpu")))
     (result,) = predictor.predict(Roi((1, 1, 1), (6, 10, 10)))
     expected = mask * np.arange(len(mask))[:, None, None]
     np.testing.assert_array_equal(result[0], expected[1:7, 1:11, 1:11])
@@ -233,8 +226,7 @@ def test_a_predictor_masks_and_retries_any_runner(job):
 
 def test_jobs_that_differ_only_in_volumes_and_storage_need_the_same_network(job):
     def spec():
-        config = load_config(job.config)
-        return NetworkSpec.of(Planner(config, Sources(config)).draft)
+        return Engine.of(job.config).inference.network_spec
 
     first = spec()
     job.settings["input"] = write_volume(job.folder / "other.zarr", job.raw[:-1, :-2])

@@ -3,12 +3,8 @@
 import numpy as np
 import torch
 
-from blockpredict.config.loading import load_config
 from blockpredict.engine.network import Network
-from blockpredict.engine.placement import place_predictor
-from blockpredict.engine.resident import ResidentModel
-from blockpredict.jobs.planner import Planner
-from blockpredict.volumes.sources import Sources
+from tests.engines import Engine
 from tests.jobs import noise, write_volume
 
 
@@ -18,11 +14,10 @@ def test_images_of_one_size_share_a_pass_and_keep_their_own_results(job, monkeyp
     resident, blocks = None, []
     for number, image in enumerate(images):
         path = write_volume(job.folder / f"{number}.zarr", image)
-        config = load_config(job.settings | {"model": model, "input": path, "blocks": {}})
-        plan = Planner(config, sources := Sources(config)).draft
-        resident = resident or ResidentModel.load(plan, sources, torch.device("cpu"))
-        predictor = place_predictor(plan, sources, "cpu", resident=resident)
-        blocks.append((predictor, predictor.read(plan.grid().roi(0))))
+        engine = Engine.of(job.settings | {"model": model, "input": path, "blocks": {}})
+        resident = resident or engine.resident()
+        predictor = engine.predictor(resident=resident)
+        blocks.append((predictor, predictor.read(engine.inference.blocks.roi(0))))
     sizes, forward = [], Network.__call__
     monkeypatch.setattr(Network, "__call__", lambda s, x: sizes.append(len(x[0])) or forward(s, x))
     resident.network.trust.model = True  # no passes but the jobs' own

@@ -9,11 +9,12 @@ import zarr
 from torch.utils.flop_counter import FlopCounterMode
 
 import blockpredict
-from blockpredict.engine.placement import place_predictor
 from blockpredict.geometry.tiling import useful_share
 from blockpredict.tasks.predict.block_time import block_timeout_seconds, planned_passes
+from blockpredict.tasks.predict.inference import inference_of
 from blockpredict.volumes.sources import Sources
 from tests import nets
+from tests.engines import Engine
 from tests.planning.test_layout import draft_for
 
 HUGE = (4000, 20000, 20000)
@@ -34,7 +35,7 @@ def huge_plan(job, sweep=True, **settings):
 
 def useful(plan):
     region, passes = planned_passes(plan, 17e9, plan.sweeps)
-    return useful_share(plan.tilers(), plan.model.cost, region, passes)
+    return useful_share(inference_of(plan).tilers(), plan.model.cost, region, passes)
 
 
 def assert_slabs_are_whole_chunks_of_5_mb(plan):
@@ -98,7 +99,7 @@ def test_planned_useful_arithmetic_is_what_is_counted(job, monkeypatch, sweep):
     slabs = plan.slabs(plan.grid().roi(13))
     assert len(slabs) >= 3
 
-    predictor = place_predictor(plan, Sources(plan.config), "cpu")
+    predictor = Engine(inference_of(plan), Sources(plan.config), None).predictor()
 
     def counted_flops():
         with FlopCounterMode(display=False) as counter:

@@ -1,7 +1,7 @@
 """Blocks of several slabs: on tiles, on a runner that streams, and through storage."""
 
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pytest
@@ -21,6 +21,7 @@ from blockpredict.outputs.arrays import Outputs, checksum
 from blockpredict.plans import Plan
 from blockpredict.stages.output_stage import BlockWriter, WritesBehind
 from blockpredict.tasks.predict import planning as drafting
+from blockpredict.tasks.predict.inference import inference_of
 from blockpredict.volumes.sources import Sources
 from tests.jobs import Job, write_volume
 
@@ -197,7 +198,7 @@ def masked_plan(tmp_path_factory):
 
 def streamed(plan, runner, mask=None):
     """Return the block's values, and the row that the runner had reached as each slab came."""
-    predictor = Predictor(plan, mask, runner, Transfer(torch.device("cpu")))
+    predictor = Predictor(inference_of(plan), mask, runner, Transfer(torch.device("cpu")))
     values, reached = {}, []
 
     def store(slab):
@@ -239,7 +240,7 @@ def test_after_a_lack_of_memory_only_unfinished_slabs_are_computed(
 
 
 def test_columns_get_shorter_if_their_slabs_take_too_much_memory(masked_plan, monkeypatch):
-    monkeypatch.setattr(slabs, "_MOST_OPEN_BYTES", 4 * masked_plan[0].block_bytes)
+    monkeypatch.setattr(slabs, "_MOST_OPEN_BYTES", 4 * inference_of(masked_plan[0]).slab_bytes)
     values, _ = streamed(masked_plan[0], runner := Numbering(columns=2))
     np.testing.assert_array_equal(values, NUMBERS)
     assert rows_of(runner) == [(0, 12), (0, 6), (6, 12)]
@@ -259,7 +260,7 @@ def test_slabs_that_cut_through_chunks_are_refused(masked_plan):
 
 
 def test_memory_figures_do_not_grow_with_the_length_of_a_block(masked_plan):
-    long = masked_plan[0]
-    short = long.model_copy(update={"block_shape": (2, 30, 40), "slab_rows": None})
-    assert long.block_bytes == short.block_bytes == 2 * 30 * 40 * 4
+    long = inference_of(masked_plan[0])
+    short = replace(long, block_shape=(2, 30, 40), slab_rows=None)
+    assert long.slab_bytes == short.slab_bytes == 2 * 30 * 40 * 4
     assert long.bytes_beside_tiles == short.bytes_beside_tiles

@@ -9,13 +9,13 @@ from torch import Tensor
 from blockpredict.engine.agreement import disagreement, scale_of
 from blockpredict.engine.budget import TileBudget
 from blockpredict.engine.feeding import Feeder
+from blockpredict.engine.inference import Inference
 from blockpredict.engine.network import Network
 from blockpredict.engine.sweep.model import Piece, SweptModel
 from blockpredict.engine.sweep.schedule import THINNEST, Schedule
 from blockpredict.geometry.blocks import slices_of
 from blockpredict.geometry.receptive_field import Tile
 from blockpredict.geometry.tiling import cheapest_tiling
-from blockpredict.plans import Plan
 
 _SIDE = 4  # the least that a check covers, in output voxels
 
@@ -33,9 +33,14 @@ class SweepCheck:
     """
 
     def __init__(
-        self, plan: Plan, model: SweptModel, network: Network, feeder: Feeder, budget: TileBudget
+        self,
+        inference: Inference,
+        model: SweptModel,
+        network: Network,
+        feeder: Feeder,
+        budget: TileBudget,
     ) -> None:
-        self._plan, self._model, self._network = plan, model, network
+        self._inference, self._model, self._network = inference, model, network
         self._feeder, self._budget = feeder, budget
         self._checks_kernels = network.device.type != "cpu"
         self._trust = network.trust
@@ -79,8 +84,10 @@ class SweepCheck:
 
     def _plain_passes(self, roi: Roi) -> list[Piece]:
         """Compute a region on tiles, but not those with blank input, which can hide a fault."""
-        plan, pieces = self._plan, list[Piece]()
-        for tile in cheapest_tiling(plan.tilers(), plan.model.cost, roi, self._budget.voxels).tiles:
+        inference, pieces = self._inference, list[Piece]()
+        for tile in cheapest_tiling(
+            inference.tilers(), inference.model.cost, roi, self._budget.voxels
+        ).tiles:
             inputs = self._feeder.tiles(self._feeder.read([tile]), [tile])
             if any(x.amin() != x.amax() for x in inputs):
                 kept = tile if self._checks_kernels else self._widened(tile)
@@ -91,7 +98,7 @@ class SweepCheck:
     def _widened(self, tile: Tile) -> Tile:
         """Return the tile, keeping all that it gets right."""
         spans = []
-        for tiler, span in zip(self._plan.tilers(), tile.spans, strict=True):
+        for tiler, span in zip(self._inference.tilers(), tile.spans, strict=True):
             begin, end = tiler.trusted(span.start + tiler.axis.pad, span.size)
             spans.append(span._replace(keep_from=begin, keep_to=end))
         return Tile(tuple(spans))

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from funlib.geometry import Coordinate, Roi
 
+from blockpredict.engine.inference import Inference
 from blockpredict.engine.sweep.layers import Layer
 from blockpredict.engine.sweep.schedule import Box, Pace, Schedule
 from blockpredict.geometry.blocks import ceil_div, round_up
 from blockpredict.geometry.tiling import MOST_ELEMENTS
 from blockpredict.models.probe.graph import Graph
-from blockpredict.plans import Plan
 
 # Fastest first. A thinner pace costs less than another column, which computes its context again.
 CPU_PACES = (Pace(2**17, 8, 2**12), Pace(1, 4, 2**9), Pace(1, 1, 1))
@@ -34,14 +34,16 @@ class Columns:
 class ColumnCutter:
     """Lays one model's sweeps over regions of one job's volume."""
 
-    def __init__(self, plan: Plan, graph: Graph, layers: Sequence[Layer], on_cpu: bool) -> None:
-        self._plan, self._layers = plan, layers
+    def __init__(
+        self, inference: Inference, graph: Graph, layers: Sequence[Layer], on_cpu: bool
+    ) -> None:
+        self._inference, self._layers = inference, layers
         self._paces = CPU_PACES if on_cpu else GPU_PACES
-        axes = zip(plan.model.axes, plan.inputs[0].facts.shape, strict=True)
+        axes = zip(inference.model.axes, inference.input_shape, strict=True)
         padded = [axis.size_for(axis.output_length(length) + axis.skip) for axis, length in axes]
         operands = (operand.node for layer in layers for operand in layer.operands)
         self._sizes = {node: graph.size(node, padded) for node in operands}
-        self._skip = Coordinate(axis.skip for axis in plan.model.axes)
+        self._skip = Coordinate(axis.skip for axis in inference.model.axes)
 
     def schedule(self, roi: Roi, axis: int, pace: Pace) -> Schedule:
         box = tuple(zip(roi.begin + self._skip, roi.end + self._skip, strict=True))
@@ -68,17 +70,17 @@ class ColumnCutter:
 
     def _axis_for(self, roi: Roi) -> int:
         """Follow the slabs. Else take the longest axis, but x only if it is far longer."""
-        plan = self._plan
-        if plan.slab_rows and roi.shape[plan.slab_axis] > plan.slab_rows:
-            return plan.slab_axis
-        axes = zip(plan.model.axes, roi.shape, (1, 1, 0.5), strict=True)
+        inference = self._inference
+        if inference.slab_rows and roi.shape[inference.slab_axis] > inference.slab_rows:
+            return inference.slab_axis
+        axes = zip(inference.model.axes, roi.shape, (1, 1, 0.5), strict=True)
         lengths = [(n / axis.scale + sum(axis.context)) * weight for axis, n, weight in axes]
         return lengths.index(max(lengths))
 
     def _narrow(self, shape: list[int], roi: Roi, axis: int) -> bool:
         """Narrow the columns where that adds least context. Return False if they can't be."""
         options = []
-        for index, own in enumerate(self._plan.model.axes):
+        for index, own in enumerate(self._inference.model.axes):
             context = float(sum(own.context) * own.scale)
             count = math.ceil(1.2 * ceil_div(roi.shape[index], shape[index]))
             side = round_up(ceil_div(roi.shape[index], count), own.output_step)

@@ -10,8 +10,8 @@ from funlib.geometry import Roi
 from torch import Tensor
 
 from blockpredict.engine.feeding import Feeder, RawInput
+from blockpredict.engine.inference import Inference
 from blockpredict.engine.network import activated
-from blockpredict.engine.network_spec import NetworkSpec
 from blockpredict.engine.process import rounding_as
 from blockpredict.engine.sweep.columns import ColumnCutter
 from blockpredict.engine.sweep.layers import layers_of
@@ -20,7 +20,6 @@ from blockpredict.engine.sweep.reading import InputSlabs, InputStream
 from blockpredict.engine.sweep.rows import Sweep
 from blockpredict.engine.sweep.schedule import Box, Schedule
 from blockpredict.models.probe.graph import Graph, Node
-from blockpredict.plans import Plan
 
 Piece = tuple[Roi, Sequence[Tensor]]  # as `TakePiece` takes it
 
@@ -28,23 +27,27 @@ Piece = tuple[Roi, Sequence[Tensor]]  # as `TakePiece` takes it
 class SweptModel:
     """Computes the activated outputs of a column, averaged over the ensemble, piece by piece."""
 
-    def __init__(self, plan: Plan, graph: Graph, feeder: Feeder, device: torch.device) -> None:
-        self._plan, self._feeder, self._device = plan, feeder, device
-        self._spec, self._inputs = NetworkSpec.of(plan), list(graph.inputs)
+    def __init__(
+        self, inference: Inference, graph: Graph, feeder: Feeder, device: torch.device
+    ) -> None:
+        self._inference, self._feeder, self._device = inference, feeder, device
+        self._spec, self._inputs = inference.network_spec, list(graph.inputs)
         self._graph, self._layers = graph, (layers := layers_of(graph))
         self._readers = sum(layer.first.kind == "input" for layer in layers)
         self._operations = {k: operation_of(k, device, self._spec.precision) for k in layers[:-1]}
-        self.cutter = ColumnCutter(plan, graph, layers, on_cpu=device.type == "cpu")
+        self.cutter = ColumnCutter(inference, graph, layers, on_cpu=device.type == "cpu")
 
-    def for_job(self, plan: Plan, feeder: Feeder) -> "SweptModel":
+    def for_job(self, inference: Inference, feeder: Feeder) -> "SweptModel":
         """Return the same prepared layers, for other volumes."""
         other = copy.copy(self)
-        other._plan, other._feeder = plan, feeder
-        other.cutter = ColumnCutter(plan, self._graph, self._layers, self._device.type == "cpu")
+        other._inference, other._feeder = inference, feeder
+        other.cutter = ColumnCutter(
+            inference, self._graph, self._layers, self._device.type == "cpu"
+        )
         return other
 
     def input_of(self, schedule: Schedule) -> InputSlabs:
-        return InputSlabs(self._plan, self._feeder, schedule.input_box, schedule.axis)
+        return InputSlabs(self._inference, self._feeder, schedule.input_box, schedule.axis)
 
     def sweep(
         self, schedule: Schedule, first: RawInput | None, before_step: Callable[[], None]

@@ -5,15 +5,14 @@ import math
 from collections.abc import Iterator
 from concurrent.futures import Executor, Future
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from blockpredict.engine.feeding import Feeder, RawInput
+from blockpredict.engine.inference import Inference
 from blockpredict.engine.sweep.schedule import Box, area, with_rows
 from blockpredict.geometry.blocks import round_up
 from blockpredict.geometry.receptive_field import Span, Tile
-from blockpredict.plans import Plan
 
 # A slab is whole chunks of the input, so that each is decoded once, unless that is too large.
 _LEAST_BYTES, _MOST_BYTES = 2**24, 2**28
@@ -22,11 +21,11 @@ _LEAST_BYTES, _MOST_BYTES = 2**24, 2**28
 class InputSlabs:
     """The slabs of one column's input. Boxes are in voxels of the padded input."""
 
-    def __init__(self, plan: Plan, feeder: Feeder, box: Box, axis: int) -> None:
+    def __init__(self, inference: Inference, feeder: Feeder, box: Box, axis: int) -> None:
         self._feeder, self.axis = feeder, axis
-        self._pads = [own.pad for own in plan.model.axes]
-        each = sum(i.facts.channels * np.dtype(i.facts.dtype).itemsize for i in plan.inputs)
-        row_bytes, chunk = each * area(box, axis), plan.inputs[0].facts.chunk_shape[axis]
+        self._pads = [own.pad for own in inference.model.axes]
+        row_bytes = inference.input_voxel_bytes * area(box, axis)
+        chunk = inference.inputs[0].facts.chunk_shape[axis]
         rows = round_up(math.ceil(_LEAST_BYTES / row_bytes), chunk)
         rows = min(rows, math.ceil(_MOST_BYTES / row_bytes))
         (begin, end), pad = box[axis], self._pads[axis]

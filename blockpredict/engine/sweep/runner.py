@@ -11,6 +11,7 @@ from funlib.geometry import Roi
 from torch import Tensor
 
 from blockpredict.engine.feeding import RawInput
+from blockpredict.engine.inference import Inference
 from blockpredict.engine.predictor import TOO_LARGE
 from blockpredict.engine.runner import BeforePass, Passes, Region, TakePiece
 from blockpredict.engine.sweep.check import DisagreementError, SweepCheck
@@ -23,14 +24,15 @@ from blockpredict.engine.tile_runner import TileRunner
 from blockpredict.geometry.blocks import slices_of
 from blockpredict.geometry.receptive_field import Tile
 from blockpredict.geometry.tiling import cheapest_tiling
-from blockpredict.plans import Plan
 
 
 class SweepRunner:
     """Sweeps each region in as few columns as the memory of `tiles`' budget allows."""
 
-    def __init__(self, plan: Plan, model: SweptModel, check: SweepCheck, tiles: TileRunner) -> None:
-        self._plan, self._model, self._check = plan, model, check
+    def __init__(
+        self, inference: Inference, model: SweptModel, check: SweepCheck, tiles: TileRunner
+    ) -> None:
+        self._inference, self._model, self._check = inference, model, check
         self.note: Callable[[str], None] = lambda _: None  # receives remarks for the user
         self.tiles, self.budget, self._race = tiles, tiles.budget, Race()
         self.streams = True
@@ -49,12 +51,12 @@ class SweepRunner:
         schedules = [self._model.cutter.schedule(roi, columns.axis, columns.pace) for roi in rois]
         inputs = [self._model.input_of(schedule) for schedule in schedules]
         reads = [own.tile(s.input_box) for own, s in zip(inputs, schedules, strict=True)]
-        footprint = math.ceil(columns.peak_values / self._plan.model.cost.values_per_voxel)
+        footprint = math.ceil(columns.peak_values / self._inference.model.cost.values_per_voxel)
         return SweepPasses(self, region, schedules, reads, inputs[0].read(0), footprint, room)
 
     def on_tiles(self, region: Region) -> Passes:
         slabs = [
-            _part(region, roi) for roi in self._plan.slabs(region.roi) if region.wants_any(roi)
+            _part(region, roi) for roi in self._inference.slabs(region.roi) if region.wants_any(roi)
         ]
         first = self.tiles.prepare(slabs[0])
         return first if len(slabs) == 1 else TilesBySlab(self, region, slabs[1:], first)
@@ -104,11 +106,11 @@ class SweepRunner:
 
     def _columns(self, roi: Roi, room: int) -> Columns | None:
         """Return the columns that fit, unless they would take more arithmetic than tiles."""
-        plan = self._plan
-        columns = self._model.cutter.cut(roi, room * plan.model.cost.values_per_voxel)
+        inference = self._inference
+        columns = self._model.cutter.cut(roi, room * inference.model.cost.values_per_voxel)
         if columns and len(columns.rois) > 1:
-            slab = plan.slabs(roi)[0]
-            tiling = cheapest_tiling(plan.tilers(), plan.model.cost, slab, room)
+            slab = inference.slabs(roi)[0]
+            tiling = cheapest_tiling(inference.tilers(), inference.model.cost, slab, room)
             if columns.flops / roi.size > tiling.flops / slab.size:
                 return None
         return columns

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from blockpredict.config.user_code import exit_as_error
 from blockpredict.errors import describe
+from blockpredict.geometry.model_info import ModelInfo
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.probe import rules, spatial_rules
 from blockpredict.models.probe.call import Call
@@ -25,7 +26,6 @@ from blockpredict.models.probe.state import Snapshot
 from blockpredict.models.probe.tracer import Tracer
 from blockpredict.models.probe.tracks import Axis, Track, Window, upsampled
 from blockpredict.models.results import select_result
-from blockpredict.plans import ModelPlan
 
 _VALUE = "_blockpredict_value"
 # At the smallest size, feature maps are one voxel long, which hides how they were made.
@@ -38,20 +38,20 @@ class CaptureError(Exception):
 
 def capture(
     model: LoadedModel,
-    plan: ModelPlan,
+    info: ModelInfo,
     channels: Sequence[int],
     selects: Sequence[int | str | None],
 ) -> Graph:
     """Return the graph of a local model whose weights are on the CPU."""
     if not model.native:
         raise CaptureError(f"the layers of this model ({model.kind}) can't be run one by one")
-    if plan.measured:
-        raise CaptureError(f"the probe has no rule for {plan.measured}")
-    if plan.needs_plain_layout:
+    if info.measured:
+        raise CaptureError(f"the probe has no rule for {info.measured}")
+    if info.needs_plain_layout:
         raise CaptureError("it changes a tensor in place that may or may not be a copy")
-    axes = plan.axes[-plan.ndim :]
+    axes = info.axes[-info.ndim :]
     shape = [min(a.min_size + _STEPS_ABOVE_SMALLEST * a.size_step, a.largest_size) for a in axes]
-    dims = (2, 3, 4) if plan.ndim == 3 else (0, 2, 3)
+    dims = (2, 3, 4) if info.ndim == 3 else (0, 2, 3)
     inputs = [
         Node(
             "input", (model.batch_size or 1, count, *shape), torch.float32, dims, (Fraction(1),) * 3
@@ -70,7 +70,7 @@ def capture(
     nodes = [node for node in nodes if node in used]
     if problem := next((node.problem for node in nodes if node.problem), None):
         raise CaptureError(problem)
-    if any(list(node.shape[-plan.ndim :]) != planned for own in outputs for node in own):
+    if any(list(node.shape[-info.ndim :]) != planned for own in outputs for node in own):
         raise CaptureError("the members of the ensemble differ in geometry")
     return Graph(nodes, inputs, outputs)
 

@@ -8,6 +8,7 @@ from blockpredict.geometry.receptive_field import AxisGeometry, AxisTiler
 from blockpredict.geometry.tiling import Tiling, cheapest_tiling, modest_tiling
 from blockpredict.machine.devices import most_tile_voxels, planned_device
 from blockpredict.plans import Plan
+from blockpredict.tasks.predict.inference import inference_of
 
 # A few minutes of work for a slow device of each kind, well inside the shortest default timeout.
 USUAL_BLOCK_FLOPS = {"cpu": 2e13, "gpu": 5e14}
@@ -29,23 +30,23 @@ def planned_passes(plan: Plan, memory: float, sweeps: bool) -> tuple[Roi, Tiling
 
     A sweep covers a block with columns. Tiles cover a slab, so each slab has its own context.
     """
-    plan = plan.on_model_grid
-    grid, cost, tilers = plan.grid(), plan.model.cost, plan.tilers()
+    inference = inference_of(plan).on_model_grid
+    grid, cost, tilers = inference.blocks, inference.model.cost, inference.tilers()
     # A block in the middle has context on every side.
     corner = [(count - 1) // 2 * n for count, n in zip(grid.counts, grid.block_shape, strict=True)]
-    region = Roi(corner, grid.roi(0).shape) + plan.corner
+    region = Roi(corner, grid.roi(0).shape) + inference.roi.begin
     if sweeps:
-        cost = cost.swept(plan.slab_axis, plan.model.axes[plan.slab_axis].step)
+        cost = cost.swept(inference.slab_axis, inference.model.axes[inference.slab_axis].step)
         part = list(region.shape)
-        part[plan.slab_axis] = min(part[plan.slab_axis], _LONGEST_SWEEP)
+        part[inference.slab_axis] = min(part[inference.slab_axis], _LONGEST_SWEEP)
         region = Roi(region.offset, part)
-        lengths = zip(swept_axes(plan.model.axes), plan.inputs[0].facts.shape, strict=True)
+        lengths = zip(swept_axes(inference.model.axes), inference.input_shape, strict=True)
         tilers = [AxisTiler(axis, length) for axis, length in lengths]
     else:
-        slabs = plan.slabs(region)
+        slabs = inference.slabs(region)
         region = slabs[(len(slabs) - 1) // 2]
-    modest = not sweeps and planned_device(plan.config.workers) == "cpu"
-    limit = most_tile_voxels(cost, plan.config.model.precision, memory)
+    modest = not sweeps and planned_device(inference.workers) == "cpu"
+    limit = most_tile_voxels(cost, inference.settings.precision, memory)
     choose = modest_tiling if modest else cheapest_tiling
     return region, choose(tilers, cost, region, limit)
 
@@ -56,14 +57,15 @@ def block_timeout_seconds(plan: Plan) -> float:
     if blocks.timeout:
         return blocks.timeout_seconds
     device = "cpu" if planned_device(plan.config.workers) == "cpu" else "gpu"
+    inference = inference_of(plan).on_model_grid
 
     def usual_blocks(sweeps: bool) -> float:
         region, passes = planned_passes(plan, min(TILE_BYTES[device]), sweeps)
-        repeats = plan.model.members * plan.planes.passes
-        flops = passes.flops * repeats * plan.on_model_grid.grid().roi(0).size / region.size
+        repeats = inference.model.members * inference.planes.passes
+        flops = passes.flops * repeats * inference.blocks.roi(0).size / region.size
         return float(flops / USUAL_BLOCK_FLOPS[device])
 
     on_tiles = usual_blocks(sweeps=False)
-    if plan.sweeps:
+    if inference.sweeps:
         return blocks.timeout_seconds * max(1, usual_blocks(True), _FALLBACK_MARGIN * on_tiles)
     return blocks.timeout_seconds * max(1, on_tiles)

@@ -9,6 +9,7 @@ from typing import get_args
 
 from blockpredict.config import Config, Padding, key_of
 from blockpredict.errors import ConfigError, ModelError
+from blockpredict.geometry.model_info import ModelInfo
 from blockpredict.geometry.volume_info import VolumeFacts
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.overrides import settle_axes
@@ -83,7 +84,8 @@ def _probe(config: Config, model: LoadedModel, inputs: Sequence[VolumeFacts]) ->
     # Whatever model.sweep says now, since a resume may change it.
     if not plan.inexact and config.model.overlap is None:
         try:
-            capture(model, plan, [f.channels for f in inputs], [o.select for o in config.output])
+            info = ModelInfo(**dict(plan))
+            capture(model, info, [f.channels for f in inputs], [o.select for o in config.output])
         except CaptureError as error:
             plan = plan.model_copy(update={"why_no_sweep": str(error)})
     return ModelFit(plan, survey.channels)

@@ -20,6 +20,7 @@ from blockpredict.runfolder.clip_counts import ClipCounts
 from blockpredict.runfolder.mask_record import MaskRecord
 from blockpredict.stages.output_stage import BlockWriter, OutputStage, WritesBehind
 from blockpredict.stages.stage import BlockProcessor, StageContext
+from blockpredict.tasks.predict.inference import inference_of
 from blockpredict.volumes.sources import Sources
 
 # Per voxel. Beside so light a model, compression needs half of the cores.
@@ -53,6 +54,7 @@ class PredictProcessor(BlockProcessor):
     def __init__(self, stage: OutputStage, context: StageContext) -> None:
         plan = stage.plan
         self._stage, self._precision = stage, plan.config.model.precision
+        self._inference = inference_of(plan, plan.point)
         _limit_threads(plan, context.slot)
         device, sharers = take_device(context.slot)
         self._owns_sources = context.sources is None
@@ -60,17 +62,15 @@ class PredictProcessor(BlockProcessor):
         if self._owns_sources:
             self._sources.check_volumes(plan)
         resident = self._resident_model(context.kept, torch.device(device))
+        self._mask = self._sources.mask_on(plan)
+        self._mask_record = MaskRecord(context.folder, plan)
         with computing(self._precision):
             self._predictor = placement.place_predictor(
-                plan, self._sources, device, sharers, resident
+                self._inference, self._sources.inputs, self._mask, resident, sharers
             )
         self._predictor.note = context.note
         if warning := emulation_warning(self._precision, self._predictor.device):
             context.note(warning)
-        self._mask, self._mask_record = (
-            self._sources.mask_on(plan),
-            MaskRecord(context.folder, plan),
-        )
         self._writer = BlockWriter(stage, context.folder, self._predictor.device.type)
         self._clip_counts = ClipCounts(context.folder, plan)
         self.device = placement.describe_device(device)
@@ -78,13 +78,14 @@ class PredictProcessor(BlockProcessor):
     def _resident_model(self, kept: dict[str, Any], device: torch.device) -> ResidentModel:
         """Return the model of the job before, if it is the same. Otherwise load this job's."""
         plan = self._stage.plan
-        if not ("model" in kept and kept["model"].serves(plan, device)):
+        if not ("model" in kept and kept["model"].serves(self._inference, device)):
             kept.pop("model", None)  # first, to make room
             if self._owns_sources:
                 # This loads the model's file, which may set torch's flags as for training.
                 self._sources.check_model(plan)
             with computing(self._precision):
-                kept["model"] = ResidentModel.load(plan, self._sources, device)
+                model = self._sources.model_for(str(device))
+                kept["model"] = ResidentModel.load(self._inference, model, device)
         resident: ResidentModel = kept["model"]
         return resident
 

@@ -1,20 +1,26 @@
 """Refusing `model.flips` and `model.planes` where they would average directions to nothing."""
 
+from dataclasses import replace
+
 import torch
-from funlib.geometry import Coordinate, Roi
+from funlib.geometry import Roi
 from torch import Tensor
 from torch.nn.functional import avg_pool3d
 
 from blockpredict.config import key_of
 from blockpredict.engine.feeding import Feeder
+from blockpredict.engine.inference import Inference
 from blockpredict.engine.transfer import Transfer
 from blockpredict.errors import BlockpredictError, ConfigError
+from blockpredict.geometry.blocks import triple
+from blockpredict.geometry.regridding import covering
 from blockpredict.geometry.tiling import MODEST_FOOTPRINT, cheapest_tiling
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.probe.errors import PassError
 from blockpredict.models.probe.passes import Prober
 from blockpredict.models.probe.state import Snapshot
 from blockpredict.plans import OutputPlan, Plan
+from blockpredict.tasks.predict.inference import inference_of
 from blockpredict.volumes.sampling import spread_boxes
 from blockpredict.volumes.sources import Sources
 
@@ -26,24 +32,25 @@ _OPPOSED = -0.7
 
 def check_vectors(plan: Plan, sources: Sources, model: LoadedModel, started: Plan | None) -> None:
     """Check `model.vectors`. Where it is absent, look for a channel that needs it."""
-    if plan.planes.passes == 1 and not plan.planes.turns_vectors:
+    inference = inference_of(plan)
+    if inference.planes.passes == 1 and not inference.planes.turns_vectors:
         return
     if given := plan.config.model.vectors:
-        _check_given(plan)
+        _check_given(plan, inference)
     # nnU-Net's channels are classes. Runs were not checked before version 3.
     if given != {} and not model.inference and not (started and started.first_version >= 3):
-        _refuse_sign_changes(plan.on_model_grid, sources, model)
+        _refuse_sign_changes(plan, sources, model)
 
 
-def _check_given(plan: Plan) -> None:
-    vectors, planes = plan.mirroring.vectors, plan.planes
+def _check_given(plan: Plan, inference: Inference) -> None:
+    vectors, planes = inference.mirroring.vectors, inference.planes
     named = {channel for own in vectors for channel in own}
     if named and len({output.select for output in plan.outputs}) > 1:
         raise ConfigError(
             "model.vectors is set, but the outputs select different results of the model, so it "
             "is unclear which holds the vectors. Predict the others in another job."
         )
-    if affinities := sorted(named.intersection(range(len(plan.mirroring.offsets(0))))):
+    if affinities := sorted(named.intersection(range(len(inference.mirroring.offsets(0))))):
         raise ConfigError(
             f"model.vectors has channel {affinities[0]}, which model.neighborhood says is an "
             "affinity. Remove it from one of them."
@@ -66,13 +73,13 @@ def _check_given(plan: Plan) -> None:
                 "Remove the activation, or set model.vectors to {}."
             )
         if planes.turns_vectors:
-            _check_turned(plan, output, key)
+            _check_turned(inference, output, key)
 
 
-def _check_turned(plan: Plan, output: OutputPlan, key: str) -> None:
-    vectors = plan.mirroring.vectors
+def _check_turned(inference: Inference, output: OutputPlan, key: str) -> None:
+    vectors = inference.mirroring.vectors
     for axis, name in enumerate("zyx"):
-        orders = plan.planes.containing(axis)
+        orders = inference.planes.containing(axis)
         for index, channel in enumerate(vectors[axis]):
             if channel not in output.channels:
                 continue
@@ -91,8 +98,9 @@ def _check_turned(plan: Plan, output: OutputPlan, key: str) -> None:
 
 def _refuse_sign_changes(plan: Plan, sources: Sources, model: LoadedModel) -> None:
     """Mirror a tile of the input along each axis, and compare the model's results."""
+    inference = inference_of(plan).on_model_grid
     ndim = plan.model.ndim
-    axes = (1, 2) if len(plan.planes.orders) > 1 else plan.mirroring.flips
+    axes = (1, 2) if len(inference.planes.orders) > 1 else inference.mirroring.flips
     heads = [(output.select, output.channels) for output in plan.outputs]
     question = repr(("no vectors", plan.config.model, heads))
     if question in model.surveys:
@@ -100,16 +108,16 @@ def _refuse_sign_changes(plan: Plan, sources: Sources, model: LoadedModel) -> No
     if model.preprocessing and plan.model.statistics:
         model.preprocessing.calibrate(plan.model.statistics)
     as_loaded, channels = Snapshot(model.members[0]), [i.facts.channels for i in plan.inputs]
-    box = Roi((0, 0, 0), _SAMPLE[ndim]).intersect(Roi((0, 0, 0), plan.shape))
+    box = Roi((0, 0, 0), _SAMPLE[ndim]).intersect(Roi((0, 0, 0), inference.roi.shape))
     sample = _busiest_tile(plan, sources, box)
     try:
         for number, output in enumerate(plan.outputs):
             prober = Prober(model, ndim, channels, {"output": output.select})
-            inputs = sample or prober.noise(_tile_shape(plan, box))
+            inputs = sample or prober.noise(_tile_shape(inference, box))
             inputs = [x[:1].repeat_interleave(model.batch_size or 1, 0) for x in inputs]
-            stored = [c for c in output.channels if c >= len(plan.mirroring.offsets(number))]
+            stored = [c for c in output.channels if c >= len(inference.mirroring.offsets(number))]
             found = {axis: _opposed(prober, inputs, axis, stored) for axis in axes}
-            _refuse_found(plan, found, key_of("output", number, len(plan.outputs)))
+            _refuse_found(inference, found, key_of("output", number, len(plan.outputs)))
     except PassError:
         return  # the run fails on that tile too, and says why
     finally:
@@ -118,17 +126,17 @@ def _refuse_sign_changes(plan: Plan, sources: Sources, model: LoadedModel) -> No
         model.surveys[question] = True
 
 
-def _refuse_found(plan: Plan, found: dict[int, dict[int, float]], key: str) -> None:
+def _refuse_found(inference: Inference, found: dict[int, dict[int, float]], key: str) -> None:
     """Refuse channels that change sign, unless `model.vectors` says how to turn them back."""
     seen = ", ".join(f"{'zyx'[axis]}: {list(own)}" for axis, own in found.items() if own)
-    if seen and plan.config.model.vectors is None:
+    if seen and inference.settings.vectors is None:
         raise ConfigError(
             f"Channels of {key} change sign when the input is mirrored, so model.flips and "
             "model.planes would average them away.\nSet model.vectors to the channels that point "
             f"along each axis, which seem to be {{{seen}}}, or to {{}} if none does."
         )
     for axis, centres in found.items():
-        if shifted := [c for c in plan.mirroring.vectors[axis] if centres.get(c)]:
+        if shifted := [c for c in inference.mirroring.vectors[axis] if centres.get(c)]:
             raise ConfigError(
                 f"model.vectors has channel {shifted[0]}, which turns about 0.5 and not about 0. "
                 "Take the last sigmoid out of the net, and set model.activation to sigmoid."
@@ -168,15 +176,21 @@ def _busiest_tile(plan: Plan, sources: Sources, box: Roi) -> list[Tensor] | None
     if not all(volume.is_written for volume in [*sources.inputs, sources.mask] if volume):
         return None
     # At the step to a border of zeros, any kernel may look like a derivative too.
-    settings = tuple(own.model_copy(update={"pad": "symmetric"}) for own in plan.config.input)
-    plan = plan.model_copy(update={"config": plan.config.model_copy(update={"input": settings})})
-    feeder = Feeder(plan, sources.inputs, Transfer(torch.device("cpu")))
+    whole = inference_of(plan)
+    feeds = tuple(replace(feed, pad="symmetric") for feed in whole.inputs)
+    inference = replace(whole, inputs=feeds).on_model_grid
+    feeder = Feeder(inference, sources.inputs, Transfer(torch.device("cpu")))
     mask, best, most, tried = sources.mask_on(plan), None, 0.0, 0
-    for place in spread_boxes(plan.shape, box.shape, _MASK_PLACES if mask else _PLACES):
-        roi = place + Coordinate(plan.begin)
-        tiles = cheapest_tiling(plan.tilers(), plan.model.cost, roi, MODEST_FOOTPRINT).tiles[:1]
+    for place in spread_boxes(
+        triple(inference.roi.shape), box.shape, _MASK_PLACES if mask else _PLACES
+    ):
+        roi = place + inference.roi.begin
+        stored = covering(whole.regridding, roi) if whole.regridding else roi
+        tiles = cheapest_tiling(
+            inference.tilers(), inference.model.cost, roi, MODEST_FOOTPRINT
+        ).tiles[:1]
         try:
-            if tried == _PLACES or (mask and not mask.read(roi).any()):
+            if tried == _PLACES or (mask and not mask.read(stored).any()):
                 continue
             inputs = feeder.tiles(feeder.read(tiles), tiles)
         except BlockpredictError:
@@ -187,5 +201,5 @@ def _busiest_tile(plan: Plan, sources: Sources, box: Roi) -> list[Tensor] | None
     return best
 
 
-def _tile_shape(plan: Plan, box: Roi) -> tuple[int, ...]:
-    return cheapest_tiling(plan.tilers(), plan.model.cost, box, MODEST_FOOTPRINT).shape
+def _tile_shape(inference: Inference, box: Roi) -> tuple[int, ...]:
+    return cheapest_tiling(inference.tilers(), inference.model.cost, box, MODEST_FOOTPRINT).shape

@@ -5,18 +5,14 @@ import pytest
 import torch
 from funlib.geometry import Roi
 
-from blockpredict.config.loading import load_config
 from blockpredict.engine import transfer
 from blockpredict.engine.network import Network
-from blockpredict.engine.network_spec import NetworkSpec
-from blockpredict.engine.placement import place_predictor
 from blockpredict.engine.sweep import columns, operations, reading
 from blockpredict.engine.sweep.schedule import THINNEST
 from blockpredict.engine.tile_runner import TileRunner
 from blockpredict.errors import StopRunError
-from blockpredict.jobs.planner import Planner
-from blockpredict.volumes.sources import Sources
 from tests.engine.gpu import nets
+from tests.engines import Engine
 from tests.jobs import noise
 from tests.reference import whole_pass
 from tests.stages.test_slabs import in_slabs
@@ -74,18 +70,15 @@ def test_a_kernel_that_is_wrong_late_in_a_batch_stops_the_run(job):
 
 
 def placed(job):
-    config = load_config(job.config)
-    sources = Sources(config)
-    return place_predictor(Planner(config, sources).draft, sources, "cuda")
+    return Engine.of(job.config).predictor("cuda")
 
 
 @pytest.mark.parametrize("leak", [0, 1e-4])
 def test_varying_last_bits_allow_batches_but_a_leak_does_not(job, leak):
     use(job, "Unsteady", leak=leak)
-    config = load_config(job.config)
-    sources = Sources(config)
-    spec = NetworkSpec.of(Planner(config, sources).draft)
-    assert Network(spec, sources.model, torch.device("cuda")).takes_batches == (not leak)
+    engine = Engine.of(job.config)
+    spec = engine.inference.network_spec
+    assert Network(spec, engine.sources.model, torch.device("cuda")).takes_batches == (not leak)
 
 
 def test_a_larger_tile_is_checked_though_a_smaller_one_has_passed(job):

@@ -15,6 +15,7 @@ from blockpredict.engine.transfer import Transfer
 from blockpredict.geometry.blocks import slices_of
 from blockpredict.jobs.planner import Planner
 from blockpredict.models.probe.capture import capture
+from blockpredict.tasks.predict.inference import inference_of
 from blockpredict.volumes.sources import Sources
 from tests.engine.sweep import random_nets
 from tests.jobs import noise, write_volume
@@ -60,9 +61,10 @@ def test_a_sweep_of_any_box_along_any_axis_gives_the_whole_volume_pass(job, monk
     config = load_config(job.config)
     sources = Sources(config)
     plan = Planner(config, sources).draft
-    assert plan.sweeps, plan.model
+    inference = inference_of(plan)
+    assert inference.sweeps, plan.model
     graph = capture(sources.model, plan.model, [1, 1], ["a", "b"])
-    model = SweptModel(plan, graph, Feeder(plan, sources.inputs, Transfer(CPU)), CPU)
+    model = SweptModel(inference, graph, Feeder(inference, sources.inputs, Transfer(CPU)), CPU)
     expected = whole_pass(random_nets.net(**args), volumes, plan)
 
     for axis in range(3):

@@ -7,8 +7,6 @@ import pytest
 import torch
 from funlib.geometry import Roi
 
-from blockpredict.config.loading import load_config
-from blockpredict.engine import placement
 from blockpredict.engine.feeding import Feeder
 from blockpredict.engine.predictor import Predictor
 from blockpredict.engine.runner import Region
@@ -16,12 +14,10 @@ from blockpredict.engine.sweep import columns, operations, race, reading, runner
 from blockpredict.engine.sweep.rows import Sweep
 from blockpredict.engine.sweep.schedule import THINNEST
 from blockpredict.engine.tile_runner import TileRunner
-from blockpredict.engine.transfer import Transfer
 from blockpredict.errors import StopRunError
-from blockpredict.jobs.planner import Planner
-from blockpredict.volumes.sources import Sources
 from tests import nets
 from tests.engine.sweep import odd_nets
+from tests.engines import Engine
 from tests.jobs import noise
 from tests.reference import whole_pass
 from tests.stages.test_slabs import in_slabs
@@ -46,10 +42,7 @@ def tiled(monkeypatch):
 
 
 def placed(job):
-    config = load_config(job.config)
-    sources = Sources(config)
-    plan = Planner(config, sources).draft
-    sweeper = placement.place_runner(plan, sources, Transfer(torch.device("cpu")))
+    sweeper = Engine.of(job.config).runner()
     sweeper.measures_only()
     return sweeper
 

@@ -4,6 +4,7 @@ import shutil
 import socket
 import warnings
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -144,6 +145,9 @@ def test_package_gives_its_own_test_output_in_every_form(weights, tmp_path):
         assert_close(predict(form, RAW), torch.from_numpy(np.load(folder / "output.npy")))
     assert len({load(form).digest for form in forms}) == 1
     model = load(path)
+    assert Path(path) in model.files
+    assert all(file.exists() for file in model.files)
+    assert {forms[2], *folder.glob("weights*")} < load(folder).files
     assert (model.ndim, model.input_shape, model.context) == (2, (16, 20), (4, 4))
     assert (model.normalizes, model.native) == (True, weights != "onnx")
     assert (model.stand_in or model.members[0])(RAW).shape == expected.shape

@@ -66,6 +66,7 @@ def test_an_edit_of_imported_code_is_another_model(tmp_path, habit):
     first, same, edited = (load(setup_in(tmp_path, habit, gain)) for gain in (1, 1, 2))
     assert same.has_digest(first.digest)
     assert not edited.has_digest(first.digest)
+    assert {tmp_path / "model.py", tmp_path / "src/unet.py"} <= first.files
 
 
 @pytest.mark.slow
@@ -113,6 +114,7 @@ def test_a_settings_file_is_part_of_the_model(tmp_path, argument, statement, nam
         (tmp_path / "in" / name).write_text(text)
         models.append(load(file, a=argument))
     assert [model.has_digest(models[0].digest) for model in models] == [True, True, False]
+    assert tmp_path / "in" / name in models[0].files
 
 
 @pytest.mark.parametrize(
@@ -129,4 +131,5 @@ def test_what_the_model_writes_is_not(tmp_path, argument, statement, name):
     file = net_that(tmp_path, statement)
     before = load(file, a=argument)
     (tmp_path / "in" / name).write_text("a line")
-    assert load(file, a=argument).digest == before.digest
+    after = load(file, a=argument)
+    assert (after.digest, after.files) == (before.digest, before.files)

@@ -76,8 +76,8 @@ class Packaged(torch.nn.Module):
 
 
 def load(config: ModelConfig, device: str) -> LoadedModel:
-    subject = f"model.file: {config.file}"
-    with _description_file(Path(str(config.file)), subject) as file:
+    path, subject = Path(str(config.file)), f"model.file: {config.file}"
+    with _description_file(path, subject) as file:
         package = read_description(file, subject)
         steps = StepBuilder(package.inputs, subject)
         for tensor in package.inputs + package.outputs:
@@ -92,6 +92,7 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
             for digest in (package_digest, version_1_digest)
         ),
         kind=f"bioimage.io package ({net.kind})",
+        files=frozenset(filter(Path.exists, {path, file, *net.files})),  # not what was unpacked
         ndim=len(package.input_shape),
         input_shape=package.input_shape,
         batch_size=package.batch_size or net.batch_size,

@@ -16,6 +16,7 @@ from blockpredict.models.loaders.pytorch.checkpoint import read_checkpoint
 
 KEY = "model.file"
 _CHECKPOINT = "checkpoint_final.pth"
+_DESCRIPTIONS = ("plans.json", "dataset.json")
 _LEAST_STD = 1e-8
 
 
@@ -30,6 +31,12 @@ class ResultsFolder:
     plans: dict[str, Any]
     configuration: dict[str, Any]
     dataset: dict[str, Any]
+
+    @property
+    def files(self) -> frozenset[Path]:
+        """What is read. A fold that finishes later shows in the listing of one of the folders."""
+        described = (self.path / name for name in _DESCRIPTIONS)
+        return frozenset({self.path, *self.path.glob("fold_*"), *described, *self.checkpoints})
 
     @property
     def axes(self) -> list[int]:
@@ -108,9 +115,7 @@ def read_folder(config: ModelConfig) -> ResultsFolder:
     path = Path(str(config.file))
     with understood(path):
         checkpoints = _checkpoints(path, config.folds)
-        plans, dataset = (
-            json.loads((path / name).read_bytes()) for name in ("plans.json", "dataset.json")
-        )
+        plans, dataset = (json.loads((path / name).read_bytes()) for name in _DESCRIPTIONS)
         trainer, name, mirror_axes = training_of(checkpoints[0])
         configuration = _with_inherited(plans["configurations"], name)
         if earlier := configuration.get("previous_stage"):

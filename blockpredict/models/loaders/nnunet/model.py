@@ -61,6 +61,7 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
         members=tuple(net.eval() for net in nets),
         digest=digest_of([digest_of_state(net) for net in nets], prepared, built),
         kind="nnU-Net",
+        files=folder.files,
         ndim=ndim,
         input_shape=shape,
         inference=inference,

@@ -76,6 +76,7 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
     return LoadedModel(
         members=(ChannelsFirst(session, graph, channels_last).eval(),),
         digest=digest_of_files(graph.files),
+        files=frozenset(graph.files),
         kind="ONNX",
         ndim=ndim,
         input_shape=None if any(s.step for s in space) else tuple(s.example for s in space),
@@ -94,6 +95,7 @@ def load_in_own_layout(config: ModelConfig, device: str) -> LoadedModel:
     return LoadedModel(
         members=(session.eval(),),
         digest=digest_of_files(graph.files),
+        files=frozenset(graph.files),
         kind="ONNX",
         batch_size=graph.inputs[0].fixed_size(0),
         stand_in=StandIn(graph),

@@ -79,6 +79,7 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
     return LoadedModel(
         members=(member,),
         digest=digest_of_files([path]),
+        files=frozenset([path]),
         kind="exported program",
         ndim=ndim,
         input_shape=tuple(sizes.example for sizes in space),

@@ -5,6 +5,7 @@ import itertools
 import random
 from collections.abc import Callable, Iterator
 from contextlib import chdir, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -43,13 +44,17 @@ def load_factory(config: ModelConfig, strict: bool = True) -> LoadedModel:
         builder = _Builder(factory, config)
         members = builder.trained(weights, strict) if weights else [builder.self_contained()]
         code.beside |= class_files(members[0])
-        settings = builder.settings_digests()
+        settings = builder.settings_files()
+        settings_digests = settings.digests()
+    files = frozenset(
+        {*map(Path, config.weights), *code.beside, *code.further, *settings.sources()}
+    )
     # Earlier releases stored this part alone.
     core = digest_of([digest_of_state(member) for member in members], digest_of_files(code.beside))
     if code.further <= code.beside and not any(texts_in(config.args)):
-        return LoadedModel(tuple(members), core, "torch module")
-    digest = digest_of(core, digest_of_files(code.further - code.beside), settings)
-    return LoadedModel(tuple(members), digest, "torch module", former_digests=(core,))
+        return LoadedModel(tuple(members), core, "torch module", files)
+    digest = digest_of(core, digest_of_files(code.further - code.beside), settings_digests)
+    return LoadedModel(tuple(members), digest, "torch module", files, former_digests=(core,))
 
 
 class _Builder:
@@ -61,12 +66,12 @@ class _Builder:
         self._subject = f"model.factory: {config.factory}"
         self._config, self._settings = config, SettingsFiles(config)
 
-    def settings_digests(self) -> list[str]:
-        """Hash the files in `args` that the nets were built from."""
+    def settings_files(self) -> SettingsFiles:
+        """Return the files in `args` that the nets were built from."""
         if self._settings.created_any:  # such as a cache, which workers will read
             self._settings = SettingsFiles(self._config)
             self._build()
-        return self._settings.digests()
+        return self._settings
 
     def trained(self, weights: dict[str, str], strict: bool) -> list[torch.nn.Module]:
         """Build one net for each checkpoint. `weights` maps config keys to paths."""

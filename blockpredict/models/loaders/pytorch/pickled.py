@@ -37,5 +37,6 @@ def load_pickled(path: str, key: str) -> LoadedModel | None:
     refuse_lazy(module, subject, "Save it again after training.")
     member = ready_for_inference(module, subject)
     refuse_non_finite(member, subject)
-    digest = digest_of(digest_of_files({Path(path)}), digest_of_files(class_files(member)))
-    return LoadedModel((member,), digest, "torch module")
+    code = class_files(member)
+    digest = digest_of(digest_of_files({Path(path)}), digest_of_files(code))
+    return LoadedModel((member,), digest, "torch module", frozenset({Path(path), *code}))

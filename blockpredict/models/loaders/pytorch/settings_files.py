@@ -63,10 +63,18 @@ class SettingsFiles:
 
     def digests(self) -> list[str]:
         """Hash the files' contents, in the order of their paths."""
+        return [_digest(file) for file in self._files()]
+
+    def sources(self) -> list[Path]:
+        """Return the hashed files, and the named folders in which some were found by suffix."""
+        folders = [path for key, path in self._named if path.is_dir() and _by_suffix(key, path)]
+        return self._files() + folders
+
+    def _files(self) -> list[Path]:
         read = {file for file in self._read if not _is_code(Path(file))}
         unseen = {os.path.realpath(f) for key, path in self._named for f in _by_suffix(key, path)}
         files = map(Path, sorted((read | unseen) - self._written))
-        return [_digest(file) for file in files if file.is_file() and os.access(file, os.R_OK)]
+        return [file for file in files if file.is_file() and os.access(file, os.R_OK)]
 
 
 @functools.cache

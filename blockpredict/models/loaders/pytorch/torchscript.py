@@ -66,6 +66,7 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
     return LoadedModel(
         members=(Scripted(script).eval(),),
         digest=digest_of_files([path]),
+        files=frozenset([path]),
         kind="TorchScript",
         ndim=len(shape) if shape else None,
         input_shape=shape,

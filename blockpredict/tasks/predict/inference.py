@@ -1,0 +1,41 @@
+"""Turning a plan into what the engine takes."""
+
+from funlib.geometry import Roi
+
+from blockpredict.engine.inference import Encoding, Feed, Head, Inference
+from blockpredict.geometry.model_info import ModelInfo
+from blockpredict.plans import Plan
+
+
+def inference_of(plan: Plan, time: int = 0) -> Inference:
+    """Return the inference of one of a plan's time points."""
+    model, conditioning = ModelInfo(**dict(plan.model)), plan.conditioning
+    normalizations = tuple(source.normalization for source in plan.inputs)
+    if plan.time_points:
+        now = plan.time_points[time]
+        model = model.model_copy(update={"statistics": now.statistics})
+        normalizations, conditioning = now.normalizations, now.conditioning
+    inputs = zip(plan.inputs, normalizations, plan.config.input, strict=True)
+    return Inference(
+        model=model,
+        settings=plan.config.model,
+        workers=plan.config.workers,
+        inputs=tuple(Feed(i.facts, linear, i.origin, given.pad) for i, linear, given in inputs),
+        outputs=tuple(
+            Encoding(
+                Head(o.select, o.activation, o.channels),
+                o.regions,
+                o.denormalize,
+                o.argmax,
+                o.dtype,
+                o.range,
+            )
+            for o in plan.outputs
+        ),
+        roi=Roi(plan.begin, plan.shape),
+        block_shape=plan.block_shape,
+        slab_axis=plan.slab_axis,
+        slab_rows=plan.slab_rows,
+        regridding=plan.regridding,
+        conditioning=conditioning,
+    )

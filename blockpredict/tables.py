@@ -13,6 +13,13 @@ TASKS = {
     "segment": "blockpredict.tasks.segment.task:Segment",
 }
 
+# By `workers.launcher`. Each is a subclass of `launchers.base.Launcher`.
+LAUNCHERS = {
+    "local": "blockpredict.launchers.local:LocalLauncher",
+    "slurm": "blockpredict.launchers.slurm:SlurmLauncher",
+    "lsf": "blockpredict.launchers.lsf:LsfLauncher",
+}
+
 
 def load(name: str) -> Any:
     """Import what a row names."""

@@ -19,6 +19,7 @@ from pydantic import (
 )
 from pydantic_core import PydanticKnownError
 
+from blockpredict import tables
 from blockpredict.config.export_paths import PRECOMPUTED, blocks_path
 from blockpredict.config.fields import (
     PER_AXIS,
@@ -280,7 +281,7 @@ class BlocksConfig(Section):
 class WorkersConfig(Section):
     """The `workers` section: how workers are started, and with what resources."""
 
-    launcher: Literal["local", "slurm", "lsf", "none"] = "local"
+    launcher: str = "local"  # a row of `tables.LAUNCHERS`, or "none" for workers started by hand
     count: Annotated[int, Field(ge=1, le=10_000)] | None = None
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     cpus: PositiveInt = 4
@@ -294,9 +295,23 @@ class WorkersConfig(Section):
     extra_args: tuple[Line, ...] = ()
     host: Line | None = None
 
+    @field_validator("launcher", mode="before")
+    @classmethod
+    def _known_launcher(cls, name: Any) -> Any:
+        if name not in (*tables.LAUNCHERS, "none"):
+            expected = f"{', '.join(map(repr, tables.LAUNCHERS))} or 'none'"
+            raise PydanticKnownError("literal_error", {"expected": expected})
+        return name
+
     @property
     def on_cluster(self) -> bool:
-        return self.launcher not in ("local", "none")
+        """Whether a launcher starts the workers on other hosts."""
+        return self.launcher != "none" and tables.load(tables.LAUNCHERS[self.launcher]).is_remote
+
+    @property
+    def on_this_host(self) -> bool:
+        """Whether a launcher starts the workers beside the scheduler."""
+        return self.launcher != "none" and not self.on_cluster
 
 
 _NO_MODEL = ModelConfig.model_construct()

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from importlib.resources import files
 
 from blockpredict.config.quantities import parse_duration
-from blockpredict.launchers.base import JobSpec
+from blockpredict.launchers.base import AllocationSpec
 
 LONGEST_WARNING_SECONDS = 300
 
 
 def render_script(
-    template: str, spec: JobSpec, label: str, submit_command: Sequence[Sequence[str]]
+    template: str, spec: AllocationSpec, label: str, submit_command: Sequence[Sequence[str]]
 ) -> str:
     """Fill in a template of `blockpredict.workers`, showing one group of arguments per line.
 

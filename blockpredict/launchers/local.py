@@ -6,33 +6,44 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import psutil
 
 from blockpredict.config import ModelConfig
 from blockpredict.errors import LauncherError
-from blockpredict.launchers.base import JobSpec, JobStatus
+from blockpredict.launchers.base import AllocationSpec, AllocationStatus, Launcher, cause_of_exit
 from blockpredict.machine.devices import job_count, usable_cores
 
 _GRACE_SECONDS = 1.0
 _INTERRUPTING_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR2, signal.SIGHUP}
 
 
-class LocalLauncher:
-    """Runs each job as a child process.
+class LocalLauncher(Launcher):
+    """Runs each allocation as a child process.
 
     A process imports what takes long, then waits for its assignment, which is one line on stdin.
     It exits when stdin is closed.
     """
 
-    def __init__(self, spec: JobSpec) -> None:
-        self._spec = spec
-        self._standing_by: list[subprocess.Popen[bytes]] = []
-        self._jobs: dict[str, subprocess.Popen[bytes]] = {}
+    is_remote = False
 
-    def stand_by(self, model: ModelConfig | None = None) -> None:
-        """Start processes ahead of their jobs, while the scheduler plans.
+    def __init__(self, spec: AllocationSpec) -> None:
+        super().__init__(spec)
+        self._standing_by: list[subprocess.Popen[bytes]] = []
+        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+
+    @contextlib.contextmanager
+    def prestart(self, model: ModelConfig | None) -> Iterator[None]:
+        try:
+            self._stand_by(model)
+            yield
+        finally:
+            while self._standing_by:
+                self._reap(self._standing_by.pop())
+
+    def _stand_by(self, model: ModelConfig | None) -> None:
+        """Start processes ahead of their assignments.
 
         With `model` they import torch meanwhile, and the first loads it. The others might put it on
         the first one's GPU.
@@ -48,42 +59,37 @@ class LocalLauncher:
     def submit(self, label: str, slot: int) -> str:
         try:
             process = self._standing_by.pop(0) if self._standing_by else self._spawn()
-            self._jobs[str(process.pid)] = process
+            self._processes[str(process.pid)] = process
             _send(process, label=label, slot=slot, log=str(self._spec.log_of(label)))
         except OSError as error:
             raise LauncherError(f"Can't start a worker process: {error.strerror}.") from error
         return str(process.pid)
 
-    def poll(self, job_ids: Collection[str]) -> dict[str, JobStatus]:
-        statuses = {i: _status(self._jobs[i].poll()) for i in job_ids if i in self._jobs}
-        for job_id, status in statuses.items():
+    def poll(self, ids: Collection[str]) -> dict[str, AllocationStatus]:
+        statuses = {i: _status(self._processes[i].poll()) for i in ids if i in self._processes}
+        for pid, status in statuses.items():
             if status.state == "ended":
-                self._reap(self._jobs.pop(job_id))
+                self._reap(self._processes.pop(pid))
         return statuses
 
-    def cancel(self, job_ids: Collection[str]) -> None:
+    def cancel(self, ids: Collection[str]) -> None:
         processes = []
-        for job_id in job_ids:
+        for pid in ids:
             with contextlib.suppress(psutil.Error):
-                process = psutil.Process(int(job_id))
-                if job_id in self._jobs or self._is_ours(process):
+                process = psutil.Process(int(pid))
+                if pid in self._processes or self._is_ours(process):
                     processes += [process, *process.children(recursive=True)]
                     process.terminate()
         _, alive = psutil.wait_procs(processes, _GRACE_SECONDS)
         for process in alive:
             with contextlib.suppress(psutil.Error):
                 process.kill()
-        for job_id in job_ids:
-            if job_id in self._jobs:
-                self._reap(self._jobs.pop(job_id))
+        for pid in ids:
+            if pid in self._processes:
+                self._reap(self._processes.pop(pid))
 
     def find(self) -> list[str]:
         return [str(process.pid) for process in psutil.process_iter() if self._is_ours(process)]
-
-    def dismiss_standby(self) -> None:
-        """End the processes that were started ahead and never got a job."""
-        while self._standing_by:
-            self._reap(self._standing_by.pop())
 
     def _is_ours(self, process: psutil.Process) -> bool:
         """Whether the process is this user's worker for this run, judging by its command line."""
@@ -118,10 +124,11 @@ def _send(process: "subprocess.Popen[bytes]", **order: object) -> None:
         process.stdin.write(f"{json.dumps(order | {'sys_path': sys_path})}\n".encode())
 
 
-def _status(code: int | None) -> JobStatus:
+def _status(code: int | None) -> AllocationStatus:
     if code is None:
-        return JobStatus("running")
+        return AllocationStatus("running")
     if code >= 0:
-        return JobStatus("ended", f"exit code {code}")
+        return AllocationStatus("ended", f"exit code {code}", cause_of_exit(code))
     reason = f"killed by signal {-code} ({signal.strsignal(-code)})"
-    return JobStatus("ended", reason, interrupted=-code in _INTERRUPTING_SIGNALS)
+    cause = "preempted" if -code in _INTERRUPTING_SIGNALS else cause_of_exit(code)
+    return AllocationStatus("ended", reason, cause)

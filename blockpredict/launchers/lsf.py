@@ -4,11 +4,10 @@ import os
 import re
 from collections.abc import Collection, Sequence
 from itertools import chain, pairwise
-from typing import ClassVar
 
 from blockpredict.config.quantities import parse_memory
 from blockpredict.errors import ConfigError
-from blockpredict.launchers.base import JobSpec, JobStatus
+from blockpredict.launchers.base import AllocationSpec, AllocationStatus, Launcher, cause_of_exit
 from blockpredict.launchers.cluster_command import Reply, run_cluster_command
 from blockpredict.launchers.job_script import limit_in_minutes, render_script, warning_in_seconds
 
@@ -28,14 +27,14 @@ _NONE_FOUND = re.compile(r"is not found|No .*job found")
 _ALREADY_ENDED = re.compile(r"already finished|No matching job|not found|being terminated")
 
 
-class LsfLauncher:
+class LsfLauncher(Launcher):
     """Submits, polls and cancels jobs with the commands of LSF 10.1."""
 
-    programs: ClassVar[tuple[str, ...]] = ("bsub", "bjobs", "bkill")
+    programs = ("bsub", "bjobs", "bkill")
 
-    def __init__(self, spec: JobSpec) -> None:
+    def __init__(self, spec: AllocationSpec) -> None:
         _check_extra_args(spec.workers.extra_args)
-        self._spec = spec
+        super().__init__(spec)
         # bjobs may show a new job late, and it must be possible to cancel it meanwhile.
         self._not_yet_listed: set[str] = set()
 
@@ -54,8 +53,8 @@ class LsfLauncher:
         self._not_yet_listed.add(submitted[1])
         return submitted[1]
 
-    def poll(self, job_ids: Collection[str]) -> dict[str, JobStatus]:
-        asked = [job_id for job_id in job_ids if re.fullmatch(r"[1-9]\d*", job_id)]
+    def poll(self, ids: Collection[str]) -> dict[str, AllocationStatus]:
+        asked = [job_id for job_id in ids if re.fullmatch(r"[1-9]\d*", job_id)]
         if not asked:
             return {}
         reply = _run_bjobs(*asked)
@@ -66,12 +65,12 @@ class LsfLauncher:
             raise reply.error(f"gave no answer about job {unanswered[0]}")
         return self._read_jobs(reply)
 
-    def cancel(self, job_ids: Collection[str]) -> None:
-        if not job_ids:
+    def cancel(self, ids: Collection[str]) -> None:
+        if not ids:
             return
         # bkill ignores a name once it has ids, and LSF reuses ids: check whose they are.
         own = {*self.find(), *self._not_yet_listed}
-        if live := [job_id for job_id in job_ids if job_id in own]:
+        if live := [job_id for job_id in ids if job_id in own]:
             # bkill goes on to SIGKILL, which ends a frozen job too.
             run_cluster_command(["bkill", *live]).check(_ALREADY_ENDED)
 
@@ -80,7 +79,7 @@ class LsfLauncher:
         reply.check(_NONE_FOUND)
         return [job_id for job_id, job in self._read_jobs(reply).items() if job.state != "ended"]
 
-    def _read_jobs(self, reply: Reply) -> dict[str, JobStatus]:
+    def _read_jobs(self, reply: Reply) -> dict[str, AllocationStatus]:
         rows = _ROW.findall(reply.stdout)
         self._not_yet_listed.difference_update(row[0] for row in rows)
         return {job_id: _status(*rest) for job_id, name, *rest in rows if name == self._spec.name}
@@ -136,18 +135,19 @@ def _run_bjobs(*selection: str) -> Reply:
     return run_cluster_command(["bjobs", "-noheader", "-o", _COLUMNS, *selection])
 
 
-def _status(state: str, *columns: str) -> JobStatus:
+def _status(state: str, *columns: str) -> AllocationStatus:
     exit_code, exit_reason, pend_reason = (
         "" if column.strip() == "-" else column.strip(" ;") for column in columns
     )
     if state in _WAITING:
-        return JobStatus("pending", pend_reason or state)
+        return AllocationStatus("pending", pend_reason or state)
     # A suspended job and one out of contact (UNKWN) count as running: either may come back.
     if state not in _ENDED:
-        return JobStatus("running", "" if state == "RUN" else state)
-    return JobStatus(
-        "ended",
-        exit_reason or (f"{state}, exit code {exit_code}" if exit_code else state),
-        out_of_memory=bool(_OUT_OF_MEMORY.search(exit_reason)),
-        interrupted=state == "ZOMBI" or bool(_INTERRUPTED.search(exit_reason)),
-    )
+        return AllocationStatus("running", "" if state == "RUN" else state)
+    reason = exit_reason or (f"{state}, exit code {exit_code}" if exit_code else state)
+    if _OUT_OF_MEMORY.search(exit_reason):
+        return AllocationStatus("ended", reason, "memory")
+    if state == "ZOMBI" or _INTERRUPTED.search(exit_reason):
+        return AllocationStatus("ended", reason, "preempted")
+    code = int(exit_code) if exit_code.isdecimal() else 0
+    return AllocationStatus("ended", reason, cause_of_exit(code))

@@ -5,10 +5,9 @@ import re
 from collections.abc import Collection
 from itertools import chain
 from pathlib import Path
-from typing import ClassVar
 
 from blockpredict.errors import LauncherError
-from blockpredict.launchers.base import JobSpec, JobStatus
+from blockpredict.launchers.base import AllocationSpec, AllocationStatus, Launcher, cause_of_exit
 from blockpredict.launchers.cluster_command import run_cluster_command
 from blockpredict.launchers.job_script import render_script
 from blockpredict.launchers.slurm_requests import check_extra_args, requests
@@ -35,14 +34,14 @@ _REAL_TIME_SIGNALS = 32  # and above
 _IO_ERROR = 53  # the low seven bits of ESLURMD_IO_ERROR, 4021
 
 
-class SlurmLauncher:
+class SlurmLauncher(Launcher):
     """Submits, polls and cancels jobs with the commands of SLURM 22.05 or later."""
 
-    programs: ClassVar[tuple[str, ...]] = ("sbatch", "squeue", "scancel")
+    programs = ("sbatch", "squeue", "scancel")
 
-    def __init__(self, spec: JobSpec) -> None:
+    def __init__(self, spec: AllocationSpec) -> None:
         check_extra_args(spec.workers.extra_args)
-        self._spec = spec
+        super().__init__(spec)
 
     def script(self, label: str) -> str:
         return render_script("slurm.sh", self._spec, label, self._submit_command(label))
@@ -57,15 +56,15 @@ class SlurmLauncher:
             raise reply.error("gave no job id", "Check `workers.extra_args`.")
         return submitted[1]
 
-    def poll(self, job_ids: Collection[str]) -> dict[str, JobStatus]:
-        jobs = self._list_jobs() if job_ids else {}
-        return {job_id: jobs[job_id] for job_id in job_ids if job_id in jobs}
+    def poll(self, ids: Collection[str]) -> dict[str, AllocationStatus]:
+        jobs = self._list_jobs() if ids else {}
+        return {job_id: jobs[job_id] for job_id in ids if job_id in jobs}
 
-    def cancel(self, job_ids: Collection[str]) -> None:
+    def cancel(self, ids: Collection[str]) -> None:
         try:
-            live = [job_id for job_id, job in self.poll(job_ids).items() if job.state != "ended"]
+            live = [job_id for job_id, job in self.poll(ids).items() if job.state != "ended"]
         except LauncherError:
-            live = list(job_ids)  # scancel may still work, and it checks the name itself
+            live = list(ids)  # scancel may still work, and it checks the name itself
         # With no id, scancel would take every job that matches. It wakes a frozen one by itself.
         if live:
             run_cluster_command(["scancel", *self._own_jobs(), *live]).check(_ALREADY_ENDED)
@@ -76,7 +75,7 @@ class SlurmLauncher:
     def _own_jobs(self) -> list[str]:
         return [f"--user={os.getuid()}", f"--name={self._spec.name}"]
 
-    def _list_jobs(self) -> dict[str, JobStatus]:
+    def _list_jobs(self) -> dict[str, AllocationStatus]:
         # By name, because squeue fails when it is asked for an id that it has forgotten.
         listing = ["--noheader", "--all", "--states=all", f"--Format={_COLUMNS}"]
         reply = run_cluster_command(["squeue", *self._own_jobs(), *listing])
@@ -108,31 +107,31 @@ def _literal_pattern(path: Path) -> str:
     return text.replace("\\", "\\\\") if "\\" in text else text.replace("%", "%%")
 
 
-def _status(state: str, exit_code: str, reason: str) -> JobStatus:
+def _status(state: str, exit_code: str, reason: str) -> AllocationStatus:
     if state in _WAITING:
-        return JobStatus("pending", state if reason == "None" else reason)
+        return AllocationStatus("pending", state if reason == "None" else reason)
     # COMPLETING hides how the job ended, so it counts as running. So does any unknown state.
     if state not in _ENDED:
-        return JobStatus("running", "" if state == "RUNNING" else state)
-    out_of_memory = state == "OUT_OF_MEMORY" or reason == "OutOfMemory"
-    return JobStatus(
-        "ended",
-        _describe_failure(exit_code, reason) if state == "FAILED" else state,
-        out_of_memory=out_of_memory,
-        interrupted=state in _INTERRUPTED and not out_of_memory,
-    )
+        return AllocationStatus("running", "" if state == "RUNNING" else state)
+    if state == "OUT_OF_MEMORY" or reason == "OutOfMemory":
+        return AllocationStatus("ended", state, "memory")
+    if state == "FAILED":
+        return _failure(exit_code, reason)
+    return AllocationStatus("ended", state, "preempted" if state in _INTERRUPTED else "exit")
 
 
-def _describe_failure(exit_code: str, reason: str) -> str:
+def _failure(exit_code: str, reason: str) -> AllocationStatus:
     code, signal = _code_and_signal(exit_code)
     if signal == _IO_ERROR:
-        return "FAILED, its log could not be opened on the node"
+        return AllocationStatus("ended", "FAILED, its log could not be opened on the node")
     # SLURM's own error numbers, from 4000 up, look like real-time signals.
     if 0 < signal < _REAL_TIME_SIGNALS:
-        return f"FAILED, killed by signal {signal}"
+        return AllocationStatus(
+            "ended", f"FAILED, killed by signal {signal}", cause_of_exit(-signal)
+        )
     if code:
-        return f"FAILED, exit code {code}"
-    return f"FAILED, {reason} ({exit_code})"
+        return AllocationStatus("ended", f"FAILED, exit code {code}", cause_of_exit(code))
+    return AllocationStatus("ended", f"FAILED, {reason} ({exit_code})")
 
 
 def _code_and_signal(exit_code: str) -> tuple[int, int]:

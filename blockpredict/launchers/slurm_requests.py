@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from blockpredict.config.quantities import parse_memory
 from blockpredict.errors import ConfigError
-from blockpredict.launchers.base import JobSpec
+from blockpredict.launchers.base import AllocationSpec
 from blockpredict.launchers.job_script import limit_in_minutes, warning_in_seconds
 
 # Each of our requests, and the options of the same kind. sbatch refuses some such pairs, and
@@ -20,7 +20,7 @@ _REPLACED_BY = {
 }
 
 
-def requests(spec: JobSpec) -> list[list[str]]:
+def requests(spec: AllocationSpec) -> list[list[str]]:
     """Return sbatch's arguments for a job's resources, in groups for display."""
     workers, theirs = spec.workers, _with_values(spec.workers.extra_args)
 

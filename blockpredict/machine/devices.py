@@ -109,7 +109,7 @@ def planned_device(workers: WorkersConfig) -> str:
 
 def job_count(workers: WorkersConfig) -> int:
     """The number of cluster jobs, or of local processes."""
-    if workers.count is None and workers.launcher == "local" and planned_device(workers) == "cuda":
+    if workers.count is None and workers.on_this_host and planned_device(workers) == "cuda":
         return max(1, len(visible_gpus()))
     return workers.count or 1
 

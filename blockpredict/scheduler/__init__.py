@@ -1,1 +1,1 @@
-"""One `run` command: its jobs, their rounds of blocks, and the fleet of workers."""
+"""One `run` command: its jobs, their rounds of blocks, and the pool of workers."""

@@ -16,7 +16,7 @@ from blockpredict.jobs.stored import Stored
 from blockpredict.machine.devices import choose_device
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.runfolder.locks import holding_locks, keeping_workers_out, refuse_if_locked
-from blockpredict.scheduler.cancelling import end_leftover_jobs
+from blockpredict.scheduler.cancelling import end_leftover_allocations
 from blockpredict.scheduler.job import ActiveJob, Job
 from blockpredict.scheduler.observer import Observer
 from blockpredict.scheduler.progress import Progress, job_progress
@@ -124,7 +124,7 @@ class JobQueue:
             if Stored.read(config) != decision.stored:
                 raise BusyError("Another process has just changed the output. Try again.")
             self._observer.planned(decision)
-            end_leftover_jobs(folder, self._ended_sessions)
+            end_leftover_allocations(folder, self._ended_sessions)
             discards = not decision.resumes or decision.to_redo is not None
             alone = keeping_workers_out(folder) if discards else contextlib.nullcontext()
             with alone, storage_faults():

@@ -10,7 +10,7 @@ from blockpredict.runfolder.events import ACTIVITIES
 from blockpredict.scheduler.job import ActiveJob
 from blockpredict.scheduler.observer import Observer
 from blockpredict.scheduler.progress import LiveWorker, Progress, job_progress
-from blockpredict.scheduler.roster import Roster
+from blockpredict.scheduler.worker_registry import WorkerRegistry
 from blockpredict.storage.records import write_record
 
 _REPORT_SECONDS = 0.25
@@ -23,8 +23,10 @@ _SUMMED = ("total", "done", "masked", "computed", "voxels")
 class Reporter:
     """Counts again only the jobs in which something has happened."""
 
-    def __init__(self, jobs: Mapping[int, ActiveJob], roster: Roster, observer: Observer) -> None:
-        self._jobs, self._roster, self._observer = jobs, roster, observer
+    def __init__(
+        self, jobs: Mapping[int, ActiveJob], registry: WorkerRegistry, observer: Observer
+    ) -> None:
+        self._jobs, self._registry, self._observer = jobs, registry, observer
         self._counts: dict[int, Progress] = {}  # of the active jobs
         self._ended: Counter[str] = Counter()  # the sums of the others
         self._changed_before: set[int] = set()
@@ -44,14 +46,14 @@ class Reporter:
         self._counts[job.number] = job_progress(job.marks, job.ledger, job.started)
 
     def show_notes(self) -> None:
-        while self._roster.notes:
-            self._observer.noted(self._roster.notes.pop(0))
+        while self._registry.notes:
+            self._observer.noted(self._registry.notes.pop(0))
 
     def report(self, pending_jobs: dict[str, int]) -> None:
         start, rates = time.monotonic(), self._rates()
         # Twice, since a block's mark follows the news of it.
-        changed = self._roster.changed_jobs | self._changed_before
-        self._changed_before, self._roster.changed_jobs = self._roster.changed_jobs, set()
+        changed = self._registry.changed_jobs | self._changed_before
+        self._changed_before, self._registry.changed_jobs = self._registry.changed_jobs, set()
         for number, job in self._jobs.items():
             if number in changed or len(self._jobs) == 1:
                 self.add(job)
@@ -92,7 +94,7 @@ class Reporter:
         """Add the workers and their speed. `job` is whose blocks to list, or None for all."""
         voxel_rate, block_rate = rates
         seconds: Counter[str] = Counter()
-        for worker in self._roster.workers.values():
+        for worker in self._registry.workers.values():
             seconds.update(worker.seconds)
         workers = tuple(
             LiveWorker(
@@ -102,7 +104,7 @@ class Reporter:
                 done=w.done,
                 holding=tuple(sorted(i for of, (_, i) in w.held if job in (of, None))),
             )
-            for w in self._roster.workers.values()
+            for w in self._registry.workers.values()
             if w.is_live
         )
         pace = {
@@ -116,11 +118,11 @@ class Reporter:
 
     def _rates(self) -> tuple[float | None, float | None]:
         """Voxels and blocks a second, over the last minutes. Waiting in the queue is left out."""
-        now, samples, roster = time.monotonic(), self._samples, self._roster
-        if not roster.blocks and not any(worker.ready for worker in roster.workers.values()):
+        now, samples, registry = time.monotonic(), self._samples, self._registry
+        if not registry.blocks and not any(worker.ready for worker in registry.workers.values()):
             samples.clear()
-        if not samples or samples[-1][2] != roster.blocks:
-            samples.append((now, roster.voxels, roster.blocks))
+        if not samples or samples[-1][2] != registry.blocks:
+            samples.append((now, registry.voxels, registry.blocks))
         while len(samples) > _RATE_SAMPLES and now - samples[0][0] > _RATE_SECONDS:
             samples.popleft()
         if len(samples) < 2:

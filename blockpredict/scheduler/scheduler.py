@@ -1,19 +1,18 @@
 """One `run` command, over one job or many."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from blockpredict.config import Config, WorkersConfig
 from blockpredict.errors import BlockpredictError, RefusedError
 from blockpredict.jobs.redo import NO_REDO, Redo
 from blockpredict.jobs.stored import Stored
-from blockpredict.launchers import check_launcher, job_spec, make_launcher
+from blockpredict.launchers import allocation_spec, make_launcher
 from blockpredict.launchers.base import Launcher
-from blockpredict.launchers.local import LocalLauncher
 from blockpredict.runfolder.folder import RunFolder, new_session_name
 from blockpredict.runfolder.locks import holding_folder_lock, refuse_if_locked
-from blockpredict.scheduler.cancelling import end_leftover_jobs
+from blockpredict.scheduler.cancelling import end_leftover_allocations
 from blockpredict.scheduler.job import Job, Outcome
 from blockpredict.scheduler.job_queue import JobQueue
 from blockpredict.scheduler.observer import Observer
@@ -39,7 +38,7 @@ def run_job(
 
 
 class Scheduler:
-    """Runs jobs on one fleet of workers, or with `serial` in this process.
+    """Runs jobs on one pool of workers, or with `serial` in this process.
 
     `home` is the folder for the session's own files: a single job's run folder, or for several
     jobs a folder that belongs to none of them.
@@ -61,11 +60,13 @@ class Scheduler:
 
     def _run_session(self, first: Config) -> None:
         workers = first.workers
-        spec = job_spec(new_session_name(), workers, self._home.path)
+        spec = allocation_spec(new_session_name(), workers, self._home.path)
         launcher = None if self._serial else make_launcher(spec)
         if not self._can_launch(workers, launcher):
             return
-        with self._workers_standing_by(launcher, first), contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack:
+            if launcher and self._has_work(first):
+                stack.enter_context(launcher.prestart(None if first.segment else first.model))
             self._queue.start_some(workers)
             if not self._queue.active:
                 return
@@ -73,30 +74,17 @@ class Scheduler:
             stack.callback(session.release_jobs)
             if self._has_own_home:
                 stack.enter_context(holding_folder_lock(self._home))
-                end_leftover_jobs(self._home)
+                end_leftover_allocations(self._home)
             session.run(self._serial)
 
     def _can_launch(self, workers: WorkersConfig, launcher: Launcher | None) -> bool:
         try:
             if launcher:
-                check_launcher(workers)
+                launcher.check()
         except RefusedError as error:
             self._queue.fail_ready(workers, error)
             return False
         return True
-
-    @contextlib.contextmanager
-    def _workers_standing_by(self, launcher: Launcher | None, first: Config) -> Iterator[None]:
-        """Let local workers import torch and load the model while the first job is planned."""
-        if not isinstance(launcher, LocalLauncher):
-            yield
-            return
-        try:
-            if self._has_work(first):
-                launcher.stand_by(None if first.segment else first.model)
-            yield
-        finally:
-            launcher.dismiss_standby()
 
     def _has_work(self, config: Config) -> bool:
         try:

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 
 from blockpredict.errors import BlockpredictError, StopRunError, describe
-from blockpredict.launchers.base import JobSpec
+from blockpredict.launchers.base import AllocationSpec
 from blockpredict.machine.devices import Slot, choose_device
 from blockpredict.runfolder.events import Event
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.scheduler.job import ActiveJob
-from blockpredict.scheduler.roster import Roster
 from blockpredict.scheduler.rounds import Round
+from blockpredict.scheduler.worker_registry import WorkerRegistry
 from blockpredict.worker.open_stages import OpenStages
 from blockpredict.worker.pacing import Clock
 from blockpredict.worker.pipeline import BrokenDeviceError, Pipeline
@@ -26,13 +26,13 @@ class SerialRounds:
     def __init__(
         self,
         home: RunFolder,
-        spec: JobSpec,
-        roster: Roster,
+        spec: AllocationSpec,
+        registry: WorkerRegistry,
         jobs: Mapping[int, ActiveJob],
         tick: Callable[[], None],
     ) -> None:
         """`tick` is called after each block, and raises to end the session."""
-        self._home, self._roster, self._jobs, self._tick = home, roster, jobs, tick
+        self._home, self._registry, self._jobs, self._tick = home, registry, jobs, tick
         self._device, self._lock = spec.workers.device, threading.Lock()
         self._stages = OpenStages(
             Slot(self._device),
@@ -90,7 +90,7 @@ class SerialRounds:
 
     def _record(self, event: Event) -> None:
         with self._lock:
-            self._roster.record("serial", event)
+            self._registry.record("serial", event)
 
     def _log(self, text: str) -> None:
         with (self._home.logs / "serial.log").open("a", encoding="utf-8") as file:

@@ -6,19 +6,19 @@ from collections.abc import Iterable
 
 from blockpredict.errors import IncompleteError, LauncherError, StopRunError
 from blockpredict.jobs.preparing import storage_faults
-from blockpredict.launchers.base import JobSpec, Launcher
+from blockpredict.launchers.base import AllocationSpec, Launcher
 from blockpredict.runfolder.folder import RunFolder, Session
 from blockpredict.runfolder.heartbeat import Heartbeat
-from blockpredict.scheduler.fleet import Fleet, end_jobs
 from blockpredict.scheduler.interrupts import DeferredSignals
 from blockpredict.scheduler.job import ActiveJob
 from blockpredict.scheduler.job_queue import JobQueue
 from blockpredict.scheduler.observer import Observer
 from blockpredict.scheduler.reporter import Reporter
-from blockpredict.scheduler.roster import Roster
 from blockpredict.scheduler.rounds import Round, RoundExecutor
 from blockpredict.scheduler.serial import SerialRounds
 from blockpredict.scheduler.served import ServedRounds
+from blockpredict.scheduler.worker_pool import WorkerPool, end_allocations
+from blockpredict.scheduler.worker_registry import WorkerRegistry
 from blockpredict.storage.records import write_record
 
 _MOST_IDLE_ROUNDS = 50
@@ -31,14 +31,14 @@ class LiveSession:
         self,
         queue: JobQueue,
         home: RunFolder,
-        spec: JobSpec,
+        spec: AllocationSpec,
         launcher: Launcher | None,
         observer: Observer,
     ) -> None:
         self._queue, self._home, self._spec, self._launcher = queue, home, spec, launcher
-        self._roster, self._signals = Roster(), DeferredSignals()
-        self._fleet = Fleet(spec, launcher, self._roster) if launcher else None
-        self._reporter = Reporter(queue.active, self._roster, observer)
+        self._registry, self._signals = WorkerRegistry(), DeferredSignals()
+        self._pool = WorkerPool(spec, launcher, self._registry) if launcher else None
+        self._reporter = Reporter(queue.active, self._registry, observer)
         self._round_numbers = itertools.count()
         self._cluster_jobs_are_left = False
 
@@ -71,15 +71,15 @@ class LiveSession:
     def _executor(self, serial: bool) -> RoundExecutor:
         if serial:
             return SerialRounds(
-                self._home, self._spec, self._roster, self._queue.active, self._tick
+                self._home, self._spec, self._registry, self._queue.active, self._tick
             )
         return ServedRounds(
-            self._home, self._spec, self._roster, self._fleet, self._heartbeat, self._attend
+            self._home, self._spec, self._registry, self._pool, self._heartbeat, self._attend
         )
 
     def _enlist(self, jobs: Iterable[ActiveJob]) -> None:
         for job in jobs:
-            self._roster.ledgers[job.number] = job.ledger
+            self._registry.retry_trackers[job.number] = job.ledger
             self._reporter.add(job)
             if job.folder.path != self._home.path:  # so that `status` and `cancel` find us
                 pointer = self._record.model_copy(update={"home": str(self._home.path)})
@@ -94,12 +94,12 @@ class LiveSession:
         idle_rounds = 0
         while blocks := self._next_round(executor):
             # A failure may have proved to be a preemption. No worker starts for a stale count of 0.
-            self._roster.changed_jobs.update(job.number for job, _ in blocks.batches)
-            tries = self._roster.tries
-            self._roster.end_round(finished=executor.run(blocks))
+            self._registry.changed_jobs.update(job.number for job, _ in blocks.batches)
+            tries = self._registry.tries
+            self._registry.end_round(finished=executor.run(blocks))
             for job, _ in blocks.batches:
                 job.ledger.end_batch()
-            idle_rounds = idle_rounds + 1 if self._roster.tries == tries else 0
+            idle_rounds = idle_rounds + 1 if self._registry.tries == tries else 0
             if idle_rounds > _MOST_IDLE_ROUNDS:
                 raise StopRunError(
                     f"Blocks were served {idle_rounds} times over, and none was finished. "
@@ -127,7 +127,7 @@ class LiveSession:
             job.ledger.next_batch()
 
     def _end(self, job: ActiveJob) -> None:
-        self._roster.ledgers.pop(job.number, None)
+        self._registry.retry_trackers.pop(job.number, None)
         self._queue.end(job, self._reporter.last_report(job))
 
     def _attend(self, blocks: Round) -> int:
@@ -149,15 +149,15 @@ class LiveSession:
         if self._reporter.is_due:
             if self._home.cancel_file.exists():
                 raise IncompleteError("The run was cancelled. The same command resumes it.")
-            self._reporter.report(self._fleet.pending if self._fleet else {})
+            self._reporter.report(self._pool.pending if self._pool else {})
 
     def _end_cluster_jobs(self) -> bool:
         """Return False if some may still be running."""
         try:
-            if self._launcher and self._fleet:
-                end_jobs(self._launcher, self._fleet.job_ids())
+            if self._launcher and self._pool:
+                end_allocations(self._launcher, self._pool.ids())
         except LauncherError as error:
-            self._roster.notes.append(
+            self._registry.notes.append(
                 f"Cluster jobs may still be running; run `blockpredict cancel` later. {error}"
             )
             return False

@@ -14,7 +14,7 @@ from blockpredict.geometry.regridding import AxisMap
 from blockpredict.geometry.tiling import useful_share
 from blockpredict.geometry.volume_info import VolumeFacts
 from blockpredict.jobs.planner import Decision
-from blockpredict.launchers import CLUSTERS, job_spec
+from blockpredict.launchers import allocation_spec, make_launcher
 from blockpredict.machine.devices import (
     cpu_tile_bytes,
     device_notes,
@@ -134,7 +134,7 @@ def summarize(decision: Decision) -> PlanSummary:
     marks = Marks(RunFolder(config.run_folder), plan)
     inputs = tuple(_volume(i.facts, i.normalization.description) for i in plan.inputs)
     outputs = tuple(_output(plan, output) for output in plan.outputs)
-    spec = job_spec("blockpredict-RUN", workers, config.run_folder)
+    launcher = make_launcher(allocation_spec("blockpredict-RUN", workers, config.run_folder))
     members = f", an ensemble of {plan.model.members}" if plan.model.members > 1 else ""
     return PlanSummary(
         model="none" if config.segment else f"{plan.model.ndim}D {plan.model.kind}{members}",
@@ -167,7 +167,7 @@ def summarize(decision: Decision) -> PlanSummary:
         device=device,
         launcher=workers.launcher,
         jobs=0 if workers.launcher == "none" else job_count(workers),
-        job_script=CLUSTERS[workers.launcher](spec).script("JOB") if workers.on_cluster else None,
+        job_script=launcher.script("JOB") if launcher else None,
         run_dir=str(config.run_folder),
         notes=tuple(_notes(decision)),
         warnings=tuple(job_warnings(plan)),

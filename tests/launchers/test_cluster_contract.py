@@ -13,7 +13,7 @@ import pytest
 
 from blockpredict.config import WorkersConfig
 from blockpredict.errors import LauncherError
-from blockpredict.launchers.base import JobSpec, JobStatus, Launcher
+from blockpredict.launchers.base import AllocationSpec, AllocationStatus, Launcher
 from blockpredict.launchers.lsf import LsfLauncher
 from blockpredict.launchers.slurm import SlurmLauncher
 from tests.launchers.fixtures import wait_until
@@ -33,7 +33,7 @@ class Cluster:
 
     def launcher(self, command: Sequence[str] = ("true",), name: str = "", **keys) -> Launcher:
         workers = WorkersConfig(**{"launcher": self.kind, "cpus": 1, "gpus": 0, **keys})
-        spec = JobSpec(name or self.name, workers, command, self.logs)
+        spec = AllocationSpec(name or self.name, workers, command, self.logs)
         self.launchers.append({"slurm": SlurmLauncher, "lsf": LsfLauncher}[self.kind](spec))
         return self.launchers[-1]
 
@@ -51,15 +51,15 @@ def cluster(request: pytest.FixtureRequest, tmp_path: Path) -> Iterator[Cluster]
         launcher.cancel(launcher.find())
 
 
-def wait_for(launcher: Launcher, job_id: str, state: str) -> JobStatus:
-    def reached() -> JobStatus | None:
+def wait_for(launcher: Launcher, job_id: str, state: str) -> AllocationStatus:
+    def reached() -> AllocationStatus | None:
         status = launcher.poll([job_id]).get(job_id)
         return status if status and status.state == state else None
 
     return wait_until(reached)
 
 
-def run_job(launcher: Launcher) -> JobStatus:
+def run_job(launcher: Launcher) -> AllocationStatus:
     return wait_for(launcher, launcher.submit("job", 0), "ended")
 
 
@@ -111,8 +111,7 @@ def test_a_job_gets_its_requests_and_extra_args_override_them(cluster):
 def test_a_failed_setup_gives_its_exit_code_and_message(cluster):
     status = run_job(cluster.launcher(["echo"], setup=["echo no such module >&2; (exit 7)"]))
     assert status.reason.endswith("exit code 7")
-    assert not status.interrupted
-    assert not status.out_of_memory
+    assert status.cause == "exit"
     assert cluster.log().startswith("no such module\nworkers.setup failed with exit code 7")
 
 
@@ -136,7 +135,7 @@ def test_a_pending_job_has_a_reason_and_can_be_found_and_cancelled_by_another_la
 
     successor.cancel([job_id])
 
-    assert wait_for(successor, job_id, "ended").interrupted
+    assert wait_for(successor, job_id, "ended").cause == "preempted"
     assert successor.find() == []
 
 
@@ -150,7 +149,7 @@ def test_cancel_ends_a_frozen_job(cluster):
 
     launcher.cancel([job_id])
 
-    assert wait_for(launcher, job_id, "ended").interrupted
+    assert wait_for(launcher, job_id, "ended").cause == "preempted"
     assert not worker.is_running()
 
 

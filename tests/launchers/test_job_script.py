@@ -6,7 +6,7 @@ import pytest
 
 from blockpredict.config import WorkersConfig
 from blockpredict.config.loading import load_config
-from blockpredict.launchers.base import JobSpec
+from blockpredict.launchers.base import AllocationSpec
 from blockpredict.launchers.lsf import LsfLauncher
 from blockpredict.launchers.slurm import SlurmLauncher
 
@@ -34,14 +34,16 @@ module() { false; [ "$2" = cuda ] || return 3; export LOADED=$2; }
 
 def recordable_script(kind: str, **keys) -> str:
     command = ["/env/bin/python", "-m", "blockpredict.workers", "/data/my run"]
-    spec = JobSpec("blockpredict-1a2b", WorkersConfig(**keys), command, Path("/data/my run/logs"))
+    spec = AllocationSpec(
+        "blockpredict-1a2b", WorkersConfig(**keys), command, Path("/data/my run/logs")
+    )
     return LAUNCHERS[kind](spec).script("job-0")
 
 
 def run_script(folder: Path, setup: list[str]) -> tuple[int, str]:
     (folder / "profile").write_text(PROFILE)
     command = ["sh", "-c", 'echo "worker with $LOADED"']
-    launcher = SlurmLauncher(JobSpec("run", WorkersConfig(setup=setup), command, folder))
+    launcher = SlurmLauncher(AllocationSpec("run", WorkersConfig(setup=setup), command, folder))
     (folder / "script").write_text(launcher.script("job"))
     exit_code = subprocess.run(["bash", "script"], cwd=folder).returncode
     return exit_code, (folder / "job.log").read_text()
@@ -63,7 +65,7 @@ def test_a_cpu_job_asks_for_a_gpu_only_if_gpus_is_given(kind):
 
 def test_overriding_a_loaded_config_does_not_make_gpus_given(job):
     workers = load_config(load_config(job.config), ["workers.launcher=slurm"]).workers
-    assert JobSpec("run", workers, [], Path()).gpus == 0
+    assert AllocationSpec("run", workers, [], Path()).gpus == 0
 
 
 @pytest.mark.parametrize(
@@ -120,6 +122,8 @@ def test_a_line_break_in_a_path_stays_inside_the_comment(tmp_path):
 @pytest.mark.parametrize("kind", LAUNCHERS)
 def test_showing_a_script_needs_no_cluster_and_writes_nothing(kind, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
-    launcher = LAUNCHERS[kind](JobSpec("run", WorkersConfig(), ["worker"], tmp_path / "logs"))
+    launcher = LAUNCHERS[kind](
+        AllocationSpec("run", WorkersConfig(), ["worker"], tmp_path / "logs")
+    )
     assert launcher.script("job").endswith("\nexec worker job\n")
     assert list(tmp_path.iterdir()) == []

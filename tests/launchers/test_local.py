@@ -2,7 +2,7 @@ import pytest
 
 from blockpredict.config import WorkersConfig
 from blockpredict.launchers import local
-from blockpredict.launchers.base import JobSpec
+from blockpredict.launchers.base import AllocationSpec
 
 
 @pytest.mark.parametrize(("count", "expected"), [(None, 3), (2, 2), (9, 4)])
@@ -11,5 +11,7 @@ def test_a_process_stands_by_for_each_job_up_to_the_cores(tmp_path, monkeypatch,
     monkeypatch.setattr(local, "usable_cores", lambda: 4)
     started = []
     monkeypatch.setattr(local.LocalLauncher, "_spawn", lambda _: started.append(None))
-    local.LocalLauncher(JobSpec("run", WorkersConfig(count=count), [], tmp_path)).stand_by()
+    local.LocalLauncher(AllocationSpec("run", WorkersConfig(count=count), [], tmp_path))._stand_by(
+        None
+    )
     assert len(started) == expected

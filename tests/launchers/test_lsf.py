@@ -5,28 +5,31 @@ import pytest
 from blockpredict.config import WorkersConfig
 from blockpredict.errors import ConfigError, LauncherError
 from blockpredict.launchers import cluster_command
-from blockpredict.launchers.base import JobSpec, JobStatus
+from blockpredict.launchers.base import AllocationSpec, AllocationStatus
 from blockpredict.launchers.lsf import LsfLauncher
 from tests.launchers.fixtures import wait_until
 
 STATUSES = {
-    "PEND|-|-|New job is waiting;\n Not enough hosts;": JobStatus("pending", "New job is waiting"),
-    "PSUSP|-|-|-": JobStatus("pending", "PSUSP"),
-    "RUN|-|-|-": JobStatus("running"),
-    "SSUSP|-|-|-": JobStatus("running", "SSUSP"),
-    "UNKWN|-|-|-": JobStatus("running", "UNKWN"),
-    "ZOMBI|-|-|-": JobStatus("ended", "ZOMBI", interrupted=True),
-    "DONE|-|-|-": JobStatus("ended", "DONE"),
-    "EXIT|137|-|-": JobStatus("ended", "EXIT, exit code 137"),
-    "EXIT|130|TERM_MEMLIMIT|-": JobStatus("ended", "TERM_MEMLIMIT", out_of_memory=True),
-    "EXIT|140|TERM_RUNLIMIT: late|-": JobStatus("ended", "TERM_RUNLIMIT: late", interrupted=True),
-    "EXIT|-|TERM_PREEMPT|-": JobStatus("ended", "TERM_PREEMPT", interrupted=True),
-    "EXIT|2|TERM_CWD_NOTEXIST|-": JobStatus("ended", "TERM_CWD_NOTEXIST"),
+    "PEND|-|-|New job is waiting;\n Not enough hosts;": AllocationStatus(
+        "pending", "New job is waiting"
+    ),
+    "PSUSP|-|-|-": AllocationStatus("pending", "PSUSP"),
+    "RUN|-|-|-": AllocationStatus("running"),
+    "SSUSP|-|-|-": AllocationStatus("running", "SSUSP"),
+    "UNKWN|-|-|-": AllocationStatus("running", "UNKWN"),
+    "ZOMBI|-|-|-": AllocationStatus("ended", "ZOMBI", "preempted"),
+    "DONE|-|-|-": AllocationStatus("ended", "DONE"),
+    "EXIT|137|-|-": AllocationStatus("ended", "EXIT, exit code 137", "killed"),
+    "EXIT|87|-|-": AllocationStatus("ended", "EXIT, exit code 87", "timeout"),
+    "EXIT|130|TERM_MEMLIMIT|-": AllocationStatus("ended", "TERM_MEMLIMIT", "memory"),
+    "EXIT|140|TERM_RUNLIMIT: late|-": AllocationStatus("ended", "TERM_RUNLIMIT: late", "preempted"),
+    "EXIT|-|TERM_PREEMPT|-": AllocationStatus("ended", "TERM_PREEMPT", "preempted"),
+    "EXIT|2|TERM_CWD_NOTEXIST|-": AllocationStatus("ended", "TERM_CWD_NOTEXIST"),
 }
 
 
 def make_launcher(logs: Path, command=("sh", "-c", "exec sleep 600"), **keys) -> LsfLauncher:
-    return LsfLauncher(JobSpec("run", WorkersConfig(**keys), command, logs))
+    return LsfLauncher(AllocationSpec("run", WorkersConfig(**keys), command, logs))
 
 
 @pytest.mark.parametrize("row", STATUSES)
@@ -82,13 +85,13 @@ def test_the_job_of_a_submit_that_timed_out_is_found(lsf, tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize(
-    ("reason", "log", "flags"),
+    ("reason", "log", "cause"),
     [
-        ("TERM_RUNLIMIT", "ready\nwarned\n", (False, True)),
-        ("TERM_MEMLIMIT", "ready\n", (True, False)),
+        ("TERM_RUNLIMIT", "ready\nwarned\n", "preempted"),
+        ("TERM_MEMLIMIT", "ready\n", "memory"),
     ],
 )
-def test_a_job_that_lsf_ends(lsf, tmp_path, reason, log, flags):
+def test_a_job_that_lsf_ends(lsf, tmp_path, reason, log, cause):
     worker = "trap 'echo warned; exit' USR2; sleep 600 & echo ready; wait"
     launcher = make_launcher(tmp_path, ["sh", "-c", worker])
     job_id = launcher.submit("job", 0)
@@ -96,7 +99,7 @@ def test_a_job_that_lsf_ends(lsf, tmp_path, reason, log, flags):
     wait_until(lambda: path.exists() and path.read_text())
     lsf.end(job_id, reason)
     status = wait_until(lambda: launcher.poll([job_id]))[job_id]
-    assert (status.out_of_memory, status.interrupted) == flags
+    assert status.cause == cause
     assert path.read_text().replace("User defined signal 2\n", "") == log
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from blockpredict.config import WorkersConfig
 from blockpredict.errors import ConfigError, LauncherError
-from blockpredict.launchers.base import JobSpec, JobStatus
+from blockpredict.launchers.base import AllocationSpec, AllocationStatus
 from blockpredict.launchers.slurm import SlurmLauncher
 from blockpredict.launchers.slurm_requests import requests
 from tests.launchers.fixtures import wait_until
@@ -29,43 +29,48 @@ REPLACEMENTS = {
     "--mem-bind=local --gres-flags=enforce-binding --comment --gpu": {CPUS, GPUS, MEMORY},
 }
 STATUSES = {
-    "PENDING|0|Resources": JobStatus("pending", "Resources"),
-    "PENDING|0|None": JobStatus("pending", "PENDING"),
-    "PENDING|0|ReqNodeNotAvail, May be reserved": JobStatus(
+    "PENDING|0|Resources": AllocationStatus("pending", "Resources"),
+    "PENDING|0|None": AllocationStatus("pending", "PENDING"),
+    "PENDING|0|ReqNodeNotAvail, May be reserved": AllocationStatus(
         "pending", "ReqNodeNotAvail, May be reserved"
     ),
-    "RUNNING|0|None": JobStatus("running"),
-    "SUSPENDED|0|None": JobStatus("running", "SUSPENDED"),
-    "COMPLETING|0|None": JobStatus("running", "COMPLETING"),
-    "A_NEW_STATE|0|None": JobStatus("running", "A_NEW_STATE"),
-    "COMPLETED|0|None": JobStatus("ended", "COMPLETED"),
-    "FAILED|768|NonZeroExitCode": JobStatus("ended", "FAILED, exit code 3"),
-    "FAILED|9|JobLaunchFailure": JobStatus("ended", "FAILED, killed by signal 9"),
-    "FAILED|4021|JobLaunchFailure": JobStatus("ended", NO_LOG),
-    "FAILED|4020|JobLaunchFailure": JobStatus("ended", "FAILED, JobLaunchFailure (4020)"),
-    "FAILED|139|JobLaunchFailure": JobStatus("ended", "FAILED, killed by signal 11"),
-    "RUNNING|0:0|None": JobStatus("running"),
-    "EXPEDITING|0:0|None": JobStatus("pending", "EXPEDITING"),
-    "FAILED|3:0|NonZeroExitCode": JobStatus("ended", "FAILED, exit code 3"),
-    "FAILED|0:9|RaisedSignal:9(Killed)": JobStatus("ended", "FAILED, killed by signal 9"),
-    "FAILED|0:53|RaisedSignal:53(Real-time_signal_19)": JobStatus("ended", NO_LOG),
-    "FAILED|a new form|NonZeroExitCode": JobStatus("ended", "FAILED, NonZeroExitCode (a new form)"),
-    "OUT_OF_MEMORY|0:125|OutOfMemory": JobStatus("ended", "OUT_OF_MEMORY", out_of_memory=True),
-    "OUT_OF_MEMORY|253|OutOfMemory": JobStatus("ended", "OUT_OF_MEMORY", out_of_memory=True),
-    "TIMEOUT|15|TimeLimit": JobStatus("ended", "TIMEOUT", interrupted=True),
-    "PREEMPTED|0|None": JobStatus("ended", "PREEMPTED", interrupted=True),
-    "NODE_FAIL|0|NodeDown": JobStatus("ended", "NODE_FAIL", interrupted=True),
+    "RUNNING|0|None": AllocationStatus("running"),
+    "SUSPENDED|0|None": AllocationStatus("running", "SUSPENDED"),
+    "COMPLETING|0|None": AllocationStatus("running", "COMPLETING"),
+    "A_NEW_STATE|0|None": AllocationStatus("running", "A_NEW_STATE"),
+    "COMPLETED|0|None": AllocationStatus("ended", "COMPLETED"),
+    "FAILED|768|NonZeroExitCode": AllocationStatus("ended", "FAILED, exit code 3"),
+    "FAILED|9|JobLaunchFailure": AllocationStatus("ended", "FAILED, killed by signal 9", "killed"),
+    "FAILED|4021|JobLaunchFailure": AllocationStatus("ended", NO_LOG),
+    "FAILED|4020|JobLaunchFailure": AllocationStatus("ended", "FAILED, JobLaunchFailure (4020)"),
+    "FAILED|139|JobLaunchFailure": AllocationStatus("ended", "FAILED, killed by signal 11"),
+    "RUNNING|0:0|None": AllocationStatus("running"),
+    "EXPEDITING|0:0|None": AllocationStatus("pending", "EXPEDITING"),
+    "FAILED|87:0|NonZeroExitCode": AllocationStatus("ended", "FAILED, exit code 87", "timeout"),
+    "FAILED|3:0|NonZeroExitCode": AllocationStatus("ended", "FAILED, exit code 3"),
+    "FAILED|0:9|RaisedSignal:9(Killed)": AllocationStatus(
+        "ended", "FAILED, killed by signal 9", "killed"
+    ),
+    "FAILED|0:53|RaisedSignal:53(Real-time_signal_19)": AllocationStatus("ended", NO_LOG),
+    "FAILED|a new form|NonZeroExitCode": AllocationStatus(
+        "ended", "FAILED, NonZeroExitCode (a new form)"
+    ),
+    "OUT_OF_MEMORY|0:125|OutOfMemory": AllocationStatus("ended", "OUT_OF_MEMORY", "memory"),
+    "OUT_OF_MEMORY|253|OutOfMemory": AllocationStatus("ended", "OUT_OF_MEMORY", "memory"),
+    "TIMEOUT|15|TimeLimit": AllocationStatus("ended", "TIMEOUT", "preempted"),
+    "PREEMPTED|0|None": AllocationStatus("ended", "PREEMPTED", "preempted"),
+    "NODE_FAIL|0|NodeDown": AllocationStatus("ended", "NODE_FAIL", "preempted"),
 }
 
 
 def make_launcher(logs: Path, command=("true",), name="run", **keys) -> SlurmLauncher:
     return SlurmLauncher(
-        JobSpec(name, WorkersConfig(**{"cpus": 1, "gpus": 0} | keys), command, logs)
+        AllocationSpec(name, WorkersConfig(**{"cpus": 1, "gpus": 0} | keys), command, logs)
     )
 
 
 def requested(**keys) -> list[str]:
-    spec = JobSpec("run", WorkersConfig(cpus=1, **keys), ["true"], Path())
+    spec = AllocationSpec("run", WorkersConfig(cpus=1, **keys), ["true"], Path())
     return [argument for group in requests(spec) for argument in group]
 
 

@@ -9,7 +9,7 @@ import torch
 import blockpredict
 from blockpredict.engine import placement
 from blockpredict.engine.transfer import Transfer
-from blockpredict.scheduler.roster import Roster
+from blockpredict.scheduler.worker_registry import WorkerRegistry
 from tests.jobs import noise
 
 BLOCK_1 = "block 1 (z 0:6, y 0:16, x 16:32)"
@@ -151,13 +151,13 @@ def test_an_upload_that_finds_no_room_costs_no_retry(job, monkeypatch):
 
 
 def test_a_report_that_cannot_be_written_ends_the_worker_rather_than_hang_it(job, monkeypatch):
-    record = Roster.record
+    record = WorkerRegistry.record
 
     def stale(self, name, event):
         if (event["kind"], event.get("index")) == ("taken", 3):
             raise OSError("Stale file handle")
         record(self, name, event)
 
-    monkeypatch.setattr(Roster, "record", stale)
+    monkeypatch.setattr(WorkerRegistry, "record", stale)
     with pytest.raises(blockpredict.IncompleteError, match="Stale file handle"):
         job.run()

@@ -17,7 +17,7 @@ import blockpredict
 from blockpredict.config.loading import load_config
 from blockpredict.runfolder import folder as run_folder
 from blockpredict.runfolder.heartbeat import Heartbeat
-from blockpredict.scheduler import fleet
+from blockpredict.scheduler import worker_pool
 from blockpredict.scheduler.observer import Observer
 from blockpredict.scheduler.scheduler import run_job
 from blockpredict.volumes.sources import Sources
@@ -166,7 +166,7 @@ def test_a_block_that_kills_its_worker_fails_alone(job, faults):
 
 
 def test_a_frozen_worker_is_killed_and_replaced(job, faults, monkeypatch):
-    monkeypatch.setattr(fleet, "_LEAST_SILENCE_SECONDS", 6)
+    monkeypatch.setattr(worker_pool, "_LEAST_SILENCE_SECONDS", 6)
     job.settings["blocks"]["timeout"] = "3s"
     faults.set(poison="wait")
     frozen = set()
@@ -177,7 +177,7 @@ def test_a_frozen_worker_is_killed_and_replaced(job, faults, monkeypatch):
             os.kill(*frozen, signal.SIGSTOP)
             faults.set(poison="")
         if frozen and not is_alive(*frozen):  # its successor may be slow without being frozen
-            monkeypatch.setattr(fleet, "_LEAST_SILENCE_SECONDS", 600)
+            monkeypatch.setattr(worker_pool, "_LEAST_SILENCE_SECONDS", 600)
 
     assert "it froze" in run_with(job, freeze)
     assert not is_alive(*frozen)
@@ -201,13 +201,13 @@ def test_a_sick_worker_retires_without_failing_a_block(job, faults):
             faults.set(sick=faults.pids("busy").pop(), poison="")
 
     notes = run_with(job, sicken_the_first_worker)
-    assert "retired" in notes and "ECC error" in notes
+    assert "failed: " in notes and "ECC error" in notes
     job.assert_exact()
 
 
 def test_weights_that_change_after_planning_stop_the_run(job, monkeypatch):
     # A worker that has loaded the planned weights ahead would rightly go on.
-    monkeypatch.setattr("blockpredict.launchers.local.LocalLauncher.stand_by", lambda *_: None)
+    monkeypatch.setattr("blockpredict.launchers.local.LocalLauncher._stand_by", lambda *_: None)
     weights = job.folder / "weights.pt"
     torch.save(nets.unet().state_dict(), weights)
     job.settings["model"]["weights"] = str(weights)

@@ -4,6 +4,7 @@ import pytest
 
 from blockpredict import stages
 from blockpredict.errors import LauncherError
+from blockpredict.launchers.base import Launcher
 from blockpredict.machine.devices import Slot
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.runfolder.round_listing import ListedBatch, RoundListing
@@ -16,11 +17,13 @@ from tests.scheduler.test_many_jobs import job_for, run
 from tests.stages.block_sums import BlockSums
 
 
-class Unreachable:
+class Unreachable(Launcher):
     """A launcher that has a job, and can't cancel it until `is_down` is cleared."""
 
     def __init__(self):
         self.is_down, self.jobs = True, ["7"]
+
+    submit = poll = None  # no round is served
 
     def find(self):
         return list(self.jobs)
@@ -41,7 +44,7 @@ def test_cancel_finds_the_cluster_jobs_that_a_session_of_several_jobs_could_not_
 
     monkeypatch.setattr(scheduler, "make_launcher", lambda _: launcher)
     monkeypatch.setattr(cancelling, "make_launcher", lambda _: launcher)
-    monkeypatch.setattr(session, "end_jobs", lambda launcher, ids: launcher.cancel(ids))
+    monkeypatch.setattr(session, "end_allocations", lambda launcher, ids: launcher.cancel(ids))
     monkeypatch.setattr(session.ServedRounds, "run", fail)
     jobs = [job_for(job, "a.zarr"), job_for(job, "b.zarr")]
     with pytest.raises(KeyboardInterrupt):
@@ -64,7 +67,7 @@ def test_a_block_is_counted_again_when_its_failure_proves_to_be_a_preemption(job
             stale = executor._attend.__self__._reporter._counts
             stale[active.number] = stale[active.number].model_copy(update={"done": 12})
         counts.append(executor._attend.__self__._reporter.blocks_to_try)
-        executor._roster.changed_jobs.clear()
+        executor._registry.changed_jobs.clear()
         return True
 
     monkeypatch.setattr("blockpredict.scheduler.job_queue._PLANNING_SECONDS", 1e9)

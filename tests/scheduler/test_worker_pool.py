@@ -9,33 +9,34 @@ import pytest
 from blockpredict.config.loading import load_config
 from blockpredict.errors import LauncherError, StopRunError
 from blockpredict.jobs.planner import Planner
-from blockpredict.launchers import job_spec
-from blockpredict.launchers.base import JobStatus
+from blockpredict.launchers import allocation_spec
+from blockpredict.launchers.base import AllocationStatus
 from blockpredict.runfolder.folder import RunFolder
-from blockpredict.scheduler import fleet as fleet_module
-from blockpredict.scheduler import roster as roster_module
-from blockpredict.scheduler.fleet import Fleet, end_jobs
+from blockpredict.scheduler import worker_pool, worker_registry
 from blockpredict.scheduler.ledger import Ledger
-from blockpredict.scheduler.roster import Roster, WorkerState
+from blockpredict.scheduler.worker_pool import WorkerPool, end_allocations
+from blockpredict.scheduler.worker_registry import WorkerRegistry, WorkerState
 from blockpredict.stages.marks import Marks
 from blockpredict.volumes.sources import Sources
 
-RUNNING = JobStatus("running")
-PREEMPTED = JobStatus("ended", "PREEMPTED", interrupted=True)
-CRASHED = JobStatus("ended", "FAILED, exit code 1")
+RUNNING = AllocationStatus("running")
+PREEMPTED = AllocationStatus("ended", "PREEMPTED", "preempted")
+CRASHED = AllocationStatus("ended", "FAILED, exit code 1")
 
 
 class Cluster:
-    """A launcher, with the fleet that uses it. A job's id is its label."""
+    """A launcher, with the pool that uses it. A job's id is its label."""
+
+    is_remote = True
 
     def __init__(self, config):
         self.jobs, self.polls, self.down, self.quota = {}, 0, False, 10**6
         self.now = time.monotonic()
         plan = Planner(config, Sources(config)).draft
-        self.marks, self.roster = Marks(RunFolder(config.run_folder), plan), Roster()
-        self.ledger = self.roster.ledgers[0] = Ledger(plan, self.marks)
-        spec = job_spec("blockpredict-a", config.workers, Path(config.run_folder))
-        self.fleet = Fleet(spec, self, self.roster)
+        self.marks, self.registry = Marks(RunFolder(config.run_folder), plan), WorkerRegistry()
+        self.ledger = self.registry.retry_trackers[0] = Ledger(plan, self.marks)
+        spec = allocation_spec("blockpredict-a", config.workers, Path(config.run_folder))
+        self.pool = WorkerPool(spec, self, self.registry)
 
     def monotonic(self):
         return self.now
@@ -46,7 +47,7 @@ class Cluster:
     def submit(self, label, slot):
         if len(self.live) >= self.quota:
             raise LauncherError("QOSMaxSubmitJobPerUserLimit")
-        self.jobs[label] = JobStatus("pending", "Priority")
+        self.jobs[label] = AllocationStatus("pending", "Priority")
         return label
 
     def poll(self, job_ids):
@@ -67,20 +68,20 @@ class Cluster:
 
     def start(self, job, blocks=0):
         self.jobs[job] = RUNNING
-        self.roster.record(job, {"kind": "hello", "cluster_job": job, "host": "node"})
-        self.roster.record(job, {"kind": "ready", "device": "cpu"})
+        self.registry.record(job, {"kind": "hello", "cluster_job": job, "host": "node"})
+        self.registry.record(job, {"kind": "ready", "device": "cpu"})
         for _ in range(blocks):
-            self.roster.record(
+            self.registry.record(
                 job, {"kind": "done", "job": 0, "stage": 0, "index": 0, "clipped": []}
             )
 
     def wait(self, seconds, left=1000):
         for _ in range(seconds):
             self.now += 1
-            for name, worker in self.roster.workers.items():
+            for name, worker in self.registry.workers.items():
                 if self.jobs.get(name) == RUNNING and not worker.gone:
-                    self.roster.record(name, {"kind": "alive"})
-            self.fleet.tend(self.fleet.poll(), left)
+                    self.registry.record(name, {"kind": "alive"})
+            self.pool.tend(self.pool.poll(), left)
 
 
 @pytest.fixture
@@ -88,8 +89,8 @@ def cluster_of(job, monkeypatch):
     def make(count):
         job.settings["workers"] |= {"launcher": "slurm", "count": count}
         cluster = Cluster(load_config(job.config))
-        monkeypatch.setattr(fleet_module, "time", cluster)
-        monkeypatch.setattr(roster_module, "time", cluster)
+        monkeypatch.setattr(worker_pool, "time", cluster)
+        monkeypatch.setattr(worker_registry, "time", cluster)
         return cluster
 
     return make
@@ -157,13 +158,21 @@ def test_a_slot_that_keeps_failing_closes_and_is_tried_again_much_later(cluster_
     assert len(cluster.live) == 2
 
 
-def test_running_out_of_memory_is_named_with_the_setting(cluster_of):
+@pytest.mark.parametrize(
+    ("cause", "advice"),
+    [
+        ("memory", r"ran out of memory.*Raise workers\.memory"),
+        ("killed", r"runs out of memory\. If so: Raise workers\.memory"),
+        ("timeout", r"took longer than blocks\.timeout"),
+    ],
+)
+def test_the_cause_of_an_end_is_named_with_its_setting(cluster_of, cause, advice):
     cluster = cluster_of(1)
-    with pytest.raises(StopRunError, match=r"ran out of memory.*Raise workers\.memory"):
+    with pytest.raises(StopRunError, match=advice):
         for _ in range(8):
             cluster.wait(3)
             cluster.start(job := cluster.live[0])
-            cluster.jobs[job] = JobStatus("ended", "OUT_OF_MEMORY", out_of_memory=True)
+            cluster.jobs[job] = AllocationStatus("ended", "in any words", cause)
 
 
 def test_a_failed_poll_is_not_a_dead_job_and_polls_back_off(cluster_of):
@@ -176,7 +185,7 @@ def test_a_failed_poll_is_not_a_dead_job_and_polls_back_off(cluster_of):
         cluster.wait(40)
     assert len(cluster.jobs) == 3
     assert cluster.polls < 50
-    assert sum("Socket timed out" in note for note in cluster.roster.notes) == 1
+    assert sum("Socket timed out" in note for note in cluster.registry.notes) == 1
 
 
 @pytest.mark.parametrize(("at_work", "seconds"), [(False, 300), (True, 3600)])
@@ -200,7 +209,7 @@ def test_a_stuck_job_that_cannot_be_cancelled_ends_the_run(cluster_of):
     cluster.jobs[cluster.live[0]], cluster.cancel = RUNNING, refuse
     with pytest.raises(StopRunError, match="cancelling it keeps failing"):
         cluster.wait(7200)
-    assert any("Access denied" in note for note in cluster.roster.notes)
+    assert any("Access denied" in note for note in cluster.registry.notes)
 
 
 def test_known_jobs_are_cancelled_though_they_cannot_be_listed(cluster_of):
@@ -208,7 +217,7 @@ def test_known_jobs_are_cancelled_though_they_cannot_be_listed(cluster_of):
     cluster.wait(1)
     cluster.down = True
     with pytest.raises(LauncherError):
-        end_jobs(cluster, cluster.fleet.job_ids())
+        end_allocations(cluster, cluster.pool.ids())
     assert (len(cluster.jobs), cluster.live) == (2, [])
 
 
@@ -231,7 +240,7 @@ def test_a_worker_that_winds_up_does_not_make_polls_frequent(cluster_of):
     cluster = cluster_of(1)
     cluster.wait(1)
     cluster.start(job := cluster.live[0])
-    cluster.roster.record(job, {"kind": "interrupted"})
+    cluster.registry.record(job, {"kind": "interrupted"})
     cluster.wait(300)
     assert cluster.polls < 30
 
@@ -249,8 +258,8 @@ def test_a_job_that_the_cluster_has_forgotten_is_replaced_but_not_at_once(cluste
 def test_a_long_wait_is_told_with_the_clusters_reason(cluster_of):
     cluster = cluster_of(2)
     cluster.wait(100)
-    assert cluster.roster.notes == ["Jobs are waiting in the queue. Its reason: Priority"]
-    assert cluster.fleet.pending == {"Priority": 2}
+    assert cluster.registry.notes == ["Jobs are waiting in the queue. Its reason: Priority"]
+    assert cluster.pool.pending == {"Priority": 2}
 
 
 def test_a_quota_on_jobs_only_limits_their_number(cluster_of):
@@ -278,9 +287,9 @@ def test_jobs_that_may_be_left_are_an_error(cluster_of):
     cluster.wait(1)
     cluster.down = True
     with pytest.raises(LauncherError):
-        end_jobs(cluster)
+        end_allocations(cluster)
     cluster.down = False
-    end_jobs(cluster)
+    end_allocations(cluster)
     assert cluster.live == []
 
 
@@ -295,16 +304,16 @@ def test_a_region_that_kills_workers_leaves_the_rest_of_the_volume_to_be_done(cl
                 break
             cluster.wait(3)
             cluster.start(worker := cluster.live[0])
-            cluster.roster.record(worker, {"kind": "taken", "job": 0, "stage": 0, "index": index})
+            cluster.registry.record(worker, {"kind": "taken", "job": 0, "stage": 0, "index": index})
             if index < 20:
-                cluster.jobs[worker] = JobStatus("ended", "FAILED, killed by signal 11")
+                cluster.jobs[worker] = AllocationStatus("ended", "FAILED, killed by signal 11")
                 cluster.wait(35)
             else:
-                cluster.roster.record(
+                cluster.registry.record(
                     worker, {"kind": "done", "job": 0, "stage": 0, "index": index, "clipped": []}
                 )
                 marks.of_stage[0].mark(index)
-        cluster.roster.end_round(finished=True)
+        cluster.registry.end_round(finished=True)
         ledger.end_batch()
     assert list(ledger.failures()) == [(0, index) for index in range(20)]
     assert marks.done(0).sum() == 280

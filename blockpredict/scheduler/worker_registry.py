@@ -16,14 +16,14 @@ class WorkerState:
     """One worker, as it has last reported."""
 
     name: str
-    cluster_job: str = ""
+    allocation: str = ""
     host: str = ""
     device: str = ""
     ready: bool = False
     interrupted: bool = False
     gone: bool = False
-    fault: str = ""  # why it retired
-    death: str = ""  # how its cluster job ended, once the launcher has said
+    fault: str = ""  # why it could not go on
+    death: str = ""  # how its allocation ended, once the launcher has said
     killed_by_block: bool = False
     done: int = 0
     held: set[tuple[int, Block]] = field(default_factory=set)  # with the number of each one's job
@@ -37,12 +37,12 @@ class WorkerState:
         return not self.gone and time.monotonic() - self.last_heard < _SILENCE_SECONDS
 
 
-class Roster:
-    """Keeps the state of each worker, and passes news of a block on to its job's ledger."""
+class WorkerRegistry:
+    """Keeps the state of each worker, and passes news of a block on to its job's tracker."""
 
     def __init__(self) -> None:
         self.workers: dict[str, WorkerState] = {}
-        self.ledgers: dict[int, Ledger] = {}  # of the active jobs, by number
+        self.retry_trackers: dict[int, Ledger] = {}  # of the active jobs, by number
         self.notes: list[str] = []  # for the user
         self.changed_jobs: set[int] = set()  # since the last report
         self.voxels = self.blocks = 0  # done in this session
@@ -54,7 +54,7 @@ class Roster:
         worker.seconds = event.get("seconds", worker.seconds)
         match event["kind"]:
             case "hello":
-                worker.cluster_job, worker.host = event["cluster_job"], event["host"]
+                worker.allocation, worker.host = event["cluster_job"], event["host"]
             case "ready":
                 worker.ready, worker.device = True, event["device"]
             case "taken" | "done" | "failed" | "returned":
@@ -65,20 +65,20 @@ class Roster:
                 worker.interrupted = True
             case "retired":
                 worker.fault = event["text"]
-                self.notes.append(f"Worker {name} on {worker.host} retired: {worker.fault}")
+                self.notes.append(f"Worker {name} on {worker.host} failed: {worker.fault}")
             case "bye":
                 worker.gone = True
-            case "stop" if ledger := self.ledgers.get(event["job"]):
-                ledger.fatal_error = ledger.fatal_error or StopRunError(event["text"])
+            case "stop" if tracker := self.retry_trackers.get(event["job"]):
+                tracker.fatal_error = tracker.fatal_error or StopRunError(event["text"])
                 self.tries += 1
 
     def lose(self, worker: WorkerState) -> bool:
-        """Tell the ledgers what a dead worker held. True if its death counts against a block."""
+        """Tell the trackers what a dead worker held. True if its death counts against a block."""
         held: dict[int, list[Block]] = defaultdict(list)
         for job, block in () if worker.interrupted else worker.held:
             held[job].append(block)
-        for job in held.keys() & self.ledgers.keys():
-            if self.ledgers[job].lose(worker, held[job]):
+        for job in held.keys() & self.retry_trackers.keys():
+            if self.retry_trackers[job].lose(worker, held[job]):
                 worker.killed_by_block = True
                 self.tries += 1
         worker.held.clear()
@@ -104,7 +104,7 @@ class Roster:
         self.tries += 1
         worker.done += event["kind"] == "done"
         self.blocks += event["kind"] == "done"
-        if ledger := self.ledgers.get(job):
-            before = ledger.voxels
-            ledger.record(event)
-            self.voxels += ledger.voxels - before
+        if tracker := self.retry_trackers.get(job):
+            before = tracker.voxels
+            tracker.record(event)
+            self.voxels += tracker.voxels - before

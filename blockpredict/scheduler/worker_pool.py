@@ -1,11 +1,7 @@
-"""Keeping the right number of cluster jobs alive: one policy for every launcher.
-
-In this file a job is a cluster job, or a local process that takes its place.
-"""
+"""Keeping the right number of allocations alive: one policy for every launcher."""
 
 import itertools
 import math
-import re
 import time
 from collections import Counter
 from collections.abc import Iterable
@@ -15,11 +11,12 @@ from pathlib import Path
 from blockpredict.config import BlocksConfig
 from blockpredict.config.quantities import format_duration
 from blockpredict.errors import LauncherError, StopRunError
-from blockpredict.launchers.base import JobSpec, JobStatus, Launcher
+from blockpredict.launchers.base import AllocationSpec, AllocationStatus, Launcher
 from blockpredict.machine.devices import job_count, workers_per_job
-from blockpredict.scheduler.roster import Roster, WorkerState
+from blockpredict.scheduler.worker_registry import WorkerRegistry, WorkerState
 
-# A slot, the place of one job, closes after three faults or six deaths. A done block resets it.
+# A slot, the place of one allocation, closes after three faults or six deaths. A done block
+# resets it.
 _MOST_FAILURES = 12
 _FAILURE_WEIGHTS = {"fault": 4, "death": 2}
 _MOST_FAULTS_WITH_NO_WORKER = 12
@@ -33,31 +30,30 @@ _IDLE_SECONDS = 15.0
 # How long polls may fail: long enough for a controller to restart, and longer while work goes on.
 _OUTAGE_SECONDS, _OUTAGE_SECONDS_AT_WORK = 300.0, 3600.0
 _LONG_PENDING_SECONDS = 20.0
-_TIMEOUT_EXIT = re.compile(r"exit code 87\b")  # of daisy's watchdog
-_KILLED = re.compile(r"signal 9\b|exit code 137\b")
+_FORGOTTEN = AllocationStatus("ended", "no longer known to the cluster")
 
 
 @dataclass
-class _ClusterJob:
-    """A submitted job that has not been seen to end."""
+class _Allocation:
+    """A submitted allocation that has not been seen to end."""
 
     id: str
     label: str
     slot: int
-    status: JobStatus = field(default_factory=lambda: JobStatus("pending"))
+    status: AllocationStatus = field(default_factory=lambda: AllocationStatus("pending"))
     since: float = field(default_factory=lambda: time.monotonic())  # in this state
     listed: float = field(default_factory=lambda: time.monotonic())
     polls: int = 0
     uncancelled_since: float | None = None
 
 
-class Fleet:
-    """Submits jobs, replaces those that end, and stops the run when that no longer helps."""
+class WorkerPool:
+    """Submits allocations, replaces those that end, and stops the run when that no longer helps."""
 
-    def __init__(self, spec: JobSpec, launcher: Launcher, roster: Roster) -> None:
-        self._spec, self._launcher, self._roster = spec, launcher, roster
+    def __init__(self, spec: AllocationSpec, launcher: Launcher, registry: WorkerRegistry) -> None:
+        self._spec, self._launcher, self._registry = spec, launcher, registry
         self.blocks = BlocksConfig()  # of the round being served, for its timeout
-        self._jobs: dict[str, _ClusterJob] = {}
+        self._allocations: dict[str, _Allocation] = {}
         self._failures = [0] * job_count(spec.workers)
         self._numbers = itertools.count(1)
         self._tries = 0
@@ -72,78 +68,82 @@ class Fleet:
 
     @property
     def pending(self) -> dict[str, int]:
-        """The number of waiting jobs, by the cluster's reason."""
-        waiting = (job.status for job in self._jobs.values() if job.status.state == "pending")
+        """The number of waiting allocations, by the cluster's reason."""
+        waiting = (a.status for a in self._allocations.values() if a.status.state == "pending")
         return dict(Counter(status.reason or "just submitted" for status in waiting))
 
-    def poll(self) -> dict[str, JobStatus]:
-        """Ask about the jobs, if it is time.
+    def poll(self) -> dict[str, AllocationStatus]:
+        """Ask about the allocations, if it is time.
 
-        Read the journals before `judge`, so that a job's last report is known by then.
+        Read the journals before `judge`, so that an allocation's last report is known by then.
         """
         now = time.monotonic()
         leaving = {
             worker.name
-            for job in self._jobs.values()
-            for worker in self._workers(job)
+            for allocation in self._allocations.values()
+            for worker in self._workers(allocation)
             if worker.gone or worker.interrupted
         }
         if leaving - self._leaving:
             self.hurry()
         self._leaving = leaving
-        if now < self._polled + self._poll_seconds or not self._jobs:
+        if now < self._polled + self._poll_seconds or not self._allocations:
             return {}
         self._polled = now
         self._poll_seconds = min(self._poll_seconds * 1.3, _SLOWEST_POLL_SECONDS)
         try:
-            statuses = self._launcher.poll(list(self._jobs))
+            statuses = self._launcher.poll(list(self._allocations))
         except LauncherError as error:
             self._poll_failed(error, now)
             return {}
         self._outage_began = None
-        for job in self._jobs.values():
-            job.polls = 0 if job.id in statuses else job.polls + 1
-            job.listed = now if job.id in statuses else job.listed
-            left = self._workers(job) and all(worker.gone for worker in self._workers(job))
-            if job.polls and (left or (job.polls >= 3 and now - job.listed > _UNLISTED_SECONDS)):
-                statuses[job.id] = JobStatus("ended", "no longer known to the cluster")
+        for allocation in self._allocations.values():
+            if allocation.id in statuses:
+                allocation.polls, allocation.listed = 0, now
+                continue
+            allocation.polls += 1
+            workers = self._workers(allocation)
+            has_left = workers and all(worker.gone for worker in workers)
+            if has_left or (allocation.polls >= 3 and now - allocation.listed > _UNLISTED_SECONDS):
+                statuses[allocation.id] = _FORGOTTEN
         return statuses
 
     def hurry(self) -> None:
         """Poll soon, since something has happened to a worker."""
-        self._poll_seconds = _FASTEST_POLL_SECONDS if self._spec.workers.on_cluster else 0
+        self._poll_seconds = _FASTEST_POLL_SECONDS if self._launcher.is_remote else 0
 
-    def judge(self, statuses: dict[str, JobStatus]) -> None:
+    def judge(self, statuses: dict[str, AllocationStatus]) -> None:
         """Take note of what a poll has returned."""
-        if self._tries != self._roster.tries:
-            self._tries, self._faults, self._ends = self._roster.tries, 0, 0
+        if self._tries != self._registry.tries:
+            self._tries, self._faults, self._ends = self._registry.tries, 0, 0
             self._reopen_slots()
-        for job_id, status in statuses.items():
-            job = self._jobs[job_id]
-            job.since = job.since if status.state == job.status.state else time.monotonic()
-            job.status = status
+        for allocation_id, status in statuses.items():
+            allocation = self._allocations[allocation_id]
+            if status.state != allocation.status.state:
+                allocation.since = time.monotonic()
+            allocation.status = status
             if status.state == "ended":
-                self._note_end(job)
+                self._note_end(allocation)
 
-    def tend(self, statuses: dict[str, JobStatus], blocks_left: int) -> None:
-        """Judge a poll, and then cancel and submit jobs to suit the blocks that are left."""
+    def tend(self, statuses: dict[str, AllocationStatus], blocks_left: int) -> None:
+        """Judge a poll, and then cancel and submit allocations to suit the blocks that are left."""
         self.judge(statuses)
         self._end_frozen()
         wanted = math.ceil(blocks_left / workers_per_job(self._spec.workers))
-        self._cancel_surplus(len(self._jobs) - wanted)
+        self._cancel_surplus(len(self._allocations) - wanted)
         if blocks_left and self._may_submit():
-            self._submit(wanted - len(self._jobs))
-        for job in self._jobs.values():
-            waited = time.monotonic() - job.since
-            if job.status.state == "pending" and waited > _LONG_PENDING_SECONDS:
-                reason = job.status.reason or "none given"
+            self._submit(wanted - len(self._allocations))
+        for allocation in self._allocations.values():
+            waited = time.monotonic() - allocation.since
+            if allocation.status.state == "pending" and waited > _LONG_PENDING_SECONDS:
+                reason = allocation.status.reason or "none given"
                 self._tell_once(reason, f"Jobs are waiting in the queue. Its reason: {reason}")
 
-    def job_ids(self) -> list[str]:
-        return list(self._jobs)
+    def ids(self) -> list[str]:
+        return list(self._allocations)
 
     def _poll_failed(self, error: LauncherError, now: float) -> None:
-        """Stop the run once polls have failed for too long, since no lost job is replaced."""
+        """Stop the run once polls have failed for too long: no lost allocation is replaced."""
         if self._outage_began is None:
             self._outage_began = now
         lasted = now - self._outage_began
@@ -155,44 +155,47 @@ class Fleet:
         self._tell_once("poll", f"Asking about the jobs failed; they count as alive. {error}")
 
     def _is_at_work(self) -> bool:
-        return any(worker.ready and worker.is_live for worker in self._roster.workers.values())
+        return any(worker.ready and worker.is_live for worker in self._registry.workers.values())
 
-    def _workers(self, job: _ClusterJob) -> list[WorkerState]:
-        names = [job.label, *(f"{job.label}-gpu{n}" for n in range(self._spec.workers.gpus))]
-        return [self._roster.workers[name] for name in names if name in self._roster.workers]
+    def _workers(self, allocation: _Allocation) -> list[WorkerState]:
+        label = allocation.label
+        names = [label, *(f"{label}-gpu{n}" for n in range(self._spec.workers.gpus))]
+        return [self._registry.workers[name] for name in names if name in self._registry.workers]
 
-    def _note_end(self, job: _ClusterJob, frozen: str = "") -> None:
-        del self._jobs[job.id]
-        workers, status = self._workers(job), job.status
-        cause = frozen or self._cause(status)
+    def _note_end(self, allocation: _Allocation, frozen: str = "") -> None:
+        del self._allocations[allocation.id]
+        workers, status = self._workers(allocation), allocation.status
+        cause, is_preempted = frozen or self._explain(status), status.cause == "preempted"
         for worker in workers:
             worker.gone, worker.death = True, cause
-            worker.interrupted |= status.interrupted
-        blamed = [worker for worker in workers if self._roster.lose(worker)]
+            worker.interrupted |= is_preempted
+        blamed = [worker for worker in workers if self._registry.lose(worker)]
         if any(worker.done for worker in workers):
-            self._failures[job.slot] = 0
+            self._failures[allocation.slot] = 0
         self._ends += 1
         self.hurry()
         fault = next((worker.fault for worker in workers if worker.fault), "")
-        log = self._spec.log_of(job.label)
-        self._last_end = f"Job {job.id} ended: {fault or cause}\n{_tail(log, quote=not fault)}"
-        interrupted = status.interrupted or (bool(workers) and all(w.interrupted for w in workers))
-        if interrupted and not (fault or frozen or status.out_of_memory):
+        log = self._spec.log_of(allocation.label)
+        self._last_end = (
+            f"Job {allocation.id} ended: {fault or cause}\n{_tail(log, quote=not fault)}"
+        )
+        interrupted = is_preempted or (bool(workers) and all(w.interrupted for w in workers))
+        if interrupted and not (fault or frozen or status.cause == "memory"):
             return
         if not fault:
-            self._roster.notes.append(f"Job {job.id} ended: {cause} (log: {log})")
-        started = any(worker.ready for worker in workers) or _KILLED.search(status.reason)
+            self._registry.notes.append(f"Job {allocation.id} ended: {cause} (log: {log})")
+        started = any(worker.ready for worker in workers) or status.cause == "killed"
         if not blamed:
-            self._count_failure(job.slot, "fault" if fault or not started else "death")
+            self._count_failure(allocation.slot, "fault" if fault or not started else "death")
 
-    def _cause(self, status: JobStatus) -> str:
-        memory = "Raise workers.memory" if self._spec.workers.on_cluster else "Lower workers.count"
+    def _explain(self, status: AllocationStatus) -> str:
+        memory = "Raise workers.memory" if self._launcher.is_remote else "Lower workers.count"
         advice = f"{memory}, or lower blocks.shape."
-        if status.out_of_memory:
+        if status.cause == "memory":
             return f"it ran out of memory ({status.reason}). {advice}"
-        if _KILLED.search(status.reason):
+        if status.cause == "killed":
             return f"{status.reason}, as happens when it runs out of memory. If so: {advice}"
-        if _TIMEOUT_EXIT.search(status.reason):
+        if status.cause == "timeout":
             timeout = self.blocks.timeout or "which was left at its default"
             return f"a block took longer than blocks.timeout, {timeout}."
         return status.reason
@@ -209,62 +212,61 @@ class Fleet:
 
     def _end_frozen(self) -> None:
         now, timeout = time.monotonic(), self.blocks.timeout_seconds
-        for job in list(self._jobs.values()):
-            workers = [worker for worker in self._workers(job) if not worker.gone]
+        for allocation in list(self._allocations.values()):
+            workers = [worker for worker in self._workers(allocation) if not worker.gone]
             silence = max((now - worker.last_heard for worker in workers), default=0)
-            starting = job.status.state == "running" and not any(
-                w.ready for w in self._workers(job)
-            )
+            is_ready = any(worker.ready for worker in self._workers(allocation))
+            starting = allocation.status.state == "running" and not is_ready
             if silence > max(timeout, _LEAST_SILENCE_SECONDS):
                 cause = f"it froze, and was killed after {format_duration(silence)} of silence"
-            elif starting and now - job.since > max(timeout, _START_SECONDS):
-                cause = f"it had not started after {format_duration(now - job.since)}"
+            elif starting and now - allocation.since > max(timeout, _START_SECONDS):
+                cause = f"it had not started after {format_duration(now - allocation.since)}"
             else:
                 continue
-            if self._cancel([job]):
-                self._note_end(job, f"{cause} (see blocks.timeout)")
+            if self._cancel([allocation]):
+                self._note_end(allocation, f"{cause} (see blocks.timeout)")
                 continue
-            job.uncancelled_since = job.uncancelled_since or now
-            if now - job.uncancelled_since > _OUTAGE_SECONDS and not self._is_at_work():
+            allocation.uncancelled_since = allocation.uncancelled_since or now
+            if now - allocation.uncancelled_since > _OUTAGE_SECONDS and not self._is_at_work():
                 raise StopRunError(
-                    f"Job {job.id} is stuck, and cancelling it keeps failing. End it by hand; the "
-                    "same command then resumes the run."
+                    f"Job {allocation.id} is stuck, and cancelling it keeps failing. End it by "
+                    "hand; the same command then resumes the run."
                 )
 
     def _cancel_surplus(self, count: int) -> None:
-        """Cancel jobs in the queue first, then those that have had nothing to do for a while."""
+        """Cancel allocations in the queue first, then those that have been idle for a while."""
         if count <= 0:
             return
-        now, jobs = time.monotonic(), self._jobs.values()
-        waiting = [j for j in jobs if j.status.state == "pending" and not self._workers(j)]
+        now, allocations = time.monotonic(), self._allocations.values()
+        waiting = [a for a in allocations if a.status.state == "pending" and not self._workers(a)]
         idle = [
-            job
-            for job in jobs
-            if (workers := self._workers(job))
+            allocation
+            for allocation in allocations
+            if (workers := self._workers(allocation))
             and all(not w.held and now - w.last_busy > _IDLE_SECONDS for w in workers)
         ]
         surplus = [*waiting[::-1], *idle][:count]
-        for job in surplus if surplus and self._cancel(surplus) else ():
-            del self._jobs[job.id]
-            for worker in self._workers(job):
+        for allocation in surplus if surplus and self._cancel(surplus) else ():
+            del self._allocations[allocation.id]
+            for worker in self._workers(allocation):
                 worker.gone = worker.interrupted = True
 
-    def _cancel(self, jobs: Iterable[_ClusterJob]) -> bool:
+    def _cancel(self, allocations: Iterable[_Allocation]) -> bool:
         try:
-            self._launcher.cancel([job.id for job in jobs])
+            self._launcher.cancel([allocation.id for allocation in allocations])
         except LauncherError as error:
             self._tell_once("cancel", f"Cancelling a job failed, and will be tried again. {error}")
             return False
         return True
 
     def _may_submit(self) -> bool:
-        """Whether to submit more. If not, it raises once no job is still starting."""
+        """Whether to submit more. If not, it raises once no allocation is still starting."""
         if self._is_at_work():
             return True
         slots = len(self._failures)
         closed = min(self._failures) >= _MOST_FAILURES
         if closed or self._faults >= min(3 * slots, _MOST_FAULTS_WITH_NO_WORKER):
-            if any(job.status.state == "running" for job in self._jobs.values()):
+            if any(a.status.state == "running" for a in self._allocations.values()):
                 return False
             raise StopRunError(f"Workers keep failing. {self._last_end}")
         if self._ends >= 12 + 2 * slots:
@@ -275,7 +277,7 @@ class Fleet:
         return True
 
     def _submit(self, count: int) -> None:
-        taken = {job.slot for job in self._jobs.values()}
+        taken = {allocation.slot for allocation in self._allocations.values()}
         free = [s for s, n in enumerate(self._failures) if n < _MOST_FAILURES and s not in taken]
         # The least suspect slot first: on a local machine a slot is a GPU.
         for slot in sorted(free, key=self._failures.__getitem__)[
@@ -285,26 +287,26 @@ class Fleet:
                 return
             label = f"{self._spec.name.rpartition('-')[2]}-{next(self._numbers)}"
             try:
-                job_id = self._launcher.submit(label, slot)
+                allocation_id = self._launcher.submit(label, slot)
             except LauncherError as error:
                 self._refused(error)
                 return
-            self._jobs[job_id] = _ClusterJob(job_id, label, slot)
+            self._allocations[allocation_id] = _Allocation(allocation_id, label, slot)
             self.hurry()
 
     def _refused(self, error: LauncherError) -> None:
-        """Wait after a refusal. With jobs or done blocks, it is a quota or a passing outage."""
+        """Wait after a refusal. With allocations or done blocks, it is a quota or an outage."""
         self._last_end = str(error)
         self._tell_once(str(error), f"Submitting a job failed. {error}")
-        passing = bool(self._jobs or self._roster.blocks)
+        passing = bool(self._allocations or self._registry.blocks)
         self._submit_at = time.monotonic() + (_SLOWEST_POLL_SECONDS if passing else 1)
-        if not self._jobs:
+        if not self._allocations:
             self._faults += 0.1 if passing else max(1, min(len(self._failures), 4))
 
     def _tell_once(self, topic: str, text: str) -> None:
         if topic not in self._told:
             self._told.add(topic)
-            self._roster.notes.append(text)
+            self._registry.notes.append(text)
 
 
 def _tail(log: Path, quote: bool) -> str:
@@ -319,19 +321,19 @@ def _tail(log: Path, quote: bool) -> str:
     return "\n".join([f"The end of its log, {log}:", *(f"  {line}" for line in lines)])
 
 
-def end_jobs(launcher: Launcher, known: Iterable[str] = (), patience: float = 45.0) -> None:
-    """Cancel every job of a session, and wait for them to go. Raises if some may still run."""
-    deadline, job_ids = time.monotonic() + patience, set(known)
+def end_allocations(launcher: Launcher, known: Iterable[str] = (), patience: float = 45.0) -> None:
+    """Cancel a session's allocations, and wait for them to go. Raises if some may still run."""
+    deadline, ids = time.monotonic() + patience, set(known)
     for attempt in itertools.count():
         try:
-            if job_ids:  # first, in case it is only the listing that fails
-                launcher.cancel(job_ids)
-                job_ids.clear()
-            job_ids = set(launcher.find())
-            if not job_ids:
+            if ids:  # first, in case it is only the listing that fails
+                launcher.cancel(ids)
+                ids.clear()
+            ids = set(launcher.find())
+            if not ids:
                 return
             if time.monotonic() > deadline:
-                launcher.cancel(job_ids)
+                launcher.cancel(ids)
                 return  # cancelled, and the cluster is slow to clear them
         except LauncherError:
             if time.monotonic() > deadline:

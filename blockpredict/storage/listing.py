@@ -79,7 +79,7 @@ class Listing:
         """Store it. A listing that a crash loses only makes the next search read more."""
         np.save(content := io.BytesIO(), self.signatures)
         content.write(self.names)
-        replace_file(file, imagecodecs.zstd_encode(content.getvalue(), level=1))
+        replace_file(file, bytes(imagecodecs.zstd_encode(content.getvalue(), level=1)))
 
     @property
     def digest(self) -> str | None:

@@ -52,6 +52,7 @@ def use_planes(job, shape, planes, **settings):
     job.set_raw(noise(shape))
     job.settings["model"] = {"factory": f"{__file__}:flat_net", "planes": planes, **settings}
     job.settings["model"]["activation"] = "sigmoid"
+    job.settings["model"].setdefault("vectors", {})  # a random kernel may look like a derivative
 
 
 @pytest.mark.parametrize("seed", range(8))

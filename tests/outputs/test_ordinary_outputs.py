@@ -71,7 +71,8 @@ def test_precomputed_from_a_plain_ome_zarr_reads_back_in_place(tmp_path, image, 
     scales = json.loads((tmp_path / "cells/info").read_text())["scales"]
     assert [s["voxel_offset"] for s in scales] == [[0, first >> n, 0] for n in range(3)]
     for level in ("s0", "s2"):
-        again = segmented(tmp_path / "cells" / level, tmp_path / f"{level}.zarr")
+        labels = {"path": tmp_path / "cells" / level, "normalize": "none"}
+        again = segmented(labels, tmp_path / f"{level}.zarr")
         assert (again.offset, again.units) == ((-1000, 100 * first - 50, -50), "nm")
 
 

@@ -74,8 +74,9 @@ def test_a_factorys_job_replaces_its_own_output_unless_it_reads_it(run, tmp_path
     run(**job)
     run(**job, segment=SEGMENT | {"min_size": 1000})
     assert not zarr.open_array(tmp_path / "d.zarr/new")[:].any()
+    own_labels = reader(tmp_path, "ne{}", "read_plain") | {"normalize": "none"}
     with pytest.raises(RefusedError, match="this job reads it"):
-        run(input=reader(tmp_path, "ne{}", "read_plain"), output="d.zarr/new")
+        run(input=own_labels, output="d.zarr/new")
 
 
 def test_what_a_job_outside_only_reads_is_spared(run, tmp_path):

@@ -1,30 +1,24 @@
 """`run`, `plan` and `predict`."""
 
-import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from blockpredict.config import Activation, Config, Padding, Precision, key_of
+from blockpredict.config import Activation, Padding, Precision, key_of
 from blockpredict.config.loading import ConfigLike, load_config
 from blockpredict.errors import IncompleteError
 from blockpredict.jobs.expanding import load_jobs
-from blockpredict.jobs.planner import Planner
+from blockpredict.jobs.job import Jobs
+from blockpredict.jobs.outlook import plan_jobs
 from blockpredict.jobs.redo import NO_REDO, Redo
 from blockpredict.jobs.stored import Stored
 from blockpredict.scheduler.observer import Observer
 from blockpredict.scheduler.results import JobResult, Output, Result
-from blockpredict.scheduler.running import (
-    EntryJob,
-    plan_experiment,
-    raise_for_failures,
-    run_experiment,
-)
-from blockpredict.scheduler.scheduler import run_job
+from blockpredict.scheduler.scheduler import run_jobs
+from blockpredict.tasks.task import sources_of
 from blockpredict.tools.summary import JobSummary, summarize
 from blockpredict.volumes.alignment import aligned
 from blockpredict.volumes.opening import wrap_array
-from blockpredict.volumes.sources import Sources
 
 if TYPE_CHECKING:
     import torch
@@ -46,18 +40,10 @@ def run(
     Returns a `Result`, or a list of `JobResult` for a config with `for_each` or `steps`.
     Raises a `RefusedError` before anything is written, or `IncompleteError` with blocks left.
     """
-    loaded = load_jobs(config, only=_as_options(only))
+    jobs = load_jobs(config, only=_as_options(only))
     edited = Redo.parse([redo] if isinstance(redo, str) else redo)
-    if isinstance(loaded, Config):
-        return _run(loaded, Sources(loaded), overwrite, serial, progress, edited)
-    if progress:
-        from blockpredict.cli.experiment_display import show_run
-
-        jobs = show_run(loaded, serial, overwrite, edited)
-    else:
-        jobs = run_experiment(loaded, Observer(), serial, overwrite, edited)
-        raise_for_failures([(job.entry, job.error) for job in jobs])
-    return [_result_of(job) for job in jobs]
+    results = _run(jobs, overwrite, serial, progress, edited)
+    return results if jobs.is_many else results[0]
 
 
 def plan(
@@ -67,29 +53,19 @@ def plan(
 
     Returns a `PlanSummary`, or a list of `JobSummary` for a config with `for_each` or `steps`.
     """
-    loaded = load_jobs(config, only=_as_options(only))
-    if isinstance(loaded, Config):
-        with contextlib.closing(Sources(loaded)) as sources:
-            return summarize(Planner(loaded, sources).decide(overwrite))
+    jobs = load_jobs(config, only=_as_options(only))
     summaries, errors = [], []
-    for each in plan_experiment(loaded, overwrite):
-        errors.append((each.entry, each.error))
-        if each.decision:
-            summaries.append(JobSummary(**dict(summarize(each.decision)), values=each.entry.values))
-    raise_for_failures(errors)
-    return summaries
+    for each in plan_jobs(jobs, overwrite):
+        errors.append((each.job, each.error))
+        summaries += [(summarize(each.decision), each.job.values)] if each.decision else []
+    jobs.raise_for_failures(errors)
+    if not jobs.is_many:
+        return summaries[0][0]
+    return [JobSummary(**dict(summary), values=values) for summary, values in summaries]
 
 
 def _as_options(only: Mapping[str, Any] | None) -> list[str]:
     return [f"{name}={value}" for name, value in (only or {}).items()]
-
-
-def _result_of(job: EntryJob) -> JobResult:
-    plan, ended = Stored.read(job.config).own_plan(job.config), job.progress
-    assert ended
-    if plan is None:
-        raise IncompleteError(f"The output of {job.entry.name} was deleted during the run.")
-    return JobResult(**vars(Result.of(plan, ended)), values=job.entry.values)
 
 
 def predict(
@@ -124,8 +100,6 @@ def predict(
     inputs. `output` is a path, or a mapping with the keys of a config's output. A numpy `mask`
     lies on the input's grid. The same call resumes.
     """
-    from blockpredict.models.loaders import wrap_module  # torch takes seconds to import
-
     arrays = list(array) if isinstance(array, list | tuple) else [array]
     reading = {"normalize": normalize, "pad": pad, "axes": axes}
     placing = {"voxel_size": voxel_size, "offset": offset, "units": units}
@@ -150,8 +124,7 @@ def predict(
             "run_dir": run_dir,
         }
     )
-    sources = Sources(config)
-    sources.model = wrap_module(module)
+    sources = sources_of(config, {"module": module})
     first, *others = [
         wrap_array(each, setting, key_of("input", index, len(arrays)))
         for index, (each, setting) in enumerate(zip(arrays, config.input, strict=True))
@@ -160,7 +133,7 @@ def predict(
     sources.inputs = [first, *(aligned(each, first.facts, setting) for each, setting in further)]
     if config.mask:
         sources.mask = aligned(wrap_array(mask, config.mask, "mask"), first.facts, config.mask)
-    return _run(config, sources, overwrite, serial=True, progress=progress)[0]
+    return _run(Jobs.of_one(config, sources), overwrite, serial=True, progress=progress)[0][0]
 
 
 def _location(array: Any) -> str:
@@ -171,17 +144,22 @@ def _location(array: Any) -> str:
 
 
 def _run(
-    config: Config,
-    sources: Sources,
-    overwrite: bool,
-    serial: bool,
-    progress: bool,
-    redo: Redo = NO_REDO,
-) -> Result:
-    observer = Observer()
+    jobs: Jobs, overwrite: bool, serial: bool, progress: bool, redo: Redo = NO_REDO
+) -> list[Result]:
     if progress:
-        from blockpredict.cli.run_display import RunDisplay
+        from blockpredict.cli.run_display import show_run
 
-        observer = RunDisplay(serial)
-    outcome = run_job(config, sources, observer, serial, overwrite, redo)
-    return Result.of(outcome.plan, outcome.progress)
+        runs = show_run(jobs, serial, overwrite, redo)
+    else:
+        runs = run_jobs(jobs, Observer(), serial, overwrite, redo)
+        jobs.raise_for_failures([(each.job, each.error) for each in runs])
+    results = []
+    for each in runs:
+        plan = Stored.read(each.config).own_plan(each.config)
+        if plan is None or each.progress is None:
+            raise IncompleteError(f"{each.config.output[0].path} was deleted during the run.")
+        result = Result.of(plan, each.progress)
+        results.append(
+            JobResult(**vars(result), values=each.job.values) if jobs.is_many else result
+        )
+    return results

@@ -25,6 +25,17 @@ class ConfigError(RefusedError):
 class VolumeError(RefusedError):
     """An input or mask can't be opened, or its metadata is unclear."""
 
+    def about(self, name: str) -> "VolumeError":
+        """Return the error with the volume's name in front."""
+        return VolumeError(f"{name} {self}")
+
+
+class UnfinishedInputError(VolumeError):
+    """An input is the output of a run that is not complete."""
+
+    def about(self, name: str) -> VolumeError:
+        return UnfinishedInputError(f"{name} {self}")
+
 
 class UnclearError(VolumeError):
     """A volume can be read in several ways, and one of its config's keys says which."""

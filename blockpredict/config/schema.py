@@ -163,6 +163,7 @@ class VolumeConfig(Section):
     voxel_size: Annotated[tuple[PositiveFloat, ...], PER_AXIS] | None = None
     offset: Annotated[tuple[float, ...], PER_AXIS] | None = None
     units: Line | None = None
+    assume_unchanged: bool = False
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -197,6 +198,11 @@ class InputConfig(VolumeConfig):
     resample: Literal["linear", "nearest"] = "linear"
     time: Times | None = None  # type: ignore[assignment]
 
+    @property
+    def is_measured(self) -> bool:
+        """Whether `normalize` needs statistics of the whole volume."""
+        return self.normalize == "zscore" or bool(getattr(self.normalize, "percentiles", None))
+
 
 class OutputConfig(Section):
     """One `output`: which of the model's results to store, where, and in what form."""
@@ -219,6 +225,18 @@ class OutputConfig(Section):
     layout: Literal["array", "ome"] = "array"
     levels: Annotated[int, Field(ge=1, le=24)] = 1
     table: Location | None = None
+
+    @property
+    def format(self) -> str:
+        return "zarr"
+
+    @property
+    def blocks_path(self) -> str:
+        return self.path
+
+    def placed_as(self, other: Self) -> Self:
+        """Return these settings with the files that `other` names."""
+        return self.model_copy(update={"path": other.path, "table": other.table})
 
     @model_validator(mode="before")
     @classmethod
@@ -398,6 +416,11 @@ class Config(Section):
         if is_url(self.run_dir or self.output[0].path):
             raise ValueError("needs `run_dir` to be a local folder that the workers can see")
         return self
+
+    @property
+    def task(self) -> str:
+        """Its row of `tables.TASKS`."""
+        return "segment" if self.segment else "model"
 
     @property
     def run_folder(self) -> Path:

@@ -4,6 +4,7 @@ A step that reads a part of a volume must see what it would see in the whole. So
 for its context, and its ends lie on the step's pooling grid.
 """
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -17,8 +18,9 @@ from blockpredict.geometry.blocks import Triple
 from blockpredict.geometry.receptive_field import AxisGeometry
 from blockpredict.geometry.regridding import source_of
 from blockpredict.geometry.volume_info import FULL_HEADERS_VERSION, VolumeFacts
-from blockpredict.jobs.expanding import Entry
-from blockpredict.jobs.planner import Planner
+from blockpredict.jobs import migrations
+from blockpredict.jobs.drafts import Drafts
+from blockpredict.jobs.job import Job, Jobs
 from blockpredict.outputs.expected import expected_arrays
 from blockpredict.plans import Floats, Plan
 from blockpredict.runfolder.folder import RunFolder
@@ -63,21 +65,13 @@ class _Grid:
         ]
 
 
-class ChainRois:
-    """Works out the ROI of each step when it is first asked for."""
-
-    def __init__(self, open_sources: OpenSources) -> None:
-        self._open_sources = open_sources
-        self._rois: dict[Entry, RoiConfig] = {}
-
-    def config_of(self, entry: Entry) -> Config:
-        """Return a job's config with the ROI that it must cover."""
-        if not entry.shares_roi:
-            return entry.config
-        if entry not in self._rois:
-            chain = _Chain(self._open_sources)
-            self._rois[entry] = chain.roi_of(entry)
-        return entry.config.model_copy(update={"roi": self._rois[entry]})
+def config_of(jobs: Jobs, job: Job) -> Config:
+    """Return a job's config with the ROI that it must cover."""
+    if not job.shares_roi:
+        return job.config
+    if job.grown_roi is None:
+        job.grown_roi = _Chain(functools.partial(jobs.sources, job)).roi_of(job)
+    return job.config.model_copy(update={"roi": job.grown_roi})
 
 
 class _Chain:
@@ -85,85 +79,88 @@ class _Chain:
 
     def __init__(self, open_sources: OpenSources) -> None:
         self._open_sources = open_sources
-        self._plans: dict[Entry, Plan] = {}
-        self._regions: dict[Entry, Roi] = {}
+        self._plans: dict[Job, Plan] = {}
+        self._regions: dict[Job, Roi] = {}
 
-    def roi_of(self, entry: Entry) -> RoiConfig:
-        plan = self._whole_plan(entry)
-        roi = _in_world(self._region(entry), _Grid.of(plan), plan.base)
-        root = self._first_step_behind(entry)
-        stored = RunFolder(root.config.run_folder).read_plan() if root is not entry else None
+    def roi_of(self, job: Job) -> RoiConfig:
+        plan = self._whole_plan(job)
+        roi = _in_world(self._region(job), _Grid.of(plan), plan.base)
+        root = self._first_step_behind(job)
+        stored = (
+            migrations.read_plan(RunFolder(root.config.run_folder)) if root is not job else None
+        )
         if stored is None or stored.first_version >= FULL_HEADERS_VERSION:
             return roi
         # That run keeps the placement that it began with, and so does all that is made from it.
         now, then = (each.inputs[0].facts.as_given for each in (self._whole_plan(root), stored))
         return _moved(roi, now, then)
 
-    def _first_step_behind(self, entry: Entry) -> Entry:
+    def _first_step_behind(self, job: Job) -> Job:
         """Follow a step's first input back to the step that reads raw data."""
-        location = self._whole_plan(entry).inputs[0].facts.location
-        for source in entry.sources:
+        location = self._whole_plan(job).inputs[0].facts.location
+        for source in job.earlier:
             if location in expected_arrays(self._whole_plan(source)):
                 return self._first_step_behind(source)
-        return entry
+        return job
 
-    def _whole_plan(self, entry: Entry) -> Plan:
+    def _whole_plan(self, job: Job) -> Plan:
         """Return a plan whose output is all that the step can make."""
-        if entry not in self._plans:
+        if job not in self._plans:
             expected: dict[str, StoredArray] = {}
-            for source in entry.sources:
+            for source in job.earlier:
                 expected |= expected_arrays(self._whole_plan(source))
-            self._plans[entry] = self._draft(entry, expected)
-        return self._plans[entry]
+            self._plans[job] = self._draft(job, expected)
+        return self._plans[job]
 
-    def _draft(self, entry: Entry, expected: Mapping[str, StoredArray]) -> Plan:
-        config = entry.config
+    def _draft(self, job: Job, expected: Mapping[str, StoredArray]) -> Plan:
+        config = job.config
         sources = self._open_sources(config, expected)
         try:
-            if entry.shares_roi:  # another input need not cover more than the ROI
+            if job.shares_roi:  # another input need not cover more than the ROI
                 first = sources.inputs[0].facts.as_given
-                top = self._top_roi(entry, _Grid.of(first))
-                config = config.model_copy(update={"roi": _in_world(top, _Grid.of(first), first)})
-            plan = Planner(config, sources).outline
+                top = self._top_roi(job, _Grid.of(first))
+                roi = _in_world(top, _Grid.of(first), first)
+                sources.config = config.model_copy(update={"roi": roi})
+            plan = Drafts(sources).outline
         finally:
             sources.close()
-        return _on_whole_input(plan) if entry.shares_roi else plan
+        return _on_whole_input(plan) if job.shares_roi else plan
 
-    def _top_roi(self, entry: Entry, grid: _Grid) -> Roi:
+    def _top_roi(self, job: Job, grid: _Grid) -> Roi:
         """Return the voxels of a grid that cover the ROI at the top of the config."""
-        sources = self._open_sources(entry.first_step or entry.config, {})
+        sources = self._open_sources(job.first_step or job.config, {})
         try:
             facts = sources.inputs[0].facts.as_given
         finally:
             sources.close()
-        begin, shape = region.output_region(entry.config.roi, facts, [AxisGeometry()] * 3)
+        begin, shape = region.output_region(job.config.roi, facts, [AxisGeometry()] * 3)
         covered = grid.covering(Roi(begin, shape), _Grid.of(facts))
         if covered.empty:
-            raise ConfigError(f"roi lies outside the first input of {entry.name}. Correct it.")
+            raise ConfigError(f"roi lies outside the first input of {job.name}. Correct it.")
         return covered
 
-    def _region(self, entry: Entry) -> Roi:
+    def _region(self, job: Job) -> Roi:
         """Return the voxels of the whole plan's output that must be made."""
-        if entry not in self._regions:
-            grid = _Grid.of(self._whole_plan(entry))
-            if not entry.shares_roi:
-                self._regions[entry] = Roi((0, 0, 0), grid.shape)
-            elif not entry.readers:
-                self._regions[entry] = self._top_roi(entry, grid)
+        if job not in self._regions:
+            grid = _Grid.of(self._whole_plan(job))
+            if not job.shares_roi:
+                self._regions[job] = Roi((0, 0, 0), grid.shape)
+            elif not job.readers:
+                self._regions[job] = self._top_roi(job, grid)
             else:
-                self._regions[entry] = self._region_for_readers(entry, grid)
-        return self._regions[entry]
+                self._regions[job] = self._region_for_readers(job, grid)
+        return self._regions[job]
 
-    def _region_for_readers(self, entry: Entry, grid: _Grid) -> Roi:
-        paths = expected_arrays(self._whole_plan(entry)).keys()
+    def _region_for_readers(self, job: Job, grid: _Grid) -> Roi:
+        paths = expected_arrays(self._whole_plan(job)).keys()
         needed, period = Roi((0, 0, 0), (0, 0, 0)), [1, 1, 1]
-        for reader in entry.readers:
+        for reader in job.readers:
             plan = self._whole_plan(reader)
             volumes = [each.facts for each in (*plan.inputs, plan.mask) if each]
             own = [facts for facts in volumes if facts.location in paths]
             if any(was_moved(facts.as_given) for facts in own):  # the two share no coordinates
                 return Roi((0, 0, 0), grid.shape)
-            outputs = self._whole_plan(entry).outputs
+            outputs = self._whole_plan(job).outputs
             if plan.config.model.voxel_size and any(
                 output.levels > 1 and facts.location.startswith(output.path)
                 for output in outputs
@@ -171,8 +168,8 @@ class _Chain:
             ):
                 raise ConfigError(
                     f"{reader.name} has model.voxel_size, and may read a coarser level of "
-                    f"{entry.name}, so the two can't share the roi at the top. Remove "
-                    f"output.levels from {entry.name}, or give each step its own roi."
+                    f"{job.name}, so the two can't share the roi at the top. Remove "
+                    f"output.levels from {job.name}, or give each step its own roi."
                 )
             first, seen = plan.inputs[0].facts, _seen(plan, self._region(reader), own)
             needed = needed.union(grid.covering(seen, _Grid.of(first)))
@@ -180,7 +177,7 @@ class _Chain:
                 needed = needed.union(source_of(axis_maps(grid, first), seen))
             for facts in own:
                 period = list(map(math.lcm, period, _period(plan, facts, grid)))
-        needed = needed.union(self._top_roi(entry, grid))
+        needed = needed.union(self._top_roi(job, grid))
         step, length = Coordinate(period), Coordinate(grid.shape)
         # The far end too, since a mirrored pass counts from there.
         begin = needed.begin - needed.begin % step

@@ -7,13 +7,16 @@ thousand. A receipt needs only the sizes and times of their files. Any doubt mea
 import contextlib
 import os
 import stat
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 import xxhash
 
 from blockpredict.config import Config, is_url
 from blockpredict.config.export_paths import export_path
+from blockpredict.jobs.settings import code_of
+from blockpredict.plans import Code
+from blockpredict.stages.job_record import JobRecord
 from blockpredict.storage.records import Record, read_record, write_record
 from blockpredict.volumes.readers import split_at_file
 
@@ -27,16 +30,67 @@ _GROUP_FILES = (".zattrs", "zarr.json", "attributes.json")
 _SELF_CONTAINED = (".tif", ".tiff", ".png", ".npy", ".mrc", ".nii")
 
 
-class Receipt(Record):
+class StageCount(Record):
+    """The blocks of one stage of a complete job."""
+
+    name: str
+    total: int
+    masked: int
+    level: int | None
+    is_main: bool
+
+
+class Completion(Record):
     """Hashes of what a complete job was made from, and of what it left."""
 
-    settings: str  # its config, its model's digest and its volumes' files
+    settings: str  # its config and its volumes' files
+    code: Code
     results: str  # its outputs' and its run folder's files
-    stages: tuple[tuple[str, int, int, bool], ...]  # name, blocks, masked, whether it is a level
+    stages: tuple[StageCount, ...]
+
+    @property
+    def total(self) -> int:
+        return sum(stage.total for stage in self.stages)
+
+    @property
+    def masked(self) -> int:
+        return sum(stage.masked for stage in self.stages)
 
 
-def settings_stamp(config: Config, model_digest: str) -> str | None:
-    """Return the hash for `Receipt.settings`, or None if a volume is too large or out of sight."""
+class CompletionCache:
+    """Knows the jobs whose files have the sizes and times that they had when it was complete."""
+
+    def __init__(self) -> None:
+        self._settings: dict[Path, str | None] = {}
+
+    def look_up(self, config: Config) -> Completion | None:
+        """Ask before the job is planned, so that a later edit can't get into what `store` writes."""
+        settings = self._settings[config.run_folder] = _settings_signature(config)
+        known = read_record(config.run_folder / _FILE, Completion)
+        is_valid = known and known.settings == settings and known.code == code_of(known.code.files)
+        return known if is_valid and known and known.results == _results_stamp(config) else None
+
+    def store(self, config: Config, record: JobRecord) -> None:
+        """Remember a complete job that was looked up. The caller holds its locks."""
+        settings, code = self._settings.pop(config.run_folder, None), record.plan.code
+        if settings and code.signature and (results := _results_stamp(config)):
+            stages = tuple(
+                StageCount(
+                    name=name,
+                    total=len(stage.blocks),
+                    masked=int(record.masked(name).sum()),
+                    level=stage.level,
+                    is_main=stage is record.main,
+                )
+                for name, stage in record.stages.items()
+            )
+            known = Completion(settings=settings, code=code, results=results, stages=stages)
+            with contextlib.suppress(OSError):  # the job is complete without it
+                write_record(config.run_folder / _FILE, known)
+
+
+def _settings_signature(config: Config) -> str | None:
+    """Return the hash for `Completion.settings`, or None if a volume is too large or out of sight."""
     paths = []
     volumes = filter(None, [*config.input, config.mask])
     for path in (path for volume in volumes for path in volume.paths or [None]):
@@ -48,23 +102,7 @@ def settings_stamp(config: Config, model_digest: str) -> str | None:
         groups = [] if file else list(Path(path).parents[:3])
         above = (str(group / name) for group in groups for name in _GROUP_FILES)
         paths += [str(file or path), *filter(os.path.exists, above)]
-    return _stamp(paths, [config.model_dump_json(exclude={"workers"}), model_digest])
-
-
-def valid_receipt(config: Config) -> Receipt | None:
-    """Return a job's receipt, if its outputs and its run folder are as they were then."""
-    receipt = read_record(config.run_folder / _FILE, Receipt)
-    return receipt if receipt and receipt.results == _results_stamp(config) else None
-
-
-def write_receipt(
-    config: Config, settings: str, stages: Sequence[tuple[str, int, int, bool]]
-) -> None:
-    """Store a receipt. The caller holds the job's locks."""
-    if results := _results_stamp(config):
-        receipt = Receipt(settings=settings, results=results, stages=tuple(stages))
-        with contextlib.suppress(OSError):  # the job is complete without it
-            write_record(config.run_folder / _FILE, receipt)
+    return _stamp(paths, [config.model_dump_json(exclude={"workers"})])
 
 
 def _results_stamp(config: Config) -> str | None:

@@ -5,7 +5,7 @@ import graphlib
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -25,64 +25,14 @@ from blockpredict.jobs.combinations import (
     names_of,
     with_parents,
 )
+from blockpredict.jobs.job import Job, Jobs
 from blockpredict.jobs.plates import Plate, field_config, read_plate
 from blockpredict.jobs.sparing import Reads
-from blockpredict.runfolder.folder import RunFolder
 
 _HOMES = ".blockpredict-runs"
 
 
-@dataclass(eq=False)
-class Entry:
-    """One job of an experiment."""
-
-    values: Values  # of the names that it uses, and its step
-    config: Config  # with the ROI as it is written: see `chain_roi.py`
-    shares_roi: bool = False  # its `roi` is the one at the top of a chain
-    first_step: Config | None = None  # the job in whose first input that ROI is counted
-    combinations: list[Values] = field(default_factory=list)  # several can share an early step
-    sources: list["Entry"] = field(default_factory=list)  # the jobs whose outputs it reads
-    readers: list["Entry"] = field(default_factory=list)
-
-    @property
-    def name(self) -> str:
-        return " ".join(f"{name}={value}" for name, value in self.values.items())
-
-    def read_paths(self) -> list[str]:
-        """The paths of its inputs and its mask."""
-        volumes = [*self.config.input, self.config.mask]
-        return [path for volume in volumes if volume for path in volume.paths]
-
-
-@dataclass(frozen=True)
-class Experiment:
-    """The jobs that `--only` has left, each after those that it reads."""
-
-    entries: list[Entry]
-    steps: int
-    homes: Path  # has a folder for each selection of jobs that has been run
-    selection: str
-    plates: Mapping[str, Plate]  # for each output that is a plate, the one that it is made from
-    reads: Reads  # of all jobs, whatever `--only` has left
-
-    @property
-    def home(self) -> Path:
-        """The folder for the files of a session."""
-        return self.homes / self.selection
-
-    def session_folders(self) -> list[Path]:
-        """Return the folders of the sessions that may have these jobs, live or killed."""
-        if self.selection == "all":
-            homes = [file.parent for file in self.homes.glob("*/session.json")]
-        else:
-            folders = (RunFolder(entry.config.run_folder) for entry in self.entries)
-            homes = [folder.home().path for folder in folders if folder.session_file.exists()]
-        return list(dict.fromkeys(homes)) or [self.home]
-
-
-def load_jobs(
-    source: ConfigLike, overrides: Sequence[str] = (), only: Sequence[str] = ()
-) -> Config | Experiment:
+def load_jobs(source: ConfigLike, overrides: Sequence[str] = (), only: Sequence[str] = ()) -> Jobs:
     """Load a config of one job or of many. `only` has `NAME=VALUE`, as `--only` takes it."""
     text = read_config(source, overrides)
     steps = _steps_of(text.data)
@@ -93,19 +43,19 @@ def load_jobs(
         if not any(map(read_plate, config.input[0].paths)):
             if only:
                 raise ConfigError("--only needs for_each, steps or a plate. Leave it out.")
-            return config
-        chains, found = [[Entry({}, config, combinations=[{}])]], []
+            return Jobs.of_one(config)
+        chains, found = [[Job({}, config, combinations=[{}])]], []
     chains, plates = _by_field(chains)
-    entries = _in_order(list(dict.fromkeys(entry for chain in chains for entry in chain)))
-    _share_pieces(entries)
+    jobs = _in_order(list(dict.fromkeys(job for chain in chains for job in chain)))
+    _share_pieces(jobs)
     for chain in chains:
-        first = next((entry for entry in chain if not entry.sources), chain[0])
-        for entry in chain:
-            entry.first_step = entry.first_step or first.config
+        first = next((job for job in chain if not job.earlier), chain[0])
+        for job in chain:
+            job.first_step = job.first_step or first.config
     homes = _fixed_folder(text, next(iter(steps.values()))) / _HOMES / _short_hash(_outputs(steps))
     selection = f"only-{_short_hash(sorted(only))}" if only else "all"
-    reads = Reads([entry.config for entry in entries], found)
-    return Experiment(_selected(entries, only), len(steps), homes, selection, plates, reads)
+    reads = Reads([job.config for job in jobs], found)
+    return Jobs(_selected(jobs, only), homes / selection, True, bool(only), plates, reads)
 
 
 def _steps_of(data: Mapping[str, Any]) -> dict[str | None, dict[str, Any]]:
@@ -128,7 +78,7 @@ def _steps_of(data: Mapping[str, Any]) -> dict[str | None, dict[str, Any]]:
 
 def _expand(
     text: ConfigText, steps: Mapping[str | None, dict[str, Any]]
-) -> tuple[list[list[Entry]], list[str]]:
+) -> tuple[list[list[Job]], list[str]]:
     """Return the job of each step, for each combination. Combinations can share an early step.
 
     Also return the paths that match the input's pattern, but are taken for outputs.
@@ -148,43 +98,43 @@ def _expand(
         rows, found = combinations(
             for_each, _first_input(steps), _outputs(steps), text.folder, len(steps)
         )
-    entries: dict[str, Entry] = {}
+    jobs: dict[str, Job] = {}
     chains = []
     for row in rows:
         chain = []
         for step, settings in steps.items():
             values = {name: value for name, value in row.items() if name in used[step]}
             values |= {STEP: step} if step else {}
-            if (key := repr(values)) not in entries:
-                entries[key] = _entry(text, step, settings, values)
-            entries[key].combinations.append(row | values)
-            chain.append(entries[key])
+            if (key := repr(values)) not in jobs:
+                jobs[key] = _job(text, step, settings, values)
+            jobs[key].combinations.append(row | values)
+            chain.append(jobs[key])
         chains.append(chain)
     return chains, found
 
 
-def _entry(text: ConfigText, step: str | None, settings: dict[str, Any], values: Values) -> Entry:
+def _job(text: ConfigText, step: str | None, settings: dict[str, Any], values: Values) -> Job:
     own = filled(settings, {name: value for name, value in values.items() if name != STEP})
-    entry_name = " ".join(f"{name}={value}" for name, value in values.items())
+    job_name = " ".join(f"{name}={value}" for name, value in values.items())
     written = text.data["steps"][step] if step else {}
     if isinstance(own.get("run_dir"), str | os.PathLike) and "run_dir" not in written:
         # One folder for all: each job gets its own inside, by the values that it lacks.
         in_path = {match[1] for match in PLACEHOLDER.finditer(str(settings["run_dir"]))}
         parts = [f"{n}={quote(str(v), safe='')}" for n, v in values.items() if n not in in_path]
         own["run_dir"] = str(Path(own["run_dir"], *parts))
-    config = text.validate_job(own, step, entry_name)
-    return Entry(values, config, bool(step and config.roi and "roi" not in written))
+    config = text.validate_job(own, step, job_name)
+    return Job(values, config, bool(step and config.roi and "roi" not in written))
 
 
-def _by_field(chains: list[list[Entry]]) -> tuple[list[list[Entry]], dict[str, Plate]]:
+def _by_field(chains: list[list[Job]]) -> tuple[list[list[Job]], dict[str, Plate]]:
     """Repeat each chain that starts from a plate for each of its fields."""
     plate_at = functools.cache(read_plate)
     plates: dict[str, Plate] = {}
-    fields: dict[tuple[Entry, str], Entry] = {}
+    fields: dict[tuple[Job, str], Job] = {}
     result = []
     for chain in chains:
-        outputs = {output.path for entry in chain for output in entry.config.output}
-        read = [path for entry in chain for path in entry.read_paths() if path not in outputs]
+        outputs = {output.path for job in chain for output in job.config.output}
+        read = [path for job in chain for path in job.read_paths() if path not in outputs]
         plate = plate_at(read[0]) if read else None
         if plate is None:
             result.append(chain)
@@ -193,18 +143,18 @@ def _by_field(chains: list[list[Entry]]) -> tuple[list[list[Entry]], dict[str, P
         paths = outputs | set(filter(plate_at, read))
         for well, number in plate.fields():
             values, path = {"well": well, "field": number}, f"{well}/{number}"
-            for entry in chain:
-                if (entry, path) not in fields:
-                    rows = [row | values for row in entry.combinations]
-                    config = field_config(entry.config, path, paths)
-                    fields[entry, path] = replace(
-                        entry,
-                        values=entry.values | values,
+            for job in chain:
+                if (job, path) not in fields:
+                    rows = [row | values for row in job.combinations]
+                    config = field_config(job.config, path, paths)
+                    fields[job, path] = replace(
+                        job,
+                        values=job.values | values,
                         config=config,
                         combinations=rows,
                         readers=[],
                     )
-            result.append([fields[entry, path] for entry in chain])
+            result.append([fields[job, path] for job in chain])
         check_count(len(fields))
     return result, plates
 
@@ -228,99 +178,99 @@ def _first_input(steps: Mapping[str | None, dict[str, Any]]) -> str | None:
     return next((path for path in paths if path and not f"{path}/".startswith(written)), None)
 
 
-def _in_order(entries: list[Entry]) -> list[Entry]:
+def _in_order(jobs: list[Job]) -> list[Job]:
     """Link each job to those that it reads. Sort by depth, and keep equal models together."""
-    writers = _writers(entries)
-    _refuse_reading_exports(entries, writers)
-    for entry in entries:
-        _check_lists(entry, writers)
-        above = (parent for path in entry.read_paths() for parent in with_parents(path))
+    writers = _writers(jobs)
+    _refuse_reading_exports(jobs, writers)
+    for job in jobs:
+        _check_lists(job, writers)
+        above = (parent for path in job.read_paths() for parent in with_parents(path))
         sources = dict.fromkeys(writers[path] for path in above if path in writers)
-        entry.sources = [source for source in sources if source is not entry]
-        for source in entry.sources:
-            source.readers.append(entry)
-    depth: dict[Entry, int] = {}
+        job.earlier = [source for source in sources if source is not job]
+        for source in job.earlier:
+            source.readers.append(job)
+    depth: dict[Job, int] = {}
     try:
-        for entry in graphlib.TopologicalSorter({e: e.sources for e in entries}).static_order():
-            depth[entry] = 1 + max((depth[source] for source in entry.sources), default=0)
+        for job in graphlib.TopologicalSorter({e: e.earlier for e in jobs}).static_order():
+            depth[job] = 1 + max((depth[source] for source in job.earlier), default=0)
     except graphlib.CycleError as error:
-        cycle = ", then ".join(entry.name for entry in error.args[1])
+        cycle = ", then ".join(job.name for job in error.args[1])
         raise ConfigError(
             f"These jobs read each other's outputs in a cycle: {cycle}. "
             "Correct an input or an output, so that one of them can start."
         ) from error
     models: dict[str, int] = {}
-    rank = {e: models.setdefault(repr(e.config.model), len(models)) for e in entries}
-    return sorted(entries, key=lambda entry: (depth[entry], rank[entry]))
+    rank = {e: models.setdefault(repr(e.config.model), len(models)) for e in jobs}
+    return sorted(jobs, key=lambda job: (depth[job], rank[job]))
 
 
-def _refuse_reading_exports(entries: list[Entry], writers: Mapping[str, Entry]) -> None:
+def _refuse_reading_exports(jobs: list[Job], writers: Mapping[str, Job]) -> None:
     """Refuse a job that reads another's TIFF or precomputed volume: neither records its edits."""
     blocks_of = {file: path for path in writers if (file := export_path(path))}
-    for entry in entries if blocks_of else ():
-        for file in (parent for path in entry.read_paths() for parent in with_parents(path)):
-            if file in blocks_of and writers[blocks_of[file]] is not entry:
+    for job in jobs if blocks_of else ():
+        for file in (parent for path in job.read_paths() for parent in with_parents(path)):
+            if file in blocks_of and writers[blocks_of[file]] is not job:
                 raise ConfigError(
-                    f"The job {entry.name} reads {file}, which another job exports. "
+                    f"The job {job.name} reads {file}, which another job exports. "
                     f"Read its blocks instead, at {blocks_of[file]}."
                 )
 
 
-def _check_lists(entry: Entry, writers: Mapping[str, Entry]) -> None:
+def _check_lists(job: Job, writers: Mapping[str, Job]) -> None:
     """Refuse a list of channels that holds a job's output, which can't be planned ahead."""
-    for volume in (*entry.config.input, entry.config.mask):
+    for volume in (*job.config.input, job.config.mask):
         for path in volume.paths if volume and len(volume.paths) > 1 else ():
             if any(parent in writers for parent in with_parents(path)):
                 raise ConfigError(
-                    f"The job {entry.name} lists {path} as a channel, but a job of this config "
+                    f"The job {job.name} lists {path} as a channel, but a job of this config "
                     "writes it. Make it an input of its own, or run that job first, on its own."
                 )
 
 
-def _share_pieces(entries: list[Entry]) -> None:
+def _share_pieces(jobs: list[Job]) -> None:
     """Let segmentations that differ only in their merge reuse the pieces of the first."""
     firsts: dict[str, Config] = {}
-    for entry in entries:
-        config, segment = entry.config, entry.config.segment
+    for job in jobs:
+        config, segment = job.config, job.config.segment
         if segment and not segment.reuse:
             key = repr((segment.for_pieces, config.input, config.mask, config.roi))
             if (first := firsts.setdefault(key, config)) is not config:
                 sharing = segment.model_copy(update={"reuse": str(first.run_folder)})
-                entry.config = config.model_copy(update={"segment": sharing})
+                job.config = config.model_copy(update={"segment": sharing})
 
 
-def _writers(entries: list[Entry]) -> dict[str, Entry]:
+def _writers(jobs: list[Job]) -> dict[str, Job]:
     """Return the job that writes each output. Refuses two that would write to one place."""
-    writers: dict[str, Entry] = {}
-    tables: dict[str, Entry] = {}
-    folders: dict[Path, Entry] = {}
-    for entry in entries:
-        for output in entry.config.output:
-            if (other := writers.setdefault(output.path, entry)) is not entry:
-                raise _shared(other, entry, f"the output {output.path}", "output's path")
-            if output.table and (other := tables.setdefault(output.table, entry)) is not entry:
-                raise _shared(other, entry, f"the table {output.table}", "table's path")
-        if (other := folders.setdefault(entry.config.run_folder, entry)) is not entry:
-            raise _shared(other, entry, f"the run folder {entry.config.run_folder}", "run_dir")
-    for path, entry in writers.items():
+    writers: dict[str, Job] = {}
+    tables: dict[str, Job] = {}
+    folders: dict[Path, Job] = {}
+    for job in jobs:
+        for output in job.config.output:
+            if (other := writers.setdefault(output.path, job)) is not job:
+                raise _shared(other, job, f"the output {output.path}", "output's path")
+            if output.table and (other := tables.setdefault(output.table, job)) is not job:
+                raise _shared(other, job, f"the table {output.table}", "table's path")
+        if (other := folders.setdefault(job.config.run_folder, job)) is not job:
+            raise _shared(other, job, f"the run folder {job.config.run_folder}", "run_dir")
+    for path, job in writers.items():
         for parent in with_parents(path):
-            if (other := writers.get(parent, entry)) is not entry:
-                raise _shared(other, entry, f"the output {parent}", "output's path")
+            if (other := writers.get(parent, job)) is not job:
+                raise _shared(other, job, f"the output {parent}", "output's path")
     return writers
 
 
-def _shared(one: Entry, other: Entry, place: str, key: str) -> ConfigError:
+def _shared(one: Job, other: Job, place: str, key: str) -> ConfigError:
     names = [n for n in one.values if n != STEP and one.values[n] != other.values.get(n)]
     fix = f"Put {{{names[0]}}} into the {key}." if names else f"Give each its own {key}."
     return ConfigError(f"The jobs {one.name} and {other.name} both write to {place}. {fix}")
 
 
-def _selected(entries: list[Entry], only: Sequence[str]) -> list[Entry]:
+def _selected(jobs: list[Job], only: Sequence[str]) -> list[Job]:
     """Keep the jobs that have one of the given values for each given name."""
     wanted: dict[str, set[str]] = defaultdict(set)
     for item in only:
         name, _, value = item.partition("=")
-        rows = [row for entry in entries for row in entry.combinations]
+        rows = [row for job in jobs for row in job.combinations]
         if not all(name in row for row in rows):
             raise ConfigError(
                 f"--only {item}: write NAME=VALUE, with one of the names {', '.join(rows[0])}."
@@ -331,9 +281,9 @@ def _selected(entries: list[Entry], only: Sequence[str]) -> list[Entry]:
             raise ConfigError(f"--only {item} matches no job. The values of {name} are: {shown}.")
         wanted[name].add(value)
     kept = [
-        entry
-        for entry in entries
-        if any(all(str(row[n]) in wanted[n] for n in wanted) for row in entry.combinations)
+        job
+        for job in jobs
+        if any(all(str(row[n]) in wanted[n] for n in wanted) for row in job.combinations)
     ]
     if not kept:
         raise ConfigError(f"No job has all of {', '.join(only)}. Give fewer --only.")

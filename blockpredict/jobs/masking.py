@@ -1,9 +1,7 @@
-"""Which blocks a mask leaves out, and whether it has changed under any."""
+"""Which blocks a mask leaves out."""
 
-import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 from funlib.geometry import Roi
@@ -12,9 +10,6 @@ from blockpredict.config.quantities import format_list
 from blockpredict.errors import VolumeError
 from blockpredict.geometry.blocks import Flags
 from blockpredict.plans import Plan
-from blockpredict.runfolder.folder import RunFolder
-from blockpredict.runfolder.mask_record import MaskRecord
-from blockpredict.stages.marks import Marks
 from blockpredict.volumes.mask import EMPTY, UNREAD, Digests, Mask
 from blockpredict.volumes.sources import Sources
 
@@ -24,17 +19,6 @@ _REPORT_SECONDS = 5.0
 # A mask with more than this under the ROI is looked at through its pyramid first.
 _LARGE_BYTES = 1 << 30
 _COARSE_BYTES = 256 << 20
-
-
-@dataclass(frozen=True)
-class Masking:
-    """What planning has found out about the mask, for each block of level 0."""
-
-    masked: Flags  # read in full, and wholly outside the mask
-    digests: Digests | None = None  # to be stored, where the run has none yet
-    changed: tuple[str, ...] = ()  # since the stored run, as a refusal puts it
-    notes: tuple[str, ...] = ()
-    to_redo: Flags | None = None  # the blocks whose mask has changed, if that is accepted
 
 
 class MaskSurvey:
@@ -49,9 +33,10 @@ class MaskSurvey:
             self._mask.values.check()
         self._roi, self._count = Roi(plan.begin, plan.shape), len(plan.grid())
 
-    def for_new_run(self) -> Masking:
+    def outside(self) -> tuple[Flags, list[str]]:
+        """Return the blocks that were read in full and are outside, and a note if any is unread."""
         if self._mask is None:
-            return Masking(np.zeros(self._count, bool))
+            return np.zeros(self._count, bool), []
         # A coarse level can lose thin things, so it never says that a block is empty.
         digests = self._read(self._mask, ~self._seen_in_pyramid(self._mask), PLANNING_SECONDS)
         self._refuse_if_empty(digests)
@@ -60,43 +45,7 @@ class MaskSurvey:
             f"The mask is large, so workers read it for {unread:,} blocks, and skip the empty "
             "ones. A coarser mask plans faster."
         )
-        return Masking(digests == EMPTY, digests, notes=(note,) if unread else ())
-
-    def for_stored_run(self, folder: RunFolder, thorough: bool, accept: bool = False) -> Masking:
-        """Read again all that the run has read. Unless `thorough`, stop after a minute.
-
-        With `accept`, a change is no reason to refuse: those blocks are to be done again.
-        """
-        marks, record = Marks(folder, self._plan), MaskRecord(folder, self._plan)
-        masked = marks.masked(0)[: self._count] if marks.exist() else None
-        if self._mask is None:
-            return Masking(np.zeros(self._count, bool))
-        done = marks.done(0).reshape(-1, self._count).any(0)  # at any time point
-        planned, known = record.planned(), record.known()
-        if masked is None and planned is not None:
-            masked = np.asarray(planned == EMPTY)
-        wanted = known != UNREAD
-        if planned is None and masked is not None:
-            # Without digests, all that can be told is whether a block is empty.
-            known[masked] = EMPTY
-            wanted |= masked | done
-        digests = self._read(self._mask, wanted, math.inf if thorough else PLANNING_SECONDS)
-        differs = (digests != known) & (digests != UNREAD) & (known != UNREAD)
-        if planned is None and masked is not None:
-            differs |= (digests == EMPTY) & (known == UNREAD) & done
-        if accept:
-            differs |= done & (known == UNREAD)  # older runs have not recorded theirs
-            # A block that is empty now is not skipped, since it must be set to 0.
-            skipped = ~differs & (digests == EMPTY if masked is None else masked) & ~done
-            return Masking(skipped, digests, to_redo=differs)
-        unread = np.count_nonzero(wanted & (digests == UNREAD))
-        note = f"`run` also checks that the mask is unchanged in {unread:,} more blocks."
-        return Masking(
-            self.for_new_run().masked & ~done if masked is None else masked,
-            digests if planned is None else None,
-            self._describe(differs),
-            (note,) if unread else (),
-        )
+        return digests == EMPTY, [note] if unread else []
 
     def estimate(self) -> Flags:
         """The blocks that are probably outside the mask, found in a few seconds."""
@@ -138,15 +87,6 @@ class MaskSurvey:
             if now - start >= seconds:
                 break
         return digests.ravel()
-
-    def _describe(self, differs: Flags) -> tuple[str, ...]:
-        if not differs.any():
-            return ()
-        first = self._plan.describe_block(int(differs.argmax()))
-        return (
-            f"the mask has changed in {np.count_nonzero(differs):,} block(s), first in {first}; "
-            "`run --redo mask` does those again",
-        )
 
     def _refuse_if_empty(self, digests: Digests) -> None:
         plan = self._plan

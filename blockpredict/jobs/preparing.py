@@ -1,60 +1,78 @@
 """Getting a job's outputs and run folder ready: creating them, or making again what was lost."""
 
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 
 from blockpredict.errors import StopRunError, describe
 from blockpredict.geometry.blocks import Flags
+from blockpredict.geometry.volume_info import Box
+from blockpredict.jobs import migrations
+from blockpredict.jobs.changes import Changes, lost_blocks
 from blockpredict.jobs.planner import Decision
-from blockpredict.jobs.redo import boxes_of
-from blockpredict.outputs.arrays import checksum
 from blockpredict.outputs.lifecycle import announce_redo, clear_output, create_output, set_complete
-from blockpredict.runfolder.checksums import Checksums, Recorded
+from blockpredict.plans import Plan
+from blockpredict.runfolder.block_record import BlockRecord
 from blockpredict.runfolder.folder import RunFolder
-from blockpredict.runfolder.mask_record import MaskRecord
-from blockpredict.stages.marks import Marks
-from blockpredict.stages.output_stage import OutputStage
-from blockpredict.stages.stage import StoredReader
+from blockpredict.stages.job_record import BlockSet, JobRecord
+from blockpredict.tasks.task import record_of
+
+_MOST_BOXES = 16
 
 
-def prepare(decision: Decision, folder: RunFolder, note: Callable[[str], None]) -> None:
+def prepare(decision: Decision, note: Callable[[str], None]) -> JobRecord:
     """Carry out a decision. The order lets a run resume after a kill at any step."""
-    plan, marks = decision.plan, Marks(folder, decision.plan)
-    if decision.mask_digests is not None and decision.to_redo is None:
-        MaskRecord(folder, plan).start(decision.mask_digests)
-    for file in decision.files_to_replace:
-        Path(file).unlink(missing_ok=True)
-    if decision.resumes:
-        _restore(decision, marks)
-        _recover_lost_marks(marks, folder, note)
-        for stage in marks.lost_stages():
-            marks.clear(stage.number, np.ones(stage.count, bool))
-        if decision.to_redo is not None:
-            _clear_edited(decision, decision.to_redo, marks, folder)
-        _clear_missing_sources(marks, folder)
-        for stage in marks.stages:
-            if marks.left(stage.number).any():
-                stage.prepare(folder)
-        dropped = _forget_dropped_stages(decision, marks, folder)
-        if decision.to_redo is None and marks.is_complete() and not dropped:
-            return
-        folder.write_plan(plan)
+    plan = decision.plan.model_copy(update={"state_view": None})
+    folder, record = RunFolder(plan.config.run_folder), record_of(plan)
+    for product in decision.obstructed:
+        product.remove_obstacle()
+    if decision.changes:
+        migrations.upgrade(folder)
+        _clear_changed(decision, decision.changes, record, note)
+        if not record.is_complete():
+            record = record_of(plan := plan.model_copy(update={"generation": plan.generation + 1}))
+        if plan != decision.stored.plan:
+            folder.write_plan(plan)
+        store_searches(decision.changes, record)
     else:
-        for stage in marks.stages:
-            stage.prepare(folder)
         for path in decision.to_clear:
             clear_output(path)
         folder.progress_file.unlink(missing_ok=True)
-        marks.start(decision.masked)
+        record.set_outside(decision.outside)
+        for volume in decision.watched:
+            volume.store_listing(record.folder)
         folder.write_plan(plan)
         for output in plan.outputs:
             create_output(plan, output)
+    for name, stage in record.stages.items():
+        if record.left(name).any() or stage.level is not None:
+            stage.product.prepare()
+        if not record.of[name].marks_file.exists():
+            record.of[name].marks_file.touch()  # from now on, a missing file means lost marks
     folder.forget_other_runs(plan)
-    for done_marks in marks.of_stage:
-        done_marks.file.touch()  # from now on, a missing file means lost marks
+    return record
+
+
+def store_searches(changes: Changes, record: JobRecord) -> None:
+    """Record that the blocks that are still done were made from the files as they were listed."""
+    for volume, edits in changes.searches:
+        for name, (blocks, hashes) in edits.first_hashes.items():
+            record.of[name].add_column(blocks, volume.source.part, hashes, record.plan.generation)
+        if edits.is_touched:
+            volume.store_listing(record.folder)
+
+
+def discard(record: JobRecord, *blocks: BlockSet) -> None:
+    """Mark blocks as not done, with all that was made from them, and tell the outputs' readers."""
+    again, plan = record.with_dependents(*blocks), record.plan
+    levels = (stage for stage in record.stages.values() if stage.level is not None)
+    if finest := next((stage for stage in levels if again[stage.name].any()), None):
+        flags = np.ones(len(plan.blocks()), bool) if finest.level else again[finest.name]
+        for output in plan.outputs:
+            announce_redo(output, _boxes_of(plan, flags))
+    record.clear(again)
 
 
 @contextmanager
@@ -69,86 +87,71 @@ def storage_faults(kinds: tuple[type[Exception], ...] = (OSError, ValueError)) -
         ) from error
 
 
-def _restore(decision: Decision, marks: Marks) -> None:
-    """Bring the marks and the arrays of a job that resumes into agreement."""
-    plan, stored = decision.plan, decision.stored
-    if not marks.exist():
-        marks.start(decision.masked)
-    lost_stages = {lost.stage.number for lost in decision.lost}
-    # Complete outputs vouch for their own arrays, and not for what other stages store elsewhere.
-    intact = {stage.number for stage in marks.stages if isinstance(stage, OutputStage)}
-    for number in intact - lost_stages:
-        if stored.is_finished and marks.left(number).any():
-            marks.of_stage[number].replace(~marks.masked(number))
+def _clear_changed(
+    decision: Decision, changes: Changes, record: JobRecord, note: Callable[[str], None]
+) -> None:
+    """Bring the marks of a job that resumes into agreement with its inputs and its products."""
+    plan, stored = record.plan, decision.stored
+    if record.outside is None:
+        record.set_outside(decision.outside)
+    found = changes.found
     # Marks go before arrays are made, or a kill in between would leave empty blocks marked done.
-    for index, stage in decision.lost:
+    for index, level in decision.lost:
         if stored.is_ours(stored.outputs[index]):
             set_complete(plan.outputs[index], False)
-        if stage.needs_gpu:  # computed again, it may round differently
-            marks.clear(stage.number, np.ones(stage.count, bool))
-        marks.of_stage[stage.number].replace(np.zeros(stage.count, bool))
-    for index in sorted({lost.output for lost in decision.lost}):
-        output = plan.outputs[index]
-        if not stored.is_ours(stored.outputs[index]):
-            clear_output(output.path)  # at most an empty array, whose chunks may not suit
-            create_output(plan, output)
-        elif output.layout == "ome":
-            for lost in decision.lost:
-                if lost.output == index:
-                    lost.stage.remake_array(output)
+        record.clear({f"s{level}": np.ones(len(plan.blocks(level)), bool)})
+    is_finished = stored.is_finished and not decision.lost
+    if _recover_marks(record, is_finished, note) or decision.lost:
+        found = [change for change in found if change.kind != "lost"]
+        found += lost_blocks(record, True, *(change.blocks or {} for change in found))
+    discard(record, *(change.blocks or {} for change in found))
+    if record.outside is not None and (record.outside != decision.outside).any():
+        record.set_outside(decision.outside)
+    # No edit would reach the stages that the config no longer has.
+    for file in record.folder.glob("*.done"):
+        if file.stem not in record.stages and (size := file.stat().st_size):
+            BlockRecord(record.folder, file.stem, size).clear(
+                np.ones(size, bool), plan.generation + 1
+            )
 
 
-def _clear_edited(decision: Decision, blocks: Flags, marks: Marks, folder: RunFolder) -> None:
-    """Mark blocks as not done. The records that would accept the edit are written last."""
-    plan = decision.plan
-    if blocks.any():
-        boxes = boxes_of(plan, blocks)
-        for output in plan.outputs:
-            announce_redo(output, boxes)
-    marks.clear(0, np.tile(blocks, plan.time_count))
-    marks.start(decision.masked)
-    if decision.mask_digests is not None:
-        MaskRecord(folder, plan).replace(decision.mask_digests)
+def _recover_marks(record: JobRecord, is_finished: bool, note: Callable[[str], None]) -> bool:
+    """Set the marks that a crash or a deletion has lost. Return whether there were any."""
+    has_recovered = False
+    for name, stage in record.stages.items():
+        own = record.of[name]
+        # Complete outputs vouch for their own arrays, and not for what is stored elsewhere.
+        if is_finished and stage.level is not None and record.left(name).any():
+            own.set_done(~record.masked(name))
+            has_recovered = True
+        elif stage.product.has_checksums and not own.marks_file.exists():
+            entries = own.read()
+            if (whole := entries.recorded()).any():
+                note("The done marks are missing. Stored blocks are compared with their checksums.")
+                for index in np.flatnonzero(whole).tolist():
+                    whole[index] = stage.product.damage(index, entries) is None
+                own.set_done(whole)
+                has_recovered = True
+    return has_recovered
 
 
-def _clear_missing_sources(marks: Marks, folder: RunFolder) -> None:
-    """Mark as not done the blocks whose files are gone, where a stage has yet to read them."""
-    for stage in reversed(marks.stages):
-        if marks.left(stage.number).any():
-            for source, missing in stage.missing_sources(folder):
-                if (lost := missing & marks.done(source.number)).any():
-                    for output in stage.plan.outputs:
-                        set_complete(output, False)
-                    marks.clear(source.number, lost)
-
-
-def _forget_dropped_stages(decision: Decision, marks: Marks, folder: RunFolder) -> bool:
-    """Clear the marks of stages that the config no longer has, as no edit would reach them."""
-    assert decision.stored.plan
-    before, names = Marks(folder, decision.stored.plan), [stage.name for stage in marks.stages]
-    dropped = [stage for stage in before.stages if stage.name not in names]
-    for stage in dropped:
-        before.clear(stage.number, np.ones(stage.count, bool))
-    return bool(dropped)
-
-
-def _recover_lost_marks(marks: Marks, folder: RunFolder, note: Callable[[str], None]) -> None:
-    for stage, done_marks in zip(marks.stages, marks.of_stage, strict=True):
-        if done_marks.exist():
-            continue
-        recorded = Checksums(folder, stage.plan).read(stage.number)
-        if recorded and (read := stage.stored_reader(folder)):
-            note("The done marks are missing. Stored blocks are compared with their checksums.")
-            done_marks.replace(_stored_whole(read, recorded, stage.count))
-
-
-def _stored_whole(read: StoredReader, recorded: Recorded, count: int) -> Flags:
-    """Return the blocks that hold what a worker wrote to them."""
-    whole = np.zeros(count, bool)
-    for index in recorded.blocks:
-        try:
-            found = (checksum(values, slab) for slab, (_, values) in enumerate(read(index)))
-            whole[index] = all(each in recorded.of(index) for each in found)
-        except (ValueError, OSError):  # a torn chunk
-            continue
-    return whole
+def _boxes_of(plan: Plan, flags: Flags) -> list[Box]:
+    """Return boxes of output voxels that cover these blocks: one for each, or one around all."""
+    grid = plan.grid()
+    cells = np.argwhere(flags.reshape(-1, *grid.counts).any(0))
+    ends = (
+        [(cell, cell) for cell in cells]
+        if len(cells) <= _MOST_BOXES
+        else [(cells.min(0), cells.max(0))]
+    )
+    return [
+        Box.model_validate(
+            {
+                "id": uuid.uuid4().hex[:12],
+                "begin": (first * grid.block_shape).tolist(),
+                "end": np.minimum((last + 1) * grid.block_shape, grid.shape).tolist(),
+                "within": grid.shape,
+            }
+        )
+        for first, last in ends
+    ]

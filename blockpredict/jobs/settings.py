@@ -3,19 +3,25 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
-from blockpredict.config import Config, NormalizeConfig, key_of
+import xxhash
+
+from blockpredict.config import Config, NormalizeConfig, OutputConfig, key_of
 from blockpredict.config.credentials import without_credentials
+from blockpredict.geometry.volume_info import VolumeFacts
 from blockpredict.outputs.existing import is_same_place
-from blockpredict.plans import OutputPlan, Plan, SourcePlan
-from blockpredict.stages import stages_of
+from blockpredict.plans import Code, Plan, SourcePlan
+from blockpredict.storage.listing import Listing
 
 # A key that is in neither table must keep its value, so a new key is covered from the start.
 # These can't change a voxel. An output is known by the run's id in it, so it may move.
 FREE_KEYS = {
     "workers",
     "run_dir",
+    "input.assume_unchanged",
+    "mask.assume_unchanged",
     "output.table",
     "segment.reuse",
     "blocks.retries",
@@ -32,23 +38,19 @@ RESOLVED_KEYS = {
     "blocks.shape",
     "segment.smooth",
     "model.neighborhood",
-    "output.neighborhood",
     *(f"model.{name}" for name in ("file", "factory", "weights", "folds", "activation")),
     "model.vectors",
     *(f"input.{name}" for name in (*_PLACEMENT, "normalize")),
     *(f"mask.{name}" for name in _PLACEMENT),
-    *(f"output.{name}" for name in OutputPlan.model_fields),
+    *(f"output.{name}" for name in OutputConfig.model_fields.keys() - {"grid", "table"}),
 }
 
 
 def fingerprint(plan: Plan) -> dict[str, Any]:
     """Return what must not change, as named values, so that a refusal can say which did."""
     config = plan.config
-    entries = {"the kind of job": "segment" if config.segment else "model", **_settings(config)}
-    for stage in stages_of(plan):
-        entries |= stage.fingerprint()
+    entries = {"the kind of job": plan.task, **_settings(config), **plan.fingerprint()}
     entries["roi (offset and shape in output voxels)"] = [list(plan.begin), list(plan.shape)]
-    entries["model.vectors"] = config.model.vectors or None
     entries["the number of inputs"] = len(plan.inputs)
     entries["the number of time points"] = plan.time_count
     entries["the number of outputs"] = len(plan.outputs)
@@ -68,9 +70,51 @@ def fingerprint(plan: Plan) -> dict[str, Any]:
         entries |= _source("mask", plan.mask)
     for index, output in enumerate(plan.outputs):
         key = key_of("output", index, len(plan.outputs))
-        entries |= _prefixed(key, output.model_dump(exclude={"path", "chunks"}))
+        entries |= _prefixed(
+            key, output.model_dump(exclude={"path", "blocks_path", "values", "chunks"})
+        )
         entries[f"{key}.neighborhood"] = plan.neighborhood_of(output)
     return entries
+
+
+def recipe_of(plan: Plan) -> str:
+    """Return a hash of the settings that decide a job's voxels, wherever its files are."""
+    settings = {key: value for key, value in fingerprint(plan).items() if not _is_path(key)}
+    earlier = [source.recipe for source in (*plan.inputs, plan.mask) if source]
+    return short_hash((sorted(settings.items()), earlier))
+
+
+def config_hash(config: Config) -> str:
+    return short_hash(config.model_dump_json(exclude={"workers"}))
+
+
+def code_of(files: Sequence[Path | str] | None) -> Code:
+    """Return the present sizes and times of a model's files."""
+    if files is None:
+        return Code()
+    names = tuple(map(str, files))
+    # A folder stands for the names in it. Its own time changes also when Python caches a module.
+    folders = [
+        sorted({e.name for e in Path(n).iterdir()} - {"__pycache__"})
+        for n in names
+        if Path(n).is_dir()
+    ]
+    signature = Listing.of([name for name in names if not Path(name).is_dir()]).digest
+    return Code(files=names, signature=signature and short_hash((signature, folders)))
+
+
+def is_plainly_unchanged(plan: Plan, config: Config) -> bool:
+    """Whether the config and the model's files are as they were. If not, `differences` tells."""
+    is_same_config = config_hash(config) in (plan.config_hash, config_hash(plan.config))
+    return is_same_config and bool(plan.code.signature) and code_of(plan.code.files) == plan.code
+
+
+def short_hash(value: object) -> str:
+    return xxhash.xxh3_64_hexdigest(repr(value).encode(errors="surrogateescape"))
+
+
+def _is_path(key: str) -> bool:
+    return bool(re.fullmatch(r"(input|mask)[.\d]*\.path", key))
 
 
 def _settings(config: Config) -> dict[str, Any]:
@@ -89,11 +133,11 @@ def _settings(config: Config) -> dict[str, Any]:
     return entries
 
 
-def changes(stored: Plan, fresh: Plan) -> list[str]:
+def differences(stored: Plan, fresh: Plan) -> list[str]:
     """Describe each difference that keeps `stored` from resuming as `fresh`."""
     old, new = fingerprint(stored), fingerprint(fresh)
     for key in old.keys() & new.keys():
-        if re.fullmatch(r"(input|mask)[.\d]*\.path", key) and (
+        if _is_path(key) and (
             is_same_place(old[key], new[key])
             or _seen_from_run(old[key], stored) == _seen_from_run(new[key], fresh)
         ):
@@ -117,21 +161,11 @@ def changes(stored: Plan, fresh: Plan) -> list[str]:
     for key, old_setting, new_setting, old_shape, new_shape in asked:
         if new_setting not in (None, old_setting, old_shape[-fresh.ndim :]):
             old[key], new[key] = old_shape, new_shape
-    found = [
+    return [
         f"{key} was {_shown(old[key])}, and is now {_shown(new[key])}"
         for key in old
         if key in new and old[key] != new[key]
     ]
-    sources = zip([*stored.inputs, stored.mask], [*fresh.inputs, fresh.mask], strict=False)
-    for before, after in sources:
-        if before and after and _is_read_differently(before, after):
-            found.append(
-                f"{_shown(after.facts.location)} has the same bytes where it was sampled. If an "
-                "earlier release began this run, it may have misread the file: use --overwrite"
-            )
-        if before and after and _voxels_differ(before, after):
-            found.append(f"the voxels of {_shown(after.facts.location)} have changed")
-    return found + _changed_time_points(stored, fresh)
 
 
 def _settled_as_run(stored: Plan, fresh: Plan) -> Iterator[str]:
@@ -155,46 +189,21 @@ def _settled_as_run(stored: Plan, fresh: Plan) -> Iterator[str]:
             yield from (f"{key}.{n}" for n in is_same if is_same[n] and getattr(was, n) is None)
 
 
-def _changed_time_points(stored: Plan, fresh: Plan) -> list[str]:
-    return [
-        f"the voxels of {_shown(source.facts.location)} have changed at time {time}"
-        for was, now in zip(stored.time_points, fresh.time_points, strict=False)
-        for source, time, old, new in zip(
-            fresh.inputs, now.times, was.samples, now.samples, strict=False
-        )
-        if was.times == now.times and _samples_differ(old, new)
-    ]
-
-
 def _seen_from_run(location: str, plan: Plan) -> str:
     """Return a path from the run folder, which stays the same if both are moved together."""
     return os.path.relpath(location, plan.config.run_folder) if location[0] == "/" else location
 
 
-def _is_read_differently(before: SourcePlan, after: SourcePlan) -> bool:
-    """Whether the same bytes now have another type, or a placement that they lacked."""
-    origins = after.facts.origins
-    return not _voxels_differ(before, after) and any(
-        getattr(before.facts, name) != getattr(after.facts, name)
-        and (name == "dtype" or before.facts.origins[name] == "default" != origins[name])
-        and not origins.get(name, "").endswith(f".{name}")
-        for name in ("dtype", "voxel_size", "offset", "units")
-    )
-
-
-def _voxels_differ(before: SourcePlan, after: SourcePlan) -> bool:
-    return _samples_differ(before.sample, after.sample) or _samples_differ(
-        before.roi_sample, after.roi_sample
-    )
-
-
-def _samples_differ(before: Sequence[str | None], after: Sequence[str | None]) -> bool:
-    """Compare two samples. An unreadable piece is skipped, so that fixing it allows a resume."""
-    return any(old and new and old != new for old, new in zip(before, after, strict=False))
+def place_and_type(facts: VolumeFacts) -> dict[str, Any]:
+    """Return a volume's identity without the run that wrote it: its voxels say if that matters."""
+    values: dict[str, Any] = facts.identity
+    for each in (values, values.get("resampled_from", {})):
+        each.pop("run_id", None)
+    return values
 
 
 def _source(key: str, source: SourcePlan) -> dict[str, Any]:
-    values = source.facts.identity
+    values = place_and_type(source.facts)
     del values["channels"]  # their number; the key of that name says which
     values["channel count"] = source.facts.channels
     values["order of sections"] = (

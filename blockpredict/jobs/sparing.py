@@ -7,21 +7,19 @@ factories, of other jobs, and of the inputs that a pattern finds.
 import itertools
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from blockpredict.config import Config, VolumeConfig, is_url
 from blockpredict.config.arguments import as_location, texts_in
-from blockpredict.config.export_paths import export_path, precomputed_path
 from blockpredict.errors import OutputError
 from blockpredict.jobs.safety import places_of
 from blockpredict.jobs.stored import Stored
 from blockpredict.outputs.existing import holds_data, is_same_place, parents_of
 from blockpredict.plans import Plan
 from blockpredict.runfolder.folder import RunFolder
-from blockpredict.stages import stages_of
-from blockpredict.stages.file_export import FileExport
+from blockpredict.stages.product import Obstacle
 from blockpredict.volumes.readers import file_reader_of
 
 _IN_MEMORY = "memory://"  # how the Python API names an array whose files it does not know
@@ -83,7 +81,7 @@ class _Doomed:
 
 
 def check_inputs_spared(
-    plan: Plan, stored: Stored, replaced: Sequence[str], resumes: bool, others: Reads
+    plan: Plan, stored: Stored, replaced: Sequence[Obstacle], resumes: bool, others: Reads
 ) -> None:
     """Refuse a run that would destroy an input. `replaced` has the exports that are in its way."""
     own = Reads([plan.config])
@@ -121,23 +119,17 @@ def _reason_to_spare(
 
 
 def _doomed(
-    plan: Plan, stored: Stored, replaced: Sequence[str], resumes: bool
+    plan: Plan, stored: Stored, replaced: Sequence[Obstacle], resumes: bool
 ) -> Iterator[_Doomed]:
-    old, folder = stored.plan, RunFolder(plan.config.run_folder)
+    old = stored.plan
     is_same_job = old is not None and _has_same_input(old.config, plan.config)
     for output, found in zip(plan.outputs, stored.outputs, strict=True):
         is_own = is_same_job and stored.is_ours(found)
         if not resumes and (found.record or (found.kind == "array" and holds_data(output.path))):
             yield _Doomed(output.path, bool(found.record), is_own)
-        if (volume := precomputed_path(output.path)) in replaced:
-            yield _Doomed(str(volume), True, is_own)
-    files = [export_path(o.path) for o in plan.outputs if not precomputed_path(o.path)]
-    files += [output.table for output in plan.config.output]
-    for file in filter(None, files):
-        if file in replaced or (not resumes and os.path.lexists(file)):
-            exports = [s for s in (stages_of(old) if old else ()) if isinstance(s, FileExport)]
-            is_ours = any(replace(s, file=Path(file)).is_intact(folder) for s in exports)
-            yield _Doomed(file, is_ours, is_ours and is_same_job)
+    yield from (
+        _Doomed(each.path, each.is_output, each.is_output and is_same_job) for each in replaced
+    )
 
 
 def _has_same_input(old: Config, new: Config) -> bool:

@@ -3,39 +3,37 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from blockpredict.config import Config, is_url
+from blockpredict.config import Config
 from blockpredict.errors import OutputError
-from blockpredict.outputs.existing import Existing, holds_data, inspect_output, read_metadata
-from blockpredict.outputs.provenance import level_record
-from blockpredict.plans import OutputPlan, Plan
+from blockpredict.jobs import migrations
+from blockpredict.outputs.existing import Existing, inspect_output
+from blockpredict.plans import Plan
 from blockpredict.runfolder.folder import RunFolder
-from blockpredict.stages.marks import Marks
-from blockpredict.stages.output_stage import OutputStage
+from blockpredict.stages.job_record import JobRecord
+from blockpredict.stages.output_stage import Arrays
+from blockpredict.tasks.task import record_of
 
 
 class LostArray(NamedTuple):
-    """An array that must be made again: the number of its output, and the stage that fills it."""
+    """An array that must be made again."""
 
     output: int
-    stage: OutputStage
-
-    @property
-    def path(self) -> str:
-        return self.stage.plan.outputs[self.output].array_path(self.stage.level)
+    level: int
 
 
 @dataclass(frozen=True)
 class Stored:
     """What is on disk. A decision holds for as long as this is the same."""
 
-    plan: Plan | None
+    plan: Plan | None  # with the paths that it had then
     outputs: tuple[Existing, ...]
 
     @classmethod
     def read(cls, config: Config) -> "Stored":
-        outputs = (inspect_output(output.path, config.run_folder) for output in config.output)
+        folder = RunFolder(config.run_folder)
+        outputs = (inspect_output(output.blocks_path, folder.path) for output in config.output)
         try:
-            return cls(RunFolder(config.run_folder).read_plan(), tuple(outputs))
+            return cls(migrations.read_plan(folder), tuple(outputs))
         except OSError as error:
             raise OutputError(
                 f"Can't read {error.filename}: {error.strerror}. Check output.path and run_dir, "
@@ -57,49 +55,31 @@ class Stored:
         ours = [(index, found) for index, found in enumerate(self.outputs) if self.is_ours(found)]
         if not ours or not all(found.is_output(old, index) for index, found in ours):
             return None
-        paths = [{"path": output.path} for output in config.output]
-        outputs = tuple(o.model_copy(update=p) for o, p in zip(old.outputs, paths, strict=True))
-        settings, table = old.config, config.output[0].table
-        if table and settings.output[0].table:
-            moved = settings.output[0].model_copy(update={"table": table})
-            settings = settings.model_copy(update={"output": (moved,)})
-        return old.model_copy(update={"outputs": outputs, "config": settings})
+        outputs, settings = [], []
+        for planned, was, now in zip(old.outputs, old.config.output, config.output, strict=True):
+            place = {"path": now.path, "format": now.format, "blocks_path": now.blocks_path}
+            outputs.append(planned.model_copy(update=place))
+            settings.append(was.placed_as(now))
+        moved = old.config.model_copy(update={"output": tuple(settings), "run_dir": config.run_dir})
+        return old.model_copy(update={"outputs": tuple(outputs), "config": moved})
 
-    def intact_plan(self, config: Config) -> Plan | None:
-        """The stored plan, if none of its arrays is lost."""
+    def looks_complete(self, config: Config) -> bool:
+        """Whether every block is marked as done. Nothing is searched for changes."""
         plan = self.own_plan(config)
-        return plan if plan and not self.lost_arrays(plan, config) else None
+        return plan is not None and self.is_finished and record_of(plan).is_complete()
 
-    def is_complete(self, config: Config) -> bool:
-        """Whether every block of the stored plan is done, and none of its arrays is lost."""
-        plan = self.intact_plan(config)
-        return (
-            plan is not None and Marks(RunFolder(config.run_folder), plan).is_complete_and_intact()
-        )
-
-    def lost_arrays(self, plan: Plan, config: Config) -> list[LostArray]:
+    def lost_arrays(self, record: JobRecord) -> list[LostArray]:
         """The arrays that were deleted, replaced or emptied, or that a kill left uncreated."""
-        marks = Marks(RunFolder(config.run_folder), plan)
         return [
-            LostArray(index, stage)
-            for index, (output, found) in enumerate(zip(plan.outputs, self.outputs, strict=True))
-            for stage in marks.stages
-            if isinstance(stage, OutputStage) and stage.level < output.levels
-            if not (self.is_ours(found) and _is_intact(marks, output, stage, found))
+            LostArray(output, stage.level)
+            for stage in record.stages.values()
+            if stage.level is not None
+            for output in Arrays(record.plan, stage.level).lost_outputs(
+                self.is_finished or bool(record.done(stage.name).any())
+            )
         ]
 
     @property
     def is_finished(self) -> bool:
         """Whether every output says that the stored run completed it."""
         return all(self.is_ours(found) and found.record.get("complete") for found in self.outputs)
-
-
-def _is_intact(marks: Marks, output: OutputPlan, stage: OutputStage, found: Existing) -> bool:
-    path = output.array_path(stage.level)
-    mark = level_record(stage.plan, output, stage.level)
-    if output.layout == "ome" and Existing("array", read_metadata(path)).record != mark:
-        return False
-    has_done_block = found.record.get("complete") or marks.done(stage.number).any()
-    # `rm -r output/*` spares hidden files, and so the metadata and the marks. Listing an object
-    # store would take minutes.
-    return is_url(path) or not has_done_block or holds_data(path)

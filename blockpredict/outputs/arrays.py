@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 import tensorstore as ts
-import xxhash
 from funlib.geometry import Roi
 from numpy.typing import NDArray
 
 from blockpredict.errors import StopRunError, describe
 from blockpredict.geometry.blocks import ceil_div, slices_of
+from blockpredict.outputs.chunks import Chunks
 from blockpredict.outputs.existing import Existing, file_shape
 from blockpredict.outputs.folder import Folder
 from blockpredict.outputs.metadata import compressor
@@ -44,11 +44,11 @@ def stopping_at_lasting_faults(location: str) -> Iterator[None]:
 
 
 class OutputArray:
-    """One level of an output at the plan's time point, as c, z, y, x whatever axes it stores."""
+    """One level of an output at one time point, as c, z, y, x whatever axes it stores."""
 
-    def __init__(self, plan: Plan, output: OutputPlan, level: int) -> None:
-        self.output, self._ndim = output, plan.ndim
-        self._time = [plan.point] if plan.time_points else []
+    def __init__(self, plan: Plan, output: OutputPlan, level: int, time: int = 0) -> None:
+        self.output, self._ndim, self.chunks = output, plan.ndim, Chunks(plan, output, level)
+        self._time = [time] if plan.time_points else []
         self._folder = Folder(output.array_path(level))
         self.store = self._open()
         # Chunks of zeros get no file, except in a writer's first slab. So an array with a done
@@ -58,7 +58,7 @@ class OutputArray:
     def _open(self, **options: bool) -> ts.TensorStore:
         store = self._folder.open_array(self.output.zarr_format, **options)
         store = store[self._time[0]] if self._time else store
-        store = store[np.newaxis] if self.output.argmax else store
+        store = store[np.newaxis] if self.output.is_labels else store
         return store[:, np.newaxis] if self._ndim == 2 else store
 
     def region(self, roi: Roi) -> ts.TensorStore:
@@ -127,14 +127,14 @@ class OutputArray:
 
 
 class Outputs:
-    """The arrays of one level of a job's outputs."""
+    """The arrays of one level of a job's outputs, at one time point."""
 
-    def __init__(self, plan: Plan, level: int = 0) -> None:
+    def __init__(self, plan: Plan, level: int = 0, time: int = 0) -> None:
         _check_slabs(plan)
         self._plan = plan
         self._is_complete: dict[str, bool] = {}
-        self._folders = [Folder(output.path) for output in plan.outputs]
-        self.arrays = [OutputArray(plan, output, level) for output in plan.outputs_at(level)]
+        self._folders = [Folder(output.blocks_path) for output in plan.outputs]
+        self.arrays = [OutputArray(plan, output, level, time) for output in plan.outputs_at(level)]
 
     def check_run_id(self) -> None:
         """Stop if an output was replaced, since an open handle would write into the new array."""
@@ -144,11 +144,16 @@ class Outputs:
                 raise StopRunError(f"{folder.location} was deleted or replaced during the run.")
             self._is_complete[folder.location] = bool(found.record.get("complete"))
 
-    def write(self, roi: Roi, blocks: Sequence[NDArray[Any]]) -> None:
+    def write(self, roi: Roi, blocks: Sequence[NDArray[Any]]) -> dict[int, int]:
+        """Write a slab of each array, given as c, z, y, x. Return the checksums of its chunks."""
+        self.check_run_id()
+        checksums: dict[int, int] = {}
         for array, values in zip(self.arrays, blocks, strict=True):
             # A complete output is computed again only for the sake of another that was lost.
-            if not (self._is_complete.get(array.output.path) and array.holds(roi, values)):
+            if not (self._is_complete[array.output.blocks_path] and array.holds(roi, values)):
                 array.write(roi, values)
+            checksums |= array.chunks.checksums(roi, values)
+        return checksums
 
 
 def _check_slabs(plan: Plan) -> None:
@@ -172,11 +177,3 @@ def compressed_share(values: NDArray[Any], output: OutputPlan) -> float:
     store.write(values).result()
     assert store.kvstore
     return len(store.kvstore.read("0.0.0.0").result().value) / values.nbytes
-
-
-def checksum(blocks: Sequence[NDArray[Any]], slab: int = 0) -> int:
-    """Hash a slab's values in all outputs, with its number, so that it matches no other slab."""
-    digest = xxhash.xxh3_64(seed=slab)
-    for block in blocks:
-        digest.update(np.ascontiguousarray(block).data)
-    return digest.intdigest()

@@ -21,7 +21,7 @@ _STALE_LOCK_SECONDS = 20
 
 def create_groups(output: OutputPlan) -> None:
     """Create the output's missing parent groups. Refuse one that has the other zarr format."""
-    for group, metadata in reversed(container_groups(output.path).items()):
+    for group, metadata in reversed(container_groups(output.blocks_path).items()):
         if metadata is None:
             folder = Folder(group)
             with group_lock(group):
@@ -31,7 +31,7 @@ def create_groups(output: OutputPlan) -> None:
         if metadata["zarr_format"] != output.zarr_format:
             raise OutputError(
                 f"Another job has just created {group} with zarr format "
-                f"{metadata['zarr_format']}, but {output.path} was planned with format "
+                f"{metadata['zarr_format']}, but {output.blocks_path} was planned with format "
                 f"{output.zarr_format}, and a container has one format. Run again without "
                 "zarr_format and shard, or write to a new container."
             )
@@ -53,10 +53,10 @@ def update_consolidated(output: OutputPlan) -> None:
 
 
 def _update_consolidated(output: OutputPlan) -> None:
-    groups = _groups_above(output.path)
+    groups = _groups_above(output.blocks_path)
     levels = [output.array_path(level) for level in range(output.levels)]
     name = ".zmetadata" if output.zarr_format == 2 else "zarr.json"
-    for group in [*groups, output.path]:
+    for group in [*groups, output.blocks_path]:
         folder = Folder(group)
         if not (is_url(group) or os.access(group, os.W_OK)):
             continue
@@ -67,9 +67,9 @@ def _update_consolidated(output: OutputPlan) -> None:
                 continue
             document, entries = found
             before = dict(entries)
-            inside_output = f"{output.path}/".removeprefix(f"{group}/")
+            inside_output = f"{output.blocks_path}/".removeprefix(f"{group}/")
             updated = {k: v for k, v in before.items() if not f"{k}/".startswith(inside_output)}
-            for node in [*groups, output.path, *levels]:
+            for node in [*groups, output.blocks_path, *levels]:
                 if f"{node}/".startswith(f"{group}/"):
                     prefix = f"{node}/".removeprefix(f"{group}/")
                     updated |= _entries_of(Folder(node), prefix, output.zarr_format)

@@ -15,15 +15,15 @@ def expected_arrays(plan: Plan) -> dict[str, StoredArray]:
     for output in plan.outputs:
         for level in range(output.levels):
             arrays[output.array_path(level)] = _expected(plan, output, level)
-        arrays[output.path] = arrays[output.array_path()]
+        arrays[output.blocks_path] = arrays[output.array_path()]
     return arrays
 
 
 def _expected(plan: Plan, output: OutputPlan, level: int) -> StoredArray:
     def refuse_to_read(_: Slices) -> np.ndarray:
-        raise VolumeError(f"{output.path} is not written yet.")
+        raise VolumeError(f"{output.blocks_path} is not written yet.")
 
-    record = {"run_id": plan.run_id, "complete": True, "range": output.range}
+    record = {"run_id": plan.run_id, "complete": True, "range": output.range, "recipe": plan.recipe}
     return StoredArray(
         format=f"zarr {output.zarr_format}, not written yet",
         shape=tuple(stored_shape(plan, output, plan.levels[level].shape)),

@@ -50,18 +50,18 @@ def label_warnings(plan: Plan) -> Iterator[str]:
         levels = len(image.get("datasets", ()))
         if output.layout != "ome":
             yield (
-                f"{output.path} is a plain array, which viewers don't list among the image's "
+                f"{output.blocks_path} is a plain array, which viewers don't list among the image's "
                 f"labels. For that, set `layout: ome` and `levels: {levels}`."
             )
         elif output.levels != levels:
             yield (
-                f"{output.path} has {output.levels} level(s), but OME-Zarr asks for as many as "
+                f"{output.blocks_path} has {output.levels} level(s), but OME-Zarr asks for as many as "
                 f"its image has. Set `levels: {levels}`."
             )
 
 
 def _holds_labels(output: OutputPlan) -> bool:
-    return output.argmax and "int" in output.dtype
+    return output.is_labels and "int" in output.dtype
 
 
 def _is_listed(group: Folder, name: str) -> bool:
@@ -71,7 +71,7 @@ def _is_listed(group: Folder, name: str) -> bool:
 
 def _labelled_image(output: OutputPlan) -> dict[str, Any] | None:
     """Return the `multiscales` entry of the image whose labels an output holds, if any."""
-    group = output.path.rpartition("/")[0]
+    group = output.blocks_path.rpartition("/")[0]
     if not _holds_labels(output) or not group.endswith("/labels"):
         return None
     image = read_metadata(group.removesuffix("/labels")) or {}

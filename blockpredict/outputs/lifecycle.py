@@ -9,7 +9,14 @@ import tensorstore as ts
 from blockpredict.config import is_url
 from blockpredict.geometry.volume_info import Box
 from blockpredict.outputs.containers import create_groups, update_consolidated
-from blockpredict.outputs.existing import CHUNK_NAME, LEVEL_NAME, METADATA_FILES, names_in
+from blockpredict.outputs.existing import (
+    CHUNK_NAME,
+    LEVEL_NAME,
+    METADATA_FILES,
+    Existing,
+    names_in,
+    read_metadata,
+)
 from blockpredict.outputs.folder import Folder
 from blockpredict.outputs.label_images import set_listed, with_label_attributes
 from blockpredict.outputs.metadata import array_metadata, group_metadata, ome_attributes, placement
@@ -23,7 +30,9 @@ def create_output(plan: Plan, output: OutputPlan) -> None:
     if output.layout == "ome":
         attributes = with_label_attributes(output, ome_attributes(plan, output))
         attributes |= {ATTRIBUTE: provenance(plan, output)}
-        Folder(output.path).write_zarr_metadata(group_metadata(output.zarr_format, attributes))
+        Folder(output.blocks_path).write_zarr_metadata(
+            group_metadata(output.zarr_format, attributes)
+        )
     for level in range(output.levels):
         create_level(plan, output, level)
     update_consolidated(output)
@@ -38,6 +47,31 @@ def create_level(plan: Plan, output: OutputPlan, level: int) -> None:
     )
     metadata["attributes"] |= placement(plan, output, level) | {ATTRIBUTE: record}
     folder.write_zarr_metadata(metadata)
+
+
+def is_created(plan: Plan, output: OutputPlan, level: int) -> bool:
+    """Whether this run has made the array that is at the place of one level of an output."""
+    if not _is_ours(plan, output):
+        return False
+    return output.layout != "ome" or (
+        Existing("array", read_metadata(output.array_path(level))).record
+        == level_record(plan, output, level)
+    )
+
+
+def create_again(plan: Plan, output: OutputPlan, level: int) -> None:
+    """Make a lost array. At most an empty one is in its place, whose chunks may not suit."""
+    if _is_ours(plan, output):
+        clear_output(output.array_path(level))
+        create_level(plan, output, level)
+    else:
+        clear_output(output.blocks_path)
+        create_output(plan, output)
+
+
+def _is_ours(plan: Plan, output: OutputPlan) -> bool:
+    found = Existing("array", read_metadata(output.blocks_path))
+    return found.is_output(plan, plan.outputs.index(output))
 
 
 def clear_output(path: str) -> None:
@@ -66,21 +100,21 @@ def clear_output(path: str) -> None:
 
 def announce_redo(output: OutputPlan, boxes: Sequence[Box]) -> None:
     """Mark an output as incomplete, and record for its readers where it will change."""
-    folder = Folder(output.path)
+    folder = Folder(output.blocks_path)
     record = (folder.zarr_metadata() or {}).get("attributes", {}).get(ATTRIBUTE, {})
     redone = [*record.get("redone", ()), *(box.model_dump(mode="json") for box in boxes)]
     state = {"complete": False, "redone": redone}
     folder.update_attributes({ATTRIBUTE: record | state})
-    set_listed(output.path, False)
+    set_listed(output.blocks_path, False)
     update_consolidated(output)
 
 
 def set_complete(output: OutputPlan, complete: bool) -> None:
     """Record in an output's attributes whether all its blocks are stored."""
-    folder = Folder(output.path)
+    folder = Folder(output.blocks_path)
     record = (folder.zarr_metadata() or {}).get("attributes", {}).get(ATTRIBUTE, {})
     if record.get("complete") != complete:
         state = {"complete": True, "finished": now()} if complete else {"complete": False}
         folder.update_attributes({ATTRIBUTE: record | state})
-    set_listed(output.path, complete)
+    set_listed(output.blocks_path, complete)
     update_consolidated(output)

@@ -72,7 +72,7 @@ def placement(plan: Plan, output: OutputPlan, level: int) -> dict[str, Any]:
     names = {"channel_names": list(output.channel_names)} if output.channel_names else {}
     offsets = stored_neighborhood(plan.neighborhood_of(output), output.channels, plan.ndim)
     # The offsets count voxels of the finest level.
-    affinities = {"neighborhood": offsets} if offsets and not (level or output.argmax) else {}
+    affinities = {"neighborhood": offsets} if offsets and not (level or output.is_labels) else {}
     direction = plan.base.direction
     return {
         "offset": _whole_as_int([when.start] * time + list(plan.offset[-plan.ndim :])),
@@ -162,8 +162,8 @@ def ome_attributes(plan: Plan, output: OutputPlan) -> dict[str, Any]:
         ]
         datasets.append({"path": f"s{index}", "coordinateTransformations": transforms})
     image = {
-        "name": output.path.rpartition("/")[2],
-        "type": "mode" if output.argmax else "mean",
+        "name": output.blocks_path.rpartition("/")[2],
+        "type": "mode" if output.is_labels else "mean",
         "axes": [{"name": name, **kinds.get(name, space)} for name in axis_names(plan, output)],
         "datasets": datasets,
     }

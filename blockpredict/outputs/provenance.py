@@ -29,10 +29,6 @@ def provenance(plan: Plan, output: OutputPlan) -> dict[str, Any]:
     """Build the `blockpredict` attribute of a new output, without credentials."""
     # `workers` is left out: its shell lines may export secrets.
     config = plan.config.model_dump(mode="json", exclude={"workers"}, exclude_none=True)
-    model = {
-        "precision": plan.config.model.precision,
-        "weights_hash": f"xxh3-128:{plan.model.digest}",
-    }
     record: dict[str, Any] = without_credentials(
         {
             "run_id": plan.run_id,
@@ -43,7 +39,8 @@ def provenance(plan: Plan, output: OutputPlan) -> dict[str, Any]:
             "range": output.range,
             "raw_grid": raw_grid(plan),
             "exact": not plan.why_inexact,
-            **({} if plan.config.segment else model),
+            "recipe": plan.recipe,
+            **plan.provenance(),
             "inputs": [
                 {"path": source.facts.location, **source.facts.identity}
                 | {"normalization": source.normalization.model_dump()}

@@ -14,7 +14,7 @@ class Event(TypedDict, total=False):
             "ready",  # device
             "alive",
             "taken",  # job, stage, index
-            "done",  # job, stage, index, clipped
+            "done",  # job, stage, index, counts
             "failed",  # job, stage, index, text
             "returned",  # job, stage, index: untouched, or through no fault of its own
             "note",  # text
@@ -28,8 +28,8 @@ class Event(TypedDict, total=False):
     host: str
     device: str
     job: int
-    stage: int
+    stage: str
     index: int
     text: str
-    clipped: list[int]  # values of each output that were outside its range
+    counts: dict[str, int]  # the stage's counters
     seconds: dict[str, float]  # so far, by activity

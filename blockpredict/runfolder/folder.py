@@ -12,7 +12,7 @@ import psutil
 
 from blockpredict.config import WorkersConfig
 from blockpredict.errors import OutputError
-from blockpredict.plans import Plan, parse_plan
+from blockpredict.plans import Plan
 from blockpredict.storage.files import replace_file
 from blockpredict.storage.records import Record, read_record, write_record
 
@@ -90,6 +90,11 @@ class Announcement(Record):
     address: Address | None
 
 
+def state_folder(plan: Plan) -> Path:
+    """Return the folder of a run's records. Its name keeps them from passing for another run's."""
+    return Path(plan.state_view or plan.config.run_folder / f"run-{plan.run_id}")
+
+
 class RunFolder:
     """The folder with a job's plan and marks, and with the files of its session."""
 
@@ -111,10 +116,6 @@ class RunFolder:
     def workers_file(self, session: str) -> Path:
         return self.journals(session) / "workers.json"
 
-    def state(self, plan: Plan) -> Path:
-        """The folder of a run's marks. Its name keeps them from passing for another run's."""
-        return self.path / f"run-{plan.run_id}"
-
     def check_usable(self) -> None:
         """Refuse a folder that holds files of the user's."""
         if self.path.is_dir() and not self.plan_file.exists():
@@ -125,11 +126,6 @@ class RunFolder:
                     "Give the run a new or empty folder."
                 )
 
-    def read_plan(self) -> Plan | None:
-        if not self.plan_file.is_file():
-            return None
-        return parse_plan(self.plan_file.read_bytes(), str(self.plan_file))
-
     def write_plan(self, plan: Plan) -> None:
         config = plan.config.model_copy(update={"workers": _without_shell(plan.config.workers)})
         text = plan.model_copy(update={"config": config}).to_json()
@@ -138,7 +134,7 @@ class RunFolder:
     def forget_other_runs(self, plan: Plan) -> None:
         """Delete the marks of runs that `plan` has replaced."""
         for folder in self.path.iterdir():
-            if _STATE_NAME.fullmatch(folder.name) and folder != self.state(plan):
+            if _STATE_NAME.fullmatch(folder.name) and folder.name != f"run-{plan.run_id}":
                 shutil.rmtree(folder, ignore_errors=True)
 
     def begin_session(self, session: str, workers: WorkersConfig) -> None:

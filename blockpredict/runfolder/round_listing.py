@@ -11,8 +11,8 @@ class ListedBatch(Record):
     job: int  # the job's number in this session
     run_folder: str
     run_id: str
-    stage: int
-    point: int = 0
+    stage: str
+    time: int = 0
     skipped: int = 0  # the stage's blocks of earlier time points
     first: int
     block_bytes: int

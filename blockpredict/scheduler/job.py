@@ -1,77 +1,78 @@
-"""A job: what the user asks for, and its state while the scheduler works on it."""
+"""A job's state while the scheduler works on it."""
 
 import contextlib
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from blockpredict.config import Config
 from blockpredict.errors import BlockpredictError, IncompleteError
-from blockpredict.jobs.preparing import storage_faults
-from blockpredict.jobs.redo import NO_REDO, Redo
-from blockpredict.jobs.sparing import NO_READS
+from blockpredict.jobs.changes import CHECKING, find_changes
+from blockpredict.jobs.drafts import Drafts
+from blockpredict.jobs.job import Job
+from blockpredict.jobs.planner import Decision
+from blockpredict.jobs.preparing import storage_faults, store_searches
+from blockpredict.jobs.stored import Stored
 from blockpredict.outputs.lifecycle import set_complete
-from blockpredict.plans import Plan
 from blockpredict.runfolder.folder import RunFolder
-from blockpredict.scheduler.ledger import Ledger
 from blockpredict.scheduler.progress import Progress
-from blockpredict.stages.marks import Marks
+from blockpredict.scheduler.retry_tracker import RetryTracker
+from blockpredict.stages.job_record import JobRecord
 from blockpredict.volumes.sources import Sources
 
 _MOST_FAILURES_SHOWN = 10
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """A complete job's plan, and its last progress."""
+@dataclass(eq=False)
+class JobRun:
+    """What becomes of a job in one command. It ends with either `progress` or `error`."""
 
-    plan: Plan
-    progress: Progress
-
-
-class Job:
-    """One set of outputs to make. The scheduler sets either `progress` or `error`."""
-
-    keeps_finished = False  # True: `--overwrite` replaces it only if something has changed
-    other_reads = NO_READS  # what the other jobs of its config read
-
-    def __init__(
-        self, config: Config, sources: Sources, after: Sequence["Job"] = (), redo: Redo = NO_REDO
-    ) -> None:
-        """`after` has the jobs whose outputs it reads."""
-        self.config, self.sources, self.after, self.redo = config, sources, after, redo
-        self.progress: Progress | None = None  # its last, once it is complete
-        self.outcome: Outcome | None = None
-        self.error: BlockpredictError | None = None
-
-    def get_ready(self) -> None:
-        """Called before planning. It may change the config, or find that the job is complete."""
-
-    def complete(self, active: "ActiveJob", progress: Progress) -> None:
-        """Called once the outputs are complete, while the locks are still held."""
-        self.progress, self.outcome = progress, Outcome(active.plan, progress)
+    job: Job
+    config: Config  # once the job has started, with the ROI that it covers
+    progress: Progress | None = None  # its last, once it is complete
+    error: BlockpredictError | None = None
 
 
 class ActiveJob:
     """A job that is planned, locked and ready for its blocks."""
 
-    def __init__(self, job: Job, number: int, plan: Plan, locks: contextlib.ExitStack) -> None:
-        self.job, self.number, self.plan, self.locks = job, number, plan, locks
-        self.folder = RunFolder(job.config.run_folder)
-        self.marks = Marks(self.folder, plan)
-        self.ledger = Ledger(plan, self.marks)
+    def __init__(
+        self,
+        run: JobRun,
+        number: int,
+        decision: Decision,
+        record: JobRecord,
+        sources: Sources,
+        locks: contextlib.ExitStack,
+    ) -> None:
+        self.run, self.number, self.sources, self.locks = run, number, sources, locks
+        self.record, self.plan, self._watched = record, record.plan, decision.watched
+        self.folder = RunFolder(run.config.run_folder)
+        self.retries = RetryTracker(record)
         self.started = time.monotonic()
 
     def finish(self, progress: Progress) -> None:
         """Mark the outputs as complete. Raises `IncompleteError` if any block is not stored."""
-        if self.ledger.fatal_error:
-            raise self.ledger.fatal_error
+        if self.retries.fatal_error:
+            raise self.retries.fatal_error
         if progress.left:
             raise IncompleteError(self._explain(progress))
+        if progress.computed and not all(volume.is_as_listed() for volume in self._watched):
+            self._refuse_edits()
         with storage_faults():
             for output in self.plan.outputs:
                 set_complete(output, True)
-        self.job.complete(self, progress)
+
+    def _refuse_edits(self) -> None:
+        """Raise if an input was edited during the run, under a block that was done by then."""
+        self.sources.close()  # they may hold voxels from before the edit
+        stored, drafts = Stored.read(self.run.config), Drafts(self.sources)
+        changes = find_changes(stored, self.plan, drafts, CHECKING)
+        if changes.found:
+            raise IncompleteError(str(changes.refusal(changes.found)))
+        if changes.unchecked:
+            raise IncompleteError(f"An input changed during the run. {changes.unchecked[0]}")
+        with storage_faults():
+            store_searches(changes, self.record)
 
     def _explain(self, progress: Progress) -> str:
         failures = progress.failures

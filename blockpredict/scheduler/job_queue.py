@@ -6,18 +6,25 @@ import os
 import time
 import traceback
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
 
 from blockpredict.config import WorkersConfig
-from blockpredict.errors import BlockpredictError, BusyError, IncompleteError
+from blockpredict.errors import BlockpredictError, BusyError, ConfigError, IncompleteError
+from blockpredict.jobs.chain import config_of
+from blockpredict.jobs.changes import RUNNING
+from blockpredict.jobs.completion_cache import CompletionCache
+from blockpredict.jobs.job import Job, Jobs
+from blockpredict.jobs.outlook import ChangesOfJobs
 from blockpredict.jobs.planner import Planner
 from blockpredict.jobs.preparing import prepare, storage_faults
+from blockpredict.jobs.redo import Redo
 from blockpredict.jobs.stored import Stored
 from blockpredict.machine.devices import choose_device
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.runfolder.locks import holding_locks, keeping_workers_out, refuse_if_locked
 from blockpredict.scheduler.cancelling import end_leftover_allocations
-from blockpredict.scheduler.job import ActiveJob, Job
+from blockpredict.scheduler.job import ActiveJob, JobRun
 from blockpredict.scheduler.observer import Observer
 from blockpredict.scheduler.progress import Progress, job_progress
 
@@ -30,25 +37,25 @@ class JobQueue:
     """Starts each job once those that it reads from are complete. A failure stops only those."""
 
     def __init__(
-        self, jobs: Sequence[Job], observer: Observer, serial: bool, overwrite: bool
+        self, jobs: Jobs, observer: Observer, serial: bool, overwrite: bool, redo: Redo
     ) -> None:
-        self._observer, self._serial, self._overwrite = observer, serial, overwrite
+        self._jobs, self._observer = jobs, observer
+        self._serial, self._overwrite, self._redo = serial, overwrite, redo
+        self.runs = {job: JobRun(job, job.config) for job in jobs.selected}
         self.active: dict[int, ActiveJob] = {}
-        self.unstarted = len(jobs)
+        self.unstarted = len(self.runs)
         self._numbers = itertools.count()
-        self._ready: dict[WorkersConfig, deque[Job]] = defaultdict(deque)
-        self._readers: dict[Job, list[Job]] = defaultdict(list)
+        self._ready: dict[WorkersConfig, deque[JobRun]] = defaultdict(deque)
+        self._left_out = ChangesOfJobs(jobs, report=observer.noted)
+        self._cache = CompletionCache()
         self._ended_sessions: set[str] = set()
         self._most_active = min(_MOST_ACTIVE, os.sysconf("SC_OPEN_MAX") // _FILES_PER_ACTIVE_JOB)
-        for job in jobs:
-            for source in set(job.after):
-                self._readers[source].append(job)
-            if not job.after:
-                self._ready[job.config.workers].append(job)
+        for run in self.runs.values():
+            self._queue_if_ready(run)
 
-    def next_ready(self) -> Job | None:
+    def next_ready(self) -> JobRun | None:
         """Return a job that could start now."""
-        return next((jobs[0] for jobs in self._ready.values() if jobs), None)
+        return next((runs[0] for runs in self._ready.values() if runs), None)
 
     def count_ready(self, workers: WorkersConfig) -> int:
         return len(self._ready[workers])
@@ -62,6 +69,8 @@ class JobQueue:
                 started.append(active)
             if self.active and time.monotonic() > deadline:
                 break
+        if not (self.unstarted or self._serial):
+            self._jobs.kept.clear()  # workers load their own models
         return started
 
     def fail_ready(self, workers: WorkersConfig, error: BlockpredictError) -> None:
@@ -75,9 +84,10 @@ class JobQueue:
         try:
             active.finish(progress)
         except BlockpredictError as error:
-            self._fail(active.job, error)
+            self._fail(active.run, error)
         else:
-            self._succeed(active.job)
+            self._cache.store(active.run.config, active.record)
+            self._succeed(active.run, progress)
         finally:
             self.release(active, progress)
 
@@ -87,62 +97,82 @@ class JobQueue:
         with active.locks:
             self._observer.ended(active.plan, progress)
 
-    def _start(self, job: Job) -> ActiveJob | None:
+    def _start(self, run: JobRun) -> ActiveJob | None:
         """Return None if the job is refused, or complete already."""
         self.unstarted -= 1
         try:
-            job.get_ready()
-            if job.progress:
-                job.sources.close()
-                self._succeed(job)
+            self._left_out.refuse_stale_earlier_steps(run.job, self.runs)
+            run.config = config_of(self._jobs, run.job)
+            # A config of one job is always planned in full, since its plan is shown.
+            known = self._cache.look_up(run.config) if self._jobs.is_many else None
+            if known and not self._redo:
+                total, masked = known.total, known.masked
+                self._succeed(run, Progress(total=total, done=total - masked, masked=masked))
                 return None
-            active = self._plan_and_lock(job)
+            active = self._plan_and_lock(run)
         except BlockpredictError as error:
-            job.sources.close()
-            self._fail(job, error)
+            self._fail(run, error)
             return None
         self.active[active.number] = active
-        if active.marks.is_complete():
-            self.end(active, job_progress(active.marks, active.ledger, active.started))
+        if active.record.is_complete():
+            self.end(active, job_progress(active.record, active.retries, active.started))
             return None
         return active
 
-    def _plan_and_lock(self, job: Job) -> ActiveJob:
-        config, folder = job.config, RunFolder(job.config.run_folder)
+    def _plan_and_lock(self, run: JobRun) -> ActiveJob:
+        jobs, config, note = self._jobs, run.config, self._observer.noted
+        folder, sources = RunFolder(config.run_folder), jobs.sources(run.job, config)
         with contextlib.ExitStack() as held:
-            held.callback(job.sources.close)
+            held.callback(sources.close)
             refuse_if_locked(config)
-            planner = Planner(
-                config, job.sources, self._observer.noted, thorough=True, redo=job.redo
-            )
-            decision = planner.decide(self._overwrite, job.keeps_finished, job.other_reads)
+            planner = Planner(sources, note, RUNNING, self._redo_of(run.job))
+            decision = planner.decide(self._overwrite, jobs.is_many, jobs.reads)
             if self._serial or config.workers.launcher == "local":
                 choose_device(config.workers.device)  # refuses one that is not here
             if not self._serial:
-                job.sources.close()
+                sources.close()
             held.enter_context(holding_locks(config))
             if Stored.read(config) != decision.stored:
                 raise BusyError("Another process has just changed the output. Try again.")
             self._observer.planned(decision)
             end_leftover_allocations(folder, self._ended_sessions)
-            discards = not decision.resumes or decision.to_redo is not None
+            discards = decision.changes is None or decision.changes.is_stale
             alone = keeping_workers_out(folder) if discards else contextlib.nullcontext()
             with alone, storage_faults():
-                prepare(decision, folder, self._observer.noted)
-            return ActiveJob(job, next(self._numbers), decision.plan, held.pop_all())
+                record = prepare(decision, note)
+            return ActiveJob(run, next(self._numbers), decision, record, sources, held.pop_all())
 
-    def _succeed(self, job: Job) -> None:
-        self._observer.settled(job)
-        for reader in self._readers.pop(job, ()):
-            if all(source.progress for source in reader.after):
-                self._ready[reader.config.workers].append(reader)
+    def _redo_of(self, job: Job) -> Redo:
+        """A region is in the first input of the chain's first step that `--only` has left."""
+        if not self._jobs.is_many:
+            if self._redo.mask and not job.config.mask:
+                raise ConfigError("--redo mask needs a config with a mask.")
+            return self._redo
+        path = (job.first_step or job.config).input[0].location
+        if self._redo.ranges and path not in self._read_by_selected:
+            path = "" if any(map(self.runs.get, job.earlier)) else job.config.input[0].location
+        return replace(self._redo, path=path)
 
-    def _fail(self, job: Job, error: BlockpredictError) -> None:
-        job.error = error
+    @cached_property
+    def _read_by_selected(self) -> set[str]:
+        return {volume.location for job in self.runs for volume in job.config.input}
+
+    def _queue_if_ready(self, run: JobRun) -> None:
+        if all(each.progress for each in map(self.runs.get, run.job.earlier) if each):
+            self._ready[run.config.workers].append(run)
+
+    def _succeed(self, run: JobRun, progress: Progress) -> None:
+        run.progress = progress
+        self._observer.settled(run)
+        for reader in filter(None, map(self.runs.get, run.job.readers)):
+            self._queue_if_ready(reader)
+
+    def _fail(self, run: JobRun, error: BlockpredictError) -> None:
+        run.error = error
         traceback.clear_frames(error.__traceback__)  # they hold its model and its volumes
-        self._observer.settled(job)
-        for reader in self._readers.pop(job, ()):
+        self._observer.settled(run)
+        for reader in filter(None, map(self.runs.get, run.job.readers)):
             if reader.error is None:
                 self.unstarted -= 1
-                reason = f"It reads {job.config.output[0].path}, which is not complete."
+                reason = f"It reads {run.config.output[0].path}, which is not complete."
                 self._fail(reader, IncompleteError(reason))

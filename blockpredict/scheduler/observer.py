@@ -2,7 +2,7 @@
 
 from blockpredict.jobs.planner import Decision
 from blockpredict.plans import Plan
-from blockpredict.scheduler.job import Job
+from blockpredict.scheduler.job import JobRun
 from blockpredict.scheduler.progress import Progress
 
 
@@ -21,5 +21,5 @@ class Observer:
     def ended(self, plan: Plan, progress: Progress) -> None:
         """A job that had started is complete, or has stopped."""
 
-    def settled(self, job: Job) -> None:
+    def settled(self, run: JobRun) -> None:
         """A job is complete or has failed, whether or not it had to start."""

@@ -3,17 +3,17 @@
 import time
 
 import numpy as np
-from pydantic import AliasChoices, Field
 
-from blockpredict.scheduler.ledger import Ledger
-from blockpredict.stages.marks import Marks
+from blockpredict.scheduler.retry_tracker import RetryTracker
+from blockpredict.stages.job_record import JobRecord
+from blockpredict.stages.output_stage import clipped_counter
 from blockpredict.storage.records import Record
 
 
 class Failure(Record):
     """A block that has used up its retries."""
 
-    stage: int = Field(validation_alias=AliasChoices("stage", "level"))  # the latter in version 1
+    stage: str
     index: int
     block: str
     cause: str
@@ -45,33 +45,37 @@ class Progress(Record):
     voxels_per_second: float | None = None
     seconds_left: float | None = None
     worker_seconds: dict[str, float] = {}  # noqa: RUF012
-    clipped: tuple[int, ...] = ()
+    counts: dict[str, int] = {}  # noqa: RUF012 (the stages' counters, in this session)
     is_stopped: bool = False  # by an error, which may come after the last block
 
     @property
     def left(self) -> int:
         return self.total - self.done - self.masked
 
+    def clipped(self, output: int) -> int:
+        return self.counts.get(clipped_counter(output), 0)
 
-def job_progress(marks: Marks, ledger: Ledger, started: float) -> Progress:
+
+def job_progress(record: JobRecord, retries: RetryTracker, started: float) -> Progress:
     """Count a job's blocks. The fields about workers and speed are left empty."""
-    stages = marks.stages
-    left = [int(np.count_nonzero(marks.left(stage.number))) for stage in stages]
-    total = sum(stage.count for stage in stages)
-    masked = sum(int(np.count_nonzero(marks.masked(stage.number))) for stage in stages)
+    stages = record.stages
+    left = {name: int(np.count_nonzero(record.left(name))) for name in stages}
+    total = sum(len(stage.blocks) for stage in stages.values())
+    masked = sum(int(np.count_nonzero(record.masked(name))) for name in stages)
     return Progress(
         total=total,
-        done=total - masked - sum(left),
+        done=total - masked - sum(left.values()),
         masked=masked,
         # Stages that need no GPU are quick, so they are left out while there is other work.
-        slow_left=sum(left[stage.number] for stage in stages if stage.needs_gpu) or sum(left),
+        slow_left=sum(n for name, n in left.items() if stages[name].needs_gpu)
+        or sum(left.values()),
         failures=tuple(
             Failure(stage=stage, index=index, block=stages[stage].describe_block(index), cause=why)
-            for (stage, index), why in ledger.failures().items()
+            for (stage, index), why in retries.failures().items()
         ),
         elapsed=time.monotonic() - started,
-        computed=ledger.blocks,
-        voxels=ledger.voxels,
-        clipped=tuple(ledger.clipped),
-        is_stopped=ledger.fatal_error is not None,
+        computed=retries.blocks,
+        voxels=retries.voxels,
+        counts=retries.counts,
+        is_stopped=retries.fatal_error is not None,
     )

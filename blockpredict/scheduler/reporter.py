@@ -43,7 +43,7 @@ class Reporter:
         return sum(counts.left - len(counts.failures) for counts in self._counts.values())
 
     def add(self, job: ActiveJob) -> None:
-        self._counts[job.number] = job_progress(job.marks, job.ledger, job.started)
+        self._counts[job.number] = job_progress(job.record, job.retries, job.started)
 
     def show_notes(self) -> None:
         while self._registry.notes:
@@ -67,7 +67,7 @@ class Reporter:
         """Store and return the final progress of a job."""
         self.show_notes()
         self._counts.pop(job.number, None)
-        counts = job_progress(job.marks, job.ledger, job.started)
+        counts = job_progress(job.record, job.retries, job.started)
         self._ended.update({name: getattr(counts, name) for name in _SUMMED})
         report = self._with_pace(counts, job.number, self._rates(), {})
         report = report.model_copy(update={"workers": ()})

@@ -6,7 +6,6 @@ from typing import Any, overload
 
 import zarr
 
-from blockpredict.config.export_paths import export_path
 from blockpredict.errors import PlacementError
 from blockpredict.outputs.metadata import axis_names, funlib_fault
 from blockpredict.plans import OutputPlan, Plan
@@ -28,7 +27,7 @@ class Output:
     @classmethod
     def of(cls, plan: Plan, output: OutputPlan, clipped: int) -> "Output":
         return cls(
-            path=export_path(output.path) or output.path,
+            path=output.path,
             axes=tuple(axis_names(plan, output)),
             voxel_size=plan.voxel_size[-plan.ndim :],
             offset=plan.offset[-plan.ndim :],
@@ -62,7 +61,7 @@ class Result(Sequence[Output]):
 
     @classmethod
     def of(cls, plan: Plan, ended: Progress) -> "Result":
-        outputs = (Output.of(plan, *pair) for pair in zip(plan.outputs, ended.clipped, strict=True))
+        outputs = (Output.of(plan, each, ended.clipped(i)) for i, each in enumerate(plan.outputs))
         return cls(tuple(outputs), ended.total, ended.computed, ended.elapsed)
 
     @overload

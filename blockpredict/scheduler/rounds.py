@@ -10,7 +10,7 @@ from blockpredict.blockserver.mark_copier import MarkRange
 from blockpredict.geometry.blocks import Flags
 from blockpredict.runfolder.round_listing import ListedBatch, RoundListing
 from blockpredict.scheduler.job import ActiveJob
-from blockpredict.scheduler.ledger import Batch
+from blockpredict.scheduler.retry_tracker import Batch
 
 # Workers hand back the blocks of a stopped job. With more than these, a new round is quicker.
 _MOST_BLOCKS_TO_HAND_BACK = 1000
@@ -26,24 +26,24 @@ class Round:
         self._firsts = [0, *itertools.accumulate(sizes[:-1])]
         listed = itertools.chain.from_iterable(map(_listed, batches, self._firsts))
         self.listing = RoundListing(number=number, batches=tuple(listed), solo=batches[0][1].solo)
-        # For each job that is still active, `ledger.blocks` once its batch is done.
-        self._goals = {job: job.ledger.blocks + int(batch.flags.sum()) for job, batch in batches}
+        # For each job that is still active, `retries.blocks` once its batch is done.
+        self._goals = {job: job.retries.blocks + int(batch.flags.sum()) for job, batch in batches}
 
     @classmethod
     def gather(cls, number: int, jobs: Iterable[ActiveJob]) -> "Round | None":
         """Make a round of the jobs' next batches. Solo ones wait until there are no others."""
-        batches = [(job, job.ledger.batch) for job in jobs if job.ledger.batch]
+        batches = [(job, job.retries.batch) for job in jobs if job.retries.batch]
         shared = [(job, batch) for job, batch in batches if not batch.solo]
         return cls(number, shared or batches) if batches else None
 
     def timeout_seconds(self) -> float:
         """The longest of its stages', since the block server has one timeout for a round."""
-        return max(job.marks.stages[batch.stage].timeout_seconds() for job, batch in self.batches)
+        return max(job.record.stages[batch.stage].timeout_seconds() for job, batch in self.batches)
 
     def mark_ranges(self) -> list[MarkRange]:
         """Where the done marks go, for each job that is still active."""
         return [
-            MarkRange(str(job.marks.of_stage[batch.stage].file), first, len(batch.flags))
+            MarkRange(str(job.record.of[batch.stage].marks_file), first, len(batch.flags))
             for (job, batch), first in zip(self.batches, self._firsts, strict=True)
             if job in self._goals
         ]
@@ -52,8 +52,8 @@ class Round:
         """Return the jobs that have become complete, unless the round has only one."""
         if len(self.batches) == 1:
             return []
-        done = [job for job, goal in self._goals.items() if job.ledger.blocks >= goal]
-        finished = [job for job in done if job.marks.is_complete()]
+        done = [job for job, goal in self._goals.items() if job.retries.blocks >= goal]
+        finished = [job for job in done if job.record.is_complete()]
         for job in finished:
             del self._goals[job]
         return finished
@@ -61,12 +61,12 @@ class Round:
     @property
     def is_pointless(self) -> bool:
         """Whether to give it up: for a trial of a job that keeps failing, or for a stopped job."""
-        stopped = [job for job in self._goals if job.ledger.fatal_error]
-        to_hand_back = sum(self._goals[job] - job.ledger.blocks for job in stopped)
+        stopped = [job for job in self._goals if job.retries.fatal_error]
+        to_hand_back = sum(self._goals[job] - job.retries.blocks for job in stopped)
         return (
             (bool(stopped) and len(stopped) == len(self._goals))
             or to_hand_back > _MOST_BLOCKS_TO_HAND_BACK
-            or any(job.ledger.needs_trial and not batch.trial for job, batch in self.batches)
+            or any(job.retries.needs_trial and not batch.trial for job, batch in self.batches)
         )
 
 
@@ -86,16 +86,16 @@ class RoundExecutor(Protocol):
 def _listed(pair: tuple[ActiveJob, Batch], first: int) -> Iterator[ListedBatch]:
     """List a batch for each time point in which it has a block."""
     job, batch = pair
-    stage = job.marks.stages[batch.stage]
-    each, block_bytes = len(stage.grid), stage.block_bytes
-    for point in np.flatnonzero(batch.flags.reshape(-1, each).any(1)).tolist():
+    stage = job.record.stages[batch.stage]
+    each, block_bytes = stage.blocks.per_time, stage.block_bytes
+    for time in np.flatnonzero(batch.flags.reshape(-1, each).any(1)).tolist():
         yield ListedBatch(
             job=job.number,
             run_folder=str(job.folder.path),
             run_id=job.plan.run_id,
             stage=batch.stage,
-            point=point,
-            skipped=point * each,
-            first=first + point * each,
+            time=time,
+            skipped=time * each,
+            first=first + time * each,
             block_bytes=block_bytes,
         )

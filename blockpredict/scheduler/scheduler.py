@@ -1,11 +1,12 @@
 """One `run` command, over one job or many."""
 
 import contextlib
-from collections.abc import Sequence
-from pathlib import Path
 
 from blockpredict.config import Config, WorkersConfig
 from blockpredict.errors import BlockpredictError, RefusedError
+from blockpredict.jobs.job import Jobs
+from blockpredict.jobs.plates import describe_plate
+from blockpredict.jobs.preparing import storage_faults
 from blockpredict.jobs.redo import NO_REDO, Redo
 from blockpredict.jobs.stored import Stored
 from blockpredict.launchers import allocation_spec, make_launcher
@@ -13,50 +14,45 @@ from blockpredict.launchers.base import Launcher
 from blockpredict.runfolder.folder import RunFolder, new_session_name
 from blockpredict.runfolder.locks import holding_folder_lock, refuse_if_locked
 from blockpredict.scheduler.cancelling import end_leftover_allocations
-from blockpredict.scheduler.job import Job, Outcome
+from blockpredict.scheduler.job import JobRun
 from blockpredict.scheduler.job_queue import JobQueue
 from blockpredict.scheduler.observer import Observer
 from blockpredict.scheduler.session import LiveSession
-from blockpredict.volumes.sources import Sources
+from blockpredict.tasks.task import task_named
 
 
-def run_job(
-    config: Config,
-    sources: Sources,
-    observer: Observer,
-    serial: bool,
-    overwrite: bool,
-    redo: Redo = NO_REDO,
-) -> Outcome:
-    """Run a single job. Returns only if every block is stored."""
-    job = Job(config, sources, redo=redo)
-    Scheduler([job], config.run_folder, observer, serial, overwrite).run()
-    if job.error:
-        raise job.error
-    assert job.outcome
-    return job.outcome
+def run_jobs(
+    jobs: Jobs, observer: Observer, serial: bool, overwrite: bool, redo: Redo = NO_REDO
+) -> list[JobRun]:
+    """Run every job that can be run, on one pool of workers, or with `serial` in this process.
 
-
-class Scheduler:
-    """Runs jobs on one pool of workers, or with `serial` in this process.
-
-    `home` is the folder for the session's own files: a single job's run folder, or for several
-    jobs a folder that belongs to none of them.
+    Each ends with its progress or its error. What stops them all, such as `cancel`, is raised.
     """
+    queue = JobQueue(jobs, observer, serial, overwrite, redo)
+    try:
+        _Scheduler(jobs, queue, observer, serial, overwrite).run()
+    finally:
+        written = {o.path for run in queue.runs.values() if run.progress for o in run.config.output}
+        with storage_faults():
+            for path, plate in jobs.plates.items():
+                if any(f"{path}/{well}/{field}" in written for well, field in plate.fields()):
+                    describe_plate(path, plate)
+    return list(queue.runs.values())
+
+
+class _Scheduler:
+    """Runs a session for each set of `workers` that the jobs ask for."""
 
     def __init__(
-        self, jobs: Sequence[Job], home: Path, observer: Observer, serial: bool, overwrite: bool
+        self, jobs: Jobs, queue: JobQueue, observer: Observer, serial: bool, overwrite: bool
     ) -> None:
-        self._home, self._observer = RunFolder(home), observer
+        self._home, self._queue, self._observer = RunFolder(jobs.session_folder), queue, observer
         self._serial, self._overwrite = serial, overwrite
-        self._has_own_home = not (len(jobs) == 1 and jobs[0].config.run_folder == home)
-        self._queue = JobQueue(jobs, observer, serial, overwrite)
+        self._has_own_home = jobs.session_folder != jobs.selected[0].config.run_folder
 
     def run(self) -> None:
-        """Give each job its outcome or its error. Raises what stops them all, such as `cancel`."""
-        # Jobs that ask for other workers get a session of their own, once this one has no work.
-        while job := self._queue.next_ready():
-            self._run_session(job.config)
+        while run := self._queue.next_ready():
+            self._run_session(run.config)
 
     def _run_session(self, first: Config) -> None:
         workers = first.workers
@@ -66,7 +62,9 @@ class Scheduler:
             return
         with contextlib.ExitStack() as stack:
             if launcher and self._has_work(first):
-                stack.enter_context(launcher.prestart(None if first.segment else first.model))
+                stack.enter_context(
+                    launcher.prestart(task_named(first.task).model_to_preload(first))
+                )
             self._queue.start_some(workers)
             if not self._queue.active:
                 return
@@ -89,6 +87,6 @@ class Scheduler:
     def _has_work(self, config: Config) -> bool:
         try:
             refuse_if_locked(config)
-            return self._overwrite or not Stored.read(config).is_complete(config)
+            return self._overwrite or not Stored.read(config).looks_complete(config)
         except BlockpredictError:  # planning will say the same
             return False

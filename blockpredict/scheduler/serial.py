@@ -37,7 +37,7 @@ class SerialRounds:
         self._stages = OpenStages(
             Slot(self._device),
             lambda text: self._record({"kind": "note", "text": text}),
-            lambda number: jobs[number].job.sources,
+            lambda number: jobs[number].sources,
         )
         self._clock = Clock(0)
         self._record({"kind": "hello", "cluster_job": "", "host": socket.gethostname()})
@@ -49,7 +49,7 @@ class SerialRounds:
             pipeline.prepare(blocks.listing)
         except Exception as error:  # there is no other worker to try this job on
             job, _ = blocks.batches[0]
-            job.ledger.fatal_error = (
+            job.retries.fatal_error = (
                 error if isinstance(error, BlockpredictError) else self._fault(describe(error))
             )
             return True
@@ -81,7 +81,7 @@ class SerialRounds:
                 return
             if do(number):
                 batch, index = blocks.listing.locate(number)
-                self._jobs[batch.job].marks.of_stage[batch.stage].mark(index)
+                self._jobs[batch.job].record.of[batch.stage].mark(index)
             with self._lock:
                 self._tick()
 

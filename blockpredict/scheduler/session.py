@@ -79,7 +79,7 @@ class LiveSession:
 
     def _enlist(self, jobs: Iterable[ActiveJob]) -> None:
         for job in jobs:
-            self._registry.retry_trackers[job.number] = job.ledger
+            self._registry.retry_trackers[job.number] = job.retries
             self._reporter.add(job)
             if job.folder.path != self._home.path:  # so that `status` and `cancel` find us
                 pointer = self._record.model_copy(update={"home": str(self._home.path)})
@@ -98,7 +98,7 @@ class LiveSession:
             tries = self._registry.tries
             self._registry.end_round(finished=executor.run(blocks))
             for job, _ in blocks.batches:
-                job.ledger.end_batch()
+                job.retries.end_batch()
             idle_rounds = idle_rounds + 1 if self._registry.tries == tries else 0
             if idle_rounds > _MOST_IDLE_ROUNDS:
                 raise StopRunError(
@@ -109,10 +109,10 @@ class LiveSession:
     def _next_round(self, executor: RoundExecutor) -> Round | None:
         """End the jobs that have nothing left to try, start others, and gather their batches."""
         active = self._queue.active
-        over = [job for job in active.values() if not job.ledger.next_batch()]
-        if any(job.ledger.failures() for job in over):
+        over = [job for job in active.values() if not job.retries.next_batch()]
+        if any(job.retries.failures() for job in over):
             executor.await_causes_of_death()
-            over = [job for job in over if not job.ledger.next_batch()]
+            over = [job for job in over if not job.retries.next_batch()]
         if len(over) == len(active) and not self._queue.unstarted:
             return None  # the last jobs keep their locks until the workers have gone
         for job in over:
@@ -124,7 +124,7 @@ class LiveSession:
         started = self._queue.start_some(self._spec.workers)
         self._enlist(started)
         for job in started:
-            job.ledger.next_batch()
+            job.retries.next_batch()
 
     def _end(self, job: ActiveJob) -> None:
         self._registry.retry_trackers.pop(job.number, None)

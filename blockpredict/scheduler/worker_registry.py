@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from blockpredict.errors import StopRunError
 from blockpredict.runfolder.events import Event
-from blockpredict.scheduler.ledger import Block, Ledger
+from blockpredict.scheduler.retry_tracker import Block, RetryTracker
 
 _SILENCE_SECONDS = 120.0
 
@@ -42,7 +42,7 @@ class WorkerRegistry:
 
     def __init__(self) -> None:
         self.workers: dict[str, WorkerState] = {}
-        self.retry_trackers: dict[int, Ledger] = {}  # of the active jobs, by number
+        self.retry_trackers: dict[int, RetryTracker] = {}  # of the active jobs, by number
         self.notes: list[str] = []  # for the user
         self.changed_jobs: set[int] = set()  # since the last report
         self.voxels = self.blocks = 0  # done in this session

@@ -1,8 +1,8 @@
 """The stages that make the lower levels of a pyramid, each from the level before it."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal
 
 import numpy as np
 import tensorstore as ts
@@ -10,81 +10,57 @@ from funlib.geometry import Coordinate, Roi
 from numpy.typing import NDArray
 
 from blockpredict.geometry.blocks import Flags
-from blockpredict.outputs.arrays import OutputArray
+from blockpredict.outputs.arrays import OutputArray, Outputs
 from blockpredict.plans import Plan
-from blockpredict.stages.output_stage import BlockWriter, OutputStage
-from blockpredict.stages.stage import BlockProcessor, Stage, StageContext
+from blockpredict.stages.output_stage import Arrays, OutputStage
+from blockpredict.stages.stage import BlockProcessor, StageContext, Written, coarser
 
 
-class Downsample(OutputStage):
+class Downsample(OutputStage[Plan]):
     """Makes one level of each OME-Zarr output: by the mean, or by the mode for labels."""
 
     @classmethod
-    def planned(cls, plan: Plan, earlier: Sequence[Stage]) -> Sequence[Stage]:
-        finer = next(stage for stage in earlier if isinstance(stage, OutputStage))
-        stages: list[Stage] = []
-        for level in range(1, len(plan.levels)):
-            finer = cls(
-                plan=plan,
-                number=len(earlier) + len(stages),
-                name=f"s{level}",
-                title=f"Level s{level}",
-                grid=plan.grid(level),
-                needs=finer,
-                level=level,
-            )
-            stages.append(finer)
-        return stages
+    def of(cls, finer: OutputStage[Plan]) -> "Downsample":
+        plan, level = finer.plan, finer.product.level + 1
+        return cls(
+            plan=plan,
+            name=f"s{level}",
+            title=f"Level s{level}",
+            blocks=plan.blocks(level),
+            product=Arrays(plan, level),
+            needs=(coarser(finer, plan.levels[level].factors),),
+        )
 
-    def made_from(self, flags: Flags) -> Flags:
-        cells = flags.reshape(self.plan.grid(self.level - 1).counts)
-        for axis, factor in enumerate(self.plan.levels[self.level].factors):
-            cells = np.logical_or.reduceat(cells, np.arange(0, cells.shape[axis], factor), axis)
-        return cells.ravel()
+    def masked(self, outside: Flags) -> Flags:
+        (finer,) = self.needs
+        return ~finer.affects(finer.stage.blocks.cells(~finer.stage.masked(outside))).ravel()
 
     def open(self, context: StageContext) -> BlockProcessor:
-        return _Downsampler(self, BlockWriter(self, context.folder))
-
-
-class _Slab(NamedTuple):
-    """A downsampled slab that is not yet written."""
-
-    block: int
-    number: int
-    values: list[NDArray[Any]]
+        return _Downsampler(self, context.time)
 
 
 class _Downsampler(BlockProcessor):
     """Lets tensorstore downsample while it reads, one slab at a time."""
 
-    def __init__(self, stage: Downsample, writer: BlockWriter) -> None:
-        plan, level = stage.plan, stage.level
-        self._stage, self._writer, self._factors = stage, writer, plan.levels[level].factors
-        self._finer = [OutputArray(plan, output, level - 1) for output in plan.outputs_at(level)]
+    def __init__(self, stage: Downsample, time: int) -> None:
+        plan, level = stage.plan, stage.product.level
+        self._stage, self._factors = stage, plan.levels[level].factors
+        self._outputs = Outputs(plan, level, time)
+        self._finer = [OutputArray(plan, each, level - 1, time) for each in plan.outputs_at(level)]
 
-    def read(self, index: int) -> _Slab:
-        return self._read_slab(index, 0)
+    def compute(self, block: int, before_pass: Callable[[int], None]) -> dict[int, int]:
+        """Write each slab before the next is read, and return the checksums."""
+        slabs, checksums = self._stage.slabs(block), dict[int, int]()
+        for number, roi in enumerate(slabs):
+            before_pass(len(slabs) - 1 - number)
+            checksums |= self._outputs.write(roi, [self._downsampled(f, roi) for f in self._finer])
+        return checksums
 
-    def compute(self, block: _Slab, before_pass: Callable[[int], None]) -> _Slab:
-        """Go on from the first slab to the last, writing each before the next is read."""
-        slab, count = block, len(self._stage.slabs(block.block))
-        for number in range(1, count):
-            before_pass(count - 1 - number)
-            self._writer.write(*slab)
-            slab.values.clear()
-            slab = self._read_slab(block.block, number)
-        return slab
-
-    def write(self, index: int, result: _Slab) -> list[int]:
-        self._writer.write(*result)
-        return []
-
-    def _read_slab(self, index: int, number: int) -> _Slab:
-        roi = self._stage.slabs(index)[number]
-        return _Slab(index, number, [self._downsampled(finer, roi) for finer in self._finer])
+    def write(self, index: int, result: dict[int, int]) -> Written:
+        return Written(result)
 
     def _downsampled(self, finer: OutputArray, roi: Roi) -> NDArray[Any]:
-        method: Literal["mode", "mean"] = "mode" if finer.output.argmax else "mean"
+        method: Literal["mode", "mean"] = "mode" if finer.output.is_labels else "mean"
         coarse = ts.downsample(finer.store, [1, *self._factors], method)
         block = np.empty((coarse.shape[0], *roi.shape), finer.output.dtype)
         # A chunk at a time, since the source is up to eight times the slab.

@@ -1,4 +1,4 @@
-"""The base of the stages that write one file, and put it in place whole."""
+"""The stages that write one file, and put it in place whole."""
 
 import glob
 import os
@@ -7,147 +7,159 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import xxhash
-from funlib.geometry import Roi
-from numpy.typing import NDArray
 
-from blockpredict.errors import StopRunError, describe
-from blockpredict.outputs.arrays import Outputs, checksum
-from blockpredict.runfolder.checksums import Checksums
-from blockpredict.runfolder.folder import RunFolder
-from blockpredict.stages.stage import BlockProcessor, Stage, StageContext, StoredReader
+from blockpredict.errors import OutputError, StopRunError, describe
+from blockpredict.outputs.arrays import Outputs
+from blockpredict.plans import Plan
+from blockpredict.runfolder.block_record import BlockRecord
+from blockpredict.runfolder.folder import state_folder
+from blockpredict.stages.product import Obstacle, Product
+from blockpredict.stages.stage import AnyPlan, BlockProcessor, Stage, StageContext, Written
 from blockpredict.storage.records import Record, read_record, write_record
 
 
-class _Written(Record):
+class _Signature(Record):
     """What tells the file that a run wrote from any other."""
 
     size: int
     modified_ns: int
     digest: str
 
+    @property
+    def checksum(self) -> int:
+        return xxhash.xxh3_64_intdigest(bytes.fromhex(self.digest))
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class FileExport(Stage):
-    """Writes one file as a single block, and can tell it from any other at that path."""
+    @classmethod
+    def of(cls, file: Path) -> "_Signature":
+        found, digest = file.stat(), xxhash.xxh3_128()
+        with file.open("rb") as stream:
+            while piece := stream.read(1 << 20):
+                digest.update(piece)
+        return cls(size=found.st_size, modified_ns=found.st_mtime_ns, digest=digest.hexdigest())
 
-    file: Path
 
-    @abstractmethod
-    def write_file(self, draft: Path, folder: RunFolder, check: Callable[[], None]) -> None:
-        """Write the content to `draft`. Call `check` now and then: it raises to cancel."""
+class OneFile(Product):
+    """A file for the user, which the run can tell from any other at that path."""
+
+    has_checksums = True
+
+    def __init__(self, file: str, plan: Plan, stage: str) -> None:
+        self.file, self._signature_file = Path(file), state_folder(plan) / f"{stage}.json"
 
     @property
-    def count(self) -> int:
-        return 1
-
-    def describe_block(self, index: int) -> str:
+    def path(self) -> str:
         return str(self.file)
 
-    def is_intact(self, folder: RunFolder) -> bool:
-        """Whether the file is the one that this run last wrote. A copy of it is read in full."""
-        written = read_record(self.record_file(folder), _Written)
+    def ours(self) -> _Signature | None:
+        """Return its signature if this run wrote it. A copy of it is read in full."""
+        written = read_record(self._signature_file, _Signature)
         try:
             found = self.file.stat()
             if written is None or found.st_size != written.size:
-                return False
-            return found.st_mtime_ns == written.modified_ns or _digest(self.file) == written.digest
+                return None
+            is_untouched = found.st_mtime_ns == written.modified_ns
+            return (
+                written
+                if is_untouched or _Signature.of(self.file).digest == written.digest
+                else None
+            )
         except OSError:
-            return False
+            return None
 
-    def prepare(self, folder: RunFolder) -> None:
-        if self.is_intact(folder):
-            self.file.unlink()
+    def missing(self, record: BlockRecord, thorough: bool) -> bool:
+        return not self.ours()
 
-    def record_file(self, folder: RunFolder) -> Path:
-        return folder.state(self.plan) / f"{self.name}.json"
-
-    def new_draft(self) -> Path:
-        """Return a hidden name to write under, after deleting what killed workers left."""
-        for draft in self.file.parent.glob(f".{glob.escape(self.file.name)}.??????.part"):
-            draft.unlink(missing_ok=True)
-        return self.file.with_name(f".{self.file.name}.{uuid.uuid4().hex[:6]}.part")
-
-    def stored_reader(self, folder: RunFolder) -> StoredReader:
-        def read(index: int) -> Iterator[tuple[Roi, list[NDArray[Any]]]]:
-            yield self.grid.roi(index), _as_slab(_digest(self.file))
-
-        return read
-
-    def open(self, context: StageContext) -> BlockProcessor:
-        return _Exporter(self, context.folder)
-
-
-class _Exporter(BlockProcessor):
-    """Writes the file under a hidden name, and renames it once it is whole and durable."""
-
-    def __init__(self, stage: FileExport, folder: RunFolder) -> None:
-        self._stage, self._folder = stage, folder
-
-    def read(self, index: int) -> None:
+    def obstacle(self) -> Obstacle | None:
+        if self.file.is_dir():
+            raise OutputError(f"{self.file} is a folder. Give the path of a file.")
+        if os.path.lexists(self.file) and not self.ours():
+            return Obstacle(self.path, "exists, and is not the file that this run wrote")
         return None
 
-    def compute(self, block: None, before_pass: Callable[[int], None]) -> None:
-        stage = self._stage
-        if self._is_in_place():
-            return
-        outputs, draft = Outputs(stage.plan), stage.new_draft()
+    def remove_obstacle(self) -> None:
+        self.file.unlink(missing_ok=True)
+
+    def prepare(self) -> None:
+        if self.ours():
+            self.file.unlink()
+
+    def read_back(self, index: int) -> Iterator[tuple[int, int]]:
+        yield 0, _Signature.of(self.file).checksum
+
+    def write(self, fill: Callable[[Path], None]) -> int:
+        """Have a hidden file filled, rename it once it is durable, and return its checksum."""
+        if written := self._written_by_another_worker():
+            return written.checksum
+        for left_by_a_kill in self.file.parent.glob(f".{glob.escape(self.file.name)}.??????.part"):
+            left_by_a_kill.unlink(missing_ok=True)
+        draft = self.file.with_name(f".{self.file.name}.{uuid.uuid4().hex[:6]}.part")
         try:
             draft.parent.mkdir(parents=True, exist_ok=True)
-            stage.write_file(draft, self._folder, lambda: before_pass(0))
-            outputs.check_run_id()  # the chunks of a deleted array read as zeros
-            self._put_in_place(draft)
-        except OSError as error:
-            raise StopRunError(
-                f"Can't write {stage.file}: {describe(error)}\n"
-                "Free some space or fix the permissions. The same command then writes it from "
-                "what is stored."
-            ) from error
+            fill(draft)
+            _sync(draft)
+            own = _Signature.of(draft)
+            if written := self._written_by_another_worker():
+                return written.checksum
+            # Before it has its name, so that a kill can't leave it unknown.
+            write_record(self._signature_file, own, durable=True)
+            draft.rename(self.file)
+            _sync(self.file.parent)
+            return own.checksum
         finally:
             draft.unlink(missing_ok=True)
 
-    def write(self, index: int, result: None) -> list[int]:
-        return []
+    def _written_by_another_worker(self) -> _Signature | None:
+        if not os.path.lexists(self.file):
+            return None
+        if written := self.ours():
+            return written
+        raise StopRunError(
+            f"{self.file} appeared during the run, and is left alone. Move it away, and the same "
+            "command writes the file from what is stored."
+        )
 
-    def _is_in_place(self) -> bool:
-        """Whether another worker has written the file. Stop if someone else has."""
-        file = self._stage.file
-        exists = os.path.lexists(file)
-        if exists and not self._stage.is_intact(self._folder):
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FileExport(Stage[AnyPlan]):
+    """Writes one file as a single block."""
+
+    product: OneFile
+
+    @abstractmethod
+    def write_file(self, draft: Path, check: Callable[[], None]) -> None:
+        """Write the content to `draft`. Call `check` now and then: it raises to cancel."""
+
+    def describe_block(self, index: int) -> str:
+        return self.product.path
+
+    def open(self, context: StageContext) -> BlockProcessor:
+        return _Exporter(self)
+
+
+class _Exporter(BlockProcessor):
+    def __init__(self, stage: FileExport[Plan]) -> None:
+        self._stage = stage
+
+    def compute(self, block: int, before_pass: Callable[[int], None]) -> int:
+        stage, outputs = self._stage, Outputs(self._stage.plan)
+
+        def fill(draft: Path) -> None:
+            stage.write_file(draft, lambda: before_pass(0))
+            outputs.check_run_id()  # the chunks of a deleted array read as zeros
+
+        try:
+            return stage.product.write(fill)
+        except OSError as error:
             raise StopRunError(
-                f"{file} appeared during the run, and is left alone. Move it away, and the same "
-                "command writes the file from what is stored."
-            )
-        return exists
+                f"Can't write {stage.product.path}: {describe(error)}\n"
+                "Free some space or fix the permissions. The same command then writes it from "
+                "what is stored."
+            ) from error
 
-    def _put_in_place(self, draft: Path) -> None:
-        """Record the file before it has its name, so that a kill can't leave it unknown."""
-        stage = self._stage
-        _sync(draft)
-        found, digest = draft.stat(), _digest(draft)
-        if self._is_in_place():
-            return
-        written = _Written(size=found.st_size, modified_ns=found.st_mtime_ns, digest=digest)
-        Checksums(self._folder, stage.plan).record(stage.number, 0, checksum(_as_slab(digest)))
-        write_record(stage.record_file(self._folder), written, durable=True)
-        draft.rename(stage.file)
-        _sync(stage.file.parent)
-
-
-def _digest(file: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with file.open("rb") as stream:
-        while piece := stream.read(1 << 20):
-            digest.update(piece)
-    return digest.hexdigest()
-
-
-def _as_slab(digest: str) -> list[NDArray[Any]]:
-    """Return a file's digest as the values that stand for it in the run's checksums."""
-    return [np.frombuffer(bytes.fromhex(digest), np.uint8)]
+    def write(self, index: int, result: int) -> Written:
+        return Written({0: result})
 
 
 def _sync(path: Path) -> None:

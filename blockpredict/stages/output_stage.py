@@ -2,65 +2,99 @@
 
 import functools
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
 
+import numpy as np
 from funlib.geometry import Roi
-from numpy.typing import NDArray
 
-from blockpredict.outputs.arrays import Outputs, checksum
-from blockpredict.outputs.lifecycle import clear_output, create_level
-from blockpredict.plans import OutputPlan
-from blockpredict.runfolder.checksums import Checksums
-from blockpredict.runfolder.folder import RunFolder
-from blockpredict.stages.stage import Stage, StoredReader
+from blockpredict.config import is_url
+from blockpredict.geometry.blocks import Flags
+from blockpredict.outputs.arrays import OutputArray, Outputs
+from blockpredict.outputs.chunks import Chunks
+from blockpredict.outputs.existing import holds_data
+from blockpredict.outputs.lifecycle import create_again, is_created
+from blockpredict.plans import Plan
+from blockpredict.runfolder.block_record import BlockRecord
+from blockpredict.stages.product import Product
+from blockpredict.stages.stage import AnyPlan, Stage
 
 _SLABS_BEHIND = 2  # one is compressed while the other waits for storage
+_MOST_BLOCKS_AT_A_GLANCE = 100_000
+
+
+def clipped_counter(output: int) -> str:
+    """Return the name of the counter of an output's values that lay outside its range."""
+    return f"clipped{output}"
+
+
+class Arrays(Product):
+    """One level of each output that has it. The parts of a block are its chunks."""
+
+    has_checksums = True
+
+    def __init__(self, plan: Plan, level: int = 0) -> None:
+        self._plan, self.level, self._outputs = plan, level, plan.outputs_at(level)
+        self._opened = functools.lru_cache(8)(lambda time: Outputs(plan, level, time).arrays)
+
+    @property
+    def path(self) -> str:
+        return " or ".join(output.array_path(self.level) for output in self._outputs)
+
+    def lost_outputs(self, has_done_block: bool) -> list[int]:
+        """Return the outputs whose array was deleted, replaced or emptied, or is not created."""
+
+        def is_emptied(path: str) -> bool:
+            # `rm -r output/*` spares hidden files. Listing an object store would take minutes.
+            return has_done_block and not is_url(path) and not holds_data(path)
+
+        return [
+            self._plan.outputs.index(output)
+            for output in self._outputs
+            if not is_created(self._plan, output, self.level)
+            or is_emptied(output.array_path(self.level))
+        ]
+
+    def missing(self, record: BlockRecord, thorough: bool) -> Flags | bool:
+        if self.lost_outputs(True):
+            return True
+        missing = np.zeros(record.count, bool)
+        if thorough or record.count <= _MOST_BLOCKS_AT_A_GLANCE:
+            written = record.read().written()
+            for output in self._outputs:
+                if not is_url(output.blocks_path):
+                    chunks = Chunks(self._plan, output, self.level)
+                    missing[chunks.blocks_lacking_files(written["block"], written["part"])] = True
+        return missing
+
+    def prepare(self) -> None:
+        for output in self._outputs:
+            if not is_created(self._plan, output, self.level):
+                create_again(self._plan, output, self.level)
+
+    def arrays(self, index: int) -> list[OutputArray]:
+        """Return the arrays at the time point of a block."""
+        return self._opened(self._plan.blocks(self.level).time(index))
+
+    def read_back(self, index: int) -> Iterator[tuple[int, int]]:
+        for roi in self._plan.slabs(self._plan.grid(self.level).roi(index)):
+            for array in self.arrays(index):
+                yield from array.chunks.checksums(roi, array.read(roi)).items()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class OutputStage(Stage):
-    """A stage that writes one level of each output that has it."""
+class OutputStage(Stage[AnyPlan]):
+    """A stage that writes one level of each output that has it. Level N is the stage `sN`."""
 
-    level: int = 0
+    product: Arrays
+
+    @property
+    def level(self) -> int:
+        return self.product.level
 
     def slabs(self, index: int) -> list[Roi]:
-        return self.plan.slabs(self.grid.roi(index))
-
-    def stored_reader(self, folder: RunFolder) -> StoredReader:
-        arrays_at = functools.lru_cache(8)(
-            lambda point: Outputs(self.plan.at(point), self.level).arrays
-        )
-        arrays_at(0)  # so that a missing array is an error now
-
-        def read(index: int) -> Iterator[tuple[Roi, list[NDArray[Any]]]]:
-            point, own = divmod(index, len(self.grid))
-            return ((roi, [a.read(roi) for a in arrays_at(point)]) for roi in self.slabs(own))
-
-        return read
-
-    def remake_array(self, output: OutputPlan) -> None:
-        """Create this stage's array of an OME-Zarr image again, empty."""
-        clear_output(output.array_path(self.level))
-        create_level(self.plan, output, self.level)
-
-
-class BlockWriter:
-    """Writes the blocks of an `OutputStage` slab by slab, each slab after its checksum."""
-
-    def __init__(self, stage: OutputStage, folder: RunFolder, device: str = "cpu") -> None:
-        self._stage = stage
-        self._outputs = Outputs(stage.plan, stage.level)
-        self._checksums = Checksums(folder, stage.plan, device)
-
-    def write(self, index: int, slab: int, blocks: Sequence[NDArray[Any]]) -> None:
-        """Write one slab of a block. `blocks` has the values for each output, as c, z, y, x."""
-        self._outputs.check_run_id()
-        in_stage = self._stage.plan.point * len(self._stage.grid) + index
-        self._checksums.record(self._stage.number, in_stage, checksum(blocks, slab))
-        self._outputs.write(self._stage.slabs(index)[slab], blocks)
+        return self.plan.slabs(self.blocks.roi(index))
 
 
 class WritesBehind:

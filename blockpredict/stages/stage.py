@@ -1,33 +1,78 @@
-"""What every kind of stage offers to the planner, the scheduler and the workers."""
+"""What every stage offers to the planner, the scheduler and the workers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
 from funlib.geometry import Roi
-from numpy.typing import NDArray
 
-from blockpredict.geometry.blocks import BlockGrid, Flags
+from blockpredict.errors import StopRunError
+from blockpredict.geometry.blocks import BlockGrid, Flags, Triple
 from blockpredict.machine.devices import Slot
 from blockpredict.plans import Plan
-from blockpredict.runfolder.folder import RunFolder
+from blockpredict.runfolder.block_record import BlockRecord
+from blockpredict.stages.product import Product
 from blockpredict.volumes.sources import Sources
 
-# Yields the place and the stored values of each slab of a block, as its checksum was taken of them.
-StoredReader = Callable[[int], Iterator[tuple[Roi, Sequence[NDArray[Any]]]]]
+AnyPlan = TypeVar("AnyPlan", bound=Plan, covariant=True)
+
+
+@dataclass(frozen=True)
+class Need:
+    """A stage that must be complete first, and which blocks are made from which of its blocks.
+
+    `affects` maps its flags, with the axes t, z, y, x, to ours. An axis of length 1 stands for all.
+    """
+
+    stage: "Stage[Plan]"
+    affects: Callable[[Flags], Flags]
+
+
+def same_blocks(stage: "Stage[Plan]") -> Need:
+    """Each block is made from the block in the same place."""
+    return Need(stage, lambda cells: cells)
+
+
+def coarser(stage: "Stage[Plan]", factors: Triple) -> Need:
+    """Each block is made from so many blocks along z, y and x."""
+
+    def affects(cells: Flags) -> Flags:
+        for axis, factor in enumerate(factors, 1):
+            cells = np.logical_or.reduceat(cells, np.arange(0, cells.shape[axis], factor), axis)
+        return cells
+
+    return Need(stage, affects)
+
+
+def whole_volume(stage: "Stage[Plan]") -> Need:
+    """Each block is made from all blocks of its time point."""
+    return Need(stage, lambda cells: np.asarray(cells.any((1, 2, 3), keepdims=True)))
+
+
+def everything(stage: "Stage[Plan]") -> Need:
+    """Each block is made from all blocks of all time points."""
+    return Need(stage, lambda cells: np.asarray(cells.any(keepdims=True)))
 
 
 @dataclass(frozen=True)
 class StageContext:
-    """What a worker lends to a stage."""
+    """What a worker lends to a stage, which it opens for one time point."""
 
-    folder: RunFolder
+    time: int
+    sources: Sources  # at that time point. They are opened on first use.
     slot: Slot
     note: Callable[[str], None]  # shows a message to the user
-    sources: Sources | None = None  # those of planning, if that happened in this process
-    kept: dict[str, Any] = field(default_factory=dict)  # outlives the stage, as a loaded model does
+    outside: Callable[[], Flags]  # returns the blocks of a time point that the mask leaves out
+
+
+@dataclass(frozen=True)
+class Written:
+    """What is recorded of a stored block: a checksum for each part, and the stage's `counters`."""
+
+    checksums: Mapping[int, int] = field(default_factory=dict)
+    counts: Mapping[str, int] = field(default_factory=dict)
 
 
 class BlockProcessor(ABC):
@@ -38,12 +83,13 @@ class BlockProcessor(ABC):
     """
 
     device = "cpu"  # as `status` shows it
+    device_type = "cpu"  # each has a rounding of its own
     # True: `compute` runs on the worker's one computing thread. False: on the I/O threads.
     computes_alone = False
 
-    @abstractmethod
     def read(self, index: int) -> Any:
-        """Return the input of a block."""
+        """Return the input of a block. By default, that is its number."""
+        return index
 
     def compute(self, block: Any, before_pass: Callable[[int], None]) -> Any:
         """Return the result for what `read` returned.
@@ -54,8 +100,8 @@ class BlockProcessor(ABC):
         return block
 
     @abstractmethod
-    def write(self, index: int, result: Any) -> list[int]:
-        """Store a result durably. Return how many values were clipped in each output, or []."""
+    def write(self, index: int, result: Any) -> Written:
+        """Store a result durably."""
 
     def device_fault(self, block: Any | None) -> str | None:
         """After an error: say why, if the device now fails on any input.
@@ -68,77 +114,67 @@ class BlockProcessor(ABC):
         """Whether the error's cause is fixed, so that it should not count against the block."""
         return False
 
-    def close(self) -> None:  # noqa: B027 (optional)
-        """Release files and memory."""
+
+class Guard(Protocol):
+    """Watches a stage's counters in the scheduler, and says when the job must stop."""
+
+    def after_block(self, index: int, counts: Mapping[str, int]) -> StopRunError | None:
+        """Take note of a block that is done."""
+
+    def check(self) -> StopRunError | None:
+        """Judge all blocks that are done, in any session."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Stage(ABC):
-    """One pass over a grid of blocks. A step that has no blocks is a stage of one block."""
+class Stage(ABC, Generic[AnyPlan]):
+    """One pass over a grid of blocks. Work that has no blocks is a stage of one block."""
 
     needs_gpu: ClassVar[bool] = False
-    follows_mask: ClassVar[bool] = False  # it skips the same blocks as the first stage
+    reads_input: ClassVar[bool] = False  # True: it is done again where the input or mask changes
+    skips_masked: ClassVar[bool] = False  # True: its blocks are the plan's, less the masked ones
 
-    plan: Plan
-    number: int  # its position among the job's stages
-    name: str  # of its files in the run folder, and in `status --json`
+    plan: AnyPlan
+    name: str  # its identity: in the run folder, in journals and in `status --json`
     title: str  # in `status`
-    grid: BlockGrid
-    needs: "Stage | None" = None  # it starts once that stage is complete
-
-    @classmethod
-    @abstractmethod
-    def planned(cls, plan: Plan, earlier: Sequence["Stage"]) -> Sequence["Stage"]:
-        """Return the stages of this kind that the plan calls for, numbered after `earlier`."""
+    blocks: BlockGrid
+    product: Product
+    needs: tuple[Need, ...] = ()
 
     @abstractmethod
     def open(self, context: StageContext) -> BlockProcessor:
         """Load what the stage needs in a worker. It is called on the computing thread."""
 
+    def input_region(self, block: Roi, time: int) -> Roi:
+        """Return the first input's voxels on which a block depends, those of padding included."""
+        return block + self.plan.corner
+
+    def mask_region(self, block: Roi) -> Roi | None:
+        """Return the output voxels whose mask a block depends on, or None if it uses no mask."""
+        return block
+
+    def masked(self, outside: Flags) -> Flags:
+        """Return the blocks that are skipped, given those of the plan that the mask leaves out."""
+        if self.skips_masked:
+            return np.tile(outside, self.blocks.times)
+        return np.zeros(len(self.blocks), bool)
+
     @property
-    def count(self) -> int:
-        """The number of blocks: those of the grid, for one time point after another."""
-        return len(self.grid) * self.plan.time_count
+    def level(self) -> int | None:
+        """The level of the outputs that it writes, if any."""
+        return None
 
-    def at(self, point: int) -> Self:
-        """Return the stage for one time point. A processor only ever sees such a stage."""
-        return replace(self, plan=self.plan.at(point))
+    @property
+    def counters(self) -> tuple[str, ...]:
+        """The names of what it counts in each block. The counts are recorded."""
+        return ()
 
-    def made_from(self, flags: Flags) -> Flags:
-        """Return the blocks that depend on any of these blocks of `needs`. By default, all."""
-        return np.full(len(self.grid), flags.any())
-
-    def blocks_seeing(self, roi: Roi) -> Flags:
-        """Return the blocks that depend on these voxels of the first input. By default, all."""
-        return np.ones(len(self.grid), bool)
-
-    def blocks_seeing_mask(self, flags: Flags) -> Flags:
-        """Return the blocks that depend on the mask under these. By default, the same."""
-        return flags
-
-    def missing_sources(self, folder: RunFolder) -> "list[tuple[Stage, Flags]]":
-        """Return earlier stages whose files it reads, each with the blocks that lack theirs."""
-        return []
-
-    def fingerprint(self) -> dict[str, Any]:
-        """Return the named values, beyond the config, that must not change for a resume."""
-        return {}
-
-    def is_intact(self, folder: RunFolder) -> bool:
-        """Whether what it stored outside the output arrays is still there. Ask once it is done."""
-        return True
-
-    def prepare(self, folder: RunFolder) -> None:  # noqa: B027 (optional)
-        """Before a run that has blocks of it left: remove what would pass for its result."""
-
-    def stored_reader(self, folder: RunFolder) -> StoredReader | None:
-        """Return a reader for `verify`, if the stage records checksums."""
+    def guard(self, record: BlockRecord, masked: Flags) -> Guard | None:
         return None
 
     @property
     def block_bytes(self) -> int:
         """About how much memory a block takes in a worker, which holds it slab by slab."""
-        return self.plan.block_bytes + self.plan.block_input_bytes
+        return self.plan.block_bytes
 
     def timeout_seconds(self) -> float:
         """How long a worker may hold a block."""
@@ -146,9 +182,8 @@ class Stage(ABC):
 
     def describe_block(self, index: int) -> str:
         """Name a block and its place, for messages."""
-        point, own = divmod(index, len(self.grid))
         of_stage = f" of {self.title.lower()}" if self.needs else ""
-        point += self.plan.point
-        time = f"t {point}, " if self.plan.time_points else ""
-        place = self.plan.describe_region(self.grid.roi(own))
-        return f"block {point * len(self.grid) + own}{of_stage} ({time}{place})"
+        time = f"t {self.blocks.time(index)}, " if self.plan.time_points else ""
+        return (
+            f"block {index}{of_stage} ({time}{self.plan.describe_region(self.blocks.roi(index))})"
+        )

@@ -14,7 +14,7 @@ from blockpredict.geometry.blocks import Triple, ceil_div, triple
 from blockpredict.geometry.planes import Planes
 from blockpredict.geometry.receptive_field import AxisGeometry
 from blockpredict.geometry.volume_info import VolumeFacts
-from blockpredict.plans import Floats, Level, Plan
+from blockpredict.plans import Floats, Level
 from blockpredict.volumes.regridding import axis_maps
 from blockpredict.volumes.units import convert, exact
 
@@ -184,14 +184,6 @@ def under_output(
         [math.floor(b / axis.scale) for b, _, axis, _ in rows],
         [min(n, math.ceil((b + s) / axis.scale)) for b, s, axis, n in rows],
     )
-
-
-def seen_by(plan: Plan, made: Roi | None = None) -> Roi:
-    """Return the voxels of the first input on which a plan's output, or `made` of it, depends."""
-    first, axes = plan.inputs[0].facts, plan.model.axes
-    computed = plan.computed_for(Roi(plan.begin, plan.shape) if made is None else made)
-    needed = under_output(triple(computed.begin), triple(computed.shape), axes, first)
-    return with_context(needed, axes, first, plan.planes)
 
 
 def with_context(

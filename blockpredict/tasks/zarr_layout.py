@@ -45,14 +45,19 @@ def zarr_formats(config: Config, adopted: Sequence[Existing | None]) -> list[Lit
 
     A group lists only members of its own format, so all outputs in one container get the same.
     """
-    containers = [[output.path, *container_groups(output.path)][-1] for output in config.output]
+    containers = [
+        [output.blocks_path, *container_groups(output.blocks_path)][-1] for output in config.output
+    ]
     demands: dict[str, dict[int, str]] = {container: {} for container in containers}
     for index, (output, found) in enumerate(zip(config.output, adopted, strict=True)):
         reasons = demands[containers[index]]
         if asked := output.zarr_format or (3 if output.shard else None):
             key = key_of("output", index, len(config.output))
             reasons[asked] = f"{key} asks for zarr format {asked}"
-        around = {output.path: found and found.metadata, **container_groups(output.path)}
+        around = {
+            output.blocks_path: found and found.metadata,
+            **container_groups(output.blocks_path),
+        }
         for place, metadata in around.items():
             if metadata:
                 reasons.setdefault(

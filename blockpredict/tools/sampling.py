@@ -11,14 +11,14 @@ from blockpredict.config import WorkersConfig
 from blockpredict.errors import ModelError, RefusedError, describe
 from blockpredict.geometry.blocks import Triple, triple
 from blockpredict.machine.devices import choose_device
-from blockpredict.plans import Plan
 from blockpredict.tasks.predict.inference import inference_of
+from blockpredict.tasks.predict.plan import PredictPlan
 from blockpredict.volumes.sources import Sources
 
 Predict = Callable[[Roi], list[NDArray[np.float32]]]
 
 
-def centre_of_work(plan: Plan, sources: Sources, masked: NDArray[np.bool_]) -> Triple:
+def centre_of_work(plan: PredictPlan, sources: Sources, masked: NDArray[np.bool_]) -> Triple:
     """Return the output voxel in the middle of the mask, or of the ROI if there is no mask."""
     mask, grid = sources.mask_on(plan), plan.grid()
     if mask is None:
@@ -38,7 +38,7 @@ def _most_central(flags: NDArray[np.bool_]) -> tuple[int, ...]:
     return index, *_most_central(flags[index])
 
 
-def region_around(plan: Plan, centre: Triple, shape: Sequence[int]) -> Roi:
+def region_around(plan: PredictPlan, centre: Triple, shape: Sequence[int]) -> Roi:
     """Return a region around `centre`, moved and cropped to lie inside the output array."""
     size = np.minimum(shape, plan.shape)
     return Roi(np.clip(np.subtract(centre, size // 2), 0, plan.shape - size), size)
@@ -52,7 +52,7 @@ def device_here(workers: WorkersConfig) -> str:
 
 
 @contextmanager
-def plain_predictions(plan: Plan, sources: Sources, device: str) -> Iterator[Predict]:
+def plain_predictions(plan: PredictPlan, sources: Sources, device: str) -> Iterator[Predict]:
     """Yield a function that predicts a region of the output array, in float32.
 
     The model is not compiled, since that would take longer than these few passes.

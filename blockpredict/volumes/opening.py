@@ -7,7 +7,13 @@ from typing import Any
 
 from blockpredict.config import InputConfig, VolumeConfig, is_url
 from blockpredict.config.credentials import without_credentials
-from blockpredict.errors import RefusedError, UnclearError, VolumeError, describe
+from blockpredict.errors import (
+    RefusedError,
+    UnclearError,
+    UnfinishedInputError,
+    VolumeError,
+    describe,
+)
 from blockpredict.geometry.volume_info import VolumeFacts
 from blockpredict.volumes.axes import is_as_guessed, resolve_axes
 from blockpredict.volumes.channel_files import joined
@@ -90,7 +96,7 @@ def _open_with(opener: Callable[[], StoredArray], config: VolumeConfig, key: str
         return _interpret(stored, location, config, key)
     except VolumeError as error:
         stored.close()
-        raise VolumeError(f"{name} {error}") from error
+        raise error.about(name) from error
 
 
 def _interpret(stored: StoredArray, location: str, config: VolumeConfig, key: str) -> Volume:
@@ -170,7 +176,7 @@ def _finished_run(stored: StoredArray) -> dict[str, Any]:
     records = [attributes.get("blockpredict") for attributes in (stored.attributes, *images[:1])]
     runs = [record for record in records if isinstance(record, dict) and "run_id" in record]
     if not all(run.get("complete", False) for run in runs):
-        raise VolumeError(
+        raise UnfinishedInputError(
             f"is the output of a run that is not complete (run {runs[0]['run_id']}). "
             "Finish that run first."
         )

@@ -1,127 +1,94 @@
-"""The volumes and the model of a job, each opened on first use."""
+"""The volumes of a job, each opened on first use."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import repeat
-from typing import TYPE_CHECKING
+from typing import Any, Self
 
 from blockpredict.config import Config, VolumeConfig, key_of
 from blockpredict.errors import StopRunError
-from blockpredict.geometry.volume_info import FULL_HEADERS_VERSION
-from blockpredict.models.trained_input import trained_input
 from blockpredict.plans import Plan, SourcePlan
 from blockpredict.volumes.alignment import aligned
-from blockpredict.volumes.conditioned import as_trained
 from blockpredict.volumes.mask import Mask
 from blockpredict.volumes.mask_values import as_labels
 from blockpredict.volumes.opening import open_volume, wrap_stored
 from blockpredict.volumes.pyramid import coarse_level
-from blockpredict.volumes.resampled import at_model_voxel_size
 from blockpredict.volumes.stored import StoredArray
 from blockpredict.volumes.volume import Volume
 
-if TYPE_CHECKING:
-    from blockpredict.models.loaded import LoadedModel
-
-_SAMPLE_STRIDE = 13  # a worker reads only a few of the plan's samples
+_SAMPLE_STRIDE = 13
 
 
 class Sources:
-    """Opens a job's volumes and model. The Python API sets them to live objects instead."""
+    """Opens a job's inputs and its mask. The Python API sets them to live objects instead."""
 
     def __init__(
-        self, config: Config, device: str = "cpu", expected: Mapping[str, StoredArray] = {}
+        self, config: Config, kept: dict[str, Any], expected: Mapping[str, StoredArray] = {}
     ) -> None:
-        """`device` is where the model will run. Planning needs only the CPU.
+        """`kept` outlives the job, for what the next one may use again, such as a loaded model.
 
         `expected` has the arrays that earlier jobs have yet to write, by path. A plan made from
         them describes the job, but can't be run.
         """
-        self._config, self._device, self._expected = config, device, expected
+        self.config, self.kept, self._expected = config, kept, expected
 
     @cached_property
     def inputs(self) -> Sequence[Volume]:
-        inputs, trained = self._config.input, trained_input(self._config.model)
+        inputs = self.config.input
         given = [self._open(c, key_of("input", i, len(inputs))) for i, c in enumerate(inputs)]
         given[1:] = map(aligned, given[1:], repeat(given[0].facts), inputs[1:])
-        if trained:
-            return as_trained(given, self._config, trained)
-        return at_model_voxel_size(given, self._config)
+        return self._as_fed(given)
+
+    def _as_fed(self, inputs: Sequence[Volume]) -> Sequence[Volume]:
+        """Return the inputs as the task reads them."""
+        return inputs
 
     @cached_property
     def mask(self) -> Volume | None:
-        if not (setting := self._config.mask):
+        if not (setting := self.config.mask):
             return None
         first = self.inputs[0].facts.as_given
         return aligned(as_labels(self._open(setting, "mask")), first, setting)
 
-    @cached_property
-    def model(self) -> "LoadedModel":
-        from blockpredict.models.loaders import load_model  # torch takes seconds to import
+    def at(self, plan: Plan, time: int) -> Self:
+        """Return the same open volumes at one of a plan's time points. Only `self` is closed."""
+        if not plan.time_points:
+            return self
+        rows = zip(self.inputs, plan.time_points[time].times, strict=True)
+        other = copy.copy(self)
+        other.inputs, other.mask = [volume.at_time(each) for volume, each in rows], self.mask
+        return other
 
-        return load_model(self._config.model, self._device)
+    def planned_mask(self, plan: Plan) -> Volume | None:
+        """Return the mask's volume, in the place where the run has it."""
+        return _as_planned(self.mask, plan.mask) if self.mask and plan.mask else None
 
     def mask_on(self, plan: Plan) -> Mask | None:
         """Return the mask in output voxels from the first input's corner, whatever the ROI."""
-        threshold = self._config.mask.threshold if self._config.mask else None
-        return _on_output_grid(self._planned_mask(plan), plan, threshold)
+        threshold = self.config.mask.threshold if self.config.mask else None
+        return _on_output_grid(self.planned_mask(plan), plan, threshold)
 
     def coarse_mask_on(self, plan: Plan, most_bytes: int) -> Mask | None:
         """Return the same for a level of the mask's pyramid, if it has one of at most that size."""
-        mask = self._planned_mask(plan)
-        if mask is None or self._config.mask is None:
+        mask = self.planned_mask(plan)
+        if mask is None or self.config.mask is None:
             return None
-        level = coarse_level(mask, self._config.mask, most_bytes)
+        level = coarse_level(mask, self.config.mask, most_bytes)
         # A coarse level holds means, so its fractions are no reason to refuse.
-        return _on_output_grid(level, plan, self._config.mask.threshold or 0)
-
-    def _planned_mask(self, plan: Plan) -> Volume | None:
-        return _as_in_run(self.mask, plan.mask, plan) if self.mask and plan.mask else None
-
-    def check_model(self, plan: Plan) -> None:
-        """Stop if the model has changed, as when training rewrites a checkpoint."""
-        if not self.model.has_digest(plan.model.digest):
-            raise StopRunError(
-                "The model's weights or source changed after the run was planned (hash "
-                f"{plan.model.digest}, now {self.model.digest}). Restore them, and give the run a "
-                "copy of the checkpoint that training does not rewrite."
-            )
+        return _on_output_grid(level, plan, self.config.mask.threshold or 0)
 
     def check_volumes(self, plan: Plan) -> None:
         """Stop if an input or the mask is not the planned one."""
-        for volume, planned in zip(
-            [*self.inputs, self.mask], [*plan.inputs, plan.mask], strict=True
-        ):
-            if (
-                volume
-                and planned
-                and not _is_as_planned(_as_in_run(volume, planned, plan), planned)
-            ):
+        volumes = zip([*self.inputs, self.mask], [*plan.inputs, plan.mask], strict=True)
+        for volume, planned in volumes:
+            if volume and planned and not _is_same(_as_planned(volume, planned), planned):
                 raise StopRunError(
                     f"{planned.facts.location} was replaced after the run was planned. Restore it."
                 )
 
-    def model_for(self, device: str) -> "LoadedModel":
-        """Hand the model over to the engine. Some formats must be loaded again for a GPU."""
-        earlier = self.__dict__.get("model")
-        if device != self._device and self._config.model.file:
-            self.release_model()
-        self._device = device
-        model = self.model
-        self.release_model()
-        if earlier and earlier.digest != model.digest:
-            raise StopRunError(
-                f"{self._config.model.file} changed after the run was planned. Restore it, and "
-                "give the run a copy that training does not rewrite."
-            )
-        return model
-
-    def release_model(self) -> None:
-        self.__dict__.pop("model", None)
-
     def close(self) -> None:
-        """Close the volumes and drop the model. The next use opens them again."""
-        self.release_model()
+        """Close the volumes. The next use opens them again."""
         for volume in [*self.__dict__.pop("inputs", ()), self.__dict__.pop("mask", None)]:
             if volume:
                 volume.close()
@@ -131,10 +98,23 @@ class Sources:
         return wrap_stored(expected, config, key) if expected else open_volume(config, key)
 
 
-def _as_in_run(volume: Volume, planned: SourcePlan, plan: Plan) -> Volume:
-    """Return a volume where the run has it. See `planning/corrections.py`."""
-    if plan.first_version >= FULL_HEADERS_VERSION:
-        return volume
+def source_plan(volume: Volume) -> SourcePlan:
+    """Return what a plan holds of any input or mask."""
+    return SourcePlan(facts=volume.facts, sample=_sample(volume), recipe=recipe_in(volume))
+
+
+def recipe_in(volume: Volume) -> str | None:
+    """Return the recipe of the job whose output a volume is."""
+    holders = [volume.attributes, *(ancestor.attributes for ancestor in volume.ancestors[:1])]
+    records = (holder.get("blockpredict") for holder in holders if volume.facts.run_id)
+    return next((r["recipe"] for r in records if isinstance(r, dict) and "recipe" in r), None)
+
+
+def _sample(volume: Volume) -> tuple[str | None, ...]:
+    return tuple(volume.sample_digest(_SAMPLE_STRIDE))
+
+
+def _as_planned(volume: Volume, planned: SourcePlan) -> Volume:
     return volume.with_facts(volume.facts.placed_as(planned.facts))
 
 
@@ -145,10 +125,8 @@ def _on_output_grid(volume: Volume | None, plan: Plan, threshold: float | None) 
     return Mask(volume, plan.voxel_size, first.offset, first.units, first.ndim, threshold)
 
 
-def _is_as_planned(volume: Volume, planned: SourcePlan) -> bool:
-    if volume.facts.identity != planned.facts.identity:
-        return False
-    pairs = zip(
-        planned.sample[::_SAMPLE_STRIDE], volume.sample_digest(_SAMPLE_STRIDE), strict=False
+def _is_same(volume: Volume, planned: SourcePlan) -> bool:
+    pairs = zip(planned.sample, _sample(volume), strict=False)
+    return volume.facts.identity == planned.facts.identity and not any(
+        old and new and old != new for old, new in pairs
     )
-    return not any(old and new and old != new for old, new in pairs)

@@ -54,7 +54,7 @@ class Pipeline:
         self._calls = queue.SimpleQueue()
         self._held: set[object] = set()
         self._fault: BaseException | None = None  # ends this worker
-        self._unopened: dict[tuple[int, int], Exception] = {}  # in this round, by job and stage
+        self._unopened: dict[tuple[int, str], Exception] = {}  # in this round, by job and stage
         self._round_jobs: set[int] = set()
         self._round_number = -1
         self.stopped_jobs: set[int] = set()
@@ -148,7 +148,7 @@ class Pipeline:
         self._held.add(ticket)
         try:
             with self._stages.holding(batch) as opened:
-                outcome = self._try_block(batch, opened, index - batch.skipped, ticket)
+                outcome = self._try_block(batch, opened, index, ticket)
             if outcome:
                 self._report({**block, **outcome})
         finally:
@@ -164,7 +164,7 @@ class Pipeline:
             if self._stopping or batch.job in self.stopped_jobs:
                 raise _Returned
             opened = opened or self._on_computing_thread(self._open, batch)
-            return {"kind": "done", "clipped": self._make(opened.processor, index, ticket)}
+            return {"kind": "done", "counts": self._make(opened, index, ticket)}
         except _Returned:
             pass
         except StopRunError as error:
@@ -218,11 +218,13 @@ class Pipeline:
             self.stopped_jobs.add(batch.job)
             self._report({"kind": "stop", "job": batch.job, "text": describe(error)})
 
-    def _make(self, processor: BlockProcessor, index: int, ticket: Ticket) -> list[int]:
+    def _make(self, opened: OpenStage, index: int, ticket: Ticket) -> dict[str, int]:
+        processor = opened.processor
         if not processor.computes_alone:
             ticket.give_back()  # the gate only keeps blocks from queueing for the device
         start = time.perf_counter()
         with self._clock.doing("read"):
+            made_from = opened.made_from(index)
             block = processor.read(index)
         if processor.computes_alone:
             self._gate.measured(read=time.perf_counter() - start)
@@ -232,7 +234,9 @@ class Pipeline:
                 result = processor.compute(block, self._check_abandoned)
         del block  # before the write needs memory
         with self._clock.doing("write"):
-            return processor.write(index, result)
+            written = processor.write(index, result)
+            opened.add_to_record(index, made_from, written)
+        return dict(written.counts)
 
     def _compute_alone(self, processor: BlockProcessor, block: Any, ticket: Ticket) -> Any:
         timer = BlockTimer(self._gate)

@@ -13,7 +13,7 @@ from blockpredict.launchers import allocation_spec
 from blockpredict.launchers.base import AllocationStatus
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.scheduler import worker_pool, worker_registry
-from blockpredict.scheduler.ledger import Ledger
+from blockpredict.scheduler.retry_tracker import RetryTracker
 from blockpredict.scheduler.worker_pool import WorkerPool, end_allocations
 from blockpredict.scheduler.worker_registry import WorkerRegistry, WorkerState
 from blockpredict.stages.marks import Marks
@@ -34,7 +34,7 @@ class Cluster:
         self.now = time.monotonic()
         plan = Planner(config, Sources(config)).draft
         self.marks, self.registry = Marks(RunFolder(config.run_folder), plan), WorkerRegistry()
-        self.ledger = self.registry.retry_trackers[0] = Ledger(plan, self.marks)
+        self.ledger = self.registry.retry_trackers[0] = RetryTracker(plan, self.marks)
         spec = allocation_spec("blockpredict-a", config.workers, Path(config.run_folder))
         self.pool = WorkerPool(spec, self, self.registry)
 
@@ -228,7 +228,7 @@ def test_with_no_count_the_ledger_allows_for_a_job_on_each_gpu(job, monkeypatch)
     monkeypatch.setattr("blockpredict.machine.devices.visible_gpus", lambda: list("0123"))
     marks = Marks(RunFolder(config.run_folder), plan)
     marks.start(np.zeros(12, bool))
-    ledger = Ledger(plan, marks)
+    ledger = RetryTracker(plan, marks)
     ledger.next_batch()
     for index in range(12):
         assert not ledger.needs_trial

@@ -61,7 +61,7 @@ class PrecomputedVolume:
         moved = [convert(float(rest * exact(size)), plan.units, "nm") for rest, size in rows]
         return {
             "@type": "neuroglancer_multiscale_volume",
-            "type": "segmentation" if self._output.argmax else "image",
+            "type": "segmentation" if self._output.is_labels else "image",
             "data_type": self._output.dtype,
             "num_channels": channels[0] if channels else 1,
             "scales": [self._scale(level) for level in range(self._output.levels)],

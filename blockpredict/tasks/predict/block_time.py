@@ -7,8 +7,8 @@ from funlib.geometry import Roi
 from blockpredict.geometry.receptive_field import AxisGeometry, AxisTiler
 from blockpredict.geometry.tiling import Tiling, cheapest_tiling, modest_tiling
 from blockpredict.machine.devices import most_tile_voxels, planned_device
-from blockpredict.plans import Plan
 from blockpredict.tasks.predict.inference import inference_of
+from blockpredict.tasks.predict.plan import PredictPlan
 
 # A few minutes of work for a slow device of each kind, well inside the shortest default timeout.
 USUAL_BLOCK_FLOPS = {"cpu": 2e13, "gpu": 5e14}
@@ -25,7 +25,7 @@ def swept_axes(axes: Sequence[AxisGeometry]) -> list[AxisGeometry]:
     return [axis.model_copy(update={"max_size": _ANY_SIZE}) for axis in axes]
 
 
-def planned_passes(plan: Plan, memory: float, sweeps: bool) -> tuple[Roi, Tiling]:
+def planned_passes(plan: PredictPlan, memory: float, sweeps: bool) -> tuple[Roi, Tiling]:
     """Return a typical region that is computed in one go, and the passes that cover it.
 
     A sweep covers a block with columns. Tiles cover a slab, so each slab has its own context.
@@ -51,7 +51,7 @@ def planned_passes(plan: Plan, memory: float, sweeps: bool) -> tuple[Roi, Tiling
     return region, choose(tilers, cost, region, limit)
 
 
-def block_timeout_seconds(plan: Plan) -> float:
+def block_timeout_seconds(plan: PredictPlan) -> float:
     """Return `blocks.timeout` if it is given. The default grows with a block's arithmetic."""
     blocks = plan.config.blocks
     if blocks.timeout:

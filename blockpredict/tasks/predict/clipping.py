@@ -1,14 +1,16 @@
 """Stopping a job whose values don't fit a `range` that the user did not choose."""
 
 import functools
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from blockpredict.config import key_of
 from blockpredict.errors import StopRunError
+from blockpredict.geometry.blocks import Flags
 from blockpredict.plans import Plan
-from blockpredict.runfolder.clip_counts import ClipCounts
-from blockpredict.stages.marks import Marks
+from blockpredict.runfolder.block_record import BlockRecord, counter_part
+from blockpredict.stages.output_stage import clipped_counter
 
 _MOST_CLIPPED = 0.01
 _GROWTH_BETWEEN_CHECKS = 1.25
@@ -17,19 +19,22 @@ _GROWTH_BETWEEN_CHECKS = 1.25
 class ClippingGuard:
     """Finds when over 1% of an output is clipped, even if no value of the blocks left were."""
 
-    def __init__(self, plan: Plan, marks: Marks) -> None:
-        self._plan, self._marks, self._counts = plan, marks, ClipCounts(marks.folder, plan)
+    def __init__(
+        self, plan: Plan, counters: Sequence[str], record: BlockRecord, masked: Flags
+    ) -> None:
+        self._plan, self._record, self._masked = plan, record, masked
+        self._parts = {name: counter_part(index) for index, name in enumerate(counters)}
         rows = enumerate(zip(plan.config.output, plan.outputs, strict=True))
         self._guarded = [i for i, (asked, out) in rows if out.range not in (None, asked.range)]
-        self._left = marks.left(0)  # kept here, since the done marks follow the news of a block
+        self._left = ~(record.done() | masked)  # since the done marks follow the news of a block
         self._left_count = int(self._left.sum())
         self._clipped = self._clipped_at_check = 0  # in this session
 
-    def after_block(self, index: int, clipped: list[int]) -> StopRunError | None:
-        """Take note of a done block of the first stage, and check now and then."""
+    def after_block(self, index: int, counts: Mapping[str, int]) -> StopRunError | None:
+        """Take note of a done block, and check now and then."""
         self._left_count -= int(self._left[index])
         self._left[index] = False
-        self._clipped += sum(clipped[output] for output in self._guarded)
+        self._clipped += sum(counts[clipped_counter(output)] for output in self._guarded)
         has_grown = self._clipped > _GROWTH_BETWEEN_CHECKS * self._clipped_at_check
         return self.check() if has_grown or not self._left_count else None
 
@@ -38,12 +43,13 @@ class ClippingGuard:
         if not self._guarded:
             return None
         self._clipped_at_check = self._clipped
-        left, entries = self._left & self._marks.left(0), self._counts.read()
-        entries = entries[~(left | self._marks.masked(0))[entries["index"]]]
-        voxels = int(entries["voxels"].sum())
+        left, entries = self._left & ~self._record.done(), self._record.read()
+        done = ~(left | self._masked)
+        voxels = int(entries.counts(self._parts["voxels"])[done].sum())
         most_voxels = voxels + self._voxels_in(left)
         for index in self._guarded:
-            clipped = entries["clipped"][:, index].sum() / len(self._plan.outputs[index].channels)
+            counts = entries.counts(self._parts[clipped_counter(index)])
+            clipped = counts[done].sum() / len(self._plan.outputs[index].channels)
             if clipped > _MOST_CLIPPED * most_voxels:
                 return self._error(index, clipped / voxels)
         return None

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from blockpredict.engine.agreement import allowed_strays, strict_scale
 from blockpredict.geometry.blocks import slices_of
-from blockpredict.plans import OutputPlan, Plan
+from blockpredict.tasks.predict.plan import PredictOutput, PredictPlan
 from blockpredict.tools.sampling import Predict
 from blockpredict.volumes.mask import Mask
 
@@ -21,7 +21,7 @@ _MOST_VALUES = 1 << 26  # recomputed at once
 class Comparison:
     """Predicts stored blocks again and compares them, by the strict tolerance policy."""
 
-    plan: Plan
+    plan: PredictPlan
     predict: Predict
     mask: Mask | None
     relative: float  # see `agreement.tolerance`
@@ -45,7 +45,7 @@ class Comparison:
                 return f"{output.path} {how} in {count:,} of {roi.size:,} voxels"
         return None
 
-    def _allowed(self, expected: NDArray[Any], output: OutputPlan) -> float:
+    def _allowed(self, expected: NDArray[Any], output: PredictOutput) -> float:
         """Return the error allowed in a value: the model's rounding plus that of the dtype."""
         low, high = float(expected.min()), float(expected.max())
         scale = strict_scale(
@@ -62,7 +62,7 @@ class Comparison:
         return (self.relative + float(np.finfo(output.dtype).eps)) * scale + 1e-7
 
 
-def _errors(stored: NDArray[Any], expected: NDArray[Any], output: OutputPlan) -> NDArray[Any]:
+def _errors(stored: NDArray[Any], expected: NDArray[Any], output: PredictOutput) -> NDArray[Any]:
     """Return the error of each stored value, in the model's units.
 
     For argmax it is the margin by which the stored class loses, since two classes may tie.

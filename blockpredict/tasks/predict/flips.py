@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from blockpredict.config import key_of
 from blockpredict.errors import ConfigError
 from blockpredict.geometry.mirroring import Mirror, Mirroring
-from blockpredict.plans import OutputPlan
+from blockpredict.tasks.predict.plan import PredictOutput
 
 
-def check_flips(mirroring: Mirroring, model_ndim: int, outputs: Sequence[OutputPlan]) -> None:
+def check_flips(mirroring: Mirroring, model_ndim: int, outputs: Sequence[PredictOutput]) -> None:
     for index in mirroring.flips:
         if reason := _why_not_mirrored(mirroring, index, model_ndim):
             name = "zyx"[index]
@@ -31,7 +31,7 @@ def _why_not_mirrored(mirroring: Mirroring, index: int, model_ndim: int) -> str 
 
 
 def _check_affinities(
-    mirroring: Mirroring, mirror: Mirror, outputs: Sequence[OutputPlan], number: int
+    mirroring: Mirroring, mirror: Mirror, outputs: Sequence[PredictOutput], number: int
 ) -> None:
     output, key = outputs[number], key_of("output", number, len(outputs))
     names = " and ".join("zyx"[axis] for axis in mirror)

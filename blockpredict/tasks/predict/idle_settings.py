@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 from blockpredict.config import key_of
 from blockpredict.config.quantities import format_list
-from blockpredict.plans import Plan
+from blockpredict.tasks.predict.inference import inference_of
+from blockpredict.tasks.predict.plan import PredictPlan
 
 _FOR_CLUSTERS = ("time", "queue", "account", "setup", "prefix", "extra_args")
 _NEARLY_SQUARE = 1.2
 
 
-def misleading_settings(plan: Plan) -> Iterator[str]:
+def misleading_settings(plan: PredictPlan) -> Iterator[str]:
     """Yield a warning for each setting that does not do what it asks for."""
     model, inputs = plan.config.model, plan.config.input
     axes = list(zip("zyx", plan.model.axes, strict=True))[-plan.model.ndim :]
@@ -29,8 +30,8 @@ def misleading_settings(plan: Plan) -> Iterator[str]:
                 "pad otherwise, change the net's padding, or crop its output in the net."
             )
     voxel_size = plan.inputs[0].facts.voxel_size
-    sides = [voxel_size[axis] for order in plan.planes.orders for axis in order[1:]]
-    if plan.planes.transposes and max(sides) > _NEARLY_SQUARE * min(sides):
+    sides = [voxel_size[axis] for order in inference_of(plan).planes.orders for axis in order[1:]]
+    if inference_of(plan).planes.transposes and max(sides) > _NEARLY_SQUARE * min(sides):
         yield (
             f"model.planes gives the model voxels of {format_list(voxel_size)}, so it sees "
             "stretched sections. Set model.voxel_size to the pixel size that it was trained on, "
@@ -42,7 +43,7 @@ def misleading_settings(plan: Plan) -> Iterator[str]:
         yield "model.context discards no border with model.overlap: whole tiles are blended."
 
 
-def idle_settings(plan: Plan) -> Iterator[str]:
+def idle_settings(plan: PredictPlan) -> Iterator[str]:
     """Yield a note for each setting that could be removed without changing the result."""
     model, workers = plan.config.model, plan.config.workers
     axes = plan.model.axes[-plan.model.ndim :]

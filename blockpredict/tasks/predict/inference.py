@@ -3,13 +3,12 @@
 from funlib.geometry import Roi
 
 from blockpredict.engine.inference import Encoding, Feed, Head, Inference
-from blockpredict.geometry.model_info import ModelInfo
-from blockpredict.plans import Plan
+from blockpredict.tasks.predict.plan import PredictPlan
 
 
-def inference_of(plan: Plan, time: int = 0) -> Inference:
+def inference_of(plan: PredictPlan, time: int = 0) -> Inference:
     """Return the inference of one of a plan's time points."""
-    model, conditioning = ModelInfo(**dict(plan.model)), plan.conditioning
+    model, conditioning = plan.model, plan.conditioning
     normalizations = tuple(source.normalization for source in plan.inputs)
     if plan.time_points:
         now = plan.time_points[time]

@@ -10,9 +10,10 @@ from blockpredict.errors import ConfigError
 from blockpredict.geometry.blocks import Triple, ceil_div, round_up, triple
 from blockpredict.geometry.wide_pieces import WidePieces
 from blockpredict.machine.devices import worker_count
-from blockpredict.plans import Plan
 from blockpredict.tasks.predict.block_time import swept_axes
 from blockpredict.tasks.predict.default_block import default_block
+from blockpredict.tasks.predict.inference import inference_of
+from blockpredict.tasks.predict.plan import PredictPlan
 from blockpredict.tasks.predict.workload import CHUNK_BYTES, THINNEST_SLAB, Workload
 
 ONE_CHUNK_BYTES = 8e6
@@ -114,15 +115,15 @@ def _splits(
     return splits
 
 
-def rereading_warnings(plan: Plan) -> Iterator[str]:
+def rereading_warnings(plan: PredictPlan) -> Iterator[str]:
     """Name each input whose chunks are so much wider than a block that reading is repeated."""
-    asked, plan = plan.block_shape[-plan.ndim :], plan.on_model_grid
-    voxels = math.prod(plan.shape) / math.prod(axis.scale for axis in plan.model.axes)
-    for index, source in enumerate(plan.inputs):
-        facts, key = source.facts, key_of("input", index, len(plan.inputs))
-        pieces = WidePieces(facts, plan.planes.block_axes, plan.shape)
-        reads = pieces.sharers(plan.block_shape)
-        count = round(pieces.decodes(plan.block_shape, worker_count(plan.config.workers)))
+    asked, own = plan.block_shape[-plan.ndim :], inference_of(plan).on_model_grid
+    voxels = own.roi.size / math.prod(axis.scale for axis in own.model.axes)
+    for index, source in enumerate(own.inputs):
+        facts, key = source.facts, key_of("input", index, len(own.inputs))
+        pieces = WidePieces(facts, own.planes.block_axes, triple(own.roi.shape))
+        reads = pieces.sharers(own.block_shape)
+        count = round(pieces.decodes(own.block_shape, worker_count(plan.config.workers)))
         total = count * voxels * pieces.voxel_bytes
         if count > _MOST_READS_OF_A_CHUNK and total > _NOTABLE_READ_BYTES:
             wide = " and ".join(name for name, n in zip("zyx", reads, strict=True) if n > 1)

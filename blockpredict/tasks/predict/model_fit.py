@@ -15,20 +15,20 @@ from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.overrides import settle_axes
 from blockpredict.models.probe import survey_model
 from blockpredict.models.probe.capture import CaptureError, capture
-from blockpredict.plans import ModelPlan, Plan
 from blockpredict.tasks.predict.neighborhoods import neighborhoods
+from blockpredict.tasks.predict.plan import PredictPlan
 
 
 @dataclass(frozen=True)
 class ModelFit:
     """The model as it runs on one job's inputs."""
 
-    plan: ModelPlan  # without statistics
+    plan: ModelInfo  # without statistics
     channels: tuple[int, ...]  # how many each output can choose from
 
 
 def fit_model(
-    config: Config, model: LoadedModel, inputs: Sequence[VolumeFacts], started: Plan | None
+    config: Config, model: LoadedModel, inputs: Sequence[VolumeFacts], started: PredictPlan | None
 ) -> ModelFit:
     """Probe the model, unless `started` has the answer for this model and these settings."""
     if (
@@ -42,7 +42,7 @@ def fit_model(
             max(2, max(setting.channels) + 1) if setting.channels else len(output.channels)
             for setting, output in zip(config.output, started.outputs, strict=True)
         )
-        return ModelFit(started.model.model_copy(update={"digest": model.digest}), channels)
+        return ModelFit(started.model, channels)
     question = repr(_probe_settings(config, inputs))
     if question not in model.surveys:
         model.surveys[question] = _probe(config, model, inputs)
@@ -67,7 +67,7 @@ def _probe(config: Config, model: LoadedModel, inputs: Sequence[VolumeFacts]) ->
     axes, inexact = settle_axes(survey, config.model, model.context)
     if model.inference:
         axes = tuple(axis.model_copy(update={"spreads": True}) for axis in axes)
-    plan = ModelPlan(
+    plan = ModelInfo(
         digest=model.digest,
         kind=model.kind,
         members=len(model.members),
@@ -103,7 +103,7 @@ def _probe_settings(config: Config, inputs: Sequence[VolumeFacts]) -> object:
     )
 
 
-def with_own_padding(config: Config, model: LoadedModel, started: Plan | None) -> Config:
+def with_own_padding(config: Config, model: LoadedModel, started: PredictPlan | None) -> Config:
     """Return the config, with the padding of the model's file for each input that sets none."""
     inputs = list(config.input)
     earlier = dict(enumerate(started.config.input if started else ()))

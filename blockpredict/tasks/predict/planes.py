@@ -2,18 +2,18 @@
 
 from blockpredict.config import ModelConfig
 from blockpredict.errors import ConfigError
+from blockpredict.geometry.model_info import ModelInfo
 from blockpredict.geometry.volume_info import VolumeFacts
-from blockpredict.plans import ModelPlan
 
 
-def check_planes(settings: ModelConfig, model: ModelPlan, first: VolumeFacts) -> None:
+def check_planes(settings: ModelConfig, model: ModelInfo, first: VolumeFacts) -> None:
     if settings.planes and (reason := _why_not_averaged(settings, model, first)):
         raise ConfigError(
             f"model.planes is [{', '.join(settings.planes)}], but {reason}. Remove it."
         )
 
 
-def _why_not_averaged(settings: ModelConfig, model: ModelPlan, first: VolumeFacts) -> str | None:
+def _why_not_averaged(settings: ModelConfig, model: ModelInfo, first: VolumeFacts) -> str | None:
     if model.ndim == 3:
         return "the model is 3D"
     if settings.planes == ("yx",):

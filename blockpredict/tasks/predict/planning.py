@@ -2,11 +2,11 @@
 
 import math
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import numpy as np
-from funlib.geometry import Coordinate, Roi
+from funlib.geometry import Roi
 
 from blockpredict.config import Config, OutputConfig, key_of
 from blockpredict.config.quantities import parse_duration
@@ -15,25 +15,27 @@ from blockpredict.geometry.planes import in_order
 from blockpredict.geometry.volume_info import VolumeFacts
 from blockpredict.geometry.wide_pieces import WidePieces
 from blockpredict.machine.devices import planned_device, worker_count
-from blockpredict.models.loaded import LoadedModel
+from blockpredict.models.loaded import LoadedModel, Statistics
 from blockpredict.outputs.existing import Existing
 from blockpredict.outputs.provenance import now
-from blockpredict.plans import InputPlan, OutputPlan, Plan, SourcePlan
+from blockpredict.plans import InputPlan
 from blockpredict.tasks import region
 from blockpredict.tasks.predict.flips import check_flips
 from blockpredict.tasks.predict.layout import choose_layout
 from blockpredict.tasks.predict.model_fit import fit_model, with_own_padding
 from blockpredict.tasks.predict.output_grid import output_grid
 from blockpredict.tasks.predict.own_inference import with_own_inference
+from blockpredict.tasks.predict.plan import PredictOutput, PredictPlan, PredictTimePoint
 from blockpredict.tasks.predict.planes import check_planes
 from blockpredict.tasks.predict.vectors import check_vectors
 from blockpredict.tasks.predict.workload import Workload
-from blockpredict.tasks.time_points import plan_time_points
+from blockpredict.tasks.time_points import input_times
 from blockpredict.tasks.zarr_layout import chunks_asked_for, in_3d, zarr_formats
 from blockpredict.volumes.conditioned import ConditionedVolume
 from blockpredict.volumes.normalization import clipped_sample, is_mapped, resolve_normalization
-from blockpredict.volumes.sources import Sources
+from blockpredict.volumes.sources import Sources, source_plan
 from blockpredict.volumes.turned import Turn
+from blockpredict.volumes.volume import Volume
 
 _MOST_CLASSES = {"uint8": 2**8, "float16": 2**11, "uint16": 2**16, "float32": 2**24}
 
@@ -43,8 +45,8 @@ def draft_plan(
     sources: Sources,
     model: LoadedModel,
     adopted: Sequence[Existing | None],
-    started: Plan | None = None,
-) -> Plan:
+    started: PredictPlan | None = None,
+) -> PredictPlan:
     """Make a plan for a config. Nothing is written.
 
     `adopted` has, for each output, the existing array whose format and chunks it must follow.
@@ -115,18 +117,15 @@ def draft_plan(
     given_chunks = chunks_asked_for(config, outputs, adopted, first.ndim)
     given_block = in_3d(config.blocks.shape, "blocks.shape", first.ndim)
     layout = choose_layout(workload, given_block, given_chunks)
-    statistics = None
-    if model.preprocessing and all(volume.is_written for volume in sources.inputs):
-        pairs = zip(sources.inputs, config.input, strict=True)
-        statistics = model.preprocessing.measure([clipped_sample(v, s.normalize) for v, s in pairs])
+    statistics = _statistics(config, sources.inputs, model)
     mask = sources.mask
-    plan = Plan(
+    plan = PredictPlan(
         run_id=uuid.uuid4().hex,
         created=now(),
         config=config,
         model=fit.plan.model_copy(update={"statistics": statistics}),
         inputs=inputs,
-        mask=SourcePlan(facts=mask.facts, sample=tuple(mask.sample_digest())) if mask else None,
+        mask=source_plan(mask) if mask else None,
         begin=grid.begin,
         offset=grid.offset,
         regridding=grid.regridding,
@@ -134,7 +133,7 @@ def draft_plan(
             grid.shape, grid.voxel_size, max(output.levels for output in outputs)
         ),
         block_shape=layout.block_shape,
-        time_points=plan_time_points(config, sources.inputs, model, started),
+        time_points=tuple(_time_points(config, sources.inputs, model, started)),
         slab_axis=layout.slab_axis,
         slab_rows=layout.slab_rows,
         outputs=tuple(
@@ -145,6 +144,35 @@ def draft_plan(
     return plan
 
 
+def _time_points(
+    config: Config, volumes: Sequence[Volume], model: LoadedModel, started: PredictPlan | None
+) -> Iterator[PredictTimePoint]:
+    """Measure each time point, but for those of a started run."""
+    earlier = {}
+    if started and [i.normalize for i in started.config.input] == [
+        i.normalize for i in config.input
+    ]:
+        earlier = {point.times: point for point in started.time_points}
+    for times in input_times(config, volumes):
+        now = [volume.at_time(time) for volume, time in zip(volumes, times, strict=True)]
+        yield earlier.get(times) or PredictTimePoint(
+            times=times,
+            normalizations=tuple(
+                resolve_normalization(volume, setting.normalize, volume.key, model.normalizes)
+                for volume, setting in zip(now, config.input, strict=True)
+            ),
+            statistics=_statistics(config, now, model),
+        )
+
+
+def _statistics(config: Config, volumes: Sequence[Volume], model: LoadedModel) -> Statistics | None:
+    """Measure what the model's own preprocessing needs."""
+    if not (model.preprocessing and all(volume.is_written for volume in volumes)):
+        return None
+    pairs = zip(volumes, config.input, strict=True)
+    return model.preprocessing.measure([clipped_sample(v, s.normalize) for v, s in pairs])
+
+
 def _input(
     config: Config,
     sources: Sources,
@@ -153,7 +181,7 @@ def _input(
     needed: tuple[Sequence[int], Sequence[int]],
     seen: Roi,
 ) -> InputPlan:
-    """Plan one input: its alignment with the first, its normalisation and its fingerprint."""
+    """Plan one input: its alignment with the first and its normalisation."""
     key, volume = key_of("input", index, len(config.input)), sources.inputs[index]
     normalize = config.input[index].normalize
     if model.normalizes and is_mapped(normalize):
@@ -163,12 +191,10 @@ def _input(
         )
     origin = region.align_input(volume.facts, sources.inputs[0].facts, key, needed)
     return InputPlan(
-        facts=volume.facts,
+        **dict(source_plan(volume)),
         origin=origin,
         shortfall=region.shortfall(volume.facts, key, origin, seen),
-        roi_sample=tuple(volume.region_digest(seen + Coordinate(origin))),
         normalization=resolve_normalization(volume, normalize, key, model.normalizes),
-        sample=tuple(volume.sample_digest()),
     )
 
 
@@ -179,7 +205,7 @@ def _output(
     key: str,
     available: int,
     zarr_format: Literal[2, 3],
-) -> OutputPlan:
+) -> PredictOutput:
     """Plan one output from `available` channels. Its chunks are chosen later, with the blocks."""
     regions = model.inference.region_labels if model.inference and output.argmax else ()
     available = max(regions) + 1 if regions else available
@@ -214,13 +240,15 @@ def _output(
             f"{key}.range is {list(ends)}, but it applies only to values stored as "
             f"integers. Remove it, or set {key}.dtype to uint8 or uint16 without argmax."
         )
-    return OutputPlan(
+    return PredictOutput(
         path=output.path,
+        format=output.format,
+        blocks_path=output.blocks_path,
         select=output.select,
         activation=activation,
         channels=channels,
         channel_names=output.channel_names,
-        argmax=output.argmax,
+        values="classes" if output.argmax else "real",
         regions=regions,
         dtype=dtype,
         range=ends if is_integer and not output.argmax else None,
@@ -234,8 +262,8 @@ def _output(
 
 
 def _denormalized(
-    output: OutputPlan, key: str, available: int, first: VolumeFacts, model: LoadedModel
-) -> OutputPlan:
+    output: PredictOutput, key: str, available: int, first: VolumeFacts, model: LoadedModel
+) -> PredictOutput:
     """Plan for an output to hold the first input's raw values."""
     if model.normalizes:
         raise ConfigError(

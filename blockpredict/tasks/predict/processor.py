@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import cast
 
 import torch
 
@@ -15,13 +15,12 @@ from blockpredict.engine.process import computing
 from blockpredict.engine.resident import ResidentModel
 from blockpredict.engine.slabs import Computed
 from blockpredict.machine.devices import Slot, take_device
-from blockpredict.plans import Plan
-from blockpredict.runfolder.clip_counts import ClipCounts
-from blockpredict.runfolder.mask_record import MaskRecord
-from blockpredict.stages.output_stage import BlockWriter, OutputStage, WritesBehind
-from blockpredict.stages.stage import BlockProcessor, StageContext
+from blockpredict.outputs.arrays import Outputs
+from blockpredict.stages.output_stage import OutputStage, WritesBehind, clipped_counter
+from blockpredict.stages.stage import BlockProcessor, StageContext, Written
 from blockpredict.tasks.predict.inference import inference_of
-from blockpredict.volumes.sources import Sources
+from blockpredict.tasks.predict.plan import PredictPlan
+from blockpredict.tasks.predict.sources import PredictSources
 
 # Per voxel. Beside so light a model, compression needs half of the cores.
 _LIGHT_FLOPS = 100
@@ -43,6 +42,7 @@ class _Result:
     voxels: int  # inside the mask
     writes: WritesBehind = field(default_factory=WritesBehind)
     clipped: list[list[int]] = field(default_factory=list)  # for each slab and output
+    checksums: dict[int, int] = field(default_factory=dict)
     last: Computed = field(init=False)
 
 
@@ -51,47 +51,39 @@ class PredictProcessor(BlockProcessor):
 
     computes_alone = True
 
-    def __init__(self, stage: OutputStage, context: StageContext) -> None:
-        plan = stage.plan
+    def __init__(self, stage: OutputStage[PredictPlan], context: StageContext) -> None:
+        plan, sources = stage.plan, cast(PredictSources, context.sources)
         self._stage, self._precision = stage, plan.config.model.precision
-        self._inference = inference_of(plan, plan.point)
+        self._inference = inference_of(plan, context.time)
         _limit_threads(plan, context.slot)
         device, sharers = take_device(context.slot)
-        self._owns_sources = context.sources is None
-        self._sources = context.sources or Sources(plan.config, device)
-        if self._owns_sources:
-            self._sources.check_volumes(plan)
-        resident = self._resident_model(context.kept, torch.device(device))
-        self._mask = self._sources.mask_on(plan)
-        self._mask_record = MaskRecord(context.folder, plan)
+        resident = self._resident_model(sources, torch.device(device))
         with computing(self._precision):
             self._predictor = placement.place_predictor(
-                self._inference, self._sources.inputs, self._mask, resident, sharers
+                self._inference, sources.inputs, sources.mask_on(plan), resident, sharers
             )
         self._predictor.note = context.note
         if warning := emulation_warning(self._precision, self._predictor.device):
             context.note(warning)
-        self._writer = BlockWriter(stage, context.folder, self._predictor.device.type)
-        self._clip_counts = ClipCounts(context.folder, plan)
-        self.device = placement.describe_device(device)
+        self._outputs = Outputs(plan, 0, context.time)
+        self.device, self.device_type = (
+            placement.describe_device(device),
+            self._predictor.device.type,
+        )
 
-    def _resident_model(self, kept: dict[str, Any], device: torch.device) -> ResidentModel:
+    def _resident_model(self, sources: PredictSources, device: torch.device) -> ResidentModel:
         """Return the model of the job before, if it is the same. Otherwise load this job's."""
-        plan = self._stage.plan
+        kept = sources.kept
         if not ("model" in kept and kept["model"].serves(self._inference, device)):
             kept.pop("model", None)  # first, to make room
-            if self._owns_sources:
-                # This loads the model's file, which may set torch's flags as for training.
-                self._sources.check_model(plan)
+            # Loading runs the model's file, which may set torch's flags as for training.
+            model = sources.model_for(str(device), self._inference.model.digest)
             with computing(self._precision):
-                model = self._sources.model_for(str(device))
                 kept["model"] = ResidentModel.load(self._inference, model, device)
         resident: ResidentModel = kept["model"]
         return resident
 
     def read(self, index: int) -> _Block:
-        if self._mask:
-            self._mask_record.check_block(self._mask, index)
         return _Block(index, self._predictor.read(*self._stage.slabs(index)))
 
     def compute(self, block: _Block, before_pass: Callable[[int], None]) -> _Result:
@@ -99,7 +91,7 @@ class PredictProcessor(BlockProcessor):
 
         def store(slab: Computed) -> None:
             result.clipped.append(slab.clipped)
-            result.writes.add(functools.partial(self._write_slab, block.index, slab))
+            result.writes.add(functools.partial(self._write_slab, block.index, result, slab))
 
         try:
             with computing(self._precision):
@@ -109,23 +101,20 @@ class PredictProcessor(BlockProcessor):
             raise
         return result
 
-    def write(self, index: int, result: _Result) -> list[int]:
+    def write(self, index: int, result: _Result) -> Written:
         try:
-            self._write_slab(index, result.last)
+            self._write_slab(index, result, result.last)
         finally:
             result.writes.wait()
         result.writes.raise_errors()
         clipped = [sum(each) for each in zip(*result.clipped, result.last.clipped, strict=True)]
-        plan = self._stage.plan
-        if any(output.range for output in plan.outputs):
-            in_stage = plan.point * len(self._stage.grid) + index
-            self._clip_counts.record(in_stage, result.voxels, clipped)
-        return clipped
+        counts = {clipped_counter(output): count for output, count in enumerate(clipped)}
+        return Written(result.checksums, {"voxels": result.voxels, **counts})
 
-    def _write_slab(self, index: int, slab: Computed) -> None:
+    def _write_slab(self, index: int, result: _Result, slab: Computed) -> None:
         values = self._predictor.fetch(slab)
         slab.blocks.clear()  # frees the device's memory while storage is waited for
-        self._writer.write(index, slab.number, values)
+        result.checksums.update(self._outputs.write(self._stage.slabs(index)[slab.number], values))
 
     def device_fault(self, block: _Block | None) -> str | None:
         if block is None:
@@ -136,12 +125,8 @@ class PredictProcessor(BlockProcessor):
     def recovered_from(self, error: Exception) -> bool:
         return self._predictor.made_room_after(error)
 
-    def close(self) -> None:
-        if self._owns_sources:
-            self._sources.close()
 
-
-def _limit_threads(plan: Plan, slot: Slot) -> None:
+def _limit_threads(plan: PredictPlan, slot: Slot) -> None:
     if slot.threads and "OMP_NUM_THREADS" not in os.environ:
         threads = min(slot.threads, _TORCH_THREADS)
         light = plan.model.cost.flops_per_voxel < _LIGHT_FLOPS

@@ -1,61 +1,59 @@
 """The stage that runs the model."""
 
-from collections.abc import Sequence
-from typing import Any
+from functools import cached_property
 
-import numpy as np
-from funlib.geometry import Roi
+from funlib.geometry import Coordinate, Roi
 
+from blockpredict.engine.inference import Inference
 from blockpredict.geometry.blocks import Flags
-from blockpredict.plans import Plan
-from blockpredict.stages.output_stage import OutputStage
-from blockpredict.stages.stage import BlockProcessor, Stage, StageContext
+from blockpredict.geometry.planes import Planes
+from blockpredict.runfolder.block_record import BlockRecord
+from blockpredict.stages.output_stage import OutputStage, clipped_counter
+from blockpredict.stages.stage import BlockProcessor, Guard, StageContext
 from blockpredict.tasks.predict.block_time import block_timeout_seconds
+from blockpredict.tasks.predict.clipping import ClippingGuard
+from blockpredict.tasks.predict.inference import inference_of
+from blockpredict.tasks.predict.plan import PredictPlan
 
 _FRAME_SHIFT = 2  # the most by which a cropped input's resampled voxels lie beside the whole one's
 
 
-class Predict(OutputStage):
+class PredictStage(OutputStage[PredictPlan]):
     """Applies the model to each block, and writes the finest level of every output."""
 
-    needs_gpu = True
+    needs_gpu = reads_input = skips_masked = True
 
-    @classmethod
-    def planned(cls, plan: Plan, earlier: Sequence[Stage]) -> Sequence[Stage]:
-        if plan.config.segment:
-            return []
-        return [cls(plan=plan, number=len(earlier), name="s0", title="Blocks", grid=plan.grid())]
+    @cached_property
+    def _inference(self) -> Inference:
+        return inference_of(self.plan)
 
-    def blocks_seeing(self, roi: Roi) -> Flags:
-        along, planes = [], self.plan.planes
-        frames = [f for point in range(self.plan.time_count) if (f := self.plan.at(point).frame)]
-        for axis in range(3):
-            first, side = self.plan.begin[axis], self.grid.block_shape[axis]
-            last = first + self.grid.shape[axis]
-            spans = [(b, min(b + side, last)) for b in range(first, last, side)]
-            if self.plan.regridding:
-                spans = [self.plan.regridding[axis].source(*span) for span in spans]
-            windows = [planes.window(axis, *span) for span in spans]
-            if frames:  # each has windows of its own, on voxels that may be shifted
-                sides = (self.plan.model.axes[f.how.order.index(axis)].min_size for f in frames)
-                reach = max(sides) + _FRAME_SHIFT
-                windows = [(b - reach, e + reach) for b, e in spans]
-            length = self.plan.inputs[0].facts.shape[axis]
-            # Padding may mirror voxels from as far inside as the window reaches outside.
-            mirrored = [(min(b, 2 * length - 1 - e), max(e, 1 - b)) for b, e in windows]
-            along.append([b < roi.end[axis] and roi.begin[axis] < e for b, e in mirrored])
-        z, y, x = np.ix_(*(np.flatnonzero(flags) for flags in along))
-        seeing = np.zeros(self.grid.counts, bool)
-        seeing[z, y, x] = True
-        return seeing.ravel()
+    @cached_property
+    def _planes(self) -> Planes:
+        return self._inference.planes
 
-    def fingerprint(self) -> dict[str, Any]:
-        factory = self.plan.config.model.factory
-        return {
-            # Two classes of one file can share their weights, and so their hash. The file may move.
-            "model.factory": factory and factory.rpartition(":")[2],
-            "the hash of the model's weights and source": self.plan.model.digest,
-        }
+    def input_region(self, block: Roi, time: int) -> Roi:
+        made, axes = self._inference.computed_for(block + self.plan.corner), self.plan.model.axes
+        frame = (inference_of(self.plan, time) if time else self._inference).frame
+        if frame:  # it has windows of its own, on voxels that may be shifted
+            sides = (axes[frame.how.order.index(axis)].min_size for axis in range(3))
+            reach = Coordinate(side + _FRAME_SHIFT for side in sides)
+            return made.grow(reach, reach)
+        windows = map(self._planes.window, range(3), made.begin, made.end)
+        begin, end = map(Coordinate, zip(*windows, strict=True))
+        return Roi(begin, end - begin)
+
+    @property
+    def counters(self) -> tuple[str, ...]:
+        """The voxels inside the mask, and the clipped values of each output that has a range."""
+        clipped = [clipped_counter(i) for i, out in enumerate(self.plan.outputs) if out.range]
+        return ("voxels", *clipped) if clipped else ()
+
+    def guard(self, record: BlockRecord, masked: Flags) -> Guard:
+        return ClippingGuard(self.plan, self.counters, record, masked)
+
+    @property
+    def block_bytes(self) -> int:
+        return self.plan.block_bytes + self._inference.slab_input_bytes
 
     def timeout_seconds(self) -> float:
         return block_timeout_seconds(self.plan)

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from blockpredict.config.quantities import format_list
-from blockpredict.plans import Plan
+from blockpredict.tasks.predict.plan import PredictPlan
 from blockpredict.volumes.units import KNOWN_UNITS, canonical_unit, convert
 
 _SAME_SIZE = 0.01  # relative
 
 
-def voxel_size_offer(plan: Plan) -> Iterator[str]:
+def voxel_size_offer(plan: PredictPlan) -> Iterator[str]:
     """Yield a note with that size, unless the input has it or the config sets one."""
     first, trained = plan.inputs[0].facts, plan.model.voxel_sides
     if not trained or plan.config.model.voxel_size:

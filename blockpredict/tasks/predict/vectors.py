@@ -19,8 +19,8 @@ from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.probe.errors import PassError
 from blockpredict.models.probe.passes import Prober
 from blockpredict.models.probe.state import Snapshot
-from blockpredict.plans import OutputPlan, Plan
 from blockpredict.tasks.predict.inference import inference_of
+from blockpredict.tasks.predict.plan import PredictOutput, PredictPlan
 from blockpredict.volumes.sampling import spread_boxes
 from blockpredict.volumes.sources import Sources
 
@@ -30,7 +30,9 @@ _PLACES, _MASK_PLACES = 8, 64
 _OPPOSED = -0.7
 
 
-def check_vectors(plan: Plan, sources: Sources, model: LoadedModel, started: Plan | None) -> None:
+def check_vectors(
+    plan: PredictPlan, sources: Sources, model: LoadedModel, started: PredictPlan | None
+) -> None:
     """Check `model.vectors`. Where it is absent, look for a channel that needs it."""
     inference = inference_of(plan)
     if inference.planes.passes == 1 and not inference.planes.turns_vectors:
@@ -42,7 +44,7 @@ def check_vectors(plan: Plan, sources: Sources, model: LoadedModel, started: Pla
         _refuse_sign_changes(plan, sources, model)
 
 
-def _check_given(plan: Plan, inference: Inference) -> None:
+def _check_given(plan: PredictPlan, inference: Inference) -> None:
     vectors, planes = inference.mirroring.vectors, inference.planes
     named = {channel for own in vectors for channel in own}
     if named and len({output.select for output in plan.outputs}) > 1:
@@ -76,7 +78,7 @@ def _check_given(plan: Plan, inference: Inference) -> None:
             _check_turned(inference, output, key)
 
 
-def _check_turned(inference: Inference, output: OutputPlan, key: str) -> None:
+def _check_turned(inference: Inference, output: PredictOutput, key: str) -> None:
     vectors = inference.mirroring.vectors
     for axis, name in enumerate("zyx"):
         orders = inference.planes.containing(axis)
@@ -96,7 +98,7 @@ def _check_turned(inference: Inference, output: OutputPlan, key: str) -> None:
                 )
 
 
-def _refuse_sign_changes(plan: Plan, sources: Sources, model: LoadedModel) -> None:
+def _refuse_sign_changes(plan: PredictPlan, sources: Sources, model: LoadedModel) -> None:
     """Mirror a tile of the input along each axis, and compare the model's results."""
     inference = inference_of(plan).on_model_grid
     ndim = plan.model.ndim
@@ -171,7 +173,7 @@ def _blurred(tile: Tensor) -> Tensor:
     return avg_pool3d(tile, sides, 1, [side // 2 for side in sides], count_include_pad=False)
 
 
-def _busiest_tile(plan: Plan, sources: Sources, box: Roi) -> list[Tensor] | None:
+def _busiest_tile(plan: PredictPlan, sources: Sources, box: Roi) -> list[Tensor] | None:
     """Return the normalised inputs of the sample tile that varies most. None if all are blank."""
     if not all(volume.is_written for volume in [*sources.inputs, sources.mask] if volume):
         return None

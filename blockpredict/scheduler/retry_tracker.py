@@ -9,12 +9,10 @@ import numpy as np
 from blockpredict.errors import BlockpredictError, StopRunError
 from blockpredict.geometry.blocks import Flags
 from blockpredict.machine.devices import job_count
-from blockpredict.plans import Plan
 from blockpredict.runfolder.events import Event
-from blockpredict.stages.marks import Marks
-from blockpredict.tasks.predict.clipping import ClippingGuard
+from blockpredict.stages.job_record import JobRecord
 
-Block = tuple[int, int]  # the number of a stage, and an index in its grid
+Block = tuple[str, int]  # the name of a stage, and an index in its grid
 _TRIAL_BLOCKS = 16
 _LOSSES_PER_CLUSTER_JOB = 3
 
@@ -31,25 +29,25 @@ class DeadWorker(Protocol):
 class Batch:
     """The blocks of one stage that a job adds to a round."""
 
-    stage: int
+    stage: str
     flags: Flags
     solo: bool = False  # each worker holds one block at a time, so a death points to its block
     trial: bool = False  # a random few, to tell a bad region from a job that can't work
 
 
-class Ledger:
+class RetryTracker:
     """Counts each block's failures in this session, and picks the job's next batch.
 
     A worker's death counts against a block only if the worker held no other.
     """
 
-    def __init__(self, plan: Plan, marks: Marks) -> None:
-        self._plan, self._marks = plan, marks
-        self.clipped = [0] * len(plan.outputs)
+    def __init__(self, record: JobRecord) -> None:
+        self._plan, self._record = record.plan, record
+        self.counts: Counter[str] = Counter()  # the stages' counters, in this session
         self.voxels = self.blocks = 0  # done in this session
-        self._clipping = ClippingGuard(plan, marks)
-        # Set once no retry can help.
-        self.fatal_error: BlockpredictError | None = self._clipping.check()
+        guards = {n: s.guard(record.of[n], record.masked(n)) for n, s in record.stages.items()}
+        self._guards = {name: guard for name, guard in guards.items() if guard}
+        self.fatal_error: BlockpredictError | None = self._check_guards()  # no retry can help
         self.batch: Batch | None = None  # the one being served
         self._errors: dict[Block, list[str]] = defaultdict(list)
         self._deaths: dict[Block, list[DeadWorker]] = defaultdict(list)
@@ -66,13 +64,12 @@ class Ledger:
             self._errors_in_a_row += 1
             return
         self.blocks += 1
-        grid = self._marks.stages[0].grid
-        self.voxels += 0 if block[0] else grid.roi(block[1] % len(grid)).size
-        for output, count in enumerate(event["clipped"]):
-            self.clipped[output] += count
-        if block[0] == 0:
-            too_clipped = self._clipping.after_block(block[1], event["clipped"])
-            self.fatal_error = self.fatal_error or too_clipped
+        (stage, index), main = block, self._record.main
+        self.voxels += main.blocks.roi(index).size if stage == main.name else 0
+        self.counts.update(event["counts"])
+        if guard := self._guards.get(stage):
+            error = guard.after_block(index, event["counts"])
+            self.fatal_error = self.fatal_error or error
         self._errors.pop(block, None)
         self._deaths.pop(block, None)
         self._suspects.discard(block)
@@ -82,7 +79,7 @@ class Ledger:
         """Suspect the blocks that a dead worker held. True if its death counts against one."""
         if self.batch is None:
             return False
-        stage, done = self.batch.stage, self._marks.done(self.batch.stage)
+        stage, done = self.batch.stage, self._record.done(self.batch.stage)
         lost = [block for block in held if block[0] == stage and not done[block[1]]]
         self._suspects.update(lost)
         if not self.batch.solo:
@@ -109,7 +106,7 @@ class Ledger:
 
     def next_batch(self) -> Batch | None:
         """Pick the blocks to try next. None if there are none."""
-        self.fatal_error = self.fatal_error or self._clipping.check()
+        self.fatal_error = self.fatal_error or self._check_guards()
         self.batch = None if self.fatal_error else self._choose_batch()
         return self.batch
 
@@ -121,11 +118,14 @@ class Ledger:
         tried = [(batch.stage, int(index)) for index in np.flatnonzero(batch.flags)]
         if all(block in self._errors for block in tried):
             cause, _ = Counter(self._errors[block][-1] for block in tried).most_common(1)[0]
-            example = self._marks.stages[batch.stage].describe_block(tried[0][1])
+            example = self._record.stages[batch.stage].describe_block(tried[0][1])
             self.fatal_error = StopRunError(
                 f"Every block fails: {self._errors_in_a_row} in a row, the last {len(tried)} from "
                 f"all over the volume. For example, {example}:\n  {cause}"
             )
+
+    def _check_guards(self) -> StopRunError | None:
+        return next(filter(None, (guard.check() for guard in self._guards.values())), None)
 
     def _causes(self, block: Block) -> list[str]:
         """Why each try failed. A launcher may say only later that a death was a preemption."""
@@ -134,27 +134,26 @@ class Ledger:
         return self._errors.get(block, []) + [f"its worker was lost: {cause}"] * len(deaths)
 
     def _choose_batch(self) -> Batch | None:
-        """Take the first stage that has blocks to try, and whose `needs` is complete."""
-        complete: set[int] = set()
-        for stage in self._marks.stages:
-            if stage.needs and stage.needs.number not in complete:
-                continue
-            flags = self._marks.left(stage.number)
-            if not flags.any():
-                complete.add(stage.number)
-            flags[_indices(stage.number, *self.failures())] = False
-            if flags.any():
-                return self._batch_of(stage.number, flags)
+        """Take the first stage that has blocks to try, and whose needs are complete."""
+        complete: set[str] = set()
+        for name, stage in self._record.stages.items():
+            if all(need.stage.name in complete for need in stage.needs):
+                flags = self._record.left(name)
+                if not flags.any():
+                    complete.add(name)
+                flags[_indices(name, *self.failures())] = False
+                if flags.any():
+                    return self._batch_of(name, flags)
         return None
 
-    def _batch_of(self, stage: int, flags: Flags) -> Batch:
+    def _batch_of(self, stage: str, flags: Flags) -> Batch:
         if self.needs_trial and (trial := self._trial(stage, flags)):
             return trial
         unsuspected = flags.copy()
         unsuspected[_indices(stage, *self._suspects)] = False
         return Batch(stage, unsuspected) if unsuspected.any() else Batch(stage, flags, solo=True)
 
-    def _trial(self, stage: int, flags: Flags) -> Batch | None:
+    def _trial(self, stage: str, flags: Flags) -> Batch | None:
         untried = flags.copy()
         untried[_indices(stage, *self._errors, *self._suspects)] = False
         self._patience *= 2 if self._errors_in_a_row >= self._patience else 1
@@ -167,5 +166,5 @@ class Ledger:
         return Batch(stage, chosen, trial=True)
 
 
-def _indices(stage: int, *blocks: Block) -> list[int]:
-    return [index for number, index in blocks if number == stage]
+def _indices(stage: str, *blocks: Block) -> list[int]:
+    return [index for name, index in blocks if name == stage]

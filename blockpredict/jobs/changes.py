@@ -1,0 +1,276 @@
+"""The one answer to "what has changed since these blocks were made?" Nothing here writes.
+
+`run`, `plan`, `status`, `verify` and `score` all ask `find_changes`.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from funlib.geometry import Coordinate
+
+from blockpredict.config.credentials import without_credentials
+from blockpredict.errors import RefusedError, ResumeError, UnfinishedInputError
+from blockpredict.geometry.blocks import Flags
+from blockpredict.jobs import migrations
+from blockpredict.jobs.block_inputs import block_inputs
+from blockpredict.jobs.drafts import Drafts, statistics_hashes
+from blockpredict.jobs.edits import Edits, Pace, WatchedVolume
+from blockpredict.jobs.redo import NO_REDO, Redo
+from blockpredict.jobs.settings import differences, is_plainly_unchanged, place_and_type
+from blockpredict.jobs.stored import Stored
+from blockpredict.plans import Plan, SourcePlan
+from blockpredict.runfolder.block_record import MASK_PART
+from blockpredict.stages.job_record import BlockSet, JobRecord
+from blockpredict.tasks.task import record_of
+from blockpredict.volumes.sources import recipe_in
+from blockpredict.volumes.volume import Volume
+
+_MOST_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How hard to look."""
+
+    seconds: float = math.inf  # for reading again what has new file times
+    will_run: bool = False  # True: also read the volumes that can't be listed
+    is_lenient: bool = False  # True: a model or an input that is gone is only left unchecked
+
+
+RUNNING, PLANNING = Effort(will_run=True), Effort(60)
+CHECKING, GLANCING = Effort(is_lenient=True), Effort(5, is_lenient=True)
+
+
+@dataclass(frozen=True)
+class Change:
+    """One reason why stored blocks are not what a run would make now."""
+
+    kind: Literal["settings", "input", "mask", "earlier step", "lost"]
+    cause: str
+    blocks: BlockSet | None = None  # None: the run can't go on
+    is_accepted: bool = False  # `run` does these blocks again, and does not refuse
+
+
+@dataclass
+class Changes:
+    """What has changed about a started job."""
+
+    record: JobRecord  # of the stored plan, at the present paths and with present statistics
+    is_finished: bool  # whether the outputs say so; a run can be stopped after its last block
+    found: list[Change] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)  # says what could not be compared
+    searches: list[tuple[WatchedVolume, Edits]] = field(default_factory=list)
+
+    @property
+    def plan(self) -> Plan:
+        return self.record.plan
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether stored blocks are of other settings or inputs than the present ones."""
+        return any(change.kind != "lost" for change in self.found)
+
+    @property
+    def is_complete(self) -> bool:
+        return self.is_finished and not self.found and self.record.is_complete()
+
+    @property
+    def unaccepted(self) -> list[Change]:
+        return [change for change in self.found if not change.is_accepted]
+
+    def to_do_again(self) -> dict[str, Flags]:
+        """Return the blocks that the changes touch, with all that was made from them."""
+        return self.record.with_dependents(*(change.blocks or {} for change in self.found))
+
+    def refusal(self, changes: list[Change]) -> ResumeError:
+        """Return the error that names some of the changes, and says what to do."""
+        folder = self.plan.config.run_folder
+        causes = "".join(f"  {change.cause}\n" for change in changes[:_MOST_SHOWN])
+        if any(change.kind == "settings" for change in changes):
+            return ResumeError(
+                f"The run in {folder} was started with other settings:\n{causes}Restore them to "
+                "resume, give another output path, or replace the output with --overwrite."
+            )
+        return ResumeError(
+            f"The run in {folder} has blocks that are out of date:\n{causes}`run --redo changed` "
+            "does those again. Or restore the files, or replace the output with --overwrite."
+        )
+
+
+def find_changes(
+    stored: Stored, plan: Plan, drafts: Drafts, effort: Effort, redo: Redo = NO_REDO
+) -> Changes:
+    """Compare a started job with its config, model, inputs and outputs as they are now.
+
+    `plan` is the stored one, at the present paths of its outputs.
+    """
+    changes = Changes(record_of(plan), stored.is_finished)
+    try:
+        changes.found += settings_changes(stored, drafts, effort)
+        if not changes.found:
+            changes.record = record_of(_resumed(plan, drafts, effort))
+            _Search(changes, plan, drafts, effort, redo).run()
+    except RefusedError as error:
+        if not effort.is_lenient:
+            raise
+        if isinstance(error, UnfinishedInputError):
+            changes.found.append(Change("earlier step", str(error)))
+        else:
+            changes.unchecked.append(f"It can't be checked for changes: {error}")
+    accepted = [change.blocks for change in changes.found if change.blocks]
+    changes.found += lost_blocks(changes.record, effort.seconds > GLANCING.seconds, *accepted)
+    return changes
+
+
+def settings_changes(stored: Stored, drafts: Drafts, effort: Effort) -> list[Change]:
+    """Return how the config, the model and the volumes' metadata differ from the stored plan's."""
+    old = stored.plan
+    assert old
+    if _needs_no_draft(old, drafts, effort):
+        return []
+    draft = drafts.for_resuming(old)
+    # An adopted array may have another format than a new one would get.
+    outputs = [
+        new if asked.zarr_format else new.model_copy(update={"zarr_format": was.zarr_format})
+        for asked, new, was in zip(drafts.config.output, draft.outputs, old.outputs, strict=False)
+    ]
+    draft = draft.model_copy(update={"outputs": (*outputs, *draft.outputs[len(outputs) :])})
+    old = migrations.as_read_now(old, draft, drafts, drafts.report, effort.seconds)
+    return [Change("settings", cause) for cause in differences(old, draft)]
+
+
+def lost_blocks(record: JobRecord, thorough: bool, *also_left: BlockSet) -> list[Change]:
+    """Return the done blocks that are gone. Scratch files count only if a block left needs them."""
+    found: list[Change] = []
+    for stage in sorted(reversed(record.stages.values()), key=lambda s: s.product.is_scratch):
+        done = record.done(stage.name)
+        lost = [change.blocks or {} for change in found]
+        if not done.any() or (
+            stage.product.is_scratch and not record.is_needed(stage.name, *also_left, *lost)
+        ):
+            continue
+        if (gone := done & stage.product.missing(record.of[stage.name], thorough)).any():
+            cause = f"{stage.product.path} has lost {np.count_nonzero(gone):,} block(s)"
+            found.append(Change("lost", cause, {stage.name: gone}, is_accepted=True))
+    return found
+
+
+def _needs_no_draft(old: Plan, drafts: Drafts, effort: Effort) -> bool:
+    """Whether it is plain, without loading the model, that the settings are unchanged."""
+    if not (effort.is_lenient and is_plainly_unchanged(old, drafts.config)):
+        return False
+    volumes = zip([*drafts.sources.inputs, drafts.sources.mask], _sources_of(old), strict=True)
+    return all(place_and_type(v.facts) == place_and_type(s.facts) for v, s in volumes if v and s)
+
+
+def _resumed(plan: Plan, drafts: Drafts, effort: Effort) -> Plan:
+    """Return the stored plan with the present config, and the volumes where they are now."""
+    if _needs_no_draft(plan, drafts, effort):
+        return plan
+    draft = drafts.for_resuming(plan)
+    inputs = tuple(
+        new.model_copy(update={"normalization": old.normalization})
+        for old, new in zip(plan.inputs, draft.inputs, strict=True)
+    )
+    fresh = {name: getattr(draft, name) for name in ("config", "config_hash", "code", "mask")}
+    return migrations.to_go_on_with(plan, plan.model_copy(update=fresh | {"inputs": inputs}))
+
+
+def _sources_of(plan: Plan) -> list[SourcePlan | None]:
+    return [*plan.inputs, plan.mask]
+
+
+class _Search:
+    """Adds the edits of a job's volumes to its changes."""
+
+    def __init__(
+        self, changes: Changes, old: Plan, drafts: Drafts, effort: Effort, redo: Redo
+    ) -> None:
+        self._changes, self._old, self._drafts = changes, old, drafts
+        self._effort, self._redo = effort, redo
+        self._pace, self._asked = Pace(drafts.report, effort.seconds), redo.regions(changes.plan)
+        self._follows: list[bool] = []  # for each input that was touched
+
+    def run(self) -> None:
+        changes = self._changes
+        sources = block_inputs(changes.plan, self._drafts.sources)
+        for number, (source, was) in enumerate(zip(sources, _sources_of(self._old), strict=False)):
+            assert was
+            changes.found += self._of_volume(
+                WatchedVolume(source, changes.record, self._pace), was, number
+            )
+        if self._follows and changes.plan.statistics(0):
+            self._compare_statistics()
+
+    def _of_volume(self, watched: WatchedVolume, was: SourcePlan, number: int) -> Iterator[Change]:
+        source, changes, redo = watched.source, self._changes, self._redo
+        is_mask, location = source.part == MASK_PART, without_credentials(was.facts.location)
+        is_asked = redo.changed or (redo.mask and is_mask)
+        follows = _follows(was, source.volume)
+        kind: Literal["input", "mask"] = "mask" if is_mask else "input"
+        if not source.volume.is_written:
+            if follows or is_asked:
+                changes.unchecked.append(f"It is done again where {location} turns out otherwise.")
+            else:
+                yield Change("earlier step", f"{location} is to be made anew, with other settings")
+            return
+        origin = Coordinate((0, 0, 0) if is_mask else changes.plan.inputs[number].origin)
+        asked = [] if is_mask else [region + origin for region in self._asked]
+        edits = watched.search(
+            was.facts, changes.is_finished, is_asked, self._effort.will_run, asked
+        )
+        changes.searches.append((watched, edits))
+        self._follows += [follows] * (edits.is_touched and not is_mask)
+        if edits.unread:
+            changes.unchecked.append(
+                f"The files of {location} have new times. `run` searches {edits.unread:,} more "
+                "block(s) for edits."
+            )
+        by_hand = watched.blocks_reaching([(None, box) for box in asked]) if asked else {}
+        if by_hand and not number:
+            yield Change(kind, "--redo names a region", by_hand, is_accepted=True)
+        blocks = {
+            name: flags & ~by_hand.get(name, np.False_) for name, flags in edits.blocks.items()
+        }
+        if first := next((name for name, flags in blocks.items() if flags.any()), None):
+            flags = blocks[first]
+            what = (
+                "the mask has changed in"
+                if is_mask
+                else f"the voxels of {location} have changed under"
+            )
+            where = changes.record.stages[first].describe_block(int(flags.argmax()))
+            cause = f"{what} {np.count_nonzero(flags):,} block(s), first in {where}"
+            yield Change(kind, cause, blocks, follows or is_asked)
+
+    def _compare_statistics(self) -> None:
+        """Take the statistics again. Every block of a time point is made from its statistics."""
+        changes, redo = self._changes, self._redo
+        plan, main = changes.plan, changes.record.main
+        fresh = self._drafts.remeasured(self._old)
+        # A plan of an earlier release does not say how its statistics were sampled.
+        seen = plan.statistics_seen or (
+            statistics_hashes(plan) if changes.found else fresh.statistics_seen
+        )
+        differs = np.not_equal(seen, fresh.statistics_seen)
+        plan = plan.model_copy(update={"statistics_seen": fresh.statistics_seen})
+        # A region that is named by hand keeps the statistics, or all would be done again.
+        if differs.any() and (redo.changed or not redo.ranges):
+            differs = np.not_equal(statistics_hashes(plan), fresh.statistics_seen)
+            blocks, plan = np.repeat(differs, main.blocks.per_time), plan.with_statistics_of(fresh)
+            is_unused = not (blocks & changes.record.done(main.name)).any()
+            cause = "the input's statistics have changed, and every block is made from them"
+            is_accepted = redo.changed or is_unused or all(self._follows)
+            changes.found.append(Change("input", cause, {main.name: blocks}, is_accepted))
+        changes.record = record_of(plan)
+
+
+def _follows(was: SourcePlan, volume: Volume) -> bool:
+    """Whether a volume is another job's output, which that job has redone or made alike again."""
+    before, now = was.facts.as_read, volume.facts.as_read
+    if before.run_id == now.run_id:
+        return not volume.is_written or bool(set(now.redone) - set(before.redone))
+    return was.recipe is not None and was.recipe == recipe_in(volume)

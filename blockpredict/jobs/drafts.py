@@ -1,0 +1,64 @@
+"""The plans that a job's config, model and inputs give as they are now. Nothing here writes."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+from blockpredict.jobs.block_count import check_block_count
+from blockpredict.jobs.settings import code_of, config_hash, recipe_of, short_hash
+from blockpredict.outputs.existing import Existing
+from blockpredict.plans import Plan
+from blockpredict.stages.exporter import exporters_of
+from blockpredict.tasks.task import task_named
+from blockpredict.volumes.sources import Sources
+
+
+class Drafts:
+    """Makes each plan once. `report` is told the progress of long reads."""
+
+    def __init__(self, sources: Sources, report: Callable[[str], None] = lambda _: None) -> None:
+        self.config, self.sources, self.report = sources.config, sources, report
+        self.task = task_named(self.config.task)
+        self._for_resuming: Plan | None = None
+
+    @cached_property
+    def outline(self) -> Plan:
+        """The plan for new outputs, without what takes a pass over the input. It can't be run."""
+        return self._draft()
+
+    def for_new_run(self, adopted: Sequence[Existing | None] = ()) -> Plan:
+        """Return the plan for outputs that are new, or that follow the arrays in `adopted`."""
+        plan = self._measured(self._draft(adopted) if any(adopted) else self.outline)
+        for exporter in exporters_of(plan):
+            exporter.check()
+        return plan
+
+    def for_resuming(self, old: Plan) -> Plan:
+        """Return the outline with the geometry and padding of a started run."""
+        self._for_resuming = self._for_resuming or self._draft(started=old)
+        return self._for_resuming
+
+    def remeasured(self, old: Plan) -> Plan:
+        """Return the same with the statistics that the input has now."""
+        if old.time_points:
+            return self._measured(self._draft(started=old.model_copy(update={"time_points": ()})))
+        return self._measured(self.for_resuming(old))
+
+    def _measured(self, plan: Plan) -> Plan:
+        plan = self.task.measured(plan, self.sources, self.report)
+        return plan.model_copy(update={"statistics_seen": statistics_hashes(plan)})
+
+    def _draft(self, adopted: Sequence[Existing | None] = (), started: Plan | None = None) -> Plan:
+        config, sources = self.config, self.sources
+        started = started if started and started.task == config.task else None
+        plan = self.task.plan(config, sources, adopted or [None] * len(config.output), started)
+        check_block_count(plan)
+        code = code_of(self.task.code_files(sources))
+        own = {"recipe": recipe_of(plan), "config_hash": config_hash(config), "code": code}
+        return plan.model_copy(update=own)
+
+
+def statistics_hashes(plan: Plan) -> tuple[str, ...]:
+    """Return a hash of each time point's statistics, or nothing if the job measures none."""
+    if plan.statistics(0) is None:
+        return ()
+    return tuple(short_hash(plan.statistics(time)) for time in range(plan.time_count))

@@ -1,0 +1,213 @@
+"""The search of one volume for edits under finished blocks.
+
+The sizes and times of its files say which blocks to read again, and only their hashes say what has
+changed. So a copy is no change.
+"""
+
+import functools
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from funlib.geometry import Coordinate, Roi
+
+from blockpredict.geometry.blocks import Flags
+from blockpredict.geometry.volume_info import VolumeFacts
+from blockpredict.jobs import migrations
+from blockpredict.jobs.block_inputs import BlockInput
+from blockpredict.plans import Plan
+from blockpredict.runfolder.block_record import MASK_PART, UNKNOWN, Hashes
+from blockpredict.stages.job_record import JobRecord
+from blockpredict.stages.stage import Stage
+from blockpredict.storage.listing import Listing
+from blockpredict.volumes.files import VolumeFiles
+from blockpredict.volumes.mask import EMPTY
+from blockpredict.volumes.resampled import changed_with_level
+
+Place = tuple[int | None, Roi]  # a volume's time point, or None for all, and a box of its voxels
+_READING_THREADS, _BLOCKS_AT_ONCE = 4, 16
+_REPORT_SECONDS = 5.0
+
+
+class Pace:
+    """Reports the progress of a search now and then, and says when its time is up."""
+
+    def __init__(self, report: Callable[[str], None], seconds: float = math.inf) -> None:
+        self._report, self._reported = report, time.monotonic()
+        self._end = self._reported + seconds
+
+    @property
+    def is_over(self) -> bool:
+        return time.monotonic() > self._end
+
+    def report(self, text: str) -> None:
+        if time.monotonic() - self._reported >= _REPORT_SECONDS:
+            self._reported = time.monotonic()
+            self._report(text)
+
+
+@dataclass
+class Edits:
+    """What a search has found. Blocks are given by the name of their stage."""
+
+    blocks: dict[str, Flags] = field(default_factory=dict)  # made from other voxels than today's
+    is_touched: bool = False  # whether any voxel of the volume may have changed
+    unread: int = 0  # the blocks that there was no time for
+    # For the blocks whose record has no hash: which they are, and the hash to give each.
+    first_hashes: dict[str, tuple[Flags, Hashes]] = field(default_factory=dict)
+
+
+class WatchedVolume:
+    """An input or the mask, with the listing of its files under which the blocks were made."""
+
+    def __init__(self, source: BlockInput, record: JobRecord, pace: Pace) -> None:
+        self.source, self._record, self._pace = source, record, pace
+        self._stages = [stage for stage in record.stages.values() if source.is_read_by(stage)]
+        self._listing: Listing | None = None
+
+    @cached_property
+    def files(self) -> VolumeFiles | None:
+        """Its files, unless they can't be listed."""
+        source, plan = self.source, self._record.plan
+        # Statistics are of the whole volume.
+        roi = source.volume.roi if plan.statistics(0) else Roi((0, 0, 0), (0, 0, 0))
+        for stage, point in itertools.product(self._stages, range(plan.time_count)):
+            roi = roi.union(source.region(stage, Roi((0, 0, 0), stage.blocks.shape), point))
+        return VolumeFiles.of(source.volume, sorted(set(source.times())), roi)
+
+    def begin_watching(self, insists: bool = False) -> None:
+        """List the files, before any block is read. With `insists`, despite `assume_unchanged`."""
+        if insists or not self.source.setting.assume_unchanged:
+            self._listing = self._list()
+
+    def is_as_listed(self) -> bool:
+        """List the files again. True if none has changed, or if they are not watched."""
+        return not (self._listing and (now := self._list()) and now.differences(self._listing))
+
+    def store_listing(self, folder: Path) -> None:
+        """Vouch that all done blocks are of the listed files."""
+        if self._listing:
+            self._listing.write(folder / f"{self.source.name}.listing")
+
+    def blocks_reaching(self, places: Sequence[Place] | None) -> dict[str, Flags]:
+        """Return the blocks that depend on a voxel of these places. None stands for anywhere."""
+        found = {}
+        for stage in self._stages:
+            flags = np.full((stage.blocks.times, stage.blocks.per_time), places is None)
+            for point, own in enumerate(self.source.times()[: len(flags)]):
+                if boxes := [box for when, box in places or () if when in (None, own)]:
+                    reach = functools.partial(self.source.region, stage, time=point)
+                    flags[point] = stage.blocks.reaching(boxes, reach)
+            found[stage.name] = flags.ravel()
+        return found
+
+    def search(
+        self,
+        was: VolumeFacts,
+        is_finished: bool,
+        insists: bool,
+        will_run: bool,
+        asked: Sequence[Roi],
+    ) -> Edits:
+        """Compare the done blocks with the volume as it is now.
+
+        `was` is the volume as the stored plan has it. With `insists`, `assume_unchanged` does not
+        count. `asked` has the boxes that will be done again anyway.
+        """
+        source, now = self.source, self.source.volume.facts
+        redone = [changed_with_level(now, box) for box in _newly_redone(was.as_read, now.as_read)]
+        is_replaced = was.as_read.run_id != now.as_read.run_id
+        stored = Listing.read(self._record.folder / f"{source.name}.listing")
+        places: list[Place] | None = [(None, box) for box in redone]
+        self.begin_watching(insists)
+        if self._listing and self.files:
+            places = self.files.places(self._listing.differences(stored)) if stored else None
+        # An output of ours says where it has changed.
+        elif insists or (will_run and not (source.setting.assume_unchanged or now.as_read.run_id)):
+            places = None
+        places = None if is_replaced else places
+        edits = Edits(is_touched=places != [])
+        suspects = self.blocks_reaching(places)
+        for stage in self._stages:
+            record = self._record.of[stage.name]
+            # Marks that are lost come back from the record, so those blocks count too.
+            is_sure = record.marks_file.exists() and not is_finished
+            made, is_masked = record.done(), self._record.masked(stage.name)
+            if not suspects[stage.name].any():
+                continue
+            entries = record.read()
+            made |= False if is_sure else entries.recorded()
+            recorded = entries.made_from(source.part)
+            if source.part == MASK_PART:
+                made |= is_masked
+                recorded[is_masked] = EMPTY
+            wanted = suspects[stage.name] & made
+            unknown = wanted & (recorded == UNKNOWN)
+            changed = np.zeros_like(wanted)
+            if unknown.any():
+                changed |= unknown & self._doubted(
+                    stage, [*redone, *asked], bool(stored) or is_replaced
+                )
+                wanted &= ~changed & (will_run | ~unknown)
+            hashes, is_read = self._hashes(stage, wanted, is_masked)
+            edits.blocks[stage.name] = changed | (is_read & ~unknown & (hashes != recorded))
+            edits.first_hashes[stage.name] = is_read & unknown, hashes[is_read & unknown]
+            edits.unread += int(np.count_nonzero(wanted & ~is_read))
+        return edits
+
+    def _doubted(self, stage: Stage[Plan], known: Sequence[Roi], is_touched: bool) -> Flags:
+        """Return the blocks that may be stale if they have no hash. `known` are edited boxes."""
+        source = self.source
+        sampled = migrations.sampled_edits(self._record.plan, source.name, source.volume)
+        is_vague = is_touched or not all(any(map(box.intersects, known)) for box in sampled)
+        return self.blocks_reaching(None if is_vague else [(None, b) for b in known])[stage.name]
+
+    def _hashes(self, stage: Stage[Plan], wanted: Flags, is_masked: Flags) -> tuple[Hashes, Flags]:
+        """Hash these blocks, as far as the time goes. Also return which were reached."""
+        hashes, is_read = np.full(len(wanted), UNKNOWN, np.uint64), np.zeros_like(wanted)
+
+        def digest(index: int) -> int:
+            try:
+                return self.source.digest(stage, index, bool(is_masked[index]))
+            except Exception:  # Each library has its own. What can't be read now has changed.
+                return UNKNOWN
+
+        with ThreadPoolExecutor(_READING_THREADS) as pool:
+            for indices, share in _in_batches(np.flatnonzero(wanted)):
+                hashes[indices], is_read[indices] = list(pool.map(digest, indices)), True
+                self._pace.report(f"Searching {self.source.volume.key} for edits: {share:.1%}")
+                if self._pace.is_over:
+                    break
+        return hashes, is_read
+
+    def _list(self) -> Listing | None:
+        def counted(files: int) -> None:
+            self._pace.report(f"Listing the files of {self.source.volume.key}: {files:,}")
+
+        return self.files.listing(counted=counted) if self.files else None
+
+
+def _in_batches(indices: np.ndarray) -> Iterator[tuple[list[int], float]]:
+    """Yield some indices at a time, with the share of all that they complete."""
+    for start in range(0, len(indices), _BLOCKS_AT_ONCE):
+        batch = indices[start : start + _BLOCKS_AT_ONCE].tolist()
+        yield batch, (start + len(batch)) / len(indices)
+
+
+def _newly_redone(before: VolumeFacts, after: VolumeFacts) -> list[Roi]:
+    """Return where the job that wrote a volume has redone it since, in the volume's voxels."""
+    regions = []
+    for box in set(after.redone) - set(before.redone):
+        ratio = np.divide(after.shape, box.within)  # below 1 for a lower level
+        begin = Coordinate(
+            math.floor(b * r) - int(r < 1) for b, r in zip(box.begin, ratio, strict=True)
+        )
+        end = Coordinate(math.ceil(e * r) + int(r < 1) for e, r in zip(box.end, ratio, strict=True))
+        regions.append(Roi(begin, end - begin))
+    return regions

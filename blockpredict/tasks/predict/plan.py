@@ -1,0 +1,83 @@
+"""The plan of a prediction."""
+
+from typing import Any, Self
+
+from blockpredict.config import Activation, key_of
+from blockpredict.geometry.affinities import Offsets
+from blockpredict.geometry.conditioning import Conditioning
+from blockpredict.geometry.model_info import ModelInfo
+from blockpredict.geometry.regridding import AxisMap
+from blockpredict.geometry.volume_info import VolumeFacts
+from blockpredict.plans import OutputPlan, Plan, TimePoint
+
+
+class PredictOutput(OutputPlan):
+    """One output, and which of the model's values it holds."""
+
+    select: int | str | None
+    activation: Activation
+    # The label that each logit paints where it is positive. `channels` are then a score for each
+    # label, of which the painted one is highest.
+    regions: tuple[int, ...] = ()
+    denormalize: bool = False
+
+    @property
+    def argmax(self) -> bool:
+        return self.values == "classes"
+
+
+class PredictTimePoint(TimePoint):
+    """One time point, with what the model's own preprocessing has measured there."""
+
+    statistics: dict[str, list[float]] | None = None
+    conditioning: Conditioning | None = None
+
+
+class PredictPlan(Plan):
+    """A job that applies a model."""
+
+    task: str = "model"
+    model: ModelInfo
+    outputs: tuple[PredictOutput, ...]
+    time_points: tuple[PredictTimePoint, ...] = ()
+    # Set if the model's result is resampled. The output voxels of this plan are then those of the
+    # first input as it is given, and this is where they lie among the model's.
+    regridding: tuple[AxisMap, ...] | None = None
+    conditioning: Conditioning | None = None  # of an nnU-Net's input, once that is written
+
+    def fingerprint(self) -> dict[str, Any]:
+        factory, count = self.config.model.factory, len(self.outputs)
+        return {
+            # Two classes of one file can share their weights, and so their hash. The file may move.
+            "model.factory": factory and factory.rpartition(":")[2],
+            "the hash of the model's weights and source": self.model.digest,
+            "model.vectors": self.config.model.vectors or None,
+        } | {f"{key_of('output', i, count)}.argmax": o.argmax for i, o in enumerate(self.outputs)}
+
+    def provenance(self) -> dict[str, Any]:
+        precision = self.config.model.precision
+        return {"precision": precision, "weights_hash": f"xxh3-128:{self.model.digest}"}
+
+    def neighborhood_of(self, output: OutputPlan) -> Offsets:
+        each = self.model.neighborhoods
+        return each[self.outputs.index(output)] if each else ()
+
+    def statistics(self, time: int) -> object:
+        own = self.model.statistics, self.conditioning
+        if self.time_points:
+            own = self.time_points[time].statistics, self.time_points[time].conditioning
+        return [each for each in (super().statistics(time), *own) if each] or None
+
+    def with_statistics_of(self, other: Self) -> Self:
+        model = self.model.model_copy(update={"statistics": other.model.statistics})
+        own = {"model": model, "conditioning": other.conditioning}
+        return super().with_statistics_of(other).model_copy(update=own)
+
+    @property
+    def base(self) -> VolumeFacts:
+        first = self.inputs[0].facts
+        return first.as_given if self.regridding else first
+
+    @property
+    def why_inexact(self) -> tuple[str, ...]:
+        return (*self.model.inexact, *super().why_inexact)

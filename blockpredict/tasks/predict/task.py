@@ -1,0 +1,60 @@
+"""The task of a config with `model`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from blockpredict.config import Config, ModelConfig
+from blockpredict.geometry.blocks import Flags
+from blockpredict.outputs.existing import Existing
+from blockpredict.plans import Plan
+from blockpredict.stages.output_stage import Arrays
+from blockpredict.stages.stage import Stage
+from blockpredict.tasks.predict.conditioning import conditioned
+from blockpredict.tasks.predict.plan import PredictPlan
+from blockpredict.tasks.predict.sources import PredictSources
+from blockpredict.tasks.predict.stage import PredictStage
+from blockpredict.tasks.task import Task
+
+
+class Predict(Task[PredictPlan, PredictSources]):
+    """Applies a model to every block."""
+
+    plan_type, sources_type = PredictPlan, PredictSources
+
+    def plan(
+        self,
+        config: Config,
+        sources: PredictSources,
+        adopted: Sequence[Existing | None],
+        started: PredictPlan | None,
+    ) -> PredictPlan:
+        from blockpredict.tasks.predict.planning import draft_plan  # torch takes seconds to import
+
+        return draft_plan(config, sources, sources.model, adopted, started)
+
+    def stages(self, plan: PredictPlan) -> list[Stage[Plan]]:
+        blocks, arrays = plan.blocks(), Arrays(plan)
+        return [PredictStage(plan=plan, name="s0", title="Blocks", blocks=blocks, product=arrays)]
+
+    def measured(
+        self, plan: PredictPlan, sources: PredictSources, report: Callable[[str], None]
+    ) -> PredictPlan:
+        return conditioned(plan, sources, report)
+
+    def review(
+        self, plan: PredictPlan, sources: PredictSources, outside: Flags, will_run: bool
+    ) -> Iterator[str]:
+        asked = sources.model.pads(len(plan.inputs))
+        for setting, used, own in zip(sources.config.input, plan.config.input, asked, strict=True):
+            if own not in (None, used.pad) and "pad" not in setting.model_fields_set:
+                yield (
+                    f"The model asks for padding with {own}, but this run began with {used.pad} "
+                    "and keeps that. Values near the volume's faces differ; a new output gets the "
+                    "model's padding."
+                )
+
+    def code_files(self, sources: PredictSources) -> Sequence[Path] | None:
+        return None if "module" in sources.kept else sorted(sources.model.files)
+
+    def model_to_preload(self, config: Config) -> ModelConfig:
+        return config.model

@@ -1,0 +1,95 @@
+"""What a job can do with its inputs. `tables.TASKS` has a task for each kind of job."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Generic, TypeVar, cast
+
+from blockpredict import tables
+from blockpredict.config import Config, ModelConfig
+from blockpredict.geometry.blocks import Flags
+from blockpredict.outputs.existing import Existing
+from blockpredict.plans import Plan
+from blockpredict.stages.downsample import Downsample
+from blockpredict.stages.exporter import exporters_of
+from blockpredict.stages.job_record import JobRecord
+from blockpredict.stages.output_stage import OutputStage
+from blockpredict.stages.stage import Stage
+from blockpredict.volumes.sources import Sources
+from blockpredict.volumes.stored import StoredArray
+
+OwnPlan = TypeVar("OwnPlan", bound=Plan)
+OwnSources = TypeVar("OwnSources", bound=Sources)
+
+
+class Task(ABC, Generic[OwnPlan, OwnSources]):
+    """Plans a job, and says which stages make the finest level of its outputs."""
+
+    plan_type: type[OwnPlan]
+    sources_type: type[OwnSources]
+
+    @abstractmethod
+    def plan(
+        self,
+        config: Config,
+        sources: OwnSources,
+        adopted: Sequence[Existing | None],
+        started: OwnPlan | None,
+    ) -> OwnPlan:
+        """Make a plan for a config. Nothing is written.
+
+        `adopted` has, for each output, the existing array whose format and chunks it must follow.
+        With `started`, the plan is for resuming that run, and keeps its geometry.
+        """
+
+    @abstractmethod
+    def stages(self, plan: OwnPlan) -> list[Stage[Plan]]:
+        """Return its stages, each after those that it needs. `s0` is an `OutputStage`."""
+
+    def measured(
+        self, plan: OwnPlan, sources: OwnSources, report: Callable[[str], None]
+    ) -> OwnPlan:
+        """Return the plan with what takes a pass over the whole input."""
+        return plan
+
+    def review(
+        self, plan: OwnPlan, sources: OwnSources, outside: Flags, will_run: bool
+    ) -> Iterator[str]:
+        """Yield notes on a job that has blocks left, or refuse it. `outside` is of the mask."""
+        return iter(())
+
+    def code_files(self, sources: OwnSources) -> Sequence[Path] | None:
+        """Return the files of code and weights that it runs, or None if they are unknown."""
+        return ()
+
+    def model_to_preload(self, config: Config) -> ModelConfig | None:
+        """Return what a local worker should load while the job is planned."""
+        return None
+
+
+@functools.cache
+def task_named(name: str) -> Task[Plan, Sources]:
+    task: Task[Plan, Sources] = tables.load(tables.TASKS[name])()
+    return task
+
+
+def sources_of(
+    config: Config, kept: dict[str, Any] | None = None, expected: Mapping[str, StoredArray] = {}
+) -> Sources:
+    """Return a job's sources. See `Sources` for the arguments."""
+    return task_named(config.task).sources_type(config, {} if kept is None else kept, expected)
+
+
+def stages_of(plan: Plan) -> list[Stage[Plan]]:
+    """Return all stages of a job: its task's, those of the lower levels, and the exports."""
+    stages = task_named(plan.task).stages(plan)
+    levels = [cast(OutputStage[Plan], stage) for stage in stages if stage.name == "s0"]
+    while len(levels) < len(plan.levels):
+        levels.append(Downsample.of(levels[-1]))
+    exports = (e.stages(levels[: e.output.levels]) for e in exporters_of(plan))
+    return [*stages, *levels[1:], *(stage for each in exports for stage in each)]
+
+
+def record_of(plan: Plan) -> JobRecord:
+    return JobRecord(plan, stages_of(plan))

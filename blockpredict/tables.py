@@ -5,6 +5,8 @@ only for what its job uses, and nothing else imports one row's code.
 """
 
 import pkgutil
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 # By the config's section that asks for it.
@@ -19,6 +21,97 @@ LAUNCHERS = {
     "slurm": "blockpredict.launchers.slurm:SlurmLauncher",
     "lsf": "blockpredict.launchers.lsf:LsfLauncher",
 }
+
+
+@dataclass(frozen=True)
+class Format:
+    """How a format of volumes is recognised, read and written.
+
+    With `suffixes`, `reader` takes a file and the path inside it. With none, it takes an
+    `InputFolder`, and returns None if that holds another format. Either returns a `StoredArray`.
+    """
+
+    title: str
+    reader: str | None = None
+    suffixes: tuple[str, ...] = ()
+    section_reader: str | None = None  # opens one file of a folder of sections
+    exporter: str | None = None  # writes it from zarr blocks
+    scheme: str | None = None  # that an output's path begins with
+    output_suffixes: tuple[str, ...] | None = None  # that it ends with; by default `suffixes`
+    blocks_suffix: str = ".blockpredict"  # turns its path into that of its blocks
+
+
+# Formats of folders are tried in this order.
+FORMATS = {
+    "zarr": Format("zarr", "blockpredict.formats.zarr:open_folder", blocks_suffix=""),
+    "n5": Format("N5", "blockpredict.formats.n5:open_folder"),
+    "precomputed": Format(
+        "precomputed",
+        "blockpredict.formats.precomputed.reading:open_folder",
+        exporter="blockpredict.formats.precomputed.export:PrecomputedExporter",
+        scheme="precomputed://",
+        blocks_suffix=".precomputed.blockpredict",
+    ),
+    "hdf5": Format("HDF5", "blockpredict.formats.hdf5:open_file", (".h5", ".hdf", ".hdf5")),
+    "tiff": Format(
+        "TIFF",
+        "blockpredict.formats.tiff.reading:open_file",
+        (".tif", ".tiff", ".btf", ".tf8", ".ptif", ".svs", ".ndpi", ".scn", ".qptiff"),
+        section_reader="blockpredict.formats.tiff.reading:open_section",
+        exporter="blockpredict.formats.tiff.export:TiffExporter",
+        output_suffixes=(".tif", ".tiff"),
+    ),
+    "png": Format(
+        "PNG",
+        "blockpredict.formats.png:open_file",
+        (".png",),
+        section_reader="blockpredict.formats.png:open_section",
+    ),
+    "npy": Format(".npy", "blockpredict.formats.npy:open_file", (".npy",)),
+    "mrc": Format(
+        "MRC", "blockpredict.formats.mrc:open_file", (".mrc", ".mrcs", ".rec", ".st", ".map")
+    ),
+    "nifti": Format("NIfTI", "blockpredict.formats.nifti:open_file", (".nii", ".nii.gz")),
+    "imaris": Format("Imaris", "blockpredict.formats.imaris:open_file", (".ims",)),
+    "zeiss": Format("CZI", "blockpredict.formats.zeiss:open_file", (".czi",)),
+    "nikon": Format("ND2", "blockpredict.formats.nikon:open_file", (".nd2",)),
+    "leica": Format("LIF", "blockpredict.formats.leica:open_file", (".lif",)),
+}
+
+# Conventions of metadata, by their names in messages. Each parses a `StoredArray` of any format.
+# If several agree, the first one's numbers are used. Corners come before centres, which round.
+CONVENTIONS = {
+    "`resolution`, `voxel_size` or `offset`": "blockpredict.formats.metadata.funke:parse",
+    "OME-Zarr `multiscales`": "blockpredict.formats.metadata.ome_zarr:parse",
+    "`transform`": "blockpredict.formats.metadata.cellmap:parse",
+    "`pixelResolution` or `downsamplingFactors`": "blockpredict.formats.metadata.n5_viewer:parse",
+    "`element_size_um`": "blockpredict.formats.metadata.hdf5:element_size",
+    "BigDataViewer's XML": "blockpredict.formats.metadata.hdf5:bigdataviewer",
+    "precomputed `info`": "blockpredict.formats.metadata.precomputed:parse",
+    "OME-XML": "blockpredict.formats.metadata.tiff:ome_xml",
+    "ImageJ calibration": "blockpredict.formats.metadata.tiff:imagej",
+    "the TIFF's pixel size": "blockpredict.formats.metadata.tiff:tags",
+    "the file's header": "blockpredict.formats.metadata.header:placement",
+    "axis labels": "blockpredict.formats.metadata.header:axis_labels",
+}
+
+
+def file_format(file: Path) -> str | None:
+    """Return the row of `FORMATS` that a file's name asks for."""
+    name = file.name.lower()
+    return next((key for key, row in FORMATS.items() if name.endswith(row.suffixes)), None)
+
+
+def output_format(path: str) -> str:
+    """Return the row of `FORMATS` that an output's path asks for, by its text alone."""
+    writable = {key: row for key, row in FORMATS.items() if row.exporter}
+    for key, row in writable.items():
+        if row.scheme and path.startswith(row.scheme):
+            return key
+    for key, row in writable.items():
+        if path.rstrip("/").lower().endswith(row.output_suffixes or row.suffixes):
+            return key
+    return "zarr"
 
 
 def load(name: str) -> Any:

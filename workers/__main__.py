@@ -16,7 +16,7 @@ from typing import Any
 
 from blockpredict.machine.process import end_child_processes, set_up_for_tiles
 
-_SLOW_IMPORTS = ("worker.worker", "volumes.readers.zarr_arrays")
+_SLOW_IMPORTS = ("worker.worker", "formats.zarr")
 
 
 def _stand_by() -> tuple[str, int]:

@@ -10,7 +10,6 @@ from blockpredict.config.fields import (
     Range,
     Section,
     Shape,
-    is_url,
 )
 from blockpredict.config.schema import (
     DEFAULT_TIMEOUT_SECONDS,
@@ -26,6 +25,7 @@ from blockpredict.config.schema import (
     key_of,
 )
 from blockpredict.config.segment_section import SegmentConfig
+from blockpredict.storage.locations import is_url
 
 __all__ = [
     "DEFAULT_TIMEOUT_SECONDS",

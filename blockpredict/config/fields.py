@@ -22,10 +22,7 @@ from pydantic import (
 
 from blockpredict.config.export_paths import PRECOMPUTED
 from blockpredict.config.quantities import parse_duration, parse_memory
-
-
-def is_url(path: str) -> bool:
-    return re.match(r"[a-zA-Z][a-zA-Z0-9+]*://", path) is not None
+from blockpredict.storage.locations import is_url
 
 
 def _resolve_path(path: str, info: ValidationInfo) -> str:

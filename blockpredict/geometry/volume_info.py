@@ -1,16 +1,16 @@
 """What is known of a volume, as a plan stores it."""
 
+from fractions import Fraction
 from typing import Literal
 
+from blockpredict.geometry.grid import Grid, axis_maps
+from blockpredict.geometry.regridding import AxisMap
 from blockpredict.storage.records import Record
 
 _Floats = tuple[float, float, float]
 # A unit vector for each of z, y and x. Its components are in the same order, so in NIfTI's world
 # they are superior, anterior and right.
 Direction = tuple[_Floats, _Floats, _Floats]
-# Whether an offset is `stated`, only `assumed` for want of one, `disputed` between programs, or
-# part of an affine that the config has `overridden`, and that other files may still share.
-Anchor = Literal["stated", "assumed", "disputed", "overridden"]
 _PLACEMENT = ("voxel_size", "offset", "units", "direction")
 FULL_HEADERS_VERSION = 3  # runs that began in an earlier run folder version read less of a header
 
@@ -24,15 +24,6 @@ class Box(Record):
     within: tuple[int, int, int]  # the shape of that level
 
 
-class Grid(Record):
-    """Where a volume's voxels lie, in its own units and along its own axes."""
-
-    shape: tuple[int, int, int]
-    voxel_size: tuple[float, float, float]
-    offset: tuple[float, float, float]
-    anchor: Anchor
-
-
 class TimeAxis(Record):
     """When time points were taken: in even steps from `start`, or else at `times`."""
 
@@ -42,25 +33,16 @@ class TimeAxis(Record):
     units: str | None = None  # as a symbol: ms, s, min
 
 
-class VolumeFacts(Record):
-    """A volume's shape, dtype and place in the world.
-
-    Triples are always z, y, x: a 2D image has one section, of thickness 1, at z = 0.
-    """
+class VolumeFacts(Grid):
+    """A volume's grid, its dtype and its direction, and where those are known from."""
 
     location: str
     format: str
-    ndim: int  # spatial axes in the file: 2 or 3
-    shape: tuple[int, int, int]
     channels: int  # after `channels` of the config
     dtype: str
     chunk_shape: tuple[int, int, int]  # the smallest piece that can be read alone
-    voxel_size: tuple[float, float, float]
-    offset: tuple[float, float, float]  # of the first voxel's corner, along the axes, in `units`
-    units: str | None  # one for all axes, as a symbol: nm, um, mm
     origins: dict[str, str]  # where axes, voxel_size, offset and units each came from
     direction: Direction | None = None  # if the metadata says where the axes point
-    anchor: Anchor = "assumed"
     size_doubt: str | None = None  # why a part of the voxel size is a guess
     raw_grid: Grid | None = None  # of an output: that of the raw data from which it stems
     time_axis: TimeAxis | None = None  # if the metadata has one
@@ -72,7 +54,7 @@ class VolumeFacts(Record):
 
     @property
     def grid(self) -> Grid:
-        return Grid(**self.model_dump(include=set(Grid.model_fields)))
+        return Grid(**{name: getattr(self, name) for name in Grid.model_fields})
 
     def placed_as(self, other: "VolumeFacts") -> "VolumeFacts":
         """Return these facts with the place in the world that `other` has."""
@@ -121,3 +103,21 @@ class Normalization(Record):
     description: str
     clip: tuple[float, float] | None = None  # of raw values, so it comes first
     is_measured: bool = False  # from the volume, because the model's folder asks for that
+
+
+def maps_to_model(fed: VolumeFacts) -> list[AxisMap]:
+    """Return where the voxels that a model is fed lie in the level that is read."""
+    orders = fed.resampled and fed.resampled.orders
+    return _stretched(fed.as_read, fed, orders) if orders else axis_maps(fed.as_read, fed)
+
+
+def maps_to_given(fed: VolumeFacts) -> list[AxisMap]:
+    """Return where the voxels of an input, as it is given, lie in those that a model is fed."""
+    orders = fed.resampled and fed.resampled.orders_back
+    return _stretched(fed, fed.as_given, orders) if orders else axis_maps(fed, fed.as_given)
+
+
+def _stretched(old: Grid, new: Grid, orders: tuple[int, int, int]) -> list[AxisMap]:
+    """Relate two grids that have the same extent."""
+    rows = zip(old.shape, new.shape, orders, strict=True)
+    return [AxisMap(Fraction(n, m), Fraction(0), n, order) for n, m, order in rows]

@@ -14,8 +14,10 @@ from funlib.geometry import Coordinate, Roi
 from blockpredict.config import Config, RoiConfig
 from blockpredict.errors import ConfigError
 from blockpredict.geometry.blocks import Triple
+from blockpredict.geometry.grid import axis_maps
 from blockpredict.geometry.receptive_field import AxisGeometry
 from blockpredict.geometry.regridding import source_of
+from blockpredict.geometry.units import convert
 from blockpredict.geometry.volume_info import FULL_HEADERS_VERSION, VolumeFacts
 from blockpredict.jobs.expanding import Entry
 from blockpredict.jobs.planner import Planner
@@ -26,10 +28,8 @@ from blockpredict.tasks import region
 from blockpredict.tasks.predict.output_grid import output_grid
 from blockpredict.volumes.alignment import was_moved
 from blockpredict.volumes.normalization import is_measured
-from blockpredict.volumes.regridding import axis_maps
 from blockpredict.volumes.sources import Sources
 from blockpredict.volumes.stored import StoredArray
-from blockpredict.volumes.units import convert
 
 OpenSources = Callable[[Config, Mapping[str, StoredArray]], Sources]
 _SLACK = 1e-4  # of a voxel

@@ -14,8 +14,8 @@ import xxhash
 
 from blockpredict.config import Config, is_url
 from blockpredict.config.export_paths import export_path
+from blockpredict.storage.locations import split_at_file
 from blockpredict.storage.records import Record, read_record, write_record
-from blockpredict.volumes.readers import split_at_file
 
 _FILE = ".receipt.json"
 _MOST_FILES = 256

@@ -9,7 +9,8 @@ from typing import Any
 from blockpredict.config import is_url
 from blockpredict.config.templates import PLACEHOLDER, as_text
 from blockpredict.errors import ConfigError, describe
-from blockpredict.volumes.readers import file_reader_of, is_pattern, split_at_file
+from blockpredict.storage.locations import is_pattern, split_at_file
+from blockpredict.tables import file_format
 
 _METADATA_FILES = {"zarr.json", "attributes.json"}
 
@@ -77,7 +78,7 @@ def _members(path: Path) -> list[str]:
         if path.is_dir():
             return [entry.name for entry in os.scandir(path) if entry.name not in _METADATA_FILES]
         file, inner = split_at_file(str(path))
-        if file is None or file_reader_of(file) != "hdf5":
+        if file is None or file_format(file) != "hdf5":
             return []
         import h5py
 

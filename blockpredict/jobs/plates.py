@@ -9,8 +9,8 @@ from blockpredict.config import Config, is_url
 from blockpredict.config.export_paths import export_path
 from blockpredict.errors import ConfigError, OutputError, VolumeError
 from blockpredict.outputs.existing import read_metadata
-from blockpredict.outputs.folder import Folder
 from blockpredict.outputs.metadata import group_metadata
+from blockpredict.storage.folder import Folder
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,13 @@ from funlib.geometry import Coordinate, Roi
 
 from blockpredict.errors import ConfigError
 from blockpredict.geometry.blocks import Flags
+from blockpredict.geometry.grid import axis_maps
 from blockpredict.geometry.regridding import covering
 from blockpredict.geometry.volume_info import Box, VolumeFacts
 from blockpredict.plans import InputPlan, Plan, TimePoint
 from blockpredict.stages import stages_of
 from blockpredict.tasks import region
 from blockpredict.tasks.time_points import sample_pieces
-from blockpredict.volumes.regridding import axis_maps
 from blockpredict.volumes.resampled import changed_with_given, changed_with_level
 from blockpredict.volumes.sources import Sources
 

@@ -16,10 +16,10 @@ from blockpredict.outputs.existing import (
     read_metadata,
 )
 from blockpredict.outputs.other_formats import other_format_of
-from blockpredict.volumes.dialects.ome_zarr import level_in, multiscales_of
+from blockpredict.storage.locations import plain_location
+from blockpredict.storage.zarr import multiscales_of
 from blockpredict.volumes.opening import storage_root
-from blockpredict.volumes.readers import plain_location
-from blockpredict.volumes.stored import Ancestor
+from blockpredict.volumes.stored import Ancestor, level_in
 
 
 def check_destinations(config: Config) -> None:

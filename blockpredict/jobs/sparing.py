@@ -22,7 +22,7 @@ from blockpredict.plans import Plan
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.stages import stages_of
 from blockpredict.stages.file_export import FileExport
-from blockpredict.volumes.readers import file_reader_of
+from blockpredict.tables import file_format
 
 _IN_MEMORY = "memory://"  # how the Python API names an array whose files it does not know
 _MOST_PAIRED = 8
@@ -166,7 +166,7 @@ def _factory_returns_output(plan: Plan, stored: Stored) -> bool:
 def _tiff_set_beside(path: str, configs: Sequence[Config]) -> str | None:
     """Return a TIFF input that may continue in the file at `path`, as sets of OME-TIFFs do."""
     target = Path(path)
-    if file_reader_of(target) != "tiff":
+    if file_format(target) != "tiff":
         return None
     read = (p for c in configs for v in _volumes(c) for each in v.paths for p in places_of(each))
     beside = (file for file in map(Path, read) if is_same_place(file.parent, target.parent))

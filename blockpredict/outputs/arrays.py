@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 from blockpredict.errors import StopRunError, describe
 from blockpredict.geometry.blocks import ceil_div, slices_of
 from blockpredict.outputs.existing import Existing, file_shape
-from blockpredict.outputs.folder import Folder
 from blockpredict.outputs.metadata import compressor
 from blockpredict.plans import OutputPlan, Plan
+from blockpredict.storage.folder import Folder
 
 _COPIED_BYTES = 64 << 20  # of one slab's files, while they are written
 # tensorstore gives the system's error only as text.

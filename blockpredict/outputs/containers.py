@@ -11,9 +11,9 @@ import filelock
 from blockpredict.config import is_url
 from blockpredict.errors import OutputError, StopRunError
 from blockpredict.outputs.existing import container_groups, parents_of
-from blockpredict.outputs.folder import DamagedMetadataError, Folder
 from blockpredict.outputs.metadata import group_metadata
 from blockpredict.plans import OutputPlan
+from blockpredict.storage.folder import DamagedMetadataError, Folder
 
 _LOCK_NAME = ".blockpredict.group.lock"
 _STALE_LOCK_SECONDS = 20

@@ -12,11 +12,11 @@ import numpy as np
 from blockpredict.config import is_url
 from blockpredict.errors import OutputError, describe
 from blockpredict.geometry.blocks import Triple, triple
-from blockpredict.outputs.folder import Folder
+from blockpredict.geometry.units import canonical_unit
 from blockpredict.outputs.metadata import array_metadata
 from blockpredict.outputs.provenance import ATTRIBUTE
 from blockpredict.plans import OutputPlan, Plan
-from blockpredict.volumes.units import canonical_unit
+from blockpredict.storage.folder import Folder
 
 METADATA_FILES = (".zarray", ".zgroup", "zarr.json", ".zattrs")
 LEVEL_NAME = re.compile(r"s\d+")

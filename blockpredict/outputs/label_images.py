@@ -5,9 +5,9 @@ from typing import Any
 
 from blockpredict.outputs.containers import group_lock
 from blockpredict.outputs.existing import read_metadata
-from blockpredict.outputs.folder import Folder
 from blockpredict.plans import OutputPlan, Plan
-from blockpredict.volumes.dialects.ome_zarr import multiscales_of, ome_of
+from blockpredict.storage.folder import Folder
+from blockpredict.storage.zarr import multiscales_of, ome_of
 
 _LABEL = "image-label"
 

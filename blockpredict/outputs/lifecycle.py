@@ -10,11 +10,11 @@ from blockpredict.config import is_url
 from blockpredict.geometry.volume_info import Box
 from blockpredict.outputs.containers import create_groups, update_consolidated
 from blockpredict.outputs.existing import CHUNK_NAME, LEVEL_NAME, METADATA_FILES, names_in
-from blockpredict.outputs.folder import Folder
 from blockpredict.outputs.label_images import set_listed, with_label_attributes
 from blockpredict.outputs.metadata import array_metadata, group_metadata, ome_attributes, placement
 from blockpredict.outputs.provenance import ATTRIBUTE, level_record, now, provenance
 from blockpredict.plans import OutputPlan, Plan
+from blockpredict.storage.folder import Folder
 
 
 def create_output(plan: Plan, output: OutputPlan) -> None:

@@ -13,10 +13,10 @@ from funlib.geometry import Roi
 
 from blockpredict.config.quantities import format_list
 from blockpredict.geometry.affinities import stored_neighborhood
+from blockpredict.geometry.units import exact, ome_unit
 from blockpredict.geometry.volume_info import FULL_HEADERS_VERSION, TimeAxis
 from blockpredict.plans import OutputPlan, Plan
 from blockpredict.volumes.time_axis import TIME_UNITS, of_points
-from blockpredict.volumes.units import exact, ome_unit
 
 _AXIS_TYPES = {"t": "time", "c": "channel"}
 _CHANNEL_COLOURS = ("FF0000", "00FF00", "0000FF")

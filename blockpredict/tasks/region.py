@@ -11,12 +11,12 @@ from blockpredict.config import RoiConfig
 from blockpredict.config.quantities import format_list
 from blockpredict.errors import ConfigError, VolumeError
 from blockpredict.geometry.blocks import Triple, ceil_div, triple
+from blockpredict.geometry.grid import axis_maps
 from blockpredict.geometry.planes import Planes
 from blockpredict.geometry.receptive_field import AxisGeometry
+from blockpredict.geometry.units import convert, exact
 from blockpredict.geometry.volume_info import VolumeFacts
 from blockpredict.plans import Floats, Level, Plan
-from blockpredict.volumes.regridding import axis_maps
-from blockpredict.volumes.units import convert, exact
 
 _SLACK = Fraction(1, 1000)  # of a voxel: metadata is often rounded
 

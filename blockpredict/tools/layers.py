@@ -1,7 +1,6 @@
 """A job's inputs, mask and outputs as viewer layers: read lazily, and placed in one space."""
 
 import functools
-import posixpath
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -11,20 +10,16 @@ from funlib.geometry import Roi
 from numpy.typing import NDArray
 
 from blockpredict.config import Config, VolumeConfig, key_of
-from blockpredict.errors import VolumeError
 from blockpredict.geometry.blocks import Triple, ceil_div, triple
+from blockpredict.geometry.units import convert
 from blockpredict.geometry.volume_info import VolumeFacts
 from blockpredict.outputs.arrays import OutputArray
 from blockpredict.plans import Floats, OutputPlan, Plan
 from blockpredict.stages.marks import Marks
 from blockpredict.stages.output_stage import OutputStage
-from blockpredict.volumes.dialects.ome_zarr import multiscales_of
-from blockpredict.volumes.opening import open_volume
-from blockpredict.volumes.readers.folders import Folder
-from blockpredict.volumes.readers.zarr_arrays import group_attributes
+from blockpredict.volumes.pyramid import other_levels
 from blockpredict.volumes.resampled import ResampledVolume
 from blockpredict.volumes.sources import Sources
-from blockpredict.volumes.units import convert
 from blockpredict.volumes.volume import Volume
 
 Read = Callable[[Roi], NDArray[Any]]  # returns c, z, y, x
@@ -79,7 +74,7 @@ def _placed(volume: Volume, setting: VolumeConfig, first: VolumeFacts) -> Layer:
         size[0], offset[0] = first.shape[0] * first.voxel_size[0], first.offset[0]
     levels: dict[Triple, Read] = {
         factors: functools.partial(level.read_padded, pad="edge")
-        for factors, level in [*_ome_levels(volume, setting), ((1, 1, 1), volume)]
+        for factors, level in [*_coarser_levels(volume, setting), ((1, 1, 1), volume)]
     }
     return Layer(
         name=volume.key,
@@ -93,30 +88,13 @@ def _placed(volume: Volume, setting: VolumeConfig, first: VolumeFacts) -> Layer:
     )
 
 
-def _ome_levels(volume: Volume, setting: VolumeConfig) -> Iterator[tuple[Triple, Volume]]:
-    """Yield the OME-Zarr levels that are coarser than `volume` by whole factors."""
-    for location in _level_locations(volume.facts) if len(setting.paths) == 1 else ():
-        try:
-            level = open_volume(setting.model_copy(update={"path": location}), volume.key)
-        except VolumeError:
-            continue  # people copy only the levels that they need
+def _coarser_levels(volume: Volume, setting: VolumeConfig) -> Iterator[tuple[Triple, Volume]]:
+    """Yield the pyramid's levels that are coarser than `volume` by whole factors."""
+    for level in other_levels(volume, setting):
         pairs = list(zip(volume.facts.shape, level.facts.shape, strict=True))
         factors = triple([max(1, round(fine / coarse)) for fine, coarse in pairs])
         if all(n in (m // f, ceil_div(m, f)) for (m, n), f in zip(pairs, factors, strict=True)):
             yield factors, level
-
-
-def _level_locations(facts: VolumeFacts) -> list[str]:
-    """List the levels of the OME-Zarr image that the volume is or belongs to, if any."""
-    if facts.format != "zarr":
-        return []
-    own = Folder(facts.location)
-    for image in filter(None, (own, own.parent())):
-        for multiscale in multiscales_of(group_attributes(image))[:1]:
-            paths = [posixpath.normpath(str(level["path"])) for level in multiscale["datasets"]]
-            if image is own or own.name in paths:
-                return [image.child(path).location for path in paths]
-    return []
 
 
 def output_layers(plan: Plan, marks: Marks) -> Iterator[Layer]:

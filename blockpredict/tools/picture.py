@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from blockpredict.geometry.blocks import ceil_div
+from blockpredict.geometry.units import convert
 from blockpredict.tools.panels import Panel, format_value
 from blockpredict.tools.preview import Preview
-from blockpredict.volumes.units import convert
 
 Colour = tuple[int, int, int]
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from blockpredict.config import Config, key_of
 from blockpredict.errors import RefusedError, VolumeError, describe
 from blockpredict.geometry.blocks import Triple, triple
+from blockpredict.geometry.grid import axis_maps
 from blockpredict.jobs.masking import masked_blocks
 from blockpredict.jobs.planner import Planner
 from blockpredict.plans import Plan
@@ -23,7 +24,6 @@ from blockpredict.tools.sampling import (
     plain_predictions,
     region_around,
 )
-from blockpredict.volumes.regridding import axis_maps
 from blockpredict.volumes.sources import Sources
 
 _SIDE = 256  # voxels of the input or the output, whichever are finer

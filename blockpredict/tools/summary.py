@@ -12,7 +12,7 @@ from blockpredict.formats.precomputed.checks import precomputed_notes
 from blockpredict.formats.tiff.checks import tiff_notes
 from blockpredict.geometry.regridding import AxisMap
 from blockpredict.geometry.tiling import useful_share
-from blockpredict.geometry.volume_info import VolumeFacts
+from blockpredict.geometry.volume_info import VolumeFacts, maps_to_model
 from blockpredict.jobs.planner import Decision
 from blockpredict.launchers import allocation_spec, make_launcher
 from blockpredict.machine.devices import (
@@ -34,7 +34,6 @@ from blockpredict.tasks.predict.block_time import planned_passes
 from blockpredict.tasks.predict.idle_settings import idle_settings, misleading_settings
 from blockpredict.tasks.predict.layout import rereading_warnings
 from blockpredict.tasks.predict.trained_voxel_size import voxel_size_offer
-from blockpredict.volumes.regridding import maps_to_model
 
 ASSUMED_GPU_BYTES = 24e9
 

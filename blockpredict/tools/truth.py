@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from blockpredict.config.quantities import format_list
 from blockpredict.errors import VolumeError, describe
+from blockpredict.geometry.units import convert
 from blockpredict.geometry.volume_info import VolumeFacts
 from blockpredict.plans import Plan
 from blockpredict.volumes.alignment import aligned
-from blockpredict.volumes.units import convert
 from blockpredict.volumes.volume import Volume
 
 _SLACK = 1e-6  # of a voxel

@@ -15,13 +15,13 @@ from numpy.typing import NDArray
 
 from blockpredict.config import Config
 from blockpredict.errors import RefusedError, describe
+from blockpredict.geometry.units import KNOWN_UNITS, convert
 from blockpredict.jobs.stored import Stored
 from blockpredict.plans import Plan
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.stages.marks import Marks
 from blockpredict.tools.layers import Layer, output_layers, source_layers
 from blockpredict.volumes.sources import Sources
-from blockpredict.volumes.units import KNOWN_UNITS, convert
 
 _SHOWN_DTYPES = ("uint8", "int8", "uint16", "int16", "uint32", "float32")
 _MOST_READ_PER_SHOWN = 64  # voxels, when zoomed out

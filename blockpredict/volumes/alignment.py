@@ -4,11 +4,11 @@ import numpy as np
 
 from blockpredict.config import VolumeConfig
 from blockpredict.config.credentials import without_credentials
-from blockpredict.config.quantities import format_list
 from blockpredict.errors import VolumeError
-from blockpredict.geometry.volume_info import Grid, VolumeFacts
+from blockpredict.geometry.grid import Grid
+from blockpredict.geometry.units import convert, exact
+from blockpredict.geometry.volume_info import VolumeFacts
 from blockpredict.volumes.turned import RAS, TURNED, Turn, turned
-from blockpredict.volumes.units import convert, exact
 from blockpredict.volumes.volume import Volume
 
 _FIRST_INPUT = "the first input"  # in `origins`
@@ -29,7 +29,7 @@ def aligned(volume: Volume, first: VolumeFacts, setting: VolumeConfig | None) ->
         if not (setting and setting.voxel_size and setting.offset):
             fix = (
                 f" To take it as it is stored, set both {volume.key}.voxel_size and "
-                f"{volume.key}.offset. The input has {_where(first)}."
+                f"{volume.key}.offset. The input has {first.describe()}."
             )
             volume = oriented(volume, first, fix if setting else "")
         return volume.with_facts(_Pair(volume, first, setting).placed())
@@ -80,7 +80,7 @@ def _has_blank_affine(facts: VolumeFacts) -> bool:
 
 def _without_rounding(facts: VolumeFacts, first: VolumeFacts) -> VolumeFacts:
     """Put a volume on the first one's grid, where only an affine's rounding keeps it off."""
-    grid = _in_units(first.grid, first.units, facts.units)
+    grid = first.in_units(facts.units)
     sizes, corners = list(facts.voxel_size), list(facts.offset)
     for axis in range(3 - min(facts.ndim, first.ndim), 3):
         size, corner = grid.voxel_size[axis], grid.offset[axis]
@@ -132,7 +132,7 @@ class _Pair:
 
     def _grids(self, facts: VolumeFacts) -> list[Grid]:
         """Return the grid of the raw data, if it is an output, and its own, in the same units."""
-        grids = [grid for grid in (facts.raw_grid, facts.grid) if grid]
+        grids = [grid for grid in (facts.raw_grid, facts) if grid]
         # Beside an affine, the 0 that a program writes by default says nothing of the place. Nor
         # does the offset of an output of an earlier release, which dropped the affine.
         if (self._facts.direction or self._first.direction) and not facts.direction:
@@ -142,7 +142,7 @@ class _Pair:
                 else grid.model_copy(update={"anchor": "assumed"})
                 for grid in grids
             ]
-        return [_in_units(grid, facts.units, self._first.units) for grid in grids]
+        return [grid.in_units(self._first.units) for grid in grids]
 
     def _is_same_size(self, one: Grid, other: Grid) -> bool:
         sizes = one.voxel_size[self._axes], other.voxel_size[self._axes]
@@ -219,25 +219,10 @@ class _Pair:
         fix = f"Set {keys}." if self._has_keys else "Store it with a voxel size, unit and offset."
         return VolumeError(
             f"{self._key}: {without_credentials(self._facts.location)} can't be placed on the "
-            f"input, as {why}.\n  {self._key}: {_where(self._facts)}\n"
-            f"  input: {_where(self._first)}\n{fix}"
+            f"input, as {why}.\n  {self._key}: {self._facts.describe()}\n"
+            f"  input: {self._first.describe()}\n{fix}"
         )
 
 
 def _has_size(facts: VolumeFacts) -> bool:
     return not (facts.size_doubt or facts.origins["voxel_size"] == "default")
-
-
-def _in_units(grid: Grid, own: str | None, wanted: str | None) -> Grid:
-    lengths = {"voxel_size": grid.voxel_size, "offset": grid.offset}
-    return grid.model_copy(
-        update={name: tuple(convert(v, own, wanted) for v in lengths[name]) for name in lengths}
-    )
-
-
-def _where(facts: VolumeFacts) -> str:
-    shape, size, offset = (
-        format_list(values[-facts.ndim :])
-        for values in (facts.shape, facts.voxel_size, facts.offset)
-    )
-    return f"shape {shape}, voxel size {size}, offset {offset} {facts.units or ''}".strip()

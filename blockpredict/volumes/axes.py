@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from blockpredict.config import VolumeConfig
 from blockpredict.errors import VolumeError
-from blockpredict.volumes.dialects.claim import Claim
+from blockpredict.volumes.metadata import ParsedMetadata
 
 _ROLES = {
     **{name: name for name in "tczyx"},
@@ -29,7 +29,7 @@ class Axes:
 
 
 def resolve_axes(
-    shape: tuple[int, ...], claims: Sequence[Claim], config: VolumeConfig, key: str
+    shape: tuple[int, ...], metadata: Sequence[ParsedMetadata], config: VolumeConfig, key: str
 ) -> Axes:
     """Find the role of each axis from the config, else the metadata, else the shape."""
     if config.axes:
@@ -42,11 +42,11 @@ def resolve_axes(
         return Axes(roles, f"{key}.axes")
 
     fix = f"Set {key}.axes, in the order of that shape, such as {_example(shape)}."
-    named = [(claim, found) for claim in claims if (found := _roles_in(claim, shape))]
+    named = [(parsed, found) for parsed in metadata if (found := _roles_in(parsed, shape))]
     # Prefer metadata that names the axes to metadata that only marks them as spatial.
     named = [pair for pair in named if "x" in map(str.lower, pair[0].axes or ())] or named
     if not named:
-        return _infer_from_shape(shape, claims, fix)
+        return _infer_from_shape(shape, metadata, fix)
     first, roles = named[0]
     for other, other_roles in named[1:]:
         if other_roles != roles:
@@ -63,11 +63,11 @@ def resolve_axes(
 
 
 def is_as_guessed(
-    axes: Axes, shape: tuple[int, ...], claims: Sequence[Claim], config: VolumeConfig
+    axes: Axes, shape: tuple[int, ...], metadata: Sequence[ParsedMetadata], config: VolumeConfig
 ) -> bool:
     """Return whether the voxels are in the order that they would have without `config.axes`."""
     try:
-        guess = resolve_axes(shape, claims, config.model_copy(update={"axes": None}), "").roles
+        guess = resolve_axes(shape, metadata, config.model_copy(update={"axes": None}), "").roles
     except VolumeError:
         guess = tuple("zyx") if len(shape) == 3 else ()
     rows = zip(guess, axes.roles, shape, strict=False)
@@ -83,14 +83,16 @@ def _role(name: str, kind: str | None) -> str:
     return {"space": _SPACE, "time": "t"}.get(kind, "c")
 
 
-def _roles_in(claim: Claim, shape: tuple[int, ...]) -> tuple[str, ...] | None:
-    """Return the roles that a claim's axis names imply, or None for names like `dim_0`."""
-    names = claim.axes or ()
-    types = claim.types if claim.types and len(claim.types) == len(names) else [None] * len(names)
+def _roles_in(parsed: ParsedMetadata, shape: tuple[int, ...]) -> tuple[str, ...] | None:
+    """Return the roles that the metadata's axis names imply, or None for names like `dim_0`."""
+    names = parsed.axes or ()
+    types = (
+        parsed.types if parsed.types and len(parsed.types) == len(names) else [None] * len(names)
+    )
     roles = [_role(name, kind) for name, kind in zip(names, types, strict=True)]
     if set(roles) <= {_UNKNOWN}:
         return None
-    if claim.channels_first and "c" not in roles:
+    if parsed.channels_first and "c" not in roles:
         roles = ["c"] * (len(shape) - len(roles)) + roles
     if len(roles) != len(shape):
         return tuple(roles)
@@ -120,9 +122,9 @@ def _roles_fit(roles: tuple[str, ...], shape: tuple[int, ...]) -> bool:
     )
 
 
-def _infer_from_shape(shape: tuple[int, ...], claims: Sequence[Claim], fix: str) -> Axes:
+def _infer_from_shape(shape: tuple[int, ...], metadata: Sequence[ParsedMetadata], fix: str) -> Axes:
     """Infer the roles of unnamed axes from the shape. Refuse an ambiguous shape."""
-    sized = next((c for c in claims if c.channels_first and (c.voxel_size or c.offset)), None)
+    sized = next((c for c in metadata if c.channels_first and (c.voxel_size or c.offset)), None)
     listed = len(sized.voxel_size or sized.offset or ()) if sized else 0
     spatial = listed if listed in (2, 3) and listed <= len(shape) else min(len(shape), 3)
     roles = ("c",) * (len(shape) - spatial) + tuple("zyx"[-spatial:])

@@ -1,6 +1,5 @@
 """Joining volumes on one grid, such as a file for each stain, as the channels of one volume."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,7 +10,6 @@ from blockpredict.config.credentials import without_credentials
 from blockpredict.errors import VolumeError
 from blockpredict.volumes.alignment import oriented
 from blockpredict.volumes.stored import Slices, StoredArray, shape_of
-from blockpredict.volumes.units import convert
 from blockpredict.volumes.volume import Source, Volume
 
 _SIZE_TOLERANCE = 1e-6  # relative: one file's may have been through float32
@@ -35,14 +33,14 @@ def joined(parts: Sequence[Volume], config: VolumeConfig, key: str) -> Volume:
     def read(slices: Slices) -> np.ndarray:
         time, channels, *space = slices
         roi = Roi([axis.start for axis in space], shape_of(tuple(space)))
-        pieces = [
+        voxels = [
             part.at_time(time.start).read(roi)[
                 max(channels.start - begin, 0) : channels.stop - begin
             ]
             for part, begin, end in zip(parts, starts, starts[1:], strict=False)
             if begin < channels.stop and channels.start < end
         ]
-        return np.concatenate(pieces)[np.newaxis]
+        return np.concatenate(voxels)[np.newaxis]
 
     def close() -> None:
         for part in parts:
@@ -83,7 +81,7 @@ def _check_same_grid(first: Volume, other: Volume, config: VolumeConfig, key: st
             )
 
     for name, its, own in (
-        ("shape", list(one.shape[-one.ndim :]), list(two.shape[-two.ndim :])),
+        ("shape", one.shown(one.shape), two.shown(two.shape)),
         ("dtype", one.dtype, two.dtype),
         ("number of time points", first.time_count, other.time_count),
     ):
@@ -93,15 +91,13 @@ def _check_same_grid(first: Volume, other: Volume, config: VolumeConfig, key: st
     for name in compared:
         if name == "offset" and {one.anchor, two.anchor} & {"assumed", "disputed"}:
             continue  # they lie voxel on voxel
-        its, own = (getattr(facts, name)[-one.ndim :] for facts in (one, two))
-        is_same = all(
-            math.isclose(
-                a,
-                convert(b, two.units, one.units),
-                rel_tol=_SIZE_TOLERANCE * (name == "voxel_size"),
-                abs_tol=_OFFSET_TOLERANCE * side * (name == "offset"),
-            )
-            for a, b, side in zip(its, own, one.voxel_size[-one.ndim :], strict=True)
+        its, own, converted = (
+            one.shown(getattr(grid, name)) for grid in (one, two, two.in_units(one.units))
         )
-        shown = (f"{list(v)} {f.units or ''}".strip() for v, f in ((its, one), (own, two)))
+        if name == "offset":
+            limits = _OFFSET_TOLERANCE * np.array(one.shown(one.voxel_size))
+        else:
+            limits = _SIZE_TOLERANCE * np.maximum(its, converted)
+        is_same = bool((np.abs(np.subtract(its, converted)) <= limits).all())
+        shown = (f"{v} {f.units or ''}".strip() for v, f in ((its, one), (own, two)))
         check(is_same, name, next(shown), next(shown), f"Set {key}.{name} and {key}.units for all.")

@@ -17,11 +17,10 @@ from blockpredict.geometry.conditioning import Conditioning
 from blockpredict.geometry.planes import in_order, inverse
 from blockpredict.geometry.regridding import AxisMap, Regridding
 from blockpredict.geometry.trained_input import TrainedInput
-from blockpredict.geometry.volume_info import Normalization, Resampling, VolumeFacts
+from blockpredict.geometry.volume_info import Normalization, Resampling, VolumeFacts, maps_to_model
 from blockpredict.volumes.census import Request, pieces_of, take_census
 from blockpredict.volumes.holes import Outside
 from blockpredict.volumes.normalization import is_mapped
-from blockpredict.volumes.regridding import maps_to_model
 from blockpredict.volumes.resampled import ResampledVolume
 from blockpredict.volumes.trained_reading import reader_spacings, reader_turn
 from blockpredict.volumes.trained_statistics import BoxStatistics, normalization_of

@@ -10,9 +10,9 @@ from funlib.geometry import Coordinate, Roi
 from numpy.typing import NDArray
 
 from blockpredict.errors import VolumeError
+from blockpredict.geometry.grid import Grid
 from blockpredict.volumes.mask_values import MaskValues
 from blockpredict.volumes.sampling import Shape, capped, grid_of, grown
-from blockpredict.volumes.units import convert
 from blockpredict.volumes.volume import Volume
 
 Digests = NDArray[np.uint64]
@@ -22,8 +22,6 @@ _PIECE_BYTES = 16 << 20
 _SUMMED_AT_ONCE = 1 << 18
 _MAX_BLOCKS_AT_ONCE = 1 << 18
 _MAX_LENGTH_AT_ONCE = 1 << 20  # output voxels
-# In mask voxels. A centre on an edge belongs to the later voxel, whichever way floats round.
-_EDGE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -97,14 +95,12 @@ class Mask:
                 "Give a 2D mask."
             )
         self.volume, self.values = volume, MaskValues(volume, threshold)
-        own_size = np.array([convert(size, facts.units, units) for size in facts.voxel_size])
-        own_offset = np.array([convert(start, facts.units, units) for start in facts.offset])
-        # Output position p lies at p * ratio + origin, in mask voxels.
-        self._ratio = np.array(voxel_size) / own_size
-        self._origin = (np.array(offset) - own_offset) / own_size
+        place = {"voxel_size": voxel_size, "offset": offset, "units": units, "ndim": ndim}
+        self._output = Grid.model_validate({"shape": (0, 0, 0), **place})  # of any extent
+        self._ratio = np.divide(voxel_size, facts.in_units(units).voxel_size)
         if 2 in (facts.ndim, ndim):
-            self._ratio[0] = self._origin[0] = 0
-        self._piece = grown(facts.chunk_shape, facts.shape, _PIECE_BYTES // volume.voxel_bytes)
+            self._ratio[0] = 0
+        self._box = grown(facts.chunk_shape, facts.shape, _PIECE_BYTES // volume.voxel_bytes)
 
     def read(self, roi: Roi) -> np.ndarray:
         """Return whether the centre of each output voxel of `roi` is inside the mask."""
@@ -113,10 +109,10 @@ class Mask:
     def occupied_blocks(self, roi: Roi, block_shape: Sequence[int]) -> np.ndarray:
         """Return whether each block has a voxel in the mask. The grid starts at `roi.offset`.
 
-        Each needed part of the mask is read at most once, a piece at a time.
+        Each needed part of the mask is read at most once, a box at a time.
         """
         occupied = np.zeros(grid_of(roi.shape, block_shape), bool)
-        for spans, inside in self._pieces(roi, block_shape):
+        for spans, inside in self._boxes(roi, block_shape):
             occupied[_blocks_of(spans)] |= _reduce_to_blocks(inside, spans, _Span.reduce)
         return occupied
 
@@ -128,7 +124,7 @@ class Mask:
         """
         occupied = np.zeros(grid_of(roi.shape, block_shape), bool)
         sums = np.zeros(occupied.shape, np.uint64)
-        for spans, inside in self._pieces(roi, block_shape):
+        for spans, inside in self._boxes(roi, block_shape):
             occupied[_blocks_of(spans)] |= _reduce_to_blocks(inside, spans, _Span.reduce)
             sums[_blocks_of(spans)] += _reduce_to_blocks(inside, spans, _Span.weighted_sums)
         return np.where(occupied, sums << 2 | 3, np.uint64(EMPTY))
@@ -147,13 +143,13 @@ class Mask:
 
     def blocks_per_piece(self, block_shape: Sequence[int]) -> Shape:
         """Return how many blocks to read together along each axis."""
-        lengths = np.minimum(self._piece / np.maximum(self._ratio, 1e-9), _MAX_LENGTH_AT_ONCE)
+        lengths = np.minimum(self._box / np.maximum(self._ratio, 1e-9), _MAX_LENGTH_AT_ONCE)
         return capped([max(1, int(n)) for n in lengths // block_shape], _MAX_BLOCKS_AT_ONCE)
 
-    def _pieces(
+    def _boxes(
         self, roi: Roi, block_shape: Sequence[int]
     ) -> Iterator[tuple[Sequence[_Span], np.ndarray]]:
-        """Yield each non-empty piece of the mask under `roi`, as its spans and a boolean array."""
+        """Yield each non-empty box of the mask under `roi`, as its spans and a boolean array."""
         per_axis = [self._spans(a, roi.begin[a], roi.shape[a], block_shape[a]) for a in range(3)]
         for spans in itertools.product(*per_axis):
             values = self.volume.read(Roi([s.begin for s in spans], [s.length for s in spans]))[0]
@@ -163,14 +159,14 @@ class Mask:
 
     def _spans(self, axis: int, begin: int, length: int, block_side: int) -> list[_Span]:
         steps = np.arange(length)
-        centres = (begin + steps + 0.5) * self._ratio[axis] + self._origin[axis]
-        voxels, blocks = np.floor(centres + _EDGE).astype(np.int64), steps // block_side
+        voxels = self.volume.facts.nearest(self._output, axis, begin + steps)
+        blocks = steps // block_side
         keep = (voxels >= 0) & (voxels < self.volume.facts.shape[axis])
         keep[1:] &= (np.diff(voxels) > 0) | (np.diff(blocks) > 0)
         voxels, blocks = voxels[keep], blocks[keep]
         if not len(voxels):
             return []
-        cuts = np.flatnonzero(np.diff(voxels // self._piece[axis])) + 1
+        cuts = np.flatnonzero(np.diff(voxels // self._box[axis])) + 1
         return [
             _Span(
                 begin=int(own[0]),
@@ -194,7 +190,7 @@ def _reduce_to_blocks(
 ) -> np.ndarray:
     """Apply `reduce` along all three axes, leaving one value per block.
 
-    Axes that shrink go first, so that no intermediate is larger than the piece or the result.
+    Axes that shrink go first, so that no intermediate is larger than the box or the result.
     """
     for axis in sorted((2, 1, 0), key=lambda a: len(spans[a].starts) > spans[a].length):
         values = reduce(spans[axis], values, axis)

@@ -47,12 +47,12 @@ class MaskValues:
         # On integers with no range, a fraction was probably meant as a share of their maximum.
         if self.threshold is not None and not (is_raw and 0 < self.threshold < 1):
             return
-        pieces = _sample(self.volume)
-        has_outside = [not self.inside(piece).all() for piece in pieces]
-        if _are_grey_values(pieces):
+        samples = _sample(self.volume)
+        has_outside = [not self.inside(sample).all() for sample in samples]
+        if _are_grey_values(samples):
             raise self._needs_threshold("grey values from 0 to 255", 127)
-        if pieces and not any(has_outside):
-            low, high = min(p.min() for p in pieces), max(p.max() for p in pieces)
+        if samples and not any(has_outside):
+            low, high = min(p.min() for p in samples), max(p.max() for p in samples)
             if low < high:
                 middle = (float(low) + float(high)) / 2
                 raise self._needs_threshold(f"values from {low} to {high}, and no 0", middle)
@@ -77,28 +77,28 @@ class MaskValues:
 
 def lacks_background(volume: Volume) -> bool:
     """Whether a sample of the volume has several values, and no 0."""
-    pieces = _sample(volume)
-    ends = {end for piece in pieces for end in (piece.min(), piece.max())}
-    return len(ends) > 1 and all(piece.all() for piece in pieces)
+    samples = _sample(volume)
+    ends = {end for sample in samples for end in (sample.min(), sample.max())}
+    return len(ends) > 1 and all(sample.all() for sample in samples)
 
 
 def _sample(volume: Volume) -> list[NDArray[Any]]:
-    pieces = []
+    samples = []
     for roi in volume.sample_pieces():
         try:
-            pieces.append(volume.read(roi))
+            samples.append(volume.read(roi))
         except Exception:  # Each library has its own errors. The block's read will report it.
             continue
-    return pieces
+    return samples
 
 
-def _are_grey_values(pieces: list[NDArray[Any]]) -> bool:
-    if not pieces or pieces[0].dtype != np.uint8:
+def _are_grey_values(samples: list[NDArray[Any]]) -> bool:
+    if not samples or samples[0].dtype != np.uint8:
         return False
     is_seen, pairs, edges = np.zeros(256, bool), 0, 0
-    for piece in pieces:
-        is_seen[piece] = True
-        left, right = piece[..., :-1], piece[..., 1:]
+    for sample in samples:
+        is_seen[sample] = True
+        left, right = sample[..., :-1], sample[..., 1:]
         both = (left > 0) & (right > 0)
         pairs += int(np.count_nonzero(both))
         edges += int(np.count_nonzero(both & (left != right)))

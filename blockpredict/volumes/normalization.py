@@ -19,8 +19,8 @@ Setting = NormalizeConfig | Literal["zscore", "none"] | None
 _MAX_VALUES = 1 << 25  # kept in memory, over all channels
 _DECODED_BYTES = 512 << 20
 _FETCHED_BYTES = 64 << 20
-_MIN_PIECES, _MAX_PIECES = 8, 1024
-_MAX_PIECE_BYTES = 16 << 20
+_MIN_BOXES, _MAX_BOXES = 8, 1024
+_MAX_BOX_BYTES = 16 << 20
 
 
 def is_measured(setting: Setting) -> bool:
@@ -86,26 +86,26 @@ def _linear_map(volume: Volume, setting: Setting, key: str) -> Normalization:
 
 def sample_voxels(volume: Volume, skip_unreadable: bool = True) -> np.ndarray:
     """Return raw values as (channels, count): all of a small volume, or a fixed sample."""
-    pieces = _pieces(volume)
-    values = sum(piece.size for piece in pieces) * volume.facts.channels
+    boxes = _boxes(volume)
+    values = sum(box.size for box in boxes) * volume.facts.channels
     stride = -(-values // _MAX_VALUES)
 
-    def read_subsampled(piece: Roi) -> np.ndarray:
+    def read_subsampled(box: Roi) -> np.ndarray:
         try:
-            voxels = volume.read(piece).reshape(volume.facts.channels, -1)
+            voxels = volume.read(box).reshape(volume.facts.channels, -1)
         except Exception as error:
             if skip_unreadable:
                 return np.empty((volume.facts.channels, 0), volume.dtype)
             raise VolumeError(
-                f"{volume.key}: the voxels {piece} can't be read for its statistics: "
+                f"{volume.key}: the voxels {box} can't be read for its statistics: "
                 f"{describe(error)}\nRepair them, or set {volume.key}.normalize to fixed values."
             ) from error
         # A stride that shared a factor with the rows would sample only some columns.
-        step = next(s for s in range(stride, stride + 64) if math.gcd(s, piece.shape[2]) == 1)
+        step = next(s for s in range(stride, stride + 64) if math.gcd(s, box.shape[2]) == 1)
         return voxels[:, ::step].copy()
 
     with ThreadPoolExecutor(8) as pool:
-        return np.concatenate(list(pool.map(read_subsampled, pieces)), axis=1)
+        return np.concatenate(list(pool.map(read_subsampled, boxes)), axis=1)
 
 
 def sample_scope(volume: Volume) -> str:
@@ -117,13 +117,13 @@ def _is_small(volume: Volume) -> bool:
     return math.prod(volume.facts.shape) * volume.facts.channels <= _MAX_VALUES
 
 
-def _pieces(volume: Volume) -> list[Roi]:
+def _boxes(volume: Volume) -> list[Roi]:
     shape, chunk = volume.facts.shape, volume.facts.chunk_shape
     if _is_small(volume):
         return covering_boxes(shape, chunk, 64)
     budget = _FETCHED_BYTES if volume.remote else _DECODED_BYTES
-    count = min(max(budget // volume.chunk_bytes, _MIN_PIECES), _MAX_PIECES)
-    voxels = min(math.prod(chunk), _MAX_PIECE_BYTES // volume.voxel_bytes)
+    count = min(max(budget // volume.chunk_bytes, _MIN_BOXES), _MAX_BOXES)
+    voxels = min(math.prod(chunk), _MAX_BOX_BYTES // volume.voxel_bytes)
     return spread_boxes(shape, grown(chunk, shape, voxels), count)
 
 

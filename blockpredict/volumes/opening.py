@@ -9,13 +9,14 @@ from blockpredict.config import InputConfig, VolumeConfig, is_url
 from blockpredict.config.credentials import without_credentials
 from blockpredict.errors import RefusedError, UnclearError, VolumeError, describe
 from blockpredict.geometry.volume_info import VolumeFacts
+from blockpredict.storage.locations import is_pattern, split_at_file
+from blockpredict.storage.zarr import multiscales_of
+from blockpredict.volumes.array_like import from_factory, from_object
 from blockpredict.volumes.axes import is_as_guessed, resolve_axes
 from blockpredict.volumes.channel_files import joined
-from blockpredict.volumes.dialects import claims_of
-from blockpredict.volumes.dialects.ome_zarr import multiscales_of
+from blockpredict.volumes.metadata import parse_metadata
 from blockpredict.volumes.placement import resolve_placement
-from blockpredict.volumes.readers import is_pattern, open_stored, split_at_file
-from blockpredict.volumes.readers.array_like import from_factory, from_object
+from blockpredict.volumes.reading import open_stored
 from blockpredict.volumes.stored import StoredArray
 from blockpredict.volumes.time_axis import resolve_time
 from blockpredict.volumes.volume import Volume
@@ -98,10 +99,10 @@ def _interpret(stored: StoredArray, location: str, config: VolumeConfig, key: st
     _check_voxels(stored)
     run = _finished_run(stored)
     record = run or stored.attributes.get("blockpredict", {})  # a TIFF has no run
-    claims = claims_of(stored)
-    axes = resolve_axes(stored.shape, claims, config, key)
+    metadata = parse_metadata(stored)
+    axes = resolve_axes(stored.shape, metadata, config, key)
     _check_doubts(stored, axes.roles, config, key)
-    placement = resolve_placement(axes, claims, config, key)
+    placement = resolve_placement(axes, metadata, config, key)
 
     # Where a role repeats, the longest axis takes it; the others have length 1.
     by_length = sorted(range(len(stored.shape)), key=stored.shape.__getitem__)
@@ -113,6 +114,7 @@ def _interpret(stored: StoredArray, location: str, config: VolumeConfig, key: st
     chunks = stored.chunks or (_UNCHUNKED_SIDE,) * len(stored.shape)
     chunk = {"z": 1} | {role: min(chunks[i], lengths[role]) for role, i in positions.items()}
     warnings = [*stored.warnings, *placement.warnings]
+    raw_grid = None if config.voxel_size or config.offset else _raw_grid(record)
     facts = VolumeFacts.model_validate(
         {
             "location": location,
@@ -128,10 +130,11 @@ def _interpret(stored: StoredArray, location: str, config: VolumeConfig, key: st
             "direction": placement.direction,
             "size_doubt": placement.size_doubt,
             "anchor": placement.anchor,
-            "raw_grid": None if config.voxel_size or config.offset else _raw_grid(record),
+            "raw_grid": raw_grid
+            and raw_grid | {"units": placement.units, "ndim": len(axes.spatial)},
             "origins": {"axes": axes.origin, **placement.origins},
-            "time_axis": resolve_time(stored, axes.roles, claims, lengths["t"]),
-            "axes_as_guessed": is_as_guessed(axes, stored.shape, claims, config),
+            "time_axis": resolve_time(stored, axes.roles, metadata, lengths["t"]),
+            "axes_as_guessed": is_as_guessed(axes, stored.shape, metadata, config),
             "warnings": [f"{key} {warning}." for warning in dict.fromkeys(warnings)],
             "run_id": str(run["run_id"]) if run else None,
             "redone": run.get("redone", ()),

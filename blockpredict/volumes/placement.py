@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 from blockpredict.config import VolumeConfig
 from blockpredict.config.quantities import format_list
 from blockpredict.errors import VolumeError
-from blockpredict.geometry.volume_info import Anchor
+from blockpredict.geometry.grid import Anchor
+from blockpredict.geometry.units import KNOWN_UNITS, canonical_unit, convert, exact
 from blockpredict.volumes.axes import Axes
-from blockpredict.volumes.dialects.claim import Claim, Numbers
-from blockpredict.volumes.units import KNOWN_UNITS, canonical_unit, convert, exact
+from blockpredict.volumes.metadata import Numbers, ParsedMetadata
 
 T = TypeVar("T")
 
-_SIZE_TOLERANCE = 1e-6  # relative: one dialect may have been through float32
+_SIZE_TOLERANCE = 1e-6  # relative: one convention may have been through float32
 _OFFSET_TOLERANCE = 1e-3  # in voxels
 
 
@@ -37,15 +37,15 @@ class Placement:
 
 
 @dataclass(frozen=True)
-class _SpatialClaim:
-    """A claim's numbers in z, y, x and in a single unit."""
+class _SpatialMetadata:
+    """Parsed metadata's numbers in z, y, x and in a single unit."""
 
-    claim: Claim
+    parsed: ParsedMetadata
     voxel_size: Numbers | None
     offset: Numbers | None
     unit: str | None
 
-    def to(self, unit: str | None) -> "_SpatialClaim":
+    def to(self, unit: str | None) -> "_SpatialMetadata":
         size, offset = (
             values and tuple(convert(value, self.unit, unit) for value in values)
             for values in (self.voxel_size, self.offset)
@@ -54,53 +54,53 @@ class _SpatialClaim:
 
 
 class _UnknownSizeError(ValueError):
-    """A claim's voxel size can't be used, but the rest of it can."""
+    """Parsed metadata's voxel size can't be used, but the rest of it can."""
 
 
 def resolve_placement(
-    axes: Axes, claims: Sequence[Claim], config: VolumeConfig, key: str
+    axes: Axes, metadata: Sequence[ParsedMetadata], config: VolumeConfig, key: str
 ) -> Placement:
     """Combine the config with the metadata. The config wins; conflicting metadata is refused."""
     _check_overrides(axes, config, key)
     warnings: list[str] = []
     if config.axes:
-        claims = _following_their_axes(claims, axes)
-    spatial_claims = _spatial_claims(axes, claims, config, key, warnings)
-    stated = next((c for c in spatial_claims if c.unit), None)
+        metadata = _following_their_axes(metadata, axes)
+    spatial_metadata = _spatial_metadata(axes, metadata, config, key, warnings)
+    stated = next((c for c in spatial_metadata if c.unit), None)
     units = stated.unit if stated else None
-    origins = {"units": stated.claim.source if stated else "default"}
+    origins = {"units": stated.parsed.source if stated else "default"}
 
-    spatial_claims = _assume_nanometres(spatial_claims, stated)
+    spatial_metadata = _assume_nanometres(spatial_metadata, stated)
     if config.units:
         chosen = canonical_unit(config.units)
         if (config.voxel_size or config.offset) and units in KNOWN_UNITS:
             # The config's numbers are in its unit, so the file's must follow.
-            spatial_claims = [
-                replace(c, unit=c.unit or units).to(chosen or units) for c in spatial_claims
+            spatial_metadata = [
+                replace(c, unit=c.unit or units).to(chosen or units) for c in spatial_metadata
             ]
         else:
-            spatial_claims = [c.to(units) for c in spatial_claims]
+            spatial_metadata = [c.to(units) for c in spatial_metadata]
             if units and units != chosen:
                 warnings.append(f"is in {units}; {key}.units relabels its numbers, unconverted")
         units, origins["units"] = chosen, f"{key}.units"
     else:
-        spatial_claims = [c.to(units) for c in spatial_claims]
+        spatial_metadata = [c.to(units) for c in spatial_metadata]
 
     if config.voxel_size:
         size, origins["voxel_size"] = config.voxel_size, f"{key}.voxel_size"
     else:
-        size, origins["voxel_size"] = _voxel_size(spatial_claims, len(axes.spatial), key)
+        size, origins["voxel_size"] = _voxel_size(spatial_metadata, len(axes.spatial), key)
     anchor: Anchor = "stated"
     if config.offset:
         offset, origins["offset"] = config.offset, f"{key}.offset"
     else:
-        offset, origins["offset"], anchor = _offset(spatial_claims, size, key)
-    direction = next((claim.direction for claim in claims if claim.direction), None)
-    is_resized = not any(c.voxel_size and _same_size(c.voxel_size, size) for c in spatial_claims)
+        offset, origins["offset"], anchor = _offset(spatial_metadata, size, key)
+    direction = next((parsed.direction for parsed in metadata if parsed.direction), None)
+    is_resized = not any(c.voxel_size and _same_size(c.voxel_size, size) for c in spatial_metadata)
     if direction and (config.offset or is_resized):
         anchor = "overridden"
 
-    doubts = [claim.warning for claim in claims if claim.warning and not config.voxel_size]
+    doubts = [parsed.warning for parsed in metadata if parsed.warning and not config.voxel_size]
     warnings += [f"{doubt}. Set {key}.voxel_size to be sure" for doubt in doubts]
     if origins["voxel_size"] == "default":
         warnings.append(f"has no voxel size in its metadata, so 1 is used. Set {key}.voxel_size")
@@ -109,15 +109,15 @@ def resolve_placement(
     )
 
 
-def _following_their_axes(claims: Sequence[Claim], axes: Axes) -> list[Claim]:
+def _following_their_axes(metadata: Sequence[ParsedMetadata], axes: Axes) -> list[ParsedMetadata]:
     """Reorder what is listed by z, y, x, where the config gives those axes each other's names."""
     named = {
-        tuple(name.lower().rstrip("^") for name in claim.axes)
-        for claim in claims
-        if claim.axes and len(claim.axes) == len(axes.roles)
+        tuple(name.lower().rstrip("^") for name in parsed.axes)
+        for parsed in metadata
+        if parsed.axes and len(parsed.axes) == len(axes.roles)
     }
     if len(named) != 1:
-        return list(claims)
+        return list(metadata)
     renamed = {
         role: name
         for role, name in zip(axes.roles, named.pop(), strict=True)
@@ -127,15 +127,15 @@ def _following_their_axes(claims: Sequence[Claim], axes: Axes) -> list[Claim]:
     spare = iter([name for name in "zyx" if name not in renamed.values()])
     order = ["zyx".index(renamed.get(role) or next(spare)) - 3 for role in "zyx"]
 
-    def reordered(claim: Claim) -> Claim:
+    def reordered(parsed: ParsedMetadata) -> ParsedMetadata:
         lists: dict[str, Any] = {}
         for name in ("voxel_size", "offset", "units", "direction"):
-            values = getattr(claim, name)
-            if isinstance(values, list | tuple) and (claim.zyx or name == "direction"):
+            values = getattr(parsed, name)
+            if isinstance(values, list | tuple) and (parsed.zyx or name == "direction"):
                 lists[name] = tuple(values[i] for i in order if -i <= len(values))
-        return replace(claim, **lists)
+        return replace(parsed, **lists)
 
-    return list(map(reordered, claims))
+    return list(map(reordered, metadata))
 
 
 def _check_overrides(axes: Axes, config: VolumeConfig, key: str) -> None:
@@ -152,13 +152,17 @@ def _check_overrides(axes: Axes, config: VolumeConfig, key: str) -> None:
         )
 
 
-def _spatial_claims(
-    axes: Axes, claims: Sequence[Claim], config: VolumeConfig, key: str, warnings: list[str]
-) -> list[_SpatialClaim]:
-    spatial_claims = []
-    for claim in claims:
+def _spatial_metadata(
+    axes: Axes,
+    metadata: Sequence[ParsedMetadata],
+    config: VolumeConfig,
+    key: str,
+    warnings: list[str],
+) -> list[_SpatialMetadata]:
+    spatial_metadata = []
+    for parsed in metadata:
         try:
-            spatial, partial = _to_spatial_claim(claim, axes, bool(config.voxel_size))
+            spatial, partial = _to_spatial_metadata(parsed, axes, bool(config.voxel_size))
         except ValueError as error:
             if config.voxel_size and config.offset:
                 continue
@@ -166,44 +170,46 @@ def _spatial_claims(
             if isinstance(error, _UnknownSizeError):
                 needed = f"{key}.voxel_size"
             raise VolumeError(
-                f"has metadata that can't be used ({claim.source}): {error}. "
+                f"has metadata that can't be used ({parsed.source}): {error}. "
                 f"Fix it, or set {needed}."
             ) from error
-        spatial_claims.append(spatial)
+        spatial_metadata.append(spatial)
         if partial and not config.units:
             warnings.append(f"has a unit for only some axes, so none is used. Set {key}.units")
-    return spatial_claims
+    return spatial_metadata
 
 
-def _to_spatial_claim(claim: Claim, axes: Axes, size_given: bool) -> tuple[_SpatialClaim, bool]:
-    """Convert a claim to z, y, x in one unit. Also return whether only some axes had a unit."""
-    if claim.fault:
-        raise ValueError(claim.fault)
-    if claim.unclear_size and not size_given:
-        raise _UnknownSizeError(claim.unclear_size)
-    size = claim.voxel_size and _spatial_entries(claim.voxel_size, axes, claim.zyx)
-    offset = claim.offset and _spatial_entries(claim.offset, axes, claim.zyx)
+def _to_spatial_metadata(
+    parsed: ParsedMetadata, axes: Axes, size_given: bool
+) -> tuple[_SpatialMetadata, bool]:
+    """Convert metadata to z, y, x in one unit. Also return whether only some axes had a unit."""
+    if parsed.fault:
+        raise ValueError(parsed.fault)
+    if parsed.unclear_size and not size_given:
+        raise _UnknownSizeError(parsed.unclear_size)
+    size = parsed.voxel_size and _spatial_entries(parsed.voxel_size, axes, parsed.zyx)
+    offset = parsed.offset and _spatial_entries(parsed.offset, axes, parsed.zyx)
     if size and min(size) <= 0:
         fault = f"the voxel size {format_list(size)} is not positive"
         # An offset may have been computed from that size, or be the far end of a mirrored axis.
-        if any(offset or ()) or (claim.centred and min(size) < 0):
+        if any(offset or ()) or (parsed.centred and min(size) < 0):
             raise ValueError(fault)
         if not size_given:
             raise _UnknownSizeError(fault)
         size = None
 
-    listed = [claim.units] if isinstance(claim.units, str | None) else claim.units
+    listed = [parsed.units] if isinstance(parsed.units, str | None) else parsed.units
     if len(set(listed)) == 1:
         listed = [listed[0]] * len(axes.spatial)
     else:
-        listed = _spatial_entries(listed, axes, claim.zyx)
+        listed = _spatial_entries(listed, axes, parsed.zyx)
     units = [canonical_unit(unit) for unit in listed]
     unit = units[-1] if all(units) else None
     size, offset = (
         values and tuple(convert(v, own, unit) for v, own in zip(values, units, strict=True))
         for values in (size, offset)
     )
-    return _SpatialClaim(claim, size, offset, unit), any(units) and not all(units)
+    return _SpatialMetadata(parsed, size, offset, unit), any(units) and not all(units)
 
 
 def _spatial_entries(values: Sequence[T], axes: Axes, zyx: bool) -> tuple[T, ...]:
@@ -218,17 +224,18 @@ def _spatial_entries(values: Sequence[T], axes: Axes, zyx: bool) -> tuple[T, ...
 
 
 def _assume_nanometres(
-    spatial_claims: list[_SpatialClaim], stated: _SpatialClaim | None
-) -> list[_SpatialClaim]:
-    """Take a unitless `resolution` as nanometres, the convention, if another dialect agrees."""
+    spatial_metadata: list[_SpatialMetadata], stated: _SpatialMetadata | None
+) -> list[_SpatialMetadata]:
+    """Take a unitless `resolution` as nanometres, the convention, if another convention agrees."""
     if stated is None or stated.voxel_size is None or stated.unit not in KNOWN_UNITS:
-        return spatial_claims
+        return spatial_metadata
     in_nm = stated.to("nm").voxel_size or ()
     if any(
-        c.unit is None and c.voxel_size and _same_size(c.voxel_size, in_nm) for c in spatial_claims
+        c.unit is None and c.voxel_size and _same_size(c.voxel_size, in_nm)
+        for c in spatial_metadata
     ):
-        return [replace(c, unit=c.unit or "nm") for c in spatial_claims]
-    return spatial_claims
+        return [replace(c, unit=c.unit or "nm") for c in spatial_metadata]
+    return spatial_metadata
 
 
 def _same_size(first: Numbers, second: Numbers) -> bool:
@@ -236,32 +243,34 @@ def _same_size(first: Numbers, second: Numbers) -> bool:
     return all(math.isclose(a, b, rel_tol=_SIZE_TOLERANCE) for a, b in pairs)
 
 
-def _voxel_size(spatial_claims: list[_SpatialClaim], ndim: int, key: str) -> tuple[Numbers, str]:
-    sizes = [(c.voxel_size, c.claim) for c in spatial_claims if c.voxel_size]
+def _voxel_size(
+    spatial_metadata: list[_SpatialMetadata], ndim: int, key: str
+) -> tuple[Numbers, str]:
+    sizes = [(c.voxel_size, c.parsed) for c in spatial_metadata if c.voxel_size]
     sizes = [pair for pair in sizes if not pair[1].implied_size] or sizes[:1]
     if not sizes:
         return (1.0,) * ndim, "default"
     size, first = sizes[0]
-    for other, claim in sizes[1:]:
+    for other, parsed in sizes[1:]:
         if not _same_size(size, other):
-            raise _contradiction("voxel_size", size, first, other, claim, key)
+            raise _contradiction("voxel_size", size, first, other, parsed, key)
     return size, first.source
 
 
 def _offset(
-    spatial_claims: list[_SpatialClaim], size: Numbers, key: str
+    spatial_metadata: list[_SpatialMetadata], size: Numbers, key: str
 ) -> tuple[Numbers, str, Anchor]:
     corners = [
-        (_corner(c.offset, size, c.claim.centred), c.claim) for c in spatial_claims if c.offset
+        (_corner(c.offset, size, c.parsed.centred), c.parsed) for c in spatial_metadata if c.offset
     ]
     corners = [pair for pair in corners if not pair[1].implied_offset] or corners[:1]
     if not corners:
         return (0.0,) * len(size), "default", "assumed"
     corner, first = corners[0]
-    for other, claim in corners[1:]:
+    for other, parsed in corners[1:]:
         gaps = (abs(a - b) / length for a, b, length in zip(corner, other, size, strict=True))
         if max(gaps) > _OFFSET_TOLERANCE:
-            raise _contradiction("offset", corner, first, other, claim, key)
+            raise _contradiction("offset", corner, first, other, parsed, key)
     source = first.source + (", less half a voxel" if first.centred else "")
     if first.implied_offset:
         return corner, source, "assumed"
@@ -275,10 +284,15 @@ def _corner(offset: Numbers, size: Numbers, centred: bool) -> Numbers:
 
 
 def _contradiction(
-    name: str, value: Numbers, claim: Claim, other_value: Numbers, other: Claim, key: str
+    name: str,
+    value: Numbers,
+    parsed: ParsedMetadata,
+    other_value: Numbers,
+    other: ParsedMetadata,
+    key: str,
 ) -> VolumeError:
     what = "first voxel's corner" if name == "offset" else "voxel size"
     return VolumeError(
-        f"contradicts itself: its {what} (z, y, x) is {format_list(value)} by {claim.source}, "
+        f"contradicts itself: its {what} (z, y, x) is {format_list(value)} by {parsed.source}, "
         f"but {format_list(other_value)} by {other.source}. Set {key}.{name} to the right one."
     )

@@ -17,7 +17,7 @@ class WatchedArray:
 
     def __init__(self, stored: StoredArray, name: str) -> None:
         self._stored, self._name = stored, name
-        self._first_stamp = self._stamp()
+        self._first_signature = self._signature()
 
     def read(self, slices: Slices) -> np.ndarray:
         voxels = self._stored.read(slices)
@@ -60,14 +60,14 @@ class WatchedArray:
         flags: np.ndarray = np.isnan(voxels) if np.isnan(fill) else voxels == fill
         return flags
 
-    def _stamp(self) -> object:
+    def _signature(self) -> object:
         try:
-            return self._stored.stamp()
+            return self._stored.signature()
         except (FileNotFoundError, NotADirectoryError) as error:
             raise self._stop("was moved or deleted") from error
 
     def _check(self) -> None:
-        if self._stamp() != self._first_stamp:
+        if self._signature() != self._first_signature:
             raise self._stop("was replaced or rewritten")
 
     def _stop(self, what: str) -> StopRunError:

@@ -12,11 +12,11 @@ from blockpredict.config import Config, InputConfig, ModelConfig
 from blockpredict.config.quantities import format_list
 from blockpredict.errors import ConfigError
 from blockpredict.geometry.blocks import slices_of
+from blockpredict.geometry.grid import axis_maps
 from blockpredict.geometry.regridding import Regridding, affected_by, covering
-from blockpredict.geometry.volume_info import Resampling, VolumeFacts
+from blockpredict.geometry.units import KNOWN_UNITS, canonical_unit, convert, exact
+from blockpredict.geometry.volume_info import Resampling, VolumeFacts, maps_to_model
 from blockpredict.volumes.pyramid import level_for
-from blockpredict.volumes.regridding import axis_maps, maps_to_model
-from blockpredict.volumes.units import KNOWN_UNITS, canonical_unit, convert, exact
 from blockpredict.volumes.volume import Source, Volume
 
 _MOST_VALUES_AT_ONCE = 1 << 24  # of the level
@@ -34,7 +34,11 @@ class ResampledVolume(Volume):
         self.given, self._level, self.facts = given, level, facts
         self.key, self.dtype = given.key, np.dtype(facts.dtype)
         self.roi = Roi((0, 0, 0), facts.shape)
-        self.remote, self.ancestors = level.remote, level.ancestors
+        self.remote, self.attributes, self.ancestors = (
+            level.remote,
+            level.attributes,
+            level.ancestors,
+        )
         self.is_written, self.time, self.time_count = level.is_written, level.time, level.time_count
         self._maps = maps_to_model(facts)
         self._nearest = facts.resampled is not None and facts.resampled.method == "nearest"
@@ -167,7 +171,7 @@ def _on_grid(given: Volume, setting: InputConfig, grid: VolumeFacts, is_first: b
     if given.facts.ndim != grid.ndim:
         return given  # planning refuses it
     if grid.ndim == 2 and given.facts.units and grid.units:  # a section is 1 thick in any unit
-        grid = _in_units(grid, given.facts.units)
+        grid = grid.in_units(given.facts.units)
     level = level_for(given, setting, grid)
     stored = level.facts
     if is_first:
@@ -203,14 +207,5 @@ def check_factor(factor: float, volume: Volume, grid: VolumeFacts) -> None:
         )
 
 
-def _in_units(image: VolumeFacts, units: str) -> VolumeFacts:
-    """Return a 2D image's facts with y and x in other units."""
-    size, offset = (
-        (values[0], *(convert(value, image.units, units) for value in values[1:]))
-        for values in (image.voxel_size, image.offset)
-    )
-    return image.model_copy(update={"voxel_size": size, "offset": offset, "units": units})
-
-
 def _size(facts: VolumeFacts) -> str:
-    return f"{format_list(facts.voxel_size[-facts.ndim :])} {facts.units or ''}".strip()
+    return f"{format_list(facts.shown(facts.voxel_size))} {facts.units or ''}".strip()

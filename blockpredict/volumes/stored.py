@@ -1,6 +1,7 @@
 """`StoredArray`, which every reader returns: an array before its axes are interpreted."""
 
 import functools
+import posixpath
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Any, Literal
 
 import numpy as np
 import tensorstore as ts
+
+from blockpredict.storage.zarr import multiscales_of
 
 Attributes = Mapping[str, Any]
 Slices = tuple[slice, ...]
@@ -54,9 +57,10 @@ class StoredArray:
     Axes are in numpy's order, so N5 and precomputed, which list x first, are reversed.
 
     `read` takes a slice per axis, is thread-safe, and returns an array that the caller may change.
-    `stamp` returns another value once the array is replaced, and raises `FileNotFoundError` once it
-    is gone. A format whose absent chunks read as `fill_value` has `reread`, which bypasses caches.
+    `signature` returns another value once the array is replaced, and raises `FileNotFoundError`
+    once it is gone. Where absent chunks read as `fill_value`, `reread` reads past any cache.
     `list_files` returns None if it can't name every file that is read.
+    `levels` returns the locations at which the other levels of its pyramid may be.
     """
 
     format: str
@@ -71,10 +75,11 @@ class StoredArray:
     warnings: tuple[str, ...] = ()
     in_memory: bool = False
     is_written: bool = True  # False: an earlier job will write it, and `read` raises
-    stamp: Callable[[], object] = lambda: None
+    signature: Callable[[], object] = lambda: None
     reread: Callable[[Slices], np.ndarray] | None = None
     fill_value: Any = 0
     list_files: Callable[[], ArrayFiles | None] | None = None
+    levels: Callable[[], Sequence[str]] = tuple
     close: Callable[[], object] = lambda: None
 
     def length_of(self, name: str) -> int:
@@ -82,11 +87,20 @@ class StoredArray:
         return dict(zip(self.axis_names or (), self.shape, strict=False)).get(name, 1)
 
 
+def level_in(ancestor: Ancestor) -> tuple[Any, Any] | None:
+    """Return the multiscale and the `datasets` entry that list the array, or None."""
+    for multiscale in multiscales_of(ancestor.attributes):
+        for dataset in multiscale.get("datasets", ()):
+            if posixpath.normpath(str(dataset["path"])).strip("/") == ancestor.path:
+                return multiscale, dataset
+    return None
+
+
 def shape_of(slices: Slices) -> tuple[int, ...]:
     return tuple(part.stop - part.start for part in slices)
 
 
-def file_stamp(file: Path) -> tuple[int, int]:
+def file_signature(file: Path) -> tuple[int, int]:
     status = file.stat()
     return status.st_size, status.st_mtime_ns
 

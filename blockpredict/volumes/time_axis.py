@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from blockpredict.geometry.units import KNOWN_UNITS, canonical_unit, exact
 from blockpredict.geometry.volume_info import TimeAxis
-from blockpredict.volumes.dialects.claim import Claim, numbers
+from blockpredict.volumes.metadata import ParsedMetadata, numbers
 from blockpredict.volumes.stored import StoredArray
-from blockpredict.volumes.units import KNOWN_UNITS, canonical_unit, exact
 
 # Symbol: the name that OME-Zarr uses.
 TIME_UNITS = {
@@ -29,7 +29,7 @@ _JITTER = 0.05  # of a step: a microscope's time stamps are never quite even
 
 
 def resolve_time(
-    stored: StoredArray, roles: Sequence[str], claims: Sequence[Claim], count: int
+    stored: StoredArray, roles: Sequence[str], metadata: Sequence[ParsedMetadata], count: int
 ) -> TimeAxis | None:
     """Return the time axis of a volume with `count` time points, if its metadata has one."""
     if "t" not in roles:
@@ -49,9 +49,9 @@ def resolve_time(
             return TimeAxis(step=times[0], units=_symbol(unit))
 
     def entries(name: str) -> Iterator[tuple[Any, Any]]:
-        for claim in claims:
-            if not claim.zyx and (value := _entry(getattr(claim, name), roles)) is not None:
-                yield value, _entry(claim.units, roles)
+        for parsed in metadata:
+            if not parsed.zyx and (value := _entry(getattr(parsed, name), roles)) is not None:
+                yield value, _entry(parsed.units, roles)
 
     for step, unit in entries("voxel_size"):
         # With `axes`, the config may have renamed an axis of space.

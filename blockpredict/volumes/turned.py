@@ -1,14 +1,17 @@
 """A volume with its axes flipped and transposed to another direction, as it is read."""
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 from funlib.geometry import Roi
 
-from blockpredict.geometry.volume_info import Box, Direction, Grid, VolumeFacts
-from blockpredict.volumes.units import exact
+from blockpredict.geometry.grid import Grid
+from blockpredict.geometry.units import exact
+from blockpredict.geometry.volume_info import Box, Direction, VolumeFacts
 from blockpredict.volumes.volume import Volume
 
+AnyGrid = TypeVar("AnyGrid", bound=Grid)
 RAS: Direction = ((1.0, 0.0, 0.0), (0.0, 1.0, 0.0), (0.0, 0.0, 1.0))
 TURNED = ", turned"  # ends the format of such a volume
 
@@ -36,7 +39,7 @@ class Turn:
         z, y, x = map(tuple, (rows + 0.0).tolist())  # without negative zeros
         return z, y, x
 
-    def of_grid(self, grid: Grid) -> Grid:
+    def of_grid(self, grid: AnyGrid) -> AnyGrid:
         """Return the same voxels, measured along the new axes."""
         rows = [(grid.shape[old], grid.voxel_size[old], grid.offset[old]) for old in self.order]
         corners = [
@@ -49,10 +52,8 @@ class Turn:
         )
 
     def of_facts(self, facts: VolumeFacts) -> VolumeFacts:
-        return facts.model_copy(
+        return self.of_grid(facts).model_copy(
             update={
-                **self.of_grid(facts.grid).model_dump(),
-                # Other levels of a pyramid are not turned, so no format that has them may match.
                 "format": facts.format + TURNED,
                 "chunk_shape": tuple(facts.chunk_shape[old] for old in self.order),
                 "direction": facts.direction and self.of_direction(facts.direction),

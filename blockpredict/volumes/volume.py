@@ -17,8 +17,8 @@ from blockpredict.config import Padding, is_url
 from blockpredict.config.credentials import without_credentials
 from blockpredict.geometry.blocks import slices_of
 from blockpredict.geometry.volume_info import Normalization, VolumeFacts
+from blockpredict.volumes.chunk_cache import ChunkCache
 from blockpredict.volumes.presence import WatchedArray
-from blockpredict.volumes.readers.piece_cache import PieceCache
 from blockpredict.volumes.sampling import capped, covering_boxes, grown, spread_boxes
 from blockpredict.volumes.stored import ArrayFiles, Slices, StoredArray, shape_of
 
@@ -72,7 +72,7 @@ class Volume:
         self._positions = positions
         self.time = time
         self.time_count = stored.shape[positions["t"]] if "t" in positions else 1
-        self._cache: PieceCache | None = None
+        self._cache: ChunkCache | None = None
         self._channels, self._sources = channels, sources
         kept = [positions[role] for role in "czyx" if role in positions]
         self._order = [axis for axis in range(len(stored.shape)) if axis not in kept] + kept
@@ -89,7 +89,7 @@ class Volume:
 
     def cache_pieces(self, most_bytes: int) -> None:
         """Keep up to so many bytes of whole, decoded pieces for later reads. 0 keeps none."""
-        self._cache = PieceCache(most_bytes) if most_bytes else None
+        self._cache = ChunkCache(most_bytes) if most_bytes else None
 
     def at_time(self, time: int) -> Self:
         """Return another time point of the same open array."""
@@ -180,6 +180,10 @@ class Volume:
                 state.update(part.read(Roi(corner, sides).intersect(box)).data)
         return state.intdigest() or 1
 
+    def levels(self) -> Sequence[str]:
+        """Return the locations at which the other levels of its pyramid may be."""
+        return self._stored.levels()
+
     def list_files(self) -> ArrayFiles | None:
         """Return the files of a plain volume, or None if they can't be listed."""
         return self._stored.list_files() if self._stored.list_files else None
@@ -240,7 +244,7 @@ class Volume:
         cache = self._cache
         return self._read_through(cache, roi) if cache else self._read_stored(roi)
 
-    def _read_through(self, cache: PieceCache, roi: Roi) -> np.ndarray:
+    def _read_through(self, cache: ChunkCache, roi: Roi) -> np.ndarray:
         voxels = np.empty((self.facts.channels, *roi.shape), self.dtype)
         depth, rows, columns = self.facts.chunk_shape
         shape = (depth, rows * max(1, _LEAST_CACHED_VOXELS // (depth * rows * columns)), columns)

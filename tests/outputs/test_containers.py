@@ -9,9 +9,9 @@ from blockpredict.errors import OutputError, StopRunError
 from blockpredict.jobs import safety
 from blockpredict.outputs import containers
 from blockpredict.outputs.existing import names_in
-from blockpredict.outputs.folder import Folder
 from blockpredict.outputs.other_formats import other_format_of
 from blockpredict.scheduler import job_queue
+from blockpredict.storage.folder import Folder
 from tests.jobs import files_in, write_volume
 from tests.outputs.shades import unfinish
 

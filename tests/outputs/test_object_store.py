@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 from moto.moto_server.werkzeug_app import DomainDispatcherApplication
 
-from blockpredict.outputs.folder import Folder
+from blockpredict.storage.folder import Folder
 from tests.outputs.shades import assert_close, shades, unfinish, use
 
 

@@ -9,7 +9,7 @@ import zarr
 
 import blockpredict
 from blockpredict.errors import ConfigError
-from blockpredict.volumes.dialects.ome_zarr import ome_of
+from blockpredict.storage.zarr import ome_of
 from tests.jobs import write_volume
 from tests.segmentation.segmenting import blobs, expected
 

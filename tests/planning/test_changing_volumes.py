@@ -106,7 +106,7 @@ def test_a_mask_edited_during_the_run_stops_it(job, samples_miss, monkeypatch):
         run(*arguments, **options)
 
     # No chunk may come from the cache, as in a worker that starts later.
-    monkeypatch.setattr("blockpredict.volumes.readers.folders._CACHE_BYTES", 0)
+    monkeypatch.setattr("blockpredict.volumes.folders._CACHE_BYTES", 0)
     monkeypatch.setattr(Pipeline, "run", edit_first)
     with pytest.raises(StopRunError, match="mask has changed in block 9"):
         job.run()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from blockpredict.errors import ResumeError
-from blockpredict.volumes.readers import hdf5
+from blockpredict.formats import hdf5
 from tests.jobs import write_volume
 from tests.models.test_odd_nets import run_half
 

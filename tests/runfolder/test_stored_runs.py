@@ -16,7 +16,7 @@ import blockpredict
 from blockpredict.cli import invoke
 from blockpredict.config import ModelConfig
 from blockpredict.models.loaders import load_model
-from blockpredict.volumes.readers import open_stored
+from blockpredict.volumes.reading import open_stored
 from tests.reference import whole_pass
 from tests.segmentation.segmenting import expected as reference_labels
 

@@ -10,7 +10,7 @@ import tifffile
 import zarr
 
 from blockpredict.errors import ConfigError, ResumeError, VolumeError
-from blockpredict.volumes.readers import nifti
+from blockpredict.formats import nifti
 from tests.jobs import noise, write_volume
 from tests.planning.test_corrections import mark_as_begun_earlier
 from tests.volumes.files import facts_of, placement_of, refusal_of, voxels_of

@@ -7,7 +7,7 @@ import zarr
 
 from blockpredict.errors import StopRunError
 from blockpredict.volumes.presence import WatchedArray
-from blockpredict.volumes.readers import open_stored
+from blockpredict.volumes.reading import open_stored
 from tests.volumes import files
 from tests.volumes.files import noise, opened, wrapped, write_zarr
 

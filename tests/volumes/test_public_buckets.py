@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from blockpredict.outputs import folder
-from blockpredict.volumes.storage import storage_context
+from blockpredict.storage import folder
+from blockpredict.storage.kvstores import storage_context
 from tests.volumes.files import noise, opened, refusal_of, write_zarr
 
 DATA = noise((3, 20, 30))

@@ -1,9 +1,11 @@
+import h5py
 import numpy as np
 import pytest
 
 from blockpredict.config import InputConfig
 from blockpredict.volumes.pyramid import coarse_level
 from tests.volumes import files
+from tests.volumes.single_files import write_imaris
 
 FINE = files.noise((4, 32, 32))
 COARSE = FINE[::2, ::2, ::2].copy()
@@ -34,3 +36,12 @@ def test_the_first_level_that_is_small_enough_is_found(tmp_path, write, inner):
     assert np.array_equal(level.read(level.roi)[0], COARSE)
     assert (level.facts.voxel_size, level.facts.offset) == ((8, 8, 8), volume.facts.offset)
     assert coarse_level(volume, config, COARSE.nbytes - 1) is None
+
+
+def test_the_levels_of_an_imaris_image_are_its_own(tmp_path):
+    with h5py.File(path := write_imaris(tmp_path, FINE), "r+") as file:
+        file.copy("DataSet", "DataSet1")
+        file["DataSet1/ResolutionLevel 1/TimePoint 0/Channel 0/Data"][...] = 7
+    path /= "DataSet1"
+    with files.opened(path) as volume, coarse_level(volume, InputConfig(path=path), 2048) as level:
+        assert (level.read(level.roi) == 7).all()

@@ -7,8 +7,8 @@ import tensorstore as ts
 from funlib.geometry import Roi
 
 from blockpredict.errors import VolumeError
-from blockpredict.volumes import storage
-from blockpredict.volumes.storage import kvstore_spec, storage_context
+from blockpredict.storage import kvstores
+from blockpredict.storage.kvstores import kvstore_spec, storage_context
 from tests.volumes import files
 from tests.volumes.files import facts_of, noise, opened, refusal_of, voxels_of, write_zarr
 
@@ -30,7 +30,7 @@ WRITERS = {
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
     back_off = {"max_retries": 3, "initial_delay": "1ms", "max_delay": "2ms"}
-    monkeypatch.setattr(storage, "RETRIES", dict.fromkeys(storage.RETRIES, back_off))
+    monkeypatch.setattr(kvstores, "RETRIES", dict.fromkeys(kvstores.RETRIES, back_off))
 
 
 def url_of(path, server):

@@ -7,8 +7,8 @@ import pytest
 from funlib.geometry import Roi
 from PIL import Image
 
+from blockpredict.volumes.chunk_cache import ChunkCache
 from blockpredict.volumes.opening import storage_root
-from blockpredict.volumes.readers.piece_cache import PieceCache
 from tests.volumes.files import (
     facts_of,
     noise,
@@ -215,14 +215,14 @@ def test_a_png_above_the_size_limit_of_pillow(tmp_path, monkeypatch):
 
 
 def test_the_cache_drops_what_was_used_least_recently():
-    cache, decoded = PieceCache(most_bytes=20), []
+    cache, decoded = ChunkCache(most_bytes=20), []
     for key in "abacab":
         cache.get(key, lambda key=key: decoded.append(key) or np.zeros(10, "uint8"))
     assert decoded == list("abcb")
 
 
 def test_threads_that_want_one_piece_share_its_decode():
-    cache, decodes, together = PieceCache(), [], threading.Barrier(4)
+    cache, decodes, together = ChunkCache(), [], threading.Barrier(4)
 
     def decode():
         decodes.append(1)
@@ -239,7 +239,7 @@ def test_threads_that_want_one_piece_share_its_decode():
 
 
 def test_a_piece_that_failed_is_decoded_again():
-    cache = PieceCache()
+    cache = ChunkCache()
     with pytest.raises(ZeroDivisionError):
         cache.get("piece", lambda: 1 / 0)
     assert cache.get("piece", lambda: np.arange(3)).tolist() == [0, 1, 2]

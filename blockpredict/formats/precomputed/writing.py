@@ -8,12 +8,12 @@ from typing import Any
 
 import tensorstore as ts
 
+from blockpredict.formats.metadata.precomputed import TRANSLATION
+from blockpredict.geometry.units import convert, exact
 from blockpredict.outputs.existing import LEVEL_NAME, names_in
-from blockpredict.outputs.folder import Folder, writing_context
 from blockpredict.plans import OutputPlan, Plan
-from blockpredict.volumes.dialects.precomputed import TRANSLATION
-from blockpredict.volumes.storage import kvstore_spec
-from blockpredict.volumes.units import convert, exact
+from blockpredict.storage.folder import Folder, writing_context
+from blockpredict.storage.kvstores import kvstore_spec
 
 DTYPES = ("uint8", "uint16", "uint32", "uint64", "float32")
 _RECORD = ".blockpredict.json"

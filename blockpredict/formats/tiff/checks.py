@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from blockpredict.errors import ConfigError
 from blockpredict.formats.tiff.export import exports_among
 from blockpredict.formats.tiff.writing import DTYPES
+from blockpredict.geometry.units import KNOWN_UNITS
 from blockpredict.plans import Plan
 from blockpredict.stages import stages_of
-from blockpredict.volumes.units import KNOWN_UNITS
 
 
 def check_tiffs(plan: Plan) -> None:

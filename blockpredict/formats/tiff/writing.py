@@ -15,15 +15,15 @@ import numpy as np
 from funlib.geometry import Roi
 from numpy.typing import NDArray
 
+from blockpredict.formats.metadata.tiff import NAMESPACE
 from blockpredict.geometry.blocks import ceil_div
+from blockpredict.geometry.units import exact
 from blockpredict.machine.devices import usable_cores
 from blockpredict.outputs.arrays import OutputArray
 from blockpredict.outputs.metadata import time_axis
 from blockpredict.outputs.provenance import raw_grid
 from blockpredict.plans import OutputPlan, Plan
-from blockpredict.volumes.dialects.ome_tiff import NAMESPACE
 from blockpredict.volumes.time_axis import TIME_UNITS
-from blockpredict.volumes.units import exact
 
 DTYPES = ("uint8", "uint16", "uint32", "float32")
 PIECE_BYTES = 128 << 20  # of the voxels that are read at once, unless one plane of a tile is more

@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from blockpredict.config import Config, VolumeConfig
+from blockpredict.geometry.grid import axis_maps
 from blockpredict.geometry.volume_info import FULL_HEADERS_VERSION, VolumeFacts
 from blockpredict.plans import Plan
-from blockpredict.volumes.regridding import axis_maps
 from blockpredict.volumes.sampling import covering_boxes
 from blockpredict.volumes.sources import Sources
 from blockpredict.volumes.turned import TURNED

@@ -10,8 +10,8 @@ import numpy as np
 
 from blockpredict.errors import ResumeError
 from blockpredict.geometry.regridding import AxisMap
+from blockpredict.geometry.volume_info import maps_to_given, maps_to_model
 from blockpredict.plans import Plan
-from blockpredict.volumes.regridding import maps_to_given, maps_to_model
 
 _MOST_DRIFT = 1e-3  # of normalised values, between sampled statistics and exact ones
 

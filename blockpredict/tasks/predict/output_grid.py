@@ -11,10 +11,9 @@ from blockpredict.errors import ConfigError
 from blockpredict.geometry.blocks import Triple, triple
 from blockpredict.geometry.receptive_field import AxisGeometry
 from blockpredict.geometry.regridding import AxisMap, source_of
-from blockpredict.geometry.volume_info import VolumeFacts
+from blockpredict.geometry.volume_info import VolumeFacts, maps_to_given
 from blockpredict.plans import Floats
 from blockpredict.tasks import region
-from blockpredict.volumes.regridding import maps_to_given
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from blockpredict.config.quantities import format_list
+from blockpredict.geometry.units import KNOWN_UNITS, canonical_unit, convert
 from blockpredict.plans import Plan
-from blockpredict.volumes.units import KNOWN_UNITS, canonical_unit, convert
 
 _SAME_SIZE = 0.01  # relative
 

@@ -7,7 +7,7 @@ import torch
 from blockpredict.config import ModelConfig
 from blockpredict.config.own_modules import OwnModules
 from blockpredict.models.loaders import load_model
-from blockpredict.volumes.readers.array_like import from_factory
+from blockpredict.volumes.array_like import from_factory
 
 EDIT = "import os, sys; sys.path.{}os.path.join(os.path.dirname(__file__), 'src'))"
 # What is at the top of the factory's file, and what is in the function that needs `unet`.

@@ -1,0 +1,1 @@
+"""A parser for each metadata convention: its axes, voxel size, offset and units."""

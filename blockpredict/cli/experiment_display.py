@@ -14,10 +14,10 @@ from blockpredict.config.quantities import format_amount, format_duration
 from blockpredict.errors import BlockpredictError
 from blockpredict.jobs.combinations import STEP
 from blockpredict.jobs.expanding import Entry, Experiment
+from blockpredict.jobs.job import Job
 from blockpredict.jobs.planner import Decision
 from blockpredict.jobs.redo import Redo
 from blockpredict.plans import Plan
-from blockpredict.scheduler.job import Job
 from blockpredict.scheduler.progress import Progress
 from blockpredict.scheduler.running import (
     EntryJob,

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from blockpredict.config.fields import is_url
+from blockpredict.storage.locations import is_url
 
 
 def texts_in(value: Any, key: str = "") -> Iterator[tuple[str, str]]:

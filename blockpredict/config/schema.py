@@ -46,11 +46,11 @@ from blockpredict.config.fields import (
     as_list,
     as_mapping,
     empty_if_none,
-    is_url,
     without_list_of_one,
 )
 from blockpredict.config.quantities import parse_duration
 from blockpredict.config.segment_section import SegmentConfig
+from blockpredict.storage.locations import is_url
 
 
 def _texts(value: Any) -> list[str]:

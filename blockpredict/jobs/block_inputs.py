@@ -4,12 +4,15 @@ Workers record these hashes, and the search for edits computes them again.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 
+import numpy as np
 from funlib.geometry import Coordinate, Roi
 
 from blockpredict.config import VolumeConfig
+from blockpredict.jobs.earlier_output import EarlierOutput
 from blockpredict.plans import Plan, SourcePlan
 from blockpredict.runfolder.block_record import MASK_PART, input_part
 from blockpredict.stages.stage import Stage
@@ -17,6 +20,7 @@ from blockpredict.volumes.mask import Mask
 from blockpredict.volumes.sources import Sources
 from blockpredict.volumes.volume import Volume
 
+_MOST_HELD_BYTES = 128 << 20
 _NOTHING = Roi((0, 0, 0), (0, 0, 0))
 
 
@@ -44,6 +48,38 @@ class BlockInput(ABC):
     def is_read_by(self, stage: Stage[Plan]) -> bool:
         return stage.reads_input
 
+    @cached_property
+    def earlier_outputs(self) -> dict[str, EarlierOutput]:
+        """Those of its stored arrays that other jobs have written, by location."""
+        parts = (part for part, _ in self.volume.stored_parts(self.volume.roi))
+        return {p.facts.location: found for p in parts if (found := EarlierOutput.of(p))}
+
+    def refuse_lost_chunks(self) -> None:
+        for earlier in self.earlier_outputs.values():
+            earlier.refuse_if_files_are_lost()
+
+    @contextmanager
+    def reading(self, stage: Stage[Plan], index: int) -> Iterator[int]:
+        """Yield a block's hash. Unless they are many, its voxels are held, and so read only once.
+
+        The hash comes before any other read, so that an edit in between is found later.
+        """
+        time = stage.blocks.time(index)
+        volume = self.volume.at_time(self.times()[time])
+        parts = volume.stored_parts(self.region(stage, stage.blocks.roi(index), time))
+        fits = sum(box.size * part.voxel_bytes for part, box in parts) <= _MOST_HELD_BYTES
+        with ExitStack() as held:
+            for part, box in parts:
+                if earlier := self.earlier_outputs.get(part.facts.location):
+                    shape = (part.facts.channels, *box.shape)
+                    voxels = np.empty(shape, part.dtype) if fits else None
+                    earlier.check(part, box, voxels)
+                else:
+                    voxels = part.read(box) if fits else None
+                if voxels is not None:
+                    held.enter_context(part.holding(box, voxels))
+            yield self.digest(stage, index)
+
 
 class InputOfBlocks(BlockInput):
     """One of the inputs."""
@@ -68,7 +104,7 @@ class InputOfBlocks(BlockInput):
 
 
 class MaskOfBlocks(BlockInput):
-    """The mask. Its hash is of which voxels are inside, so other values with that result are equal."""
+    """The mask. Its hash is of which voxels are inside, whatever their values."""
 
     name, part = "mask", MASK_PART
 

@@ -145,7 +145,7 @@ def settings_changes(stored: Stored, drafts: Drafts, effort: Effort) -> list[Cha
 def lost_blocks(record: JobRecord, thorough: bool, *also_left: BlockSet) -> list[Change]:
     """Return the done blocks that are gone. Scratch files count only if a block left needs them."""
     found: list[Change] = []
-    for stage in sorted(reversed(record.stages.values()), key=lambda s: s.product.is_scratch):
+    for stage in sorted([*record.stages.values()][::-1], key=lambda s: s.product.is_scratch):
         done = record.done(stage.name)
         lost = [change.blocks or {} for change in found]
         if not done.any() or (
@@ -222,6 +222,8 @@ class _Search:
         edits = watched.search(
             was.facts, changes.is_finished, is_asked, self._effort.will_run, asked
         )
+        if edits.is_touched:
+            source.refuse_lost_chunks()
         changes.searches.append((watched, edits))
         self._follows += [follows] * (edits.is_touched and not is_mask)
         if edits.unread:

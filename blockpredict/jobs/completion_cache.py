@@ -17,8 +17,8 @@ from blockpredict.config.export_paths import export_path
 from blockpredict.jobs.settings import code_of
 from blockpredict.plans import Code
 from blockpredict.stages.job_record import JobRecord
+from blockpredict.storage.locations import split_at_file
 from blockpredict.storage.records import Record, read_record, write_record
-from blockpredict.volumes.readers import split_at_file
 
 _FILE = ".receipt.json"
 _MOST_FILES = 256

@@ -150,8 +150,8 @@ class Planner:
         for index, found in enumerate(stored.outputs):
             if stored.is_ours(found) and not found.is_output(old, index):
                 raise ResumeError(
-                    f"{self._config.output[index].path} was output.{found.record.get('output')} of "
-                    f"this run, and is now output.{index}. Restore the paths, or use --overwrite."
+                    f"{self._config.output[index].path} was output.{found.record.get('output')} "
+                    f"of this run, and is now output.{index}. Restore the paths, or use --overwrite."
                 )
 
     def _still_outside(self, changes: Changes) -> Flags:
@@ -228,10 +228,11 @@ class Planner:
                 notes.append(f"--overwrite replaces {path}.")
         plan, will_run = self._drafts.for_new_run(adopted), self._effort.will_run
         record, pace = record_of(plan), Pace(self._report)
-        sources = block_inputs(plan, self._sources) if will_run else ()
-        watched = [WatchedVolume(source, record, pace) for source in sources]
+        watched = [WatchedVolume(each, record, pace) for each in block_inputs(plan, self._sources)]
         for volume in watched:
-            volume.begin_watching()
+            volume.source.refuse_lost_chunks()
+            if will_run:
+                volume.begin_watching()
         outside, of_mask = MaskSurvey(plan, self._sources, self._report).outside()
         notes += [*self._drafts.task.review(plan, self._sources, outside, will_run), *of_mask]
         return Decision(record, stored, outside, to_clear=to_clear, watched=watched, notes=notes)

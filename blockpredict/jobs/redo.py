@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from funlib.geometry import Coordinate, Roi
 
 from blockpredict.errors import ConfigError
+from blockpredict.geometry.grid import axis_maps
 from blockpredict.geometry.regridding import covering
 from blockpredict.geometry.volume_info import VolumeFacts
 from blockpredict.plans import InputPlan, Plan
-from blockpredict.volumes.regridding import axis_maps
 from blockpredict.volumes.resampled import changed_with_given
 
 _RANGE = re.compile(r"\s*(\d*)\s*:\s*(\d*)\s*")

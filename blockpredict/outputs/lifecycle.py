@@ -17,11 +17,11 @@ from blockpredict.outputs.existing import (
     names_in,
     read_metadata,
 )
-from blockpredict.outputs.folder import Folder
 from blockpredict.outputs.label_images import set_listed, with_label_attributes
 from blockpredict.outputs.metadata import array_metadata, group_metadata, ome_attributes, placement
 from blockpredict.outputs.provenance import ATTRIBUTE, level_record, now, provenance
 from blockpredict.plans import OutputPlan, Plan
+from blockpredict.storage.folder import Folder
 
 
 def create_output(plan: Plan, output: OutputPlan) -> None:

@@ -143,7 +143,7 @@ class Entries:
         return np.concatenate(found)
 
     def checksums(self, block: int) -> dict[int, set[int]]:
-        """Return the hashes of each part of a block, from every time that it was done."""
+        """Return the hashes of each part of a block, from each time since it was last cleared."""
         blocks, entries = self._by_block
         begin, end = blocks.searchsorted([block, block + 1])
         found = defaultdict(set)
@@ -153,6 +153,10 @@ class Entries:
 
     @cached_property
     def _by_block(self) -> tuple[NDArray[np.int64], NDArray[np.void]]:
-        entries = np.concatenate([np.empty(0, ENTRY), *self._generations])
+        current, is_cleared = [np.empty(0, ENTRY)], np.zeros(self._count, bool)
+        for each in reversed(self._generations):
+            current.append(each[(each["part"] >= -1) & ~is_cleared[each["block"]]])
+            is_cleared[each["block"][each["part"] == _CLEARED_PART]] = True
+        entries = np.concatenate(current)
         entries = entries[entries["block"].argsort()]
         return entries["block"].astype(np.int64), entries

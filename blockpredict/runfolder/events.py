@@ -20,6 +20,7 @@ class Event(TypedDict, total=False):
             "note",  # text
             "interrupted",  # by a signal, or by the scheduler's silence
             "retired",  # text: this worker can't go on, but others may
+            "unable",  # job, text: this worker can't open this job, but others may
             "stop",  # job, text: no worker can go on with this job
             "bye",
         ]

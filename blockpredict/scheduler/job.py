@@ -2,10 +2,11 @@
 
 import contextlib
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from blockpredict.config import Config
-from blockpredict.errors import BlockpredictError, IncompleteError
+from blockpredict.errors import BlockpredictError, IncompleteError, StopRunError
 from blockpredict.jobs.changes import CHECKING, find_changes
 from blockpredict.jobs.drafts import Drafts
 from blockpredict.jobs.job import Job
@@ -49,6 +50,15 @@ class ActiveJob:
         self.folder = RunFolder(run.config.run_folder)
         self.retries = RetryTracker(record)
         self.started = time.monotonic()
+
+    @contextlib.contextmanager
+    def stopping_at_write_faults(self) -> Iterator[None]:
+        """Stop this job, and no other, if its run folder can't be written."""
+        try:
+            with storage_faults((OSError,)):
+                yield
+        except StopRunError as error:
+            self.retries.fatal_error = self.retries.fatal_error or error
 
     def finish(self, progress: Progress) -> None:
         """Mark the outputs as complete. Raises `IncompleteError` if any block is not stored."""

@@ -58,7 +58,8 @@ class Reporter:
             if number in changed or len(self._jobs) == 1:
                 self.add(job)
                 report = self._with_pace(self._counts[number], number, rates, pending_jobs)
-                write_record(job.folder.progress_file, report)
+                with job.stopping_at_write_faults():
+                    write_record(job.folder.progress_file, report)
         self._observer.progressed(self._with_pace(self._totals(), None, rates, pending_jobs))
         spent = time.monotonic() - start
         self._due = start + max(_REPORT_SECONDS, spent / _MOST_TIME_REPORTING)

@@ -1,7 +1,7 @@
 """A round: one list of blocks, from one job or several."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Protocol
 
 import numpy as np
@@ -47,6 +47,13 @@ class Round:
             for (job, batch), first in zip(self.batches, self._firsts, strict=True)
             if job in self._goals
         ]
+
+    def stop_jobs_of(self, errors: Mapping[str, OSError]) -> None:
+        """Stop the jobs whose files of done marks can't be written."""
+        for job, batch in self.batches:
+            if error := errors.get(str(job.record.of[batch.stage].marks_file)):
+                with job.stopping_at_write_faults():
+                    raise error
 
     def take_finished(self) -> list[ActiveJob]:
         """Return the jobs that have become complete, unless the round has only one."""

@@ -81,7 +81,8 @@ class SerialRounds:
                 return
             if do(number):
                 batch, index = blocks.listing.locate(number)
-                self._jobs[batch.job].record.of[batch.stage].mark(index)
+                with (job := self._jobs[batch.job]).stopping_at_write_faults():
+                    job.record.of[batch.stage].mark(index)
             with self._lock:
                 self._tick()
 

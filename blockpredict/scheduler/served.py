@@ -54,7 +54,7 @@ class ServedRounds:
         finally:
             if state != "finished":
                 self._server.stop()
-            MarkCopier(tracking, blocks.mark_ranges()).copy()
+            blocks.stop_jobs_of(MarkCopier(tracking, blocks.mark_ranges()).copy())
             shutil.rmtree(tracking, ignore_errors=True)
         self._heartbeat.announce(None)
         self._read_journals()

@@ -83,12 +83,14 @@ class LiveSession:
             self._reporter.add(job)
             if job.folder.path != self._home.path:  # so that `status` and `cancel` find us
                 pointer = self._record.model_copy(update={"home": str(self._home.path)})
-                write_record(job.folder.session_file, pointer)
+                with job.stopping_at_write_faults():
+                    write_record(job.folder.session_file, pointer)
                 job.locks.callback(self._delete_pointer, job.folder)
 
     def _delete_pointer(self, folder: RunFolder) -> None:
         if not self._cluster_jobs_are_left:  # else `cancel` needs it to find them
-            folder.session_file.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # one that is left points to no live session
+                folder.session_file.unlink()
 
     def _run_rounds(self, executor: RoundExecutor) -> None:
         idle_rounds = 0

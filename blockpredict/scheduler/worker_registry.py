@@ -26,6 +26,7 @@ class WorkerState:
     death: str = ""  # how its allocation ended, once the launcher has said
     killed_by_block: bool = False
     done: int = 0
+    unopened: dict[int, str] = field(default_factory=dict)  # the jobs that it can't open, and why
     held: set[tuple[int, Block]] = field(default_factory=set)  # with the number of each one's job
     seconds: dict[str, float] = field(default_factory=dict)
     last_heard: float = field(default_factory=lambda: time.monotonic())
@@ -68,8 +69,21 @@ class WorkerRegistry:
                 self.notes.append(f"Worker {name} on {worker.host} failed: {worker.fault}")
             case "bye":
                 worker.gone = True
+            case "unable":
+                worker.unopened[event["job"]] = event["text"]
             case "stop" if tracker := self.retry_trackers.get(event["job"]):
                 tracker.fatal_error = tracker.fatal_error or StopRunError(event["text"])
+                self.tries += 1
+        if event["kind"] in ("unable", "alive", "bye"):
+            self._stop_unopenable_jobs()
+
+    def _stop_unopenable_jobs(self) -> None:
+        """Stop each job that none of the live workers can open, if there are any."""
+        live = [worker for worker in self.workers.values() if worker.is_live]
+        for job, why in live[0].unopened.items() if live else ():
+            tracker = self.retry_trackers.get(job)
+            if tracker and not tracker.fatal_error and all(job in w.unopened for w in live):
+                tracker.fatal_error = StopRunError(f"No worker can open this job: {why}")
                 self.tries += 1
 
     def lose(self, worker: WorkerState) -> bool:

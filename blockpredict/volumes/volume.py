@@ -3,9 +3,10 @@
 import copy
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Self
 
@@ -17,8 +18,8 @@ from blockpredict.config import Padding, is_url
 from blockpredict.config.credentials import without_credentials
 from blockpredict.geometry.blocks import slices_of
 from blockpredict.geometry.volume_info import Normalization, VolumeFacts
+from blockpredict.volumes.chunk_cache import ChunkCache
 from blockpredict.volumes.presence import WatchedArray
-from blockpredict.volumes.readers.piece_cache import PieceCache
 from blockpredict.volumes.sampling import capped, covering_boxes, grown, spread_boxes
 from blockpredict.volumes.stored import ArrayFiles, Slices, StoredArray, shape_of
 
@@ -42,6 +43,24 @@ class Source:
     volume: "Volume"
     needed: Callable[[Roi], Roi] = _same  # the source's box that a derived box is made from
     affected: Callable[[Roi], Roi] = _same  # the derived box that may change with a source's box
+
+
+@dataclass(eq=False)
+class _Held:
+    """Voxels that were read for a block."""
+
+    time: int
+    channels: tuple[int, ...]
+    roi: Roi
+    voxels: np.ndarray
+
+
+@dataclass
+class _Decoded:
+    """What is in memory of a stored array. Its time points and channels share it."""
+
+    pieces: ChunkCache | None = None
+    held: list[_Held] = field(default_factory=list)
 
 
 class Volume:
@@ -72,7 +91,7 @@ class Volume:
         self._positions = positions
         self.time = time
         self.time_count = stored.shape[positions["t"]] if "t" in positions else 1
-        self._cache: PieceCache | None = None
+        self._decoded = _Decoded()
         self._channels, self._sources = channels, sources
         kept = [positions[role] for role in "czyx" if role in positions]
         self._order = [axis for axis in range(len(stored.shape)) if axis not in kept] + kept
@@ -84,12 +103,23 @@ class Volume:
         self.close()
 
     def close(self) -> None:
-        self._cache = None
+        self._decoded.pieces = None
         self._stored.close()
 
     def cache_pieces(self, most_bytes: int) -> None:
         """Keep up to so many bytes of whole, decoded pieces for later reads. 0 keeps none."""
-        self._cache = PieceCache(most_bytes) if most_bytes else None
+        for source in (sources := self.sources()):
+            source.volume.cache_pieces(most_bytes // len(sources))
+        self._decoded.pieces = ChunkCache(most_bytes) if most_bytes and not sources else None
+
+    @contextmanager
+    def holding(self, roi: Roi, voxels: np.ndarray) -> Iterator[None]:
+        """Meanwhile, answer reads inside a box of this plain volume from these voxels."""
+        self._decoded.held.append(held := _Held(self.time, self._channels, roi, voxels))
+        try:
+            yield
+        finally:
+            self._decoded.held.remove(held)
 
     def at_time(self, time: int) -> Self:
         """Return another time point of the same open array."""
@@ -106,8 +136,12 @@ class Volume:
     def with_channels(self, channels: Sequence[int]) -> Self:
         """Return some of this volume's channels."""
         other = self.with_facts(self.facts.model_copy(update={"channels": len(channels)}))
-        other._channels, other._cache = tuple(self._channels[c] for c in channels), None
+        other._channels = tuple(self._channels[c] for c in channels)
         return other
+
+    def own_channels(self, voxels: np.ndarray) -> np.ndarray:
+        """Return this volume's channels of what `with_all_channels` has read."""
+        return voxels if self._channels == tuple(range(len(voxels))) else voxels[[*self._channels]]
 
     def with_all_channels(self) -> Self:
         """Return a plain volume with every stored channel, whichever the config chose."""
@@ -180,6 +214,10 @@ class Volume:
                 state.update(part.read(Roi(corner, sides).intersect(box)).data)
         return state.intdigest() or 1
 
+    def levels(self) -> Sequence[str]:
+        """Return the locations at which the other levels of its pyramid may be."""
+        return self._stored.levels()
+
     def list_files(self) -> ArrayFiles | None:
         """Return the files of a plain volume, or None if they can't be listed."""
         return self._stored.list_files() if self._stored.list_files else None
@@ -237,10 +275,14 @@ class Volume:
             return np.zeros((self.facts.channels, *roi.shape), self.dtype)
         if not self.roi.contains(roi):
             raise ValueError(f"{roi} is not inside {self.key}, of shape {self.facts.shape}")
-        cache = self._cache
+        # The newest, so that no block reads older voxels than those that were hashed for it.
+        for held in self._decoded.held[::-1]:
+            if (held.time, held.channels) == (self.time, self._channels) and held.roi.contains(roi):
+                return held.voxels[:, *slices_of(roi, held.roi)].copy()
+        cache = self._decoded.pieces
         return self._read_through(cache, roi) if cache else self._read_stored(roi)
 
-    def _read_through(self, cache: PieceCache, roi: Roi) -> np.ndarray:
+    def _read_through(self, cache: ChunkCache, roi: Roi) -> np.ndarray:
         voxels = np.empty((self.facts.channels, *roi.shape), self.dtype)
         depth, rows, columns = self.facts.chunk_shape
         shape = (depth, rows * max(1, _LEAST_CACHED_VOXELS // (depth * rows * columns)), columns)
@@ -248,7 +290,9 @@ class Volume:
         def copy(corner: tuple[int, ...]) -> None:
             piece = Roi(corner, shape).intersect(self.roi)
             part = piece.intersect(roi)
-            decoded = cache.get((self.time, corner), partial(self._read_stored, piece))
+            decoded = cache.get(
+                (self.time, self._channels, corner), partial(self._read_stored, piece)
+            )
             voxels[:, *slices_of(part, roi)] = decoded[:, *slices_of(part, piece)]
 
         ranges = zip(roi.begin, roi.end, shape, strict=True)

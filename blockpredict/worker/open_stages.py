@@ -55,9 +55,11 @@ class OpenStage:
     record: JobRecord
     inputs: list[BlockInput]  # those that it reads
 
-    def made_from(self, index: int) -> dict[int, int]:
-        """Hash a block's inputs. It comes before the read, so an edit in between is found later."""
-        return {source.part: source.digest(self.stage, index) for source in self.inputs}
+    @contextmanager
+    def reading(self, index: int) -> Iterator[dict[int, int]]:
+        """Yield the hashes of what a block is made from, while it is read and computed."""
+        with ExitStack() as held:
+            yield {i.part: held.enter_context(i.reading(self.stage, index)) for i in self.inputs}
 
     def add_to_record(self, index: int, made_from: dict[int, int], written: Written) -> None:
         counts = {counter_part(i): written.counts[n] for i, n in enumerate(self.stage.counters)}

@@ -1,5 +1,6 @@
 """A worker's blocks: I/O threads read and write them, while the calling thread computes."""
 
+import contextlib
 import functools
 import math
 import queue
@@ -20,6 +21,7 @@ from blockpredict.worker.pacing import BlockTimer, Clock, Gate, Ticket
 
 # A worker that can open none of so many jobs is itself at fault, as on a node that lacks a mount.
 _MOST_UNOPENED_JOBS = 8
+_TRIES_TO_OPEN, _SECONDS_BETWEEN_TRIES = 3, 0.3
 
 
 class Feed(Protocol):
@@ -54,10 +56,9 @@ class Pipeline:
         self._calls = queue.SimpleQueue()
         self._held: set[object] = set()
         self._fault: BaseException | None = None  # ends this worker
-        self._unopened: dict[tuple[int, str], Exception] = {}  # in this round, by job and stage
+        self._unopened_jobs = 0
         self._round_jobs: set[int] = set()
-        self._round_number = -1
-        self.stopped_jobs: set[int] = set()
+        self.stopped_jobs: set[int] = set()  # with those that this worker can't open
         self.is_ready = False  # it has opened a stage
         # Plain flags, so that a signal handler may set them.
         self.winding_up = False  # finish the block being computed, and take no other
@@ -65,9 +66,7 @@ class Pipeline:
 
     def prepare(self, listing: RoundListing) -> None:
         """Open the first stage of a round, since a block's timeout counts from taking it."""
-        if listing.number != self._round_number:
-            self._round_number, self._unopened = listing.number, {}
-            self._round_jobs = {batch.job for batch in listing.batches}
+        self._round_jobs = {batch.job for batch in listing.batches}
         if self.is_ready and len(listing.batches) > 1:
             return
         # Until one opens, so that a worker on a bad node retires before it fails any block.
@@ -79,9 +78,9 @@ class Pipeline:
                 return
             except StopRunError as error:
                 self._stop_job(batch, error)
-            except Exception:  # of one job among several: its blocks will fail with it
+            except _Returned:
                 if self._fault:
-                    raise
+                    raise self._fault from None
 
     def run(self, feed: Feed, listing: RoundListing) -> None:
         """Do one round. A fault of this worker is raised once its blocks are handed back."""
@@ -175,13 +174,11 @@ class Pipeline:
             self._fault = BrokenDeviceError(f"at {opened.stage.describe_block(index)}: {error}")
             return None
         except Exception as error:
-            if self._counts_against_block(opened, index, error):
+            if opened and self._counts_against_block(opened, index, error):
                 return {"kind": "failed", "text": describe(error)}
         return {"kind": "returned"}
 
-    def _counts_against_block(self, opened: OpenStage | None, index: int, error: Exception) -> bool:
-        if opened is None:
-            return error is not self._fault
+    def _counts_against_block(self, opened: OpenStage, index: int, error: Exception) -> bool:
         self._log(f"{opened.stage.describe_block(index)} failed:\n{traceback.format_exc()}")
         if fault := opened.processor.device_fault(None):
             self._fault = self._fault or BrokenDeviceError(fault)
@@ -189,29 +186,35 @@ class Pipeline:
         return not opened.processor.recovered_from(error)
 
     def _open(self, batch: ListedBatch) -> OpenStage:
-        if error := self._unopened.get((batch.job, batch.stage)):
-            raise error
-        try:
-            with self._clock.doing("start-up"):
-                opened = self._stages.open(batch)
-        except Exception as error:
-            self._note_unopened(batch, error)
-            raise
+        for tries_left in reversed(range(_TRIES_TO_OPEN if self.is_ready else 1)):
+            if batch.job in self.stopped_jobs:
+                raise _Returned
+            try:
+                with self._clock.doing("start-up"):
+                    opened = self._stages.open(batch)
+                break
+            except StopRunError:
+                raise
+            except Exception as error:
+                if not tries_left:
+                    self._give_up(batch, error)
+                    raise _Returned from error
+                time.sleep(_SECONDS_BETWEEN_TRIES)
         if not self.is_ready:
             self.is_ready = True
             self._report({"kind": "ready", "device": opened.processor.device})
         return opened
 
-    def _note_unopened(self, batch: ListedBatch, error: Exception) -> None:
-        """Blame this worker if it has never opened a stage, and otherwise the job."""
-        self._unopened[batch.job, batch.stage] = error
-        if isinstance(error, StopRunError):
-            return
+    def _give_up(self, batch: ListedBatch, error: Exception) -> None:
+        """Leave a job that can't be opened to other workers. End, if none has ever opened here."""
+        self._unopened_jobs += 1
         enough = min(len(self._round_jobs), _MOST_UNOPENED_JOBS)
-        if not self.is_ready and len(self._unopened) >= enough:
+        if not self.is_ready and self._unopened_jobs >= enough:
             self._fault = self._fault or error
-        else:
-            self._log(f"The job in {batch.run_folder} can't be opened:\n{traceback.format_exc()}")
+            return
+        self.stopped_jobs.add(batch.job)
+        self._log(f"The job in {batch.run_folder} can't be opened:\n{traceback.format_exc()}")
+        self._report({"kind": "unable", "job": batch.job, "text": describe(error)})
 
     def _stop_job(self, batch: ListedBatch, error: StopRunError) -> None:
         if batch.job not in self.stopped_jobs:
@@ -223,15 +226,16 @@ class Pipeline:
         if not processor.computes_alone:
             ticket.give_back()  # the gate only keeps blocks from queueing for the device
         start = time.perf_counter()
-        with self._clock.doing("read"):
-            made_from = opened.made_from(index)
-            block = processor.read(index)
-        if processor.computes_alone:
-            self._gate.measured(read=time.perf_counter() - start)
-            result = self._on_computing_thread(self._compute_alone, processor, block, ticket)
-        else:
-            with self._clock.doing("compute"):
-                result = processor.compute(block, self._check_abandoned)
+        with contextlib.ExitStack() as held:
+            with self._clock.doing("read"):
+                made_from = held.enter_context(opened.reading(index))
+                block = processor.read(index)
+            if processor.computes_alone:
+                self._gate.measured(read=time.perf_counter() - start)
+                result = self._on_computing_thread(self._compute_alone, processor, block, ticket)
+            else:
+                with self._clock.doing("compute"):
+                    result = processor.compute(block, self._check_abandoned)
         del block  # before the write needs memory
         with self._clock.doing("write"):
             written = processor.write(index, result)

@@ -16,8 +16,8 @@ from blockpredict.engine.sweep.model import SweptModel
 from blockpredict.engine.sweep.runner import SweepRunner
 from blockpredict.errors import ConfigError
 from blockpredict.jobs.planner import Planner
-from blockpredict.stages import stages_of
 from blockpredict.tasks.region import seen_by
+from blockpredict.tasks.task import stages_of
 from blockpredict.volumes.sources import Sources
 from tests import nets
 from tests.experiments.test_running import chain, reader

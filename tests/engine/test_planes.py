@@ -12,8 +12,8 @@ from blockpredict.config.loading import load_config
 from blockpredict.engine import placement
 from blockpredict.errors import ConfigError
 from blockpredict.jobs.planner import Planner
-from blockpredict.stages import stages_of
 from blockpredict.tasks.region import seen_by
+from blockpredict.tasks.task import stages_of
 from blockpredict.volumes.sources import Sources
 from tests import nets
 from tests.engine.test_flips import collect_sweep_failures, mean_of_mirrors

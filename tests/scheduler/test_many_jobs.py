@@ -6,9 +6,9 @@ import zarr
 
 from blockpredict.config.loading import load_config
 from blockpredict.errors import IncompleteError, VolumeError
+from blockpredict.jobs.job import Job
 from blockpredict.jobs.planner import Planner
 from blockpredict.outputs.expected import expected_arrays
-from blockpredict.scheduler.job import Job
 from blockpredict.scheduler.observer import Observer
 from blockpredict.scheduler.scheduler import Scheduler
 from blockpredict.volumes.sources import Sources

@@ -9,7 +9,7 @@ from blockpredict.formats.precomputed.export import PrecomputedInfo, volumes_amo
 from blockpredict.formats.precomputed.writing import DTYPES, translation, voxel_offset
 from blockpredict.geometry.volume_info import VolumeFacts
 from blockpredict.plans import Plan
-from blockpredict.stages import stages_of
+from blockpredict.tasks.task import stages_of
 
 
 def volumes_to_replace(plan: Plan, overwrite: bool) -> tuple[str, ...]:

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 import torch
 
 from blockpredict.config.loading import load_config
+from blockpredict.engine.build import build_predictor
 from blockpredict.engine.inference import Inference
-from blockpredict.engine.placement import place_predictor, place_runner
-from blockpredict.engine.resident import ResidentModel
+from blockpredict.engine.memory import Memory
+from blockpredict.engine.model_cache import CachedModel
+from blockpredict.engine.predictor import Predictor
 from blockpredict.engine.transfer import Transfer
 from blockpredict.jobs.planner import Planner
 from blockpredict.tasks.predict.inference import inference_of
@@ -30,14 +32,16 @@ class Engine:
         plan = Planner(config, sources).draft
         return cls(inference_of(plan), sources, sources.mask_on(plan))
 
-    def resident(self, device="cpu"):
-        model = self.sources.model_for(device)
-        return ResidentModel.load(self.inference, model, torch.device(device))
+    def model(self, device="cpu"):
+        loaded = self.sources.model_for(device)
+        return CachedModel.load(self.inference, loaded, torch.device(device))
 
-    def runner(self):
-        transfer = Transfer(torch.device("cpu"))
-        return place_runner(self.inference, self.sources.inputs, self.resident(), transfer)
+    def predictor(self, device="cpu", model=None):
+        model = model or self.model(device)
+        return build_predictor(self.inference, self.sources.inputs, self.mask, model)
 
-    def predictor(self, device="cpu", resident=None):
-        resident = resident or self.resident(device)
-        return place_predictor(self.inference, self.sources.inputs, self.mask, resident)
+
+def predictor_of(inference, mask, runner):
+    """A predictor around a runner that has no model."""
+    transfer = Transfer(torch.device("cpu"))
+    return Predictor(inference, mask, runner, transfer, Memory(lambda: 2**30), list)

@@ -1,4 +1,4 @@
-"""Averaging the results of mirrored passes, with affinities shifted into place."""
+"""Averaging the results of mirrored passes, with affinities shifted and vectors turned back."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,7 @@ import torch
 from funlib.geometry import Coordinate, Roi
 from torch import Tensor
 
+from blockpredict.engine.inference import Head
 from blockpredict.geometry.blocks import slices_of
 from blockpredict.geometry.mirroring import NO_SHIFT, ChannelSource, Mirror, Mirroring
 
@@ -13,6 +14,25 @@ from blockpredict.geometry.mirroring import NO_SHIFT, ChannelSource, Mirror, Mir
 def flipped(values: Tensor, mirror: Mirror) -> Tensor:
     """Return a mirrored copy of a tensor whose last axes are z, y, x."""
     return values.flip([axis - 3 for axis in mirror])
+
+
+def negated(
+    values: Sequence[Tensor],
+    heads: Sequence[Head],
+    vectors: Sequence[Sequence[int]],
+    mirror: Mirror,
+) -> list[Tensor]:
+    """Negate the channels that point along a mirrored axis of the model."""
+    reversed_channels = {channel for axis in mirror for channel in vectors[axis]}
+    results = []
+    for own, head in zip(values, heads, strict=True):
+        result = own.clone() if reversed_channels.intersection(head.channels) else own
+        for part, channel in zip(result.unbind(-4), head.channels, strict=True):
+            if channel in reversed_channels:
+                # The sigmoid of -v is 1 minus that of v.
+                part.neg_().add_(int(head.activation == "sigmoid"))
+        results.append(result)
+    return results
 
 
 class MirrorMean:

@@ -6,20 +6,11 @@ import torch
 from funlib.geometry import Roi
 from torch import Tensor
 
-from blockpredict.engine.inference import Inference, NetworkSpec
-from blockpredict.engine.mirror_mean import MirrorMean, flipped
+from blockpredict.engine.inference import NetworkSpec
+from blockpredict.engine.mirror_mean import MirrorMean, flipped, negated
 from blockpredict.engine.network import Network
-from blockpredict.engine.vectors import negated
 from blockpredict.geometry.mirroring import Mirroring
 from blockpredict.models.loaded import LoadedModel
-
-
-def network_for(inference: Inference, model: LoadedModel, device: torch.device) -> Network:
-    """Put a job's model on a device, as a network that mirrors its tiles if the job needs that."""
-    spec, mirroring = inference.network_spec, inference.mirroring
-    if mirroring.flips and mirroring.by_tile:
-        return MirroredNetwork(spec, model, device, mirroring)
-    return Network(spec, model, device)
 
 
 class MirroredNetwork(Network):

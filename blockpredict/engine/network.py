@@ -15,11 +15,12 @@ from torch import Tensor
 from blockpredict.config.user_code import exit_as_error
 from blockpredict.engine.agreement import disagreement, is_within_jitter, scale_of, tolerance
 from blockpredict.engine.inference import Head, NetworkSpec
-from blockpredict.engine.kernels import compiled, fast_convolutions
-from blockpredict.engine.process import rounding_as
+from blockpredict.engine.kernels.compiling import compiled
+from blockpredict.engine.kernels.onednn import fast_convolutions
+from blockpredict.engine.kernels.timing import fastest, seconds_for
+from blockpredict.engine.kernels.tuned_layers import TunedLayers
 from blockpredict.engine.shared_batches import SharedBatches
-from blockpredict.engine.timed_choices import fastest, seconds_for
-from blockpredict.engine.tuned_layers import TunedLayers
+from blockpredict.engine.torch_flags import rounding_as
 from blockpredict.errors import StopRunError, describe
 from blockpredict.geometry.tiling import MODEST_FOOTPRINT
 from blockpredict.models.attributes import move_attributes
@@ -45,6 +46,7 @@ class Trust:
     passes: Counter[tuple[int, ...]] = field(default_factory=Counter)  # by batch and tile shape
     shapes: set[tuple[int, ...]] = field(default_factory=set)  # whose kernels are right
     swept_values: float = 0  # in the largest tensor of a sweep that has passed
+    is_timed: bool = False  # nothing is checked or tried, since that would spoil a timing
 
 
 class Network:

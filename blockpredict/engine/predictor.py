@@ -1,11 +1,10 @@
 """Predicting one block: apply the mask, have a runner compute the rest, and encode the result."""
 
 import itertools
-import re
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from blockpredict.engine.inference import Inference
-from blockpredict.engine.runner import BeforePass, Passes, Runner, counting_on
+from blockpredict.engine.memory import Memory, is_too_large
+from blockpredict.engine.runners.interface import BeforePass, Passes, Runner, counting_on
 from blockpredict.engine.slabs import (
     OPEN_IN_ORDER,
     Computed,
@@ -28,16 +28,6 @@ from blockpredict.engine.transfer import Transfer
 from blockpredict.errors import describe
 from blockpredict.volumes.mask import Mask
 
-# How allocators, cuDNN, onnxruntime and kernels with 32-bit indices say that a pass is too large.
-TOO_LARGE = re.compile(
-    "out.?of.?memory|can't allocate memory|not enough memory|failed to allocate"
-    "|cannot allocate memory"
-    "|alloc(ation)?_failed|bad.alloc|smaller than requested bytes"
-    "|unable to find (an engine|a valid cudnn algorithm)"
-    "|32-?bit ?index|int_max|invalid configuration argument",
-    re.IGNORECASE,
-)
-
 
 @dataclass(frozen=True)
 class Stretch:
@@ -46,6 +36,7 @@ class Stretch:
     slabs: list[Slab]
     passes: Passes
     inside: Tensor | None  # the first slab's mask on the device; None if it covers the slab
+    room: int  # the budget for which the passes were chosen
 
 
 @dataclass(frozen=True)
@@ -67,16 +58,17 @@ class Predictor:
     """
 
     def __init__(
-        self, inference: Inference, mask: Mask | None, runner: Runner, transfer: Transfer
+        self,
+        inference: Inference,
+        mask: Mask | None,
+        runner: Runner,
+        transfer: Transfer,
+        memory: Memory,
+        pass_on_noise: Callable[[], Sequence[Tensor]],
     ) -> None:
-        self._inference, self._mask, self._runner, self._transfer = (
-            inference,
-            mask,
-            runner,
-            transfer,
-        )
-        self.device = transfer.device
-        self.note: Callable[[str], None] = lambda _: None  # receives remarks for the user
+        self._inference, self._mask, self._runner = inference, mask, runner
+        self._transfer, self._pass_on_noise = transfer, pass_on_noise
+        self.device, self.memory = transfer.device, memory
         self._longest_stretch = sys.maxsize  # in slabs
 
     def predict(self, roi: Roi) -> list[NDArray[Any]]:
@@ -87,7 +79,8 @@ class Predictor:
         """Read a block's mask and first input. `rois` are its slabs, in voxels of the output."""
         corner = self._inference.roi.begin
         slabs = [Slab.read(number, roi + corner, self._mask) for number, roi in enumerate(rois)]
-        return Prepared(slabs, self._prepare(self._first_stretch(slabs)))
+        first = self._first_stretch(slabs)
+        return Prepared(slabs, self._prepare(first) if first else None)
 
     def compute(
         self,
@@ -107,12 +100,11 @@ class Predictor:
                     filler.finish_empty(filler.unfinished[0])
                     continue
                 slabs = self._first_stretch(filler.unfinished)
-                if not (stretch and stretch.slabs == slabs):
+                self.memory.grow()
+                if not stretch or stretch.slabs != slabs or self.memory.voxels > 2 * stretch.room:
                     stretch = self._prepare(slabs)
-                assert stretch
-                stretch = replace(stretch, passes=stretch.passes.with_more_memory())
                 later = [s for s in filler.unfinished[len(slabs) :] if s.wanted_voxels]
-                following: Future[Stretch | None] | None = None
+                following: Future[Stretch] | None = None
                 if later:
                     following = reader.submit(self._prepare, self._first_stretch(later))
                 counting = counting_on(before_pass, len(later) / len(slabs))
@@ -139,19 +131,16 @@ class Predictor:
 
     def made_room_after(self, error: Exception) -> bool:
         """Shrink later passes if `read` failed for lack of memory. Return whether they shrank."""
-        too_large = isinstance(error, RuntimeError) and bool(TOO_LARGE.search(str(error)))
-        return too_large and self._runner.use_less_memory()
+        return isinstance(error, RuntimeError) and is_too_large(error) and self.memory.make_room()
 
-    def fault_of_device(self, block: Prepared) -> str | None:
+    def fault_of_device(self) -> str | None:
         """Try a pass on harmless input, and return its error if it has one.
 
         Call it after an error in `compute`, to tell a broken device from a bad block.
         """
         try:
-            # Not the block's own passes, which may have shrunk since it was read.
             with torch.inference_mode():
-                results = self._runner.run_on_noise(block.slabs[0].roi)
-                sound = all(bool(result.isfinite().all()) for result in results)
+                sound = all(bool(result.isfinite().all()) for result in self._pass_on_noise())
         except Exception as error:
             return describe(error)
         return None if sound else "the model gave NaN or infinity"
@@ -166,43 +155,33 @@ class Predictor:
             stretch.append(slab)
         return stretch
 
-    def _prepare(self, slabs: list[Slab]) -> Stretch | None:
-        if not slabs:
-            return None
+    def _prepare(self, slabs: list[Slab]) -> Stretch:
+        room = self.memory.voxels
         passes = self._runner.prepare(region_of(slabs, self._inference.slab_axis))
-        return Stretch(slabs, passes, uploaded_mask(slabs[0], self._transfer))
+        return Stretch(slabs, passes, uploaded_mask(slabs[0], self._transfer), room)
 
     def _fill(self, stretch: Stretch, filler: SlabFiller, before_pass: BeforePass) -> bool:
         """Compute a stretch. Return False if memory ran out and the rest must be prepared anew."""
-        passes = stretch.passes
-        while True:
-            try:
-                filler.open(stretch.slabs[0], stretch.inside)
-                passes.run(filler.take, before_pass)
-                break
-            except Exception as error:
-                text = describe(error)
-                too_large = TOO_LARGE.search(str(error)) or isinstance(error, MemoryError)
-                if filler.is_storing or not too_large:
-                    raise
-            # Outside the handler, since the traceback holds the failed pass's tensors.
-            opened = filler.drop_open()
-            self._transfer.free_memory()
-            if opened > OPEN_IN_ORDER:  # the runner goes column by column
-                self._longest_stretch = opened // 2 + 1
-                return False
-            passes = self._smaller(passes, text)
-            if self._first_stretch(filler.unfinished) != stretch.slabs:
-                return False
-        if left := [slab for slab in stretch.slabs if slab in filler.unfinished]:
-            place = self._inference.describe(left[0].roi)
-            raise RuntimeError(f"the passes did not cover all of {place}")
-        return True
-
-    def _smaller(self, passes: Passes, error: str) -> Passes:
-        if smaller := passes.with_less_memory(self.note):
-            return smaller
-        raise MemoryError(
-            f"the device has no room for even the smallest tile ({error}). Use a 16-bit "
-            "model.precision, a smaller blocks.shape or model.input_shape, or a larger device"
-        )
+        try:
+            filler.open(stretch.slabs[0], stretch.inside)
+            stretch.passes(filler.take, before_pass)
+        except Exception as error:
+            if filler.is_storing or not (is_too_large(error) or isinstance(error, MemoryError)):
+                raise
+            text = describe(error)
+        else:
+            if left := [slab for slab in stretch.slabs if slab in filler.unfinished]:
+                place = self._inference.describe(left[0].roi)
+                raise RuntimeError(f"the passes did not cover all of {place}")
+            return True
+        # Outside the handler, since the traceback holds the failed pass's tensors.
+        opened = filler.drop_open()
+        self._transfer.free_memory()
+        if opened > OPEN_IN_ORDER:  # the runner goes column by column
+            self._longest_stretch = opened // 2 + 1
+        elif not self.memory.shrink():
+            raise MemoryError(
+                f"the device has no room for even the smallest tile ({text}). Use a 16-bit "
+                "model.precision, a smaller blocks.shape or model.input_shape, or a larger device"
+            )
+        return False

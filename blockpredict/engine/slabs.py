@@ -13,7 +13,7 @@ from torch import Tensor
 
 from blockpredict.engine.encoding import denormalized, encode
 from blockpredict.engine.inference import Inference
-from blockpredict.engine.runner import Region
+from blockpredict.engine.runners.interface import Region
 from blockpredict.engine.transfer import Transfer
 from blockpredict.geometry.blocks import slices_of
 from blockpredict.volumes.mask import Mask

@@ -59,16 +59,16 @@ def plain_predictions(plan: Plan, sources: Sources, device: str) -> Iterator[Pre
     """
     import torch  # takes seconds
 
-    from blockpredict.engine.placement import place_predictor
-    from blockpredict.engine.process import computing
-    from blockpredict.engine.resident import ResidentModel
+    from blockpredict.engine.build import build_predictor
+    from blockpredict.engine.model_cache import CachedModel
+    from blockpredict.engine.torch_flags import computing
 
     precision = plan.config.model.precision
     with computing(precision):
         with _as_model_error(f"on {device}"):
             plain = inference_of(plan, plan.point).in_float32.with_settings(compile=False)
-            resident = ResidentModel.load(plain, sources.model_for(device), torch.device(device))
-            predictor = place_predictor(plain, sources.inputs, sources.mask_on(plan), resident)
+            model = CachedModel.load(plain, sources.model_for(device), torch.device(device))
+            predictor = build_predictor(plain, sources.inputs, sources.mask_on(plan), model)
 
         def predict(roi: Roi) -> list[NDArray[np.float32]]:
             with _as_model_error(f"at output voxel {list(roi.center[-plan.ndim :])}"):

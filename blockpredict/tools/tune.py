@@ -16,14 +16,11 @@ from funlib.geometry import Roi
 from numpy.typing import NDArray
 
 from blockpredict.config import Config, Precision
-from blockpredict.engine.budget import TileBudget
+from blockpredict.engine.build import build_predictor, describe_device
 from blockpredict.engine.encoding import encode
-from blockpredict.engine.placement import describe_device, place_runner
-from blockpredict.engine.predictor import Predictor
-from blockpredict.engine.process import computing
-from blockpredict.engine.regridded_runner import on_output_grid
-from blockpredict.engine.resident import ResidentModel
-from blockpredict.engine.transfer import Transfer
+from blockpredict.engine.model_cache import CachedModel
+from blockpredict.engine.runners.tile_choice import TileChooser
+from blockpredict.engine.torch_flags import computing
 from blockpredict.errors import ModelError, RefusedError, describe
 from blockpredict.geometry.regridding import covering
 from blockpredict.jobs.masking import masked_blocks
@@ -126,16 +123,15 @@ class Tuner:
         if compiled:
             torch.compiler.reset()  # after a few variants of one function it stops compiling
         with computing(precision), self._peak_memory() as peak:
-            transfer = Transfer(torch.device(self.device))
-            model = self._sources.model_for(self.device)
-            resident = ResidentModel.load(plain, model, transfer.device)
-            runner = place_runner(plain, self._sources.inputs, resident, transfer)
-            runner.measures_only()
-            predictor = Predictor(
-                plain, None, on_output_grid(runner, plain, transfer.device), transfer
-            )
+            loaded = self._sources.model_for(self.device)
+            model = CachedModel.load(plain, loaded, torch.device(self.device))
+            model.network.trust.is_timed = True
+            predictor = build_predictor(plain, self._sources.inputs, None, model)
             if not self._reference:
-                self._roi = self._one_tile(runner.budget)
+                self._roi = self._one_tile(predictor.memory.voxels)
+            block = predictor.read(
+                self._roi
+            )  # first, or a GPU might keep to the small tile's shape
             if not compiled:
                 predictor.predict(self._small_roi)
                 seconds = _timed(lambda: predictor.predict(self._small_roi))
@@ -143,7 +139,7 @@ class Tuner:
                     slower = seconds / self._small_seconds
                     return Trial(precision, compiled, problem=f"{slower:.0f} times slower here")
                 self._small_seconds = min(self._small_seconds, seconds)
-            block, start = predictor.read(self._roi), time.perf_counter()
+            start = time.perf_counter()
             results = predictor.fetch(predictor.compute(block))
             first, times = time.perf_counter() - start, list[float]()
             while sum(times) < _LEAST_SECONDS:
@@ -162,13 +158,14 @@ class Tuner:
             set_up_seconds=max(0, first - min(times)) if compiled else 0,
         )
 
-    def _one_tile(self, budget: TileBudget) -> Roi:
+    def _one_tile(self, room: int) -> Roi:
         """Return the region to time: the output of the largest tile of a real block."""
         plan, inference = self.plan, self._inference
         block = region_around(plan, self._centre, plan.block_shape) + inference.roi.begin
         if plan.model.inexact:
             return block - inference.roi.begin  # fixed tiles are small, and batched or blended
-        tiles = budget.tiling(inference.computed_for(block))[0].tiles
+        chooser = TileChooser(inference.on_model_grid, on_cpu=self.device == "cpu")
+        tiles = chooser.tiling(inference.computed_for(block), room)[0].tiles
         largest = max((tile.keep for tile in tiles), key=lambda keep: keep.size)
         if inference.regridding:
             largest = covering(inference.regridding, largest).intersect(block)

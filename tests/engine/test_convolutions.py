@@ -3,12 +3,17 @@
 import pytest
 import torch
 
-from blockpredict.engine import convolutions, timed_choices, timed_forms, winograd
-from blockpredict.engine.convolutions import Layer, fold_batch_norm, forms_of, make_convolution
-from blockpredict.engine.kernels import emulation_warning
-from blockpredict.engine.tile_runner import _in_powers_of_two
-from blockpredict.engine.transposed import by_phase
-from blockpredict.engine.tuned_layers import TunedLayers
+from blockpredict.engine.build import emulation_warning
+from blockpredict.engine.kernels import convolutions, timing, winograd
+from blockpredict.engine.kernels.convolutions import (
+    Layer,
+    fold_batch_norm,
+    forms_of,
+    make_convolution,
+)
+from blockpredict.engine.kernels.transposed import by_phase
+from blockpredict.engine.kernels.tuned_layers import TunedLayers
+from blockpredict.engine.runners.tiles import _in_powers_of_two
 
 CPU = torch.device("cpu")
 
@@ -78,12 +83,10 @@ def test_strict_float32_never_uses_winograd():
 
 
 def test_a_layer_is_timed_once_on_a_corner_of_its_input(monkeypatch, tmp_path):
-    monkeypatch.setattr(timed_choices, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(timing, "cache_folder", lambda: tmp_path)
     monkeypatch.setattr(convolutions, "_SAMPLE_FLOPS", 1)
     timed = []
-    monkeypatch.setattr(
-        timed_forms, "seconds_for", lambda run, _: -len(timed.append(run()) or timed)
-    )
+    monkeypatch.setattr(timing, "seconds_for", lambda run, _: -len(timed.append(run()) or timed))
     layer, x = layer_of((32, 32, 3, 3, 3)), torch.randn(1, 32, 6, 30, 30)
     for _ in range(2):
         convolve = make_convolution(layer.weight, layer.bias, [1], [0], [1], 1, "tf32")
@@ -93,13 +96,13 @@ def test_a_layer_is_timed_once_on_a_corner_of_its_input(monkeypatch, tmp_path):
 
 
 def test_a_damaged_or_unusable_cache_only_costs_a_timing(monkeypatch, tmp_path):
-    monkeypatch.setattr(timed_choices, "cache_folder", lambda: tmp_path)
-    assert timed_choices.fastest("work", CPU, ["long", "a"], len) == "a"
+    monkeypatch.setattr(timing, "cache_folder", lambda: tmp_path)
+    assert timing.fastest("work", CPU, ["long", "a"], len) == "a"
     (path,) = tmp_path.iterdir()
     path.write_bytes(b"\xff")
-    assert timed_choices.fastest("work", CPU, ["long", "a"], lambda name: -len(name)) == "long"
-    monkeypatch.setattr(timed_choices, "cache_folder", lambda: path / "below a file")
-    assert timed_choices.fastest("work", CPU, ["long", "a"], len) == "a"
+    assert timing.fastest("work", CPU, ["long", "a"], lambda name: -len(name)) == "long"
+    monkeypatch.setattr(timing, "cache_folder", lambda: path / "below a file")
+    assert timing.fastest("work", CPU, ["long", "a"], len) == "a"
 
 
 def test_a_folded_batch_norm_equals_the_two_layers():
@@ -114,7 +117,7 @@ def test_a_folded_batch_norm_equals_the_two_layers():
 
 @torch.no_grad()
 def test_a_tuned_layer_follows_a_change_of_its_weights(monkeypatch):
-    monkeypatch.setattr(timed_forms, "fastest", lambda *_: "winograd")
+    monkeypatch.setattr(timing, "fastest", lambda *_: "winograd")
     module, x = torch.nn.Conv3d(32, 32, 3), torch.randn(1, 32, 6, 14, 14)
     tuned = TunedLayers("tf32")
     for _ in range(2):

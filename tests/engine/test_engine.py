@@ -1,7 +1,9 @@
 """Choosing tiles, taking blocks in time, and torch's flags."""
 
+import functools
 import math
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,16 +13,15 @@ import zarr
 from funlib.geometry import Roi
 
 from benchmarks import nets as benchmark_nets
-from blockpredict.engine.budget import TileBudget
-from blockpredict.engine.kernels import fast_convolutions
+from blockpredict.engine.kernels.onednn import fast_convolutions
 from blockpredict.engine.predictor import Predictor
-from blockpredict.engine.process import computing
-from blockpredict.engine.transfer import Transfer
+from blockpredict.engine.runners.tile_choice import TileChooser
+from blockpredict.engine.torch_flags import computing
 from blockpredict.geometry.tiling import cheapest_tiling
 from blockpredict.outputs.arrays import Outputs
 from blockpredict.worker.pacing import Gate
 from tests import nets
-from tests.engines import Engine
+from tests.engines import Engine, predictor_of
 from tests.jobs import write_volume
 from tests.reference import whole_pass
 
@@ -40,9 +41,9 @@ def cube(side, at=400):
 
 
 def test_tiles_are_equal_and_an_edge_block_computes_only_what_it_needs(inference):
-    budget = TileBudget(inference, 120**3, on_cpu=False)
-    assert {tile.keep.shape for tile in budget.tiling(cube(200))[0].tiles} == {(100, 100, 100)}
-    assert TileBudget(inference, 150**3, on_cpu=True).tiling(cube(8))[0].shape == (48, 48, 48)
+    tiling, _ = TileChooser(inference, on_cpu=False).tiling(cube(200), 120**3)
+    assert {tile.keep.shape for tile in tiling.tiles} == {(100, 100, 100)}
+    assert TileChooser(inference, on_cpu=True).tiling(cube(8), 150**3)[0].shape == (48, 48, 48)
 
 
 def test_no_tensor_outgrows_2_to_the_30_values_however_much_memory_there_is(inference):
@@ -67,21 +68,22 @@ def test_the_memory_that_a_tile_needs_is_known_from_the_probe(inference):
 
 
 def test_a_gpu_keeps_to_few_shapes_but_takes_a_new_one_that_pays(inference):
-    budget = TileBudget(inference, 10**8, on_cpu=False)
-    assert {budget.tiling(cube(side))[0].shape for side in range(200, 150, -4)} == {(240,) * 3}
-    assert budget.tiling(cube(8))[0].shape == (48, 48, 48)
+    chooser = TileChooser(inference, on_cpu=False)
+    shapes = {chooser.tiling(cube(side), 10**8)[0].shape for side in range(200, 150, -4)}
+    assert shapes == {(240,) * 3}
+    assert chooser.tiling(cube(8), 10**8)[0].shape == (48, 48, 48)
+    assert chooser.tiling(cube(200), 10**6)[0].footprint <= 10**6
 
 
 @pytest.mark.parametrize(("small_tiles_take", "shrinks"), [(0.6, True), (1.0, False)])
 def test_a_cpu_keeps_smaller_tiles_only_if_they_measure_faster(
     inference, small_tiles_take, shrinks
 ):
-    budget, footprints = TileBudget(inference, 10**8, on_cpu=True), []
+    chooser, footprints = TileChooser(inference, on_cpu=True), []
     for _ in range(8):
-        tiling, size_index = budget.tiling(cube(600))
-        budget.record(
-            size_index, tiling.flops, tiling.flops * (small_tiles_take if size_index else 1)
-        )
+        tiling, size_index = chooser.tiling(cube(600), 10**8)
+        seconds = tiling.flops * (small_tiles_take if size_index else 1)
+        chooser.record(10**8, size_index, tiling.flops, seconds)
         footprints.append(tiling.footprint)
     assert min(footprints) < footprints[0]
     assert (footprints[-1] < footprints[0]) == shrinks
@@ -156,16 +158,10 @@ def test_tiles_outside_the_mask_are_not_computed(job, monkeypatch):
     job.settings["mask"] = write_volume(job.folder / "mask.zarr", mask, **placed)
     job.settings["model"]["sweep"] = False
     engine = Engine.of(job.config)
-    transfer = Transfer(torch.device("cpu"))
-    runner = engine.runner()
-    runner.budget.voxels = 4000
-    predictor = Predictor(engine.inference, engine.mask, runner, transfer)
-    whole = Roi((0, 0, 0), job.raw.shape)
-    assert (
-        len(predictor.read(whole).first.passes.tiling.tiles)
-        == 2
-        < len(runner.budget.tiling(whole)[0].tiles)
-    )
+    predictor, whole = engine.predictor(), Roi((0, 0, 0), job.raw.shape)
+    predictor.memory.voxels = 4000
+    unmasked, _ = TileChooser(engine.inference, on_cpu=True).tiling(whole, 4000)
+    assert len(predictor.read(whole).first.passes.tiling.tiles) == 2 < len(unmasked.tiles)
     np.testing.assert_allclose(predictor.predict(whole)[0], job.expected() * mask, atol=1e-5)
 
 
@@ -177,10 +173,9 @@ def test_a_mask_leaves_blended_values_inside_it_as_they_are(job):
     job.settings["mask"] = write_volume(job.folder / "mask.zarr", mask, **placed)
     job.settings["model"]["sweep"] = False
     engine = Engine.of(job.config)
-    transfer, whole = Transfer(torch.device("cpu")), Roi((0, 0, 0), job.raw.shape)
-    runner = engine.runner()
-    (plain,) = Predictor(engine.inference, None, runner, transfer).predict(whole)
-    (masked,) = Predictor(engine.inference, engine.mask, runner, transfer).predict(whole)
+    whole = Roi((0, 0, 0), job.raw.shape)
+    (plain,) = replace(engine, mask=None).predictor().predict(whole)
+    (masked,) = engine.predictor().predict(whole)
     assert masked.any()
     np.testing.assert_allclose(masked, plain * mask, atol=1e-5)
 
@@ -188,26 +183,17 @@ def test_a_mask_leaves_blended_values_inside_it_as_they_are(job):
 class Slabs:
     """A runner with no tiles and no model: each voxel is its z. It fails once, halfway."""
 
-    streams = True
-
-    def __init__(self, region=None, fails=True):
-        self.region, self.fails = region, fails
+    streams = fails = True
 
     def prepare(self, region):
-        return Slabs(region)
+        return functools.partial(self.run, region.roi)
 
-    def with_more_memory(self):
-        return self
-
-    def with_less_memory(self, note):
-        return Slabs(self.region, fails=False)
-
-    def run(self, take, before_pass):
-        roi = self.region.roi
+    def run(self, roi, take, before_pass):
         for z in range(roi.begin[0], roi.end[0]):
             slab = Roi((z, *roi.begin[1:]), (1, *roi.shape[1:]))
             take(slab, [torch.full((1, *slab.shape), float(z))])
             if self.fails:
+                self.fails = False
                 raise MemoryError
 
 
@@ -218,7 +204,7 @@ def test_a_predictor_masks_and_retries_any_runner(job):
     job.settings["mask"] = write_volume(job.folder / "mask.zarr", mask, **placed)
     job.settings["output"]["channels"] = [0]
     engine = Engine.of(job.config)
-    predictor = Predictor(engine.inference, engine.mask, Slabs(), Transfer(torch.device("cpu")))
+    predictor = predictor_of(engine.inference, engine.mask, Slabs())
     (result,) = predictor.predict(Roi((1, 1, 1), (6, 10, 10)))
     expected = mask * np.arange(len(mask))[:, None, None]
     np.testing.assert_array_equal(result[0], expected[1:7, 1:11, 1:11])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from blockpredict.engine import placement
+from blockpredict.engine import memory
 from tests import nets
 from tests.jobs import noise, write_volume
 from tests.reference import whole_pass
@@ -52,7 +52,7 @@ def test_any_volume_roi_block_and_tile_gives_the_whole_volume_pass(job, monkeypa
         "units": "voxels",
     }
     limit = int(10 ** random.uniform(4.2, 6))
-    monkeypatch.setattr(placement, "most_tile_voxels", lambda *_: limit)
+    monkeypatch.setattr(memory, "most_tile_voxels", lambda *_: limit)
 
     (output,) = job.run()
 

@@ -8,12 +8,12 @@ import torch
 from funlib.geometry import Roi
 
 from blockpredict.config.loading import load_config
-from blockpredict.engine import placement
+from blockpredict.engine import memory
 from blockpredict.engine.feeding import Feeder
 from blockpredict.engine.mirror_mean import MirrorMean
+from blockpredict.engine.runners.sweeps import SweepRunner
 from blockpredict.engine.sweep.check import SweepCheck
 from blockpredict.engine.sweep.model import SweptModel
-from blockpredict.engine.sweep.runner import SweepRunner
 from blockpredict.errors import ConfigError
 from blockpredict.jobs.planner import Planner
 from blockpredict.stages import stages_of
@@ -94,7 +94,7 @@ def test_any_volume_roi_mask_block_and_tile_gives_the_mean_of_whole_passes(job, 
         expected *= mask
     job.settings["model"]["sweep"] = bool(random.integers(2))
     limit = int(10 ** random.uniform(3, 4.5))
-    monkeypatch.setattr(placement, "most_tile_voxels", lambda *_: limit)
+    monkeypatch.setattr(memory, "most_tile_voxels", lambda *_: limit)
 
     notes = collect_sweep_failures(monkeypatch)
     job.run()
@@ -110,7 +110,7 @@ def test_the_input_of_a_block_is_read_once(job, monkeypatch, sweep):
     job.settings["blocks"]["shape"] = [2, 11, 8]
     reads, read = [], Feeder.read
     monkeypatch.setattr(Feeder, "read", lambda *given: reads.append(given) or read(*given))
-    monkeypatch.setattr("blockpredict.engine.self_check.check_tile_of", lambda *_: None)
+    monkeypatch.setattr("blockpredict.engine.checks.check_tile_of", lambda *_: None)
     sweeps, sweep_column = [], SweptModel.sweep
     monkeypatch.setattr(SweptModel, "sweep", lambda *g: sweeps.append(g) or sweep_column(*g))
     monkeypatch.setattr(SweepCheck, "checked", lambda *given: given[-1])

@@ -9,7 +9,7 @@ from funlib.geometry import Roi
 from torch import nn
 
 from blockpredict.config.loading import load_config
-from blockpredict.engine import placement
+from blockpredict.engine import memory
 from blockpredict.errors import ConfigError
 from blockpredict.jobs.planner import Planner
 from blockpredict.stages import stages_of
@@ -72,7 +72,7 @@ def test_any_volume_roi_mask_block_and_tile_gives_the_mean_of_whole_passes(job, 
         place = {"resolution": [40, 4, 4], "offset": [80, 8, 12], "units": ["nm"] * 3}
         job.settings["mask"] = write_volume(job.folder / "mask.zarr", mask.astype("u1"), **place)
         expected *= mask
-    monkeypatch.setattr(placement, "most_tile_voxels", lambda *_: 300 * (1 + seed))
+    monkeypatch.setattr(memory, "most_tile_voxels", lambda *_: 300 * (1 + seed))
 
     notes = collect_sweep_failures(monkeypatch)
     job.run()

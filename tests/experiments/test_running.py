@@ -12,7 +12,7 @@ from PIL import Image
 
 import blockpredict
 from blockpredict.cli import invoke
-from blockpredict.engine.resident import ResidentModel
+from blockpredict.engine.model_cache import CachedModel as ResidentModel
 from blockpredict.jobs.planner import Planner
 from blockpredict.tasks.predict import model_fit
 from tests import nets

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 import blockpredict
-from blockpredict.engine import placement
+from blockpredict.engine import memory
 from tests.jobs import noise, write_volume
 from tests.models import zoo
 
@@ -115,7 +115,7 @@ def from_zoo(name, **settings):
 
 
 def limit_tiles(monkeypatch, voxels):
-    monkeypatch.setattr(placement, "most_tile_voxels", lambda *_: voxels)
+    monkeypatch.setattr(memory, "most_tile_voxels", lambda *_: voxels)
 
 
 def prepare(job, case):

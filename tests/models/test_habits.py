@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 import blockpredict
-from blockpredict.engine import timed_forms
-from blockpredict.engine.convolutions import Layer, forms_of
-from blockpredict.engine.transposed import make_transposed
+from blockpredict.engine.kernels import timing
+from blockpredict.engine.kernels.convolutions import Layer, forms_of
+from blockpredict.engine.kernels.transposed import make_transposed
 from blockpredict.errors import ConfigError, ModelError
 from blockpredict.models.results import select_result
 from tests import nets
@@ -188,8 +188,8 @@ def test_a_dependence_that_only_later_data_shows_stops_the_run(job):
 
 @pytest.mark.parametrize("marker", [torch.nan, torch.inf, -3e38])
 def test_no_form_of_a_convolution_spreads_a_marker_for_no_data(monkeypatch, marker):
-    monkeypatch.setattr(timed_forms, "_LEAST_FLOPS", 0)
-    monkeypatch.setattr(timed_forms, "fastest", lambda work, device, names, cost: list(names)[-1])
+    monkeypatch.setattr(timing, "_LEAST_FLOPS", 0)
+    monkeypatch.setattr(timing, "fastest", lambda work, device, names, cost: list(names)[-1])
     x = torch.rand(1, 32, 13, 13)
     x[0, 0, 6, 6] = marker
     weight, plain = torch.randn(32, 32, 3, 3) / 20, ([1, 1], [0, 0], [1, 1], 1)

@@ -16,8 +16,8 @@ from blockpredict.config.loading import load_config
 from blockpredict.errors import ConfigError, ModelError, ResumeError, StopRunError
 from blockpredict.models.loaders import load_model
 from blockpredict.models.loaders.bioimageio import model as bioimageio_model
-from blockpredict.models.probe import search
-from blockpredict.models.probe.tracks import Window
+from blockpredict.models.tracing import search
+from blockpredict.models.tracing.tracks import Window
 from blockpredict.stages.output_stage import BlockWriter
 from tests.jobs import noise
 from tests.models import odd_nets

@@ -11,7 +11,7 @@ from funlib.geometry import Roi
 
 import blockpredict
 from blockpredict.config.loading import load_config
-from blockpredict.engine import regridded_runner
+from blockpredict.engine.runners import regrid
 from blockpredict.errors import ConfigError
 from blockpredict.geometry.regridding import AxisMap, Regridding, source_of
 from blockpredict.runfolder.folder import RunFolder
@@ -41,7 +41,7 @@ def use_shades(job, **output):
 
 
 def test_a_nets_result_is_resampled_back_inside_a_roi_and_a_mask(job, monkeypatch):
-    monkeypatch.setattr(regridded_runner, "_VALUES_AT_ONCE", 1000)
+    monkeypatch.setattr(regrid, "_VALUES_AT_ONCE", 1000)
     job.settings["model"]["voxel_size"] = WANTED
     job.settings["output"]["grid"] = "input"
     inside = noise(job.raw.shape, seed=2) > 50

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import blockpredict
-from blockpredict.engine import placement
+from blockpredict.engine import build
 from blockpredict.engine.transfer import Transfer
 from blockpredict.scheduler.worker_registry import WorkerRegistry
 from tests.jobs import noise
@@ -101,14 +101,14 @@ def test_tiles_shrink_after_running_out_of_memory(job, faults):
 
 
 def test_a_device_too_small_for_any_tile_is_named(job, faults, monkeypatch):
-    place = placement.place_predictor
+    place = build.build_predictor
 
     def place_then_fill(*arguments):
         predictor = place(*arguments)
         faults.set(memory=10)
         return predictor
 
-    monkeypatch.setattr(placement, "place_predictor", place_then_fill)
+    monkeypatch.setattr(build, "build_predictor", place_then_fill)
     with pytest.raises(blockpredict.IncompleteError, match="no room for even the smallest tile"):
         job.run()
 

@@ -13,8 +13,6 @@ from funlib.geometry import Roi
 import blockpredict
 from blockpredict.config.loading import load_config
 from blockpredict.engine import slabs
-from blockpredict.engine.predictor import Predictor
-from blockpredict.engine.transfer import Transfer
 from blockpredict.errors import StopRunError
 from blockpredict.jobs.planner import Planner
 from blockpredict.outputs.arrays import Outputs, checksum
@@ -23,6 +21,7 @@ from blockpredict.stages.output_stage import BlockWriter, WritesBehind
 from blockpredict.tasks.predict import planning as drafting
 from blockpredict.tasks.predict.inference import inference_of
 from blockpredict.volumes.sources import Sources
+from tests.engines import predictor_of
 from tests.jobs import Job, write_volume
 
 SHAPE = (12, 30, 40)
@@ -165,18 +164,12 @@ class NumberingPasses:
     runner: Numbering
     region: object
 
-    def with_more_memory(self):
-        return self
-
-    def with_less_memory(self, note):
-        self.runner.fails_at, self.runner.streams = None, self.runner.streams_after
-        return self
-
-    def run(self, take, before_pass):
+    def __call__(self, take, before_pass):
         roi, width = self.region.roi, SHAPE[2] // self.runner.columns
         for x in range(0, SHAPE[2], width):
             for z in self.runner.rows or range(roi.begin[0], roi.end[0], 3):
                 if z == self.runner.fails_at:
+                    self.runner.fails_at, self.runner.streams = None, self.runner.streams_after
                     raise MemoryError
                 piece = Roi((z, 0, x), (3, SHAPE[1], width)).intersect(roi)
                 if not piece.empty and self.region.wants_any(piece):
@@ -198,7 +191,7 @@ def masked_plan(tmp_path_factory):
 
 def streamed(plan, runner, mask=None):
     """Return the block's values, and the row that the runner had reached as each slab came."""
-    predictor = Predictor(inference_of(plan), mask, runner, Transfer(torch.device("cpu")))
+    predictor = predictor_of(inference_of(plan), mask, runner)
     values, reached = {}, []
 
     def store(slab):

@@ -7,9 +7,9 @@ from funlib.geometry import Coordinate, Roi
 from torch import Tensor
 
 from blockpredict.engine.agreement import disagreement, scale_of
-from blockpredict.engine.budget import TileBudget
 from blockpredict.engine.feeding import Feeder
 from blockpredict.engine.inference import Inference
+from blockpredict.engine.memory import Memory
 from blockpredict.engine.network import Network
 from blockpredict.engine.sweep.model import Piece, SweptModel
 from blockpredict.engine.sweep.schedule import THINNEST, Schedule
@@ -38,20 +38,17 @@ class SweepCheck:
         model: SweptModel,
         network: Network,
         feeder: Feeder,
-        budget: TileBudget,
+        memory: Memory,
     ) -> None:
         self._inference, self._model, self._network = inference, model, network
-        self._feeder, self._budget = feeder, budget
+        self._feeder, self._memory = feeder, memory
         self._checks_kernels = network.device.type != "cpu"
         self._trust = network.trust
-
-    def turn_off(self) -> None:
-        self._trust.swept_values = float("inf")
 
     def checked(self, roi: Roi, schedule: Schedule, pieces: Iterator[Piece]) -> Iterator[Piece]:
         """Pass on a column's pieces. Raise `DisagreementError`, if at all, before the first."""
         values = schedule.largest_tensor() if self._checks_kernels else 1
-        if values > self._trust.swept_values:
+        if values > self._trust.swept_values and not self._trust.is_timed:
             axis = schedule.axis
             start = self._start_of(roi, schedule)
             # First, while the sweep holds no memory.
@@ -84,10 +81,8 @@ class SweepCheck:
 
     def _plain_passes(self, roi: Roi) -> list[Piece]:
         """Compute a region on tiles, but not those with blank input, which can hide a fault."""
-        inference, pieces = self._inference, list[Piece]()
-        for tile in cheapest_tiling(
-            inference.tilers(), inference.model.cost, roi, self._budget.voxels
-        ).tiles:
+        tilers, cost, pieces = self._inference.tilers(), self._inference.model.cost, list[Piece]()
+        for tile in cheapest_tiling(tilers, cost, roi, self._memory.voxels).tiles:
             inputs = self._feeder.tiles(self._feeder.read([tile]), [tile])
             if any(x.amin() != x.amax() for x in inputs):
                 kept = tile if self._checks_kernels else self._widened(tile)

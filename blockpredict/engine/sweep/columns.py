@@ -12,7 +12,7 @@ from blockpredict.engine.sweep.layers import Layer
 from blockpredict.engine.sweep.schedule import Box, Pace, Schedule
 from blockpredict.geometry.blocks import ceil_div, round_up
 from blockpredict.geometry.tiling import MOST_ELEMENTS
-from blockpredict.models.probe.graph import Graph
+from blockpredict.models.tracing.graph import Graph
 
 # Fastest first. A thinner pace costs less than another column, which computes its context again.
 CPU_PACES = (Pace(2**17, 8, 2**12), Pace(1, 4, 2**9), Pace(1, 1, 1))

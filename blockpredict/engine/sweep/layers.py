@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from blockpredict.models.probe.graph import VOXEL_BY_VOXEL, Graph, Node
+from blockpredict.models.tracing.graph import VOXEL_BY_VOXEL, Graph, Node
 
 
 @dataclass(frozen=True, eq=False)

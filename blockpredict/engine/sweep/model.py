@@ -12,14 +12,14 @@ from torch import Tensor
 from blockpredict.engine.feeding import Feeder, RawInput
 from blockpredict.engine.inference import Inference
 from blockpredict.engine.network import activated
-from blockpredict.engine.process import rounding_as
 from blockpredict.engine.sweep.columns import ColumnCutter
 from blockpredict.engine.sweep.layers import layers_of
 from blockpredict.engine.sweep.operations import operation_of
 from blockpredict.engine.sweep.reading import InputSlabs, InputStream
 from blockpredict.engine.sweep.rows import Sweep
 from blockpredict.engine.sweep.schedule import Box, Schedule
-from blockpredict.models.probe.graph import Graph, Node
+from blockpredict.engine.torch_flags import rounding_as
+from blockpredict.models.tracing.graph import Graph, Node
 
 Piece = tuple[Roi, Sequence[Tensor]]  # as `TakePiece` takes it
 

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from blockpredict.config import Precision
-from blockpredict.engine import convolutions
-from blockpredict.engine.convolutions import fold_batch_norm, make_convolution
+from blockpredict.engine.kernels import convolutions
+from blockpredict.engine.kernels.convolutions import fold_batch_norm, make_convolution
+from blockpredict.engine.kernels.transposed import make_transposed
 from blockpredict.engine.sweep.layers import Layer
-from blockpredict.engine.transposed import make_transposed
-from blockpredict.models.probe.graph import Node
+from blockpredict.models.tracing.graph import Node
 
 Function = Callable[[Sequence[Tensor]], Tensor]
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from blockpredict.engine.sweep.layers import Layer, Link, Operand
 from blockpredict.engine.sweep.operations import Operation
 from blockpredict.engine.sweep.schedule import Box, Schedule, needed, with_rows
-from blockpredict.models.probe.graph import Node
+from blockpredict.models.tracing.graph import Node
 
 # Returns a box of one of the model's inputs, normalised.
 ReadInput = Callable[[Node, Box], Tensor]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from blockpredict.engine.sweep.layers import Layer, Link, Operand
 from blockpredict.geometry.blocks import ceil_div, round_up
-from blockpredict.models.probe.graph import Node
+from blockpredict.models.tracing.graph import Node
 
 Box = tuple[tuple[int, int], ...]  # begin and end along z, y, x
 Sizes = Mapping[Node, tuple[int, ...]]  # in the pass over the whole volume

@@ -13,8 +13,8 @@ from blockpredict.geometry.model_info import ModelInfo
 from blockpredict.geometry.volume_info import VolumeFacts
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.overrides import settle_axes
-from blockpredict.models.probe import survey_model
-from blockpredict.models.probe.capture import CaptureError, capture
+from blockpredict.models.tracing import survey_model
+from blockpredict.models.tracing.capture import CaptureError, capture
 from blockpredict.plans import ModelPlan, Plan
 from blockpredict.tasks.predict.neighborhoods import neighborhoods
 

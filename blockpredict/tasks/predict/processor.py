@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 
-from blockpredict.engine import placement
-from blockpredict.engine.kernels import emulation_warning
+from blockpredict.engine import build
+from blockpredict.engine.model_cache import CachedModel
 from blockpredict.engine.predictor import Prepared
-from blockpredict.engine.process import computing
-from blockpredict.engine.resident import ResidentModel
 from blockpredict.engine.slabs import Computed
+from blockpredict.engine.torch_flags import computing
 from blockpredict.machine.devices import Slot, take_device
 from blockpredict.plans import Plan
 from blockpredict.runfolder.clip_counts import ClipCounts
@@ -61,21 +60,18 @@ class PredictProcessor(BlockProcessor):
         self._sources = context.sources or Sources(plan.config, device)
         if self._owns_sources:
             self._sources.check_volumes(plan)
-        resident = self._resident_model(context.kept, torch.device(device))
+        model = self._cached_model(context.kept, torch.device(device))
         self._mask = self._sources.mask_on(plan)
         self._mask_record = MaskRecord(context.folder, plan)
         with computing(self._precision):
-            self._predictor = placement.place_predictor(
-                self._inference, self._sources.inputs, self._mask, resident, sharers
+            self._predictor = build.build_predictor(
+                self._inference, self._sources.inputs, self._mask, model, sharers, context.note
             )
-        self._predictor.note = context.note
-        if warning := emulation_warning(self._precision, self._predictor.device):
-            context.note(warning)
         self._writer = BlockWriter(stage, context.folder, self._predictor.device.type)
         self._clip_counts = ClipCounts(context.folder, plan)
-        self.device = placement.describe_device(device)
+        self.device = build.describe_device(device)
 
-    def _resident_model(self, kept: dict[str, Any], device: torch.device) -> ResidentModel:
+    def _cached_model(self, kept: dict[str, Any], device: torch.device) -> CachedModel:
         """Return the model of the job before, if it is the same. Otherwise load this job's."""
         plan = self._stage.plan
         if not ("model" in kept and kept["model"].serves(self._inference, device)):
@@ -85,9 +81,9 @@ class PredictProcessor(BlockProcessor):
                 self._sources.check_model(plan)
             with computing(self._precision):
                 model = self._sources.model_for(str(device))
-                kept["model"] = ResidentModel.load(self._inference, model, device)
-        resident: ResidentModel = kept["model"]
-        return resident
+                kept["model"] = CachedModel.load(self._inference, model, device)
+        cached: CachedModel = kept["model"]
+        return cached
 
     def read(self, index: int) -> _Block:
         if self._mask:
@@ -131,7 +127,7 @@ class PredictProcessor(BlockProcessor):
         if block is None:
             return self._predictor.fault_of_transfer()
         with computing(self._precision):
-            return self._predictor.fault_of_device(block.prepared)
+            return self._predictor.fault_of_device()
 
     def recovered_from(self, error: Exception) -> bool:
         return self._predictor.made_room_after(error)

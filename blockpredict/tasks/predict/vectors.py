@@ -16,9 +16,9 @@ from blockpredict.geometry.blocks import triple
 from blockpredict.geometry.regridding import covering
 from blockpredict.geometry.tiling import MODEST_FOOTPRINT, cheapest_tiling
 from blockpredict.models.loaded import LoadedModel
-from blockpredict.models.probe.errors import PassError
-from blockpredict.models.probe.passes import Prober
-from blockpredict.models.probe.state import Snapshot
+from blockpredict.models.tracing.errors import PassError
+from blockpredict.models.tracing.passes import Prober
+from blockpredict.models.tracing.state import Snapshot
 from blockpredict.plans import OutputPlan, Plan
 from blockpredict.tasks.predict.inference import inference_of
 from blockpredict.volumes.sampling import spread_boxes

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from blockpredict.engine import placement
+from blockpredict.engine import memory
 from tests import nets
 from tests.jobs import noise, write_volume
 from tests.reference import whole_pass
@@ -55,7 +55,7 @@ def test_tiles_shrink_when_the_gpu_really_runs_out_of_memory(job, monkeypatch):
     shape, room = ((32, 100, 100), 1.4e7) if simulated else ((128, 400, 400), 7e8)
     job.set_raw(noise(shape))
     job.settings["blocks"]["shape"] = list(job.raw.shape)
-    monkeypatch.setattr(placement, "most_tile_voxels", lambda *_: 10**9)
+    monkeypatch.setattr(memory, "most_tile_voxels", lambda *_: 10**9)
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
     try:

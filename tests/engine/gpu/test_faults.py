@@ -7,9 +7,9 @@ from funlib.geometry import Roi
 
 from blockpredict.engine import transfer
 from blockpredict.engine.network import Network
+from blockpredict.engine.runners.tiles import TileRunner
 from blockpredict.engine.sweep import columns, operations, reading
 from blockpredict.engine.sweep.schedule import THINNEST
-from blockpredict.engine.tile_runner import TileRunner
 from blockpredict.errors import StopRunError
 from tests.engine.gpu import nets
 from tests.engines import Engine
@@ -85,8 +85,7 @@ def test_a_larger_tile_is_checked_though_a_smaller_one_has_passed(job):
     use(job, "WrongWhenLarge", limit=10_000, part=[[0, 1], ALL, [20, None]])
     predictor = placed(job)
     predictor.predict(Roi((0, 0, 0), (8, 8, 8)))
-    budget = predictor._runner.budget
-    budget.lower_below(budget.voxels)  # it forgets the small shape
+    predictor.memory.make_room()  # so that it forgets the small shape
     with pytest.raises(StopRunError, match="smaller tiles disagree"):
         predictor.predict(Roi((0, 0, 0), (24, 24, 24)))
 

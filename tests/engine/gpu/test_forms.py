@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from blockpredict.engine import convolutions, network
+from blockpredict.engine import network
+from blockpredict.engine.kernels import convolutions
 
 pytestmark = pytest.mark.gpu
 

@@ -6,15 +6,15 @@ import torch
 from funlib.geometry import Roi
 
 from blockpredict.config.loading import load_config
-from blockpredict.engine import timed_forms
 from blockpredict.engine.feeding import Feeder
+from blockpredict.engine.kernels import timing
 from blockpredict.engine.sweep import reading
 from blockpredict.engine.sweep.model import SweptModel
 from blockpredict.engine.sweep.schedule import Pace
 from blockpredict.engine.transfer import Transfer
 from blockpredict.geometry.blocks import slices_of
 from blockpredict.jobs.planner import Planner
-from blockpredict.models.probe.capture import capture
+from blockpredict.models.tracing.capture import capture
 from blockpredict.tasks.predict.inference import inference_of
 from blockpredict.volumes.sources import Sources
 from tests.engine.sweep import random_nets
@@ -56,8 +56,8 @@ def test_a_sweep_of_any_box_along_any_axis_gives_the_whole_volume_pass(job, monk
     job.settings["output"] = [{"path": f"{job.output}{key}", "select": key} for key in "ab"]
     monkeypatch.setattr(reading, "_LEAST_BYTES", 1)
     if seed < 4:  # these nets are too small for their forms to be timed
-        monkeypatch.setattr(timed_forms, "_LEAST_FLOPS", 0)
-        monkeypatch.setattr(timed_forms, "fastest", by_phase_if_offered)
+        monkeypatch.setattr(timing, "_LEAST_FLOPS", 0)
+        monkeypatch.setattr(timing, "fastest", by_phase_if_offered)
     config = load_config(job.config)
     sources = Sources(config)
     plan = Planner(config, sources).draft

@@ -9,11 +9,12 @@ from funlib.geometry import Roi
 
 from blockpredict.engine.feeding import Feeder
 from blockpredict.engine.predictor import Predictor
-from blockpredict.engine.runner import Region
-from blockpredict.engine.sweep import columns, operations, race, reading, runner
+from blockpredict.engine.runners import sweeps
+from blockpredict.engine.runners.interface import Region
+from blockpredict.engine.runners.tiles import TileRunner
+from blockpredict.engine.sweep import columns, operations, race, reading
 from blockpredict.engine.sweep.rows import Sweep
 from blockpredict.engine.sweep.schedule import THINNEST
-from blockpredict.engine.tile_runner import TileRunner
 from blockpredict.errors import StopRunError
 from tests import nets
 from tests.engine.sweep import odd_nets
@@ -42,9 +43,10 @@ def tiled(monkeypatch):
 
 
 def placed(job):
-    sweeper = Engine.of(job.config).runner()
-    sweeper.measures_only()
-    return sweeper
+    engine = Engine.of(job.config)
+    model = engine.model()
+    model.network.trust.is_timed = True
+    return engine.predictor(model=model)._runner
 
 
 def spoil_convolutions(monkeypatch, spoil):
@@ -172,7 +174,7 @@ def test_tiles_take_over_only_if_they_are_faster(job, monkeypatch, tiled, tile_s
             readings.append(None)
             return len(readings) + len(tiled) * (tile_seconds - 1)
 
-    monkeypatch.setattr(runner, "time", Clock)
+    monkeypatch.setattr(sweeps, "time", Clock)
     monkeypatch.setattr(race, "_REGIONS_BEFORE_TRIAL", 3)
     job.run()
     job.assert_exact()
@@ -184,7 +186,7 @@ def test_a_sweep_in_thin_steps_computes_no_more_than_one_pass(job, monkeypatch):
     swept, whole, pieces = [], [], []
     spoil_convolutions(monkeypatch, lambda y: swept.append(y.numel()) or y)
     passes = placed(job).prepare(Region(Roi((0, 0, 0), job.raw.shape)))
-    passes.run(lambda roi, _: pieces.append(roi), lambda _: None)
+    passes(lambda roi, _: pieces.append(roi), lambda _: None)
     net = nets.unet()
     for layer in net.modules():
         if isinstance(layer, torch.nn.Conv3d):
@@ -209,7 +211,7 @@ def test_a_longer_region_holds_no_more_rows_and_reads_each_once(job, monkeypatch
     def most_held(length):
         reads.clear()
         passes = sweeper.prepare(Region(Roi((0, 0, 0), (length, 8, 8))))
-        passes.run(lambda *_: None, lambda _: None)
+        passes(lambda *_: None, lambda _: None)
         assert max(held) <= 4 * passes.schedules[0].peak_values()
         return max(held)
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 import blockpredict
-from blockpredict.engine.kernels import fast_convolutions
+from blockpredict.engine.kernels.onednn import fast_convolutions
 from blockpredict.errors import RefusedError
 from blockpredict.geometry.receptive_field import AxisGeometry, AxisTiler
 from blockpredict.geometry.regridding import AxisMap, Regridding, affected_by

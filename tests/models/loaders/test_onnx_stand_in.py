@@ -11,7 +11,7 @@ from torch import nn
 
 from blockpredict.config import ModelConfig
 from blockpredict.models.loaders import load_model
-from blockpredict.models.probe.errors import UnknownOperatorError
+from blockpredict.models.tracing.errors import UnknownOperatorError
 from tests.models.loaders import nets
 from tests.models.loaders.exports import save_onnx
 from tests.models.loaders.nets import noise, trained

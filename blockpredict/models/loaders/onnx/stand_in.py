@@ -22,7 +22,7 @@ from blockpredict.models.loaders.onnx import (
 from blockpredict.models.loaders.onnx.call import Call, UnsupportedNodeError, as_tensor
 from blockpredict.models.loaders.onnx.graph import Graph, Node
 from blockpredict.models.loaders.sizes import check_shapes
-from blockpredict.models.probe.errors import UnknownOperatorError
+from blockpredict.models.tracing.errors import UnknownOperatorError
 
 _OPERATORS = value_operators.OPERATORS | axis_operators.OPERATORS | window_operators.OPERATORS
 _RANDOM = ("Random", "Bernoulli", "Multinomial")

@@ -1,0 +1,55 @@
+"""A model that stays on a worker's device while the worker goes from job to job."""
+
+from dataclasses import dataclass
+
+import torch
+
+from blockpredict.engine.inference import Inference
+from blockpredict.engine.mirrored_network import MirroredNetwork
+from blockpredict.engine.network import Network
+from blockpredict.engine.sweep.model import SweptModel
+from blockpredict.models.loaded import LoadedModel
+from blockpredict.models.tracing.capture import CaptureError, capture
+from blockpredict.models.tracing.graph import Graph
+
+
+@dataclass
+class CachedModel:
+    """A network on its device, with its captured graph and what the self-checks have shown."""
+
+    key: object
+    network: Network
+    graph: Graph | None
+    swept: SweptModel | None = None  # of an earlier job, whose prepared layers serve the next
+
+    @classmethod
+    def load(cls, inference: Inference, model: LoadedModel, device: torch.device) -> "CachedModel":
+        """Move a model to a device. The caller must not use the model again."""
+        graph = _graph_of(model, inference) if inference.sweeps else None  # while it is on the CPU
+        spec, mirroring = inference.network_spec, inference.mirroring
+        if mirroring.flips and mirroring.by_tile:
+            return cls(
+                _key(inference, device), MirroredNetwork(spec, model, device, mirroring), graph
+            )
+        return cls(_key(inference, device), Network(spec, model, device), graph)
+
+    def serves(self, inference: Inference, device: torch.device) -> bool:
+        """Whether a job has the same model, and takes the same results from it."""
+        return self.key == _key(inference, device)
+
+
+def _key(inference: Inference, device: torch.device) -> object:
+    return inference.settings, inference.network_spec, inference.sweeps, device
+
+
+def _graph_of(model: LoadedModel, inference: Inference) -> Graph | None:
+    """Capture the model. That can fail for a run that an earlier release planned."""
+    if model.preprocessing and inference.model.statistics:
+        model.preprocessing.calibrate(inference.model.statistics)
+    channels = [source.facts.channels for source in inference.inputs]
+    try:
+        return capture(
+            model, inference.model, channels, [output.head.select for output in inference.outputs]
+        )
+    except CaptureError:
+        return None

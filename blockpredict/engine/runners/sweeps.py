@@ -1,0 +1,130 @@
+"""The `Runner` that sweeps, and that turns to tiles where a sweep is wrong, slower or too large."""
+
+import contextlib
+import functools
+import itertools
+import math
+import time
+from dataclasses import dataclass
+
+from funlib.geometry import Roi
+
+from blockpredict.engine.feeding import RawInput
+from blockpredict.engine.inference import Inference
+from blockpredict.engine.memory import Demand, Memory, Note, is_too_large
+from blockpredict.engine.runners.interface import BeforePass, Passes, Region, TakePiece, counting_on
+from blockpredict.engine.runners.tiles import TileRunner
+from blockpredict.engine.sweep.check import DisagreementError, SweepCheck
+from blockpredict.engine.sweep.columns import Columns
+from blockpredict.engine.sweep.model import SweptModel
+from blockpredict.engine.sweep.operations import LayerError
+from blockpredict.engine.sweep.race import Race
+from blockpredict.engine.sweep.schedule import Schedule
+from blockpredict.geometry.receptive_field import Tile
+from blockpredict.geometry.tiling import cheapest_tiling
+
+
+class SweepRunner:
+    """Sweeps each region in as few columns as memory allows."""
+
+    def __init__(
+        self,
+        inference: Inference,
+        model: SweptModel,
+        check: SweepCheck,
+        tiles: TileRunner,
+        memory: Memory,
+        note: Note,
+    ) -> None:
+        self._inference, self._model, self._check = inference, model, check
+        self._tiles, self._memory, self._note, self._race = tiles, memory, note, Race()
+        self.streams = True
+
+    def prepare(self, region: Region) -> Passes:
+        columns = self._columns(region.roi, self._memory.voxels) if self.streams else None
+        if columns is None:
+            return self._on_tiles(region)
+        rois = [roi for roi in columns.rois if region.wants_any(roi)]
+        schedules = [self._model.cutter.schedule(roi, columns.axis, columns.pace) for roi in rois]
+        inputs = [self._model.input_of(schedule) for schedule in schedules]
+        reads = [own.tile(s.input_box) for own, s in zip(inputs, schedules, strict=True)]
+        footprint = math.ceil(columns.peak_values / self._inference.model.cost.values_per_voxel)
+        return SweepPasses(self, region, schedules, reads, inputs[0].read(0), footprint)
+
+    def _on_tiles(self, region: Region) -> Passes:
+        """Return passes that cover a region with tiles, and read one slab at a time."""
+        rois = filter(region.wants_any, self._inference.slabs(region.roi))
+        first, *later = (region.part(roi) for roi in rois)
+        passes = self._tiles.prepare(first)
+        return functools.partial(self._run_slabs, passes, later) if later else passes
+
+    def _run_slabs(
+        self, first: Passes, later: list[Region], take: TakePiece, before_pass: BeforePass
+    ) -> None:
+        first(take, counting_on(before_pass, len(later)))
+        for number, slab in enumerate(later, 1):
+            self._tiles.prepare(slab)(take, counting_on(before_pass, len(later) - number))
+
+    def run_passes(self, passes: "SweepPasses", take: TakePiece, before_pass: BeforePass) -> None:
+        """Sweep a region, unless tiles have their trial or the sweep fails its check."""
+        region, start = passes.region, time.perf_counter()
+        # A mask would favour tiles, and in the next block perhaps not.
+        shape = tuple(region.roi.shape) if region.wanted is None else None
+        is_trial = self.streams and shape is not None and self._race.wants_tiles(shape)
+        if self.streams and not is_trial and self._swept(passes, take, before_pass):
+            self._race.record_sweep(shape, time.perf_counter() - start)
+            return
+        self._on_tiles(region)(take, before_pass)
+        if is_trial and self._race.tiles_won(shape, time.perf_counter() - start):
+            self._give_up("tiles are faster here")
+
+    def _swept(self, passes: "SweepPasses", take: TakePiece, before_pass: BeforePass) -> bool:
+        """Sweep each column. Return False, with nothing handed over, if the sweep is given up."""
+        steps = sum(len(schedule.steps) for schedule in passes.schedules)
+        name = f"a sweep of {len(passes.schedules)} column(s) in {steps} step(s)"
+        self._memory.starting(Demand(name, passes.footprint))
+        left, has_begun = itertools.count(steps - 1, -1), False
+        try:
+            for number, schedule in enumerate(passes.schedules):
+                first = None if number else passes.first
+                sweep = self._model.sweep(schedule, first, lambda: before_pass(next(left)))
+                roi = self._model.cutter.roi_of(schedule.box)
+                with contextlib.closing(sweep):
+                    for piece in sweep if number else self._check.checked(roi, schedule, sweep):
+                        has_begun = True
+                        take(*piece)
+        except (DisagreementError, LayerError) as error:
+            if has_begun or is_too_large(error):
+                raise
+            self._give_up(str(error).splitlines()[0])
+        return has_begun
+
+    def _give_up(self, why: str) -> None:
+        self.streams = False
+        self._note(f"Going on with tiles in place of the sweep: {why}.")
+
+    def _columns(self, roi: Roi, room: int) -> Columns | None:
+        """Return the columns that fit, unless they would take more arithmetic than tiles."""
+        inference = self._inference
+        columns = self._model.cutter.cut(roi, room * inference.model.cost.values_per_voxel)
+        if columns and len(columns.rois) > 1:
+            slab = inference.slabs(roi)[0]
+            tiling = cheapest_tiling(inference.tilers(), inference.model.cost, slab, room)
+            if columns.flops / roi.size > tiling.flops / slab.size:
+                return None
+        return columns
+
+
+@dataclass(frozen=True)
+class SweepPasses:
+    """The `Passes` of a `SweepRunner`: a schedule for each column, and the first slab of input."""
+
+    runner: SweepRunner
+    region: Region
+    schedules: list[Schedule]
+    reads: list[Tile]  # all the input of each column
+    first: RawInput
+    footprint: int  # of a tile that needs as much memory
+
+    def __call__(self, take: TakePiece, before_pass: BeforePass) -> None:
+        self.runner.run_passes(self, take, before_pass)

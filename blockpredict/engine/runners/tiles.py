@@ -1,0 +1,148 @@
+"""Running a model on a region in tiles: separate forward passes, each with its own context."""
+
+import functools
+import math
+import time
+from dataclasses import dataclass
+
+from funlib.geometry import Roi
+
+from blockpredict.engine.checks import SelfCheck
+from blockpredict.engine.feeding import Feeder, RawInput
+from blockpredict.engine.inference import Inference
+from blockpredict.engine.memory import Demand, Memory
+from blockpredict.engine.network import Network
+from blockpredict.engine.runners.blending import Blender, gaussian_weights, nnunet_weights
+from blockpredict.engine.runners.interface import BeforePass, Region, TakePiece
+from blockpredict.engine.runners.tile_choice import TileChooser
+from blockpredict.engine.shared_batches import Sample
+from blockpredict.geometry.blocks import ceil_div
+from blockpredict.geometry.receptive_field import Tile
+from blockpredict.geometry.tiling import MODEST_FOOTPRINT, MOST_ELEMENTS, Tiling
+
+_LARGEST_BATCH = 64
+# By the model's axes. A larger batch of 3D tiles takes more memory, and no less time.
+_CPU_BATCH_FOOTPRINT = {2: MODEST_FOOTPRINT, 3: 2**17}
+_SMALL_IMAGE_PIXELS = 2**18
+
+
+class TileRunner:
+    """The `Runner` that cuts each region into the tiles that memory allows."""
+
+    streams = False
+
+    def __init__(
+        self,
+        inference: Inference,
+        network: Network,
+        feeder: Feeder,
+        memory: Memory,
+        chooser: TileChooser,
+    ) -> None:
+        self._inference, self._network, self._feeder = inference, network, feeder
+        self._memory, self._chooser = memory, chooser
+        self._check = SelfCheck(inference, network, feeder)
+        is_small = math.prod(inference.input_shape) <= _SMALL_IMAGE_PIXELS
+        is_plain_image = inference.ndim == 2 and not inference.planes.averages
+        self.shares_batches = is_plain_image and is_small and network.takes_batches
+
+    def prepare(self, region: Region) -> "TilePasses":
+        room = self._memory.voxels
+        tiling, size_index = self._chooser.tiling(region.roi, room)
+        if region.wanted is not None:
+            tiling = tiling.only([tile for tile in tiling.tiles if region.wants_any(tile.keep)])
+        raw, sample = self._feeder.read(tiling.tiles), None
+        if self.shares_batches and len(tiling.tiles) == 1:
+            inputs = functools.partial(self._feeder.tiles, raw, tiling.tiles)
+            sample = self._network.shared_batches.add(Sample(tiling.shape, inputs))
+        return TilePasses(self, region, tiling, raw, size_index, room, sample)
+
+    def run_tiles(self, passes: "TilePasses", take: TakePiece, before_pass: BeforePass) -> None:
+        """Run the tiles batch by batch. Each tile is a piece, unless tiles are blended."""
+        tiling, start = passes.tiling, time.perf_counter()
+        batches = self._batches(tiling)
+        size = len(batches[0])
+        name = f"{'tiles' if size == 1 else f'batches of {size} tiles'} of {list(tiling.shape)}"
+        is_least = size == 1 and tiling.footprint > passes.room
+        self._memory.starting(Demand(name, size * tiling.footprint, is_least))
+        blender = self._blender(passes.region.roi, tiling)
+        for number, tiles in enumerate(batches):
+            before_pass(len(batches) - 1 - number)
+            with self._network.tuned():
+                if passes.sample:
+                    most = min(self._memory.voxels // tiling.footprint, _LARGEST_BATCH)
+                    results = self._network.shared_batches.run(passes.sample, most, self._network)
+                else:
+                    results = self._network(self._feeder.tiles(passes.raw, tiles))
+            for index, tile in enumerate(tiles):
+                is_middle = (number, index) == (len(batches) // 2, 0)
+                self._check.check_model(tile, [result[index] for result in results], is_middle)
+            self._check.check_kernels(passes.raw, tiles, results)
+            for index, tile in enumerate(tiles):
+                kept = [result[index][:, *tile.crop] for result in results]
+                if blender:
+                    blender.add(tile, kept)
+                else:
+                    take(tile.keep, kept)
+            del results, kept  # before the next pass needs the memory
+        if blender:
+            take(passes.region.roi, blender.finish())
+        if not self._network.trust.is_timed:
+            seconds = time.perf_counter() - start
+            self._chooser.record(passes.room, passes.size_index, tiling.flops, seconds)
+
+    def _batches(self, tiling: Tiling) -> list[list[Tile]]:
+        """Group the tiles into batches, in few sizes."""
+        tiles, size = tiling.tiles, 1
+        if self._network.takes_batches:
+            room = self._memory.voxels
+            if self._network.device.type == "cpu":
+                room = min(room, _CPU_BATCH_FOOTPRINT[self._inference.model.ndim])
+            indexable = int(MOST_ELEMENTS / self._inference.model.cost.widest(tiling.shape))
+            size = max(1, min(room // tiling.footprint, indexable, _LARGEST_BATCH))
+            if self._network.device.type == "cuda":
+                return _in_powers_of_two(tiles, size)
+            size = ceil_div(len(tiles), ceil_div(len(tiles), size))
+        return [tiles[start : start + size] for start in range(0, len(tiles), size)]
+
+    def _blender(self, roi: Roi, tiling: Tiling) -> Blender | None:
+        model = self._inference.model
+        if self._inference.settings.overlap is None:
+            return None
+        shape = [axis.output_size(n) for axis, n in zip(model.axes, tiling.shape, strict=True)]
+        channels = [len(head.channels) for head in self._network.spec.heads]
+        if model.axes[-1].spreads:
+            return Blender(roi, channels, nnunet_weights(shape, model.ndim, self._network.device))
+        extent = [int(n / axis.scale) or 1 for axis, n in zip(model.axes, shape, strict=True)]
+        weights = gaussian_weights(extent, shape, model.ndim, self._network.device)
+        return Blender(roi, channels, weights)
+
+
+def _in_powers_of_two(tiles: list[Tile], most: int) -> list[list[Tile]]:
+    """Split tiles into batches whose sizes recur, since cuDNN searches for kernels at each size."""
+    batches, start = [], 0
+    while start < len(tiles):
+        size = 1 << (min(most, len(tiles) - start).bit_length() - 1)
+        batches.append(tiles[start : start + size])
+        start += size
+    return batches
+
+
+@dataclass(frozen=True)
+class TilePasses:
+    """The `Passes` of a `TileRunner`: one region's tiles, with their input on the device."""
+
+    runner: TileRunner
+    region: Region
+    tiling: Tiling
+    raw: RawInput
+    size_index: int  # see `TileChooser.tiling`
+    room: int  # the budget for which the tiles were chosen
+    sample: Sample | None = None  # set if its one tile can join a batch of other jobs' tiles
+
+    @property
+    def reads(self) -> list[Tile]:
+        return self.tiling.tiles
+
+    def __call__(self, take: TakePiece, before_pass: BeforePass) -> None:
+        self.runner.run_tiles(self, take, before_pass)

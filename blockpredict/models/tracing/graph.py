@@ -1,0 +1,118 @@
+"""A model's operators as a graph, with the input voxels that each needs for a range of its own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any, Literal
+
+import torch
+
+from blockpredict.geometry.blocks import ceil_div
+from blockpredict.models.tracing.tracks import Window
+
+Kind = Literal[
+    "input",
+    "convolution",
+    "batch_norm",
+    "crop",  # by `reaches` alone
+    "pad",  # by `reaches` and `fill` alone
+    "concatenate",  # along the channels
+    "reshape",
+    "resize",  # its second argument is the shape of its result, or the end of that
+    "other",  # runs on any piece with the arguments that it was captured with
+]
+
+
+@dataclass(frozen=True)
+class Reach:
+    """How an operator's output lies on its input along one axis. The default is voxel by voxel."""
+
+    window: Window = field(default_factory=lambda: Window(1))
+    spreads: bool = False  # the window is laid on the output, as in upsampling
+    # True: the operator pads each piece itself. False: its padding is added to its input for it.
+    pads_itself: bool = False
+    least: int = 1  # the shortest input that it accepts
+
+    def needs(self, begin: int, end: int, size: int) -> tuple[int, int]:
+        """Return the range to run on, of an input of this size, for a range of the output.
+
+        It goes beyond the input where that must be padded.
+        """
+        first, stop = self.start(begin), self.stop(end)
+        if not self.pads_itself:
+            return first, stop
+        stop = min(size, max(stop, self.least))
+        first = max(0, min(first, stop - self.least))
+        return first if self.spreads else first - first % self.window.stride, stop
+
+    def start(self, begin: int) -> int:
+        """Return the first input that an output depends on, in an endless volume."""
+        window = self.window
+        if self.spreads:
+            return ceil_div(begin + window.padding - window.extent + 1, window.stride)
+        return begin * window.stride - window.padding
+
+    def stop(self, end: int) -> int:
+        """Return the end of the input that the outputs before `end` depend on."""
+        window = self.window
+        if self.spreads:
+            return ceil_div(end + window.padding, window.stride)
+        return (end - 1) * window.stride - window.padding + window.extent
+
+    def origin(self, first: int) -> int:
+        """Return the output at which the result starts, for a piece that starts at `first`."""
+        padding, stride = 0 if self.pads_itself else self.window.padding, self.window.stride
+        return first * stride - padding if self.spreads else (first + padding) // stride
+
+
+VOXEL_BY_VOXEL = (Reach(), Reach(), Reach())
+
+
+@dataclass(eq=False)
+class Node:
+    """One tensor of a pass, and the operator that makes it.
+
+    Triples are z, y, x. The z of a 2D model is its batch.
+    """
+
+    kind: Kind
+    shape: tuple[int, ...]  # in the captured pass
+    dtype: torch.dtype
+    dims: tuple[int, ...]
+    jumps: tuple[Fraction, ...]  # input voxels from one element to the next
+    inputs: Sequence["Node"] = ()
+    reaches: tuple[Reach, ...] = VOXEL_BY_VOXEL
+    fill: float = 0  # the value of its input's padding
+    operator: Any = None
+    # As the operator was called, with a node in place of each tensor that depends on the input.
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    named: dict[str, Any] = field(default_factory=dict)  # the same by name, defaults included
+    result: int = 0  # which of the operator's tensors it is
+    flops_per_voxel: float = 0
+    problem: str | None = None  # why it can't be computed in pieces
+
+    @property
+    def channels(self) -> int:
+        """The number of values in each voxel."""
+        return torch.Size(n for d, n in enumerate(self.shape) if d and d not in self.dims).numel()
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether it is shaped (batch, channel, [z,] y, x)."""
+        return (len(self.shape), self.dims) in ((5, (2, 3, 4)), (4, (0, 2, 3)))
+
+
+@dataclass(frozen=True)
+class Graph:
+    """The nodes that a model's outputs depend on, each after its inputs."""
+
+    nodes: Sequence[Node]
+    inputs: Sequence[Node]
+    outputs: Sequence[Sequence[Node]]  # for each member of the ensemble
+
+    def size(self, node: Node, input_shape: Sequence[int]) -> tuple[int, ...]:
+        """Return a node's size in a pass on an input of another shape that the model accepts."""
+        first = self.inputs[0]
+        axes = zip(node.dims, node.jumps, first.dims, input_shape, strict=True)
+        return tuple(node.shape[d] + (n - first.shape[own]) // jump for d, jump, own, n in axes)

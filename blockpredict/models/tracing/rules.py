@@ -1,0 +1,270 @@
+"""The rules that compute an operator's output track from the tracks of its arguments.
+
+An operator with no rule is `unknown`, and the model is then measured with real passes.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from blockpredict.models.tracing import spatial_rules
+from blockpredict.models.tracing.call import Call
+from blockpredict.models.tracing.tracks import Axis, Track, upsampled
+
+Rule = Callable[[Call], Track]
+WHOLE_TILE = "takes statistics over the whole tile"
+RANDOM = "draws random numbers"
+
+
+def elementwise(call: Call) -> Track:
+    """The rule for pointwise operators. Arguments line up from the end, as in broadcasting."""
+    tensors = [leaf for leaf in tree_leaves(call.arguments) if isinstance(leaf, Tensor)]
+    ndim = max(tensor.ndim for tensor in tensors)
+    constants = [t for t in tensors if not any(t is tracked for tracked, _ in call.tracked)]
+    call.constants += _numbers(call)
+    axes: list[Axis | None] = []
+    unequal, rescaled, broadcast = [], False, False
+    for index in range(len(call.track.axes)):
+        seen = [(t, axis) for t, track in call.tracked if (axis := track.axes[index])]
+        if not seen:
+            axes.append(None)
+            continue
+        dim, *others = {axis.dim - tensor.ndim for tensor, axis in seen}
+        # A constant that varies along space, such as a grid of coordinates, may mark position.
+        if others or any(c.ndim >= -dim and c.shape[dim] > 1 for c in constants):
+            return call.unknown()
+        if len({tensor.shape[dim] for tensor, _ in seen}) > 1:
+            unequal.append(index)
+            broadcast = call.lenient and any(tensor.shape[dim] == 1 for tensor, _ in seen)
+        rescaled |= len({axis.jump for _, axis in seen}) > 1
+        before, after = (max(axis.halo[end] for _, axis in seen) for end in (0, 1))
+        first = seen[0][1]
+        axes.append(Axis(ndim + dim, first.jump, (before, after), shortfall=first.shortfall))
+    track = replace(call.track, axes=tuple(axes))
+    if broadcast:
+        return call.not_local("spreads one section over the whole tile", track)
+    call.require(unequal, "joins feature maps of different sizes")
+    return call.not_local("joins feature maps of different scales", track) if rescaled else track
+
+
+def _numbers(call: Call) -> list[str]:
+    """Return the call's scalar arguments as text, so that NaN equals NaN."""
+    return [
+        repr(value.item() if isinstance(value, Tensor) else value)
+        for value in call.arguments.values()
+        if isinstance(value, int | float)
+        or (isinstance(value, Tensor) and value.ndim == 0 and not value.is_meta)
+        if not any(value is tracked for tracked, _ in call.tracked)
+    ]
+
+
+def per_channel(call: Call) -> Track:
+    return call.unknown() if len(call.tracked) > 1 or 1 in call.track.dims else call.track
+
+
+def batch_norm(call: Call) -> Track:
+    if call.arguments.get("training"):  # as InstanceNorm is, in any mode
+        return call.not_local(WHOLE_TILE)
+    return per_channel(call)
+
+
+def layer_norm(call: Call) -> Track:
+    first = call.input.ndim - len(call.arguments["normalized_shape"])
+    if any(dim >= first for dim in call.track.dims):
+        return call.not_local(WHOLE_TILE)
+    return call.track if len(call.tracked) == 1 else call.unknown()
+
+
+def along_dims(call: Call) -> Track:
+    """The rule for reductions, softmax and the like: local unless they run along space."""
+    if "other" in call.arguments:  # max and min of two tensors
+        return elementwise(call)
+    dims = call.dims("dim")
+    if dims & call.track.dims:
+        return call.not_local(WHOLE_TILE)
+    if call.output.ndim == call.input.ndim:
+        return call.track
+    return call.moved(lambda _, a: replace(a, dim=a.dim - sum(dim < a.dim for dim in dims)))
+
+
+def pick(call: Call) -> Track:
+    """The rule for operators that select channels by index."""
+    if len(call.tracked) > 1 or call.dims("dim") & call.track.dims:
+        return call.unknown()
+    return replace(along_dims(call), is_crop=call.tracked[0][1].is_crop)
+
+
+def index(call: Call) -> Track:
+    used = [(dim, t) for dim, t in enumerate(call.arguments["indices"]) if t is not None]
+    (dim, indices), *others = used
+    if others or indices.ndim != 1 or len(call.tracked) > 1 or dim in call.track.dims:
+        return call.unknown()
+    return call.track if call.arguments["self"] is call.input else call.unknown()
+
+
+def concatenate(call: Call) -> Track:
+    stacks = call.name == "stack"
+    dim = call.arguments["dim"] % (call.input.ndim + stacks)
+    if not stacks and any(dim in track.dims for _, track in call.tracked):
+        return call.unknown()
+    track = elementwise(call)
+    axes = (a and replace(a, dim=a.dim + (stacks and a.dim >= dim)) for a in track.axes)
+    return replace(track, axes=tuple(axes))
+
+
+def reshape(call: Call) -> Track:
+    """The rule for views and reshapes.
+
+    An axis is kept if a new dimension has its size, and as many elements in front of it.
+    """
+    old, new = call.input.shape, call.output.shape
+    if unfolded := call.tracked[0][1].unfolded:
+        rows, track = unfolded
+        return track if new[:-1] == rows else _folded(call, rows, track)
+    if call.name == "squeeze" and "dim" not in call.arguments:
+        thin = (i for i, axis in enumerate(call.track.axes) if axis and old[axis.dim] == 1)
+        call.require(thin, "removes an axis of one voxel")
+    places, factors, limit = {}, {}, len(new)
+    for dim in sorted(call.track.dims, reverse=True):
+        # It may take in the dimensions of channels behind it, as in a pixel shuffle.
+        stop = min((d for d in call.track.dims if d > dim), default=len(old))
+        front, sizes = math.prod(old[:dim]), [math.prod(old[dim : d + 1]) for d in range(dim, stop)]
+        matches = [
+            d
+            for size in reversed(sizes)
+            for d in range(limit)
+            if (new[d], math.prod(new[:d])) == (size, front)
+        ]
+        if not matches and len(old) - 1 not in call.track.dims:
+            return _folded(call, tuple(old[:-1]), call.track)
+        if not matches:
+            return call.unknown()
+        places[dim] = limit = matches[-1]
+        factors[limit] = new[limit] // old[dim]
+    track = _rearranged(call, places)
+    axes = (a and (upsampled(a, factors[a.dim]) if factors[a.dim] > 1 else a) for a in track.axes)
+    return replace(track, axes=tuple(axes))
+
+
+def _folded(call: Call, rows: tuple[int, ...], track: Track) -> Track:
+    """Return the track of a tensor whose axes, but for the channels, became rows of a matrix.
+
+    A linear layer over the channels does that and then undoes it, so the old track is kept.
+    """
+    is_same_rows = math.prod(call.output.shape[:-1]) == math.prod(rows)
+    return replace(call.unknown(), unfolded=(rows, track) if is_same_rows else None)
+
+
+def permute(call: Call) -> Track:
+    ndim = call.input.ndim
+    order = [dim % ndim for dim in call.arguments.get("dims", range(ndim))]
+    if call.name == "transpose":
+        first, second = call.arguments["dim0"], call.arguments["dim1"]
+        order[first], order[second] = order[second], order[first]
+    return _rearranged(call, {old: new for new, old in enumerate(order)})
+
+
+def expand(call: Call) -> Track:
+    old, new = call.input.shape, call.output.shape
+    added = len(new) - len(old)
+    if any(old[dim] != new[dim + added] for dim in call.track.dims):
+        return call.unknown()
+    return _rearranged(call, {dim: dim + added for dim in call.track.dims})
+
+
+def _rearranged(call: Call, places: dict[int, int]) -> Track:
+    track = call.moved(lambda _, axis: replace(axis, dim=places[axis.dim]))
+    return replace(track, is_crop=call.tracked[0][1].is_crop)
+
+
+def matrix_product(call: Call) -> Track:
+    if len(call.tracked) > 1:
+        return call.not_local("is attention")
+    tensor, track = call.tracked[0]
+    *_, left, right = (value for value in call.arguments.values() if isinstance(value, Tensor))
+    bias = call.arguments["self"] if call.name == "addmm" else None
+    is_shared = right.ndim == 2 and (bias is None or bias.ndim == 1)
+    if tensor is not left or not is_shared or 1 in track.dims:
+        return call.unknown()
+    call.flops = 2 * left.numel() * right.shape[-1]
+    return replace(track, is_crop=False)
+
+
+def _never_local(why: str) -> Rule:
+    return lambda call: call.not_local(why)
+
+
+def _table(*rows: tuple[Rule, str]) -> dict[str, Rule]:
+    return {name: rule for rule, names in rows for name in names.split()}
+
+
+RULES = _table(
+    (spatial_rules.convolution, "convolution _convolution"),
+    (
+        spatial_rules.pooling,
+        "max_pool2d max_pool3d max_pool2d_with_indices max_pool3d_with_indices "
+        "avg_pool2d avg_pool3d",
+    ),
+    (
+        spatial_rules.interpolation,
+        "upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d "
+        "_upsample_nearest_exact3d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d",
+    ),
+    (spatial_rules.pixel_shuffle, "pixel_shuffle"),
+    (spatial_rules.pixel_unshuffle, "pixel_unshuffle"),
+    (
+        spatial_rules.padding,
+        "constant_pad_nd reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d",
+    ),
+    (spatial_rules.slicing, "slice slice_copy"),
+    (
+        elementwise,
+        "_to_copy clone detach alias _prelu_kernel leaky_relu elu celu gelu hardtanh hardswish "
+        "hardsigmoid softplus mish silu threshold log_sigmoid_forward zeros_like ones_like "
+        "full_like",
+    ),
+    (
+        batch_norm,
+        "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training "
+        "_batch_norm_no_update",
+    ),
+    (layer_norm, "native_layer_norm"),
+    (
+        along_dims,
+        "mean sum prod amax amin max min argmax argmin var std var_mean std_mean logsumexp "
+        "linalg_vector_norm norm median any all cumsum _softmax _log_softmax",
+    ),
+    (pick, "select split split_with_sizes unbind index_select glu"),
+    (index, "index"),
+    (concatenate, "cat stack"),
+    (reshape, "view _unsafe_view _reshape_alias squeeze unsqueeze"),
+    (permute, "permute transpose"),
+    (expand, "expand repeat"),
+    (matrix_product, "bmm baddbmm mm addmm"),
+    (_never_local(WHOLE_TILE), "native_group_norm"),
+    (
+        _never_local("pools over the whole tile"),
+        "_adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d",
+    ),
+    (
+        _never_local("is attention"),
+        "_scaled_dot_product_flash_attention_for_cpu _native_multi_head_attention "
+        "_transformer_encoder_layer_fwd",
+    ),
+)
+
+
+def rule_for(operator: Any, name: str) -> Rule:
+    reshapes_in_place = torch.Tag.inplace_view in operator.tags and name != "detach"
+    if reshapes_in_place or any(argument.is_out for argument in operator._schema.arguments):
+        return Call.unknown
+    if name in RULES:
+        return RULES[name]
+    if torch.Tag.nondeterministic_seeded in operator.tags:
+        return _never_local(RANDOM)
+    return elementwise if torch.Tag.pointwise in operator.tags else Call.unknown

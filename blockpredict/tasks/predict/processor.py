@@ -8,12 +8,11 @@ from typing import cast
 
 import torch
 
-from blockpredict.engine import placement
-from blockpredict.engine.kernels import emulation_warning
+from blockpredict.engine import build
+from blockpredict.engine.model_cache import CachedModel
 from blockpredict.engine.predictor import Prepared
-from blockpredict.engine.process import computing
-from blockpredict.engine.resident import ResidentModel
 from blockpredict.engine.slabs import Computed
+from blockpredict.engine.torch_flags import computing
 from blockpredict.machine.devices import Slot, take_device
 from blockpredict.outputs.arrays import Outputs
 from blockpredict.stages.output_stage import OutputStage, WritesBehind, clipped_counter
@@ -57,21 +56,21 @@ class PredictProcessor(BlockProcessor):
         self._inference = inference_of(plan, context.time)
         _limit_threads(plan, context.slot)
         device, sharers = take_device(context.slot)
-        resident = self._resident_model(sources, torch.device(device))
+        cached = self._cached_model(sources, torch.device(device))
         with computing(self._precision):
-            self._predictor = placement.place_predictor(
-                self._inference, sources.inputs, sources.mask_on(plan), resident, sharers
+            self._predictor = build.build_predictor(
+                self._inference, sources.inputs, sources.mask_on(plan), cached, sharers
             )
         self._predictor.note = context.note
         if warning := emulation_warning(self._precision, self._predictor.device):
             context.note(warning)
         self._outputs = Outputs(plan, 0, context.time)
         self.device, self.device_type = (
-            placement.describe_device(device),
+            build.describe_device(device),
             self._predictor.device.type,
         )
 
-    def _resident_model(self, sources: PredictSources, device: torch.device) -> ResidentModel:
+    def _cached_model(self, sources: PredictSources, device: torch.device) -> CachedModel:
         """Return the model of the job before, if it is the same. Otherwise load this job's."""
         kept = sources.kept
         if not ("model" in kept and kept["model"].serves(self._inference, device)):
@@ -79,9 +78,9 @@ class PredictProcessor(BlockProcessor):
             # Loading runs the model's file, which may set torch's flags as for training.
             model = sources.model_for(str(device), self._inference.model.digest)
             with computing(self._precision):
-                kept["model"] = ResidentModel.load(self._inference, model, device)
-        resident: ResidentModel = kept["model"]
-        return resident
+                kept["model"] = CachedModel.load(self._inference, model, device)
+        cached: CachedModel = kept["model"]
+        return cached
 
     def read(self, index: int) -> _Block:
         return _Block(index, self._predictor.read(*self._stage.slabs(index)))
@@ -120,7 +119,7 @@ class PredictProcessor(BlockProcessor):
         if block is None:
             return self._predictor.fault_of_transfer()
         with computing(self._precision):
-            return self._predictor.fault_of_device(block.prepared)
+            return self._predictor.fault_of_device()
 
     def recovered_from(self, error: Exception) -> bool:
         return self._predictor.made_room_after(error)

@@ -20,9 +20,16 @@ from pydantic import (
     field_validator,
 )
 
-from blockpredict.config.export_paths import PRECOMPUTED
+from blockpredict import tables
 from blockpredict.config.quantities import parse_duration, parse_memory
 from blockpredict.storage.locations import is_url
+
+
+def without_scheme(path: str) -> str:
+    """Return a path without `file://`, and without the scheme that names its format."""
+    for row in tables.FORMATS.values():
+        path = path.removeprefix(row.scheme or "")
+    return path.removeprefix("file://")
 
 
 def _resolve_path(path: str, info: ValidationInfo) -> str:
@@ -32,7 +39,7 @@ def _resolve_path(path: str, info: ValidationInfo) -> str:
         raise ValueError("starts with a shell variable; write the path out, or pass it with --set")
     if path[0] in "\u2018\u201c\u201e":
         raise ValueError("is in curly quotes; use straight ones, or none")
-    local = path.removeprefix(PRECOMPUTED).removeprefix("file://")
+    local = without_scheme(path)
     if not local.strip():
         raise ValueError("has only a prefix; add a path")
     path = path if is_url(local) else local

@@ -10,9 +10,11 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
     SerializerFunctionWrapHandler,
     ValidationInfo,
     ValidatorFunctionWrapHandler,
+    field_serializer,
     field_validator,
     model_serializer,
     model_validator,
@@ -20,7 +22,6 @@ from pydantic import (
 from pydantic_core import PydanticKnownError
 
 from blockpredict import tables
-from blockpredict.config.export_paths import PRECOMPUTED, blocks_path
 from blockpredict.config.fields import (
     PER_AXIS,
     Activation,
@@ -226,32 +227,49 @@ class OutputConfig(Section):
     levels: Annotated[int, Field(ge=1, le=24)] = 1
     table: Location | None = None
 
+    _format: str = PrivateAttr("zarr")  # `path` loses the scheme that may have named it
+
     @property
     def format(self) -> str:
-        return "zarr"
+        """Its row of `tables.FORMATS`."""
+        return self._format
 
     @property
     def blocks_path(self) -> str:
-        return self.path
+        """The zarr array or image that workers write. Other formats are exported from it."""
+        return self.path + tables.FORMATS[self.format].blocks_suffix
 
     def placed_as(self, other: Self) -> Self:
         """Return these settings with the files that `other` names."""
-        return self.model_copy(update={"path": other.path, "table": other.table})
+        placed = self.model_copy(update={"path": other.path, "table": other.table})
+        placed._format = other.format
+        return placed
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _levels_of_precomputed(cls, data: Any) -> Any:
-        """Store a precomputed volume's blocks as OME-Zarr, so that they can have levels."""
-        is_precomputed = isinstance(data, dict) and str(data.get("path")).startswith(PRECOMPUTED)
-        return {"layout": "ome", **data} if is_precomputed else data
+    def _with_format(cls, data: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        if not isinstance(data, dict):
+            return validate(data)
+        name = tables.output_format(str(data.get("path")))
+        # A format with a scheme is a folder of scales, so its blocks may have levels too.
+        scheme = tables.FORMATS[name].scheme
+        output = validate({"layout": "ome", **data} if scheme else data)
+        # Under a file's name, a folder can only be zarr. Planning refuses a new one, and a URL.
+        if scheme or not (is_url(output.path) or os.path.isdir(output.path)):  # noqa: PTH112 (Path's raises without access)
+            output._format = name
+        return output
 
-    @field_validator("path", mode="wrap")
+    @field_validator("path")
     @classmethod
-    def _place_of_blocks(cls, written: Any, resolve: ValidatorFunctionWrapHandler) -> str:
-        path: str = resolve(written)
-        if path.startswith(PRECOMPUTED):
-            raise ValueError("is precomputed, which can be written only to a local folder")
-        return path if is_url(path) else blocks_path(path, str(written).startswith(PRECOMPUTED))
+    def _local_export(cls, path: str) -> str:
+        row = tables.FORMATS[tables.output_format(path)]
+        if row.scheme and path.startswith(row.scheme):  # only a URL keeps it
+            raise ValueError(f"is {row.title}, which can be written only to a local folder")
+        return path
+
+    @field_serializer("path")
+    def _with_scheme(self, path: str) -> str:
+        return (tables.FORMATS[self.format].scheme or "") + path
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -424,7 +442,7 @@ class Config(Section):
 
     @property
     def run_folder(self) -> Path:
-        return Path(self.run_dir or f"{self.output[0].path}/.blockpredict")
+        return Path(self.run_dir or f"{self.output[0].blocks_path}/.blockpredict")
 
 
 def _check_for_segment(key: str, items: tuple[Any, ...]) -> None:

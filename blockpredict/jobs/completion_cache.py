@@ -13,7 +13,6 @@ from pathlib import Path
 import xxhash
 
 from blockpredict.config import Config, is_url
-from blockpredict.config.export_paths import export_path
 from blockpredict.jobs.settings import code_of
 from blockpredict.plans import Code
 from blockpredict.stages.job_record import JobRecord
@@ -106,10 +105,14 @@ def _settings_signature(config: Config) -> str | None:
 
 
 def _results_stamp(config: Config) -> str | None:
-    paths = [output.path for output in config.output]
+    paths = [output.blocks_path for output in config.output]
     if any(map(is_url, paths)):
         return None
-    paths += list(filter(None, [*map(export_path, paths), config.output[0].table]))
+    paths += list(
+        filter(
+            None, [*(o.path for o in config.output if o.path not in paths), config.output[0].table]
+        )
+    )
     return _stamp([*paths, *([config.run_dir] if config.run_dir else [])], [])
 
 

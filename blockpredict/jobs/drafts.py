@@ -27,10 +27,10 @@ class Drafts:
 
     def for_new_run(self, adopted: Sequence[Existing | None] = ()) -> Plan:
         """Return the plan for outputs that are new, or that follow the arrays in `adopted`."""
-        plan = self._measured(self._draft(adopted) if any(adopted) else self.outline)
+        plan = self._draft(adopted) if any(adopted) else self.outline
         for exporter in exporters_of(plan):
             exporter.check()
-        return plan
+        return self._measured(plan)
 
     def for_resuming(self, old: Plan) -> Plan:
         """Return the outline with the geometry and padding of a started run."""

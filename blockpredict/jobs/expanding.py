@@ -13,7 +13,7 @@ from urllib.parse import quote
 import xxhash
 
 from blockpredict.config import Config, is_url
-from blockpredict.config.export_paths import PRECOMPUTED, blocks_path, export_path
+from blockpredict.config.fields import without_scheme
 from blockpredict.config.loading import ConfigLike, ConfigText, read_config
 from blockpredict.config.templates import PLACEHOLDER, filled, first_path, names_in, with_defaults
 from blockpredict.errors import ConfigError
@@ -28,6 +28,7 @@ from blockpredict.jobs.combinations import (
 from blockpredict.jobs.job import Job, Jobs
 from blockpredict.jobs.plates import Plate, field_config, read_plate
 from blockpredict.jobs.sparing import Reads
+from blockpredict.tables import FORMATS, output_format
 
 _HOMES = ".blockpredict-runs"
 
@@ -133,7 +134,7 @@ def _by_field(chains: list[list[Job]]) -> tuple[list[list[Job]], dict[str, Plate
     fields: dict[tuple[Job, str], Job] = {}
     result = []
     for chain in chains:
-        outputs = {output.path for job in chain for output in job.config.output}
+        outputs = {output.blocks_path for job in chain for output in job.config.output}
         read = [path for job in chain for path in job.read_paths() if path not in outputs]
         plate = plate_at(read[0]) if read else None
         if plate is None:
@@ -165,9 +166,8 @@ def _outputs(steps: Mapping[str | None, dict[str, Any]]) -> list[str]:
     each = [o for s in sections for o in (s if isinstance(s, list | tuple) else [s])]
     paths = []
     for written in filter(None, map(first_path, each)):
-        path = written.removeprefix(PRECOMPUTED)
-        blocks = blocks_path(path.rstrip("/"), path != written)
-        paths += [path] if blocks == path.rstrip("/") else [path, blocks]
+        path, suffix = without_scheme(written), FORMATS[output_format(written)].blocks_suffix
+        paths += [path, path.rstrip("/") + suffix] if suffix else [path]
     return paths
 
 
@@ -206,7 +206,7 @@ def _in_order(jobs: list[Job]) -> list[Job]:
 
 def _refuse_reading_exports(jobs: list[Job], writers: Mapping[str, Job]) -> None:
     """Refuse a job that reads another's TIFF or precomputed volume: neither records its edits."""
-    blocks_of = {file: path for path in writers if (file := export_path(path))}
+    blocks_of = {o.path: o.blocks_path for j in jobs for o in j.config.output if o.format != "zarr"}
     for job in jobs if blocks_of else ():
         for file in (parent for path in job.read_paths() for parent in with_parents(path)):
             if file in blocks_of and writers[blocks_of[file]] is not job:
@@ -246,7 +246,7 @@ def _writers(jobs: list[Job]) -> dict[str, Job]:
     folders: dict[Path, Job] = {}
     for job in jobs:
         for output in job.config.output:
-            if (other := writers.setdefault(output.path, job)) is not job:
+            if (other := writers.setdefault(output.blocks_path, job)) is not job:
                 raise _shared(other, job, f"the output {output.path}", "output's path")
             if output.table and (other := tables.setdefault(output.table, job)) is not job:
                 raise _shared(other, job, f"the table {output.table}", "table's path")
@@ -293,7 +293,7 @@ def _selected(jobs: list[Job], only: Sequence[str]) -> list[Job]:
 def _fixed_folder(text: ConfigText, settings: Mapping[str, Any]) -> Path:
     """Return a folder beside the outputs that depends on no value, and is not in a zarr."""
     template = str(settings.get("run_dir") or first_path(settings.get("output")))
-    template = template.removeprefix(PRECOMPUTED).removeprefix("file://")
+    template = without_scheme(template)
     fixed = PLACEHOLDER.split(template)[0] if "for_each" in text.data else template
     if is_url(fixed):
         return text.folder

@@ -1,31 +1,61 @@
 """The config of the job that made an output, from the output's own attributes."""
 
 import os
+from pathlib import Path
 from typing import Any
 
-from blockpredict.config import Config, is_url
+from blockpredict import tables
+from blockpredict.config import Config, OutputConfig, is_url
+from blockpredict.config.fields import without_scheme
 from blockpredict.config.loading import load_config
 from blockpredict.errors import ConfigError
+from blockpredict.jobs.migrations.attributes import recorded_config
 from blockpredict.outputs.existing import Existing, read_metadata
+
+
+def is_output(location: str) -> bool:
+    """Whether a command's argument names an output, and not a config file."""
+    return "://" in location or Path(location).is_dir() or tables.output_format(location) != "zarr"
 
 
 def config_of_output(location: str, overrides: tuple[str, ...] = ()) -> Config:
     """Return the config that an output has recorded, with its paths as they are now."""
-    path = location.rstrip("/") if is_url(location) else os.path.abspath(location)  # noqa: PTH100
-    record = Existing("array", read_metadata(path)).record
-    if "level_of" in record:
-        path = path.rpartition("/")[0]
-        record = Existing("array", read_metadata(path)).record
-    if "config" not in record:
-        raise ConfigError(
-            f"{location} is neither a config file nor an output of blockpredict. Give the YAML "
-            "file, or the output's own folder, such as prediction.zarr/affs."
-        )
-    settings = record["config"]
-    old, new = _differing_starts(settings["output"][record["output"]]["path"], path)
-    outputs = [o | {"path": _moved(o["path"], old, new)} for o in settings["output"]]
-    outputs[record["output"]]["path"] = path
-    return load_config(_moved(settings, old, new) | {"output": outputs}, overrides)
+    path = without_scheme(location).rstrip("/")
+    path = path if is_url(path) else os.path.abspath(path)  # noqa: PTH100 (links stay)
+    suffixes = [""] if is_url(path) else sorted({r.blocks_suffix for r in tables.FORMATS.values()})
+    for blocks in (path + suffix for suffix in suffixes):
+        record = Existing("array", None if Path(blocks).is_file() else read_metadata(blocks)).record
+        if "level_of" in record:
+            blocks = blocks.rpartition("/")[0]
+            record = Existing("array", read_metadata(blocks)).record
+        if "config" in record:
+            return load_config(
+                _as_moved(recorded_config(record), record["output"], blocks), overrides
+            )
+    raise ConfigError(
+        f"{location} is neither a config file nor an output of blockpredict. Give the YAML "
+        "file, or the output's own folder, such as prediction.zarr/affs."
+    )
+
+
+def _as_moved(settings: dict[str, Any], number: int, blocks: str) -> dict[str, Any]:
+    """Return a recorded config, given where the blocks of one of its outputs are now."""
+    outputs = [OutputConfig.model_validate({"path": o["path"]}) for o in settings["output"]]
+    old, new = _differing_starts(outputs[number].blocks_path, blocks)
+    moved = []
+    for index, (written, output) in enumerate(zip(settings["output"], outputs, strict=True)):
+        row = tables.FORMATS[output.format]
+        path = blocks if index == number else _moved(output.blocks_path, old, new)
+        own = {"path": (row.scheme or "") + path.removesuffix(row.blocks_suffix)}
+        if table := written.get("table"):  # it may be still to be written
+            is_below = table.startswith(old)
+            own["table"] = (
+                new + table.removeprefix(old)
+                if is_below and not Path(old).exists()
+                else _moved(table, old, new)
+            )
+        moved.append(written | own)
+    return {**_moved(settings, old, new), "output": moved}
 
 
 def _differing_starts(old: str, new: str) -> tuple[str, str]:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from blockpredict.config import Config, is_url
-from blockpredict.config.export_paths import export_path
 from blockpredict.errors import ConfigError, OutputError, VolumeError
 from blockpredict.outputs.existing import read_metadata
 from blockpredict.outputs.metadata import group_metadata
@@ -66,7 +65,7 @@ def field_config(config: Config, field: str, plates: Collection[str]) -> Config:
         )
 
     for output in config.output:
-        if export_path(output.path):
+        if output.format != "zarr":
             raise ConfigError(
                 "The input is a plate, which a TIFF or precomputed output can't hold. "
                 "Write OME-Zarr."

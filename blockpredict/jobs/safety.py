@@ -5,7 +5,6 @@ import os
 from pathlib import Path
 
 from blockpredict.config import Config, is_url, key_of
-from blockpredict.config.export_paths import export_path
 from blockpredict.errors import OutputError
 from blockpredict.jobs.stored import Stored
 from blockpredict.outputs.existing import (
@@ -15,7 +14,7 @@ from blockpredict.outputs.existing import (
     parents_of,
     read_metadata,
 )
-from blockpredict.outputs.other_formats import other_format_of
+from blockpredict.outputs.other_formats import why_not_zarr
 from blockpredict.storage.locations import plain_location
 from blockpredict.storage.zarr import multiscales_of
 from blockpredict.volumes.opening import storage_root
@@ -24,10 +23,11 @@ from blockpredict.volumes.stored import Ancestor, level_in
 
 def check_destinations(config: Config) -> None:
     """Raise `OutputError` unless every output and the run folder are safe to write."""
-    outputs = {
-        f"{key_of('output', index, len(config.output))}.path": output.path
+    keyed = {
+        f"{key_of('output', index, len(config.output))}.path": output
         for index, output in enumerate(config.output)
     }
+    outputs = {key: output.blocks_path for key, output in keyed.items()}
     sources = {key_of("input", i, len(config.input)): s for i, s in enumerate(config.input)}
     volumes = [
         (f"the {key}", place)
@@ -38,7 +38,7 @@ def check_destinations(config: Config) -> None:
     ]
     model = config.model
     model_files = [model.file, (model.factory or "").rpartition(":")[0], *model.weights]
-    exports = [(key, file) for key, path in outputs.items() if (file := export_path(path))]
+    exports = [(key, o.path) for key, o in keyed.items() if o.path != o.blocks_path]
     exports += [("output.table", output.table) for output in config.output if output.table]
     places = [*exports, *outputs.items()]
     for key, path in places:
@@ -64,16 +64,8 @@ def check_destinations(config: Config) -> None:
                 _refuse_overlap(key, path, "a level of an OME-Zarr image", parent)
         if any(part.lower().endswith(".n5") for part in path.split("/")):
             raise OutputError(f"{key} is {path}, but outputs are zarr, not N5. Use a .zarr folder.")
-        if (other_format := other_format_of(path)) and not _was_started(config, path):
-            if other_format == "TIFF":
-                raise OutputError(
-                    f"{key} is {path}, but a TIFF output must be a local file, not a folder, "
-                    "and end in .tif or .tiff. Use a path such as prediction.ome.tif."
-                )
-            raise OutputError(
-                f"{key} is {path}, but outputs are zarr or TIFF, not {other_format} files. "
-                "Use a path such as prediction.zarr/affs."
-            )
+        if (advice := why_not_zarr(path)) and not _was_started(config, path):
+            raise OutputError(f"{key} is {path}, but {advice}")
     for (key, path), (name, other) in itertools.permutations(places, 2):
         if _contains(path, other):
             _refuse_overlap(key, path, name, other)
@@ -86,8 +78,8 @@ def check_destinations(config: Config) -> None:
 def _was_started(config: Config, path: str) -> bool:
     """Whether an earlier run has an output at this path."""
     stored = Stored.read(config)
-    planned = [output.path for output in stored.plan.outputs] if stored.plan else []
-    found = [o.path for o, f in zip(config.output, stored.outputs, strict=True) if f.record]
+    planned = [output.blocks_path for output in stored.plan.outputs] if stored.plan else []
+    found = [o.blocks_path for o, f in zip(config.output, stored.outputs, strict=True) if f.record]
     return path in planned + found
 
 

@@ -18,8 +18,9 @@ from blockpredict.jobs.safety import places_of
 from blockpredict.jobs.stored import Stored
 from blockpredict.outputs.existing import holds_data, is_same_place, parents_of
 from blockpredict.plans import Plan
-from blockpredict.stages.product import Obstacle
+from blockpredict.stages.product import Obstacle, Product
 from blockpredict.tables import file_format
+from blockpredict.tasks.task import stages_of
 
 _IN_MEMORY = "memory://"  # how the Python API names an array whose files it does not know
 _MOST_PAIRED = 8
@@ -123,12 +124,19 @@ def _doomed(
     old = stored.plan
     is_same_job = old is not None and _has_same_input(old.config, plan.config)
     for output, found in zip(plan.outputs, stored.outputs, strict=True):
-        is_own = is_same_job and stored.is_ours(found)
-        if not resumes and (found.record or (found.kind == "array" and holds_data(output.path))):
-            yield _Doomed(output.path, bool(found.record), is_own)
-    yield from (
-        _Doomed(each.path, each.is_output, each.is_output and is_same_job) for each in replaced
-    )
+        path = output.blocks_path
+        if not resumes and (found.record or (found.kind == "array" and holds_data(path))):
+            yield _Doomed(path, bool(found.record), is_same_job and stored.is_ours(found))
+    products = _products_of(old, plan.config) if old and replaced else []
+    for each in replaced:
+        is_ours = any(product.has_written(each.path) for product in products)
+        yield _Doomed(each.path, is_ours or each.is_output, is_ours and is_same_job)
+
+
+def _products_of(old: Plan, config: Config) -> list[Product]:
+    """Return the products of the run that was in a config's run folder, wherever that was then."""
+    moved = old.config.model_copy(update={"run_dir": str(config.run_folder)})
+    return [stage.product for stage in stages_of(old.model_copy(update={"config": moved}))]
 
 
 def _has_same_input(old: Config, new: Config) -> bool:

@@ -47,7 +47,7 @@ class Chunks:
     def checksums(self, roi: Roi, values: NDArray[Any]) -> dict[int, int]:
         """Return the checksum of each chunk in a region of whole chunks, by its part."""
         return {
-            self.place(chunk, 0)[1]: _checksum(values[:, *slices_of(chunk, roi)])
+            self.place(chunk, 0)[1]: checksum(values[:, *slices_of(chunk, roi)])
             for chunk in self.meeting(roi)
         }
 
@@ -87,7 +87,8 @@ class Chunks:
                 yield np.array(rows, np.int64)
 
 
-def _checksum(values: NDArray[Any]) -> int:
+def checksum(values: NDArray[Any]) -> int:
+    """Return the checksum of a chunk."""
     flat = np.ascontiguousarray(values).ravel()
     # A glance at a few values mostly spares the pass over all.
     return xxhash.xxh3_64_intdigest(flat.data) if flat[::997].any() or flat.any() else BLANK

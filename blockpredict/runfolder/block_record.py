@@ -3,7 +3,7 @@
 import os
 import uuid
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -88,6 +88,13 @@ class BlockRecord:
     def devices(self) -> set[str]:
         """The kinds of device that have computed blocks, each with a rounding of its own."""
         return {file.name.split("-")[1] for file in self._folder.glob("*-*-*.bin")} - {"none"}
+
+    def pieces(self) -> Iterator[tuple[int, NDArray[np.void]]]:
+        """Yield the checksums of the product a file at a time, oldest generation first."""
+        files = self._folder.glob("*-*-*.bin")
+        for generation, file in sorted((int(f.name.partition("-")[0]), f) for f in files):
+            entries = np.fromfile(file, ENTRY, file.stat().st_size // ENTRY.itemsize)
+            yield generation, entries[(entries["part"] >= 0) & (entries["block"] < self.count)]
 
     def read(self) -> "Entries":
         """Read all entries. Read the marks first, since a live run adds entries before marks."""

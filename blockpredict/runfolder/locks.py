@@ -90,7 +90,7 @@ def keeping_workers_out(folder: RunFolder) -> Iterator[None]:
 
 
 def _places(config: Config) -> list[Path]:
-    outputs = [Path(output.path) for output in config.output if not is_url(output.path)]
+    outputs = [Path(output.blocks_path) for output in config.output if not is_url(output.path)]
     return list(dict.fromkeys(place.resolve() for place in [*outputs, config.run_folder]))
 
 

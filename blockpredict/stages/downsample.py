@@ -1,7 +1,9 @@
 """The stages that make the lower levels of a pyramid, each from the level before it."""
 
 import itertools
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -10,14 +12,17 @@ from funlib.geometry import Coordinate, Roi
 from numpy.typing import NDArray
 
 from blockpredict.geometry.blocks import Flags
-from blockpredict.outputs.arrays import OutputArray, Outputs
-from blockpredict.plans import Plan
+from blockpredict.outputs.arrays import Outputs
+from blockpredict.plans import OutputPlan, Plan
 from blockpredict.stages.output_stage import Arrays, OutputStage
 from blockpredict.stages.stage import BlockProcessor, StageContext, Written, coarser
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Downsample(OutputStage[Plan]):
     """Makes one level of each OME-Zarr output: by the mean, or by the mode for labels."""
+
+    finer: OutputStage[Plan]
 
     @classmethod
     def of(cls, finer: OutputStage[Plan]) -> "Downsample":
@@ -29,6 +34,7 @@ class Downsample(OutputStage[Plan]):
             blocks=plan.blocks(level),
             product=Arrays(plan, level),
             needs=(coarser(finer, plan.levels[level].factors),),
+            finer=finer,
         )
 
     def masked(self, outside: Flags) -> Flags:
@@ -40,32 +46,36 @@ class Downsample(OutputStage[Plan]):
 
 
 class _Downsampler(BlockProcessor):
-    """Lets tensorstore downsample while it reads, one slab at a time."""
+    """Makes a block one slab at a time."""
 
     def __init__(self, stage: Downsample, time: int) -> None:
         plan, level = stage.plan, stage.product.level
-        self._stage, self._factors = stage, plan.levels[level].factors
+        self._stage, self._factors = stage, Coordinate(plan.levels[level].factors)
         self._outputs = Outputs(plan, level, time)
-        self._finer = [OutputArray(plan, each, level - 1, time) for each in plan.outputs_at(level)]
+        self._reader, self._time = stage.finer.reader, time
+        self._whole = Roi((0, 0, 0), stage.finer.blocks.shape)
 
     def compute(self, block: int, before_pass: Callable[[int], None]) -> dict[int, int]:
         """Write each slab before the next is read, and return the checksums."""
         slabs, checksums = self._stage.slabs(block), dict[int, int]()
         for number, roi in enumerate(slabs):
             before_pass(len(slabs) - 1 - number)
-            checksums |= self._outputs.write(roi, [self._downsampled(f, roi) for f in self._finer])
+            values = [self._downsampled(array.output, roi) for array in self._outputs.arrays]
+            checksums |= self._outputs.write(roi, values)
+            del values
         return checksums
 
     def write(self, index: int, result: dict[int, int]) -> Written:
         return Written(result)
 
-    def _downsampled(self, finer: OutputArray, roi: Roi) -> NDArray[Any]:
-        method: Literal["mode", "mean"] = "mode" if finer.output.is_labels else "mean"
-        coarse = ts.downsample(finer.store, [1, *self._factors], method)
-        block = np.empty((coarse.shape[0], *roi.shape), finer.output.dtype)
+    def _downsampled(self, output: OutputPlan, roi: Roi) -> NDArray[Any]:
+        method: Literal["mode", "mean"] = "mode" if output.is_labels else "mean"
+        block = np.empty((math.prod(output.stored_channels), *roi.shape), output.dtype)
         # A chunk at a time, since the source is up to eight times the slab.
-        for corner in itertools.product(*map(range, roi.begin, roi.end, finer.output.chunks)):
-            piece = Roi(Coordinate(corner), finer.output.chunks).intersect(roi)
+        for corner in itertools.product(*map(range, roi.begin, roi.end, output.chunks)):
+            piece = Roi(Coordinate(corner), output.chunks).intersect(roi)
+            source = (piece * self._factors).intersect(self._whole)
+            finer = ts.array(self._reader.read(output, source, self._time), copy=False)
             target = (slice(None), *(piece - roi.offset).to_slices())
-            block[target] = coarse[(slice(None), *piece.to_slices())].read().result()
+            block[target] = ts.downsample(finer, [1, *self._factors], method).read().result()
         return block

@@ -1,12 +1,24 @@
 """How an output gets from its blocks in zarr into the format that the user asked for."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from funlib.geometry import Roi
+from numpy.typing import NDArray
 
 from blockpredict import tables
+from blockpredict.geometry.blocks import BlockGrid
 from blockpredict.plans import OutputPlan, Plan
+from blockpredict.stages.file_export import FileExport, OneFile
 from blockpredict.stages.output_stage import OutputStage
-from blockpredict.stages.stage import Stage
+from blockpredict.stages.stage import Stage, everything
+
+Read = Callable[[Roi, int], NDArray[Any]]  # returns a region at a time point, as c, z, y, x
+_SLOWEST_BYTES_PER_SECOND = 2e6
 
 
 class Exporter(ABC):
@@ -27,20 +39,75 @@ class Exporter(ABC):
 
     def notes(self) -> Iterator[str]:
         """Yield what `plan` should say about it."""
-        title = tables.FORMATS[self.output.format].title
         yield (
-            f"{self.output.path} is written as {title} once all blocks are in "
+            f"{self.output.path} is written as {self.format_title} once all blocks are in "
             f"{self.output.blocks_path}."
         )
+
+    @property
+    def format_title(self) -> str:
+        return tables.FORMATS[self.output.format].title
+
+    @property
+    def name(self) -> str:
+        """What the names of its stages begin with."""
+        return f"{self.output.format}{self.number}"
 
     def title(self, name: str) -> str:
         """Return a stage's title, with the output's number if the job has several."""
         return name if len(self.plan.outputs) == 1 else f"{name} {self.number}"
 
 
+class FileExporter(Exporter):
+    """Writes an output's finest level as one file."""
+
+    most_bytes_held = math.inf  # of the voxels, while it writes
+
+    @abstractmethod
+    def write_file(self, draft: Path, read: Read) -> None:
+        """Write the content to `draft`, which has another name than the output."""
+
+    def stages(self, levels: Sequence[OutputStage[Plan]]) -> list[Stage[Plan]]:
+        stage = _ExportFile(
+            plan=self.plan,
+            name=self.name,
+            title=self.title(tables.FORMATS[self.output.format].title),
+            blocks=BlockGrid(self.plan.shape, self.plan.shape),
+            product=OneFile(self.output.path, self.plan, self.name),
+            needs=(everything(levels[0]),),
+            exporter=self,
+            source=levels[0],
+        )
+        return [stage]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _ExportFile(FileExport[Plan]):
+    exporter: FileExporter
+    source: OutputStage[Plan]
+
+    @property
+    def _voxel_bytes(self) -> int:
+        return math.prod(self.plan.shape) * self.plan.time_count * self.exporter.output.voxel_bytes
+
+    @property
+    def block_bytes(self) -> int:
+        return int(min(self.exporter.most_bytes_held, self._voxel_bytes))
+
+    def timeout_seconds(self) -> float:
+        return super().timeout_seconds() + self._voxel_bytes // _SLOWEST_BYTES_PER_SECOND
+
+    def write_file(self, draft: Path, check: Callable[[], None]) -> None:
+        def read(roi: Roi, time: int) -> NDArray[Any]:
+            check()
+            return self.source.reader.read(self.exporter.output, roi, time)
+
+        self.exporter.write_file(draft, read)
+
+
 def exporter_type(format: str) -> type[Exporter] | None:
     """Return None for zarr, whose blocks are the output."""
-    name = None if format == "zarr" else tables.FORMATS[format].exporter
+    name = tables.FORMATS[format].exporter
     return tables.load(name) if name else None
 
 

@@ -39,6 +39,16 @@ class _Signature(Record):
                 digest.update(piece)
         return cls(size=found.st_size, modified_ns=found.st_mtime_ns, digest=digest.hexdigest())
 
+    def matches(self, file: Path) -> bool:
+        """Whether a file is the one that was signed. A copy of it is read in full."""
+        try:
+            found = file.stat()
+            return found.st_size == self.size and (
+                found.st_mtime_ns == self.modified_ns or self.of(file).digest == self.digest
+            )
+        except OSError:
+            return False
+
 
 class OneFile(Product):
     """A file for the user, which the run can tell from any other at that path."""
@@ -53,20 +63,13 @@ class OneFile(Product):
         return str(self.file)
 
     def ours(self) -> _Signature | None:
-        """Return its signature if this run wrote it. A copy of it is read in full."""
+        """Return its signature if this run wrote it."""
         written = read_record(self._signature_file, _Signature)
-        try:
-            found = self.file.stat()
-            if written is None or found.st_size != written.size:
-                return None
-            is_untouched = found.st_mtime_ns == written.modified_ns
-            return (
-                written
-                if is_untouched or _Signature.of(self.file).digest == written.digest
-                else None
-            )
-        except OSError:
-            return None
+        return written if written and written.matches(self.file) else None
+
+    def has_written(self, path: str) -> bool:
+        written = read_record(self._signature_file, _Signature)
+        return written is not None and written.matches(Path(path))
 
     def missing(self, record: BlockRecord, thorough: bool) -> bool:
         return not self.ours()

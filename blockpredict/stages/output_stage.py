@@ -17,11 +17,12 @@ from blockpredict.outputs.existing import holds_data
 from blockpredict.outputs.lifecycle import create_again, is_created
 from blockpredict.plans import Plan
 from blockpredict.runfolder.block_record import BlockRecord
+from blockpredict.stages.checked_reads import CheckedReader
 from blockpredict.stages.product import Product
 from blockpredict.stages.stage import AnyPlan, Stage
 
 _SLABS_BEHIND = 2  # one is compressed while the other waits for storage
-_MOST_BLOCKS_AT_A_GLANCE = 100_000
+MOST_BLOCKS_AT_A_GLANCE = 100_000
 
 
 def clipped_counter(output: int) -> str:
@@ -60,7 +61,7 @@ class Arrays(Product):
         if self.lost_outputs(True):
             return True
         missing = np.zeros(record.count, bool)
-        if thorough or record.count <= _MOST_BLOCKS_AT_A_GLANCE:
+        if thorough or record.count <= MOST_BLOCKS_AT_A_GLANCE:
             written = record.read().written()
             for output in self._outputs:
                 if not is_url(output.blocks_path):
@@ -92,6 +93,11 @@ class OutputStage(Stage[AnyPlan]):
     @property
     def level(self) -> int:
         return self.product.level
+
+    @functools.cached_property
+    def reader(self) -> CheckedReader:
+        """Reads its product for a stage that needs it."""
+        return CheckedReader(self.plan, self.name, self.level)
 
     def slabs(self, index: int) -> list[Roi]:
         return self.plan.slabs(self.blocks.roi(index))

@@ -39,6 +39,10 @@ class Product(ABC):
         """Return what is in its way. Raises `OutputError` for what nothing may replace."""
         return None
 
+    def has_written(self, path: str) -> bool:
+        """Whether what is at the path of an obstacle is this product."""
+        return False
+
     def remove_obstacle(self) -> None:  # noqa: B027 (optional)
         """Delete what `obstacle` has found."""
 

@@ -1,14 +1,20 @@
 """A neuroglancer precomputed volume: its `info`, its scales, and the record of its run."""
 
 import math
+import os
+import re
 import shutil
+from collections.abc import Iterator
+from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorstore as ts
 
 from blockpredict.formats.metadata.precomputed import TRANSLATION
+from blockpredict.geometry.blocks import Flags, ceil_div
 from blockpredict.geometry.units import convert, exact
 from blockpredict.outputs.existing import LEVEL_NAME, names_in
 from blockpredict.plans import OutputPlan, Plan
@@ -18,6 +24,8 @@ from blockpredict.storage.kvstores import kvstore_spec
 DTYPES = ("uint8", "uint16", "uint32", "uint64", "float32")
 _RECORD = ".blockpredict.json"
 _EARLIER_INFO = f"{_RECORD}.info"  # with the keys of other tools, while there is no `info`
+# Other tools compress the files afterwards.
+_CHUNK_NAME = re.compile("_".join([r"(-?\d+)--?\d+"] * 3) + r"(?:\.gz|\.br)?")
 _PACKED_LABELS = {
     "encoding": "compressed_segmentation",
     "compressed_segmentation_block_size": [8, 8, 8],
@@ -50,33 +58,33 @@ def voxel_offset(plan: Plan, level: int) -> list[Fraction]:
 class PrecomputedVolume:
     """The folder that an output is exported to. Readers can open it only once it has its `info`."""
 
-    def __init__(self, plan: Plan, output: OutputPlan, path: str) -> None:
-        self._plan, self._output, self.path = plan, output, Path(path)
+    def __init__(self, plan: Plan, output: OutputPlan) -> None:
+        self.plan, self.output, self.path = plan, output, Path(output.path)
         self.info_file = self.path / "info"
         self._record = {"run_id": plan.run_id, "output": plan.outputs.index(output)}
 
     def info(self) -> dict[str, Any]:
-        channels, plan = self._output.stored_channels, self._plan
+        channels, plan = self.output.stored_channels, self.plan
         rows = zip(translation(plan), plan.voxel_size, strict=True)
         moved = [convert(float(rest * exact(size)), plan.units, "nm") for rest, size in rows]
         return {
             "@type": "neuroglancer_multiscale_volume",
-            "type": "segmentation" if self._output.is_labels else "image",
-            "data_type": self._output.dtype,
+            "type": "segmentation" if self.output.is_labels else "image",
+            "data_type": self.output.dtype,
             "num_channels": channels[0] if channels else 1,
-            "scales": [self._scale(level) for level in range(self._output.levels)],
+            "scales": [self._scale(level) for level in range(self.output.levels)],
             **({TRANSLATION: moved[::-1]} if any(moved) else {}),
         }
 
     def _scale(self, level: int) -> dict[str, Any]:
-        plan, own = self._plan, self._plan.levels[level]
-        is_packed = self._output.dtype in ("uint32", "uint64")  # the encoding takes no others
+        plan, own = self.plan, self.plan.levels[level]
+        is_packed = self.output.dtype in ("uint32", "uint64")  # the encoding takes no others
         return {
             "key": f"s{level}",
             "size": list(own.shape[::-1]),
             "voxel_offset": [round(n) for n in voxel_offset(plan, level)[::-1]],
             "resolution": [convert(size, plan.units, "nm") for size in own.voxel_size[::-1]],
-            "chunk_sizes": [list(self._output.chunks[::-1])],
+            "chunk_sizes": [list(self.output.chunks[::-1])],
             **(_PACKED_LABELS if is_packed else {"encoding": "raw"}),
         }
 
@@ -94,8 +102,9 @@ class PrecomputedVolume:
         store = ts.open(spec, open=True, assume_metadata=True, context=writing_context()).result()
         return store.T.translate_to[0]
 
-    def is_ours(self) -> bool:
-        return self._read(_RECORD) == self._record
+    def is_ours(self, path: str | None = None) -> bool:
+        """Whether this run wrote it, or the volume at another path."""
+        return self._read(_RECORD, path) == self._record
 
     def is_of_a_run(self) -> bool:
         """Whether any run of blockpredict wrote it, and so its scales may be deleted."""
@@ -109,7 +118,23 @@ class PrecomputedVolume:
         return self.is_ours() and _includes(self._read("info"), self.info())
 
     def has_chunks(self, level: int) -> bool:
-        return self.is_ours() and any((self.path / f"s{level}").glob("*-*_*-*_*-*"))
+        return self.is_ours() and any(self._chunk_corners(level))
+
+    def stored_chunks(self, level: int) -> Flags:
+        """Return which chunks of a scale have a file, as z, y, x."""
+        sides, offset = self.output.chunks, self._scale(level)["voxel_offset"][::-1]
+        stored = np.zeros(tuple(map(ceil_div, self.plan.levels[level].shape, sides)), bool)
+        corners = np.fromiter(self._chunk_corners(level), (np.int64, 3))
+        cells, rest = np.divmod(corners - offset, sides)
+        is_chunk = ((rest == 0) & (cells >= 0) & (cells < stored.shape)).all(1)
+        stored[*cells[is_chunk].T] = True
+        return stored
+
+    def _chunk_corners(self, level: int) -> Iterator[tuple[int, ...]]:
+        with suppress(FileNotFoundError), os.scandir(self.path / f"s{level}") as entries:
+            for entry in entries:
+                if name := _CHUNK_NAME.fullmatch(entry.name):
+                    yield tuple(map(int, name.groups()[::-1]))
 
     def start(self) -> None:
         """Delete `info`, and the scales of another run. The caller holds the locks."""
@@ -128,12 +153,12 @@ class PrecomputedVolume:
     def write_info(self) -> None:
         """Write `info`, with the keys that others had added. Their scales would be stale."""
         info = self._read(_EARLIER_INFO) or self.info()
-        del info["scales"][self._output.levels :]
+        del info["scales"][self.output.levels :]
         Folder(str(self.path)).write_json("info", info)
 
-    def _read(self, name: str) -> dict[str, Any] | None:
+    def _read(self, name: str, path: str | None = None) -> dict[str, Any] | None:
         try:
-            return Folder(str(self.path)).read_json(name)
+            return Folder(path or str(self.path)).read_json(name)
         except ValueError:  # damaged, or not a folder
             return None
 

@@ -6,7 +6,7 @@ import math
 import tempfile
 import uuid
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -19,10 +19,10 @@ from blockpredict.formats.metadata.tiff import NAMESPACE
 from blockpredict.geometry.blocks import ceil_div
 from blockpredict.geometry.units import exact
 from blockpredict.machine.devices import usable_cores
-from blockpredict.outputs.arrays import OutputArray
 from blockpredict.outputs.metadata import time_axis
 from blockpredict.outputs.provenance import raw_grid
 from blockpredict.plans import OutputPlan, Plan
+from blockpredict.stages.exporter import Read
 from blockpredict.volumes.time_axis import TIME_UNITS
 
 DTYPES = ("uint8", "uint16", "uint32", "float32")
@@ -38,9 +38,7 @@ _OME_UNITS = {
 }
 
 
-def write_ome_tiff(
-    plan: Plan, output: OutputPlan, file: Path, before_piece: Callable[[], None]
-) -> None:
+def write_ome_tiff(plan: Plan, output: OutputPlan, file: Path, read: Read) -> None:
     """Write the finest level of an output. The same voxels of one run make the same bytes.
 
     A chunk spans many planes, but a TIFF is written plane by plane. So tiles are compressed to a
@@ -53,7 +51,7 @@ def write_ome_tiff(
     counts = (*shape[:3], ceil_div(shape[3], height), ceil_div(shape[4], width))
     extents = np.zeros((*counts, 2), np.int64)  # each tile's offset and length
     with tempfile.TemporaryFile(dir=file.parent) as spool:
-        for place, encoded in _encoded_tiles(plan, output, height, width, before_piece):
+        for place, encoded in _encoded_tiles(plan, output, height, width, read):
             extents[place] = spool.tell(), len(encoded)
             spool.write(encoded)
 
@@ -77,7 +75,7 @@ def write_ome_tiff(
 
 
 def _encoded_tiles(
-    plan: Plan, output: OutputPlan, height: int, width: int, before_piece: Callable[[], None]
+    plan: Plan, output: OutputPlan, height: int, width: int, read: Read
 ) -> Iterator[tuple[tuple[int, ...], bytes]]:
     """Yield each compressed tile, with its time point, channel, plane, row and column."""
 
@@ -90,10 +88,8 @@ def _encoded_tiles(
     shape = (max(1, min(output.chunks[0], fitting)), height, width)
     with ThreadPoolExecutor(usable_cores()) as threads:
         for point in range(plan.time_count):
-            array = OutputArray(plan.at(point), output, 0)
             for z, y, x in itertools.product(*map(range, (0, 0, 0), plan.shape, shape)):
-                before_piece()
-                piece = array.read(Roi((z, y, x), shape).intersect(Roi((0, 0, 0), plan.shape)))
+                piece = read(Roi((z, y, x), shape).intersect(Roi((0, 0, 0), plan.shape)), point)
                 planes = list(np.ndindex(piece.shape[:2]))
                 tiles = threads.map(encode, [piece[plane] for plane in planes])
                 del piece  # before the next needs the memory

@@ -46,15 +46,10 @@ def _as_moved(settings: dict[str, Any], number: int, blocks: str) -> dict[str, A
     for index, (written, output) in enumerate(zip(settings["output"], outputs, strict=True)):
         row = tables.FORMATS[output.format]
         path = blocks if index == number else _moved(output.blocks_path, old, new)
-        own = {"path": (row.scheme or "") + path.removesuffix(row.blocks_suffix)}
-        if table := written.get("table"):  # it may be still to be written
-            is_below = table.startswith(old)
-            own["table"] = (
-                new + table.removeprefix(old)
-                if is_below and not Path(old).exists()
-                else _moved(table, old, new)
-            )
-        moved.append(written | own)
+        moved.append(
+            _moved(written, old, new)
+            | {"path": (row.scheme or "") + path.removesuffix(row.blocks_suffix)}
+        )
     return {**_moved(settings, old, new), "output": moved}
 
 

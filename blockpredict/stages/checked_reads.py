@@ -23,7 +23,7 @@ _UNRECORDED = 0
 
 
 class CheckedReader:
-    """Reads the product of a complete stage. A lost chunk, which zarr reads as zeros, stops the job.
+    """Reads a complete stage's product. A lost chunk, which zarr reads as zeros, stops the job.
 
     It holds four bytes of each chunk's checksum, since a worker may face 10^8 chunks.
     """

@@ -62,8 +62,8 @@ class PrecomputedExporter(Exporter):
                 voxel_size = plan.levels[level].voxel_size[-plan.ndim :]
                 advice = f", set `levels: {level}`" if level else ""
                 raise ConfigError(
-                    f"{path} can't start at {format_list(plan.offset[-plan.ndim :])}: a precomputed "
-                    f"offset is in whole voxels, and those of level {level} are "
+                    f"{path} can't start at {format_list(plan.offset[-plan.ndim :])}: a "
+                    f"precomputed offset is in whole voxels, and those of level {level} are "
                     f"{format_list(voxel_size)}. Move it to a multiple of that with `roi` or "
                     f"input.offset{advice}, or write zarr."
                 )

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from blockpredict.errors import ConfigError
 from blockpredict.formats.tiff.writing import DTYPES, PIECE_BYTES, write_ome_tiff
+from blockpredict.geometry.units import KNOWN_UNITS
 from blockpredict.stages.exporter import FileExporter, Read
-from blockpredict.volumes.units import KNOWN_UNITS
 
 
 class TiffExporter(FileExporter):

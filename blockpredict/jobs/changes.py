@@ -3,7 +3,6 @@
 `run`, `plan`, `status`, `verify` and `score` all ask `find_changes`.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
@@ -18,6 +17,7 @@ from blockpredict.jobs import migrations
 from blockpredict.jobs.block_inputs import block_inputs
 from blockpredict.jobs.drafts import Drafts, statistics_hashes
 from blockpredict.jobs.edits import Edits, Pace, WatchedVolume
+from blockpredict.jobs.effort import Effort
 from blockpredict.jobs.redo import NO_REDO, Redo
 from blockpredict.jobs.settings import differences, is_plainly_unchanged, place_and_type
 from blockpredict.jobs.stored import Stored
@@ -29,19 +29,6 @@ from blockpredict.volumes.sources import recipe_in
 from blockpredict.volumes.volume import Volume
 
 _MOST_SHOWN = 8
-
-
-@dataclass(frozen=True)
-class Effort:
-    """How hard to look."""
-
-    seconds: float = math.inf  # for reading again what has new file times
-    will_run: bool = False  # True: also read the volumes that can't be listed
-    is_lenient: bool = False  # True: a model or an input that is gone is only left unchecked
-
-
-RUNNING, PLANNING = Effort(will_run=True), Effort(60)
-CHECKING, GLANCING = Effort(is_lenient=True), Effort(5, is_lenient=True)
 
 
 @dataclass(frozen=True)
@@ -121,7 +108,7 @@ def find_changes(
         else:
             changes.unchecked.append(f"It can't be checked for changes: {error}")
     accepted = [change.blocks for change in changes.found if change.blocks]
-    changes.found += lost_blocks(changes.record, effort.seconds > GLANCING.seconds, *accepted)
+    changes.found += lost_blocks(changes.record, effort.is_thorough, *accepted)
     return changes
 
 
@@ -145,7 +132,8 @@ def settings_changes(stored: Stored, drafts: Drafts, effort: Effort) -> list[Cha
 def lost_blocks(record: JobRecord, thorough: bool, *also_left: BlockSet) -> list[Change]:
     """Return the done blocks that are gone. Scratch files count only if a block left needs them."""
     found: list[Change] = []
-    for stage in sorted([*record.stages.values()][::-1], key=lambda s: s.product.is_scratch):
+    last_first = [*record.stages.values()][::-1]
+    for stage in sorted(last_first, key=lambda stage: stage.product.is_scratch):
         done = record.done(stage.name)
         lost = [change.blocks or {} for change in found]
         if not done.any() or (
@@ -219,17 +207,14 @@ class _Search:
             return
         origin = Coordinate((0, 0, 0) if is_mask else changes.plan.inputs[number].origin)
         asked = [] if is_mask else [region + origin for region in self._asked]
-        edits = watched.search(
-            was.facts, changes.is_finished, is_asked, self._effort.will_run, asked
-        )
+        edits = watched.search(was.facts, changes.is_finished, is_asked, self._effort, asked)
         if edits.is_touched:
             source.refuse_lost_chunks()
         changes.searches.append((watched, edits))
         self._follows += [follows] * (edits.is_touched and not is_mask)
         if edits.unread:
             changes.unchecked.append(
-                f"The files of {location} have new times. `run` searches {edits.unread:,} more "
-                "block(s) for edits."
+                f"{location} may have changed. `run` searches {edits.unread:,} more block(s) of it."
             )
         by_hand = watched.blocks_reaching([(None, box) for box in asked]) if asked else {}
         if by_hand and not number:

@@ -21,6 +21,7 @@ from blockpredict.geometry.blocks import Flags
 from blockpredict.geometry.volume_info import VolumeFacts
 from blockpredict.jobs import migrations
 from blockpredict.jobs.block_inputs import BlockInput
+from blockpredict.jobs.effort import Effort
 from blockpredict.plans import Plan
 from blockpredict.runfolder.block_record import MASK_PART, UNKNOWN, Hashes
 from blockpredict.stages.job_record import JobRecord
@@ -112,7 +113,7 @@ class WatchedVolume:
         was: VolumeFacts,
         is_finished: bool,
         insists: bool,
-        will_run: bool,
+        effort: Effort,
         asked: Sequence[Roi],
     ) -> Edits:
         """Compare the done blocks with the volume as it is now.
@@ -124,42 +125,52 @@ class WatchedVolume:
         redone = [changed_with_level(now, box) for box in _newly_redone(was.as_read, now.as_read)]
         is_replaced = was.as_read.run_id != now.as_read.run_id
         stored = Listing.read(self._record.folder / f"{source.name}.listing")
-        places: list[Place] | None = [(None, box) for box in redone]
         self.begin_watching(insists)
-        if self._listing and self.files:
-            places = self.files.places(self._listing.differences(stored)) if stored else None
-        # An output of ours says where it has changed.
-        elif insists or (will_run and not (source.setting.assume_unchanged or now.as_read.run_id)):
-            places = None
-        places = None if is_replaced else places
-        edits = Edits(is_touched=places != [])
+        places = None if is_replaced else self._suspect_places(stored, redone, insists)
+        # What can't be listed is read in full, which only a thorough search has time for.
+        reads = effort.is_thorough or self._listing is not None or places is not None
+        edits = Edits(is_touched=reads and places != [])
         suspects = self.blocks_reaching(places)
-        for stage in self._stages:
-            record = self._record.of[stage.name]
-            # Marks that are lost come back from the record, so those blocks count too.
-            is_sure = record.marks_file.exists() and not is_finished
-            made, is_masked = record.done(), self._record.masked(stage.name)
-            if not suspects[stage.name].any():
-                continue
-            entries = record.read()
-            made |= False if is_sure else entries.recorded()
-            recorded = entries.made_from(source.part)
-            if source.part == MASK_PART:
-                made |= is_masked
-                recorded[is_masked] = EMPTY
+        for stage in (stage for stage in self._stages if suspects[stage.name].any()):
+            made, recorded = self._recorded(stage, is_finished)
             wanted = suspects[stage.name] & made
-            unknown = wanted & (recorded == UNKNOWN)
-            changed = np.zeros_like(wanted)
+            unknown, changed = wanted & (recorded == UNKNOWN), np.zeros_like(wanted)
             if unknown.any():
-                changed |= unknown & self._doubted(
-                    stage, [*redone, *asked], bool(stored) or is_replaced
-                )
-                wanted &= ~changed & (will_run | ~unknown)
-            hashes, is_read = self._hashes(stage, wanted, is_masked)
+                is_touched = bool(stored) or is_replaced
+                changed = unknown & self._doubted(stage, [*redone, *asked], is_touched)
+                wanted &= ~changed & (effort.will_run | ~unknown)
+            hashes, is_read = self._hashes(stage, wanted & reads)
             edits.blocks[stage.name] = changed | (is_read & ~unknown & (hashes != recorded))
             edits.first_hashes[stage.name] = is_read & unknown, hashes[is_read & unknown]
             edits.unread += int(np.count_nonzero(wanted & ~is_read))
         return edits
+
+    def _suspect_places(
+        self, stored: Listing | None, redone: Sequence[Roi], insists: bool
+    ) -> list[Place] | None:
+        """Return where the volume may differ from what done blocks saw, or None for anywhere."""
+        is_output = self.source.volume.facts.as_read.run_id
+        if self._listing and self.files:
+            if stored is None:
+                return None
+            keys = self._listing.differences(stored)
+            # The attributes of our own outputs change with each redo, and hold no voxel.
+            return self.files.places(filter(self.files.holds_voxels, keys) if is_output else keys)
+        is_trusted = not insists and (self.source.setting.assume_unchanged or is_output)
+        return [(None, box) for box in redone] if is_trusted else None
+
+    def _recorded(self, stage: Stage[Plan], is_finished: bool) -> tuple[Flags, Hashes]:
+        """Return the blocks that were made, or skipped for this mask, and the hash of each."""
+        record = self._record.of[stage.name]
+        made, entries = record.done(), record.read()
+        # Marks that are lost come back from the record, so those blocks count too.
+        if is_finished or not record.marks_file.exists():
+            made |= entries.recorded()
+        hashes = entries.made_from(self.source.part)
+        if self.source.part == MASK_PART:
+            made |= (is_masked := self._record.masked(stage.name))
+            hashes[is_masked] = EMPTY
+        return made, hashes
 
     def _doubted(self, stage: Stage[Plan], known: Sequence[Roi], is_touched: bool) -> Flags:
         """Return the blocks that may be stale if they have no hash. `known` are edited boxes."""
@@ -168,9 +179,10 @@ class WatchedVolume:
         is_vague = is_touched or not all(any(map(box.intersects, known)) for box in sampled)
         return self.blocks_reaching(None if is_vague else [(None, b) for b in known])[stage.name]
 
-    def _hashes(self, stage: Stage[Plan], wanted: Flags, is_masked: Flags) -> tuple[Hashes, Flags]:
+    def _hashes(self, stage: Stage[Plan], wanted: Flags) -> tuple[Hashes, Flags]:
         """Hash these blocks, as far as the time goes. Also return which were reached."""
         hashes, is_read = np.full(len(wanted), UNKNOWN, np.uint64), np.zeros_like(wanted)
+        is_masked = self._record.masked(stage.name)
 
         def digest(index: int) -> int:
             try:

@@ -1,4 +1,4 @@
-"""What `run` would do with each job of a config, and what has changed about each. Nothing writes."""
+"""What `run` would do with each job, and what has changed about each. Nothing here writes."""
 
 import contextlib
 from collections.abc import Callable, Container, Iterator
@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 
 from blockpredict.errors import BlockpredictError, RefusedError
 from blockpredict.jobs.chain import config_of
-from blockpredict.jobs.changes import CHECKING, PLANNING, Change, Changes, Effort, find_changes
+from blockpredict.jobs.changes import Change, Changes, find_changes
 from blockpredict.jobs.drafts import Drafts
+from blockpredict.jobs.effort import CHECKING, PLANNING, Effort
 from blockpredict.jobs.job import Job, Jobs
 from blockpredict.jobs.planner import Decision, Planner
 from blockpredict.jobs.stored import Stored

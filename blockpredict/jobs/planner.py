@@ -9,9 +9,10 @@ from blockpredict.config import is_url
 from blockpredict.errors import OutputError, ResumeError
 from blockpredict.geometry.blocks import Flags
 from blockpredict.jobs.block_inputs import block_inputs
-from blockpredict.jobs.changes import PLANNING, Changes, Effort, find_changes, settings_changes
+from blockpredict.jobs.changes import Changes, find_changes, settings_changes
 from blockpredict.jobs.drafts import Drafts
 from blockpredict.jobs.edits import Pace, WatchedVolume
+from blockpredict.jobs.effort import PLANNING, Effort
 from blockpredict.jobs.masking import MaskSurvey
 from blockpredict.jobs.redo import NO_REDO, Redo
 from blockpredict.jobs.safety import check_destinations
@@ -151,7 +152,8 @@ class Planner:
             if stored.is_ours(found) and not found.is_output(old, index):
                 raise ResumeError(
                     f"{self._config.output[index].path} was output.{found.record.get('output')} "
-                    f"of this run, and is now output.{index}. Restore the paths, or use --overwrite."
+                    f"of this run, and is now output.{index}. Restore the paths, or use "
+                    "--overwrite."
                 )
 
     def _still_outside(self, changes: Changes) -> Flags:
@@ -180,7 +182,7 @@ class Planner:
                 before.blocks_path, self._folder.path
             ).is_output(old, index):
                 raise ResumeError(
-                    f"output.{index} of this run is at {before.blocks_path}, not at {output.blocks_path}. "
+                    f"output.{index} of this run is at {before.path}, not at {output.path}. "
                     "Correct the path, or move the output there."
                 )
             else:

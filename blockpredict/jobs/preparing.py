@@ -33,7 +33,7 @@ def prepare(decision: Decision, note: Callable[[str], None]) -> JobRecord:
         _clear_changed(decision, decision.changes, record, note)
         if not record.is_complete():
             record = record_of(plan := plan.model_copy(update={"generation": plan.generation + 1}))
-        if plan != decision.stored.plan:
+        if not decision.stored.plan or plan.to_json() != decision.stored.plan.to_json():
             folder.write_plan(plan)
         store_searches(decision.changes, record)
     else:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from blockpredict.config import Config
 from blockpredict.errors import BlockpredictError, IncompleteError, StopRunError
-from blockpredict.jobs.changes import CHECKING, find_changes
+from blockpredict.jobs.changes import find_changes
 from blockpredict.jobs.drafts import Drafts
+from blockpredict.jobs.effort import CHECKING
 from blockpredict.jobs.job import Job
 from blockpredict.jobs.planner import Decision
 from blockpredict.jobs.preparing import storage_faults, store_searches

@@ -12,8 +12,8 @@ from functools import cached_property
 from blockpredict.config import WorkersConfig
 from blockpredict.errors import BlockpredictError, BusyError, ConfigError, IncompleteError
 from blockpredict.jobs.chain import config_of
-from blockpredict.jobs.changes import RUNNING
 from blockpredict.jobs.completion_cache import CompletionCache
+from blockpredict.jobs.effort import RUNNING
 from blockpredict.jobs.job import Job, Jobs
 from blockpredict.jobs.outlook import ChangesOfJobs
 from blockpredict.jobs.planner import Planner

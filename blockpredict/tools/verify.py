@@ -16,7 +16,7 @@ from blockpredict.jobs.planner import Planner
 from blockpredict.jobs.redo import boxes_of
 from blockpredict.jobs.stored import Stored
 from blockpredict.machine.devices import usable_cores
-from blockpredict.outputs.arrays import checksum
+from blockpredict.outputs.chunks import checksum
 from blockpredict.outputs.lifecycle import announce_redo
 from blockpredict.runfolder.checksums import Checksums, Recorded
 from blockpredict.runfolder.folder import RunFolder

@@ -57,6 +57,10 @@ class VolumeFiles:
                 paths[number] = found
         return Listing.of([*self.roots, *self.metadata_files], paths, counted)
 
+    def holds_voxels(self, key: FileKey) -> bool:
+        """Whether a file of the listing is more than metadata."""
+        return key[0] < len(self._roots)
+
     def places(self, file_keys: Iterable[FileKey]) -> list[Place] | None:
         """Return where these files of a listing can affect the volume, or None for anywhere."""
         places = []

@@ -15,7 +15,8 @@ from blockpredict.config.loading import load_config
 from blockpredict.engine import slabs
 from blockpredict.errors import StopRunError
 from blockpredict.jobs.planner import Planner
-from blockpredict.outputs.arrays import Outputs, checksum
+from blockpredict.outputs.arrays import Outputs
+from blockpredict.outputs.chunks import checksum
 from blockpredict.plans import Plan
 from blockpredict.stages.output_stage import BlockWriter, WritesBehind
 from blockpredict.tasks.predict import planning as drafting

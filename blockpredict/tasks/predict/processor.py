@@ -59,16 +59,16 @@ class PredictProcessor(BlockProcessor):
         cached = self._cached_model(sources, torch.device(device))
         with computing(self._precision):
             self._predictor = build.build_predictor(
-                self._inference, sources.inputs, sources.mask_on(plan), cached, sharers
+                self._inference,
+                sources.inputs,
+                sources.mask_on(plan),
+                cached,
+                sharers,
+                context.note,
             )
-        self._predictor.note = context.note
-        if warning := emulation_warning(self._precision, self._predictor.device):
-            context.note(warning)
         self._outputs = Outputs(plan, 0, context.time)
-        self.device, self.device_type = (
-            build.describe_device(device),
-            self._predictor.device.type,
-        )
+        self.device = build.describe_device(device)
+        self.device_type = self._predictor.device.type
 
     def _cached_model(self, sources: PredictSources, device: torch.device) -> CachedModel:
         """Return the model of the job before, if it is the same. Otherwise load this job's."""

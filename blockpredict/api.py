@@ -124,7 +124,7 @@ def predict(
     inputs. `output` is a path, or a mapping with the keys of a config's output. A numpy `mask`
     lies on the input's grid. The same call resumes.
     """
-    from blockpredict.models.loaders import wrap_module  # torch takes seconds to import
+    from blockpredict.models.loaders.in_memory import wrap_module  # torch takes seconds to import
 
     arrays = list(array) if isinstance(array, list | tuple) else [array]
     reading = {"normalize": normalize, "pad": pad, "axes": axes}

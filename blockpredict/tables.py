@@ -15,6 +15,17 @@ TASKS = {
     "segment": "blockpredict.tasks.segment.task:Segment",
 }
 
+# Kinds of `model.file`, each a `models.loaders.model_file.Loader`. They are asked in this order.
+LOADERS = {
+    "safetensors": "blockpredict.models.loaders.pytorch:SAFETENSORS",
+    "exported": "blockpredict.models.loaders.pytorch:EXPORTED",
+    "torchscript": "blockpredict.models.loaders.pytorch:TORCHSCRIPT",
+    "checkpoint": "blockpredict.models.loaders.pytorch:CHECKPOINT",
+    "onnx": "blockpredict.models.loaders.onnx:LOADER",
+    "bioimageio": "blockpredict.models.loaders.bioimageio:LOADER",
+    "nnunet": "blockpredict.models.loaders.nnunet:LOADER",
+}
+
 # By `workers.launcher`. Each is a subclass of `launchers.base.Launcher`.
 LAUNCHERS = {
     "local": "blockpredict.launchers.local:LocalLauncher",

@@ -27,7 +27,8 @@ _TRACK = "_blockpredict_track"
 _VIEW_OF = "_blockpredict_view_of"
 _SOURCE = "_blockpredict_source"
 _PASS = "_blockpredict_pass"
-_ONNX_STAND_IN = "blockpredict.models.loaders.onnx.stand_in"
+# A shape proxy has no modules. It names the layer that it is at in a variable of this name.
+_PROXY_LAYER = "proxied_layer"
 # These take only the dtype and device of their first argument.
 _FACTORIES = {"new_empty", "new_zeros", "new_ones", "new_full", "empty_like", "new_empty_strided"}
 
@@ -194,8 +195,8 @@ class Tracer(TorchDispatchMode):
         # Not from this frame: its locals would hold it, and with it the callers' tensors.
         frame: FrameType | None = sys._getframe(1)
         while frame and frame.f_code.co_name != "trace_pass":
-            if frame.f_globals.get("__name__") == _ONNX_STAND_IN and "layer_name" in frame.f_locals:
-                return f"layer {frame.f_locals['layer_name']}"
+            if _PROXY_LAYER in frame.f_code.co_varnames and _PROXY_LAYER in frame.f_locals:
+                return f"layer {frame.f_locals[_PROXY_LAYER]}"
             if "self" in frame.f_code.co_varnames[:1]:
                 module = frame.f_locals.get("self")
                 if name := self._layers.get(id(module)):

@@ -15,7 +15,8 @@ from torch import nn
 
 from blockpredict.config import ModelConfig
 from blockpredict.errors import ModelError
-from blockpredict.models.loaders import load_model, wrap_module
+from blockpredict.models.loaders import load_model
+from blockpredict.models.loaders.in_memory import wrap_module
 from tests.models.loaders import nets
 from tests.models.loaders.nets import noise, trained
 
@@ -114,7 +115,8 @@ def test_digests_are_the_same_in_another_process_which_imports_little(tmp_path):
     torch.save(trained().state_dict(), tmp_path / "w.pt")
     script = f"""
 from blockpredict.config import ModelConfig
-from blockpredict.models.loaders import load_model, wrap_module
+from blockpredict.models.loaders import load_model
+from blockpredict.models.loaders.in_memory import wrap_module
 from tests.models.loaders import nets
 import logging, torch
 factory = nets.__file__ + ":UNet"

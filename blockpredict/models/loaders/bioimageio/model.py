@@ -14,6 +14,7 @@ import torch
 from blockpredict.config import ModelConfig, is_url
 from blockpredict.errors import ConfigError, ModelError, describe
 from blockpredict.models.loaded import LoadedModel
+from blockpredict.models.loaders.bioimageio import is_description
 from blockpredict.models.loaders.bioimageio.description import (
     BATCH,
     CHANNEL,
@@ -24,7 +25,6 @@ from blockpredict.models.loaders.bioimageio.description import (
 )
 from blockpredict.models.loaders.bioimageio.digest import package_digest, version_1_digest
 from blockpredict.models.loaders.bioimageio.processing import StepBuilder
-from blockpredict.models.loaders.formats import is_description
 from blockpredict.models.loaders.pytorch import torchscript
 from blockpredict.models.loaders.pytorch.factory import load_factory
 

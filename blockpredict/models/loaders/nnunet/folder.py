@@ -11,7 +11,7 @@ from typing import Any
 from blockpredict.config import ModelConfig
 from blockpredict.errors import ModelError, describe
 from blockpredict.geometry.trained_input import RGB_RULE, ChannelRule, Interpolation, TrainedInput
-from blockpredict.models.loaders.formats import first_few
+from blockpredict.models.loaders.model_file import first_few
 from blockpredict.models.loaders.pytorch.checkpoint import read_checkpoint
 
 KEY = "model.file"
@@ -128,6 +128,10 @@ def read_folder(config: ModelConfig) -> ResultsFolder:
         if (manager := plans.get("label_manager", "LabelManager")) != "LabelManager":
             raise unsupported(path, f"makes its labels with {manager}")
         return ResultsFolder(path, checkpoints, trainer, mirror_axes, plans, configuration, dataset)
+
+
+def trained_input(config: ModelConfig) -> TrainedInput:
+    return read_folder(config).trained_input()
 
 
 def training_of(checkpoint: Path) -> tuple[str, str, tuple[int, ...]]:

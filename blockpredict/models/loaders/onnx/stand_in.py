@@ -44,13 +44,13 @@ class StandIn:
     def _run(self, graph: Graph, outer: dict[str, Any]) -> list[Any]:
         values = outer | graph.constants
         for node in graph.nodes:
-            layer_name = f"{node.op_type} ({node.name})"  # the probe reads this from the stack
+            proxied_layer = f"{node.op_type} ({node.name})"  # the probe reads this from the stack
             try:
                 results = self._results(node, values)
                 if any(node.outputs[len(results) :]):  # such as a pool's indices
                     raise UnsupportedNodeError
             except UnsupportedNodeError as error:
-                raise UnknownOperatorError(layer_name) from error
+                raise UnknownOperatorError(proxied_layer) from error
             values.update(zip(node.outputs, results, strict=False))
         return [values[output.name] for output in graph.outputs]
 

@@ -1,1 +1,24 @@
 """Loading torch models: factories with checkpoints, exported programs and TorchScript."""
+
+from blockpredict.models.loaders.model_file import Loader
+
+SAFETENSORS = Loader(
+    "a safetensors file of weights",
+    lambda file: file.is_safetensors,
+    f"{__name__}.pickled:refuse_weights",
+)
+EXPORTED = Loader(
+    "a .pt2 program from torch.export",
+    lambda file: bool(file.zipped & {"archive_format", "serialized_exported_program.json"}),
+    f"{__name__}.exported:load",
+)
+TORCHSCRIPT = Loader(
+    "a TorchScript model",
+    lambda file: "constants.pkl" in file.zipped,
+    f"{__name__}.torchscript:load",
+)
+CHECKPOINT = Loader(
+    "a torch checkpoint",
+    lambda file: "data.pkl" in file.zipped or file.head.startswith(b"\x80"),  # bare, before 1.6
+    f"{__name__}.pickled:load",
+)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from blockpredict.errors import ModelError, describe
-from blockpredict.models.loaders.formats import Format, first_few, identify
-from blockpredict.models.loaders.pytorch import inert_pickle
+from blockpredict.models.loaders.model_file import Loader, first_few, identify
+from blockpredict.models.loaders.pytorch import CHECKPOINT, SAFETENSORS, inert_pickle
 from blockpredict.models.loaders.pytorch.inert_pickle import Placeholder
 
 # gunpowder, Lightning, DaCapo, and then the names that home-made trainers use.
@@ -30,9 +30,9 @@ def read_state(path: str, key: str) -> dict[str, Any]:
     The tensors may be memory-mapped from the file: copy them, and keep no reference.
     """
     found = identify(path, key)
-    if found not in (Format.CHECKPOINT, Format.SAFETENSORS):
+    if found not in (CHECKPOINT, SAFETENSORS):
         raise ModelError(
-            f"{key}: {path} is {found.value}, which holds the whole model.\n"
+            f"{key}: {path} is {found.description}, which holds the whole model.\n"
             "Give it as `model.file`, and remove `factory`, `args` and `weights`."
         )
     state = _state_in(_read(path, key, found), f"{key}: {path}")
@@ -52,12 +52,12 @@ def read_checkpoint(path: str, key: str) -> Any:
 
 def refuse_pickled_module(path: str, key: str) -> None:
     """Raise if the checkpoint is a whole module, for which the usual advice would mislead."""
-    _refuse_module(_read(path, key, Format.CHECKPOINT), f"{key}: {path}")
+    _refuse_module(_read(path, key, CHECKPOINT), f"{key}: {path}")
 
 
-def _read(path: str, key: str, found: Format) -> Any:
+def _read(path: str, key: str, found: Loader) -> Any:
     try:
-        if found is Format.SAFETENSORS:
+        if found is SAFETENSORS:
             from safetensors.torch import load_file
 
             return load_file(path)
@@ -71,7 +71,7 @@ def _read(path: str, key: str, found: Format) -> Any:
             )
     except Exception as error:
         raise ModelError(
-            f"{key}: {path} starts like {found.value}, but is truncated or damaged "
+            f"{key}: {path} starts like {found.description}, but is truncated or damaged "
             f"({describe(error)}).\nIf training is still writing it, wait; otherwise copy it "
             f"again, or save it again with {_SAVE_STATE}."
         ) from error

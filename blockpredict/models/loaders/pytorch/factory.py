@@ -24,8 +24,8 @@ from blockpredict.models.loaders.digest import (
     digest_of_state,
     unsaved_buffers,
 )
-from blockpredict.models.loaders.formats import first_few, identify
-from blockpredict.models.loaders.pytorch.in_memory import ready_for_inference, refuse_lazy
+from blockpredict.models.loaders.in_memory import ready_for_inference, refuse_lazy
+from blockpredict.models.loaders.model_file import first_few, identify
 from blockpredict.models.loaders.pytorch.settings_files import SettingsFiles
 from blockpredict.models.loaders.pytorch.weights import load_weights, refuse_non_finite
 

@@ -4,18 +4,37 @@ from pathlib import Path
 
 import torch
 
+from blockpredict.config import ModelConfig
 from blockpredict.config.user_code import exit_as_error
 from blockpredict.errors import ModelError, describe
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.loaders.digest import class_files, digest_of, digest_of_files
-from blockpredict.models.loaders.pytorch.checkpoint import STATE_KEYS
-from blockpredict.models.loaders.pytorch.in_memory import ready_for_inference, refuse_lazy
+from blockpredict.models.loaders.in_memory import ready_for_inference, refuse_lazy
+from blockpredict.models.loaders.model_file import identify
+from blockpredict.models.loaders.pytorch.checkpoint import STATE_KEYS, refuse_pickled_module
 from blockpredict.models.loaders.pytorch.weights import refuse_non_finite
 
+_KEY = "model.file"
 
-def load_pickled(path: str, key: str) -> LoadedModel | None:
+
+def load(config: ModelConfig, device: str) -> LoadedModel:
+    if config.trust_pickle and (model := _module_in(str(config.file))):
+        return model
+    refuse_pickled_module(str(config.file), _KEY)
+    return refuse_weights(config, device)
+
+
+def refuse_weights(config: ModelConfig, device: str) -> LoadedModel:
+    raise ModelError(
+        f"{_KEY}: {config.file} is {identify(str(config.file), _KEY).description}, not a model "
+        "that can run by itself.\n"
+        "Give it as `model.weights`, with the net's class as `model.factory` (file.py:name)."
+    )
+
+
+def _module_in(path: str) -> LoadedModel | None:
     """Load the module in a checkpoint. Return None if it has none, as with a state dict."""
-    subject = f"{key}: {path}"
+    subject = f"{_KEY}: {path}"
     try:
         with exit_as_error():
             content = torch.load(path, map_location="cpu", weights_only=False)

@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from blockpredict.config.user_code import exit_as_error
 from blockpredict.errors import ModelError, describe
-from blockpredict.models.loaders.formats import first_few
+from blockpredict.models.loaders.model_file import first_few
 from blockpredict.models.loaders.pytorch.checkpoint import read_state
 
 # What torch.compile, DataParallel and Lightning add to a key, the least ambiguous first.

@@ -11,7 +11,7 @@ from blockpredict.config.user_code import exit_as_error
 from blockpredict.errors import ModelError, describe
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.loaders.digest import digest_of, digest_of_state
-from blockpredict.models.loaders.formats import first_few
+from blockpredict.models.loaders.model_file import first_few
 from blockpredict.models.loaders.pytorch.weights import refuse_non_finite
 
 _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)

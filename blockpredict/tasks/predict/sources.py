@@ -61,7 +61,8 @@ class PredictSources(Sources):
         return model
 
     def _load(self, device: str) -> "LoadedModel":
-        from blockpredict.models.loaders import load_model, wrap_module  # torch takes seconds
+        from blockpredict.models.loaders import load_model
+        from blockpredict.models.loaders.in_memory import wrap_module
 
         if "module" in self.kept:  # the Python API's
             return wrap_module(self.kept["module"])

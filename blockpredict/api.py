@@ -147,7 +147,7 @@ def _run(
     jobs: Jobs, overwrite: bool, serial: bool, progress: bool, redo: Redo = NO_REDO
 ) -> list[Result]:
     if progress:
-        from blockpredict.cli.experiment_display import show_run
+        from blockpredict.cli.run import show_run
 
         runs = show_run(jobs, serial, overwrite, redo)
     else:

@@ -13,7 +13,8 @@ import zarr
 import blockpredict
 from blockpredict.cli import invoke
 from blockpredict.config.loading import load_config
-from blockpredict.tools.status import read_status, status_as_json
+from blockpredict.jobs.expanding import load_jobs
+from blockpredict.tools.status import read_statuses
 from tests import nets
 from tests.reference import whole_pass
 
@@ -110,7 +111,8 @@ class Job:
         return process
 
     def status(self):
-        return status_as_json(read_status(load_config(self.config)))
+        [(_, status)] = read_statuses(load_jobs(self.config))
+        return status.as_json()
 
     def stored(self, path=None):
         return zarr.open_array(str(path or self.output), mode="r")[:]

@@ -1,7 +1,9 @@
 """Terminal output. Paths and messages are users' text, never markup or escape sequences."""
 
+import contextlib
 import json
 import re
+import sys
 import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,6 +13,7 @@ from rich.segment import Segment
 from rich.text import Text
 
 _LABEL_WIDTH = 10
+_ALARMS = ("Warning", "Inexact", "Failed", "Damaged", "Changed")
 # Control characters except tab and newline, and the marks that reverse the direction of text.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -41,11 +44,21 @@ def say(text: str | Text, style: str | None = None, stderr: bool = False) -> Non
     console(stderr).print(text, style=style)
 
 
+def say_aside(text: str) -> None:
+    """Print the progress of a long search, apart from the command's answer."""
+    say(text, stderr=True)
+
+
+def stdout_kept_clean() -> contextlib.AbstractContextManager[Any]:
+    """Send what a model's own code prints to stderr."""
+    return contextlib.redirect_stdout(sys.stderr)
+
+
 def say_rows(rows: Iterable[tuple[str, str]]) -> None:
     """Print labelled rows. Long lines are not wrapped, so that a path can be copied."""
     for label, text in rows:
         body = textwrap.indent(text, " " * _LABEL_WIDTH).lstrip()
-        style = "bold yellow" if label in ("Warning", "Inexact", "Failed", "Damaged") else "bold"
+        style = "bold yellow" if label in _ALARMS else "bold"
         say(Text.assemble((f"{label} ".ljust(_LABEL_WIDTH), style), body))
 
 

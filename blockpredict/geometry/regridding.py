@@ -174,3 +174,12 @@ class Regridding:
 
 def _roi(ranges: Sequence[tuple[int, int]]) -> Roi:
     return Roi([begin for begin, _ in ranges], [end - begin for begin, end in ranges])
+
+
+def describe_maps(maps: Sequence[AxisMap], method: str = "linear") -> Iterator[str]:
+    """Say how each axis is resampled, unless it is only copied."""
+    for name, each in zip("zyx"[3 - len(maps) :], maps, strict=True):
+        if not each.copies:
+            how = "mean" if each.ratio > 1 and method == "linear" else method
+            how = how if each.order is None else {0: "nearest", 1: "linear", 3: "cubic"}[each.order]
+            yield f"{name} times {float(1 / each.ratio):.4g} ({how})"

@@ -3,6 +3,7 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
@@ -21,6 +22,16 @@ from blockpredict.volumes.stored import StoredArray
 
 OwnPlan = TypeVar("OwnPlan", bound=Plan)
 OwnSources = TypeVar("OwnSources", bound=Sources)
+
+
+@dataclass(frozen=True)
+class TaskSummary:
+    """What a task adds to the summary of a plan."""
+
+    fields: Mapping[str, Any] = field(default_factory=dict)  # of `plan --json`
+    output_fields: Sequence[Mapping[str, Any]] = ()  # the same for each output
+    rows: Sequence[tuple[str, str]] = ()  # the labels and texts that `plan` prints
+    notes: Sequence[str] = ()
 
 
 class Task(ABC, Generic[OwnPlan, OwnSources]):
@@ -57,6 +68,13 @@ class Task(ABC, Generic[OwnPlan, OwnSources]):
         self, plan: OwnPlan, sources: OwnSources, outside: Flags, will_run: bool
     ) -> Iterator[str]:
         """Yield notes on a job that has blocks left, or refuse it. `outside` is of the mask."""
+        return iter(())
+
+    def summary(self, plan: OwnPlan) -> TaskSummary:
+        return TaskSummary()
+
+    def warnings(self, plan: OwnPlan) -> Iterator[str]:
+        """Yield what is likely a mistake. It must be quick, as `run` asks for each of its jobs."""
         return iter(())
 
     def code_files(self, sources: OwnSources) -> Sequence[Path] | None:

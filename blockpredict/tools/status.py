@@ -1,111 +1,153 @@
-"""How far a live or stopped run is. Nothing here writes."""
+"""How far a live or stopped run is, and what has changed since. Nothing here writes."""
 
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from blockpredict.config import Config
-from blockpredict.jobs.stored import Stored
-from blockpredict.plans import Plan
+from blockpredict.errors import BlockpredictError
+from blockpredict.jobs.changes import GLANCING, Change, Changes
+from blockpredict.jobs.completion_cache import CompletionCache
+from blockpredict.jobs.job import Job, Jobs
+from blockpredict.jobs.outlook import ChangesOfJobs
 from blockpredict.runfolder.folder import RunFolder, Session
 from blockpredict.scheduler.progress import Failure, Progress
-from blockpredict.stages.marks import Marks
-from blockpredict.stages.output_stage import OutputStage
-from blockpredict.stages.stage import Stage
 from blockpredict.storage.records import read_record
 
 # A cell of the map that stands for several blocks shows the last of these that any of them is.
 STATES = ("masked", "done", "waiting", "in progress", "failed")
+_NO_REPORT = Progress(total=0, done=0, masked=0)
+_REPORTED = {"workers", "pending_jobs", "voxels_per_second", "seconds_left", "worker_seconds"}
+
+
+@dataclass(frozen=True)
+class StageStatus:
+    """The blocks of one stage. Lost ones, and those made from them, are not done."""
+
+    name: str
+    title: str
+    level: int | None
+    is_main: bool
+    total: int
+    done: int
+    masked: int
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {"total": self.total, "done": self.done, "masked": self.masked}
 
 
 @dataclass(frozen=True)
 class Status:
     """A job's blocks by state, with its scheduler's last report."""
 
-    plan: Plan
-    session: Session | None  # if it is live
-    report: Progress  # the scheduler's last
-    failures: list[Failure]
-    states: NDArray[
-        np.uint8
-    ]  # of each block of the first stage, time after time along z, as an index of STATES
-    stages: list[Stage]
-    counts: list[dict[str, int]]  # for each stage: total, done and masked
-    is_finished: bool  # whether the outputs say so; a run can be stopped after its last block
+    stages: Sequence[StageStatus] = ()  # none if no run has begun on its outputs
+    is_complete: bool = False
+    is_stale: bool = False
+    changes: Sequence[Change] = ()
+    unchecked: Sequence[str] = ()
+    session: Session | None = None  # if it is live
+    report: Progress = _NO_REPORT
+    failures: Sequence[Failure] = ()
+    # For each block of the main stage an index of `STATES`, with time after time along z.
+    states: NDArray[np.uint8] | None = None
+    error: BlockpredictError | None = None  # why it can't be read
 
-    @property
-    def complete(self) -> bool:
-        is_stored = all(each["done"] + each["masked"] == each["total"] for each in self.counts)
-        return is_stored and self.is_finished
+    def as_json(self) -> dict[str, Any]:
+        """Return the fields of `status --json`. The counts at the top are of the main stage."""
+        none = dict.fromkeys(("total", "done", "masked"), 0)
+        levels = {stage.name: stage.level for stage in self.stages}
+        return {
+            "started": bool(self.stages),
+            "running": self.session is not None,
+            "complete": self.is_complete,
+            "stale": self.is_stale,
+            "changes": [change.cause for change in self.changes],
+            "unchecked": list(self.unchecked),
+            **next((stage.counts for stage in self.stages if stage.is_main), none),
+            "failed": len(self.failures),
+            "in_progress": sum(len(worker.holding) for worker in self.report.workers),
+            "levels": [stage.counts for stage in self.stages if stage.level is not None],
+            "stages": [{"name": stage.name, **stage.counts} for stage in self.stages],
+            "failures": [{"level": levels[f.stage], **f.model_dump()} for f in self.failures],
+            **self.report.model_dump(include=_REPORTED),
+            **({"error": str(self.error)} if self.error else {}),
+        }
 
 
-def read_status(config: Config) -> Status | None:
-    """Return None if no run has begun on these outputs."""
-    stored, folder = Stored.read(config), RunFolder(config.run_folder)
-    plan = stored.surviving_plan(config)
-    if plan is None:
-        return None
-    marks, session = Marks(folder, plan), folder.live_session()
-    report = read_record(folder.progress_file, Progress) or Progress(total=0, done=0, masked=0)
+def remedy(changes: Sequence[Change]) -> str:
+    """Say what brings a job with these changes up to date."""
+    refused = {change.kind for change in changes if not change.is_accepted}
+    if "settings" in refused:
+        return "Restore the settings, or replace the output with `run --overwrite`."
+    if "earlier step" in refused:
+        return "Bring the earlier step up to date, then `run` this one."
+    if refused:
+        return "`run --redo changed` does those blocks again. Or restore the files."
+    return "`run` does those blocks again."
+
+
+def read_statuses(
+    jobs: Jobs, report: Callable[[str], None] = lambda _: None
+) -> Iterator[tuple[Job, Status]]:
+    """Yield the status of each selected job. `report` is told the progress of a long search."""
+    search, cache, complete = ChangesOfJobs(jobs, GLANCING, report), CompletionCache(), set[Job]()
+    for job in jobs.selected:
+        # The cache has no map, and does not know whether an earlier step is stale.
+        may_skip = len(jobs.selected) > 1 and complete.issuperset(job.earlier)
+        try:
+            if may_skip and (known := cache.look_up(job.config)):
+                stages = [
+                    StageStatus(title=stage.name, done=stage.total - stage.masked, **dict(stage))
+                    for stage in known.stages
+                ]
+                status = Status(stages, is_complete=True)
+            else:
+                status = _status_of(changes) if (changes := search.of(job)) else Status()
+        except BlockpredictError as error:
+            status = Status(error=error)
+        if status.is_complete:
+            complete.add(job)
+        yield job, status
+
+
+def _status_of(changes: Changes) -> Status:
+    record, folder = changes.record, RunFolder(changes.plan.config.run_folder)
+    main, session = record.main.name, folder.live_session()
+    report = read_record(folder.progress_file, Progress) or _NO_REPORT
     if session is None:
-        idle: dict[str, Any] = {"workers": (), "pending_jobs": {}, "seconds_left": None}
-        report = report.model_copy(update=idle)
-    lost = {array.stage.number for array in stored.lost_arrays(plan, config)}
-    lost |= {stage.number for stage in marks.lost_stages()}
-    done = [marks.done(s.number) & (not lost & {0, s.number}) for s in marks.stages]
-    failures = [failure for failure in report.failures if not done[failure.stage][failure.index]]
-    states = np.full(len(done[0]), STATES.index("waiting"), np.uint8)
+        report = report.model_copy(update={"workers": (), "pending_jobs": {}, "seconds_left": None})
+    lost = record.with_dependents(*(c.blocks or {} for c in changes.found if c.kind == "lost"))
+    done = {name: record.done(name) & ~lost[name] for name in record.stages}
+    failures = [f for f in report.failures if f.stage in done and not done[f.stage][f.index]]
+    states = np.full(len(done[main]), STATES.index("waiting"), np.uint8)
     held = [index for worker in report.workers for index in worker.holding]
     states[[index for index in held if index < len(states)]] = STATES.index("in progress")
-    states[[f.index for f in failures if f.stage == 0]] = STATES.index("failed")
-    states[done[0]] = STATES.index("done")
-    states[marks.masked(0)] = STATES.index("masked")
-    counts = [
-        {"total": len(flags), "done": int(flags.sum()), "masked": int(marks.masked(stage).sum())}
-        for stage, flags in enumerate(done)
+    states[[f.index for f in failures if f.stage == main]] = STATES.index("failed")
+    states[done[main]] = STATES.index("done")
+    states[record.masked(main)] = STATES.index("masked")
+    stages = [
+        StageStatus(
+            name,
+            stage.title,
+            stage.level,
+            name == main,
+            total=len(stage.blocks),
+            done=int(done[name].sum()),
+            masked=int(record.masked(name).sum()),
+        )
+        for name, stage in record.stages.items()
     ]
     return Status(
-        plan,
+        stages,
+        changes.is_complete,
+        changes.is_stale,
+        changes.found,
+        changes.unchecked,
         session,
         report,
         failures,
-        states.reshape(-1, *marks.stages[0].grid.counts[1:]),
-        marks.stages,
-        counts,
-        stored.is_finished,
+        states.reshape(-1, *record.main.blocks.counts[1:]),
     )
-
-
-def status_as_json(status: Status | None) -> dict[str, Any]:
-    """Return the fields of `status --json`. The counts at the top are of the first stage."""
-    report = status.report if status else Progress(total=0, done=0, masked=0)
-    stages = list(zip(status.stages, status.counts, strict=True)) if status else []
-    shown = {"workers", "pending_jobs", "voxels_per_second", "seconds_left", "worker_seconds"}
-    return {
-        "started": status is not None,
-        "running": bool(status and status.session),
-        "complete": bool(status and status.complete),
-        **(status.counts[0] if status else dict.fromkeys(("total", "done", "masked"), 0)),
-        "failed": len(status.failures) if status else 0,
-        "in_progress": sum(len(worker.holding) for worker in report.workers),
-        "levels": [counts for stage, counts in stages if isinstance(stage, OutputStage)],
-        "stages": [{"name": stage.name, **counts} for stage, counts in stages],
-        "failures": [_failure_as_json(f, status) for f in status.failures] if status else [],
-        **report.model_dump(include=shown),
-    }
-
-
-def _failure_as_json(failure: Failure, status: Status) -> dict[str, Any]:
-    stage = status.stages[failure.stage]
-    level = stage.level if isinstance(stage, OutputStage) else None
-    return {"level": level, **failure.model_dump(), "stage": stage.name}
-
-
-def shrunk(states: NDArray[np.uint8], most: tuple[int, int, int]) -> NDArray[np.uint8]:
-    """Return a map of at most so many cells."""
-    for axis, cells in enumerate(most):
-        starts = np.unique(np.arange(cells) * states.shape[axis] // cells)
-        states = np.maximum.reduceat(states, starts, axis)
-    return states

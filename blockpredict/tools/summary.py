@@ -1,41 +1,26 @@
 """The summary of a plan, which `plan` prints and the Python API returns."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
+from itertools import chain, repeat
 from typing import Any
 
-from blockpredict.config import SegmentConfig, key_of
+from pydantic import Field
+
+from blockpredict.config import key_of
 from blockpredict.config.credentials import without_credentials
-from blockpredict.config.export_paths import export_path
 from blockpredict.config.quantities import format_list
-from blockpredict.formats.precomputed.checks import precomputed_notes
-from blockpredict.formats.tiff.checks import tiff_notes
-from blockpredict.geometry.regridding import AxisMap
-from blockpredict.geometry.tiling import useful_share
+from blockpredict.geometry.regridding import describe_maps
 from blockpredict.geometry.volume_info import VolumeFacts, maps_to_model
 from blockpredict.jobs.planner import Decision
 from blockpredict.launchers import allocation_spec, make_launcher
-from blockpredict.machine.devices import (
-    cpu_tile_bytes,
-    device_notes,
-    gpu_tile_bytes,
-    job_count,
-    memory_warning,
-    planned_device,
-    worker_count,
-)
+from blockpredict.machine.devices import device_notes, job_count, memory_warning, planned_device
 from blockpredict.outputs.label_images import label_warnings
 from blockpredict.outputs.metadata import axis_names, chunk_shape, funlib_fault, stored_shape
 from blockpredict.plans import OutputPlan, Plan
-from blockpredict.runfolder.folder import RunFolder
-from blockpredict.stages.marks import Marks
+from blockpredict.stages.exporter import exporters_of
 from blockpredict.storage.records import Record
-from blockpredict.tasks.predict.block_time import planned_passes
-from blockpredict.tasks.predict.idle_settings import idle_settings, misleading_settings
-from blockpredict.tasks.predict.layout import rereading_warnings
-from blockpredict.tasks.predict.trained_voxel_size import voxel_size_offer
-
-ASSUMED_GPU_BYTES = 24e9
+from blockpredict.tasks.task import task_named
 
 
 class VolumeSummary(Record):
@@ -58,12 +43,13 @@ class OutputSummary(Record):
     """The shape, storage and placement of an output."""
 
     path: str
+    blocks_path: str | None  # the zarr from which it is exported, if it is in another format
     axes: tuple[str, ...]
     shape: tuple[int, ...]
     chunks: tuple[int, ...]
     dtype: str
     range: tuple[float, float] | None
-    activation: str
+    activation: str | None = None
     voxel_size: tuple[float, ...]
     offset: tuple[float, ...]
     units: str | None
@@ -77,14 +63,15 @@ class PlanSummary(Record):
     """What `run` would do for a config.
 
     Shapes are in z, y, x, or y, x for a 2D image. `input` and `output` are the first of each.
+    A job that has no model has None for a model's fields.
     """
 
-    model: str
-    precision: str
-    context: tuple[int, ...]
-    context_after: tuple[int, ...]
-    step: tuple[int, ...]
-    scale: tuple[float, ...]
+    model: str | None = None
+    precision: str | None = None
+    context: tuple[int, ...] = ()
+    context_after: tuple[int, ...] = ()
+    step: tuple[int, ...] | None = None
+    scale: tuple[float, ...] | None = None
     exact: bool
     why_inexact: tuple[str, ...]
     input: VolumeSummary
@@ -98,12 +85,13 @@ class PlanSummary(Record):
     done: int
     complete: bool
     segment: dict[str, Any] | None = None  # its settings, in a job that has no model
-    flips: tuple[str, ...] = ()
-    planes: tuple[str, ...] = ()
-    passes: int = 1  # for each voxel: mirror images times planes times the ensemble's members
+    flips: tuple[str, ...] | None = None
+    planes: tuple[str, ...] | None = None
+    passes: int | None = None  # for each voxel: mirror images times planes times members
     why_tiles: str | None = None  # None if the model is swept
-    tile_shape: tuple[int, ...]  # or a column's. An estimate: each worker chooses for its device.
-    useful_arithmetic: float
+    # Or a column's. An estimate: each worker chooses for its device.
+    tile_shape: tuple[int, ...] | None = None
+    useful_arithmetic: float | None = None
     device: str
     launcher: str
     jobs: int
@@ -111,6 +99,7 @@ class PlanSummary(Record):
     run_dir: str
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
+    task_rows: tuple[tuple[str, str], ...] = Field(exclude=True, repr=False)  # for the terminal
 
 
 class JobSummary(PlanSummary):
@@ -120,29 +109,15 @@ class JobSummary(PlanSummary):
 
 
 def summarize(decision: Decision) -> PlanSummary:
-    plan, config = decision.plan, decision.plan.config
-    axes, workers, ndim = plan.model.axes[-plan.ndim :], config.workers, plan.ndim
-    device = planned_device(workers)
-    if device == "cuda":
-        memory = gpu_tile_bytes(ASSUMED_GPU_BYTES, plan.bytes_beside_tiles)
-    else:
-        memory = cpu_tile_bytes(
-            workers, worker_count(workers) if workers.launcher == "local" else 1
-        )
-    region, tiling = planned_passes(plan, memory, plan.sweeps)
-    marks = Marks(RunFolder(config.run_folder), plan)
+    plan, record, config = decision.plan, decision.record, decision.plan.config
+    own, workers, main = task_named(plan.task).summary(plan), config.workers, record.main.name
     inputs = tuple(_volume(i.facts, i.normalization.description) for i in plan.inputs)
-    outputs = tuple(_output(plan, output) for output in plan.outputs)
+    outputs = tuple(map(_output, repeat(plan), plan.outputs, chain(own.output_fields, repeat({}))))
     launcher = make_launcher(allocation_spec("blockpredict-RUN", workers, config.run_folder))
-    members = f", an ensemble of {plan.model.members}" if plan.model.members > 1 else ""
+    changes = decision.changes
     return PlanSummary(
-        model="none" if config.segment else f"{plan.model.ndim}D {plan.model.kind}{members}",
-        segment=_segment(config.segment) if config.segment else None,
-        precision=config.model.precision,
-        context=tuple(axis.context[0] for axis in axes),
-        context_after=tuple(axis.context[1] for axis in axes),
-        step=tuple(axis.step for axis in axes),
-        scale=tuple(float(axis.scale) for axis in axes),
+        **own.fields,
+        task_rows=tuple(own.rows),
         exact=not plan.why_inexact,
         why_inexact=plan.why_inexact,
         input=inputs[0],
@@ -150,31 +125,19 @@ def summarize(decision: Decision) -> PlanSummary:
         mask=_volume(plan.mask.facts) if plan.mask else None,
         output=outputs[0],
         outputs=outputs,
-        block_shape=plan.block_shape[-ndim:],
-        blocks=len(plan.grid()) * plan.time_count,
-        masked=int(decision.masked.sum()) * plan.time_count,
-        done=int(marks.done(0).sum()),
-        complete=decision.resumes
-        and decision.stored.is_finished
-        and marks.is_complete_and_intact(),
-        flips=config.model.flips,
-        planes=config.model.planes,
-        passes=plan.planes.passes * plan.model.members,
-        why_tiles=plan.model.why_tiles(config.model),
-        tile_shape=tiling.shape[-ndim:],
-        useful_arithmetic=round(useful_share(plan.tilers(), plan.model.cost, region, tiling), 3),
-        device=device,
+        block_shape=plan.block_shape[-plan.ndim :],
+        blocks=len(record.main.blocks),
+        masked=int(record.main.masked(decision.outside).sum()),
+        done=int((record.done(main) & ~changes.to_do_again()[main]).sum()) if changes else 0,
+        complete=decision.is_complete,
+        device=planned_device(workers),
         launcher=workers.launcher,
         jobs=0 if workers.launcher == "none" else job_count(workers),
         job_script=launcher.script("JOB") if launcher else None,
         run_dir=str(config.run_folder),
-        notes=tuple(_notes(decision)),
-        warnings=tuple(job_warnings(plan)),
+        notes=(*decision.notes, *_notes(plan), *own.notes),
+        warnings=tuple(job_warnings(decision)),
     )
-
-
-def _segment(settings: SegmentConfig) -> dict[str, Any]:
-    return settings.model_dump(include={"threshold", *settings.changed_keys()})
 
 
 def _volume(facts: VolumeFacts, normalization: str | None = None) -> VolumeSummary:
@@ -198,20 +161,12 @@ def _resampling(facts: VolumeFacts) -> str | None:
         steps.append(
             f"level {name} is read, with voxel size {format_list(level.voxel_size[-ndim:])}"
         )
-    steps += _axis_steps(maps_to_model(facts)[-ndim:], facts.resampled.method)
+    steps += describe_maps(maps_to_model(facts)[-ndim:], facts.resampled.method)
     size = f"{format_list(facts.voxel_size[-ndim:])} {facts.units or ''}".strip()
     return f"{', '.join(steps)}: the model sees {list(facts.shape[-ndim:])} at {size}"
 
 
-def _axis_steps(maps: Sequence[AxisMap], method: str = "linear") -> Iterator[str]:
-    for name, each in zip("zyx"[3 - len(maps) :], maps, strict=True):
-        if not each.copies:
-            how = "mean" if each.ratio > 1 and method == "linear" else method
-            how = how if each.order is None else {0: "nearest", 1: "linear", 3: "cubic"}[each.order]
-            yield f"{name} times {float(1 / each.ratio):.4g} ({how})"
-
-
-def _output(plan: Plan, output: OutputPlan) -> OutputSummary:
+def _output(plan: Plan, output: OutputPlan, of_task: Mapping[str, Any]) -> OutputSummary:
     voxels = sum(math.prod(level.shape) for level in plan.levels[: output.levels])
     return OutputSummary(
         axes=tuple(axis_names(plan, output)),
@@ -220,33 +175,25 @@ def _output(plan: Plan, output: OutputPlan) -> OutputSummary:
         voxel_size=plan.voxel_size[-plan.ndim :],
         offset=plan.offset[-plan.ndim :],
         units=plan.units,
-        resampling=", ".join(_axis_steps((plan.regridding or ())[-plan.ndim :])) or None,
+        blocks_path=None if output.blocks_path == output.path else output.blocks_path,
         bytes=voxels * output.voxel_bytes * plan.time_count,
-        **output.model_dump(
-            include={"path", "dtype", "range", "activation", "zarr_format", "levels"}
-        ),
+        **output.model_dump(include={"path", "dtype", "range", "zarr_format", "levels"}),
+        **of_task,
     )
 
 
-def _notes(decision: Decision) -> Iterator[str]:
-    plan, asked = decision.plan, decision.plan.config.blocks.shape
-    if decision.note:
-        yield decision.note
+def _notes(plan: Plan) -> Iterator[str]:
+    asked = plan.config.blocks.shape
     block, shape = plan.block_shape[-plan.ndim :], plan.shape[-plan.ndim :]
     if asked and any(min(a, n) != min(b, n) for a, b, n in zip(asked, block, shape, strict=True)):
         yield f"blocks.shape {list(asked)} is rounded up to {list(block)}, for whole chunks."
-    if table := plan.config.output[0].table:
-        yield f"{table} gets a row for each object."
-    yield from tiff_notes(plan)
-    yield from precomputed_notes(plan)
-    yield from idle_settings(plan)
+    for exporter in exporters_of(plan):
+        yield from exporter.notes()
     yield from device_notes(plan.config.workers)
-    yield from voxel_size_offer(plan)
-    if plan.model.measured:
-        yield f"The geometry was measured on real passes, because of {plan.model.measured}."
 
 
-def job_warnings(plan: Plan) -> Iterator[str]:
+def job_warnings(decision: Decision) -> Iterator[str]:
+    plan = decision.plan
     volumes = {key_of("input", i, len(plan.inputs)): s.facts for i, s in enumerate(plan.inputs)}
     volumes |= {"mask": plan.mask.facts} if plan.mask else {}
     for facts in volumes.values():
@@ -255,11 +202,10 @@ def job_warnings(plan: Plan) -> Iterator[str]:
     for key, facts in volumes.items():
         if known and not facts.units:
             yield f"{key} has no units, and is taken to be in {known}. If not, set {key}.units."
-    yield from misleading_settings(plan)
-    yield from rereading_warnings(plan)
+    yield from task_named(plan.task).warnings(plan)
     yield from label_warnings(plan)
-    if lack := memory_warning(plan.config.workers, plan.block_bytes + plan.block_input_bytes):
+    if lack := memory_warning(plan.config.workers, decision.record.main.block_bytes):
         yield lack
     fault = funlib_fault(plan.voxel_size[-plan.ndim :], plan.offset[-plan.ndim :])
-    if fault and not all(export_path(output.path) for output in plan.outputs):
+    if fault and any(output.blocks_path == output.path for output in plan.outputs):
         yield fault

@@ -10,10 +10,12 @@ from blockpredict.plans import Plan
 from blockpredict.stages.output_stage import Arrays
 from blockpredict.stages.stage import Stage
 from blockpredict.tasks.predict.conditioning import conditioned
+from blockpredict.tasks.predict.idle_settings import misleading_settings
 from blockpredict.tasks.predict.plan import PredictPlan
 from blockpredict.tasks.predict.sources import PredictSources
 from blockpredict.tasks.predict.stage import PredictStage
-from blockpredict.tasks.task import Task
+from blockpredict.tasks.predict.summary import summarize_model
+from blockpredict.tasks.task import Task, TaskSummary
 
 
 class Predict(Task[PredictPlan, PredictSources]):
@@ -52,6 +54,15 @@ class Predict(Task[PredictPlan, PredictSources]):
                     "and keeps that. Values near the volume's faces differ; a new output gets the "
                     "model's padding."
                 )
+
+    def summary(self, plan: PredictPlan) -> TaskSummary:
+        return summarize_model(plan)
+
+    def warnings(self, plan: PredictPlan) -> Iterator[str]:
+        from blockpredict.tasks.predict.layout import rereading_warnings
+
+        yield from misleading_settings(plan)
+        yield from rereading_warnings(plan)
 
     def code_files(self, sources: PredictSources) -> Sequence[Path] | None:
         return None if "module" in sources.kept else sorted(sources.model.files)

@@ -1,0 +1,138 @@
+"""`status`: one job with a map of its blocks, or a table of many."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from blockpredict.cli.commands import config_command, json_option
+from blockpredict.cli.job_table import say_job, say_job_table, say_remarks
+from blockpredict.cli.terminal import say, say_aside, say_json, stdout_kept_clean
+from blockpredict.config.quantities import format_amount, format_duration
+from blockpredict.jobs.job import Job, Jobs
+from blockpredict.scheduler.progress import Progress
+from blockpredict.tools.status import STATES, Status, read_statuses, remedy
+
+_SYMBOLS = " #.>X"  # as STATES
+_MAP_ROWS, _MAP_COLUMNS, _MAP_PANELS = 10, 64, 8
+_MOST_ROWS = 10
+
+
+@config_command
+@json_option
+def status(jobs: Jobs, as_json: bool) -> None:
+    with stdout_kept_clean():
+        statuses = list(read_statuses(jobs, say_aside))
+    job, first = statuses[0]
+    if first.error and not jobs.is_many:
+        raise first.error
+    if as_json and jobs.is_many:
+        say_json({"jobs": [{"values": job.values, **each.as_json()} for job, each in statuses]})
+    elif as_json:
+        say_json(first.as_json())
+    elif len(statuses) > 1 or first.error:
+        _say_table(statuses)
+    elif first.stages:
+        say_job(job, _rows(first))
+    else:
+        absent = f"no run in {job.config.run_folder} has written {job.config.output[0].path}"
+        say_job(job, [])
+        say(f"Not started: {absent}.")
+
+
+def pace(progress: Progress) -> str:
+    parts = [f"{len(progress.failures)} failed"] if progress.failures else []
+    if progress.voxels_per_second:
+        parts.append(format_amount(progress.voxels_per_second, "voxel/s"))
+    if progress.seconds_left:
+        parts.append(f"{format_duration(progress.seconds_left)} left")
+    parts.append(
+        f"{len(progress.workers)} worker(s)" if progress.workers else "waiting for workers"
+    )
+    parts += [f"{count} job(s) pending ({why})" for why, count in progress.pending_jobs.items()]
+    return ", ".join(parts)
+
+
+def time_shares(progress: Progress) -> str:
+    total = sum(progress.worker_seconds.values()) or 1
+    return ", ".join(f"{name} {part / total:.0%}" for name, part in progress.worker_seconds.items())
+
+
+def _state(status: Status) -> str:
+    states = {
+        "unreadable": status.error,
+        "complete": status.is_complete,
+        "running": status.session,
+        "stale": status.is_stale,
+        "failed": status.failures,
+        "stopped": status.stages,
+    }
+    return next((state for state, holds in states.items() if holds), "not started")
+
+
+def _say_table(statuses: Sequence[tuple[Job, Status]]) -> None:
+    def cells(group: Sequence[Status]) -> list[str]:
+        states = Counter(map(_state, group))
+        stages = [stage for status in group for stage in status.stages]
+        return [
+            ", ".join(s if len(group) == 1 else f"{n:,} {s}" for s, n in states.items()),
+            f"{sum(stage.done for stage in stages):,}",
+            f"{sum(stage.total - stage.masked for stage in stages):,}",
+            f"{sum(len(status.failures) for status in group):,}",
+        ]
+
+    say_job_table(["State", "Done", "Blocks", "Failed"], statuses, cells)
+    failures = [(job, f"{f.block}: {f.cause}") for job, each in statuses for f in each.failures]
+    say_remarks("Failed", failures + [(job, str(s.error)) for job, s in statuses if s.error])
+    say_remarks("Changed", ((job, c.cause) for job, each in statuses for c in each.changes))
+    say_remarks("To do", ((job, remedy(each.changes)) for job, each in statuses if each.changes))
+    say_remarks("Unchecked", ((job, text) for job, each in statuses for text in each.unchecked))
+
+
+def _rows(status: Status) -> Iterator[tuple[str, str]]:
+    report, session = status.report, status.session
+    if session:
+        yield "Running", f"process {session.pid} on {session.host}: {pace(report)}"
+    elif status.is_complete or status.is_stale:
+        yield "State", _state(status)
+    else:
+        yield "State", "stopped; `blockpredict run` resumes it"
+    if status.changes:
+        yield "Changed", "\n".join(change.cause for change in status.changes)
+        yield "To do", remedy(status.changes)
+    yield from (("Unchecked", text) for text in status.unchecked)
+    for stage in status.stages:
+        failed = sum(failure.stage == stage.name for failure in status.failures)
+        counts = f"{stage.done:,} done, {failed:,} failed, {stage.masked:,} masked"
+        yield stage.title, f"{counts}, of {stage.total:,}"
+    if any(report.worker_seconds.values()):
+        yield "Time", time_shares(report)
+    workers = [f"{w.name} on {w.host}, {w.device}: {w.done} done" for w in report.workers]
+    failures = [f"{failure.block}: {failure.cause}" for failure in status.failures]
+    for label, lines in (("Workers", workers), ("Failed", failures)):
+        if lines:
+            more = [f"and {len(lines) - _MOST_ROWS} more; --json lists all"] * (
+                len(lines) > _MOST_ROWS
+            )
+            yield label, "\n".join(lines[:_MOST_ROWS] + more)
+    if status.states is not None:
+        yield "Map", _map(status.states)
+
+
+def _map(cells: NDArray[np.uint8]) -> str:
+    """Draw a panel of y by x for each range of z."""
+    depth, _, width = cells.shape
+    panels = min(depth, _MAP_PANELS, max(3, _MAP_COLUMNS // (width + 1)))
+    for axis, most in enumerate((panels, _MAP_ROWS, _MAP_COLUMNS // panels - 1)):
+        starts = np.unique(np.arange(most) * cells.shape[axis] // most)
+        cells = np.maximum.reduceat(cells, starts, axis)
+    rows = [
+        "|" + "|".join("".join(_SYMBOLS[state] for state in line) for line in row) + "|"
+        for row in cells.swapaxes(0, 1)
+    ]
+    legend = ", ".join(
+        f"{symbol!r} {state}" for symbol, state in zip(_SYMBOLS, STATES, strict=True)
+    )
+    axes = "y down, x across" + ", z from panel to panel" * (panels > 1)
+    return "\n".join([*rows, legend, axes])

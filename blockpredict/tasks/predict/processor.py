@@ -59,11 +59,13 @@ class PredictProcessor(BlockProcessor):
         cached = self._cached_model(sources, torch.device(device))
         with computing(self._precision):
             self._predictor = build.build_predictor(
-                self._inference, sources.inputs, sources.mask_on(plan), cached, sharers
+                self._inference,
+                sources.inputs,
+                sources.mask_on(plan),
+                cached,
+                sharers,
+                context.note,
             )
-        self._predictor.note = context.note
-        if warning := emulation_warning(self._precision, self._predictor.device):
-            context.note(warning)
         self._outputs = Outputs(plan, 0, context.time)
         self.device, self.device_type = (
             build.describe_device(device),

@@ -20,7 +20,7 @@ Pairs = list[tuple[Tensor, Tensor]]
 class SelfCheck:
     """Stops the run if a result depends on the tile in which it was computed.
 
-    The probe may have missed what makes a model do so. And a GPU has kernels for each shape, of
+    Tracing may have missed what makes a model do so. And a GPU has kernels for each shape, of
     which some have been wrong in a part of a large tensor.
     """
 
@@ -120,8 +120,8 @@ class SelfCheck:
         else:
             return [], False  # nothing smaller has the same result
         parts, blank = [], False
-        for piece in zip(*(x.split(size, axis) for x in (*inputs, *results)), strict=True):
-            fed, own = piece[: len(inputs)], piece[len(inputs) :]
+        for part in zip(*(x.split(size, axis) for x in (*inputs, *results)), strict=True):
+            fed, own = part[: len(inputs)], part[len(inputs) :]
             blank = blank or _is_blank(fed)
             parts.append([(a[0], b[0]) for a, b in zip(own, self._run(fed), strict=True)])
         return parts, blank

@@ -47,7 +47,7 @@ class MirrorMean:
         self._sums: list[Tensor] = []
 
     def add(self, mirror: Mirror, roi: Roi, values: Sequence[Tensor]) -> None:
-        """Add a piece of a pass. `roi` is where it belongs, and `values` are still mirrored."""
+        """Add a part of a pass. `roi` is where it belongs, and `values` are still mirrored."""
         if not self._sums:
             self._sums = [v.new_zeros((*v.shape[:-3], *self._roi.shape)) for v in values]
         rows = zip(self._sums, values, self._channels, strict=True)

@@ -96,7 +96,7 @@ class Network:
 
     @contextlib.contextmanager
     def tuned(self) -> Iterator[None]:
-        """Use the forms that are fastest by timing. Checks run outside this, in the plain ones."""
+        """Use the algorithms that were timed fastest. Checks run outside this, on plain ones."""
         self._tuned = True
         try:
             yield

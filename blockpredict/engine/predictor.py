@@ -30,7 +30,7 @@ from blockpredict.volumes.mask import Mask
 
 
 @dataclass(frozen=True)
-class Stretch:
+class SlabRun:
     """Consecutive slabs that the runner computes in one go: many if it streams, or else one."""
 
     slabs: list[Slab]
@@ -44,7 +44,7 @@ class Prepared:
     """A block whose mask and first input have been read, ready to compute."""
 
     slabs: list[Slab]
-    first: Stretch | None  # None if the mask leaves nothing to compute
+    first: SlabRun | None  # None if the mask leaves nothing to compute
 
 
 def _store_nowhere(slab: Computed) -> None:
@@ -69,7 +69,7 @@ class Predictor:
         self._inference, self._mask, self._runner = inference, mask, runner
         self._transfer, self._pass_on_noise = transfer, pass_on_noise
         self.device, self.memory = transfer.device, memory
-        self._longest_stretch = sys.maxsize  # in slabs
+        self._longest_run = sys.maxsize  # in slabs
 
     def predict(self, roi: Roi) -> list[NDArray[Any]]:
         """Do all three steps on this thread, with the region as one slab."""
@@ -79,7 +79,7 @@ class Predictor:
         """Read a block's mask and first input. `rois` are its slabs, in voxels of the output."""
         corner = self._inference.roi.begin
         slabs = [Slab.read(number, roi + corner, self._mask) for number, roi in enumerate(rois)]
-        first = self._first_stretch(slabs)
+        first = self._first_run(slabs)
         return Prepared(slabs, self._prepare(first) if first else None)
 
     def compute(
@@ -93,25 +93,25 @@ class Predictor:
         Each slab goes to `store` once, as soon as it is finished. The last is returned instead.
         """
         filler = SlabFiller(self._inference, block.slabs, self._transfer, store)
-        stretch = block.first
+        run = block.first
         with torch.inference_mode(), ThreadPoolExecutor(1, "read-ahead") as reader:
             while filler.unfinished:
                 if not filler.unfinished[0].wanted_voxels:
                     filler.finish_empty(filler.unfinished[0])
                     continue
-                slabs = self._first_stretch(filler.unfinished)
+                slabs = self._first_run(filler.unfinished)
                 self.memory.grow()
-                if not stretch or stretch.slabs != slabs or self.memory.voxels > 2 * stretch.room:
-                    stretch = self._prepare(slabs)
+                if not run or run.slabs != slabs or self.memory.voxels > 2 * run.room:
+                    run = self._prepare(slabs)
                 later = [s for s in filler.unfinished[len(slabs) :] if s.wanted_voxels]
-                following: Future[Stretch] | None = None
+                following: Future[SlabRun] | None = None
                 if later:
-                    following = reader.submit(self._prepare, self._first_stretch(later))
+                    following = reader.submit(self._prepare, self._first_run(later))
                 counting = counting_on(before_pass, len(later) / len(slabs))
-                if self._fill(stretch, filler, counting):
-                    stretch = following.result() if following else None
+                if self._fill(run, filler, counting):
+                    run = following.result() if following else None
                 else:
-                    stretch = None
+                    run = None
         return filler.last
 
     def fetch(self, computed: Computed) -> list[NDArray[Any]]:
@@ -145,32 +145,32 @@ class Predictor:
             return describe(error)
         return None if sound else "the model gave NaN or infinity"
 
-    def _first_stretch(self, slabs: Sequence[Slab]) -> list[Slab]:
+    def _first_run(self, slabs: Sequence[Slab]) -> list[Slab]:
         """Return the first slabs that the runner can take together, skipping masked ones."""
         wanted = itertools.dropwhile(lambda slab: not slab.wanted_voxels, slabs)
-        stretch: list[Slab] = []
-        for slab in itertools.islice(wanted, self._longest_stretch if self._runner.streams else 1):
-            if not slab.wanted_voxels or (stretch and slab.number != stretch[-1].number + 1):
+        run: list[Slab] = []
+        for slab in itertools.islice(wanted, self._longest_run if self._runner.streams else 1):
+            if not slab.wanted_voxels or (run and slab.number != run[-1].number + 1):
                 break
-            stretch.append(slab)
-        return stretch
+            run.append(slab)
+        return run
 
-    def _prepare(self, slabs: list[Slab]) -> Stretch:
+    def _prepare(self, slabs: list[Slab]) -> SlabRun:
         room = self.memory.voxels
         passes = self._runner.prepare(region_of(slabs, self._inference.slab_axis))
-        return Stretch(slabs, passes, uploaded_mask(slabs[0], self._transfer), room)
+        return SlabRun(slabs, passes, uploaded_mask(slabs[0], self._transfer), room)
 
-    def _fill(self, stretch: Stretch, filler: SlabFiller, before_pass: BeforePass) -> bool:
-        """Compute a stretch. Return False if memory ran out and the rest must be prepared anew."""
+    def _fill(self, run: SlabRun, filler: SlabFiller, before_pass: BeforePass) -> bool:
+        """Compute a run of slabs. Return False if memory ran out, and some are unfinished."""
         try:
-            filler.open(stretch.slabs[0], stretch.inside)
-            stretch.passes(filler.take, before_pass)
+            filler.open(run.slabs[0], run.inside)
+            run.passes(filler.take, before_pass)
         except Exception as error:
             if filler.is_storing or not (is_too_large(error) or isinstance(error, MemoryError)):
                 raise
             text = describe(error)
         else:
-            if left := [slab for slab in stretch.slabs if slab in filler.unfinished]:
+            if left := [slab for slab in run.slabs if slab in filler.unfinished]:
                 place = self._inference.describe(left[0].roi)
                 raise RuntimeError(f"the passes did not cover all of {place}")
             return True
@@ -178,7 +178,7 @@ class Predictor:
         opened = filler.drop_open()
         self._transfer.free_memory()
         if opened > OPEN_IN_ORDER:  # the runner goes column by column
-            self._longest_stretch = opened // 2 + 1
+            self._longest_run = opened // 2 + 1
         elif not self.memory.shrink():
             raise MemoryError(
                 f"the device has no room for even the smallest tile ({text}). Use a 16-bit "

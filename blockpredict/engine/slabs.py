@@ -1,4 +1,4 @@
-"""The slabs of a block: what the mask wants of each, and filling them with encoded pieces."""
+"""The slabs of a block: what the mask wants of each, and filling them with encoded parts."""
 
 import functools
 import itertools
@@ -18,7 +18,7 @@ from blockpredict.engine.transfer import Transfer
 from blockpredict.geometry.blocks import slices_of
 from blockpredict.volumes.mask import Mask
 
-# Pieces that come in order leave at most two slabs unfinished.
+# Parts that come in order leave at most two slabs unfinished.
 OPEN_IN_ORDER = 2
 _MOST_OPEN_BYTES = 1e9
 
@@ -78,7 +78,7 @@ class Computed:
 
 @dataclass
 class _OpenSlab:
-    """A slab that has received some of its pieces."""
+    """A slab that has received some of its parts."""
 
     computed: Computed
     inside: Tensor | None
@@ -86,7 +86,7 @@ class _OpenSlab:
     parts: NDArray[np.int64] = field(default_factory=lambda: np.empty((0, 2, 3), np.int64))
 
     def add_part(self, part: Roi) -> None:
-        """Record a piece's place. One that overlaps another would end the slab with a gap."""
+        """Record a part's place. One that overlaps another would end the slab with a gap."""
         begins, ends = self.parts[:, 0], self.parts[:, 1]
         if ((begins < part.end) & (ends > part.begin)).all(1).any():
             raise RuntimeError(f"the passes covered a part of {part} twice")
@@ -94,7 +94,7 @@ class _OpenSlab:
 
 
 class SlabFiller:
-    """Encodes pieces into the slabs of one block, and hands each slab over once it is full.
+    """Encodes parts into the slabs of one block, and hands each slab over once it is full.
 
     `store` gets every slab but the one that is finished last, which is kept as `last`.
     """
@@ -129,7 +129,7 @@ class SlabFiller:
         self._open[slab.number] = _OpenSlab(computed, inside, slab.wanted_voxels)
 
     def take(self, roi: Roi, values: Sequence[Tensor]) -> None:
-        """Encode a piece, which may reach over several slabs."""
+        """Encode a part, which may reach over several slabs."""
         axis = self._inference.slab_axis
         begin, end = roi.begin[axis], roi.end[axis]
         for slab in list(self.unfinished):
@@ -145,7 +145,7 @@ class SlabFiller:
         self._finish(slab)
 
     def drop_open(self) -> int:
-        """Forget the pieces of all unfinished slabs. Return how many slabs were open."""
+        """Forget the parts of all unfinished slabs. Return how many slabs were open."""
         count = len(self._open)
         self._open.clear()
         return count

@@ -1,1 +1,1 @@
-"""Loading a model (`loaders`) and finding its geometry (`probe`)."""
+"""Loading a model (`loaders`) and finding its geometry (`tracing`)."""

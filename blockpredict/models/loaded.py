@@ -48,8 +48,8 @@ class LoadedModel:
     batch_size: int | None = None  # set if it takes only this many samples at once
     context: tuple[int, ...] | None = None  # the file's own halo, in input voxels
     voxel_sides: tuple[tuple[float, str], ...] = ()  # that the file names, with their units
-    # What the probe traces instead of members[0], if that does not run on torch's operators.
-    stand_in: Callable[..., Any] | None = None
+    # What is traced instead of members[0], if that does not run on torch's operators.
+    shape_proxy: Callable[..., Any] | None = None
     native: bool = True  # False: torch can't cast or compile it
     may_have_group_norm: bool = True  # False only where all of its layers are known
     normalizes: bool = False  # True: it takes raw values
@@ -58,7 +58,7 @@ class LoadedModel:
     # Given the number of inputs, how the file says to pad each: an `input.pad` or a description.
     pads: Callable[[int], Sequence[str | None]] = lambda count: [None] * count
     former_digests: tuple[str, ...] = ()  # what earlier releases stored for this same model
-    # The probe's answers so far, by their question, for jobs that share this model.
+    # The traced geometries so far, by their question, for jobs that share this model.
     surveys: dict[str, Any] = field(default_factory=dict, compare=False)
 
     def has_digest(self, digest: str) -> bool:

@@ -1,4 +1,4 @@
-"""Applies the config's `context`, `step`, `overlap` and `input_shape` to the probed geometry."""
+"""Applies the config's `context`, `step`, `overlap` and `input_shape` to the traced geometry."""
 
 import math
 from collections.abc import Sequence
@@ -6,21 +6,21 @@ from collections.abc import Sequence
 from blockpredict.config import ModelConfig
 from blockpredict.errors import ConfigError, ModelError
 from blockpredict.geometry.receptive_field import AxisGeometry
-from blockpredict.models.tracing import Survey
+from blockpredict.models.tracing import ModelGeometry
 
 _DEFAULT_TILE_OUTPUT = 128
 
 
 def settle_axes(
-    survey: Survey, config: ModelConfig, own_halo: Sequence[int] | None
+    geometry: ModelGeometry, config: ModelConfig, own_halo: Sequence[int] | None
 ) -> tuple[tuple[AxisGeometry, ...], tuple[str, ...]]:
     """Return the geometry of z, y and x that a run uses, and any reasons why it is not exact.
 
     `own_halo` is the halo that the model's file declares, in input voxels.
     """
-    axes, ndim = list(survey.axes), len(survey.axes)
+    axes, ndim = list(geometry.axes), len(geometry.axes)
     _check(axes, config)
-    reasons = [survey.not_local] if survey.not_local else []
+    reasons = [geometry.not_local] if geometry.not_local else []
     if config.overlap is not None:
         reasons.append(f"model.overlap is {config.overlap}, so tiles are blended")
         axes = [axis.model_copy(update={"halo": (0, 0)}) for axis in axes]
@@ -28,7 +28,9 @@ def settle_axes(
 
     if config.context:
         needed = [_least_context(axis) for axis in axes]
-        if not survey.not_local and any(c < n for c, n in zip(config.context, needed, strict=True)):
+        if not geometry.not_local and any(
+            c < n for c, n in zip(config.context, needed, strict=True)
+        ):
             reasons.append(
                 f"model.context {list(config.context)} is below the receptive field, {needed}"
             )

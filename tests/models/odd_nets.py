@@ -36,7 +36,7 @@ class Remembers(nn.Module):
 
 
 class NamesItsLayers(nn.Module):
-    """A net with a local variable `layer_name`, as the ONNX stand-in has."""
+    """A net with a local variable `layer_name`, which is no name of a layer."""
 
     def forward(self, x):
         x = functional.avg_pool2d(x, 3, 1)

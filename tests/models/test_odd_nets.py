@@ -17,7 +17,7 @@ from blockpredict.errors import ConfigError, ModelError, ResumeError, StopRunErr
 from blockpredict.models.loaders import load_model
 from blockpredict.models.loaders.bioimageio import model as bioimageio_model
 from blockpredict.models.tracing import search
-from blockpredict.models.tracing.tracks import Window
+from blockpredict.models.tracing.axis_mapping import Window
 from blockpredict.stages.output_stage import BlockWriter
 from tests.jobs import noise
 from tests.models import odd_nets

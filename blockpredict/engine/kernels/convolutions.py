@@ -1,4 +1,4 @@
-"""Convolutions with fixed weights, each in the form that is fastest on its device."""
+"""Convolutions with fixed weights, each by the algorithm that is fastest on its device."""
 
 import functools
 import math
@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from blockpredict.config import Precision
 from blockpredict.engine.kernels.onednn import fast_convolutions
-from blockpredict.engine.kernels.timing import Convolve, TimedForms
+from blockpredict.engine.kernels.timing import Convolve, TimedAlgorithms
 from blockpredict.engine.kernels.winograd import Winograd, plane_axes
 
 # A CPU times a corner of the input with about this much arithmetic, but at least so many voxels.
@@ -38,12 +38,12 @@ def make_convolution(
     ndim = weight.ndim - 2
     stride, padding, dilation = ([*n] * (ndim // len(n)) for n in (stride, padding, dilation))
     bias = None if bias is None else bias.detach()
-    layer = Layer(weight.detach(), bias, stride, padding, dilation, groups)
-    return _FastestForm(layer, precision)
+    layer = Convolution(weight.detach(), bias, stride, padding, dilation, groups)
+    return _FastestAlgorithm(layer, precision)
 
 
 @dataclass(frozen=True)
-class Layer:
+class Convolution:
     """The arguments of a convolution, apart from its input."""
 
     weight: Tensor
@@ -65,37 +65,37 @@ class Layer:
         return [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in axes]
 
 
-def forms_of(layer: Layer, precision: Precision) -> dict[str, Callable[[], Convolve]]:
-    """Return, by name, what builds each form that may compute a layer."""
+def algorithms_of(layer: Convolution, precision: Precision) -> dict[str, Callable[[], Convolve]]:
+    """Return, by name, what builds each algorithm that may compute a layer."""
     weight = layer.weight
-    forms: dict[str, Callable[[], Convolve]] = {"direct": lambda: _direct(layer)}
+    algorithms: dict[str, Callable[[], Convolve]] = {"direct": lambda: _direct(layer)}
     if weight.device.type == "cuda":
-        forms["channels first"] = lambda: _direct(layer, channels_last=False)
+        algorithms["channels first"] = lambda: _direct(layer, channels_last=False)
         if layer.groups == 1 and any(n % _TENSOR_CORE_CHANNELS for n in weight.shape[:2]):
-            forms["padded channels"] = lambda: _with_padded_channels(layer)
+            algorithms["padded channels"] = lambda: _with_padded_channels(layer)
     plain = {*layer.stride, *layer.dilation, layer.groups} == {1} and weight.dtype == torch.float32
     if weight.device.type == "cpu" and plain and torch.backends.mkldnn.is_available():
         if len(weight) <= _NARROW_UP_TO and weight.shape[-1] > 1:
-            forms["side by side"] = lambda: guarded(
+            algorithms["side by side"] = lambda: guarded(
                 _side_by_side(layer, 2), is_finite, lambda: _direct(layer)
             )
         wide = min(weight.shape[:2]) >= _WINOGRAD_FROM
         if wide and precision != "float32" and plane_axes([1, *weight.shape[2:]][-3:]):
-            forms["winograd"] = lambda: guarded(
+            algorithms["winograd"] = lambda: guarded(
                 Winograd(weight, layer.bias, layer.padding), _is_moderate, lambda: _direct(layer)
             )
-    return forms
+    return algorithms
 
 
 def guarded(
-    form: Convolve, is_safe: Callable[[Tensor], bool], build_direct: Callable[[], Convolve]
+    algorithm: Convolve, is_safe: Callable[[Tensor], bool], build_direct: Callable[[], Convolve]
 ) -> Convolve:
-    """Return a form that leaves unsafe input to the direct one.
+    """Return an algorithm that leaves unsafe input to the direct one.
 
-    A form that multiplies voxels outside the kernel's window, if only by 0, would spread NaN.
+    A algorithm that multiplies voxels outside the kernel's window, if only by 0, would spread NaN.
     """
     direct = functools.cache(build_direct)
-    return lambda x: form(x) if is_safe(x) else direct()(x)
+    return lambda x: algorithm(x) if is_safe(x) else direct()(x)
 
 
 def is_finite(x: Tensor) -> bool:
@@ -106,20 +106,20 @@ def _is_moderate(x: Tensor) -> bool:
     return bool(x.amax() <= _WINOGRAD_UP_TO and x.amin() >= -_WINOGRAD_UP_TO)
 
 
-class _FastestForm:
-    """Runs a layer in the form that was fastest on inputs of about that size."""
+class _FastestAlgorithm:
+    """Runs a layer by the algorithm that was fastest on inputs of about that size."""
 
-    def __init__(self, layer: Layer, precision: Precision) -> None:
+    def __init__(self, layer: Convolution, precision: Precision) -> None:
         self._layer = layer
         work = (layer.weight.shape, layer.stride, layer.padding, layer.dilation, layer.groups)
-        self._forms = TimedForms(forms_of(layer, precision), (work, precision))
+        self._algorithms = TimedAlgorithms(algorithms_of(layer, precision), (work, precision))
 
     def __call__(self, x: Tensor) -> Tensor:
         voxels = timed = len(x) * math.prod(self._layer.output_shape(x))
         flops = 2 * self._layer.weight.numel()  # for each voxel
         if x.device.type == "cpu":
             timed = min(voxels, max(_LEAST_SAMPLE, int(_SAMPLE_FLOPS / flops)))
-        return self._forms.for_call(voxels * flops, timed, lambda: self._corner(x, timed))(x)
+        return self._algorithms.for_call(voxels * flops, timed, lambda: self._corner(x, timed))(x)
 
     def _corner(self, x: Tensor, voxels: int) -> Tensor:
         """Return a part of `x` that has at most about twice so many output voxels."""
@@ -139,7 +139,7 @@ class _FastestForm:
         return x
 
 
-def _direct(layer: Layer, channels_last: bool = True) -> Convolve:
+def _direct(layer: Convolution, channels_last: bool = True) -> Convolve:
     convolve = torch.conv3d if layer.weight.ndim == 5 else torch.conv2d
     layout = torch.channels_last_3d if layer.weight.ndim == 5 else torch.channels_last
     layout = layout if channels_last else torch.contiguous_format
@@ -154,7 +154,7 @@ def _direct(layer: Layer, channels_last: bool = True) -> Convolve:
     return direct
 
 
-def _side_by_side(layer: Layer, count: int) -> Convolve:
+def _side_by_side(layer: Convolution, count: int) -> Convolve:
     """Compute `count` neighbours along x as the channels of one, to fill a CPU's vectors."""
     weight = torch.cat([pad(layer.weight, (n, count - 1 - n)) for n in range(count)])
     bias = None if layer.bias is None else layer.bias.repeat(count)
@@ -171,7 +171,7 @@ def _side_by_side(layer: Layer, count: int) -> Convolve:
     return side_by_side
 
 
-def _with_padded_channels(layer: Layer) -> Convolve:
+def _with_padded_channels(layer: Convolution) -> Convolve:
     """Add channels with zero weights, up to the multiples that tensor cores need."""
     outputs, inputs = (-n % _TENSOR_CORE_CHANNELS for n in layer.weight.shape[:2])
     weight = pad(layer.weight, (*[0, 0] * (layer.weight.ndim - 2), 0, inputs, 0, outputs))

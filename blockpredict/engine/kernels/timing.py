@@ -19,8 +19,8 @@ _LEAST_FLOPS = 2e7
 _ENOUGH_SECONDS, _MOST_REPEATS = 0.1, 3
 
 
-class TimedForms:
-    """Builds each form when it is first needed, and keeps those that have won a timing."""
+class TimedAlgorithms:
+    """Builds each algorithm when it is first needed, and keeps those that have won a timing."""
 
     def __init__(self, builders: Mapping[str, Callable[[], Convolve]], work: object) -> None:
         self._builders, self._work = builders, work  # `work` names the layer in the cache
@@ -28,16 +28,16 @@ class TimedForms:
         self._chosen: dict[int, str] = {}  # by size class
 
     def for_call(self, flops: float, voxels: int, sample: Callable[[], Tensor]) -> Convolve:
-        """Return the form for a call of `flops`, as timed on a sample of about `voxels`."""
+        """Return the algorithm for a call of `flops`, as timed on a sample of about `voxels`."""
         if len(self._builders) == 1 or flops < _LEAST_FLOPS:
-            return self._form("direct")
+            return self._algorithm("direct")
         size_class = voxels.bit_length() // 2
         if size_class not in self._chosen:
             self._chosen[size_class] = self._choose(sample(), size_class)
             self._built = {n: f for n, f in self._built.items() if n in self._chosen.values()}
-        return self._form(self._chosen[size_class])
+        return self._algorithm(self._chosen[size_class])
 
-    def _form(self, name: str) -> Convolve:
+    def _algorithm(self, name: str) -> Convolve:
         if name not in self._built:
             self._built[name] = self._builders[name]()
         return self._built[name]
@@ -47,7 +47,7 @@ class TimedForms:
             repr((self._work, sample.dtype, size_class)),
             sample.device,
             self._builders,
-            lambda name: seconds_for(lambda: self._form(name)(sample), sample.device),
+            lambda name: seconds_for(lambda: self._algorithm(name)(sample), sample.device),
         )
 
 

@@ -1,4 +1,4 @@
-"""Transposed convolutions with fixed weights, each in the form that is faster on its device."""
+"""Transposed convolutions with fixed weights, each by the faster algorithm on its device."""
 
 import math
 from collections.abc import Sequence
@@ -8,28 +8,35 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from blockpredict.config import Precision
-from blockpredict.engine.kernels.convolutions import Layer, guarded, is_finite, make_convolution
-from blockpredict.engine.kernels.timing import Convolve, TimedForms
+from blockpredict.engine.kernels.convolutions import (
+    Convolution,
+    guarded,
+    is_finite,
+    make_convolution,
+)
+from blockpredict.engine.kernels.timing import Convolve, TimedAlgorithms
 from blockpredict.geometry.blocks import ceil_div
 
 
-def make_transposed(layer: Layer, output_padding: Sequence[int], precision: Precision) -> Convolve:
+def make_transposed(
+    layer: Convolution, output_padding: Sequence[int], precision: Precision
+) -> Convolve:
     """Return a function like `torch.conv_transpose3d`, in 2D or 3D, for a layer with no padding."""
     weight, builders = layer.weight, {"direct": lambda: _direct(layer, output_padding)}
     if weight.device.type == "cpu" and {*layer.dilation, layer.groups} == {1}:
         builders["by phase"] = lambda: guarded(
             by_phase(layer, output_padding, precision), is_finite, builders["direct"]
         )
-    forms = TimedForms(builders, ("transposed", weight.shape, layer.stride, precision))
+    algorithms = TimedAlgorithms(builders, ("transposed", weight.shape, layer.stride, precision))
 
     def convolve(x: Tensor) -> Tensor:
         voxels = x[:, 0].numel()
-        return forms.for_call(2 * weight.numel() * voxels, voxels, lambda: x)(x)
+        return algorithms.for_call(2 * weight.numel() * voxels, voxels, lambda: x)(x)
 
     return convolve
 
 
-def _direct(layer: Layer, output_padding: Sequence[int]) -> Convolve:
+def _direct(layer: Convolution, output_padding: Sequence[int]) -> Convolve:
     is_3d = layer.weight.ndim == 5
     spread = torch.conv_transpose3d if is_3d else torch.conv_transpose2d
     layout = torch.channels_last_3d if is_3d else torch.channels_last
@@ -38,7 +45,7 @@ def _direct(layer: Layer, output_padding: Sequence[int]) -> Convolve:
     return lambda x: spread(x.contiguous(memory_format=layout), weight, layer.bias, *settings)
 
 
-def by_phase(layer: Layer, output_padding: Sequence[int], precision: Precision) -> Convolve:
+def by_phase(layer: Convolution, output_padding: Sequence[int], precision: Precision) -> Convolve:
     """Compute the outputs within one stride as the channels of a plain convolution.
 
     oneDNN's transposed kernels are several times slower, above all with few output channels.

@@ -1,4 +1,4 @@
-"""Giving an unchanged torch model the fastest form of each of its convolutions."""
+"""Giving an unchanged torch model the fastest algorithm for each of its convolutions."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from blockpredict.config import Precision
 from blockpredict.engine.kernels.convolutions import make_convolution
 from blockpredict.engine.kernels.timing import Convolve
 
-# Winograd's form holds four more copies of a weight, which the tiles' budget does not count.
+# Winograd's algorithm holds four more copies of a weight, which the tiles' budget does not count.
 _LARGEST_WEIGHT = 2**22  # values
 
 

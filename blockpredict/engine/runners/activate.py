@@ -10,7 +10,7 @@ from torch import Tensor
 
 from blockpredict.engine.inference import Encoding
 from blockpredict.engine.network import activated
-from blockpredict.engine.runners.interface import BeforePass, Passes, Region, Runner, TakePiece
+from blockpredict.engine.runners.interface import BeforePass, Passes, Region, Runner, TakePartial
 
 
 class ActivatingRunner:
@@ -24,10 +24,10 @@ class ActivatingRunner:
     def prepare(self, region: Region) -> Passes:
         return functools.partial(self._run, self._runner.prepare(region))
 
-    def _run(self, inner: Passes, take: TakePiece, before_pass: BeforePass) -> None:
-        def activate(piece: Roi, values: Sequence[Tensor]) -> None:
+    def _run(self, inner: Passes, take: TakePartial, before_pass: BeforePass) -> None:
+        def activate(partial: Roi, values: Sequence[Tensor]) -> None:
             (logits,) = values
-            take(piece, [_values(logits, output) for output in self._outputs])
+            take(partial, [_values(logits, output) for output in self._outputs])
 
         inner(activate, before_pass)
 

@@ -19,7 +19,7 @@ from blockpredict.engine.runners.interface import (
     Passes,
     Region,
     Runner,
-    TakePiece,
+    TakePartial,
     counting_on,
 )
 from blockpredict.engine.runners.sweeps import SweepPasses
@@ -62,18 +62,18 @@ class AugmentingRunner:
         roi: Roi,
         each: dict[View, Passes],
         raw: RawInput,
-        take: TakePiece,
+        take: TakePartial,
         before_pass: BeforePass,
     ) -> None:
-        """Run the passes of each view, and hand over their mean as one piece."""
+        """Run the passes of each view, and hand over their mean as one part."""
         mean = MirrorMean(self._mirroring, self._channels, roi, Roi((0, 0, 0), self._lengths))
 
-        def add(view: View, piece: Roi, values: Sequence[Tensor]) -> None:
+        def add(view: View, partial: Roi, values: Sequence[Tensor]) -> None:
             back = inverse(view.order)
             in_model = tuple(back[axis] for axis in view.mirror)
             values = negated(values, self._heads, self._mirroring.vectors, in_model)
             values = _along_volume_axes(values, self._heads, self._planes, view.order)
-            place = mirrored(transposed(piece, back), view.mirror, self._lengths)
+            place = mirrored(transposed(partial, back), view.mirror, self._lengths)
             mean.add(view.mirror, place, [v.permute(0, *(1 + a for a in back)) for v in values])
 
         for number, (view, passes) in enumerate(each.items(), 1):

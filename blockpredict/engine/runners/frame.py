@@ -9,7 +9,7 @@ import torch
 from funlib.geometry import Roi
 from torch import Tensor
 
-from blockpredict.engine.runners.interface import BeforePass, Passes, Region, Runner, TakePiece
+from blockpredict.engine.runners.interface import BeforePass, Passes, Region, Runner, TakePartial
 from blockpredict.geometry.conditioning import Frame
 from blockpredict.geometry.planes import inverse
 
@@ -36,27 +36,29 @@ class FramedRunner:
         return functools.partial(self._run, region.roi, inner)
 
     def _run(
-        self, roi: Roi, inner: Passes | None, take: TakePiece, before_pass: BeforePass
+        self, roi: Roi, inner: Passes | None, take: TakePartial, before_pass: BeforePass
     ) -> None:
         how = self._frame.how
         back, flipped = [1 + a for a in inverse(how.order)], [1 + a for a in how.mirror]
 
-        def place(piece: Roi, values: Sequence[Tensor]) -> None:
-            take(self._frame.to_output(piece), [v.permute(0, *back).flip(flipped) for v in values])
+        def place(partial: Roi, values: Sequence[Tensor]) -> None:
+            take(
+                self._frame.to_output(partial), [v.permute(0, *back).flip(flipped) for v in values]
+            )
 
         if inner:
             inner(place, before_pass)
-        for piece in _around(self._frame.box, roi):
-            take(piece, [self._background.repeat(1, *piece.shape)])
+        for partial in _around(self._frame.box, roi):
+            take(partial, [self._background.repeat(1, *partial.shape)])
 
 
 def _around(box: Roi, roi: Roi) -> Iterator[Roi]:
-    """Cut the part of a region that lies outside a box into pieces."""
+    """Cut what lies outside a box, of a region, into boxes."""
     cuts = [
         sorted({begin, end, *(cut for cut in inner if begin < cut < end)})
         for begin, end, *inner in zip(roi.begin, roi.end, box.begin, box.end, strict=True)
     ]
     for ranges in itertools.product(*map(itertools.pairwise, cuts)):
-        piece = Roi([begin for begin, _ in ranges], [end - begin for begin, end in ranges])
-        if not box.contains(piece):
-            yield piece
+        partial = Roi([begin for begin, _ in ranges], [end - begin for begin, end in ranges])
+        if not box.contains(partial):
+            yield partial

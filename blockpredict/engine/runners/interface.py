@@ -1,7 +1,7 @@
 """The interface for running a model on a region.
 
 A runner decides which forward passes cover a region, reads their input, and produces the model's
-activated float32 values piece by piece. It knows nothing of output dtypes or of storage, so one
+activated float32 values part by part. It knows nothing of output dtypes or of storage, so one
 runner can wrap another. Regions are in output voxels from the corner of the first input.
 """
 
@@ -17,14 +17,14 @@ from torch import Tensor
 
 from blockpredict.geometry.blocks import slices_of
 
-# Takes a piece of the result: its place, and a (channel, z, y, x) tensor for each output.
+# Takes a partial result: its place, and a (channel, z, y, x) tensor for each output.
 # It must not keep the tensors, since the next pass needs their memory.
-TakePiece = Callable[[Roi, Sequence[Tensor]], None]
+TakePartial = Callable[[Roi, Sequence[Tensor]], None]
 # Called before each pass with the number of passes that will follow it. It may raise.
 BeforePass = Callable[[int], None]
-# Computes one region, on the computing thread, and hands it over in pieces that do not overlap.
-# They cover every wanted voxel. An unwanted voxel in a piece may be anything, even NaN.
-Passes = Callable[[TakePiece, BeforePass], None]
+# Computes one region, on the computing thread, and hands it over in parts that do not overlap.
+# They cover every wanted voxel. An unwanted voxel in a part may be anything, even NaN.
+Passes = Callable[[TakePartial, BeforePass], None]
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Runner(Protocol):
     def streams(self) -> bool:
         """Whether it takes a region of many slabs, in memory that does not grow with its length.
 
-        Such a runner reads its input as it goes, and hands pieces over in order along the
+        Such a runner reads its input as it goes, and hands parts over in order along the
         `slab_axis`. If it goes column by column, slabs are held until the last column. Any other
         runner is asked for one slab at a time. This may turn false, as when a runner falls back
         to tiles: it is read again before each region is run.

@@ -7,7 +7,7 @@ import torch
 from funlib.geometry import Roi
 from torch import Tensor
 
-from blockpredict.engine.runners.interface import BeforePass, Passes, Region, Runner, TakePiece
+from blockpredict.engine.runners.interface import BeforePass, Passes, Region, Runner, TakePartial
 from blockpredict.geometry.blocks import slices_of
 from blockpredict.geometry.regridding import AxisMap, Regridding
 
@@ -29,17 +29,17 @@ class RegriddedRunner:
         return functools.partial(self._run, region.roi, regridding.source, inner)
 
     def _run(
-        self, roi: Roi, source: Roi, inner: Passes, take: TakePiece, before_pass: BeforePass
+        self, roi: Roi, source: Roi, inner: Passes, take: TakePartial, before_pass: BeforePass
     ) -> None:
         """Make `roi` from `source`, which `inner` covers."""
         results: list[Tensor] = []
 
-        def collect(piece: Roi, values: Sequence[Tensor]) -> None:
+        def collect(partial: Roi, values: Sequence[Tensor]) -> None:
             if not results:
                 results.extend(v.new_zeros((len(v), *source.shape)) for v in values)
-            part = piece.intersect(source)
+            part = partial.intersect(source)
             for result, own in zip(results, values, strict=True):
-                result[:, *slices_of(part, source)] = own[:, *slices_of(part, piece)]
+                result[:, *slices_of(part, source)] = own[:, *slices_of(part, partial)]
 
         inner(collect, before_pass)
         for band in _bands(roi, sum(map(len, results))):

@@ -12,7 +12,13 @@ from funlib.geometry import Roi
 from blockpredict.engine.feeding import RawInput
 from blockpredict.engine.inference import Inference
 from blockpredict.engine.memory import Demand, Memory, Note, is_too_large
-from blockpredict.engine.runners.interface import BeforePass, Passes, Region, TakePiece, counting_on
+from blockpredict.engine.runners.interface import (
+    BeforePass,
+    Passes,
+    Region,
+    TakePartial,
+    counting_on,
+)
 from blockpredict.engine.runners.tiles import TileRunner
 from blockpredict.engine.sweep.check import DisagreementError, SweepCheck
 from blockpredict.engine.sweep.columns import Columns
@@ -45,7 +51,9 @@ class SweepRunner:
         if columns is None:
             return self._on_tiles(region)
         rois = [roi for roi in columns.rois if region.wants_any(roi)]
-        schedules = [self._model.cutter.schedule(roi, columns.axis, columns.pace) for roi in rois]
+        schedules = [
+            self._model.cutter.schedule(roi, columns.axis, columns.step_size) for roi in rois
+        ]
         inputs = [self._model.input_of(schedule) for schedule in schedules]
         reads = [own.tile(s.input_box) for own, s in zip(inputs, schedules, strict=True)]
         footprint = math.ceil(columns.peak_values / self._inference.model.cost.values_per_voxel)
@@ -59,13 +67,13 @@ class SweepRunner:
         return functools.partial(self._run_slabs, passes, later) if later else passes
 
     def _run_slabs(
-        self, first: Passes, later: list[Region], take: TakePiece, before_pass: BeforePass
+        self, first: Passes, later: list[Region], take: TakePartial, before_pass: BeforePass
     ) -> None:
         first(take, counting_on(before_pass, len(later)))
         for number, slab in enumerate(later, 1):
             self._tiles.prepare(slab)(take, counting_on(before_pass, len(later) - number))
 
-    def run_passes(self, passes: "SweepPasses", take: TakePiece, before_pass: BeforePass) -> None:
+    def run_passes(self, passes: "SweepPasses", take: TakePartial, before_pass: BeforePass) -> None:
         """Sweep a region, unless tiles have their trial or the sweep fails its check."""
         region, start = passes.region, time.perf_counter()
         # A mask would favour tiles, and in the next block perhaps not.
@@ -78,7 +86,7 @@ class SweepRunner:
         if is_trial and self._race.tiles_won(shape, time.perf_counter() - start):
             self._give_up("tiles are faster here")
 
-    def _swept(self, passes: "SweepPasses", take: TakePiece, before_pass: BeforePass) -> bool:
+    def _swept(self, passes: "SweepPasses", take: TakePartial, before_pass: BeforePass) -> bool:
         """Sweep each column. Return False, with nothing handed over, if the sweep is given up."""
         steps = sum(len(schedule.steps) for schedule in passes.schedules)
         name = f"a sweep of {len(passes.schedules)} column(s) in {steps} step(s)"
@@ -90,9 +98,9 @@ class SweepRunner:
                 sweep = self._model.sweep(schedule, first, lambda: before_pass(next(left)))
                 roi = self._model.cutter.roi_of(schedule.box)
                 with contextlib.closing(sweep):
-                    for piece in sweep if number else self._check.checked(roi, schedule, sweep):
+                    for partial in sweep if number else self._check.checked(roi, schedule, sweep):
                         has_begun = True
-                        take(*piece)
+                        take(*partial)
         except (DisagreementError, LayerError) as error:
             if has_begun or is_too_large(error):
                 raise
@@ -126,5 +134,5 @@ class SweepPasses:
     first: RawInput
     footprint: int  # of a tile that needs as much memory
 
-    def __call__(self, take: TakePiece, before_pass: BeforePass) -> None:
+    def __call__(self, take: TakePartial, before_pass: BeforePass) -> None:
         self.runner.run_passes(self, take, before_pass)

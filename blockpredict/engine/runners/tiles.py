@@ -13,7 +13,7 @@ from blockpredict.engine.inference import Inference
 from blockpredict.engine.memory import Demand, Memory
 from blockpredict.engine.network import Network
 from blockpredict.engine.runners.blending import Blender, gaussian_weights, nnunet_weights
-from blockpredict.engine.runners.interface import BeforePass, Region, TakePiece
+from blockpredict.engine.runners.interface import BeforePass, Region, TakePartial
 from blockpredict.engine.runners.tile_choice import TileChooser
 from blockpredict.engine.shared_batches import Sample
 from blockpredict.geometry.blocks import ceil_div
@@ -57,8 +57,8 @@ class TileRunner:
             sample = self._network.shared_batches.add(Sample(tiling.shape, inputs))
         return TilePasses(self, region, tiling, raw, size_index, room, sample)
 
-    def run_tiles(self, passes: "TilePasses", take: TakePiece, before_pass: BeforePass) -> None:
-        """Run the tiles batch by batch. Each tile is a piece, unless tiles are blended."""
+    def run_tiles(self, passes: "TilePasses", take: TakePartial, before_pass: BeforePass) -> None:
+        """Run the tiles batch by batch. Each tile is a part, unless tiles are blended."""
         tiling, start = passes.tiling, time.perf_counter()
         batches = self._batches(tiling)
         size = len(batches[0])
@@ -144,5 +144,5 @@ class TilePasses:
     def reads(self) -> list[Tile]:
         return self.tiling.tiles
 
-    def __call__(self, take: TakePiece, before_pass: BeforePass) -> None:
+    def __call__(self, take: TakePartial, before_pass: BeforePass) -> None:
         self.runner.run_tiles(self, take, before_pass)

@@ -11,7 +11,7 @@ from blockpredict.engine.feeding import Feeder
 from blockpredict.engine.inference import Inference
 from blockpredict.engine.memory import Memory
 from blockpredict.engine.network import Network
-from blockpredict.engine.sweep.model import Piece, SweptModel
+from blockpredict.engine.sweep.model import PartialResult, SweptModel
 from blockpredict.engine.sweep.schedule import THINNEST, Schedule
 from blockpredict.geometry.blocks import slices_of
 from blockpredict.geometry.receptive_field import Tile
@@ -45,28 +45,30 @@ class SweepCheck:
         self._checks_kernels = network.device.type != "cpu"
         self._trust = network.trust
 
-    def checked(self, roi: Roi, schedule: Schedule, pieces: Iterator[Piece]) -> Iterator[Piece]:
-        """Pass on a column's pieces. Raise `DisagreementError`, if at all, before the first."""
+    def checked(
+        self, roi: Roi, schedule: Schedule, partials: Iterator[PartialResult]
+    ) -> Iterator[PartialResult]:
+        """Pass on a column's parts. Raise `DisagreementError`, if at all, before the first."""
         values = schedule.largest_tensor() if self._checks_kernels else 1
         if values > self._trust.swept_values and not self._trust.is_timed:
             axis = schedule.axis
             start = self._start_of(roi, schedule)
             # First, while the sweep holds no memory.
             if expected := self._plain_passes(start):
-                held = _first_rows(pieces, axis, max(part.end[axis] for part, _ in expected))
+                held = _first_rows(partials, axis, max(part.end[axis] for part, _ in expected))
                 self._compare(expected, held, roi)
                 self._trust.swept_values = values
                 while held:
                     yield held.pop(0)
             elif not self._trust.swept_values:
                 self._check_middle(roi, axis)
-        yield from pieces
+        yield from partials
 
     def _start_of(self, roi: Roi, schedule: Schedule) -> Roi:
         axis = schedule.axis
         part = roi if self._checks_kernels else _middle(roi)
         begin, shape = list(part.begin), list(part.shape)
-        # A layer's first piece may be short. The one after it has the shape of all the rest.
+        # A layer's first part may be short. The one after it has the shape of all the rest.
         begin[axis] = roi.begin[axis]
         shape[axis] = 2 * schedule.cycle_rows if self._checks_kernels else _SIDE
         return Roi(begin, shape).intersect(roi)
@@ -79,16 +81,20 @@ class SweepCheck:
             self._compare(expected, list(self._model.sweep(schedule, None, lambda: None)), middle)
             self._trust.swept_values = 1
 
-    def _plain_passes(self, roi: Roi) -> list[Piece]:
+    def _plain_passes(self, roi: Roi) -> list[PartialResult]:
         """Compute a region on tiles, but not those with blank input, which can hide a fault."""
-        tilers, cost, pieces = self._inference.tilers(), self._inference.model.cost, list[Piece]()
+        tilers, cost, partials = (
+            self._inference.tilers(),
+            self._inference.model.cost,
+            list[PartialResult](),
+        )
         for tile in cheapest_tiling(tilers, cost, roi, self._memory.voxels).tiles:
             inputs = self._feeder.tiles(self._feeder.read([tile]), [tile])
             if any(x.amin() != x.amax() for x in inputs):
                 kept = tile if self._checks_kernels else self._widened(tile)
                 results = self._network(inputs)
-                pieces.append((kept.keep, [r[0][:, *kept.crop].clone() for r in results]))
-        return pieces
+                partials.append((kept.keep, [r[0][:, *kept.crop].clone() for r in results]))
+        return partials
 
     def _widened(self, tile: Tile) -> Tile:
         """Return the tile, keeping all that it gets right."""
@@ -98,13 +104,15 @@ class SweepCheck:
             spans.append(span._replace(keep_from=begin, keep_to=end))
         return Tile(tuple(spans))
 
-    def _compare(self, expected: Sequence[Piece], pieces: Sequence[Piece], column: Roi) -> None:
+    def _compare(
+        self, expected: Sequence[PartialResult], partials: Sequence[PartialResult], column: Roi
+    ) -> None:
         for index, least in enumerate(self._network.least_scales):
             scale = max(least, *(scale_of(values[index]) for _, values in expected))
             for roi, values in expected:
                 shared = roi.intersect(column)
                 plain = values[index][:, *slices_of(shared, roi)]
-                swept = _assembled(pieces, index, shared, plain)
+                swept = _assembled(partials, index, shared, plain)
                 if difference := disagreement(swept, plain, self._network.tolerance, scale):
                     raise DisagreementError(f"it differs from a plain pass by {difference:.3g}")
 
@@ -114,18 +122,18 @@ def _middle(roi: Roi) -> Roi:
     return Roi(roi.begin + (roi.shape - side) // 2, side).intersect(roi)
 
 
-def _first_rows(pieces: Iterator[Piece], axis: int, end: int) -> list[Piece]:
+def _first_rows(partials: Iterator[PartialResult], axis: int, end: int) -> list[PartialResult]:
     held = []
-    for piece in pieces:
-        held.append(piece)
-        if piece[0].end[axis] >= end:
+    for partial in partials:
+        held.append(partial)
+        if partial[0].end[axis] >= end:
             break
     return held
 
 
-def _assembled(pieces: Sequence[Piece], index: int, roi: Roi, like: Tensor) -> Tensor:
+def _assembled(partials: Sequence[PartialResult], index: int, roi: Roi, like: Tensor) -> Tensor:
     whole = torch.zeros_like(like)
-    for own, values in pieces:
+    for own, values in partials:
         if own.intersects(roi):
             part = own.intersect(roi)
             whole[:, *slices_of(part, roi)] = values[index][:, *slices_of(part, own)]

@@ -9,14 +9,14 @@ from funlib.geometry import Coordinate, Roi
 
 from blockpredict.engine.inference import Inference
 from blockpredict.engine.sweep.layers import Layer
-from blockpredict.engine.sweep.schedule import Box, Pace, Schedule
+from blockpredict.engine.sweep.schedule import Box, Schedule, StepSize
 from blockpredict.geometry.blocks import ceil_div, round_up
 from blockpredict.geometry.tiling import MOST_ELEMENTS
 from blockpredict.models.tracing.graph import Graph
 
-# Fastest first. A thinner pace costs less than another column, which computes its context again.
-CPU_PACES = (Pace(2**17, 8, 2**12), Pace(1, 4, 2**9), Pace(1, 1, 1))
-GPU_PACES = (Pace(2**23, 8, 2**16), Pace(2**21, 4, 2**13), Pace(1, 2, 1))
+# Fastest first. A thinner step costs less than another column, which computes its context again.
+CPU_STEP_SIZES = (StepSize(2**17, 8, 2**12), StepSize(1, 4, 2**9), StepSize(1, 1, 1))
+GPU_STEP_SIZES = (StepSize(2**23, 8, 2**16), StepSize(2**21, 4, 2**13), StepSize(1, 2, 1))
 _NARROWEST = 8  # output voxels
 
 
@@ -26,7 +26,7 @@ class Columns:
 
     rois: list[Roi]
     axis: int
-    pace: Pace
+    step_size: StepSize
     peak_values: float
     flops: float
 
@@ -38,16 +38,16 @@ class ColumnCutter:
         self, inference: Inference, graph: Graph, layers: Sequence[Layer], on_cpu: bool
     ) -> None:
         self._inference, self._layers = inference, layers
-        self._paces = CPU_PACES if on_cpu else GPU_PACES
+        self._step_sizes = CPU_STEP_SIZES if on_cpu else GPU_STEP_SIZES
         axes = zip(inference.model.axes, inference.input_shape, strict=True)
         padded = [axis.size_for(axis.output_length(length) + axis.skip) for axis, length in axes]
         operands = (operand.node for layer in layers for operand in layer.operands)
         self._sizes = {node: graph.size(node, padded) for node in operands}
         self._skip = Coordinate(axis.skip for axis in inference.model.axes)
 
-    def schedule(self, roi: Roi, axis: int, pace: Pace) -> Schedule:
+    def schedule(self, roi: Roi, axis: int, step_size: StepSize) -> Schedule:
         box = tuple(zip(roi.begin + self._skip, roi.end + self._skip, strict=True))
-        return Schedule(self._layers, self._sizes, box, axis, pace)
+        return Schedule(self._layers, self._sizes, box, axis, step_size)
 
     def roi_of(self, box: Box) -> Roi:
         """Return the output voxels that a box of the last layer stands for."""
@@ -59,12 +59,12 @@ class ColumnCutter:
         while True:
             # In the middle, since a column at a face of the volume needs less context.
             middle = Roi(roi.begin + (roi.shape - Coordinate(shape)) // 2, shape)
-            for pace in self._paces:
-                schedule = self.schedule(middle, axis, pace)
+            for step_size in self._step_sizes:
+                schedule = self.schedule(middle, axis, step_size)
                 peak = schedule.peak_values()
                 if peak <= most_values and schedule.largest_tensor() <= MOST_ELEMENTS:
                     rois = _grid(roi, shape)
-                    return Columns(rois, axis, pace, peak, schedule.flops() * len(rois))
+                    return Columns(rois, axis, step_size, peak, schedule.flops() * len(rois))
             if not self._narrow(shape, roi, axis):
                 return None
 

@@ -65,13 +65,15 @@ def layers_of(graph: Graph) -> list[Layer]:
                 channel += source.channels
         else:
             alone = len(node.inputs) == 1 and uses[node.inputs[0]] == 1
-            joins = alone and node.reaches == VOXEL_BY_VOXEL and node.kind not in _OWN_LAYER
+            joins = (
+                alone and node.receptive_fields == VOXEL_BY_VOXEL and node.kind not in _OWN_LAYER
+            )
             if joins and (layer := ending_in.get(node.inputs[0])):
                 layer.nodes.append(node)
             else:
                 layers.append(layer := Layer([node], operands(node.inputs)))
             links[node], ending_in[node] = [Link(layer)], layer
-    end = replace(outputs[0], kind="other", reaches=VOXEL_BY_VOXEL, flops_per_voxel=0)
+    end = replace(outputs[0], kind="other", receptive_fields=VOXEL_BY_VOXEL, flops_per_voxel=0)
     return [*layers, Layer([end], operands(outputs))]
 
 
@@ -80,5 +82,8 @@ _OWN_LAYER = ("pad", "convolution")
 
 
 def _cropped(link: Link, crop: Node) -> Link:
-    offset = (n + reach.start(0) for n, reach in zip(link.offset, crop.reaches, strict=True))
+    offset = (
+        n + receptive_field.start(0)
+        for n, receptive_field in zip(link.offset, crop.receptive_fields, strict=True)
+    )
     return replace(link, offset=tuple(offset))

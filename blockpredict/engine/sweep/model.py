@@ -21,11 +21,11 @@ from blockpredict.engine.sweep.schedule import Box, Schedule
 from blockpredict.engine.torch_flags import rounding_as
 from blockpredict.models.tracing.graph import Graph, Node
 
-Piece = tuple[Roi, Sequence[Tensor]]  # as `TakePiece` takes it
+PartialResult = tuple[Roi, Sequence[Tensor]]  # as `TakePartial` takes it
 
 
 class SweptModel:
-    """Computes the activated outputs of a column, averaged over the ensemble, piece by piece."""
+    """Computes the activated outputs of a column, averaged over the ensemble, part by part."""
 
     def __init__(
         self, inference: Inference, graph: Graph, feeder: Feeder, device: torch.device
@@ -51,8 +51,8 @@ class SweptModel:
 
     def sweep(
         self, schedule: Schedule, first: RawInput | None, before_step: Callable[[], None]
-    ) -> Generator[Piece, None, None]:
-        """Yield a column's pieces in order. `first` is its first slab of input, if that is read."""
+    ) -> Generator[PartialResult, None, None]:
+        """Yield a column's parts in order. `first` is its first slab of input, if that is read."""
         with ThreadPoolExecutor(1, "sweep-input") as thread:
             stream = InputStream(self.input_of(schedule), first, self._readers, thread)
 

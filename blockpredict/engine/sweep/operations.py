@@ -1,4 +1,4 @@
-"""Turning each layer into functions of pieces, with its weights on the device."""
+"""Turning each layer into functions of parts, with its weights on the device."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -27,7 +27,7 @@ _IN_PLACE = {
 
 
 class LayerError(RuntimeError):
-    """Raised when an operator fails on a piece."""
+    """Raised when an operator fails on a part."""
 
 
 @dataclass(frozen=True)
@@ -94,13 +94,13 @@ def _convolution(
         mean, var, gamma, beta = (_moved(norm.named[name], device) for name in names)
         weight, bias = fold_batch_norm(weight, bias, mean, var, gamma, beta, norm.named["eps"])
     weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-    windows = [reach.window for reach in node.reaches[-ndim:]]
+    windows = [receptive_field.window for receptive_field in node.receptive_fields[-ndim:]]
     stride, none, groups = [window.stride for window in windows], [0] * ndim, named["groups"]
     dilation = (list(named["dilation"]) * ndim)[:ndim]
     if named["transposed"]:
         sides = zip(windows, weight.shape[2:], dilation, strict=True)
         gaps = [window.extent - (side - 1) * apart - 1 for window, side, apart in sides]
-        layer = convolutions.Layer(weight, bias, stride, none, dilation, groups)
+        layer = convolutions.Convolution(weight, bias, stride, none, dilation, groups)
         convolve = make_transposed(layer, gaps, precision)
     else:
         convolve = make_convolution(weight, bias, stride, none, dilation, groups, precision)
@@ -116,7 +116,7 @@ def _max_pooling(node: Node) -> Function | None:
 
     torch's own also finds each maximum's place, which takes several times as long.
     """
-    windows = [reach.window for reach in node.reaches]
+    windows = [receptive_field.window for receptive_field in node.receptive_fields]
     is_plain = all(window.extent == window.stride and not window.padding for window in windows)
     if "max_pool" not in node.operator.name() or node.named["ceil_mode"] or not is_plain:
         return None
@@ -134,7 +134,7 @@ def _max_pooling(node: Node) -> Function | None:
 
 
 def _replay(node: Node, device: torch.device, owns_input: bool) -> Function:
-    """Return a function that calls a node's operator as it was captured, but on pieces."""
+    """Return a function that calls a node's operator as it was captured, but on parts."""
     if node.kind == "reshape":
         return lambda inputs: inputs[0].reshape(_shape_for(node, inputs[0]))
     operator = _IN_PLACE.get(node.operator, node.operator) if owns_input else node.operator
@@ -149,8 +149,8 @@ def _replay(node: Node, device: torch.device, owns_input: bool) -> Function:
         return [leaf.to(dtype) if casts and _is_float32(leaf) else leaf for leaf in moved]
 
     def replay(inputs: Sequence[Tensor]) -> Tensor:
-        pieces = iter([inputs[0].clone(), *inputs[1:]] if copies else inputs)
-        filled = [next(pieces) if isinstance(v, Node) else v for v in constants(inputs[0].dtype)]
+        partials = iter([inputs[0].clone(), *inputs[1:]] if copies else inputs)
+        filled = [next(partials) if isinstance(v, Node) else v for v in constants(inputs[0].dtype)]
         args, kwargs = tree_unflatten(filled, structure)
         if node.kind == "resize":
             args = (args[0], _shape_for(node, inputs[0])[-len(args[1]) :], *args[2:])
@@ -164,11 +164,11 @@ def _is_float32(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dtype == torch.float32 and value.ndim > 0
 
 
-def _shape_for(node: Node, piece: Tensor) -> list[int]:
-    """Return the shape of a node's result for a piece of its input."""
-    shape, source = [len(piece), *node.shape[1:]], node.inputs[0]
-    for dim, jump, old_dim, old in zip(
-        node.dims, node.jumps, source.dims, source.jumps, strict=True
+def _shape_for(node: Node, partial: Tensor) -> list[int]:
+    """Return the shape of a node's result for a part of its input."""
+    shape, source = [len(partial), *node.shape[1:]], node.inputs[0]
+    for dim, stride, old_dim, old in zip(
+        node.dims, node.strides, source.dims, source.strides, strict=True
     ):
-        shape[dim] = int(piece.shape[old_dim] * old / jump)
+        shape[dim] = int(partial.shape[old_dim] * old / stride)
     return shape

@@ -13,7 +13,7 @@ from blockpredict.models.tracing.graph import Node
 
 # Returns a box of one of the model's inputs, normalised.
 ReadInput = Callable[[Node, Box], Tensor]
-Piece = tuple[Box, Tensor]
+PartialResult = tuple[Box, Tensor]
 
 
 class Sweep:
@@ -29,7 +29,7 @@ class Sweep:
         self._schedule, self._operations, self._read = schedule, operations, read
         self._axis, self._device = schedule.axis, device
         self._done = {layer: box[schedule.axis][0] for layer, box in schedule.boxes.items()}
-        self._waiting: dict[Link, list[Piece]] = {link: [] for link in schedule.used}
+        self._waiting: dict[Link, list[PartialResult]] = {link: [] for link in schedule.used}
         self._readers: dict[Layer, list[Link]] = {layer: [] for layer in schedule.layers}
         for link in schedule.used:
             self._readers[link.source].append(link)
@@ -52,7 +52,10 @@ class Sweep:
             return operation.finish(self._read(node, box))
         result = operation.start(self._take_inputs(layer, box, operation.dtype))
         need = needed(layer, layer.operands[0], box, self._schedule.sizes)
-        origin = [reach.origin(first) for reach, (first, _) in zip(node.reaches, need, strict=True)]
+        origin = [
+            receptive_field.origin(first)
+            for receptive_field, (first, _) in zip(node.receptive_fields, need, strict=True)
+        ]
         return operation.finish(_part(result, node.dims, origin, box))
 
     def _hand_on(self, layer: Layer, box: Box, result: Tensor) -> None:
@@ -69,7 +72,11 @@ class Sweep:
             need = needed(layer, operand, box, sizes)
             inputs.append(self._gather(operand, need, layer.first.fill, dtype))
             size = sizes[operand.node][axis]
-            first = layer.first.reaches[axis].needs(done, done + 1, size)[0] if done < end else size
+            first = (
+                layer.first.receptive_fields[axis].needs(done, done + 1, size)[0]
+                if done < end
+                else size
+            )
             for link in operand.links:
                 self._drop_before(link, first)
         return inputs
@@ -78,9 +85,9 @@ class Sweep:
         """Return a box of an operand. One copy joins its rows and channels, crops and pads it."""
         node = operand.node
         parts = [
-            (link, shared, _part(piece, node.dims, _corner(own), shared))
+            (link, shared, _part(partial, node.dims, _corner(own), shared))
             for link in operand.links
-            for own, piece in self._waiting[link]
+            for own, partial in self._waiting[link]
             if (shared := _intersection(own, box))
         ]
         if len(parts) == len(operand.links) == 1 and parts[0][1] == box:
@@ -111,12 +118,12 @@ class Sweep:
 
     def _drop_before(self, link: Link, first: int) -> None:
         kept, axis = [], self._axis
-        for box, piece in self._waiting[link]:
+        for box, partial in self._waiting[link]:
             begin, end = box[axis]
             if end > first:
                 rest = with_rows(box, axis, max(begin, first), end)
-                part = _part(piece, link.source.last.dims, _corner(box), rest)
-                # A view would keep all of its piece in memory.
+                part = _part(partial, link.source.last.dims, _corner(box), rest)
+                # A view would keep all of its part in memory.
                 is_small = 2 * part.nbytes <= part.untyped_storage().nbytes()
                 kept.append((rest, part.clone() if is_small else part))
         self._waiting[link] = kept

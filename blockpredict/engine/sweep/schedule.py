@@ -15,14 +15,14 @@ from blockpredict.models.tracing.graph import Node
 Box = tuple[tuple[int, int], ...]  # begin and end along z, y, x
 Sizes = Mapping[Node, tuple[int, ...]]  # in the pass over the whole volume
 
-# A layer's input and output are each held about twice: in pieces, and as the kernel lays them out.
+# A layer's input and output are each held about twice: in parts, and as the kernel lays them out.
 _COPIES_IN_A_CALL = 2.5
-# Kept rows may be a view of a larger piece.
+# Kept rows may be a view of a larger part.
 _SLACK_IN_KEPT_ROWS = 1.3
 
 
 @dataclass(frozen=True)
-class Pace:
+class StepSize:
     """The least that is worth a call of a kernel."""
 
     step_voxels: int  # input voxels in a step
@@ -30,7 +30,7 @@ class Pace:
     voxels: int  # of a convolution's result
 
 
-THINNEST = Pace(1, 1, 1)
+THINNEST = StepSize(1, 1, 1)
 
 
 def with_rows(box: Box, axis: int, begin: int, end: int) -> Box:
@@ -44,8 +44,10 @@ def area(box: Box, axis: int) -> int:
 
 def needed(layer: Layer, operand: Operand, box: Box, sizes: Sizes) -> Box:
     """Return the box of an operand, with any padding, on which a layer runs to compute `box`."""
-    axes = zip(layer.first.reaches, box, sizes[operand.node], strict=True)
-    return tuple(reach.needs(begin, end, size) for reach, (begin, end), size in axes)
+    axes = zip(layer.first.receptive_fields, box, sizes[operand.node], strict=True)
+    return tuple(
+        receptive_field.needs(begin, end, size) for receptive_field, (begin, end), size in axes
+    )
 
 
 class Schedule:
@@ -55,18 +57,20 @@ class Schedule:
     `lead + step * speed`. Coarse layers have long periods, so that each call has enough to do.
     """
 
-    def __init__(self, layers: Sequence[Layer], sizes: Sizes, box: Box, axis: int, pace: Pace):
+    def __init__(
+        self, layers: Sequence[Layer], sizes: Sizes, box: Box, axis: int, step_size: StepSize
+    ):
         self.layers, self.sizes, self.box, self.axis = layers, sizes, box, axis
         self.boxes: dict[Layer, Box] = {layers[-1]: box}
         self.used: dict[Link, Box] = {}  # the part of its source that each link carries
         for layer in reversed(layers):
             self._pass_need_on(layer)
         self.input_box = _union([self.boxes[own] for own in layers if own.first.kind == "input"])
-        grid = math.lcm(*(layer.last.jumps[axis].numerator for layer in layers))
-        rows = max(pace.rows, ceil_div(pace.step_voxels, area(self.input_box, axis)))
+        grid = math.lcm(*(layer.last.strides[axis].numerator for layer in layers))
+        rows = max(step_size.rows, ceil_div(step_size.step_voxels, area(self.input_box, axis)))
         rows = round_up(min(rows, self.input_box[axis][1] - self.input_box[axis][0]), grid)
-        self._speed = {layer: int(rows / layer.last.jumps[axis]) for layer in layers}
-        self._period = {layer: self._period_for(layer, pace) for layer in layers}
+        self._speed = {layer: int(rows / layer.last.strides[axis]) for layer in layers}
+        self._period = {layer: self._period_for(layer, step_size) for layer in layers}
         self._lead = {layers[-1]: box[axis][0]}
         for layer in reversed(layers):
             self._pass_lead_on(layer)
@@ -99,7 +103,7 @@ class Schedule:
         """Estimate the most values that are held at once."""
         kept, axis = 0, self.axis
         for layer in self.layers:
-            start = layer.first.reaches[axis].start(self._lead[layer])
+            start = layer.first.receptive_fields[axis].start(self._lead[layer])
             for link in (link for operand in layer.operands for link in operand.links):
                 source, (begin, end) = link.source, self.used[link][axis]
                 waiting = max(0, self._period[layer] - self._period[source]) * self._speed[source]
@@ -112,9 +116,9 @@ class Schedule:
         for layer, box in self.boxes.items():
             begin, end = box[self.axis]
             rows = min(end - begin, self._period[layer] * self._speed[layer])
-            piece = with_rows(box, self.axis, begin, begin + rows)
-            tensors = [(needed(layer, o, piece, self.sizes), o.node) for o in layer.operands]
-            tensors.append((piece, max(layer.nodes, key=lambda node: node.channels)))
+            partial = with_rows(box, self.axis, begin, begin + rows)
+            tensors = [(needed(layer, o, partial, self.sizes), o.node) for o in layer.operands]
+            tensors.append((partial, max(layer.nodes, key=lambda node: node.channels)))
             yield [node.channels * math.prod(b - a for a, b in own) for own, node in tensors]
 
     def _pass_need_on(self, layer: Layer) -> None:
@@ -130,22 +134,25 @@ class Schedule:
                 self.used[link] = used
                 self.boxes[link.source] = _union([used, self.boxes.get(link.source, used)])
 
-    def _period_for(self, layer: Layer, pace: Pace) -> int:
+    def _period_for(self, layer: Layer, step_size: StepSize) -> int:
         """Return a power of two, so that of any two periods one divides the other."""
         if layer.first.kind != "convolution":
             return 1
         box = self.boxes[layer]
-        rows = max(pace.rows, ceil_div(pace.voxels, area(box, self.axis)))
+        rows = max(step_size.rows, ceil_div(step_size.voxels, area(box, self.axis)))
         rows = min(rows, box[self.axis][1] - box[self.axis][0])
         return 1 << (ceil_div(rows, self._speed[layer]) - 1).bit_length()
 
     def _pass_lead_on(self, layer: Layer) -> None:
-        reach = layer.first.reaches[self.axis]
-        if reach.spreads:  # end on an input row's edge, so that no row is spread twice
-            self._lead[layer] += -(self._lead[layer] + reach.window.padding) % reach.window.stride
-        stop = reach.stop(self._lead[layer])
-        if reach.pads_itself:
-            stop += max(0, reach.least - reach.stop(1))
+        receptive_field = layer.first.receptive_fields[self.axis]
+        if receptive_field.spreads:  # end on an input row's edge, so that no row is spread twice
+            self._lead[layer] += (
+                -(self._lead[layer] + receptive_field.window.padding)
+                % receptive_field.window.stride
+            )
+        stop = receptive_field.stop(self._lead[layer])
+        if receptive_field.pads_itself:
+            stop += max(0, receptive_field.least - receptive_field.stop(1))
         for link in (link for operand in layer.operands for link in operand.links):
             source = link.source
             idle = max(0, self._period[source] - self._period[layer])

@@ -24,16 +24,16 @@ class Change:
 
 
 @dataclass(eq=False)
-class Memory:
+class TensorMemory:
     """What a tensor and its views hold."""
 
     # The memories that may be this one, and whether that depends on the dtype.
-    links: list[tuple["Memory", bool]] = field(default_factory=list)
+    links: list[tuple["TensorMemory", bool]] = field(default_factory=list)
     change: Change | None = None  # made to one of those
 
 
-def memory_of(tensor: Tensor) -> Memory:
-    memory: Memory = vars(tensor).setdefault(_MEMORY, Memory())
+def memory_of(tensor: Tensor) -> TensorMemory:
+    memory: TensorMemory = vars(tensor).setdefault(_MEMORY, TensorMemory())
     return memory
 
 
@@ -42,7 +42,7 @@ def record_view(view: Tensor, base: Tensor) -> None:
 
 
 def record_possible_copy(copy: Tensor, source: Tensor, is_cast: bool) -> None:
-    setattr(copy, _MEMORY, Memory([(memory_of(source), is_cast)]))
+    setattr(copy, _MEMORY, TensorMemory([(memory_of(source), is_cast)]))
     memory_of(source).links.append((memory_of(copy), is_cast))
 
 

@@ -8,19 +8,19 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from blockpredict.models.tracing.axis_mapping import Axis, AxisMapping
 from blockpredict.models.tracing.errors import SizeError
-from blockpredict.models.tracing.tracks import Axis, Track
 
 AxisRule = Callable[[int, Axis], Axis | None]
 
 
 @dataclass
 class Call:
-    """An operator's arguments and result, with methods that build the track of its output."""
+    """An operator's arguments and result, with methods that build its output's axis mapping."""
 
     name: str  # without overload or trailing underscore
     arguments: dict[str, Any]  # by their names in the operator's schema, defaults included
-    tracked: list[tuple[Tensor, Track]]  # the arguments that depend on the model's input
+    tracked: list[tuple[Tensor, AxisMapping]]  # the arguments that depend on the model's input
     run: Callable[[], Any]
     where: Callable[[], str]  # names the layer
     lenient: bool  # mark a wrong size as not local, instead of raising
@@ -43,13 +43,13 @@ class Call:
         return self.tracked[0][0]
 
     @property
-    def track(self) -> Track:
+    def mapping(self) -> AxisMapping:
         """The first tracked argument's axes, with `not_local` and `unknown` from any argument."""
-        tracks = [track for _, track in self.tracked]
-        return Track(
-            tracks[0].axes,
-            next((track.not_local for track in tracks if track.not_local), None),
-            next((track.unknown for track in tracks if track.unknown), None),
+        mappings = [mapping for _, mapping in self.tracked]
+        return AxisMapping(
+            mappings[0].axes,
+            next((mapping.not_local for mapping in mappings if mapping.not_local), None),
+            next((mapping.unknown for mapping in mappings if mapping.unknown), None),
         )
 
     def dims(self, name: str) -> set[int]:
@@ -58,28 +58,28 @@ class Call:
         dims = [value] if isinstance(value, int) else value or range(self.input.ndim)
         return {dim % max(1, self.input.ndim) for dim in dims}
 
-    def moved(self, rule: AxisRule) -> Track:
-        """Return the track with `rule` applied to each axis."""
-        axes = (axis and rule(index, axis) for index, axis in enumerate(self.track.axes))
-        return replace(self.track, axes=tuple(axes))
+    def moved(self, rule: AxisRule) -> AxisMapping:
+        """Return the axis mapping with `rule` applied to each axis."""
+        axes = (axis and rule(index, axis) for index, axis in enumerate(self.mapping.axes))
+        return replace(self.mapping, axes=tuple(axes))
 
-    def not_local(self, why: str, track: Track | None = None) -> Track:
-        """Return the track, marked as not local because of this call."""
-        track = track or self._assumed_track()
-        return replace(track, not_local=track.not_local or f"{self.where()} {why}")
+    def not_local(self, why: str, mapping: AxisMapping | None = None) -> AxisMapping:
+        """Return the axis mapping, marked as not local because of this call."""
+        mapping = mapping or self._assumed_mapping()
+        return replace(mapping, not_local=mapping.not_local or f"{self.where()} {why}")
 
-    def unknown(self) -> Track:
-        """Return the track, marked as having passed an operator with no rule."""
-        track = self._assumed_track()
-        return replace(track, unknown=track.unknown or self.where())
+    def unknown(self) -> AxisMapping:
+        """Return the axis mapping, marked as having passed an operator with no rule."""
+        mapping = self._assumed_mapping()
+        return replace(mapping, unknown=mapping.unknown or self.where())
 
     def require(self, wrong_axes: Iterable[int], fault: str) -> None:
         """Raise a `SizeError` if `wrong_axes` is not empty."""
         if axes := set(wrong_axes):
             raise SizeError(f"{self.where()} {fault}", axes)
 
-    def _assumed_track(self) -> Track:
-        """Return a track that keeps the axes whose size is unchanged, to guide the shape search."""
+    def _assumed_mapping(self) -> AxisMapping:
+        """Return a mapping of the axes whose size is unchanged, to guide the shape search."""
         old, new = self.input.shape, self.output.shape
         return self.moved(
             lambda _, axis: (

@@ -1,6 +1,6 @@
-"""Capturing a model's graph from one traced pass, so that it can be computed in pieces.
+"""Capturing a model's graph from one traced pass, so that it can be computed in parts.
 
-The probe has shown that a local model's crops, pads and windows are the same at every size that it
+Tracing has shown that a local model's crops, pads and windows are the same at every size that it
 accepts, so one graph serves for them all.
 """
 
@@ -21,11 +21,11 @@ from blockpredict.geometry.model_info import ModelInfo
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.results import select_result
 from blockpredict.models.tracing import rules, spatial_rules
+from blockpredict.models.tracing.axis_mapping import Axis, AxisMapping, Window, upsampled
 from blockpredict.models.tracing.call import Call
-from blockpredict.models.tracing.graph import Graph, Node, Reach
+from blockpredict.models.tracing.graph import Graph, Node, ReceptiveField
 from blockpredict.models.tracing.state import Snapshot
 from blockpredict.models.tracing.tracer import Tracer
-from blockpredict.models.tracing.tracks import Axis, Track, Window, upsampled
 
 _VALUE = "_blockpredict_value"
 # At the smallest size, feature maps are one voxel long, which hides how they were made.
@@ -33,7 +33,7 @@ _STEPS_ABOVE_SMALLEST = 3
 
 
 class CaptureError(Exception):
-    """Raised for a model that can't be computed in pieces. The message says why, for the user."""
+    """Raised for a model that can't be computed in parts. The message says why, for the user."""
 
 
 def capture(
@@ -46,7 +46,7 @@ def capture(
     if not model.native:
         raise CaptureError(f"the layers of this model ({model.kind}) can't be run one by one")
     if info.measured:
-        raise CaptureError(f"the probe has no rule for {info.measured}")
+        raise CaptureError(f"tracing has no rule for {info.measured}")
     if info.needs_plain_layout:
         raise CaptureError("it changes a tensor in place that may or may not be a copy")
     axes = info.axes[-info.ndim :]
@@ -90,7 +90,7 @@ class _Recorder(Tracer):
     def __init__(self, shape: Sequence[int], layers: Mapping[int, str]) -> None:
         super().__init__(shape, layers, lenient=False)
         self.nodes: list[Node] = []
-        self._last: tuple[Call, Track] | None = None
+        self._last: tuple[Call, AxisMapping] | None = None
         self._constants: set[int] = set()  # the memory of those that the nodes refer to
 
     def trace_pass(
@@ -125,8 +125,8 @@ class _Recorder(Tracer):
         if _address(tensor) in self._constants:
             self.hidden = "it changes a weight or a constant after using it"
 
-    def _record(self, call: Call, track: Track, owns_memory: bool) -> None:
-        self._last = call, track
+    def _record(self, call: Call, mapping: AxisMapping, owns_memory: bool) -> None:
+        self._last = call, mapping
 
     def _follow(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self._last = None
@@ -137,7 +137,7 @@ class _Recorder(Tracer):
             self._add(operator, args, kwargs, *self._last)
         return result
 
-    def _add(self, operator: Any, args: Any, kwargs: Any, call: Call, track: Track) -> None:
+    def _add(self, operator: Any, args: Any, kwargs: Any, call: Call, mapping: AxisMapping) -> None:
         nodes = {id(tensor): self._node_of(tensor) for tensor, _ in call.tracked}
         args, kwargs, named = tree_map_only(
             Tensor, lambda tensor: nodes.get(id(tensor), tensor), (args, kwargs, call.arguments)
@@ -146,7 +146,7 @@ class _Recorder(Tracer):
         self._constants.update(filter(None, map(_address, constants)))
         in_place = operator._schema.is_mutable
         source = getattr(call.input, _VALUE, None) if call.tracked else None
-        axes = [axis or Axis(0) for axis in track.axes]
+        axes = [axis or Axis(0) for axis in mapping.axes]
         outputs = [leaf for leaf in tree_leaves(call.result) if isinstance(leaf, Tensor)]
         for index, output in enumerate(outputs):
             node = Node(
@@ -154,7 +154,7 @@ class _Recorder(Tracer):
                 tuple(output.shape),
                 output.dtype,
                 dims=(0, *(axis.dim for axis in axes))[-3:],
-                jumps=(Fraction(1), *(axis.jump for axis in axes))[-3:],
+                strides=(Fraction(1), *(axis.stride for axis in axes))[-3:],
                 inputs=[nodes[id(tensor)] for tensor, _ in call.tracked],
                 operator=operator,
                 args=args,
@@ -162,7 +162,7 @@ class _Recorder(Tracer):
                 named=named,
                 result=index,
             )
-            if not _describe(node, call, track):
+            if not _describe(node, call, mapping):
                 node.problem = f"a sweep has no rule for {call.where()}"
             self.nodes.append(node)
             writers = source.writers if source and (in_place or operator.is_view) else []
@@ -186,9 +186,9 @@ def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if is_plain else 0
 
 
-def _describe(node: Node, call: Call, track: Track) -> bool:
-    """Set a node's kind and reaches. Return False if it can't be computed in pieces."""
-    if track.unknown or track.not_local or None in track.axes or 0 in track.dims:
+def _describe(node: Node, call: Call, mapping: AxisMapping) -> bool:
+    """Set a node's kind and receptive fields. Return False if it can't be computed in parts."""
+    if mapping.unknown or mapping.not_local or None in mapping.axes or 0 in mapping.dims:
         return False
     if any(source.problem for source in node.inputs) or len(node.shape) <= max(node.dims):
         return False
@@ -199,11 +199,11 @@ def _describe(node: Node, call: Call, track: Track) -> bool:
     return bool(describe_node and describe_node(node, call))
 
 
-def _set_reaches(node: Node, reaches: Sequence[Reach]) -> bool:
-    """Set the reaches of an operator that works on the last dimensions."""
-    node.reaches = (Reach(), *reaches)[-3:]
+def _set_receptive_fields(node: Node, receptive_fields: Sequence[ReceptiveField]) -> bool:
+    """Set the receptive fields of an operator that works on the last dimensions."""
+    node.receptive_fields = (ReceptiveField(), *receptive_fields)[-3:]
     standard = node.is_standard and node.inputs[0].is_standard
-    return standard and len(reaches) == len(node.shape) - 2 and node.result == 0
+    return standard and len(receptive_fields) == len(node.shape) - 2 and node.result == 0
 
 
 def _windows(call: Call) -> list[Window]:
@@ -214,18 +214,20 @@ def _convolution(node: Node, call: Call) -> bool:
     node.kind, windows = "convolution", _windows(call)
     node.flops_per_voxel = call.flops / math.prod(node.shape[2:])
     if not call.arguments["transposed"]:
-        return _set_reaches(node, [Reach(window) for window in windows])
+        return _set_receptive_fields(node, [ReceptiveField(window) for window in windows])
     # Where the stride is longer than the kernel, the gaps hold the bias.
     windows = [replace(window, extent=max(window.extent, window.stride)) for window in windows]
-    return _set_reaches(node, [Reach(window, spreads=True) for window in windows])
+    return _set_receptive_fields(node, [ReceptiveField(window, spreads=True) for window in windows])
 
 
 def _pooling(node: Node, call: Call) -> bool:
-    return _set_reaches(node, [Reach(w, pads_itself=True, least=w.extent) for w in _windows(call)])
+    return _set_receptive_fields(
+        node, [ReceptiveField(w, pads_itself=True, least=w.extent) for w in _windows(call)]
+    )
 
 
 def _interpolation(node: Node, call: Call) -> bool:
-    node.kind, reaches, taps = "resize", [], spatial_rules.taps_of(call)
+    node.kind, receptive_fields, taps = "resize", [], spatial_rules.taps_of(call)
     for old, new in zip(call.input.shape[2:], node.shape[2:], strict=True):
         if max(old, new) % min(old, new):
             return False
@@ -235,8 +237,8 @@ def _interpolation(node: Node, call: Call) -> bool:
         else:
             margin = old // new * (taps // 4)  # whole strides, so that the factor stays the same
             window = Window(old // new + 2 * margin, old // new, margin)
-        reaches.append(Reach(window, spreads=new >= old, pads_itself=True))
-    return _set_reaches(node, reaches)
+        receptive_fields.append(ReceptiveField(window, spreads=new >= old, pads_itself=True))
+    return _set_receptive_fields(node, receptive_fields)
 
 
 def _padding(node: Node, call: Call) -> bool:
@@ -246,14 +248,14 @@ def _padding(node: Node, call: Call) -> bool:
     pairs = (pairs + [(0, 0)] * count)[: count // 2][::-1]
     if call.name == "constant_pad_nd":
         node.kind, node.fill = "pad", call.arguments["value"]
-        reaches = [Reach(Window(1, 1, before)) for before, _ in pairs]
-        return not any(amounts[count:]) and _set_reaches(node, reaches)
+        receptive_fields = [ReceptiveField(Window(1, 1, before)) for before, _ in pairs]
+        return not any(amounts[count:]) and _set_receptive_fields(node, receptive_fields)
     reflects = "reflection" in call.name
-    reaches = [
-        Reach(Window(1, 1, pair[0]), pads_itself=True, least=1 + reflects * max(pair))
+    receptive_fields = [
+        ReceptiveField(Window(1, 1, pair[0]), pads_itself=True, least=1 + reflects * max(pair))
         for pair in pairs
     ]
-    return min(amounts) >= 0 and _set_reaches(node, reaches)
+    return min(amounts) >= 0 and _set_receptive_fields(node, receptive_fields)
 
 
 def _slicing(node: Node, call: Call) -> bool:
@@ -262,8 +264,10 @@ def _slicing(node: Node, call: Call) -> bool:
         node.kind = "crop"
     elif dim and dim in node.dims:
         kept = range(call.input.shape[dim])[arguments["start"] : arguments["end"]]
-        reach = Reach(Window(1, arguments["step"], -kept.start))
-        node.reaches = tuple(reach if own == dim else Reach() for own in node.dims)
+        receptive_field = ReceptiveField(Window(1, arguments["step"], -kept.start))
+        node.receptive_fields = tuple(
+            receptive_field if own == dim else ReceptiveField() for own in node.dims
+        )
         node.kind = "crop" if arguments["step"] == 1 else "other"
         node.args, node.kwargs = (node.inputs[0], dim, None, None, arguments["step"]), {}
     return node.kind == "crop" or dim > 0
@@ -271,11 +275,11 @@ def _slicing(node: Node, call: Call) -> bool:
 
 def _rearrangement(node: Node, call: Call) -> bool:
     """Describe an operator that moves values between the channels and space."""
-    reaches = []
-    for old, new in zip(node.inputs[0].jumps, node.jumps, strict=True):
+    receptive_fields = []
+    for old, new in zip(node.inputs[0].strides, node.strides, strict=True):
         factor = int(max(old / new, new / old))
-        reaches.append(Reach(Window(factor, factor), spreads=new < old))
-    node.reaches = tuple(reaches)
+        receptive_fields.append(ReceptiveField(Window(factor, factor), spreads=new < old))
+    node.receptive_fields = tuple(receptive_fields)
     node.kind = "other" if "shuffle" in call.name else "reshape"
     return node.dtype == node.inputs[0].dtype
 
@@ -307,7 +311,7 @@ def _within_voxels(node: Node, call: Call) -> bool:
     return "dim" not in call.arguments or 0 not in call.dims("dim")
 
 
-# By the probe's rule, which has already found where the axes go and that the operator is local.
+# By tracing's rule, which has already found where the axes go and that the operator is local.
 _DESCRIPTIONS: dict[rules.Rule, Callable[[Node, Call], bool]] = {
     spatial_rules.convolution: _convolution,
     spatial_rules.pooling: _pooling,

@@ -1,4 +1,4 @@
-"""Probing in a child process, since native code may end the process at a size it can't take."""
+"""Tracing in a child process, since native code may end the process at a size it can't take."""
 
 import contextlib
 import os
@@ -20,8 +20,8 @@ class KilledError(Exception):
     """The model ended the process. The message says how, and at which shape."""
 
 
-def in_child(probe: Callable[[Announce], Result]) -> Result:
-    """Return the result of `probe`, from a fork of this process.
+def in_child(trace: Callable[[Announce], Result]) -> Result:
+    """Return the result of `trace`, from a fork of this process.
 
     If it raises there, it is repeated here, so that its error has its cause and traceback.
     """
@@ -31,7 +31,7 @@ def in_child(probe: Callable[[Announce], Result]) -> Result:
         _flush()
         child = os.fork()
     if not child:
-        _serve(probe, writer, parent)
+        _serve(trace, writer, parent)
     writer.close()
     messages = {"shape": ()}
     try:
@@ -46,15 +46,15 @@ def in_child(probe: Callable[[Announce], Result]) -> Result:
     if "result" in messages:
         return messages["result"]  # type: ignore[return-value]
     if "raised" in messages:
-        return probe(lambda _: None)
+        return trace(lambda _: None)
     how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
     raise KilledError(f"on an input of shape {list(messages['shape'])} ({how})")
 
 
-def _serve(probe: Callable[[Announce], object], writer: Connection, parent: int) -> NoReturn:
+def _serve(trace: Callable[[Announce], object], writer: Connection, parent: int) -> NoReturn:
     def work() -> None:
         try:
-            writer.send({"result": probe(lambda shape: writer.send({"shape": shape}))})
+            writer.send({"result": trace(lambda shape: writer.send({"shape": shape}))})
         except BaseException:
             writer.send({"raised": True})
 

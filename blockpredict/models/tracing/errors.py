@@ -1,4 +1,4 @@
-"""The exceptions that end a pass of the probe."""
+"""The exceptions that end a traced pass."""
 
 from blockpredict.errors import ModelError
 

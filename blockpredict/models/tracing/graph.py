@@ -8,28 +8,28 @@ from typing import Any, Literal
 import torch
 
 from blockpredict.geometry.blocks import ceil_div
-from blockpredict.models.tracing.tracks import Window
+from blockpredict.models.tracing.axis_mapping import Window
 
 Kind = Literal[
     "input",
     "convolution",
     "batch_norm",
-    "crop",  # by `reaches` alone
-    "pad",  # by `reaches` and `fill` alone
+    "crop",  # by `receptive_fields` alone
+    "pad",  # by `receptive_fields` and `fill` alone
     "concatenate",  # along the channels
     "reshape",
     "resize",  # its second argument is the shape of its result, or the end of that
-    "other",  # runs on any piece with the arguments that it was captured with
+    "other",  # runs on any part with the arguments that it was captured with
 ]
 
 
 @dataclass(frozen=True)
-class Reach:
+class ReceptiveField:
     """How an operator's output lies on its input along one axis. The default is voxel by voxel."""
 
     window: Window = field(default_factory=lambda: Window(1))
     spreads: bool = False  # the window is laid on the output, as in upsampling
-    # True: the operator pads each piece itself. False: its padding is added to its input for it.
+    # True: the operator pads each part itself. False: its padding is added to its input for it.
     pads_itself: bool = False
     least: int = 1  # the shortest input that it accepts
 
@@ -60,12 +60,12 @@ class Reach:
         return (end - 1) * window.stride - window.padding + window.extent
 
     def origin(self, first: int) -> int:
-        """Return the output at which the result starts, for a piece that starts at `first`."""
+        """Return the output at which the result starts, for a part that starts at `first`."""
         padding, stride = 0 if self.pads_itself else self.window.padding, self.window.stride
         return first * stride - padding if self.spreads else (first + padding) // stride
 
 
-VOXEL_BY_VOXEL = (Reach(), Reach(), Reach())
+VOXEL_BY_VOXEL = (ReceptiveField(), ReceptiveField(), ReceptiveField())
 
 
 @dataclass(eq=False)
@@ -79,9 +79,9 @@ class Node:
     shape: tuple[int, ...]  # in the captured pass
     dtype: torch.dtype
     dims: tuple[int, ...]
-    jumps: tuple[Fraction, ...]  # input voxels from one element to the next
+    strides: tuple[Fraction, ...]  # input voxels from one element to the next
     inputs: Sequence["Node"] = ()
-    reaches: tuple[Reach, ...] = VOXEL_BY_VOXEL
+    receptive_fields: tuple[ReceptiveField, ...] = VOXEL_BY_VOXEL
     fill: float = 0  # the value of its input's padding
     operator: Any = None
     # As the operator was called, with a node in place of each tensor that depends on the input.
@@ -90,7 +90,7 @@ class Node:
     named: dict[str, Any] = field(default_factory=dict)  # the same by name, defaults included
     result: int = 0  # which of the operator's tensors it is
     flops_per_voxel: float = 0
-    problem: str | None = None  # why it can't be computed in pieces
+    problem: str | None = None  # why it can't be computed in parts
 
     @property
     def channels(self) -> int:
@@ -114,5 +114,5 @@ class Graph:
     def size(self, node: Node, input_shape: Sequence[int]) -> tuple[int, ...]:
         """Return a node's size in a pass on an input of another shape that the model accepts."""
         first = self.inputs[0]
-        axes = zip(node.dims, node.jumps, first.dims, input_shape, strict=True)
-        return tuple(node.shape[d] + (n - first.shape[own]) // jump for d, jump, own, n in axes)
+        axes = zip(node.dims, node.strides, first.dims, input_shape, strict=True)
+        return tuple(node.shape[d] + (n - first.shape[own]) // stride for d, stride, own, n in axes)

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from blockpredict.geometry.receptive_field import AxisGeometry
+from blockpredict.models.tracing.axis_geometry import last_true, resized
 from blockpredict.models.tracing.errors import PassError
 from blockpredict.models.tracing.passes import Pass, Prober
 from blockpredict.models.tracing.search import LARGEST_SIZE
-from blockpredict.models.tracing.survey import last_true, resized
 
 _STEPS = (1, 2, 3, 4, 6, 8, 9, 12, 16, 18, 24, 27, 32, 36, 48, 64)
 _SCALES = tuple(map(Fraction, ("1", "2", "1/2", "4", "1/4", "3", "1/3")))
@@ -35,32 +35,32 @@ def _set_to_one(part: Tensor) -> None:
     part.fill_(1)
 
 
-def measure_axis(prober: Prober, base: Pass, index: int, is_fixed: bool) -> AxisGeometry | None:
+def measure_axis(tracing: Prober, base: Pass, index: int, is_fixed: bool) -> AxisGeometry | None:
     """Measure one axis. Return None if no two tiles agree, which means that it is not local."""
     for other, size in enumerate(base.shape):
         if other != index and size < _MIN_WIDTH:
-            wider = _first_accepted(prober, base, other, _MIN_WIDTH)
+            wider = _first_accepted(tracing, base, other, _MIN_WIDTH)
             base = wider if wider and wider.output_shape != base.output_shape else base
     # A model may insist on values from 0 to 1. One that fails on those too can't be shown local.
     for perturb in (_amplify, _set_to_one):
         with contextlib.suppress(PassError):
-            return _measure(prober, base, index, is_fixed, perturb)
+            return _measure(tracing, base, index, is_fixed, perturb)
     return None
 
 
 def _measure(
-    prober: Prober, base: Pass, index: int, is_fixed: bool, perturb: Perturbation
+    tracing: Prober, base: Pass, index: int, is_fixed: bool, perturb: Perturbation
 ) -> AxisGeometry | None:
     size, voxels = base.shape[index], math.prod(base.shape)
-    if is_fixed or _first_accepted(prober, base, index, size + 1) is None:
-        return _measure_fixed(prober, base, index, perturb)
+    if is_fixed or _first_accepted(tracing, base, index, size + 1) is None:
+        return _measure_fixed(tracing, base, index, perturb)
     cheap = min(_CHEAP_LENGTH, _CHEAP_VOXELS * size // voxels)
     length = min(LARGEST_SIZE, max(size + 32, 4 * base.reach[index] + 32, cheap))
     longest = min(LARGEST_SIZE, max(4 * length, _MAX_VOXELS * size // voxels))
-    while length <= longest and (long := _first_accepted(prober, base, index, length)):
-        if _reach_of_ends(prober, long, index, perturb) <= long.output_shape[index] // 4:
+    while length <= longest and (long := _first_accepted(tracing, base, index, length)):
+        if _reach_of_ends(tracing, long, index, perturb) <= long.output_shape[index] // 4:
             for step in _steps(long, index):
-                if axis := _measure_growing(prober, long, index, step, perturb):
+                if axis := _measure_growing(tracing, long, index, step, perturb):
                     return axis
             return None
         length *= 2
@@ -72,18 +72,18 @@ def _steps(traced: Pass, index: int) -> list[int]:
     return [known * factor for factor in _STEPS if factor == 1 or known * factor <= _STEPS[-1]]
 
 
-def _first_accepted(prober: Prober, base: Pass, index: int, size: int) -> Pass | None:
-    passes = (resized(prober, base, index, n) for n in range(size, size + _STEPS[-1]))
+def _first_accepted(tracing: Prober, base: Pass, index: int, size: int) -> Pass | None:
+    passes = (resized(tracing, base, index, n) for n in range(size, size + _STEPS[-1]))
     return next((attempt for attempt in passes if not attempt.error), None)
 
 
 def _measure_growing(
-    prober: Prober, long: Pass, index: int, step: int, perturb: Perturbation
+    tracing: Prober, long: Pass, index: int, step: int, perturb: Perturbation
 ) -> AxisGeometry | None:
     """Measure an axis that accepts many sizes. Return None if `step` is not its step."""
 
     def outputs(size: int) -> int:
-        attempt = resized(prober, long, index, size)
+        attempt = resized(tracing, long, index, size)
         return 0 if attempt.error else attempt.output_shape[index]
 
     first = long.shape[index]
@@ -97,7 +97,7 @@ def _measure_growing(
         key=lambda n: (n * scale - outputs(n), n % step),
     )
     axis = _compare_tiles(
-        prober, resized(prober, long, index, size), index, step, scale, True, perturb
+        tracing, resized(tracing, long, index, size), index, step, scale, True, perturb
     )
     if axis is None or sum(axis.halo) > outputs(size) // 2 + 2 * shift:
         return None
@@ -110,27 +110,27 @@ def _measure_growing(
 
 
 def _measure_fixed(
-    prober: Prober, base: Pass, index: int, perturb: Perturbation
+    tracing: Prober, base: Pass, index: int, perturb: Perturbation
 ) -> AxisGeometry | None:
     """Measure an axis that accepts one size, by trying the usual steps and scales."""
     size, outputs = base.shape[index], base.output_shape[index]
-    if outputs == 1 and index == prober.ndim - 3:  # a few sections in, the middle one out
+    if outputs == 1 and index == tracing.ndim - 3:  # a few sections in, the middle one out
         return AxisGeometry(shrink=Fraction(size - 1), min_size=size, max_size=size)
-    if _reach_of_ends(prober, base, index, perturb) >= outputs:
+    if _reach_of_ends(tracing, base, index, perturb) >= outputs:
         return None
     for step in _steps(base, index):
         for scale in _SCALES:
             shift = step * scale
             possible = shift.denominator == 1 and shift < outputs <= base.shape[index] * scale
             if possible and (
-                axis := _compare_tiles(prober, base, index, step, scale, False, perturb)
+                axis := _compare_tiles(tracing, base, index, step, scale, False, perturb)
             ):
                 return axis
     return None
 
 
 def _compare_tiles(
-    prober: Prober,
+    tracing: Prober,
     tile: Pass,
     index: int,
     step: int,
@@ -140,12 +140,12 @@ def _compare_tiles(
 ) -> AxisGeometry | None:
     """Run two tiles a step apart, and derive the halo from where they disagree."""
     size, outputs, shift = tile.shape[index], tile.output_shape[index], int(step * scale)
-    inputs = prober.noise([n + step * (i == index) for i, n in enumerate(tile.shape)])
+    inputs = tracing.noise([n + step * (i == index) for i, n in enumerate(tile.shape)])
     for tensor in inputs:
         perturb(tensor.narrow(2 + index, 0, step))
         perturb(tensor.narrow(2 + index, size, step))
     front, back = (
-        _planes(prober.compute([x.narrow(2 + index, start, size) for x in inputs]), index)
+        _planes(tracing.compute([x.narrow(2 + index, start, size) for x in inputs]), index)
         for start in (0, step)
     )
     differs = _differ(front[shift:], back[:-shift])
@@ -163,9 +163,9 @@ def _compare_tiles(
     before, after = agreeing[0], outputs - shift - 1 - agreeing[-1]
     # A step more, for a dependence too faint to show, and no less than the known operators need.
     halo = before and before + shift, after and after + shift
-    if (traced := tile.axes[index]) and traced.jump == 1 / scale:
+    if (traced := tile.axes[index]) and traced.stride == 1 / scale:
         halo = max(halo[0], traced.halo[0]), max(halo[1], traced.halo[1])
-    if grows and not _agrees_with_longer(prober, inputs, index, size, max(1, outputs // 2)):
+    if grows and not _agrees_with_longer(tracing, inputs, index, size, max(1, outputs // 2)):
         return None
     return AxisGeometry(
         scale=scale,
@@ -179,7 +179,7 @@ def _compare_tiles(
 
 
 def _agrees_with_longer(
-    prober: Prober, longer: list[Tensor], index: int, size: int, trusted: int
+    tracing: Prober, longer: list[Tensor], index: int, size: int, trusted: int
 ) -> bool:
     """Whether a tile and a longer one agree on their first `trusted` output planes.
 
@@ -190,21 +190,21 @@ def _agrees_with_longer(
         tensor.narrow(2 + index, 0, size).zero_()
     for inputs in (longer, blank):
         shorter = [tensor.narrow(2 + index, 0, size) for tensor in inputs]
-        first, second = (_planes(prober.compute(x), index)[:trusted] for x in (inputs, shorter))
+        first, second = (_planes(tracing.compute(x), index)[:trusted] for x in (inputs, shorter))
         if _differ(first.nan_to_num(), second.nan_to_num()).any():
             return False
     return True
 
 
-def _reach_of_ends(prober: Prober, tile: Pass, index: int, perturb: Perturbation) -> int:
+def _reach_of_ends(tracing: Prober, tile: Pass, index: int, perturb: Perturbation) -> int:
     """Return how many output voxels deep a change at either end of the input has an effect."""
-    inputs = prober.noise(tile.shape)
-    plain, reach = _planes(prober.compute(inputs), index), 0
+    inputs = tracing.noise(tile.shape)
+    plain, reach = _planes(tracing.compute(inputs), index), 0
     for end in (0, -1):
         changed = [tensor.clone() for tensor in inputs]
         for tensor in changed:
             perturb(tensor.select(2 + index, end))
-        felt = _differ(plain, _planes(prober.compute(changed), index))
+        felt = _differ(plain, _planes(tracing.compute(changed), index))
         depths = (felt.flip(0) if end else felt).nonzero()
         reach = max(reach, int(depths.max()) + 1 if len(depths) else 0)
     return reach

@@ -17,10 +17,10 @@ from blockpredict.geometry.cost import Cost, Term, fullest
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.results import select_result
 from blockpredict.models.tracing.aliases import Change
+from blockpredict.models.tracing.axis_mapping import Axis
 from blockpredict.models.tracing.child import Announce
 from blockpredict.models.tracing.errors import PassError, RankError, UnknownOperatorError
 from blockpredict.models.tracing.tracer import Tracer
-from blockpredict.models.tracing.tracks import Axis
 
 Shape = tuple[int, ...]
 # torch's messages when a model asks a meta tensor for its values.
@@ -119,7 +119,7 @@ class Prober:
             inputs, forward = self.noise(shape), model.__call__
         else:
             inputs = [torch.empty(batch, c, *shape, device="meta") for c in self._channels]
-            forward = self._model.stand_in or model.__call__
+            forward = self._model.shape_proxy or model.__call__
         try:
             quietly = warnings.catch_warnings(action="ignore")
             with torch.no_grad(), quietly, exit_as_error(), tracer.following():
@@ -144,17 +144,17 @@ class Prober:
 
     def _summary(self, tracer: Tracer, results: list[Tensor], batch: int) -> Pass:
         ndim, shapes = self.ndim, [list(result.shape) for result in results]
-        tracks = [tracer.track_of(result) for result in results]
+        mappings = [tracer.mapping_of(result) for result in results]
         self.uncertain_change = self.uncertain_change or tracer.uncertain_change
         unknown = self.needs_values or tracer.wrote_through_view
-        unknown = unknown or next((t.unknown for t in tracks if t and t.unknown), None)
-        if None in tracks:
+        unknown = unknown or next((t.unknown for t in mappings if t and t.unknown), None)
+        if None in mappings:
             unknown = unknown or "a result that seems not to depend on the input"
-        found = [(r, t) for r, t in zip(results, tracks, strict=True) if t]
+        found = [(r, t) for r, t in zip(results, mappings, strict=True) if t]
         misplaced = not unknown and any(
             axis and axis.dim != result.ndim - ndim + index and result.shape[axis.dim] > 1
-            for result, track in found
-            for index, axis in enumerate(track.axes)
+            for result, mapping in found
+            for index, axis in enumerate(mapping.axes)
         )
         pooled = any(r.ndim <= ndim and t.not_local and not t.dims for r, t in found)
         if misplaced or pooled or any(len(shape) < ndim for shape in shapes):
@@ -168,7 +168,7 @@ class Prober:
                 f"The selected results differ in spatial shape: {shapes}. The outputs of one run "
                 "share a grid, so give each of these a run of its own."
             )
-        axes = [_widest([track.axes[i] for _, track in found]) for i in range(ndim)]
+        axes = [_widest([mapping.axes[i] for _, mapping in found]) for i in range(ndim)]
         return Pass(
             tracer.shape,
             tracer.operators,
@@ -180,7 +180,7 @@ class Prober:
             margins=tracer.margins,
             factors=tuple(tracer.factors),
             reach=tuple(tracer.reach),
-            not_local=next((track.not_local for _, track in found if track.not_local), None),
+            not_local=next((mapping.not_local for _, mapping in found if mapping.not_local), None),
             unknown=unknown,
             cost=None if unknown and not tracer.operators else _cost(tracer, batch),
         )
@@ -196,10 +196,10 @@ def _exited(error: ExitCalledError, shape: Sequence[int]) -> ModelError:
 def _widest(axes: list[Axis | None]) -> Axis | None:
     """Merge one axis of several outputs, with the widest halo. Return None if scales differ."""
     known = [axis for axis in axes if axis]
-    if len(known) < len(axes) or len({axis.jump for axis in known}) != 1:
+    if len(known) < len(axes) or len({axis.stride for axis in known}) != 1:
         return None
     before, after = (max(axis.halo[end] for axis in known) for end in (0, 1))
-    return Axis(0, known[0].jump, (before, after))
+    return Axis(0, known[0].stride, (before, after))
 
 
 def _cost(tracer: Tracer, batch: int) -> Cost:

@@ -1,4 +1,4 @@
-"""The rules that compute an operator's output track from the tracks of its arguments.
+"""The rules that compute the axis mapping of an operator's output from those of its arguments.
 
 An operator with no rule is `unknown`, and the model is then measured with real passes.
 """
@@ -13,15 +13,15 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from blockpredict.models.tracing import spatial_rules
+from blockpredict.models.tracing.axis_mapping import Axis, AxisMapping, upsampled
 from blockpredict.models.tracing.call import Call
-from blockpredict.models.tracing.tracks import Axis, Track, upsampled
 
-Rule = Callable[[Call], Track]
+Rule = Callable[[Call], AxisMapping]
 WHOLE_TILE = "takes statistics over the whole tile"
 RANDOM = "draws random numbers"
 
 
-def elementwise(call: Call) -> Track:
+def elementwise(call: Call) -> AxisMapping:
     """The rule for pointwise operators. Arguments line up from the end, as in broadcasting."""
     tensors = [leaf for leaf in tree_leaves(call.arguments) if isinstance(leaf, Tensor)]
     ndim = max(tensor.ndim for tensor in tensors)
@@ -29,8 +29,8 @@ def elementwise(call: Call) -> Track:
     call.constants += _numbers(call)
     axes: list[Axis | None] = []
     unequal, rescaled, broadcast = [], False, False
-    for index in range(len(call.track.axes)):
-        seen = [(t, axis) for t, track in call.tracked if (axis := track.axes[index])]
+    for index in range(len(call.mapping.axes)):
+        seen = [(t, axis) for t, mapping in call.tracked if (axis := mapping.axes[index])]
         if not seen:
             axes.append(None)
             continue
@@ -41,15 +41,17 @@ def elementwise(call: Call) -> Track:
         if len({tensor.shape[dim] for tensor, _ in seen}) > 1:
             unequal.append(index)
             broadcast = call.lenient and any(tensor.shape[dim] == 1 for tensor, _ in seen)
-        rescaled |= len({axis.jump for _, axis in seen}) > 1
+        rescaled |= len({axis.stride for _, axis in seen}) > 1
         before, after = (max(axis.halo[end] for _, axis in seen) for end in (0, 1))
         first = seen[0][1]
-        axes.append(Axis(ndim + dim, first.jump, (before, after), shortfall=first.shortfall))
-    track = replace(call.track, axes=tuple(axes))
+        axes.append(Axis(ndim + dim, first.stride, (before, after), shortfall=first.shortfall))
+    mapping = replace(call.mapping, axes=tuple(axes))
     if broadcast:
-        return call.not_local("spreads one section over the whole tile", track)
+        return call.not_local("spreads one section over the whole tile", mapping)
     call.require(unequal, "joins feature maps of different sizes")
-    return call.not_local("joins feature maps of different scales", track) if rescaled else track
+    return (
+        call.not_local("joins feature maps of different scales", mapping) if rescaled else mapping
+    )
 
 
 def _numbers(call: Call) -> list[str]:
@@ -63,76 +65,76 @@ def _numbers(call: Call) -> list[str]:
     ]
 
 
-def per_channel(call: Call) -> Track:
-    return call.unknown() if len(call.tracked) > 1 or 1 in call.track.dims else call.track
+def per_channel(call: Call) -> AxisMapping:
+    return call.unknown() if len(call.tracked) > 1 or 1 in call.mapping.dims else call.mapping
 
 
-def batch_norm(call: Call) -> Track:
+def batch_norm(call: Call) -> AxisMapping:
     if call.arguments.get("training"):  # as InstanceNorm is, in any mode
         return call.not_local(WHOLE_TILE)
     return per_channel(call)
 
 
-def layer_norm(call: Call) -> Track:
+def layer_norm(call: Call) -> AxisMapping:
     first = call.input.ndim - len(call.arguments["normalized_shape"])
-    if any(dim >= first for dim in call.track.dims):
+    if any(dim >= first for dim in call.mapping.dims):
         return call.not_local(WHOLE_TILE)
-    return call.track if len(call.tracked) == 1 else call.unknown()
+    return call.mapping if len(call.tracked) == 1 else call.unknown()
 
 
-def along_dims(call: Call) -> Track:
+def along_dims(call: Call) -> AxisMapping:
     """The rule for reductions, softmax and the like: local unless they run along space."""
     if "other" in call.arguments:  # max and min of two tensors
         return elementwise(call)
     dims = call.dims("dim")
-    if dims & call.track.dims:
+    if dims & call.mapping.dims:
         return call.not_local(WHOLE_TILE)
     if call.output.ndim == call.input.ndim:
-        return call.track
+        return call.mapping
     return call.moved(lambda _, a: replace(a, dim=a.dim - sum(dim < a.dim for dim in dims)))
 
 
-def pick(call: Call) -> Track:
+def pick(call: Call) -> AxisMapping:
     """The rule for operators that select channels by index."""
-    if len(call.tracked) > 1 or call.dims("dim") & call.track.dims:
+    if len(call.tracked) > 1 or call.dims("dim") & call.mapping.dims:
         return call.unknown()
     return replace(along_dims(call), is_crop=call.tracked[0][1].is_crop)
 
 
-def index(call: Call) -> Track:
+def index(call: Call) -> AxisMapping:
     used = [(dim, t) for dim, t in enumerate(call.arguments["indices"]) if t is not None]
     (dim, indices), *others = used
-    if others or indices.ndim != 1 or len(call.tracked) > 1 or dim in call.track.dims:
+    if others or indices.ndim != 1 or len(call.tracked) > 1 or dim in call.mapping.dims:
         return call.unknown()
-    return call.track if call.arguments["self"] is call.input else call.unknown()
+    return call.mapping if call.arguments["self"] is call.input else call.unknown()
 
 
-def concatenate(call: Call) -> Track:
+def concatenate(call: Call) -> AxisMapping:
     stacks = call.name == "stack"
     dim = call.arguments["dim"] % (call.input.ndim + stacks)
-    if not stacks and any(dim in track.dims for _, track in call.tracked):
+    if not stacks and any(dim in mapping.dims for _, mapping in call.tracked):
         return call.unknown()
-    track = elementwise(call)
-    axes = (a and replace(a, dim=a.dim + (stacks and a.dim >= dim)) for a in track.axes)
-    return replace(track, axes=tuple(axes))
+    mapping = elementwise(call)
+    axes = (a and replace(a, dim=a.dim + (stacks and a.dim >= dim)) for a in mapping.axes)
+    return replace(mapping, axes=tuple(axes))
 
 
-def reshape(call: Call) -> Track:
+def reshape(call: Call) -> AxisMapping:
     """The rule for views and reshapes.
 
     An axis is kept if a new dimension has its size, and as many elements in front of it.
     """
     old, new = call.input.shape, call.output.shape
     if unfolded := call.tracked[0][1].unfolded:
-        rows, track = unfolded
-        return track if new[:-1] == rows else _folded(call, rows, track)
+        rows, mapping = unfolded
+        return mapping if new[:-1] == rows else _folded(call, rows, mapping)
     if call.name == "squeeze" and "dim" not in call.arguments:
-        thin = (i for i, axis in enumerate(call.track.axes) if axis and old[axis.dim] == 1)
+        thin = (i for i, axis in enumerate(call.mapping.axes) if axis and old[axis.dim] == 1)
         call.require(thin, "removes an axis of one voxel")
     places, factors, limit = {}, {}, len(new)
-    for dim in sorted(call.track.dims, reverse=True):
+    for dim in sorted(call.mapping.dims, reverse=True):
         # It may take in the dimensions of channels behind it, as in a pixel shuffle.
-        stop = min((d for d in call.track.dims if d > dim), default=len(old))
+        stop = min((d for d in call.mapping.dims if d > dim), default=len(old))
         front, sizes = math.prod(old[:dim]), [math.prod(old[dim : d + 1]) for d in range(dim, stop)]
         matches = [
             d
@@ -140,27 +142,27 @@ def reshape(call: Call) -> Track:
             for d in range(limit)
             if (new[d], math.prod(new[:d])) == (size, front)
         ]
-        if not matches and len(old) - 1 not in call.track.dims:
-            return _folded(call, tuple(old[:-1]), call.track)
+        if not matches and len(old) - 1 not in call.mapping.dims:
+            return _folded(call, tuple(old[:-1]), call.mapping)
         if not matches:
             return call.unknown()
         places[dim] = limit = matches[-1]
         factors[limit] = new[limit] // old[dim]
-    track = _rearranged(call, places)
-    axes = (a and (upsampled(a, factors[a.dim]) if factors[a.dim] > 1 else a) for a in track.axes)
-    return replace(track, axes=tuple(axes))
+    mapping = _rearranged(call, places)
+    axes = (a and (upsampled(a, factors[a.dim]) if factors[a.dim] > 1 else a) for a in mapping.axes)
+    return replace(mapping, axes=tuple(axes))
 
 
-def _folded(call: Call, rows: tuple[int, ...], track: Track) -> Track:
-    """Return the track of a tensor whose axes, but for the channels, became rows of a matrix.
+def _folded(call: Call, rows: tuple[int, ...], mapping: AxisMapping) -> AxisMapping:
+    """Return the mapping of a tensor whose axes, but for the channels, became rows of a matrix.
 
-    A linear layer over the channels does that and then undoes it, so the old track is kept.
+    A linear layer over the channels does that and then undoes it, so the old axis mapping is kept.
     """
     is_same_rows = math.prod(call.output.shape[:-1]) == math.prod(rows)
-    return replace(call.unknown(), unfolded=(rows, track) if is_same_rows else None)
+    return replace(call.unknown(), unfolded=(rows, mapping) if is_same_rows else None)
 
 
-def permute(call: Call) -> Track:
+def permute(call: Call) -> AxisMapping:
     ndim = call.input.ndim
     order = [dim % ndim for dim in call.arguments.get("dims", range(ndim))]
     if call.name == "transpose":
@@ -169,30 +171,30 @@ def permute(call: Call) -> Track:
     return _rearranged(call, {old: new for new, old in enumerate(order)})
 
 
-def expand(call: Call) -> Track:
+def expand(call: Call) -> AxisMapping:
     old, new = call.input.shape, call.output.shape
     added = len(new) - len(old)
-    if any(old[dim] != new[dim + added] for dim in call.track.dims):
+    if any(old[dim] != new[dim + added] for dim in call.mapping.dims):
         return call.unknown()
-    return _rearranged(call, {dim: dim + added for dim in call.track.dims})
+    return _rearranged(call, {dim: dim + added for dim in call.mapping.dims})
 
 
-def _rearranged(call: Call, places: dict[int, int]) -> Track:
-    track = call.moved(lambda _, axis: replace(axis, dim=places[axis.dim]))
-    return replace(track, is_crop=call.tracked[0][1].is_crop)
+def _rearranged(call: Call, places: dict[int, int]) -> AxisMapping:
+    mapping = call.moved(lambda _, axis: replace(axis, dim=places[axis.dim]))
+    return replace(mapping, is_crop=call.tracked[0][1].is_crop)
 
 
-def matrix_product(call: Call) -> Track:
+def matrix_product(call: Call) -> AxisMapping:
     if len(call.tracked) > 1:
         return call.not_local("is attention")
-    tensor, track = call.tracked[0]
+    tensor, mapping = call.tracked[0]
     *_, left, right = (value for value in call.arguments.values() if isinstance(value, Tensor))
     bias = call.arguments["self"] if call.name == "addmm" else None
     is_shared = right.ndim == 2 and (bias is None or bias.ndim == 1)
-    if tensor is not left or not is_shared or 1 in track.dims:
+    if tensor is not left or not is_shared or 1 in mapping.dims:
         return call.unknown()
     call.flops = 2 * left.numel() * right.shape[-1]
-    return replace(track, is_crop=False)
+    return replace(mapping, is_crop=False)
 
 
 def _never_local(why: str) -> Rule:

@@ -14,21 +14,21 @@ _SEARCH_BUDGET = 40_000
 _NO_PROGRESS_PENALTY = 4
 
 
-def find_shape(prober: Prober, start: Sequence[int]) -> Pass:
+def find_shape(tracing: Prober, start: Sequence[int]) -> Pass:
     """Return the first accepted pass from `start` upward, or else the one that got furthest.
 
     A size that suits the layers so far still does after a whole number of their steps. So after a
     failure the search moves by such steps, along the axes that caused it.
     """
-    best, effort = prober.trace(start), 0.0
+    best, effort = tracing.trace(start), 0.0
     while best.error:
         for shape in _next_shapes(best):
             if max(shape) > LARGEST_SIZE:
                 continue
-            effort += math.prod(shape) / 1000 if prober.needs_values else 0
+            effort += math.prod(shape) / 1000 if tracing.needs_values else 0
             if effort > _SEARCH_BUDGET:
                 return best
-            attempt = prober.trace(shape)
+            attempt = tracing.trace(shape)
             effort += attempt.operators + 1
             guided = isinstance(best.error, SizeError)
             if guided or not attempt.error or attempt.operators > best.operators:

@@ -5,9 +5,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from blockpredict.geometry.blocks import ceil_div
+from blockpredict.models.tracing.axis_mapping import (
+    Axis,
+    AxisMapping,
+    Window,
+    padded,
+    reflected,
+    upsampled,
+)
 from blockpredict.models.tracing.call import Call
 from blockpredict.models.tracing.errors import ChannelError, RankError
-from blockpredict.models.tracing.tracks import Axis, Track, Window, padded, reflected, upsampled
 
 # Slices with no end are given one far beyond any tile.
 _OPEN_END = 2**20
@@ -31,10 +38,10 @@ def _windows(call: Call, kernel: Sequence[int]) -> dict[int, Window]:
     }
 
 
-def _slide(call: Call, windows: dict[int, Window]) -> Track:
+def _slide(call: Call, windows: dict[int, Window]) -> AxisMapping:
     shape = call.input.shape
     touched = [
-        (i, a, windows[a.dim]) for i, a in enumerate(call.track.axes) if a and a.dim in windows
+        (i, a, windows[a.dim]) for i, a in enumerate(call.mapping.axes) if a and a.dim in windows
     ]
     call.constants += windows.values()
     call.require(
@@ -44,32 +51,32 @@ def _slide(call: Call, windows: dict[int, Window]) -> Track:
     if not call.lenient:
         call.require((i for i, _, _ in dropping), "drops a remainder")
     sizes = call.output.shape
-    track = call.moved(
+    mapping = call.moved(
         lambda _, a: windows[a.dim].slide(a, shape[a.dim], sizes[a.dim]) if a.dim in windows else a
     )
     if any(not window.fits(shape[axis.dim]) for _, axis, window in dropping):
-        return call.not_local("drops a remainder at this size", track)
-    return track
+        return call.not_local("drops a remainder at this size", mapping)
+    return mapping
 
 
-def convolution(call: Call) -> Track:
+def convolution(call: Call) -> AxisMapping:
     tensor, weight = call.arguments["input"], call.arguments["weight"]
-    if len(call.tracked) > 1 or tensor is not call.input or 1 in call.track.dims:
+    if len(call.tracked) > 1 or tensor is not call.input or 1 in call.mapping.dims:
         return call.unknown()
     if weight.ndim != tensor.ndim:
         raise RankError(f"{call.where()} is a {weight.ndim - 2}D convolution")
     transposed = call.arguments["transposed"]
     expected = weight.shape[0] if transposed else weight.shape[1] * call.arguments["groups"]
-    if expected != tensor.shape[1] and not call.track.unknown:
+    if expected != tensor.shape[1] and not call.mapping.unknown:
         raise ChannelError(
             f"The model's {call.where()} takes {expected} channel(s), but gets {tensor.shape[1]}. "
             "Check the input's channels: pick some with input.channels, or correct input.axes."
         )
     windows = _windows(call, weight.shape[2:])
     if not transposed:
-        track = _slide(call, windows)
+        mapping = _slide(call, windows)
         call.flops = 2 * weight.numel() * math.prod(call.output.shape[2:])
-        return track
+        return mapping
     call.flops = 2 * weight.numel() * math.prod(tensor.shape[2:])
     call.constants += windows.values()
     old, new = tensor.shape, call.output.shape
@@ -78,17 +85,17 @@ def convolution(call: Call) -> Track:
     )
 
 
-def pooling(call: Call) -> Track:
+def pooling(call: Call) -> AxisMapping:
     count = 3 if "3d" in call.name else 2
     if call.input.ndim - count not in (1, 2):
         raise RankError(f"{call.where()} is a {count}D pooling")
     return _slide(call, _windows(call, _per_dim(call.arguments["kernel_size"], count)))
 
 
-def interpolation(call: Call) -> Track:
+def interpolation(call: Call) -> AxisMapping:
     old, new = call.input.shape, call.output.shape
     arguments = call.arguments
-    resized = {i: a.dim for i, a in enumerate(call.track.axes) if a and a.dim >= 2}
+    resized = {i: a.dim for i, a in enumerate(call.mapping.axes) if a and a.dim >= 2}
     factors = [value for name, value in arguments.items() if name.startswith("scale")]
     given = dict(zip(range(len(old) - 1, 1, -1), reversed(factors), strict=False))
     call.factors = {
@@ -97,7 +104,7 @@ def interpolation(call: Call) -> Track:
     # Nearest from n - 1 voxels to n repeats the first voxel, whatever n is.
     filled = {
         axis.dim
-        for axis in call.track.axes
+        for axis in call.mapping.axes
         if axis and axis.shortfall == new[axis.dim] - old[axis.dim] == 1
         if call.name.startswith("upsample_nearest") and not isinstance(given.get(axis.dim), float)
     }
@@ -112,12 +119,12 @@ def interpolation(call: Call) -> Track:
     if uneven:
         return call.not_local("resizes by a factor that depends on the tile's size")
 
-    track = call.moved(
+    mapping = call.moved(
         lambda i, axis: _resized_axis(call, axis, axis.dim in filled) if i in resized else axis
     )
     if arguments.get("align_corners") and any(old[dim] != new[dim] for dim in resized.values()):
-        return call.not_local("uses align_corners=True, which depends on the tile's size", track)
-    return track
+        return call.not_local("uses align_corners=True, which depends on the tile's size", mapping)
+    return mapping
 
 
 def taps_of(call: Call) -> int:
@@ -139,21 +146,21 @@ def _resized_axis(call: Call, axis: Axis, repeats_first: bool) -> Axis:
     return Window(factor + 2 * beyond, factor, beyond).slide(axis, size, output_size)
 
 
-def pixel_shuffle(call: Call) -> Track:
+def pixel_shuffle(call: Call) -> AxisMapping:
     factor, ndim = call.arguments["upscale_factor"], call.input.ndim
-    if ndim - 3 in call.track.dims:
+    if ndim - 3 in call.mapping.dims:
         return call.unknown()
     return call.moved(lambda _, a: upsampled(a, factor) if a.dim >= ndim - 2 else a)
 
 
-def pixel_unshuffle(call: Call) -> Track:
+def pixel_unshuffle(call: Call) -> AxisMapping:
     factor, ndim = call.arguments["downscale_factor"], call.input.ndim
-    if ndim - 3 in call.track.dims:
+    if ndim - 3 in call.mapping.dims:
         return call.unknown()
     return _slide(call, dict.fromkeys((ndim - 2, ndim - 1), Window(factor, factor)))
 
 
-def padding(call: Call) -> Track:
+def padding(call: Call) -> AxisMapping:
     amounts = call.arguments.get("pad") or call.arguments["padding"]
 
     call.constants += amounts
@@ -166,11 +173,11 @@ def padding(call: Call) -> Track:
     return call.moved(pad)
 
 
-def slicing(call: Call) -> Track:
+def slicing(call: Call) -> AxisMapping:
     (dim,), (_, source) = call.dims("dim"), call.tracked[0]
     cut = [index for index, axis in enumerate(source.axes) if axis and axis.dim == dim]
     if not cut:
-        return replace(call.track, is_crop=source.is_crop)
+        return replace(call.mapping, is_crop=source.is_crop)
     size, start, end = call.input.shape[dim], call.arguments["start"], call.arguments["end"]
     kept = range(size)[start : end : call.arguments["step"]]
     # A slice clamps silently, so a crop frozen by tracing "works" on too small an input.
@@ -184,7 +191,7 @@ def slicing(call: Call) -> Track:
     def crop(_: int, axis: Axis) -> Axis:
         before = ceil_div(axis.halo[0] - kept.start, kept.step)
         after = len(kept) - ceil_div(size - axis.halo[1] - kept.start, kept.step)
-        return Axis(dim, axis.jump * kept.step, (max(0, before), max(0, after)))
+        return Axis(dim, axis.stride * kept.step, (max(0, before), max(0, after)))
 
-    track = call.moved(lambda index, axis: crop(index, axis) if axis.dim == dim else axis)
-    return replace(track, is_crop=source.is_crop or len(kept) < size)
+    mapping = call.moved(lambda index, axis: crop(index, axis) if axis.dim == dim else axis)
+    return replace(mapping, is_crop=source.is_crop or len(kept) < size)

@@ -18,12 +18,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from blockpredict.errors import RefusedError
 from blockpredict.models.tracing import aliases, rules
+from blockpredict.models.tracing.axis_mapping import Axis, AxisMapping, Window
 from blockpredict.models.tracing.call import Call
 from blockpredict.models.tracing.errors import RankError, SizeError, UnknownOperatorError
 from blockpredict.models.tracing.python_calls import PythonCalls
-from blockpredict.models.tracing.tracks import Axis, Track, Window
 
-_TRACK = "_blockpredict_track"
+_MAPPING = "_blockpredict_mapping"
 _VIEW_OF = "_blockpredict_view_of"
 _SOURCE = "_blockpredict_source"
 _PASS = "_blockpredict_pass"
@@ -34,7 +34,7 @@ _FACTORIES = {"new_empty", "new_zeros", "new_ones", "new_full", "empty_like", "n
 
 
 class Tracer(TorchDispatchMode):
-    """Intercepts each operator of one forward pass, and applies its rule to the tensors' tracks.
+    """Intercepts each operator of one forward pass, and applies its rule to the axis mappings.
 
     The input is on the meta device, unless the model needs real values.
     """
@@ -73,34 +73,34 @@ class Tracer(TorchDispatchMode):
 
     def watch(self, tensor: Tensor) -> Tensor:
         """Mark a tensor as an input of the model."""
-        setattr(tensor, _TRACK, Track(tuple(Axis(2 + i) for i in range(len(self.shape)))))
+        setattr(tensor, _MAPPING, AxisMapping(tuple(Axis(2 + i) for i in range(len(self.shape)))))
         setattr(tensor, _PASS, self._pass)
         return tensor
 
-    def track_of(self, tensor: Tensor) -> Track | None:
-        """Return a tensor's track, or None if it does not depend on the input."""
-        base, track, where = getattr(tensor, _VIEW_OF, (None, None, None))
-        if track and (now := getattr(base, _TRACK)) and now.dependence != track.dependence:
+    def mapping_of(self, tensor: Tensor) -> AxisMapping | None:
+        """Return a tensor's axis mapping, or None if it does not depend on the input."""
+        base, mapping, where = getattr(tensor, _VIEW_OF, (None, None, None))
+        if mapping and (now := getattr(base, _MAPPING)) and now.dependence != mapping.dependence:
             self.wrote_through_view = f"{where}, whose view is changed in place"
         if change := aliases.memory_of(tensor).change:
             self.uncertain_change = change
             if change.moves_values:
                 self.wrote_through_view = f"{change.where}, in place"
-        lost = Track((None,) * len(self.shape), unknown="an operator that torch hides")
-        return getattr(tensor, _TRACK, lost if tensor.is_meta else None)
+        lost = AxisMapping((None,) * len(self.shape), unknown="an operator that torch hides")
+        return getattr(tensor, _MAPPING, lost if tensor.is_meta else None)
 
     def assign_data(self, tensor: Tensor, source: Tensor) -> None:
         """Do `tensor.data = source`, after which the tensor depends on what the source does."""
         if tensor.is_meta != source.is_meta:
             raise UnknownOperatorError("an assignment to `.data`")
         tensor.data = source
-        if tensor is not source and (self.track_of(tensor) or self.track_of(source)):
+        if tensor is not source and (self.mapping_of(tensor) or self.mapping_of(source)):
             vars(tensor).clear()
             vars(tensor).update(vars(source), **{_SOURCE: source})
 
     def as_possible_copy(self, result: Tensor, source: Tensor, is_cast: bool) -> Tensor:
         """Return the result of a call that copies `source` only in some layouts or dtypes."""
-        if not getattr(source, _TRACK, None):
+        if not getattr(source, _MAPPING, None):
             return result
         if result is source:  # a tensor of its own, to tell which of the two is used
             with torch._C._DisableTorchDispatch():
@@ -120,11 +120,11 @@ class Tracer(TorchDispatchMode):
             raise
 
     def _follow(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Run one operator, and attach a track to each of its outputs."""
+        """Run one operator, and attach an axis mapping to each of its outputs."""
         schema = operator._schema
         name = schema.name.partition("::")[2].removesuffix("_")
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        tracked = [(t, track) for t in tensors if (track := self.track_of(t))]
+        tracked = [(t, mapping) for t in tensors if (mapping := self.mapping_of(t))]
         if any(getattr(tensor, _PASS, self._pass) is not self._pass for tensor, _ in tracked):
             self.reads_earlier_pass = self._where(name)
         if tensors and tensors[0].is_meta and name in _FACTORIES:
@@ -142,28 +142,30 @@ class Tracer(TorchDispatchMode):
         run = functools.partial(_run_operator, operator, args, kwargs, tensors, has_rule, where)
         call = Call(name, arguments, tracked, run, where, self._lenient)
         outputs_tensors = any("Tensor" in str(result.type) for result in schema.returns)
-        track = rule(call) if tracked and outputs_tensors and name not in _FACTORIES else None
+        mapping = rule(call) if tracked and outputs_tensors and name not in _FACTORIES else None
         if not tracked and torch.Tag.nondeterministic_seeded in operator.tags:
-            track = Track((None,) * len(self.shape), f"{call.where()} {rules.RANDOM}")
-        elif track and schema.is_mutable:
-            if "out" in kwargs or not _changes_only_itself(call, track, args[0]):
+            mapping = AxisMapping((None,) * len(self.shape), f"{call.where()} {rules.RANDOM}")
+        elif mapping and schema.is_mutable:
+            if "out" in kwargs or not _changes_only_itself(call, mapping, args[0]):
                 # Other views of the same memory have changed too, and can't be found from here.
                 self.wrote_through_view = f"{call.where()}, in place"
             if isinstance(target := kwargs.get("out", args[0]), Tensor):
-                aliases.record_change(target, where(), track.dependence != tracked[0][1].dependence)
+                aliases.record_change(
+                    target, where(), mapping.dependence != tracked[0][1].dependence
+                )
         outputs = [leaf for leaf in tree_leaves(call.result) if isinstance(leaf, Tensor)]
         for output in outputs:
-            setattr(output, _TRACK, track)
+            setattr(output, _MAPPING, mapping)
             setattr(output, _PASS, self._pass)
             if tracked and operator.is_view and output is not call.input:
                 own = (*tracked[0], call.where())
                 setattr(output, _VIEW_OF, getattr(call.input, _VIEW_OF, own))
                 aliases.record_view(output, call.input)
-        if track:
-            self._record(call, track, owns_memory=not (operator.is_view or schema.is_mutable))
+        if mapping:
+            self._record(call, mapping, owns_memory=not (operator.is_view or schema.is_mutable))
         return call.result
 
-    def _record(self, call: Call, track: Track, owns_memory: bool) -> None:
+    def _record(self, call: Call, mapping: AxisMapping, owns_memory: bool) -> None:
         """Add a call to the pass's totals: steps, reach, FLOPs and live memory."""
         self.operators += 1
         if call.constants:
@@ -172,14 +174,14 @@ class Tracer(TorchDispatchMode):
         self.factors = [own * call.factors.get(i, 1) for i, own in enumerate(self.factors)]
         extents = [c.extent for c in call.constants if isinstance(c, Window)]
         output, covered, shrink = call.output, Fraction(1), []
-        for index, (axis, size) in enumerate(zip(track.axes, self.shape, strict=True)):
-            extent = output.shape[axis.dim] * axis.jump if axis else Fraction(size)
+        for index, (axis, size) in enumerate(zip(mapping.axes, self.shape, strict=True)):
+            extent = output.shape[axis.dim] * axis.stride if axis else Fraction(size)
             covered *= max(extent, Fraction(1))
             shrink.append(float(size - extent))
             if axis:
-                self.steps[index] = math.lcm(self.steps[index], axis.jump.numerator)
-            jump, halo = (axis.jump, max(axis.halo)) if axis else (self.steps[index], 0)
-            self.reach[index] = max(self.reach[index], math.ceil(jump * max([halo, *extents])))
+                self.steps[index] = math.lcm(self.steps[index], axis.stride.numerator)
+            stride, halo = (axis.stride, max(axis.halo)) if axis else (self.steps[index], 0)
+            self.reach[index] = max(self.reach[index], math.ceil(stride * max([halo, *extents])))
         if call.flops:
             self.work[tuple(shrink)] += call.flops / covered
         if owns_memory:
@@ -205,11 +207,11 @@ class Tracer(TorchDispatchMode):
         return f"operator `{operator}`"
 
 
-def _changes_only_itself(call: Call, track: Track, target: Any) -> bool:
+def _changes_only_itself(call: Call, mapping: AxisMapping, target: Any) -> bool:
     tensor, before = call.tracked[0]
     if tensor is not target or before.is_crop:
         return False
-    return not hasattr(tensor, _VIEW_OF) or track.dependence == before.dependence
+    return not hasattr(tensor, _VIEW_OF) or mapping.dependence == before.dependence
 
 
 def _run_operator(

@@ -3,7 +3,7 @@ import torch
 
 # Without a device, test_simulated.py runs these in a process that has a simulated one.
 collect_ignore = (
-    [] if torch.cuda.is_available() else ["test_cuda.py", "test_faults.py", "test_forms.py"]
+    [] if torch.cuda.is_available() else ["test_cuda.py", "test_faults.py", "test_algorithms.py"]
 )
 
 

@@ -149,7 +149,7 @@ def test_a_kernel_that_is_wrong_in_a_corner_of_a_sweep_is_left_for_tiles(job, mo
 def test_a_sweep_in_many_steps_and_slabs_needs_no_tiles(job, monkeypatch, precision, bound):
     in_slabs(job, monkeypatch, rows=4)
     job.settings["model"]["precision"] = precision
-    monkeypatch.setattr(columns, "GPU_PACES", [THINNEST])
+    monkeypatch.setattr(columns, "GPU_STEP_SIZES", [THINNEST])
     monkeypatch.setattr(reading, "_LEAST_BYTES", 1)
     monkeypatch.delattr(TileRunner, "run_tiles")
     job.run()

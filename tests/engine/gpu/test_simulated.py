@@ -20,7 +20,7 @@ pytestmark = [
 ]
 
 
-@pytest.mark.parametrize("file", ["test_cuda.py", "test_faults.py", "test_forms.py"])
+@pytest.mark.parametrize("file", ["test_cuda.py", "test_faults.py", "test_algorithms.py"])
 def test_on_simulated_gpus(file, tmp_path, monkeypatch):
     usable = sys.platform == "linux" and shutil.which("g++") and not torch.version.cuda
     if not (usable or os.environ.get("CI")):

@@ -1,4 +1,4 @@
-"""Whatever the layers, the axis, the pace and the columns, a sweep equals one whole-volume pass."""
+"""Whatever the layers, the axis, the step and the columns, a sweep equals one whole-volume pass."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from blockpredict.engine.feeding import Feeder
 from blockpredict.engine.kernels import timing
 from blockpredict.engine.sweep import reading
 from blockpredict.engine.sweep.model import SweptModel
-from blockpredict.engine.sweep.schedule import Pace
+from blockpredict.engine.sweep.schedule import StepSize
 from blockpredict.engine.transfer import Transfer
 from blockpredict.geometry.blocks import slices_of
 from blockpredict.jobs.planner import Planner
@@ -71,8 +71,8 @@ def test_a_sweep_of_any_box_along_any_axis_gives_the_whole_volume_pass(job, monk
         begin = random.integers(0, shape) * random.integers(2, size=3)
         end = np.where(random.integers(2, size=3), random.integers(begin + 1, shape + 1), shape)
         roi = Roi(begin, end - begin)
-        pace = Pace(1, int(random.choice([1, 1, 2, 5])), int(random.choice([1, 100, 500])))
-        pieces = list(model.sweep(model.cutter.schedule(roi, axis, pace), None, lambda: None))
+        step_size = StepSize(1, int(random.choice([1, 1, 2, 5])), int(random.choice([1, 100, 500])))
+        pieces = list(model.sweep(model.cutter.schedule(roi, axis, step_size), None, lambda: None))
 
         for index, whole in enumerate(expected):
             swept = torch.cat([values[index] for _, values in pieces], 1 + axis)

@@ -150,7 +150,7 @@ def test_package_gives_its_own_test_output_in_every_form(weights, tmp_path):
     assert {forms[2], *folder.glob("weights*")} < load(folder).files
     assert (model.ndim, model.input_shape, model.context) == (2, (16, 20), (4, 4))
     assert (model.normalizes, model.native) == (True, weights != "onnx")
-    assert (model.stand_in or model.members[0])(RAW).shape == expected.shape
+    assert (model.shape_proxy or model.members[0])(RAW).shape == expected.shape
 
 
 class InLayout(nn.Module):

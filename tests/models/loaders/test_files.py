@@ -240,7 +240,7 @@ def test_channels_last_graph_gets_our_layout(shape, reshape, dynamic, tmp_path):
     model = load(save_onnx(net, x, tmp_path / "m.onnx", dynamic))
     assert model.input_shape == (None if dynamic else shape[1:-1])
     assert_close(model.members[0](x.movedim(-1, 1)), net(x).movedim(-1, 1))
-    assert model.stand_in(x.movedim(-1, 1)).shape == net(x).movedim(-1, 1).shape
+    assert model.shape_proxy(x.movedim(-1, 1)).shape == net(x).movedim(-1, 1).shape
 
 
 def test_external_data_counts_in_the_digest(tmp_path):
@@ -249,7 +249,7 @@ def test_external_data_counts_in_the_digest(tmp_path):
     onnx.save(onnx.load(path), path, save_as_external_data=True, location=data.name)
     model = load(path)
     assert_close(model.members[0](X), net(X))
-    assert model.stand_in(X).shape == net(X).shape
+    assert model.shape_proxy(X).shape == net(X).shape
     size = data.stat().st_size
     data.unlink()
     with pytest.raises(ModelError, match=r"keeps its weights in .*weights\.data"):

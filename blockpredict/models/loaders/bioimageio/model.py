@@ -98,7 +98,7 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
         batch_size=package.batch_size or net.batch_size,
         context=package.context,
         voxel_sides=package.voxel_sides,
-        stand_in=net.stand_in and Packaged(net.stand_in, package, steps, net.native),
+        shape_proxy=net.shape_proxy and Packaged(net.shape_proxy, package, steps, net.native),
         native=net.native,
         normalizes=True,
         preprocessing=steps.statistics if steps.statistics.measures else None,

@@ -1,4 +1,4 @@
-"""The stand-in's operators that move, cut and join voxels."""
+"""The shape proxy's operators that move, cut and join voxels."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from blockpredict.models.loaders.onnx.call import Call, Operator, UnsupportedNodeError
+from blockpredict.models.loaders.onnx.call import NodeCall, Operator, UnsupportedNodeError
 
 _PAD_MODES = {"reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 
@@ -38,7 +38,7 @@ def over_space(
     return operator(x, slice(2, None))
 
 
-def _pad(call: Call) -> torch.Tensor:
+def _pad(call: NodeCall) -> torch.Tensor:
     x, amounts, mode = call.x, call.numbers(1, "pads"), call.take("mode", "constant")
     call.ignore("value")
     call.constant(2)
@@ -56,26 +56,26 @@ def _pad(call: Call) -> torch.Tensor:
     )
 
 
-def _slice(call: Call) -> torch.Tensor:
+def _slice(call: NodeCall) -> torch.Tensor:
     x, starts, ends = call.x, call.numbers(1, "starts"), call.numbers(2, "ends")
     axes = call.numbers(3, "axes") or range(len(starts))
     steps = call.numbers(4) or [1] * len(starts)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         if step < 0:
             raise UnsupportedNodeError
-        # Not clamped, so that the probe sees a frozen crop that overruns a small input.
+        # Not clamped, so that tracing sees a frozen crop that overruns a small input.
         x = torch.ops.aten.slice(x, axis, start, end, step)
     return x
 
 
-def _split(call: Call) -> Sequence[torch.Tensor]:
+def _split(call: NodeCall) -> Sequence[torch.Tensor]:
     axis = call.take("axis", 0)
     even = math.ceil(call.x.shape[axis] / call.take("num_outputs", call.output_count))
     parts: Sequence[torch.Tensor] = call.x.split(call.numbers(1, "split") or even, axis)
     return parts
 
 
-def _gather(call: Call) -> torch.Tensor:
+def _gather(call: NodeCall) -> torch.Tensor:
     axis, indices = call.take("axis", 0), call.numbers(1)
     rank = np.ndim(call.constant(1))
     if rank == 0:
@@ -85,30 +85,30 @@ def _gather(call: Call) -> torch.Tensor:
     return call.x.index_select(axis, torch.tensor(indices) % call.x.shape[axis])
 
 
-def _reshape(call: Call) -> torch.Tensor:
+def _reshape(call: NodeCall) -> torch.Tensor:
     x, literal = call.x, call.take("allowzero", 0)
     return x.reshape([n if n or literal else x.shape[i] for i, n in enumerate(call.numbers(1))])
 
 
-def _flatten(call: Call) -> torch.Tensor:
+def _flatten(call: NodeCall) -> torch.Tensor:
     return call.x.reshape(math.prod(call.x.shape[: call.take("axis", 1)]), -1)
 
 
-def _squeeze(call: Call) -> torch.Tensor:
+def _squeeze(call: NodeCall) -> torch.Tensor:
     x, axes = call.x, call.numbers(1, "axes")
     if any(x.shape[axis] != 1 for axis in axes):  # torch would pass over it
         raise ValueError(f"can't squeeze axes {axes} of the shape {list(x.shape)}")
     return x.squeeze(axes) if axes else x.squeeze()
 
 
-def _unsqueeze(call: Call) -> torch.Tensor:
+def _unsqueeze(call: NodeCall) -> torch.Tensor:
     x, axes = call.x, call.numbers(1, "axes")
     for axis in sorted(axis % (x.ndim + len(axes)) for axis in axes):
         x = x.unsqueeze(axis)
     return x
 
 
-def _depth_to_space(call: Call) -> torch.Tensor:
+def _depth_to_space(call: NodeCall) -> torch.Tensor:
     call.ignore("mode")  # the order of the channels
     return functional.pixel_shuffle(call.x, call.take("blocksize"))
 

@@ -1,4 +1,4 @@
-"""One ONNX node's inputs and attributes, as the stand-in passes them to an operator."""
+"""One ONNX node's inputs and attributes, as the shape proxy passes them to an operator."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,11 +9,11 @@ import torch
 
 
 class UnsupportedNodeError(Exception):
-    """The stand-in has no torch operator with exactly this node's geometry."""
+    """The shape proxy has no torch operator with exactly this node's geometry."""
 
 
 @dataclass
-class Call:
+class NodeCall:
     """A node's inputs and attributes. An attribute that no one takes makes the node unsupported."""
 
     inputs: list[Any]
@@ -57,7 +57,7 @@ class Call:
         return list(self.take(attribute, [])) if value is None else np.ravel(value).tolist()
 
 
-Operator = Callable[[Call], torch.Tensor | Sequence[torch.Tensor]]
+Operator = Callable[[NodeCall], torch.Tensor | Sequence[torch.Tensor]]
 
 
 def as_tensor(value: Any) -> torch.Tensor:

@@ -35,7 +35,7 @@ class Value:
 
 
 @dataclass(frozen=True)
-class Node:
+class OnnxNode:
     """One operator of the graph."""
 
     op_type: str  # with its domain, unless that is the standard one
@@ -47,18 +47,18 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Graph:
+class OnnxGraph:
     """A model's graph, or a branch within it. The nodes are in the order in which they run."""
 
     inputs: list[Value]
     outputs: list[Value]
-    nodes: list[Node]
+    nodes: list[OnnxNode]
     constants: dict[str, NDArray[Any]]
     opset: int
     files: set[Path]  # the model's, and those of its external data
 
 
-def read_graph(path: Path, subject: str) -> Graph:
+def read_graph(path: Path, subject: str) -> OnnxGraph:
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
         graph = _converted(model, path)
@@ -83,7 +83,7 @@ def read_graph(path: Path, subject: str) -> Graph:
     return graph
 
 
-def _is_training(node: Node, constants: dict[str, NDArray[Any]]) -> bool:
+def _is_training(node: OnnxNode, constants: dict[str, NDArray[Any]]) -> bool:
     """Whether a node drops values at random, or ignores running statistics that it has."""
     given = dict(enumerate(constants.get(name) for name in node.inputs))
     if node.op_type == "Dropout":
@@ -92,7 +92,7 @@ def _is_training(node: Node, constants: dict[str, NDArray[Any]]) -> bool:
     return bool(is_batch_norm and (means := given.get(3)) is not None and means.any())
 
 
-def _converted(model: onnx.ModelProto, path: Path) -> Graph:
+def _converted(model: onnx.ModelProto, path: Path) -> OnnxGraph:
     opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
     external = {
         path.parent / entry.value
@@ -115,7 +115,7 @@ def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
             yield from _tensors(branch)
 
 
-def _graph(graph: onnx.GraphProto, opset: int, path: Path, files: set[Path]) -> Graph:
+def _graph(graph: onnx.GraphProto, opset: int, path: Path, files: set[Path]) -> OnnxGraph:
     constants = {tensor.name: _array(tensor, path) for tensor in graph.initializer}
     nodes = []
     for proto in graph.node:
@@ -128,10 +128,14 @@ def _graph(graph: onnx.GraphProto, opset: int, path: Path, files: set[Path]) -> 
         own = onnx.NodeProto.FromString(proto.SerializeToString())
         name = own.name or own.output[0]
         nodes.append(
-            Node(domain + own.op_type, name, tuple(own.input), tuple(own.output), attributes, own)
+            OnnxNode(
+                domain + own.op_type, name, tuple(own.input), tuple(own.output), attributes, own
+            )
         )
     inputs = [_value(info) for info in graph.input if info.name not in constants]
-    return Graph(inputs, [_value(info) for info in graph.output], nodes, constants, opset, files)
+    return OnnxGraph(
+        inputs, [_value(info) for info in graph.output], nodes, constants, opset, files
+    )
 
 
 def _attribute(attribute: onnx.AttributeProto, opset: int, path: Path) -> Any:

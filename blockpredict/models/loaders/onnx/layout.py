@@ -7,7 +7,7 @@ transposes between a value and the nearest of them tell where the value's own ch
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 
-from blockpredict.models.loaders.onnx.graph import Graph, Node, Value
+from blockpredict.models.loaders.onnx.graph import OnnxGraph, OnnxNode, Value
 
 _CHANNELS_FIRST = {
     "AveragePool",
@@ -23,10 +23,10 @@ _LOSE_THE_AXES = {"Flatten", "Gather", "Reshape", "Shape", "Size", "Squeeze", "U
 _MAX_COLOUR_CHANNELS = 4
 
 
-def find_channels_last(graph: Graph) -> set[str]:
+def find_channels_last(graph: OnnxGraph) -> set[str]:
     """Return the names of the graph's inputs and outputs that have their channels last."""
-    readers: dict[str, list[Node]] = defaultdict(list)
-    writers: dict[str, list[Node]] = defaultdict(list)
+    readers: dict[str, list[OnnxNode]] = defaultdict(list)
+    writers: dict[str, list[OnnxNode]] = defaultdict(list)
     for node in graph.nodes:
         for name in filter(None, node.inputs):
             readers[name].append(node)
@@ -50,8 +50,8 @@ def find_channels_last(graph: Graph) -> set[str]:
 
 def _follow(
     value: Value,
-    links: dict[str, list[Node]],
-    beyond: Callable[[Node], Iterable[str]],
+    links: dict[str, list[OnnxNode]],
+    beyond: Callable[[OnnxNode], Iterable[str]],
     forwards: bool,
 ) -> bool | None:
     """Whether the value's last axis is axis 1 at the nearest layer; None if none is reached."""

@@ -10,21 +10,21 @@ from blockpredict.config import ModelConfig
 from blockpredict.errors import ModelError, describe, import_extra
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.loaders.digest import digest_of_files
-from blockpredict.models.loaders.onnx.graph import Graph, read_graph
+from blockpredict.models.loaders.onnx.graph import OnnxGraph, read_graph
 from blockpredict.models.loaders.onnx.layout import find_channels_last
-from blockpredict.models.loaders.onnx.stand_in import StandIn
+from blockpredict.models.loaders.onnx.shape_proxy import ShapeProxy
 from blockpredict.models.loaders.sizes import spatial_ndim
 
 Runner = Callable[..., list[torch.Tensor]]
 
 
-class Session(torch.nn.Module):
+class RuntimeModule(torch.nn.Module):
     """An onnxruntime session as a torch module.
 
     It takes and returns tensors in the graph's own layout, on the device of the input.
     """
 
-    def __init__(self, session: Any, graph: Graph) -> None:
+    def __init__(self, session: Any, graph: OnnxGraph) -> None:
         super().__init__()
         self.session = session
         self._dtypes = {value.name: value.dtype for value in graph.inputs}
@@ -39,12 +39,12 @@ class Session(torch.nn.Module):
 
 
 class ChannelsFirst(torch.nn.Module):
-    """Wraps a session or its stand-in so that inputs and results have their channels first.
+    """Wraps a session or its shape proxy so that inputs and results have their channels first.
 
     Several results are returned as a dict, by name.
     """
 
-    def __init__(self, run: Runner, graph: Graph, channels_last: set[str]) -> None:
+    def __init__(self, run: Runner, graph: OnnxGraph, channels_last: set[str]) -> None:
         super().__init__()
         self.run = run
         self._inputs = [value.name for value in graph.inputs]
@@ -81,7 +81,7 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
         ndim=ndim,
         input_shape=None if any(s.step for s in space) else tuple(s.example for s in space),
         batch_size=first.fixed_size(0),
-        stand_in=ChannelsFirst(StandIn(graph), graph, channels_last),
+        shape_proxy=ChannelsFirst(ShapeProxy(graph), graph, channels_last),
         native=False,
     )
 
@@ -98,12 +98,12 @@ def load_in_own_layout(config: ModelConfig, device: str) -> LoadedModel:
         files=frozenset(graph.files),
         kind="ONNX",
         batch_size=graph.inputs[0].fixed_size(0),
-        stand_in=StandIn(graph),
+        shape_proxy=ShapeProxy(graph),
         native=False,
     )
 
 
-def _open(config: ModelConfig, device: str) -> tuple[Graph, Session]:
+def _open(config: ModelConfig, device: str) -> tuple[OnnxGraph, RuntimeModule]:
     path, subject = Path(str(config.file)), f"model.file: {config.file}"
     runtime = import_extra("onnxruntime", "onnx")
     provider, settings = _provider(device, config)
@@ -131,7 +131,7 @@ def _open(config: ModelConfig, device: str) -> tuple[Graph, Session]:
         ) from error
     if provider not in session.get_providers():  # with a library missing, it takes the CPU
         raise no_provider
-    return graph, Session(session, graph)
+    return graph, RuntimeModule(session, graph)
 
 
 def _provider(device: str, config: ModelConfig) -> tuple[str, dict[str, int]]:

@@ -1,4 +1,4 @@
-"""The stand-in's operators that compute values: voxel by voxel, or over whole axes."""
+"""The shape proxy's operators that compute values: voxel by voxel, or over whole axes."""
 
 import functools
 from collections.abc import Callable
@@ -6,7 +6,12 @@ from collections.abc import Callable
 import torch
 from torch.nn import functional
 
-from blockpredict.models.loaders.onnx.call import Call, Operator, UnsupportedNodeError, as_tensor
+from blockpredict.models.loaders.onnx.call import (
+    NodeCall,
+    Operator,
+    UnsupportedNodeError,
+    as_tensor,
+)
 
 # All have one geometry, so one smooth function stands for them. Other inputs are parameters.
 _UNARY = """
@@ -22,26 +27,26 @@ _BROADCASTING = """
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
 
 
-def _unary(call: Call) -> torch.Tensor:
+def _unary(call: NodeCall) -> torch.Tensor:
     call.attributes.clear()
     # A bound of Clip may come from the voxels, as the tile's maximum does.
     others = [value for value in call.inputs[1:] if isinstance(value, torch.Tensor)]
     return functional.leaky_relu(functools.reduce(torch.add, others, call.x), 0.5)
 
 
-def _broadcasting(call: Call) -> torch.Tensor:
+def _broadcasting(call: NodeCall) -> torch.Tensor:
     call.ignore("fmod")
     return functools.reduce(torch.add, call.tensors())
 
 
-def _dropout(call: Call) -> torch.Tensor:
+def _dropout(call: NodeCall) -> torch.Tensor:
     call.ignore("ratio", "seed")
     if any(call.numbers(2)):  # training_mode
         raise UnsupportedNodeError
     return call.x
 
 
-def _batch_norm(call: Call) -> torch.Tensor:
+def _batch_norm(call: NodeCall) -> torch.Tensor:
     call.ignore("epsilon", "momentum")
     call.require("training_mode", 0)
     call.require("spatial", 1)
@@ -49,17 +54,17 @@ def _batch_norm(call: Call) -> torch.Tensor:
     return functional.batch_norm(call.x, mean, variance, scale, bias)
 
 
-def _instance_norm(call: Call) -> torch.Tensor:
+def _instance_norm(call: NodeCall) -> torch.Tensor:
     call.ignore("epsilon")
     return functional.instance_norm(call.x, weight=call.weight(1), bias=call.weight(2))
 
 
-def _group_norm(call: Call) -> torch.Tensor:
+def _group_norm(call: NodeCall) -> torch.Tensor:
     call.ignore("epsilon", "stash_type")
     return functional.group_norm(call.x, call.take("num_groups"))
 
 
-def _layer_norm(call: Call) -> torch.Tensor:
+def _layer_norm(call: NodeCall) -> torch.Tensor:
     call.ignore("epsilon", "stash_type")
     x, *affine = call.tensors()
     return functools.reduce(
@@ -67,7 +72,7 @@ def _layer_norm(call: Call) -> torch.Tensor:
     )
 
 
-def _softmax(call: Call) -> torch.Tensor:
+def _softmax(call: NodeCall) -> torch.Tensor:
     x = call.x
     if call.opset >= 13:
         return x.softmax(call.take("axis", -1))
@@ -77,24 +82,24 @@ def _softmax(call: Call) -> torch.Tensor:
     return x
 
 
-def _reduce(call: Call) -> torch.Tensor:
+def _reduce(call: NodeCall) -> torch.Tensor:
     axes, keep = call.numbers(1, "axes"), bool(call.take("keepdims", 1))
     if call.take("noop_with_empty_axes", 0) and not axes:
         return call.x
     return call.x.mean(axes or list(range(call.x.ndim)), keep)
 
 
-def _arg_extreme(call: Call) -> torch.Tensor:
+def _arg_extreme(call: NodeCall) -> torch.Tensor:
     call.ignore("select_last_index")
     return call.x.mean(call.take("axis", 0), bool(call.take("keepdims", 1)))
 
 
-def _global_pool(call: Call) -> torch.Tensor:
+def _global_pool(call: NodeCall) -> torch.Tensor:
     call.ignore("p")
     return call.x.mean(list(range(2, call.x.ndim)), keepdim=True)
 
 
-def _gemm(call: Call) -> torch.Tensor:
+def _gemm(call: NodeCall) -> torch.Tensor:
     call.ignore("alpha", "beta")
     left, right, *bias = call.tensors()
     product = (left.T if call.take("transA") else left) @ (

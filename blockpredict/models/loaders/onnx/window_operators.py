@@ -1,4 +1,4 @@
-"""The stand-in's operators that read a window of voxels: convolutions, pools and resizing."""
+"""The shape proxy's operators that read a window of voxels: convolutions, pools and resizing."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 from blockpredict.models.loaders.onnx.axis_operators import over_space, pad_spatially
-from blockpredict.models.loaders.onnx.call import Call, Operator, UnsupportedNodeError
+from blockpredict.models.loaders.onnx.call import NodeCall, Operator, UnsupportedNodeError
 
 _LINEAR = {1: "linear", 2: "bilinear", 3: "trilinear"}
 _ROUNDINGS: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
@@ -23,7 +23,7 @@ _ROUNDINGS: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
 class _Window:
     """The attributes that convolutions and pools share. All are per spatial axis."""
 
-    def __init__(self, call: Call, kernel: Sequence[int] = ()) -> None:
+    def __init__(self, call: NodeCall, kernel: Sequence[int] = ()) -> None:
         self.size = np.array(call.x.shape[2:])
         self.ndim = ndim = len(self.size)
         if ndim not in (1, 2, 3):
@@ -31,7 +31,7 @@ class _Window:
         self.kernel = list(call.take("kernel_shape", kernel))
         self.strides = call.take("strides", [1] * ndim)
         self.dilations = call.take("dilations", [1] * ndim)
-        self.reach = (np.array(self.kernel) - 1) * self.dilations + 1
+        self.extent = (np.array(self.kernel) - 1) * self.dilations + 1
         self.auto_pad = call.take("auto_pad", "NOTSET")
         pads = call.take("pads", [0] * 2 * ndim)
         if self.auto_pad == "VALID":
@@ -40,7 +40,7 @@ class _Window:
 
     def pad_automatically(self) -> None:
         if self.auto_pad.startswith("SAME"):
-            total = (self.size - 1) // self.strides * self.strides + self.reach - self.size
+            total = (self.size - 1) // self.strides * self.strides + self.extent - self.size
             if max(self.dilations) > 1:  # onnxruntime departs from the standard there
                 raise UnsupportedNodeError
             self.split_padding(np.where(total == -1, 0, total))
@@ -65,7 +65,7 @@ class _Window:
         return getattr(functional, f"{name}{self.ndim}d")
 
 
-def _conv(call: Call) -> torch.Tensor:
+def _conv(call: NodeCall) -> torch.Tensor:
     window = _Window(call, call.inputs[1].shape[2:])
     window.pad_automatically()
     x, padding = window.padded(call.x, [np.inf])
@@ -81,10 +81,10 @@ def _conv(call: Call) -> torch.Tensor:
     return result
 
 
-def _conv_transpose(call: Call) -> torch.Tensor:
+def _conv_transpose(call: NodeCall) -> torch.Tensor:
     window = _Window(call, call.inputs[1].shape[2:])
     extra = call.take("output_padding", [0] * window.ndim)
-    full = (window.size - 1) * window.strides + window.reach + extra
+    full = (window.size - 1) * window.strides + window.extent + extra
     if wanted := call.take("output_shape"):
         window.split_padding(full - wanted[-window.ndim :])
     elif window.auto_pad.startswith("SAME"):
@@ -104,7 +104,7 @@ def _conv_transpose(call: Call) -> torch.Tensor:
     return result if even else result[tuple(kept)]
 
 
-def _pool(call: Call, name: str) -> torch.Tensor:
+def _pool(call: NodeCall, name: str) -> torch.Tensor:
     call.ignore("count_include_pad", "storage_order", "p")
     window, ceil_mode = _Window(call), bool(call.take("ceil_mode", 0))
     window.pad_automatically()
@@ -124,7 +124,7 @@ def _pool(call: Call, name: str) -> torch.Tensor:
 class _Resize:
     """A Resize or Upsample node's settings, with the output size and scale of every axis."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: NodeCall) -> None:
         call.ignore("cubic_coeff_a", "exclude_outside", "extrapolation_value")
         call.require("antialias", 0)
         call.require("keep_aspect_ratio_policy", "stretch")
@@ -161,7 +161,7 @@ class _Resize:
         return result
 
 
-def _resize(call: Call) -> torch.Tensor:
+def _resize(call: NodeCall) -> torch.Tensor:
     resize = _Resize(call)
     return over_space(call.x, [scale != 1 for scale in resize.scales], resize.interpolate)
 

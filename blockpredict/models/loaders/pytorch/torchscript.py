@@ -21,7 +21,7 @@ class Scripted(torch.nn.Module):
     """A TorchScript module that runs without graph optimisation.
 
     The profiling executor would optimise it again for each shape of tile, and fuse operators where
-    the probe can't see them.
+    tracing can't see them.
     """
 
     def __init__(self, script: torch.nn.Module) -> None:

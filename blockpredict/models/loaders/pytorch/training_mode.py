@@ -26,7 +26,7 @@ def _training_effect(operator: str, arguments: Mapping[str, Any]) -> str | None:
     dropout = "dropout" in operator and training and arguments.get("p") != 0
     if dropout or "bernoulli" in operator:
         return "drops values at random"
-    # With no running statistics it is a non-local layer in eval mode too: that is the probe's job.
+    # With no running statistics it is a non-local layer in eval mode too, which tracing finds.
     if (training or "with_update" in operator) and arguments.get("running_mean") is not None:
         return "uses the statistics of each batch"
     return None

@@ -1,4 +1,4 @@
-"""The stand-in against onnxruntime: the same shapes, and the same reach of every input voxel."""
+"""The shape proxy against onnxruntime: the same shapes, and the same reach of every input voxel."""
 
 import itertools
 
@@ -68,10 +68,10 @@ def reach(run, shape):
 def assert_same_geometry(model, shape):
     with torch.no_grad():
         real_shape, real = reach(model.members[0], shape)
-        stand_in_shape, stand_in = reach(model.stand_in, shape)
-    assert stand_in_shape == real_shape
+        proxy_shape, shape_proxy = reach(model.shape_proxy, shape)
+    assert proxy_shape == real_shape
     assert real.any()
-    assert torch.equal(stand_in, real)
+    assert torch.equal(shape_proxy, real)
 
 
 WINDOWS = {
@@ -170,15 +170,15 @@ NOT_REPRODUCED = {
 def test_a_node_with_no_exact_match_is_unsupported(case, tmp_path):
     op_type = NOT_REPRODUCED[case].graph.node[0].op_type
     with pytest.raises(UnknownOperatorError, match=rf"^{op_type} \(layer\)$"):
-        load(NOT_REPRODUCED[case], tmp_path).stand_in(noise(1, 2, 6, 7))
+        load(NOT_REPRODUCED[case], tmp_path).shape_proxy(noise(1, 2, 6, 7))
 
 
 @pytest.mark.parametrize("shape", [(1, 2, 7, 5), (1, 2, 6, 6), (1, 3, 6, 5), (1, 2, 6)])
 def test_shape_that_the_graph_forbids_is_refused(shape, tmp_path):
-    stand_in = load(node("Relu", dims=("n", 2, "4*y + 2", 5)), tmp_path).stand_in
-    assert stand_in(noise(3, 2, 10, 5)).shape == (3, 2, 10, 5)
+    shape_proxy = load(node("Relu", dims=("n", 2, "4*y + 2", 5)), tmp_path).shape_proxy
+    assert shape_proxy(noise(3, 2, 10, 5)).shape == (3, 2, 10, 5)
     with pytest.raises(ValueError, match=r"takes the shape \[any, 2, 4n \+ 2, 5\]"):
-        stand_in(noise(*shape))
+        shape_proxy(noise(*shape))
 
 
 def shuffling():

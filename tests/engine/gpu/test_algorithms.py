@@ -1,4 +1,4 @@
-"""The layouts and forms of convolution among which a GPU chooses."""
+"""The layouts and algorithms of convolution among which a GPU chooses."""
 
 import pytest
 import torch
@@ -27,10 +27,10 @@ def test_tiles_are_exact_in_the_layout_that_timing_picks(job, monkeypatch, layou
 
 def test_every_form_of_a_convolution_equals_that_of_the_cpu():
     weight, bias, x = torch.randn(12, 5, 3, 3, 3), torch.randn(12), torch.randn(1, 5, 4, 6, 7)
-    layer = convolutions.Layer(weight.cuda(), bias.cuda(), [1] * 3, [0] * 3, [1] * 3, 1)
-    forms = convolutions.forms_of(layer, "tf32")
-    assert list(forms) == ["direct", "channels first", "padded channels"]
-    for build in forms.values():
+    layer = convolutions.Convolution(weight.cuda(), bias.cuda(), [1] * 3, [0] * 3, [1] * 3, 1)
+    algorithms = convolutions.algorithms_of(layer, "tf32")
+    assert list(algorithms) == ["direct", "channels first", "padded channels"]
+    for build in algorithms.values():
         torch.testing.assert_close(
             build()(x.cuda()).cpu(), torch.conv3d(x, weight, bias), rtol=0, atol=0.05
         )

@@ -1,11 +1,11 @@
-"""The stand-in for an ONNX graph: torch operators of the same geometry, which the probe traces.
+"""The shape proxy for an ONNX graph: torch operators of the same geometry, which is traced.
 
 Shapes, and which voxels depend on which, are those of onnxruntime. Values need not be. Whatever
 derives from the input's voxels is a float32 tensor; constants and shapes are numpy arrays.
 
 A converter such as onnx2torch can't replace this. It substitutes the nearest torch operator, as for
-Resize's coordinate modes, and the probe would then report a wrong context as exact. Here a node
-without an exact match is unsupported, and the probe measures the real session instead.
+Resize's coordinate modes, and tracing would then report a wrong context as exact. Here a node
+without an exact match is unsupported, and tracing measures the real session instead.
 """
 
 from collections.abc import Sequence
@@ -19,8 +19,8 @@ from blockpredict.models.loaders.onnx import (
     value_operators,
     window_operators,
 )
-from blockpredict.models.loaders.onnx.call import Call, UnsupportedNodeError, as_tensor
-from blockpredict.models.loaders.onnx.graph import Graph, Node
+from blockpredict.models.loaders.onnx.call import NodeCall, UnsupportedNodeError, as_tensor
+from blockpredict.models.loaders.onnx.graph import OnnxGraph, OnnxNode
 from blockpredict.models.loaders.sizes import check_shapes
 from blockpredict.models.tracing.errors import UnknownOperatorError
 
@@ -28,10 +28,10 @@ _OPERATORS = value_operators.OPERATORS | axis_operators.OPERATORS | window_opera
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
-class StandIn:
+class ShapeProxy:
     """Runs a graph node by node with torch operators, in place of its onnxruntime session."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: OnnxGraph) -> None:
         self._graph = graph
         self._evaluators: dict[int, Any] = {}
 
@@ -41,10 +41,10 @@ class StandIn:
         values = {value.name: tensor for value, tensor in zip(declared, inputs, strict=True)}
         return [as_tensor(result) for result in self._run(self._graph, values)]
 
-    def _run(self, graph: Graph, outer: dict[str, Any]) -> list[Any]:
+    def _run(self, graph: OnnxGraph, outer: dict[str, Any]) -> list[Any]:
         values = outer | graph.constants
         for node in graph.nodes:
-            proxied_layer = f"{node.op_type} ({node.name})"  # the probe reads this from the stack
+            proxied_layer = f"{node.op_type} ({node.name})"  # tracing reads this from the stack
             try:
                 results = self._results(node, values)
                 if any(node.outputs[len(results) :]):  # such as a pool's indices
@@ -54,9 +54,9 @@ class StandIn:
             values.update(zip(node.outputs, results, strict=False))
         return [values[output.name] for output in graph.outputs]
 
-    def _results(self, node: Node, values: dict[str, Any]) -> Sequence[Any]:
+    def _results(self, node: OnnxNode, values: dict[str, Any]) -> Sequence[Any]:
         inputs: list[Any] = [values[name] if name else None for name in node.inputs]
-        call = Call(inputs, dict(node.attributes), len(node.outputs), self._graph.opset)
+        call = NodeCall(inputs, dict(node.attributes), len(node.outputs), self._graph.opset)
         if node.op_type == "If":
             branch = "then_branch" if call.numbers(0) == [True] else "else_branch"
             return self._run(node.attributes[branch], values)
@@ -76,7 +76,7 @@ class StandIn:
             raise UnsupportedNodeError
         return [results] if isinstance(results, torch.Tensor) else results
 
-    def _evaluated(self, node: Node, inputs: list[Any]) -> Sequence[Any]:
+    def _evaluated(self, node: OnnxNode, inputs: list[Any]) -> Sequence[Any]:
         """Compute a node whose inputs are all constants, with ONNX's reference implementation."""
         from onnx.reference import ReferenceEvaluator  # slow to import, and workers never get here
 

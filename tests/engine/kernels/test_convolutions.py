@@ -1,4 +1,4 @@
-"""Each form of a convolution against torch's in float64, and the choice between forms."""
+"""Each algorithm of a convolution against torch's in float64, and the choice between algorithms."""
 
 import pytest
 import torch
@@ -6,9 +6,9 @@ import torch
 from blockpredict.engine.build import emulation_warning
 from blockpredict.engine.kernels import convolutions, timing, winograd
 from blockpredict.engine.kernels.convolutions import (
-    Layer,
+    Convolution,
+    algorithms_of,
     fold_batch_norm,
-    forms_of,
     make_convolution,
 )
 from blockpredict.engine.kernels.transposed import by_phase
@@ -21,7 +21,7 @@ CPU = torch.device("cpu")
 def layer_of(shape, padding=0):
     torch.manual_seed(0)
     ndim = len(shape) - 2
-    return Layer(
+    return Convolution(
         torch.randn(shape), torch.randn(shape[0]), [1] * ndim, [padding] * ndim, [1] * ndim, 1
     )
 
@@ -49,11 +49,11 @@ def test_every_form_equals_the_convolution(shape, padding, monkeypatch):
         monkeypatch.setattr(winograd, name, 0)
     monkeypatch.setattr(winograd, "_LEAST_PATCHES", 4)
     layer = layer_of(shape, padding)
-    forms = [build() for build in forms_of(layer, "tf32").values()]
-    assert len(forms) == 2
-    for form in [*forms, convolutions._with_padded_channels(layer)]:
+    algorithms = [build() for build in algorithms_of(layer, "tf32").values()]
+    assert len(algorithms) == 2
+    for algorithm in [*algorithms, convolutions._with_padded_channels(layer)]:
         for size in [(3, 10, 6), (11, 3, 7), (6, 9, 3), (21, 6, 6), (3, 3, 3)]:
-            assert_convolves(form, layer, torch.randn(2, shape[1], *size[5 - len(shape) :]))
+            assert_convolves(algorithm, layer, torch.randn(2, shape[1], *size[5 - len(shape) :]))
 
 
 @pytest.mark.parametrize(
@@ -71,15 +71,17 @@ def test_a_transposed_convolution_by_phase_equals_torchs(kernel, stride, output_
     torch.manual_seed(0)
     ndim, weight = len(kernel), torch.randn(5, 3, *kernel).double()
     bias = torch.randn(3).double() if has_bias else None
-    form = by_phase(Layer(weight, bias, stride, [0] * ndim, [1] * ndim, 1), output_padding, "tf32")
+    algorithm = by_phase(
+        Convolution(weight, bias, stride, [0] * ndim, [1] * ndim, 1), output_padding, "tf32"
+    )
     exact = torch.conv_transpose3d if ndim == 3 else torch.conv_transpose2d
     for size in [(1, 4, 7), (3, 1, 2)]:
         x = torch.randn(2, 5, *size[-ndim:]).double()
-        torch.testing.assert_close(form(x), exact(x, weight, bias, stride, 0, output_padding))
+        torch.testing.assert_close(algorithm(x), exact(x, weight, bias, stride, 0, output_padding))
 
 
 def test_strict_float32_never_uses_winograd():
-    assert list(forms_of(layer_of((64, 64, 3, 3, 3)), "float32")) == ["direct"]
+    assert list(algorithms_of(layer_of((64, 64, 3, 3, 3)), "float32")) == ["direct"]
 
 
 def test_a_layer_is_timed_once_on_a_corner_of_its_input(monkeypatch, tmp_path):

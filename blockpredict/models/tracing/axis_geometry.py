@@ -11,12 +11,12 @@ from blockpredict.models.tracing.search import LARGEST_SIZE
 _LONGEST_SIZE_STEP = 64
 
 
-def resized(prober: Prober, base: Pass, index: int, size: int) -> Pass:
+def resized(tracing: Prober, base: Pass, index: int, size: int) -> Pass:
     """Trace a pass like `base`, with another size along one axis."""
-    return prober.trace([size if i == index else n for i, n in enumerate(base.shape)])
+    return tracing.trace([size if i == index else n for i, n in enumerate(base.shape)])
 
 
-def find_size_steps(prober: Prober, found: Pass) -> tuple[Pass, list[int | None]]:
+def find_size_steps(tracing: Prober, found: Pass) -> tuple[Pass, list[int | None]]:
     """Return a larger pass, and for each axis the distance between accepted sizes.
 
     The distance is None if only one size is accepted. A larger pass is needed because at the
@@ -24,12 +24,12 @@ def find_size_steps(prober: Prober, found: Pass) -> tuple[Pass, list[int | None]
     """
     size_steps: list[int | None] = []
     for index in range(len(found.shape)):
-        found, size_step = _size_step(prober, found, index)
+        found, size_step = _size_step(tracing, found, index)
         size_steps.append(size_step)
     return found, size_steps
 
 
-def _size_step(prober: Prober, found: Pass, index: int) -> tuple[Pass, int | None]:
+def _size_step(tracing: Prober, found: Pass, index: int) -> tuple[Pass, int | None]:
     """Return a larger pass and the size step of one axis.
 
     That is the smallest step that keeps the model's constants, or else the smallest at which it
@@ -41,11 +41,11 @@ def _size_step(prober: Prober, found: Pass, index: int) -> tuple[Pass, int | Non
         base = found
         # A model that pads itself up to some multiple runs at any size, but has a grid of its own.
         if found.output_shape[index] == size:
-            aligned = resized(prober, found, index, round_up(size, distance))
+            aligned = resized(tracing, found, index, round_up(size, distance))
             base = found if aligned.error else aligned
         larger = [base]
         while len(larger) < 4:
-            attempt = resized(prober, base, index, larger[-1].shape[index] + distance)
+            attempt = resized(tracing, base, index, larger[-1].shape[index] + distance)
             if attempt.error or attempt.output_shape[index] <= larger[-1].output_shape[index]:
                 break
             larger.append(attempt)
@@ -57,7 +57,7 @@ def _size_step(prober: Prober, found: Pass, index: int) -> tuple[Pass, int | Non
     return fallback
 
 
-def other_shape(prober: Prober, found: Pass, fixed: list[int]) -> Pass | None:
+def other_shape(tracing: Prober, found: Pass, fixed: list[int]) -> Pass | None:
     """Look for an accepted shape that is larger along axes that seemed fixed.
 
     The passes are lenient, so layers may drop remainders.
@@ -65,32 +65,32 @@ def other_shape(prober: Prober, found: Pass, fixed: list[int]) -> Pass | None:
     for grown in (fixed, *([index] for index in fixed)):
         for count in (3, 4, 8, 16):
             sizes = enumerate(zip(found.shape, found.steps, strict=True))
-            attempt = prober.trace([n + count * s * (i in grown) for i, (n, s) in sizes], True)
+            attempt = tracing.trace([n + count * s * (i in grown) for i, (n, s) in sizes], True)
             if not attempt.error and attempt.output_shape != found.output_shape:
                 return attempt
     return None
 
 
-def is_frozen(prober: Prober, found: Pass, index: int) -> bool:
+def is_frozen(tracing: Prober, found: Pass, index: int) -> bool:
     """Whether the model runs on a larger input but returns the same output size."""
     size = found.shape[index]
-    larger = resized(prober, found, index, size + round_up(size, found.steps[index]))
+    larger = resized(tracing, found, index, size + round_up(size, found.steps[index]))
     return not larger.error and larger.output_shape[index] == found.output_shape[index]
 
 
-def centred(prober: Prober, found: Pass, index: int) -> Pass | None:
+def centred(tracing: Prober, found: Pass, index: int) -> Pass | None:
     """Return the pass at the size that a frozen crop was made for, where the crop is centred."""
     while not found.error and index in found.margins and found.shape[index] < LARGEST_SIZE:
         before, after = found.margins[index]
         if after >= before:
             return found
-        found = resized(prober, found, index, found.shape[index] + found.steps[index])
+        found = resized(tracing, found, index, found.shape[index] + found.steps[index])
     return None
 
 
-def changing_layer(prober: Prober, large: Pass, index: int, size_step: int) -> str:
+def changing_layer(tracing: Prober, large: Pass, index: int, size_step: int) -> str:
     """Name the first layer whose constants change with the input's size."""
-    larger = resized(prober, large, index, large.shape[index] + size_step)
+    larger = resized(tracing, large, index, large.shape[index] + size_step)
     pairs = zip(large.constants, larger.constants, strict=False)
     return next((own[0] for own, other in pairs if own != other), "it")
 
@@ -101,8 +101,8 @@ def axis_of(traced: Pass, index: int) -> AxisGeometry | None:
     if axis is None:
         return None
     return AxisGeometry(
-        scale=1 / axis.jump,
-        shrink=Fraction(size) - traced.output_shape[index] * axis.jump,
+        scale=1 / axis.stride,
+        shrink=Fraction(size) - traced.output_shape[index] * axis.stride,
         halo=axis.halo,
         step=step,
         min_size=size,
@@ -111,7 +111,7 @@ def axis_of(traced: Pass, index: int) -> AxisGeometry | None:
     )
 
 
-def with_sizes(prober: Prober, large: Pass, index: int, size_step: int) -> AxisGeometry | None:
+def with_sizes(tracing: Prober, large: Pass, index: int, size_step: int) -> AxisGeometry | None:
     """Return an axis's geometry, with the range of sizes at which the model behaves the same.
 
     Return None if the next larger size already differs.
@@ -120,7 +120,7 @@ def with_sizes(prober: Prober, large: Pass, index: int, size_step: int) -> AxisG
     assert axis
 
     def alike(distance: int) -> bool:
-        other = resized(prober, large, index, size + distance * size_step)
+        other = resized(tracing, large, index, size + distance * size_step)
         if other.error or other.constants != large.constants:
             return False
         if distance > 0 and (other.not_local or other.unknown or other.axes != large.axes):

@@ -11,14 +11,14 @@ class Axis:
     """One spatial axis of the model's input, as it appears in a tensor."""
 
     dim: int
-    jump: Fraction = Fraction(1)  # input voxels from one element to the next
+    stride: Fraction = Fraction(1)  # input voxels from one element to the next
     halo: tuple[int, int] = (0, 0)  # elements at each end that depend on padding
     padding: int = 0  # elements just added by a pad operator, both ends together
     shortfall: int = 0  # elements by which a transposed convolution just fell short of its stride
 
 
 @dataclass(frozen=True)
-class Track:
+class AxisMapping:
     """Where the input's spatial axes are in a tensor that depends on the input.
 
     An axis is None if it was pooled away, or if the tracer could not follow it.
@@ -28,8 +28,8 @@ class Track:
     not_local: str | None = None  # the first operator on the way here that is not local
     unknown: str | None = None  # the first one that has no rule
     is_crop: bool = False  # a view of part of another tensor
-    # Where all but the channels became the rows of a matrix: the shape and track before that.
-    unfolded: "tuple[tuple[int, ...], Track] | None" = None
+    # Where all but the channels became the rows of a matrix: the shape and mapping before that.
+    unfolded: "tuple[tuple[int, ...], AxisMapping] | None" = None
 
     @property
     def dependence(self) -> object:
@@ -69,7 +69,7 @@ class Window:
         before, after = axis.halo
         first_in_halo = ceil_div(size - after + self.padding - self.extent + 1, self.stride)
         halo = ceil_div(before + self.padding, self.stride), max(0, output_size - first_in_halo)
-        return Axis(axis.dim, axis.jump * self.stride, halo)
+        return Axis(axis.dim, axis.stride * self.stride, halo)
 
     def spread(self, axis: Axis, size: int, output_size: int) -> Axis:
         """Return the axis after a transposed convolution with this window."""
@@ -77,7 +77,7 @@ class Window:
         front = (before - 1) * self.stride - self.padding + self.extent
         back = output_size - ((size - after) * self.stride - self.padding)
         halo, shortfall = (max(0, front), max(0, back)), size * self.stride - output_size
-        return Axis(axis.dim, axis.jump / self.stride, halo, shortfall=shortfall)
+        return Axis(axis.dim, axis.stride / self.stride, halo, shortfall=shortfall)
 
 
 def padded(axis: Axis, before: int, after: int) -> Axis:
@@ -104,4 +104,4 @@ def upsampled(axis: Axis, factor: int, taps: int = 1) -> Axis:
     Interpolation clamps at the border, so the elements near it join the halo.
     """
     before, after = (factor * halo + factor * (taps - 1) // 2 for halo in axis.halo)
-    return Axis(axis.dim, axis.jump / factor, (before, after))
+    return Axis(axis.dim, axis.stride / factor, (before, after))

@@ -26,7 +26,7 @@ from tests.stages.test_slabs import in_slabs
 
 @pytest.fixture(autouse=True)
 def thin_steps(monkeypatch):
-    monkeypatch.setattr(columns, "CPU_PACES", [THINNEST])
+    monkeypatch.setattr(columns, "CPU_STEP_SIZES", [THINNEST])
 
 
 @pytest.fixture

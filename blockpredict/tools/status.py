@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from blockpredict.errors import BlockpredictError
-from blockpredict.jobs.changes import GLANCING, Change, Changes
+from blockpredict.jobs.changes import Change, Changes
 from blockpredict.jobs.completion_cache import CompletionCache
+from blockpredict.jobs.effort import GLANCING
 from blockpredict.jobs.job import Job, Jobs
 from blockpredict.jobs.outlook import ChangesOfJobs
 from blockpredict.runfolder.folder import RunFolder, Session

@@ -16,7 +16,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
-from blockpredict.cli.view_display import _of_one_input
+from blockpredict.cli.view import _of_one_input
 from blockpredict.config import VolumeConfig
 from blockpredict.config.loading import load_config
 from blockpredict.jobs.expanding import load_jobs

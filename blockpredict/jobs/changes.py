@@ -81,8 +81,9 @@ class Changes:
                 f"The run in {folder} was started with other settings:\n{causes}Restore them to "
                 "resume, give another output path, or replace the output with --overwrite."
             )
+        word = "mask" if all(change.kind == "mask" for change in changes) else "changed"
         return ResumeError(
-            f"The run in {folder} has blocks that are out of date:\n{causes}`run --redo changed` "
+            f"The run in {folder} has blocks that are out of date:\n{causes}`run --redo {word}` "
             "does those again. Or restore the files, or replace the output with --overwrite."
         )
 

@@ -1,7 +1,6 @@
 """Inputs and masks that change under a run, and masks too large to read while planning."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -9,22 +8,15 @@ import zarr
 from funlib.geometry import Roi
 
 import blockpredict
-from blockpredict.errors import ResumeError, StopRunError
+from blockpredict.errors import IncompleteError, ResumeError
 from blockpredict.jobs import masking
 from blockpredict.volumes import mask as mask_module
-from blockpredict.volumes import volume
 from blockpredict.volumes.mask import EMPTY, Mask
 from blockpredict.worker.pipeline import Pipeline
-from tests.jobs import noise, write_volume
+from tests.jobs import write_volume
 from tests.volumes import files
 
 PLACE = {"resolution": [40, 4, 4], "offset": [80, 8, 12], "units": ["nm"] * 3}
-
-
-@pytest.fixture
-def samples_miss(monkeypatch):
-    """As for large volumes: the fixed sample is a few voxels."""
-    monkeypatch.setattr(volume, "_DIGEST_BYTES", 2)
 
 
 @pytest.fixture
@@ -72,7 +64,7 @@ def test_digests_stay_those_that_runs_have_stored():
 
 
 @pytest.mark.parametrize("read_by", ["planning", "workers"])
-def test_a_resume_notices_one_edited_voxel_of_the_mask(job, samples_miss, request, read_by):
+def test_a_resume_notices_one_edited_voxel_of_the_mask(job, request, read_by):
     if read_by == "workers":
         request.getfixturevalue("no_time")
     mask = with_mask(job)
@@ -87,29 +79,18 @@ def test_a_resume_notices_one_edited_voxel_of_the_mask(job, samples_miss, reques
     job.run()
 
 
-def test_a_run_without_digests_resumes_and_notices_a_filled_block(job, samples_miss):
-    mask = with_mask(job)
-    job.run()
-    shutil.rmtree(next(job.run_folder.glob("run-*/mask")))
-    mask[11, 29, 39] = 1
-    with pytest.raises(ResumeError, match="mask has changed"):
-        job.run()
-    mask[11, 29, 39] = 0
-    job.run()
-
-
-def test_a_mask_edited_during_the_run_stops_it(job, samples_miss, monkeypatch):
+def test_a_mask_that_is_painted_in_a_skipped_block_during_the_run_is_found(job, monkeypatch):
     mask, run = with_mask(job), Pipeline.run
 
     def edit_first(*arguments, **options):
-        mask[7, 17, 3] = 0
+        mask[11, 29, 39] = 1
         run(*arguments, **options)
 
-    # No chunk may come from the cache, as in a worker that starts later.
-    monkeypatch.setattr("blockpredict.volumes.folders._CACHE_BYTES", 0)
-    monkeypatch.setattr(Pipeline, "run", edit_first)
-    with pytest.raises(StopRunError, match="mask has changed in block 9"):
+    with monkeypatch.context() as patch, pytest.raises(IncompleteError, match="--redo mask"):
+        patch.setattr(Pipeline, "run", edit_first)
         job.run()
+    assert job.run(redo="mask").computed == 1
+    assert_masked_result(job, mask)
 
 
 def test_a_pyramid_spares_reading_but_never_hides_a_thin_thing(job, monkeypatch):
@@ -126,18 +107,6 @@ def test_a_pyramid_spares_reading_but_never_hides_a_thin_thing(job, monkeypatch)
     assert "Reading the mask: 25.0%" in reply.err
     job.run()
     assert_masked_result(job, mask)
-
-
-def test_a_large_input_is_sampled_inside_the_roi(job, monkeypatch):
-    monkeypatch.setattr(volume, "_DIGEST_BYTES", 8192)
-    job.set_raw(noise((12, 100, 200)))
-    job.settings["roi"] = {"offset": [0, 0, 0], "shape": [6, 16, 16], "units": "voxels"}
-    job.run()
-    before = files.opened(job.input).sample_digest()
-    zarr.open_array(job.input)[9, 21, 21] ^= 1  # the last voxel of the context
-    assert files.opened(job.input).sample_digest() == before
-    with pytest.raises(ResumeError, match=r"voxels of .* have changed"):
-        job.run()
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from pydantic import create_model
 import blockpredict
 from blockpredict.jobs import changes
 from blockpredict.runfolder.folder import RunFolder
+from blockpredict.runfolder.stored_plan import read_plan
 
 
 def with_new_key(section, value):
@@ -16,7 +17,7 @@ def with_new_key(section, value):
 @pytest.mark.parametrize("section", ["model", "input", "output", "blocks"])
 def test_a_key_that_the_fingerprint_has_never_heard_of_is_compared(job, section):
     blockpredict.run(job.config, serial=True)
-    plan = RunFolder(job.run_folder).read_plan()
+    plan = read_plan(RunFolder(job.run_folder))
 
     def planned(value):
         old = getattr(plan.config, section)

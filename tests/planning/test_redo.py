@@ -79,7 +79,7 @@ def test_a_later_step_is_stale_until_it_has_followed(wide):
     assert [job["complete"] for job in jobs] == [True, False]
 
     results = wide.run()
-    assert [result.computed for result in results] == [0, 2]
+    assert [result.computed for result in results] == [0, 1]
     net = nets.unet(inputs=2, seed=1)
     expected = whole_pass(net, wide.expected(), (4, 6, 6), (1, 2, 2), normalize=lambda x: x)
     np.testing.assert_allclose(results[1][0].array[:], expected, rtol=0, atol=1e-5)

@@ -97,7 +97,7 @@ class Plan(Record):
     """A job with every choice made. Each task adds its own fields. Shapes are always z, y, x."""
 
     version: int = RUN_FOLDER_VERSION
-    first_version: int = RUN_FOLDER_VERSION  # the one in which the run began
+    first_version: int = RUN_FOLDER_VERSION  # the one in which the run began, for `migrations`
     task: str  # a row of `tables.TASKS`
     run_id: str
     created: str
@@ -111,6 +111,7 @@ class Plan(Record):
     block_shape: Triple
     outputs: tuple[OutputPlan, ...]
     time_points: tuple[TimePoint, ...] = ()  # if set, the outputs have a time axis
+    only_counts_time: bool = False  # True: that axis is 0, 1, 2, ..., whatever the input's says
     # A block is read and written in slabs of `slab_rows` output voxels along this axis. A slab is
     # a whole number of the files of every output. None: a block is one slab.
     slab_axis: int = Field(0, ge=0, le=2)

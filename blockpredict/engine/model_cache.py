@@ -43,7 +43,7 @@ def _key(inference: Inference, device: torch.device) -> object:
 
 
 def _graph_of(model: LoadedModel, inference: Inference) -> Graph | None:
-    """Capture the model. That can fail for a run that an earlier release planned."""
+    """Capture the model. Return None if that fails, though the plan names no reason."""
     if model.preprocessing and inference.model.statistics:
         model.preprocessing.calibrate(inference.model.statistics)
     channels = [source.facts.channels for source in inference.inputs]

@@ -35,7 +35,7 @@ _MOST_SHOWN = 8
 class Change:
     """One reason why stored blocks are not what a run would make now."""
 
-    kind: Literal["settings", "input", "mask", "earlier step", "lost"]
+    kind: Literal["settings", "input", "mask", "earlier step", "lost", "release"]
     cause: str
     blocks: BlockSet | None = None  # None: the run can't go on
     is_accepted: bool = False  # `run` does these blocks again, and does not refuse
@@ -74,6 +74,8 @@ class Changes:
 
     def refusal(self, changes: list[Change]) -> ResumeError:
         """Return the error that names some of the changes, and says what to do."""
+        if changes[0].kind == "release":
+            return ResumeError(changes[0].cause)
         folder = self.plan.config.run_folder
         causes = "".join(f"  {change.cause}\n" for change in changes[:_MOST_SHOWN])
         if any(change.kind == "settings" for change in changes):
@@ -108,8 +110,21 @@ def find_changes(
         else:
             changes.unchecked.append(f"It can't be checked for changes: {error}")
     accepted = [change.blocks for change in changes.found if change.blocks]
-    changes.found += lost_blocks(changes.record, effort.is_thorough, *accepted)
+    changes.found += lost_blocks(changes.record, effort, *accepted)
+    if not changes.unaccepted:
+        _add_ruling(changes, plan, None if effort.is_lenient else drafts)
     return changes
+
+
+def _add_ruling(changes: Changes, old: Plan, drafts: Drafts | None) -> None:
+    """Add what follows where this release defines blocks otherwise than the one that made them."""
+    plan, cause, blocks = migrations.ruling(
+        old, changes.record, drafts, changes.is_finished, changes.is_stale, changes.to_do_again
+    )
+    if plan is not changes.plan:
+        changes.record = record_of(plan)
+    if cause:
+        changes.found.append(Change("release", cause, blocks, is_accepted=blocks is not None))
 
 
 def settings_changes(stored: Stored, drafts: Drafts, effort: Effort) -> list[Change]:
@@ -118,6 +133,7 @@ def settings_changes(stored: Stored, drafts: Drafts, effort: Effort) -> list[Cha
     assert old
     if _needs_no_draft(old, drafts, effort):
         return []
+    old = migrations.with_present_digest(old, drafts)
     draft = drafts.for_resuming(old)
     # An adopted array may have another format than a new one would get.
     outputs = [
@@ -125,11 +141,13 @@ def settings_changes(stored: Stored, drafts: Drafts, effort: Effort) -> list[Cha
         for asked, new, was in zip(drafts.config.output, draft.outputs, old.outputs, strict=False)
     ]
     draft = draft.model_copy(update={"outputs": (*outputs, *draft.outputs[len(outputs) :])})
-    old = migrations.as_read_now(old, draft, drafts, drafts.report, effort.seconds)
-    return [Change("settings", cause) for cause in differences(old, draft)]
+    old = migrations.as_read_now(old, draft, drafts, effort.seconds)
+    if causes := differences(old, draft):
+        causes += migrations.hints(old, draft, drafts)
+    return [Change("settings", cause) for cause in causes]
 
 
-def lost_blocks(record: JobRecord, thorough: bool, *also_left: BlockSet) -> list[Change]:
+def lost_blocks(record: JobRecord, effort: Effort, *also_left: BlockSet) -> list[Change]:
     """Return the done blocks that are gone. Scratch files count only if a block left needs them."""
     found: list[Change] = []
     last_first = [*record.stages.values()][::-1]
@@ -140,7 +158,10 @@ def lost_blocks(record: JobRecord, thorough: bool, *also_left: BlockSet) -> list
             stage.product.is_scratch and not record.is_needed(stage.name, *also_left, *lost)
         ):
             continue
-        if (gone := done & stage.product.missing(record.of[stage.name], thorough)).any():
+        gone = done & stage.product.missing(own := record.of[stage.name], effort.is_thorough)
+        if stage.level is not None:
+            gone |= migrations.lost_chunks(record.plan, stage.level, own, effort.seconds)
+        if gone.any():
             cause = f"{stage.product.path} has lost {np.count_nonzero(gone):,} block(s)"
             found.append(Change("lost", cause, {stage.name: gone}, is_accepted=True))
     return found
@@ -158,6 +179,7 @@ def _resumed(plan: Plan, drafts: Drafts, effort: Effort) -> Plan:
     """Return the stored plan with the present config, and the volumes where they are now."""
     if _needs_no_draft(plan, drafts, effort):
         return plan
+    plan = migrations.with_present_digest(plan, drafts)
     draft = drafts.for_resuming(plan)
     inputs = tuple(
         new.model_copy(update={"normalization": old.normalization})
@@ -212,6 +234,8 @@ class _Search:
             source.refuse_lost_chunks()
         changes.searches.append((watched, edits))
         self._follows += [follows] * (edits.is_touched and not is_mask)
+        if redo.changed and any(flags.any() for flags, _ in edits.first_hashes.values()):
+            changes.unchecked += migrations.limits_of_sample(changes.plan, source.volume)
         if edits.unread:
             changes.unchecked.append(
                 f"{location} may have changed. `run` searches {edits.unread:,} more block(s) of it."
@@ -238,10 +262,9 @@ class _Search:
         changes, redo = self._changes, self._redo
         plan, main = changes.plan, changes.record.main
         fresh = self._drafts.remeasured(self._old)
-        # A plan of an earlier release does not say how its statistics were sampled.
-        seen = plan.statistics_seen or (
-            statistics_hashes(plan) if changes.found else fresh.statistics_seen
-        )
+        # Where a plan has no such hashes, its statistics hold for as long as its input does.
+        is_edited = any(change.kind == "input" for change in changes.found)
+        seen = plan.statistics_seen or statistics_hashes(plan if is_edited else fresh)
         differs = np.not_equal(seen, fresh.statistics_seen)
         plan = plan.model_copy(update={"statistics_seen": fresh.statistics_seen})
         # A region that is named by hand keeps the statistics, or all would be done again.

@@ -19,6 +19,7 @@ class Drafts:
         self.config, self.sources, self.report = sources.config, sources, report
         self.task = task_named(self.config.task)
         self._for_resuming: Plan | None = None
+        self._remeasured: Plan | None = None
 
     @cached_property
     def outline(self) -> Plan:
@@ -39,9 +40,11 @@ class Drafts:
 
     def remeasured(self, old: Plan) -> Plan:
         """Return the same with the statistics that the input has now."""
-        if old.time_points:
-            return self._measured(self._draft(started=old.model_copy(update={"time_points": ()})))
-        return self._measured(self.for_resuming(old))
+        if self._remeasured is None:
+            bare = old.model_copy(update={"time_points": ()})
+            draft = self._draft(started=bare) if old.time_points else self.for_resuming(old)
+            self._remeasured = self._measured(draft)
+        return self._remeasured
 
     def _measured(self, plan: Plan) -> Plan:
         plan = self.task.measured(plan, self.sources, self.report)

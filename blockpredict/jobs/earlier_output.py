@@ -9,6 +9,7 @@ from funlib.geometry import Roi
 from blockpredict.config import is_url
 from blockpredict.errors import RefusedError, StopRunError, UnfinishedInputError
 from blockpredict.geometry.blocks import slices_of
+from blockpredict.jobs import migrations
 from blockpredict.jobs.from_output import config_of_output
 from blockpredict.jobs.stored import Stored
 from blockpredict.outputs.chunks import Chunks
@@ -26,6 +27,7 @@ class EarlierOutput:
 
     def __init__(self, plan: Plan, output: int, level: int) -> None:
         self._plan, self._path = plan, plan.outputs[output].array_path(level)
+        self._level = level
         self._chunks = Chunks(plan, plan.outputs[output], level)
         self._record = BlockRecord(state_folder(plan), f"s{level}", len(plan.blocks(level)))
 
@@ -56,11 +58,12 @@ class EarlierOutput:
 
     def refuse_if_files_are_lost(self) -> None:
         written = self._entries.written()
-        if not is_url(self._path) and len(
-            lost := self._chunks.blocks_lacking_files(written["block"], written["part"])
-        ):
+        lost = migrations.lost_chunks(self._plan, self._level, self._record)
+        if not is_url(self._path):
+            lost[self._chunks.blocks_lacking_files(written["block"], written["part"])] = True
+        if lost.any():
             raise UnfinishedInputError(
-                f"{self._path} has lost chunks in {len(np.unique(lost)):,} block(s). Run the job "
+                f"{self._path} has lost chunks in {np.count_nonzero(lost):,} block(s). Run the job "
                 "that wrote it, which makes them again."
             )
 

@@ -137,7 +137,7 @@ class WatchedVolume:
             unknown, changed = wanted & (recorded == UNKNOWN), np.zeros_like(wanted)
             if unknown.any():
                 is_touched = bool(stored) or is_replaced
-                changed = unknown & self._doubted(stage, [*redone, *asked], is_touched)
+                changed = unknown & self._doubted(stage, [*redone, *asked], is_touched, insists)
                 wanted &= ~changed & (effort.will_run | ~unknown)
             hashes, is_read = self._hashes(stage, wanted & reads)
             edits.blocks[stage.name] = changed | (is_read & ~unknown & (hashes != recorded))
@@ -172,10 +172,13 @@ class WatchedVolume:
             hashes[is_masked] = EMPTY
         return made, hashes
 
-    def _doubted(self, stage: Stage[Plan], known: Sequence[Roi], is_touched: bool) -> Flags:
+    def _doubted(
+        self, stage: Stage[Plan], known: Sequence[Roi], is_touched: bool, insists: bool
+    ) -> Flags:
         """Return the blocks that may be stale if they have no hash. `known` are edited boxes."""
-        source = self.source
-        sampled = migrations.sampled_edits(self._record.plan, source.name, source.volume)
+        sampled = migrations.sampled_edits(
+            self._record, self.source, insists, lambda: self._pace.is_over
+        )
         is_vague = is_touched or not all(any(map(box.intersects, known)) for box in sampled)
         return self.blocks_reaching(None if is_vague else [(None, b) for b in known])[stage.name]
 

@@ -134,7 +134,9 @@ class Planner:
             for c in changes.found
             if c.kind == "lost" and not lost
         ]
-        if changes.is_stale or self._redo:
+        if rulings := [c.cause for c in changes.found if c.kind == "release"]:
+            notes += rulings
+        elif changes.is_stale or self._redo:
             count = np.count_nonzero(again[record.main.name] & ~record.main.masked(outside))
             notes.append(f"{count:,} block(s) see an edit, and are done again.")
         if not stored.is_finished:

@@ -11,6 +11,7 @@ from blockpredict.geometry.blocks import Flags
 from blockpredict.geometry.volume_info import Box
 from blockpredict.jobs import migrations
 from blockpredict.jobs.changes import Changes, lost_blocks
+from blockpredict.jobs.effort import RUNNING
 from blockpredict.jobs.planner import Decision
 from blockpredict.outputs.lifecycle import announce_redo, clear_output, create_output, set_complete
 from blockpredict.plans import Plan
@@ -31,6 +32,7 @@ def prepare(decision: Decision, note: Callable[[str], None]) -> JobRecord:
     if decision.changes:
         migrations.upgrade(folder)
         _clear_changed(decision, decision.changes, record, note)
+        migrations.renew_checksums(record)
         if not record.is_complete():
             record = record_of(plan := plan.model_copy(update={"generation": plan.generation + 1}))
         if not decision.stored.plan or plan.to_json() != decision.stored.plan.to_json():
@@ -103,7 +105,7 @@ def _clear_changed(
     is_finished = stored.is_finished and not decision.lost
     if _recover_marks(record, is_finished, note) or decision.lost:
         found = [change for change in found if change.kind != "lost"]
-        found += lost_blocks(record, True, *(change.blocks or {} for change in found))
+        found += lost_blocks(record, RUNNING, *(change.blocks or {} for change in found))
     discard(record, *(change.blocks or {} for change in found))
     if record.outside is not None and (record.outside != decision.outside).any():
         record.set_outside(decision.outside)
@@ -129,7 +131,7 @@ def _recover_marks(record: JobRecord, is_finished: bool, note: Callable[[str], N
             if (whole := entries.recorded()).any():
                 note("The done marks are missing. Stored blocks are compared with their checksums.")
                 for index in np.flatnonzero(whole).tolist():
-                    whole[index] = stage.product.damage(index, entries) is None
+                    whole[index] = migrations.damage(stage, index, entries) is None
                 own.set_done(whole)
                 has_recovered = True
     return has_recovered

@@ -57,10 +57,6 @@ class LoadedModel:
     inference: OwnInference | None = None
     # Given the number of inputs, how the file says to pad each: an `input.pad` or a description.
     pads: Callable[[int], Sequence[str | None]] = lambda count: [None] * count
-    former_digests: tuple[str, ...] = ()  # what earlier releases stored for this same model
+    digest_parts: dict[str, Any] = field(default_factory=dict, compare=False)  # what it hashes
     # The traced geometries so far, by their question, for jobs that share this model.
     surveys: dict[str, Any] = field(default_factory=dict, compare=False)
-
-    def has_digest(self, digest: str) -> bool:
-        """Whether a plan with this digest was made for this model."""
-        return digest in (self.digest, *self.former_digests)

@@ -14,7 +14,7 @@ from funlib.geometry import Roi
 from blockpredict.config.quantities import format_list
 from blockpredict.geometry.affinities import stored_neighborhood
 from blockpredict.geometry.units import exact, ome_unit
-from blockpredict.geometry.volume_info import FULL_HEADERS_VERSION, TimeAxis
+from blockpredict.geometry.volume_info import TimeAxis
 from blockpredict.plans import OutputPlan, Plan
 from blockpredict.volumes.time_axis import TIME_UNITS, of_points
 
@@ -55,8 +55,7 @@ def chunk_shape(plan: Plan, output: OutputPlan, spatial: Sequence[int]) -> list[
 
 def time_axis(plan: Plan) -> TimeAxis:
     """Return when the output's time points were taken, by the first input that has a series."""
-    # An older run has already stored its outputs' metadata, which counts time points.
-    if not plan.time_points or plan.first_version < FULL_HEADERS_VERSION:
+    if not plan.time_points or plan.only_counts_time:
         return TimeAxis()
     series = list(zip(*(point.times for point in plan.time_points), strict=True))
     first = next((index for index, points in enumerate(series) if len(set(points)) > 1), 0)

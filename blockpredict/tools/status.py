@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from blockpredict.errors import BlockpredictError
+from blockpredict.jobs import migrations
 from blockpredict.jobs.changes import Change, Changes
 from blockpredict.jobs.completion_cache import CompletionCache
 from blockpredict.jobs.effort import GLANCING
@@ -15,7 +16,6 @@ from blockpredict.jobs.job import Job, Jobs
 from blockpredict.jobs.outlook import ChangesOfJobs
 from blockpredict.runfolder.folder import RunFolder, Session
 from blockpredict.scheduler.progress import Failure, Progress
-from blockpredict.storage.records import read_record
 
 # A cell of the map that stands for several blocks shows the last of these that any of them is.
 STATES = ("masked", "done", "waiting", "in progress", "failed")
@@ -117,7 +117,7 @@ def read_statuses(
 def _status_of(changes: Changes) -> Status:
     record, folder = changes.record, RunFolder(changes.plan.config.run_folder)
     main, session = record.main.name, folder.live_session()
-    report = read_record(folder.progress_file, Progress) or _NO_REPORT
+    report = migrations.read_progress(changes.plan, Progress) or _NO_REPORT
     if session is None:
         report = report.model_copy(update={"workers": (), "pending_jobs": {}, "seconds_left": None})
     lost = record.with_dependents(*(c.blocks or {} for c in changes.found if c.kind == "lost"))

@@ -7,12 +7,9 @@ import nibabel
 import numpy as np
 import pytest
 import tifffile
-import zarr
 
-from blockpredict.errors import ConfigError, ResumeError, VolumeError
-from blockpredict.formats import nifti
+from blockpredict.errors import ConfigError, VolumeError
 from tests.jobs import noise, write_volume
-from tests.planning.test_corrections import mark_as_begun_earlier
 from tests.volumes.files import facts_of, placement_of, refusal_of, voxels_of
 from tests.volumes.single_files import write_mrc
 
@@ -213,51 +210,3 @@ def test_a_truth_is_turned(copy):
     assert '"dice": 1.0' in json.dumps(
         json.loads(copy.cli("score", "--truth", truth, "--json").out)
     )
-
-
-def run_without_affines(job, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(nifti, "_affine", lambda *_: None)
-        job.run()
-    mark_as_begun_earlier(job)
-
-
-def test_an_earlier_run_keeps_its_place_and_later_jobs_read_it(copy, monkeypatch):
-    mask = scan(copy.folder / "body.nii", INSIDE)
-    copy.settings["mask"] = mask
-    copy.settings["roi"] = {"offset": [2, 0, 0], "shape": [4, 10, 12], "units": "voxels"}
-    run_without_affines(copy, monkeypatch)
-    assert copy.run().computed == copy.run().computed == copy.cli("verify", "--all").code == 0
-    assert zarr.open_array(copy.output).attrs["offset"] == [5, 0, 0]
-    del copy.settings["roi"]
-    copy.settings |= {"input": str(copy.output), "output": "next.zarr/a"}
-    copy.run()
-    assert np.array_equal(copy.stored(copy.folder / "next.zarr/a")[0], (RAW * INSIDE)[2:])
-
-
-def test_an_earlier_chain_with_a_roi_stays_complete(copy, monkeypatch):
-    first = {name: copy.settings.pop(name) for name in ("model", "input", "output")}
-    second = {"model": first["model"], "input": str(copy.output), "output": "next.zarr/a"}
-    copy.settings |= {
-        "roi": {"offset": [2, 1, 0], "shape": [4, 8, 12], "units": "voxels"},
-        "mask": scan(copy.folder / "body.nii", INSIDE),
-        "steps": {"first": first, "second": second},
-    }
-    with monkeypatch.context() as patch:
-        patch.setattr(nifti, "_affine", lambda *_: None)
-        copy.run()
-    for file in copy.folder.rglob("plan.json"):
-        file.write_text(json.dumps(json.loads(file.read_text()) | {"first_version": 2}))
-    (copy.folder / "ct.nii").touch()  # so that each step is planned again
-    assert [result.computed for result in copy.run()] == [0, 0]
-
-
-@pytest.mark.parametrize("change", [{"turn": [[0, -1], [1, 1], [2, 1]]}, {"crop": CROP}])
-def test_an_earlier_run_that_misplaced_its_mask_is_refused(copy, monkeypatch, change):
-    copy.settings["mask"] = {"path": scan(copy.folder / "body.nii", INSIDE, **change)}
-    with monkeypatch.context() as patch:
-        patch.setattr("blockpredict.volumes.sources.aligned", lambda volume, *_: volume)
-        run_without_affines(copy, monkeypatch)
-    with pytest.raises(ResumeError, match="--overwrite"):
-        copy.run()
-    assert_masks(copy, copy.folder / "body.nii")

@@ -5,20 +5,24 @@ steps have read it.
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from blockpredict.config import Config, VolumeConfig
+from blockpredict.config.credentials import without_credentials
 from blockpredict.geometry.grid import axis_maps
-from blockpredict.geometry.volume_info import FULL_HEADERS_VERSION, VolumeFacts
-from blockpredict.plans import Plan
+from blockpredict.geometry.volume_info import VolumeFacts
+from blockpredict.jobs.migrations.samples import Samples
+from blockpredict.plans import Plan, SourcePlan
 from blockpredict.volumes.sampling import covering_boxes
 from blockpredict.volumes.sources import Sources
 from blockpredict.volumes.turned import TURNED
 from blockpredict.volumes.volume import Volume
 
 _PIECE_BYTES = 64 << 20
+_Source = TypeVar("_Source", bound=SourcePlan)
 
 
 def with_corrected_facts(
@@ -32,11 +36,8 @@ def with_corrected_facts(
     if len(before) != len(after):
         return stored
     pairs = [(old.facts, new.facts) for old, new in zip(before, after, strict=True) if old and new]
-    keeps_placement = (
-        stored.first_version < FULL_HEADERS_VERSION
-        and _was_unknown(pairs[0][0].as_given, pairs[0][1].as_given, fresh.config.input[0])
-        and not _has_moved(pairs)
-    )
+    was, now = (facts.as_given for facts in pairs[0])
+    keeps_placement = _was_unknown(was, now, fresh.config.input[0]) and not _has_moved(pairs)
     volumes = [*sources.inputs, sources.mask]
     corrected = []
     for old, new, volume in zip(before, after, volumes, strict=True):
@@ -53,9 +54,45 @@ def with_corrected_facts(
     return stored.model_copy(update=update)
 
 
-def facts_to_go_on_with(stored: Plan, old: VolumeFacts, new: VolumeFacts) -> VolumeFacts:
-    """Return a volume's facts for a run that resumes."""
-    return new.placed_as(old) if stored.first_version < FULL_HEADERS_VERSION else new
+def with_placement_of(stored: Plan, resumed: Plan) -> Plan:
+    """Return the plan for resuming, with each volume in the place where the run has it."""
+
+    def placed(old: _Source, new: _Source) -> _Source:
+        return new.model_copy(update={"facts": new.facts.placed_as(old.facts)})
+
+    inputs = tuple(map(placed, stored.inputs, resumed.inputs))
+    mask = stored.mask and resumed.mask and placed(stored.mask, resumed.mask)
+    return resumed.model_copy(update={"inputs": inputs, "mask": mask})
+
+
+def misread_volumes(stored: Plan, fresh: Plan, sources: Sources) -> Iterator[str]:
+    """Name each volume whose same bytes now have another type, or a placement that they lacked."""
+    samples = Samples.of(stored)
+    if samples is None or len(stored.inputs) != len(fresh.inputs):
+        return
+    for old, new, sample, volume in zip(
+        [*stored.inputs, stored.mask],
+        [*fresh.inputs, fresh.mask],
+        [*samples.inputs, samples.mask],
+        [*sources.inputs, sources.mask],
+        strict=True,
+    ):
+        if not (old and new and sample and volume and _is_read_anew(old.facts, new.facts)):
+            continue
+        if not list(sample.edits(volume)):
+            yield (
+                f"{without_credentials(new.facts.location)} has the same bytes where it was "
+                "sampled. The release that began this run may have misread it: use --overwrite"
+            )
+
+
+def _is_read_anew(old: VolumeFacts, new: VolumeFacts) -> bool:
+    return any(
+        getattr(old, name) != getattr(new, name)
+        and (name == "dtype" or old.origins[name] == "default" != new.origins[name])
+        and not new.origins.get(name, "").endswith(f".{name}")
+        for name in ("dtype", "voxel_size", "offset", "units")
+    )
 
 
 def _with_added_threshold(stored: Plan, fresh: Plan) -> Config:

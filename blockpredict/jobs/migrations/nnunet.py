@@ -8,25 +8,26 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from blockpredict.errors import ResumeError
 from blockpredict.geometry.regridding import AxisMap
 from blockpredict.geometry.volume_info import maps_to_given, maps_to_model
+from blockpredict.jobs.migrations.rulings import Ruling
 from blockpredict.plans import Plan
+from blockpredict.tasks.predict.inference import inference_of
+from blockpredict.tasks.predict.plan import PredictPlan
 
 _MOST_DRIFT = 1e-3  # of normalised values, between sampled statistics and exact ones
 
 
-def is_released_nnunet(plan: Plan) -> bool:
-    return plan.first_version < 3 and plan.model.axes[-1].spreads and plan.conditioning is None
+def is_unmeasured_nnunet(old: PredictPlan) -> bool:
+    """Whether an old run is an nnU-Net's that has not yet been found fit to go on."""
+    return old.model.axes[-1].spreads and old.conditioning is None
 
 
-def with_present_spacing(old: Plan, fresh: Plan) -> Plan:
+def with_present_spacing(old: PredictPlan, fresh: Plan) -> PredictPlan:
     """Return `old` without the differences in spacing that are no edit of the config or input.
 
     Keys that were added, and that give the shape that it ran with, are none either.
     """
-    if not is_released_nnunet(old):
-        return old
     was, now = old.inputs[0].facts, fresh.inputs[0].facts
     before, after = (
         p.config.model.model_dump(include={"voxel_size", "units"}) for p in (old, fresh)
@@ -46,31 +47,41 @@ def with_present_spacing(old: Plan, fresh: Plan) -> Plan:
     return old.model_copy(update={"config": config, "inputs": inputs})
 
 
-def why_redefined(old: Plan, measured: Plan) -> str | None:
-    """Say what the run's blocks lack, given its plan with the input measured as it is now."""
-    causes = (c for n in range(old.time_count) for c in _causes(old.at(n), measured.at(n)))
-    return next(causes, None)
+def with_spacing_of(old: PredictPlan, resumed: Plan) -> Plan:
+    """Return the plan for resuming with the input as the run fed it, for a later `ruling`."""
+    new = resumed.inputs[0]
+    facts = old.inputs[0].facts.model_copy(update={"location": new.facts.location})
+    return resumed.model_copy(update={"inputs": (new.model_copy(update={"facts": facts}),)})
 
 
-def continued(old: Plan, plan: Plan, measured: Plan) -> Plan:
-    """Return `plan` with what spares the next resume the measuring, or refuse to go on."""
-    if cause := why_redefined(old, measured):
-        raise ResumeError(
-            f"The run in {plan.config.run_folder} was begun by an earlier release, which did not "
-            f"{cause} as nnU-Net does. Its blocks would differ from new ones. Start again with "
-            "--overwrite, or finish it with that release."
-        )
-    found = [measured.at(point).conditioning for point in range(plan.time_count)]
+def ruling(old: PredictPlan, plan: Plan, measured: Plan) -> Ruling:
+    """Judge a run that has blocks to do, given its plan with the input measured as it is now."""
+    assert isinstance(plan, PredictPlan)
+    assert isinstance(measured, PredictPlan)
+    for time in range(old.time_count):
+        for cause in _causes(old, measured, time):
+            return Ruling(
+                plan,
+                f"The run in {plan.config.run_folder} was begun by an earlier release, which did "
+                f"not {cause} as nnU-Net does. Its blocks would differ from new ones. Start again "
+                "with --overwrite, or finish it with that release.",
+            )
+    facts = measured.inputs[0].facts.placed_as(old.inputs[0].facts)
+    plan = plan.model_copy(update={"inputs": (plan.inputs[0].model_copy(update={"facts": facts}),)})
+    if plan.conditioning:  # it has new statistics, and all blocks are made again
+        return Ruling(plan)
+    found = [inference_of(measured, time).conditioning for time in range(plan.time_count)]
     kept = [how and how.model_copy(update={"extremes": ()}) for how in found]
     points = tuple(
         point.model_copy(update={"conditioning": how})
         for point, how in zip(plan.time_points, kept, strict=False)
     )
-    return plan.model_copy(update={"conditioning": kept[0], "time_points": points})
+    return Ruling(plan.model_copy(update={"conditioning": kept[0], "time_points": points}))
 
 
-def _causes(old: Plan, new: Plan) -> Iterator[str]:
-    was, now, how = old.inputs[0], new.inputs[0], new.conditioning
+def _causes(old: PredictPlan, measured: PredictPlan, time: int) -> Iterator[str]:
+    was, now, new = old.inputs[0], measured.inputs[0], inference_of(measured, time)
+    how = new.conditioning
     if how and how.turns:
         yield "turn the input to RAS"
     if new.frame:
@@ -84,7 +95,7 @@ def _causes(old: Plan, new: Plan) -> Iterator[str]:
             if not after.copies and (before.order != after.order or _breaks_ties_anew(after)):
                 yield "resample the input with the same splines and sections"
     scales, shifts = (
-        np.array([getattr(source.normalization, name) for source in (was, now)])
+        np.array([getattr(plan.normalizations(time)[0], name) for plan in (old, measured)])
         for name in ("scale", "shift")
     )
     factors = scales[0] / scales[1]

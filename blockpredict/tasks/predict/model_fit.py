@@ -33,7 +33,7 @@ def fit_model(
     """Probe the model, unless `started` has the answer for this model and these settings."""
     if (
         started
-        and model.has_digest(started.model.digest)
+        and model.digest == started.model.digest
         and _probe_settings(config, inputs)
         == _probe_settings(started.config, [i.facts for i in started.inputs])
     ):

@@ -52,7 +52,7 @@ class PredictSources(Sources):
         ):
             del model  # first, to make room
             model = self._load(device)
-        if not model.has_digest(digest):
+        if model.digest != digest:
             raise StopRunError(
                 f"The model's weights or source changed after the run was planned (hash {digest}, "
                 f"now {model.digest}). Restore them, and give the run a copy of the checkpoint "

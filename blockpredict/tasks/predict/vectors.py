@@ -39,8 +39,8 @@ def check_vectors(
         return
     if given := plan.config.model.vectors:
         _check_given(plan, inference)
-    # nnU-Net's channels are classes. Runs were not checked before version 3.
-    if given != {} and not model.inference and not (started and started.first_version >= 3):
+    # nnU-Net's channels are classes.
+    if given != {} and not model.inference and not started:
         _refuse_sign_changes(plan, sources, model)
 
 

@@ -64,8 +64,7 @@ def test_each_setup_runs_its_own_code(tmp_path, habit):
 @pytest.mark.parametrize("habit", HABITS)
 def test_an_edit_of_imported_code_is_another_model(tmp_path, habit):
     first, same, edited = (load(setup_in(tmp_path, habit, gain)) for gain in (1, 1, 2))
-    assert same.has_digest(first.digest)
-    assert not edited.has_digest(first.digest)
+    assert same.digest == first.digest != edited.digest
     assert {tmp_path / "model.py", tmp_path / "src/unet.py"} <= first.files
 
 
@@ -113,7 +112,7 @@ def test_a_settings_file_is_part_of_the_model(tmp_path, argument, statement, nam
     for text in "112":
         (tmp_path / "in" / name).write_text(text)
         models.append(load(file, a=argument))
-    assert [model.has_digest(models[0].digest) for model in models] == [True, True, False]
+    assert models[0].digest == models[1].digest != models[2].digest
     assert tmp_path / "in" / name in models[0].files
 
 

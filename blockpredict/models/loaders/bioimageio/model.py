@@ -23,8 +23,8 @@ from blockpredict.models.loaders.bioimageio.description import (
     given_inputs,
     read_description,
 )
-from blockpredict.models.loaders.bioimageio.digest import package_digest, version_1_digest
 from blockpredict.models.loaders.bioimageio.processing import StepBuilder
+from blockpredict.models.loaders.digest import digest_of
 from blockpredict.models.loaders.pytorch import torchscript
 from blockpredict.models.loaders.pytorch.factory import load_factory
 
@@ -85,12 +85,13 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
         net, settings = _load_net(package, file.parent, config, device, subject)
     return LoadedModel(
         members=(Packaged(net.members[0], package, steps, net.native).eval(),),
-        digest=package_digest(net.digest, settings, package),
-        former_digests=tuple(
-            digest(each, settings, package)
-            for each in net.former_digests or [net.digest]
-            for digest in (package_digest, version_1_digest)
-        ),
+        digest=digest_of(net.digest, settings, package.tensors_as_written),
+        digest_parts={
+            **net.digest_parts,
+            "net": net.digest,
+            "arguments": settings,
+            "package": package,
+        },
         kind=f"bioimage.io package ({net.kind})",
         files=frozenset(filter(Path.exists, {path, file, *net.files})),  # not what was unpacked
         ndim=len(package.input_shape),

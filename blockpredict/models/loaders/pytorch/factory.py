@@ -49,12 +49,12 @@ def load_factory(config: ModelConfig, strict: bool = True) -> LoadedModel:
     files = frozenset(
         {*map(Path, config.weights), *code.beside, *code.further, *settings.sources()}
     )
-    # Earlier releases stored this part alone.
     core = digest_of([digest_of_state(member) for member in members], digest_of_files(code.beside))
     if code.further <= code.beside and not any(texts_in(config.args)):
         return LoadedModel(tuple(members), core, "torch module", files)
     digest = digest_of(core, digest_of_files(code.further - code.beside), settings_digests)
-    return LoadedModel(tuple(members), digest, "torch module", files, former_digests=(core,))
+    parts = {"weights and own code": core}
+    return LoadedModel(tuple(members), digest, "torch module", files, digest_parts=parts)
 
 
 class _Builder:

@@ -1,22 +1,23 @@
-"""The digest of a bioimage.io package, and the one that version 1 run folders hold."""
+"""The digests that old plans hold of a model. Importing this imports torch."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from blockpredict.models.loaders.bioimageio.description import Description, TensorSpec
+from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.loaders.digest import Hasher, digest_of
 
 
-def package_digest(net_digest: str, arguments: dict[str, Any], package: Description) -> str:
-    """Hash the net, its arguments, and the tensors as the package's own file describes them."""
-    return digest_of(net_digest, arguments, package.tensors_as_written)
-
-
-def version_1_digest(net_digest: str, arguments: dict[str, Any], package: Description) -> str:
-    """The digest in older plans. It also hashed the source of two classes, which is kept below."""
-    hasher = _Version1Hasher()
-    hasher.add((net_digest, arguments, _records(package.inputs), _records(package.outputs)))
-    return hasher.hash.hexdigest()
+def former_digests(model: LoadedModel) -> set[str]:
+    """Return what versions 1 and 2 may have stored for this very model."""
+    parts = model.digest_parts
+    # They left out the settings files, and the code that was imported through `sys.path`.
+    net = parts.get("weights and own code", parts.get("net", model.digest))
+    if "package" not in parts:
+        return {net}
+    # Version 1 also hashed the source of two classes, which is kept below.
+    arguments, package, hasher = parts["arguments"], parts["package"], _Version1Hasher()
+    hasher.add((net, arguments, _records(package.inputs), _records(package.outputs)))
+    return {digest_of(net, arguments, package.tensors_as_written), hasher.hash.hexdigest()}
 
 
 class _Record:
@@ -60,7 +61,7 @@ class TensorSpec:
 }
 
 
-def _records(tensors: Sequence[TensorSpec]) -> list[_TensorSpec]:
+def _records(tensors: Sequence[Any]) -> list[_TensorSpec]:
     return [
         _TensorSpec(
             name=tensor.name,

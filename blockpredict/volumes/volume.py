@@ -110,7 +110,8 @@ class Volume:
         """Keep up to so many bytes of whole, decoded pieces for later reads. 0 keeps none."""
         for source in (sources := self.sources()):
             source.volume.cache_pieces(most_bytes // len(sources))
-        self._decoded.pieces = ChunkCache(most_bytes) if most_bytes and not sources else None
+        if not sources:
+            self._decoded.pieces = ChunkCache(most_bytes) if most_bytes else None
 
     @contextmanager
     def holding(self, roi: Roi, voxels: np.ndarray) -> Iterator[None]:

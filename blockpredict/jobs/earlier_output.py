@@ -17,7 +17,7 @@ from blockpredict.outputs.existing import is_same_place
 from blockpredict.plans import Plan
 from blockpredict.runfolder.block_record import BlockRecord, Entries
 from blockpredict.runfolder.folder import state_folder
-from blockpredict.volumes.volume import Volume
+from blockpredict.volumes.volume import StoredVolume
 
 _READING_THREADS = 4
 
@@ -32,8 +32,8 @@ class EarlierOutput:
         self._record = BlockRecord(state_folder(plan), f"s{level}", len(plan.blocks(level)))
 
     @classmethod
-    def of(cls, volume: Volume) -> "EarlierOutput | None":
-        """Return None unless a plain volume is an output whose run folder is at hand."""
+    def of(cls, volume: StoredVolume) -> "EarlierOutput | None":
+        """Return None unless the volume is an output whose run folder is at hand."""
         facts = volume.facts
         if not (facts.run_id and volume.is_written and facts.axes_as_guessed):
             return None
@@ -67,7 +67,7 @@ class EarlierOutput:
                 "that wrote it, which makes them again."
             )
 
-    def check(self, volume: Volume, roi: Roi, voxels: np.ndarray | None) -> None:
+    def check(self, volume: StoredVolume, roi: Roi, voxels: np.ndarray | None) -> None:
         """Check each chunk that meets a box, and copy the box into `voxels`."""
         whole, entries = volume.with_all_channels(), self._entries
 

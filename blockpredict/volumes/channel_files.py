@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 
 import numpy as np
-from funlib.geometry import Roi
 
 from blockpredict.config import VolumeConfig
 from blockpredict.config.credentials import without_credentials
 from blockpredict.errors import VolumeError
 from blockpredict.volumes.alignment import oriented
-from blockpredict.volumes.stored import Slices, StoredArray, shape_of
+from blockpredict.volumes.derived import DerivedVolume
 from blockpredict.volumes.volume import Source, Volume
 
 _SIZE_TOLERANCE = 1e-6  # relative: one file's may have been through float32
@@ -27,46 +26,18 @@ def joined(parts: Sequence[Volume], config: VolumeConfig, key: str) -> Volume:
     for part in parts[1:]:
         _check_same_grid(first, part, config, key)
     every = [part.facts for part in parts]
-    starts = np.cumsum([0, *(facts.channels for facts in every)]).tolist()
-    chunk = tuple(map(max, zip(*(facts.chunk_shape for facts in every), strict=True)))
-
-    def read(slices: Slices) -> np.ndarray:
-        time, channels, *space = slices
-        roi = Roi([axis.start for axis in space], shape_of(tuple(space)))
-        voxels = [
-            part.at_time(time.start).read(roi)[
-                max(channels.start - begin, 0) : channels.stop - begin
-            ]
-            for part, begin, end in zip(parts, starts, starts[1:], strict=False)
-            if begin < channels.stop and channels.start < end
-        ]
-        return np.concatenate(voxels)[np.newaxis]
-
-    def close() -> None:
-        for part in parts:
-            part.close()
-
-    stored = StoredArray(
-        format=" + ".join(facts.format for facts in every),
-        shape=(first.time_count, starts[-1], *first.facts.shape),
-        dtype=first.dtype,
-        read=read,
-        chunks=(1, 1, *chunk),
-        close=close,
-    )
     changed = {
         "location": " + ".join(facts.location for facts in every),
-        "format": stored.format,
-        "channels": starts[-1],
-        "chunk_shape": chunk,
+        "format": " + ".join(facts.format for facts in every),
+        "channels": sum(facts.channels for facts in every),
+        "chunk_shape": tuple(map(max, zip(*(facts.chunk_shape for facts in every), strict=True))),
         "warnings": tuple(dict.fromkeys(text for facts in every for text in facts.warnings)),
         "run_id": "+".join(facts.run_id for facts in every if facts.run_id) or None,
         "redone": tuple(box for facts in every for box in facts.redone),
     }
-    facts = first.facts.model_copy(update=changed)
-    positions = {role: axis for axis, role in enumerate("tczyx")}
-    sources = [Source(part) for part in parts]
-    return Volume(stored, facts, key, positions, tuple(range(starts[-1])), first.time, sources)
+    whole = DerivedVolume(first.facts.model_copy(update=changed), list(map(Source, parts)))
+    whole.attributes, whole.ancestors = {}, ()  # the first file's say nothing of the others
+    return whole
 
 
 def _check_same_grid(first: Volume, other: Volume, config: VolumeConfig, key: str) -> None:

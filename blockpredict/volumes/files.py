@@ -7,17 +7,17 @@ from funlib.geometry import Roi
 
 from blockpredict.storage.listing import FileKey, Listing
 from blockpredict.volumes.stored import ArrayFiles
-from blockpredict.volumes.volume import Volume
+from blockpredict.volumes.volume import StoredVolume, Volume
 
 Place = tuple[int | None, Roi]  # a time point of the volume, or None for all, and a box
 
 
 @dataclass(frozen=True)
 class _Root:
-    """A file or folder of a plain volume, and how that volume's boxes map to the derived one."""
+    """A file or folder of a stored volume, and how that volume's boxes map to the derived one."""
 
     path: str
-    volume: Volume
+    volume: StoredVolume
     files: ArrayFiles
     needed: Roi
     affected: Callable[[Roi], Roi]
@@ -41,10 +41,10 @@ class VolumeFiles:
     ) -> "VolumeFiles | None":
         """Return None if the files can't be listed. Without `times`, it is the volume's own."""
         roots: list[_Root] = []
-        for plain, needed, affected in _plain_volumes(volume, roi):
-            if (files := plain.list_files()) is None:
+        for stored, needed, affected in _stored_volumes(volume, roi):
+            if (files := stored.list_files()) is None:
                 return None
-            roots += (_Root(path, plain, files, needed, affected) for path in files.roots)
+            roots += (_Root(path, stored, files, needed, affected) for path in files.roots)
         return cls(roots, times or [None])
 
     def listing(self, counted: Callable[[int], None] = lambda _: None) -> Listing:
@@ -73,21 +73,21 @@ class VolumeFiles:
         return [(time, roi) for time, roi in places if not roi.empty]
 
 
-def _plain_volumes(
+def _stored_volumes(
     volume: Volume, roi: Roi, to_top: Callable[[Roi], Roi] = lambda roi: roi
-) -> Iterator[tuple[Volume, Roi, Callable[[Roi], Roi]]]:
-    """Yield each plain volume beneath one, its box under `roi`, and the map of its boxes back."""
+) -> Iterator[tuple[StoredVolume, Roi, Callable[[Roi], Roi]]]:
+    """Yield each stored volume beneath one, its box under `roi`, and the map of its boxes back."""
     roi = roi.intersect(volume.roi)
 
     def affected(box: Roi) -> Roi:
         inside = box.intersect(volume.roi)
         return inside if inside.empty else to_top(inside)
 
-    if not (sources := volume.sources()):
+    if isinstance(volume, StoredVolume):
         yield volume, roi, affected
-    for source in sources:
+    for source in volume.sources():
         needed = roi if roi.empty else source.needed(roi)
-        yield from _plain_volumes(source.volume, needed, _chained(source.affected, affected))
+        yield from _stored_volumes(source.volume, needed, _chained(source.affected, affected))
 
 
 def _chained(first: Callable[[Roi], Roi], then: Callable[[Roi], Roi]) -> Callable[[Roi], Roi]:

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from blockpredict.config.credentials import without_credentials
 from blockpredict.errors import VolumeError
-from blockpredict.volumes.volume import Volume
+from blockpredict.volumes.derived import DerivedVolume
+from blockpredict.volumes.volume import Source, Volume
 
 _ROUNDING = 1e-3  # relative: a NIfTI's slope can make 1 into 1.00000006
 # Bytes with more values than this, in which this share of neighbours differ, are no labels.
@@ -20,7 +21,7 @@ def as_labels(volume: Volume) -> Volume:
     if not volume.attributes.get("bytes_are_128_lower"):
         return volume
     facts = volume.facts.model_copy(update={"dtype": "uint8"})
-    return volume.derived(facts, lambda signed: signed.view(np.uint8) ^ 128)
+    return DerivedVolume(facts, [Source(volume)], lambda signed: signed.view(np.uint8) ^ 128)
 
 
 @dataclass(frozen=True)

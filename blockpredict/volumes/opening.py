@@ -25,7 +25,7 @@ from blockpredict.volumes.placement import resolve_placement
 from blockpredict.volumes.reading import open_stored
 from blockpredict.volumes.stored import StoredArray
 from blockpredict.volumes.time_axis import resolve_time
-from blockpredict.volumes.volume import Volume
+from blockpredict.volumes.volume import StoredVolume, Volume
 
 _UNCHUNKED_SIDE = 64
 
@@ -146,7 +146,7 @@ def _interpret(stored: StoredArray, location: str, config: VolumeConfig, key: st
             "redone": run.get("redone", ()),
         }
     )
-    return Volume(stored, facts, key, positions, channels, time)
+    return StoredVolume(stored, facts, key, positions, channels, time)
 
 
 def _check_voxels(stored: StoredArray) -> None:

@@ -19,10 +19,11 @@ def open_stored(location: str, gaps: str | None = None) -> StoredArray:
     if file:
         return _open_file(file, inner)
     folder = InputFolder(location)
-    stored: StoredArray | None
     for row in tables.FORMATS.values():
-        if row.reader and not row.suffixes and (stored := tables.load(row.reader)(folder)):
-            return stored
+        if row.reader and not row.suffixes:
+            stored: StoredArray | None = tables.load(row.reader)(folder)
+            if stored:
+                return stored
     from blockpredict.volumes.sections import open_sections  # slow to import
 
     if stored := open_sections(folder, gaps):

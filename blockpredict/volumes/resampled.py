@@ -31,15 +31,8 @@ class ResampledVolume(Volume):
     """
 
     def __init__(self, given: Volume, level: Volume, facts: VolumeFacts) -> None:
-        self.given, self._level, self.facts = given, level, facts
-        self.key, self.dtype = given.key, np.dtype(facts.dtype)
-        self.roi = Roi((0, 0, 0), facts.shape)
-        self.remote, self.attributes, self.ancestors = (
-            level.remote,
-            level.attributes,
-            level.ancestors,
-        )
-        self.is_written, self.time, self.time_count = level.is_written, level.time, level.time_count
+        super().__init__(facts, given.key, level.time, level.time_count, like=level)
+        self.given, self._level = given, level
         self._maps = maps_to_model(facts)
         self._nearest = facts.resampled is not None and facts.resampled.method == "nearest"
 
@@ -51,6 +44,11 @@ class ResampledVolume(Volume):
     def at_time(self, time: int) -> Self:
         other = copy.copy(self)
         other.time, other._level = time, self._level.at_time(time)
+        return other
+
+    def with_channels(self, channels: Sequence[int]) -> Self:
+        other = super().with_channels(channels)
+        other._level = self._level.with_channels(channels)
         return other
 
     def sources(self) -> list[Source]:
@@ -66,11 +64,7 @@ class ResampledVolume(Volume):
     def chunk_bytes(self) -> int:
         return self._level.chunk_bytes
 
-    def read(self, roi: Roi) -> np.ndarray:
-        if roi.empty:
-            return np.zeros((self.facts.channels, *roi.shape), self.dtype)
-        if not self.roi.contains(roi):
-            raise ValueError(f"{roi} is not inside {self.key}, of shape {self.facts.shape}")
+    def _read(self, roi: Roi) -> np.ndarray:
         regridding = Regridding(self._maps, roi, self._nearest)
         if regridding.source.size * self.facts.channels <= _MOST_VALUES_AT_ONCE or roi.size == 1:
             return self._resampled(roi, regridding)

@@ -9,7 +9,8 @@ from funlib.geometry import Roi
 from blockpredict.geometry.grid import Grid
 from blockpredict.geometry.units import exact
 from blockpredict.geometry.volume_info import Box, Direction, VolumeFacts
-from blockpredict.volumes.volume import Volume
+from blockpredict.volumes.derived import DerivedVolume
+from blockpredict.volumes.volume import Source, Volume
 
 AnyGrid = TypeVar("AnyGrid", bound=Grid)
 RAS: Direction = ((1.0, 0.0, 0.0), (0.0, 1.0, 0.0), (0.0, 0.0, 1.0))
@@ -97,9 +98,8 @@ def turned(volume: Volume, turn: Turn) -> Volume:
     """Wrap a volume so that it is read along the new axes. Closing the result closes it."""
     if turn == Turn():
         return volume
-    return volume.derived(
-        turn.of_facts(volume.facts),
-        turn.of_voxels,
-        needed=lambda roi: turn.source_of(roi, volume.facts.shape),
-        affected=lambda roi: turn.of_roi(roi, volume.facts.shape),
+    shape = volume.facts.shape
+    source = Source(
+        volume, lambda roi: turn.source_of(roi, shape), lambda roi: turn.of_roi(roi, shape)
     )
+    return DerivedVolume(turn.of_facts(volume.facts), [source], turn.of_voxels)

@@ -3,10 +3,11 @@
 import copy
 import itertools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Self
 
@@ -21,19 +22,21 @@ from blockpredict.geometry.volume_info import Normalization, VolumeFacts
 from blockpredict.volumes.chunk_cache import ChunkCache
 from blockpredict.volumes.presence import WatchedArray
 from blockpredict.volumes.sampling import capped, covering_boxes, grown, spread_boxes
-from blockpredict.volumes.stored import ArrayFiles, Slices, StoredArray, shape_of
+from blockpredict.volumes.stored import (
+    Ancestor,
+    ArrayFiles,
+    Attributes,
+    Slices,
+    StoredArray,
+)
 
 _DIGEST_PIECES = 64
 _DIGEST_BYTES = 64 << 20
 _THREADS_FROM_BYTES = 2**20  # for less, threads cost more than they save
 _DIGEST_PIECE_BYTES = 1 << 20
-_LEAST_CACHED_VOXELS = 1 << 16  # thin strips are cached in bands, as each piece costs a read
+_LEAST_CACHED_VOXELS = 1 << 16  # thin strips are cached in bands, as each chunk costs a read
 _DECODING_THREADS = 4
 _HASHED_BYTES = 64 << 20  # at once. Stored digests depend on it.
-
-
-def _same(roi: Roi) -> Roi:
-    return roi
 
 
 @dataclass(frozen=True)
@@ -41,60 +44,29 @@ class Source:
     """A volume from which another is derived, and how their boxes correspond."""
 
     volume: "Volume"
-    needed: Callable[[Roi], Roi] = _same  # the source's box that a derived box is made from
-    affected: Callable[[Roi], Roi] = _same  # the derived box that may change with a source's box
+    needed: Callable[[Roi], Roi] = lambda roi: roi  # the box that a derived box is made from
+    affected: Callable[[Roi], Roi] = lambda roi: roi  # the derived box that changes with a box
 
 
-@dataclass(eq=False)
-class _Held:
-    """Voxels that were read for a block."""
-
-    time: int
-    channels: tuple[int, ...]
-    roi: Roi
-    voxels: np.ndarray
-
-
-@dataclass
-class _Decoded:
-    """What is in memory of a stored array. Its time points and channels share it."""
-
-    pieces: ChunkCache | None = None
-    held: list[_Held] = field(default_factory=list)
-
-
-class Volume:
+class Volume(ABC):
     """An open input or mask, read as c, z, y, x. Any number of threads may read at once.
 
-    Create one with `open_volume` or `wrap_array`.
+    It is a `StoredVolume`, or derived from others. Create one with `open_volume` or `wrap_array`.
     """
 
+    in_memory = False
+
     def __init__(
-        self,
-        stored: StoredArray,
-        facts: VolumeFacts,
-        key: str,
-        positions: dict[str, int],
-        channels: tuple[int, ...],
-        time: int,
-        sources: Sequence[Source] = (),
+        self, facts: VolumeFacts, key: str, time: int, time_count: int, like: "Volume | StoredArray"
     ) -> None:
-        """Wrap `stored`. `positions` maps each of its roles (t, c, z, y, x) to a stored axis."""
-        self.facts = facts
-        self.key = key
+        """`like` has its attributes and the groups above it."""
+        self.facts, self.key, self.time, self.time_count = facts, key, time, time_count
         self.dtype = np.dtype(facts.dtype)
         self.roi = Roi((0, 0, 0), facts.shape)
         self.remote = is_url(facts.location)
-        self.ancestors, self.is_written = stored.ancestors, stored.is_written
-        self.attributes, self._stored = stored.attributes, stored
-        self._watched = WatchedArray(stored, f"{key}: {without_credentials(facts.location)}")
-        self._positions = positions
-        self.time = time
-        self.time_count = stored.shape[positions["t"]] if "t" in positions else 1
-        self._decoded = _Decoded()
-        self._channels, self._sources = channels, sources
-        kept = [positions[role] for role in "czyx" if role in positions]
-        self._order = [axis for axis in range(len(stored.shape)) if axis not in kept] + kept
+        self.attributes: Attributes = like.attributes
+        self.ancestors: tuple[Ancestor, ...] = like.ancestors
+        self.is_written: bool = like.is_written
 
     def __enter__(self) -> Self:
         return self
@@ -102,25 +74,17 @@ class Volume:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def close(self) -> None:
-        self._decoded.pieces = None
-        self._stored.close()
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def sources(self) -> list[Source]:
+        """Return the volumes that it is derived from, at its time and with only its channels."""
+        return []
 
     def cache_pieces(self, most_bytes: int) -> None:
-        """Keep up to so many bytes of whole, decoded pieces for later reads. 0 keeps none."""
+        """Keep up to so many bytes of whole, decoded chunks for later reads. 0 keeps none."""
         for source in (sources := self.sources()):
             source.volume.cache_pieces(most_bytes // len(sources))
-        if not sources:
-            self._decoded.pieces = ChunkCache(most_bytes) if most_bytes else None
-
-    @contextmanager
-    def holding(self, roi: Roi, voxels: np.ndarray) -> Iterator[None]:
-        """Meanwhile, answer reads inside a box of this plain volume from these voxels."""
-        self._decoded.held.append(held := _Held(self.time, self._channels, roi, voxels))
-        try:
-            yield
-        finally:
-            self._decoded.held.remove(held)
 
     def at_time(self, time: int) -> Self:
         """Return another time point of the same open array."""
@@ -136,70 +100,12 @@ class Volume:
 
     def with_channels(self, channels: Sequence[int]) -> Self:
         """Return some of this volume's channels."""
-        other = self.with_facts(self.facts.model_copy(update={"channels": len(channels)}))
-        other._channels = tuple(self._channels[c] for c in channels)
-        return other
+        return self.with_facts(self.facts.model_copy(update={"channels": len(channels)}))
 
-    def own_channels(self, voxels: np.ndarray) -> np.ndarray:
-        """Return this volume's channels of what `with_all_channels` has read."""
-        return voxels if self._channels == tuple(range(len(voxels))) else voxels[[*self._channels]]
-
-    def with_all_channels(self) -> Self:
-        """Return a plain volume with every stored channel, whichever the config chose."""
-        other = copy.copy(self)
-        count = self._stored.shape[self._positions["c"]] if "c" in self._positions else 1
-        other._channels = tuple(range(count))
-        return other.with_channels(other._channels)
-
-    def derived(
-        self,
-        facts: VolumeFacts,
-        convert: Callable[[np.ndarray], np.ndarray],
-        needed: Callable[[Roi], Roi] = _same,
-        affected: Callable[[Roi], Roi] = _same,
-    ) -> "Volume":
-        """Return a volume that `convert` makes from this one's voxels. Closing it closes this."""
-
-        def read_slices(slices: Slices) -> np.ndarray:
-            time, channels, *space = slices
-            roi = Roi([axis.start for axis in space], shape_of(tuple(space)))
-            return convert(self.at_time(time.start).read(needed(roi)))[np.newaxis, channels]
-
-        stored = StoredArray(
-            format=facts.format,
-            shape=(self.time_count, facts.channels, *facts.shape),
-            dtype=np.dtype(facts.dtype),
-            read=read_slices,
-            chunks=(1, facts.channels, *facts.chunk_shape),
-            attributes=self.attributes,
-            ancestors=self.ancestors,
-            is_written=self.is_written,
-            close=self.close,
-        )
-        positions = {role: axis for axis, role in enumerate("tczyx")}
-        channels, source = tuple(range(facts.channels)), Source(self, needed, affected)
-        return Volume(stored, facts, self.key, positions, channels, self.time, [source])
-
-    def sources(self) -> list[Source]:
-        """Return the volumes that this one is derived from, or [] for a plain, stored one.
-
-        They are at this volume's time, and have only the channels that it reads.
-        """
-        used, first = [], 0
-        for source in self._sources:
-            own = range(first, first := first + source.volume.facts.channels)
-            if channels := [own.index(c) for c in self._channels if c in own]:
-                volume = source.volume.at_time(self.time).with_channels(channels)
-                used.append(replace(source, volume=volume))
-        return used
-
-    def stored_parts(self, roi: Roi) -> list[tuple["Volume", Roi]]:
-        """Return the plain volumes and their boxes on which the voxels in `roi` depend."""
+    def stored_parts(self, roi: Roi) -> list[tuple["StoredVolume", Roi]]:
+        """Return the stored volumes and their boxes on which the voxels in `roi` depend."""
         roi = roi.intersect(self.roi)
-        if roi.empty:
-            return []
-        if not (sources := self.sources()):
-            return [(self, roi)]
+        sources = [] if roi.empty else self.sources()
         return [part for each in sources for part in each.volume.stored_parts(each.needed(roi))]
 
     def digest(self, roi: Roi) -> int:
@@ -217,36 +123,7 @@ class Volume:
 
     def levels(self) -> Sequence[str]:
         """Return the locations at which the other levels of its pyramid may be."""
-        return self._stored.levels()
-
-    def list_files(self) -> ArrayFiles | None:
-        """Return the files of a plain volume, or None if they can't be listed."""
-        return self._stored.list_files() if self._stored.list_files else None
-
-    def stored_boxes(self, roi: Roi) -> list[Slices]:
-        """Return the boxes of the stored array that hold `roi`: one for each run of channels."""
-        wanted = dict(zip("zyx", map(slice, roi.begin, roi.end), strict=True))
-        wanted["t"] = slice(self.time, self.time + 1)
-        roles = {axis: role for role, axis in self._positions.items()}
-        return [
-            tuple(
-                (wanted | {"c": channels})[roles[axis]] if axis in roles else slice(0, 1)
-                for axis in range(len(self._stored.shape))
-            )
-            for channels in _consecutive_slices(self._channels)
-        ]
-
-    def places_of(self, box: Slices) -> list[tuple[int | None, Roi]]:
-        """Return where a box of the stored array lies: its time points (None for all) and ROI."""
-        ranges = dict.fromkeys("tcz", range(1)) | {
-            role: range(self._stored.shape[axis])[box[axis]]
-            for role, axis in self._positions.items()
-        }
-        roi = Roi([ranges[role].start for role in "zyx"], [len(ranges[role]) for role in "zyx"])
-        if roi.empty or not any(channel in ranges["c"] for channel in self._channels):
-            return []
-        times = [None] if len(ranges["t"]) == self.time_count else ranges["t"]
-        return [(time, roi) for time in times]
+        return ()
 
     def own_normalization(self) -> Normalization | None:
         """Return the normalisation that the model's folder prescribes, if there is one."""
@@ -265,10 +142,8 @@ class Volume:
 
     @property
     def chunk_bytes(self) -> int:
-        """The bytes decoded to read one voxel, with any channels and times in its chunk."""
-        chunk = self._stored.chunks or self.facts.chunk_shape
-        stored = math.prod(chunk) * self.dtype.itemsize
-        return max(stored, math.prod(self.facts.chunk_shape) * self.voxel_bytes)
+        """The bytes decoded to read one voxel."""
+        return math.prod(self.facts.chunk_shape) * self.voxel_bytes
 
     def read(self, roi: Roi) -> np.ndarray:
         """Read the raw values in `roi`, which lies inside the volume, as a new C-order array."""
@@ -276,40 +151,11 @@ class Volume:
             return np.zeros((self.facts.channels, *roi.shape), self.dtype)
         if not self.roi.contains(roi):
             raise ValueError(f"{roi} is not inside {self.key}, of shape {self.facts.shape}")
-        # The newest, so that no block reads older voxels than those that were hashed for it.
-        for held in self._decoded.held[::-1]:
-            if (held.time, held.channels) == (self.time, self._channels) and held.roi.contains(roi):
-                return held.voxels[:, *slices_of(roi, held.roi)].copy()
-        cache = self._decoded.pieces
-        return self._read_through(cache, roi) if cache else self._read_stored(roi)
+        return self._read(roi)
 
-    def _read_through(self, cache: ChunkCache, roi: Roi) -> np.ndarray:
-        voxels = np.empty((self.facts.channels, *roi.shape), self.dtype)
-        depth, rows, columns = self.facts.chunk_shape
-        shape = (depth, rows * max(1, _LEAST_CACHED_VOXELS // (depth * rows * columns)), columns)
-
-        def copy(corner: tuple[int, ...]) -> None:
-            piece = Roi(corner, shape).intersect(self.roi)
-            part = piece.intersect(roi)
-            decoded = cache.get(
-                (self.time, self._channels, corner), partial(self._read_stored, piece)
-            )
-            voxels[:, *slices_of(part, roi)] = decoded[:, *slices_of(part, piece)]
-
-        ranges = zip(roi.begin, roi.end, shape, strict=True)
-        corners = itertools.product(*(range(a - a % n, b, n) for a, b, n in ranges))
-        with ThreadPoolExecutor(_DECODING_THREADS) as pool:
-            list(pool.map(copy, corners))
-        return voxels
-
-    def _read_stored(self, roi: Roi) -> np.ndarray:
-        parts = [
-            self._watched.read(box).transpose(self._order).reshape(-1, *roi.shape)
-            for box in self.stored_boxes(roi)
-        ]
-        return np.ascontiguousarray(
-            parts[0] if len(parts) == 1 else np.concatenate(parts), self.dtype
-        )
+    @abstractmethod
+    def _read(self, roi: Roi) -> np.ndarray:
+        """Read a box that is inside the volume, and not empty."""
 
     def unpadded(self, roi: Roi, pad: Padding) -> Roi:
         """Return the box inside the volume that `read_padded` reads. It may be empty."""
@@ -345,7 +191,7 @@ class Volume:
     def sample_pieces(self) -> list[Roi]:
         """Return a fixed sample. It covers all of a small volume, and all of an array in memory."""
         shape, chunk = self.facts.shape, self.facts.chunk_shape
-        if self._stored.in_memory:
+        if self.in_memory:
             return covering_boxes(shape, grown(chunk, shape, _DIGEST_PIECE_BYTES), _DIGEST_PIECES)
         return self._sample_of(shape)
 
@@ -357,7 +203,7 @@ class Volume:
         """Return a fixed sample of `roi`, or [] if it would add nothing to `sample_pieces`."""
         roi = roi.intersect(self.roi)
         is_small = self.roi.size * self.voxel_bytes <= _DIGEST_BYTES
-        if is_small or self._stored.in_memory or roi == self.roi:
+        if is_small or self.in_memory or roi == self.roi:
             return []
         return [box + roi.begin for box in self._sample_of(roi.shape)]
 
@@ -383,6 +229,158 @@ class Volume:
         except Exception:  # Each library has its own errors. The block's read will report it.
             return None
         return xxhash.xxh3_128_hexdigest(voxels.data)
+
+
+@dataclass(eq=False)
+class _Held:
+    """Voxels that were read for a block."""
+
+    time: int
+    channels: tuple[int, ...]
+    roi: Roi
+    voxels: np.ndarray
+
+
+@dataclass
+class _Decoded:
+    """What is in memory of a stored array. Its time points and channels share it."""
+
+    chunks: ChunkCache | None = None
+    held: list[_Held] = field(default_factory=list)
+
+
+class StoredVolume(Volume):
+    """Some channels of a stored array, whose axes have been given their roles."""
+
+    def __init__(
+        self,
+        stored: StoredArray,
+        facts: VolumeFacts,
+        key: str,
+        positions: dict[str, int],
+        channels: tuple[int, ...],
+        time: int,
+    ) -> None:
+        """`positions` maps each of the array's roles (t, c, z, y, x) to a stored axis."""
+        time_count = stored.shape[positions["t"]] if "t" in positions else 1
+        super().__init__(facts, key, time, time_count, like=stored)
+        self._stored, self._positions, self._channels = stored, positions, channels
+        self.in_memory = stored.in_memory
+        self._watched = WatchedArray(stored, f"{key}: {without_credentials(facts.location)}")
+        self._decoded = _Decoded()
+        kept = [positions[role] for role in "czyx" if role in positions]
+        self._order = [axis for axis in range(len(stored.shape)) if axis not in kept] + kept
+
+    def close(self) -> None:
+        self._decoded.chunks = None
+        self._stored.close()
+
+    def cache_pieces(self, most_bytes: int) -> None:
+        self._decoded.chunks = ChunkCache(most_bytes) if most_bytes else None
+
+    @contextmanager
+    def holding(self, roi: Roi, voxels: np.ndarray) -> Iterator[None]:
+        """Meanwhile, answer reads inside a box from these voxels."""
+        self._decoded.held.append(held := _Held(self.time, self._channels, roi, voxels))
+        try:
+            yield
+        finally:
+            self._decoded.held.remove(held)
+
+    def with_channels(self, channels: Sequence[int]) -> Self:
+        other = super().with_channels(channels)
+        other._channels = tuple(self._channels[c] for c in channels)
+        return other
+
+    def own_channels(self, voxels: np.ndarray) -> np.ndarray:
+        """Return this volume's channels of what `with_all_channels` has read."""
+        return voxels if self._channels == tuple(range(len(voxels))) else voxels[[*self._channels]]
+
+    def with_all_channels(self) -> Self:
+        """Return it with every stored channel, whichever the config chose."""
+        other = copy.copy(self)
+        count = self._stored.shape[self._positions["c"]] if "c" in self._positions else 1
+        other._channels = tuple(range(count))
+        return other.with_channels(other._channels)
+
+    def stored_parts(self, roi: Roi) -> list[tuple["StoredVolume", Roi]]:
+        inside = roi.intersect(self.roi)
+        return [] if inside.empty else [(self, inside)]
+
+    def levels(self) -> Sequence[str]:
+        return self._stored.levels()
+
+    def list_files(self) -> ArrayFiles | None:
+        """Return its files, or None if they can't be listed."""
+        return self._stored.list_files() if self._stored.list_files else None
+
+    def stored_boxes(self, roi: Roi) -> list[Slices]:
+        """Return the boxes of the stored array that hold `roi`: one for each run of channels."""
+        wanted = dict(zip("zyx", map(slice, roi.begin, roi.end), strict=True))
+        wanted["t"] = slice(self.time, self.time + 1)
+        roles = {axis: role for role, axis in self._positions.items()}
+        return [
+            tuple(
+                (wanted | {"c": channels})[roles[axis]] if axis in roles else slice(0, 1)
+                for axis in range(len(self._stored.shape))
+            )
+            for channels in _consecutive_slices(self._channels)
+        ]
+
+    def places_of(self, box: Slices) -> list[tuple[int | None, Roi]]:
+        """Return where a box of the stored array lies: its time points (None for all) and ROI."""
+        ranges = dict.fromkeys("tcz", range(1)) | {
+            role: range(self._stored.shape[axis])[box[axis]]
+            for role, axis in self._positions.items()
+        }
+        roi = Roi([ranges[role].start for role in "zyx"], [len(ranges[role]) for role in "zyx"])
+        if roi.empty or not any(channel in ranges["c"] for channel in self._channels):
+            return []
+        times = [None] if len(ranges["t"]) == self.time_count else ranges["t"]
+        return [(time, roi) for time in times]
+
+    @property
+    def chunk_bytes(self) -> int:
+        """The bytes decoded to read one voxel, with any channels and times in its chunk."""
+        chunk = self._stored.chunks or self.facts.chunk_shape
+        stored = math.prod(chunk) * self.dtype.itemsize
+        return max(stored, super().chunk_bytes)
+
+    def _read(self, roi: Roi) -> np.ndarray:
+        # The newest, so that no block reads older voxels than those that were hashed for it.
+        for held in self._decoded.held[::-1]:
+            if (held.time, held.channels) == (self.time, self._channels) and held.roi.contains(roi):
+                return held.voxels[:, *slices_of(roi, held.roi)].copy()
+        cache = self._decoded.chunks
+        return self._read_through(cache, roi) if cache else self._read_stored(roi)
+
+    def _read_through(self, cache: ChunkCache, roi: Roi) -> np.ndarray:
+        voxels = np.empty((self.facts.channels, *roi.shape), self.dtype)
+        depth, rows, columns = self.facts.chunk_shape
+        shape = (depth, rows * max(1, _LEAST_CACHED_VOXELS // (depth * rows * columns)), columns)
+
+        def copy(corner: tuple[int, ...]) -> None:
+            chunk = Roi(corner, shape).intersect(self.roi)
+            part = chunk.intersect(roi)
+            decoded = cache.get(
+                (self.time, self._channels, corner), partial(self._read_stored, chunk)
+            )
+            voxels[:, *slices_of(part, roi)] = decoded[:, *slices_of(part, chunk)]
+
+        ranges = zip(roi.begin, roi.end, shape, strict=True)
+        corners = itertools.product(*(range(a - a % n, b, n) for a, b, n in ranges))
+        with ThreadPoolExecutor(_DECODING_THREADS) as pool:
+            list(pool.map(copy, corners))
+        return voxels
+
+    def _read_stored(self, roi: Roi) -> np.ndarray:
+        parts = [
+            self._watched.read(box).transpose(self._order).reshape(-1, *roi.shape)
+            for box in self.stored_boxes(roi)
+        ]
+        return np.ascontiguousarray(
+            parts[0] if len(parts) == 1 else np.concatenate(parts), self.dtype
+        )
 
 
 def _consecutive_slices(channels: tuple[int, ...]) -> list[slice]:

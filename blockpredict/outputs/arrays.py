@@ -20,6 +20,7 @@ from blockpredict.outputs.existing import Existing, file_shape
 from blockpredict.outputs.metadata import compressor
 from blockpredict.plans import OutputPlan, Plan
 from blockpredict.storage.folder import Folder
+from blockpredict.storage.zarr import chunk_keys
 
 _COPIED_BYTES = 64 << 20  # of one slab's files, while they are written
 # tensorstore gives the system's error only as text.
@@ -117,13 +118,9 @@ class OutputArray:
             *roi.end[-self._ndim :],
         ]
         ranges = zip(begin, end, file_shape(metadata), strict=True)
-        encoding = metadata.get("chunk_key_encoding", {"name": "v2"})
-        prefix, separator = (["c"], "/") if encoding["name"] == "default" else ([], ".")
-        separator = metadata.get("dimension_separator") or encoding.get("configuration", {}).get(
-            "separator", separator
-        )
+        key_of = chunk_keys(metadata)
         for cell in itertools.product(*(range(b // n, ceil_div(e, n)) for b, e, n in ranges)):
-            self._folder.store.write(separator.join([*prefix, *map(str, cell)]), None).result()
+            self._folder.store.write(key_of(cell), None).result()
 
 
 class Outputs:

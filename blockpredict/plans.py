@@ -53,6 +53,7 @@ class OutputPlan(Record):
     shard: bool
     layout: Literal["array", "ome"]
     levels: int
+    has_blocks: bool = Field(True, exclude=True)  # False: they were deleted after the export
 
     @property
     def is_labels(self) -> bool:

@@ -35,7 +35,7 @@ _MOST_SHOWN = 8
 class Change:
     """One reason why stored blocks are not what a run would make now."""
 
-    kind: Literal["settings", "input", "mask", "earlier step", "lost", "release"]
+    kind: Literal["settings", "input", "mask", "earlier step", "lost", "release", "no blocks"]
     cause: str
     blocks: BlockSet | None = None  # None: the run can't go on
     is_accepted: bool = False  # `run` does these blocks again, and does not refuse
@@ -78,6 +78,11 @@ class Changes:
             return ResumeError(changes[0].cause)
         folder = self.plan.config.run_folder
         causes = "".join(f"  {change.cause}\n" for change in changes[:_MOST_SHOWN])
+        if any(change.kind == "no blocks" for change in changes):
+            return ResumeError(
+                f"{self.plan.outputs[0].path} is not what this job makes now:\n{causes}Restore what "
+                "has changed, give another output path, or replace the output with --overwrite."
+            )
         if any(change.kind == "settings" for change in changes):
             return ResumeError(
                 f"The run in {folder} was started with other settings:\n{causes}Restore them to "
@@ -113,6 +118,9 @@ def find_changes(
     changes.found += lost_blocks(changes.record, effort, *accepted)
     if not changes.unaccepted:
         _add_ruling(changes, plan, None if effort.is_lenient else drafts)
+    if stored.remains and stored.has_nothing_to_resume and not changes.is_complete:
+        cause = "its blocks were deleted, so no part of it can be done again"
+        changes.found.append(Change("no blocks", cause))
     return changes
 
 

@@ -1,32 +1,37 @@
 """A quick proof that a small job is complete and that nothing about it has changed since.
 
-Checking a job in full opens its volumes and takes tens of milliseconds, which is minutes for ten
-thousand. A receipt needs only the sizes and times of their files. Any doubt means the full check.
+`find_changes` opens a job's volumes and takes tens of milliseconds, which is minutes for ten
+thousand jobs. This needs only the sizes and times of their files. Any doubt means the full check.
 """
 
 import contextlib
-import os
-import stat
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 
-import xxhash
-
 from blockpredict.config import Config, is_url
-from blockpredict.jobs.settings import code_of
+from blockpredict.jobs.changes import lost_blocks
+from blockpredict.jobs.completion_record import completion_record
+from blockpredict.jobs.edits import WatchedVolume
+from blockpredict.jobs.settings import code_of, config_hash
 from blockpredict.plans import Code
+from blockpredict.runfolder.folder import RunFolder
 from blockpredict.stages.job_record import JobRecord
-from blockpredict.storage.locations import split_at_file
+from blockpredict.storage.listing import Listing
 from blockpredict.storage.records import Record, read_record, write_record
 
-_FILE = ".receipt.json"
-_MOST_FILES = 256
-# These change with no change to the result.
-_PASSING = {_FILE, "progress.json", "session.json", "server.json", "journals", "logs"}
-# Those of the groups above an array can place it.
-_GROUP_FILES = (".zattrs", "zarr.json", "attributes.json")
-# HDF5 and XML can point to other files, whose changes we would miss.
-_SELF_CONTAINED = (".tif", ".tiff", ".png", ".npy", ".mrc", ".nii")
+_FILE = ".completion.json"
+_MOST_FILES = 4096  # of a volume, or of the results. Beyond that, the full check costs little more.
+
+
+class _TooManyFilesError(Exception):
+    """Ends a listing."""
+
+
+class Files(Record):
+    """The files below some roots, by the hash of their listing."""
+
+    roots: tuple[str, ...]
+    digest: str
 
 
 class StageCount(Record):
@@ -40,11 +45,12 @@ class StageCount(Record):
 
 
 class Completion(Record):
-    """Hashes of what a complete job was made from, and of what it left."""
+    """What a complete job was made from, and what it left."""
 
-    settings: str  # its config and its volumes' files
+    config_hash: str
     code: Code
-    results: str  # its outputs' and its run folder's files
+    volumes: tuple[Files, ...]  # its inputs and its mask, as listed before they were read
+    results: Files  # its products, its plan and its records
     stages: tuple[StageCount, ...]
 
     @property
@@ -59,77 +65,78 @@ class Completion(Record):
 class CompletionCache:
     """Knows the jobs whose files have the sizes and times that they had when it was complete."""
 
-    def __init__(self) -> None:
-        self._settings: dict[Path, str | None] = {}
-
     def look_up(self, config: Config) -> Completion | None:
-        """Ask before the job is planned, so that a later edit can't get into what `store` writes."""
-        settings = self._settings[config.run_folder] = _settings_signature(config)
-        known = read_record(config.run_folder / _FILE, Completion)
-        is_valid = known and known.settings == settings and known.code == code_of(known.code.files)
-        return known if is_valid and known and known.results == _results_stamp(config) else None
-
-    def store(self, config: Config, record: JobRecord) -> None:
-        """Remember a complete job that was looked up. The caller holds its locks."""
-        settings, code = self._settings.pop(config.run_folder, None), record.plan.code
-        if settings and code.signature and (results := _results_stamp(config)):
-            stages = tuple(
-                StageCount(
-                    name=name,
-                    total=len(stage.blocks),
-                    masked=int(record.masked(name).sum()),
-                    level=stage.level,
-                    is_main=stage is record.main,
-                )
-                for name, stage in record.stages.items()
-            )
-            known = Completion(settings=settings, code=code, results=results, stages=stages)
-            with contextlib.suppress(OSError):  # the job is complete without it
-                write_record(config.run_folder / _FILE, known)
-
-
-def _settings_signature(config: Config) -> str | None:
-    """Return the hash for `Completion.settings`, or None if a volume is too large or out of sight."""
-    paths = []
-    volumes = filter(None, [*config.input, config.mask])
-    for path in (path for volume in volumes for path in volume.paths or [None]):
-        if path is None or is_url(path):
+        known = read_record(_file_of(config), Completion)
+        if known is None or known.config_hash != config_hash(config):
             return None
-        file, _ = split_at_file(path)
-        if file and (file.suffix.lower() not in _SELF_CONTAINED or ".ome." in file.name.lower()):
-            return None
-        groups = [] if file else list(Path(path).parents[:3])
-        above = (str(group / name) for group in groups for name in _GROUP_FILES)
-        paths += [str(file or path), *filter(os.path.exists, above)]
-    return _stamp(paths, [config.model_dump_json(exclude={"workers"})])
-
-
-def _results_stamp(config: Config) -> str | None:
-    paths = [output.blocks_path for output in config.output]
-    if any(map(is_url, paths)):
-        return None
-    paths += list(
-        filter(
-            None, [*(o.path for o in config.output if o.path not in paths), config.output[0].table]
+        is_valid = (
+            code_of(known.code.files) == known.code
+            and all(_digest(files.roots) == files.digest for files in known.volumes)
+            and _digest(known.results.roots, are_results=True) == known.results.digest
         )
+        return known if is_valid else None
+
+    def store(self, config: Config, record: JobRecord, watched: Sequence[WatchedVolume]) -> None:
+        """Remember a job that is complete, with its volumes as the search or the run saw them."""
+        plan, file = record.plan, _file_of(config)
+        volumes = tuple(filter(None, map(_files_of, watched)))
+        is_listed = len(volumes) == len(config.input) + bool(config.mask)
+        if not (is_listed and plan.code.signature) or any(is_url(o.path) for o in config.output):
+            return
+        paths = [p for o in config.output for p in (o.path, o.blocks_path, o.table) if p]
+        paths += [str(RunFolder(file.parent).plan_file), str(record.folder)]
+        roots = tuple(dict.fromkeys(paths))
+        # A chunk may have been lost during the run, and is then not in the listing.
+        if (digest := _digest(roots, are_results=True)) and not lost_blocks(record, True):
+            known = Completion(
+                config_hash=config_hash(config),
+                code=plan.code,
+                volumes=volumes,
+                results=Files(roots=roots, digest=digest),
+                stages=tuple(_count(record, name) for name in record.stages),
+            )
+            with contextlib.suppress(OSError):  # the job is complete without it
+                write_record(file, known)
+
+
+def _file_of(config: Config) -> Path:
+    """Return its place: in the run folder, or once that is gone in the completion record."""
+    folder = RunFolder(config.run_folder)
+    if not folder.plan_file.exists():
+        folder = completion_record(config) or folder
+    return folder.path / _FILE
+
+
+def _count(record: JobRecord, name: str) -> StageCount:
+    stage = record.stages[name]
+    return StageCount(
+        name=name,
+        total=len(stage.blocks),
+        masked=int(record.masked(name).sum()),
+        level=stage.level,
+        is_main=stage is record.main,
     )
-    return _stamp([*paths, *([config.run_dir] if config.run_dir else [])], [])
 
 
-def _stamp(paths: Iterable[str], texts: list[str]) -> str | None:
-    pending, lines = list(paths), list(texts)
-    try:
-        while pending:
-            path = pending.pop()
-            found = os.stat(path)  # noqa: PTH116 (Path is several times slower)
-            if stat.S_ISDIR(found.st_mode):
-                with os.scandir(path) as entries:
-                    for entry in entries:
-                        pending += [] if entry.name in _PASSING else [entry.path]
-                        if len(pending) + len(lines) > _MOST_FILES:
-                            return None
-            else:
-                lines.append(f"{path} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}")
-    except OSError:
+def _files_of(volume: WatchedVolume) -> Files | None:
+    files, listing = volume.files, volume.listing
+    if not (files and listing and listing.digest and len(listing.signatures) < _MOST_FILES):
         return None
-    return xxhash.xxh3_128_hexdigest("\n".join(sorted(lines)).encode(errors="surrogateescape"))
+    return Files(roots=(*files.roots, *files.metadata_files), digest=listing.digest)
+
+
+def _digest(roots: Sequence[str], are_results: bool = False) -> str | None:
+    """Hash the listing of some files. None proves nothing.
+
+    Results are listed as soon as they are written. That they might be written again within their
+    clock's tick is no loss: the full check does not read them either.
+    """
+
+    def counted(files: int) -> None:
+        if files >= _MOST_FILES:
+            raise _TooManyFilesError
+
+    try:
+        return Listing.of(roots, counted=counted, trusts_young=are_results).digest
+    except (_TooManyFilesError, OSError):
+        return None

@@ -70,7 +70,7 @@ class WatchedVolume:
     def __init__(self, source: BlockInput, record: JobRecord, pace: Pace) -> None:
         self.source, self._record, self._pace = source, record, pace
         self._stages = [stage for stage in record.stages.values() if source.is_read_by(stage)]
-        self._listing: Listing | None = None
+        self.listing: Listing | None = None
 
     @cached_property
     def files(self) -> VolumeFiles | None:
@@ -85,16 +85,16 @@ class WatchedVolume:
     def begin_watching(self, insists: bool = False) -> None:
         """List the files, before any block is read. With `insists`, despite `assume_unchanged`."""
         if insists or not self.source.setting.assume_unchanged:
-            self._listing = self._list()
+            self.listing = self._list()
 
     def is_as_listed(self) -> bool:
         """List the files again. True if none has changed, or if they are not watched."""
-        return not (self._listing and (now := self._list()) and now.differences(self._listing))
+        return not (self.listing and (now := self._list()) and now.differences(self.listing))
 
     def store_listing(self, folder: Path) -> None:
         """Vouch that all done blocks are of the listed files."""
-        if self._listing:
-            self._listing.write(folder / f"{self.source.name}.listing")
+        if self.listing:
+            self.listing.write(folder / f"{self.source.name}.listing")
 
     def blocks_reaching(self, places: Sequence[Place] | None) -> dict[str, Flags]:
         """Return the blocks that depend on a voxel of these places. None stands for anywhere."""
@@ -128,7 +128,7 @@ class WatchedVolume:
         self.begin_watching(insists)
         places = None if is_replaced else self._suspect_places(stored, redone, insists)
         # What can't be listed is read in full, which only a thorough search has time for.
-        reads = effort.is_thorough or self._listing is not None or places is not None
+        reads = effort.is_thorough or self.listing is not None or places is not None
         edits = Edits(is_touched=reads and places != [])
         suspects = self.blocks_reaching(places)
         for stage in (stage for stage in self._stages if suspects[stage.name].any()):
@@ -150,10 +150,10 @@ class WatchedVolume:
     ) -> list[Place] | None:
         """Return where the volume may differ from what done blocks saw, or None for anywhere."""
         is_output = self.source.volume.facts.as_read.run_id
-        if self._listing and self.files:
+        if self.listing and self.files:
             if stored is None:
                 return None
-            keys = self._listing.differences(stored)
+            keys = self.listing.differences(stored)
             # The attributes of our own outputs change with each redo, and hold no voxel.
             return self.files.places(filter(self.files.holds_voxels, keys) if is_output else keys)
         is_trusted = not insists and (self.source.setting.assume_unchanged or is_output)

@@ -9,6 +9,7 @@ from blockpredict.config import Config, OutputConfig, is_url
 from blockpredict.config.fields import without_scheme
 from blockpredict.config.loading import load_config
 from blockpredict.errors import ConfigError
+from blockpredict.jobs.completion_record import read_completion_record, record_beside
 from blockpredict.jobs.migrations.attributes import recorded_config
 from blockpredict.outputs.existing import Existing, read_metadata
 
@@ -32,6 +33,11 @@ def config_of_output(location: str, overrides: tuple[str, ...] = ()) -> Config:
             return load_config(
                 _as_moved(recorded_config(record), record["output"], blocks), overrides
             )
+    if not is_url(path) and (plan := read_completion_record(record_beside(path))):
+        number = next(i for i, output in enumerate(plan.outputs) if output.format != "zarr")
+        blocks = path + tables.FORMATS[plan.outputs[number].format].blocks_suffix
+        settings = plan.config.model_dump(mode="json", exclude={"workers"}, exclude_none=True)
+        return load_config(_as_moved(settings, number, blocks), overrides)
     raise ConfigError(
         f"{location} is neither a config file nor an output of blockpredict. Give the YAML "
         "file, or the output's own folder, such as prediction.zarr/affs."

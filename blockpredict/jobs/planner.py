@@ -82,7 +82,11 @@ class Planner:
         """
         config = self._config
         check_destinations(config)
-        stored = Stored.read(config)
+        earlier = Stored.read(config)
+        may_keep = earlier.remains and (keep_finished or not overwrite)
+        if may_keep and (kept := self._keep_exports(earlier, overwrite)):
+            return kept
+        stored = earlier.on_disk
         self._folder.check_usable()
         for output, found in zip(config.output, stored.outputs, strict=True):
             if found.kind == "other":
@@ -104,9 +108,23 @@ class Planner:
                 "Move it away, give another output path, or replace it with --overwrite."
             )
         resumes = decision.changes is not None
-        check_inputs_spared(decision.plan, stored, list(obstacles.values()), resumes, others)
+        check_inputs_spared(decision.plan, earlier, list(obstacles.values()), resumes, others)
         notes = [*decision.notes, *(f"--overwrite replaces {o.path}." for o in obstacles.values())]
         return replace(decision, obstructed=list(obstacles), notes=notes)
+
+    def _keep_exports(self, stored: Stored, overwrite: bool) -> Decision | None:
+        """Return a decision to do nothing if exports whose blocks were deleted are up to date."""
+        plan = stored.own_plan(self._config)
+        assert plan
+        changes = find_changes(stored, plan, self._drafts, self._effort, self._redo)
+        if changes.is_complete and (outside := changes.record.outside) is not None:
+            watched = [volume for volume, _ in changes.searches]
+            return Decision(
+                changes.record, stored, outside, changes, watched=watched, notes=changes.unchecked
+            )
+        if stored.has_nothing_to_resume and not overwrite:
+            raise changes.refusal(changes.found)
+        return None
 
     def _resume(self, stored: Stored, overwrite: bool) -> Decision | None:
         """Return None if the run must start anew."""

@@ -12,6 +12,7 @@ from blockpredict.geometry.volume_info import Box
 from blockpredict.jobs import migrations
 from blockpredict.jobs.changes import Changes, lost_blocks
 from blockpredict.jobs.effort import RUNNING
+from blockpredict.jobs.completion_record import withdraw_completion_record
 from blockpredict.jobs.planner import Decision
 from blockpredict.outputs.lifecycle import announce_redo, clear_output, create_output, set_complete
 from blockpredict.plans import Plan
@@ -27,6 +28,8 @@ def prepare(decision: Decision, note: Callable[[str], None]) -> JobRecord:
     """Carry out a decision. The order lets a run resume after a kill at any step."""
     plan = decision.plan.model_copy(update={"state_view": None})
     folder, record = RunFolder(plan.config.run_folder), record_of(plan)
+    if not decision.is_complete:
+        withdraw_completion_record(plan.config)
     for product in decision.obstructed:
         product.remove_obstacle()
     if decision.changes:

@@ -1,12 +1,16 @@
 """What an earlier run left."""
 
+import itertools
+import os
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from blockpredict.config import Config
 from blockpredict.errors import OutputError
 from blockpredict.jobs import migrations
+from blockpredict.jobs.completion_record import completion_record, read_completion_record
 from blockpredict.outputs.existing import Existing, inspect_output
+from blockpredict.outputs.provenance import ATTRIBUTE
 from blockpredict.plans import Plan
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.stages.job_record import JobRecord
@@ -27,18 +31,51 @@ class Stored:
 
     plan: Plan | None  # with the paths that it had then
     outputs: tuple[Existing, ...]
+    # Set if a completion record stands in for the deleted blocks of exports: what is really there.
+    remains: "Stored | None" = None
 
     @classmethod
     def read(cls, config: Config) -> "Stored":
         folder = RunFolder(config.run_folder)
         outputs = (inspect_output(output.blocks_path, folder.path) for output in config.output)
         try:
-            return cls(migrations.read_plan(folder), tuple(outputs))
+            stored = cls(migrations.read_plan(folder), tuple(outputs))
         except OSError as error:
             raise OutputError(
                 f"Can't read {error.filename}: {error.strerror}. Check output.path and run_dir, "
                 "and your access to them."
             ) from error
+        return stored._with_completion_record(config) or stored
+
+    def _with_completion_record(self, config: Config) -> "Stored | None":
+        """Return the finished run of the exports that have no blocks, if it is on record."""
+        lack_blocks = [
+            found.kind == "nothing" and output.format != "zarr" and os.path.lexists(output.path)
+            for output, found in zip(config.output, self.outputs, strict=True)
+        ]
+        record = completion_record(config) if any(lack_blocks) else None
+        plan = record and read_completion_record(record)
+        if not plan or len(plan.outputs) != len(self.outputs):
+            return None
+        if self.plan and (self.plan.run_id, self.plan.generation) != (plan.run_id, plan.generation):
+            return None
+        planned, found = list(plan.outputs), list(self.outputs)
+        for index in itertools.compress(itertools.count(), lack_blocks):
+            planned[index] = planned[index].model_copy(update={"has_blocks": False})
+            attribute = {"run_id": plan.run_id, "output": index, "complete": True}
+            found[index] = Existing("nothing", {"attributes": {ATTRIBUTE: attribute}})
+        stored = Stored(plan.model_copy(update={"outputs": tuple(planned)}), tuple(found), self)
+        return stored if stored.is_finished and stored.own_plan(config) else None
+
+    @property
+    def on_disk(self) -> "Stored":
+        """What a run could go on from."""
+        return self.remains or self
+
+    @property
+    def has_nothing_to_resume(self) -> bool:
+        """Whether the run is known only by its completion record."""
+        return not any(map(self.on_disk.is_ours, self.on_disk.outputs))
 
     def is_ours(self, found: Existing) -> bool:
         return self.plan is not None and found.run_id == self.plan.run_id

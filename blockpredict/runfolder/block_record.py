@@ -41,6 +41,7 @@ class BlockRecord:
 
     def __init__(self, folder: Path, stage: str, count: int) -> None:
         self.count, self.marks_file = count, folder / f"{stage}.done"
+        self.listing_file = folder / f"{stage}.listing"  # of its product, in a completion record
         self._folder, self._writer = folder / f"{stage}.entries", uuid.uuid4().hex
 
     def done(self) -> Flags:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from blockpredict.config import Config
 from blockpredict.errors import BlockpredictError, IncompleteError, StopRunError
 from blockpredict.jobs.changes import find_changes
+from blockpredict.jobs.completion_record import write_completion_record
 from blockpredict.jobs.drafts import Drafts
 from blockpredict.jobs.effort import CHECKING
 from blockpredict.jobs.job import Job
@@ -47,7 +48,7 @@ class ActiveJob:
         locks: contextlib.ExitStack,
     ) -> None:
         self.run, self.number, self.sources, self.locks = run, number, sources, locks
-        self.record, self.plan, self._watched = record, record.plan, decision.watched
+        self.record, self.plan, self.watched = record, record.plan, decision.watched
         self.folder = RunFolder(run.config.run_folder)
         self.retries = RetryTracker(record)
         self.started = time.monotonic()
@@ -67,11 +68,12 @@ class ActiveJob:
             raise self.retries.fatal_error
         if progress.left:
             raise IncompleteError(self._explain(progress))
-        if progress.computed and not all(volume.is_as_listed() for volume in self._watched):
+        if progress.computed and not all(volume.is_as_listed() for volume in self.watched):
             self._refuse_edits()
         with storage_faults():
             for output in self.plan.outputs:
                 set_complete(output, True)
+        write_completion_record(self.plan)
 
     def _refuse_edits(self) -> None:
         """Raise if an input was edited during the run, under a block that was done by then."""

@@ -13,11 +13,12 @@ from blockpredict.config import WorkersConfig
 from blockpredict.errors import BlockpredictError, BusyError, ConfigError, IncompleteError
 from blockpredict.jobs.chain import config_of
 from blockpredict.jobs.completion_cache import CompletionCache
+from blockpredict.jobs.completion_record import seal_products
 from blockpredict.jobs.effort import RUNNING
 from blockpredict.jobs.job import Job, Jobs
 from blockpredict.jobs.outlook import ChangesOfJobs
-from blockpredict.jobs.planner import Planner
-from blockpredict.jobs.preparing import prepare, storage_faults
+from blockpredict.jobs.planner import Decision, Planner
+from blockpredict.jobs.preparing import prepare, storage_faults, store_searches
 from blockpredict.jobs.redo import Redo
 from blockpredict.jobs.stored import Stored
 from blockpredict.machine.devices import choose_device
@@ -27,6 +28,7 @@ from blockpredict.scheduler.cancelling import end_leftover_allocations
 from blockpredict.scheduler.job import ActiveJob, JobRun
 from blockpredict.scheduler.observer import Observer
 from blockpredict.scheduler.progress import Progress, job_progress
+from blockpredict.scheduler.retry_tracker import RetryTracker
 
 _PLANNING_SECONDS = 0.25  # at a time, while there are blocks to serve
 _MOST_ACTIVE = 1000
@@ -86,7 +88,7 @@ class JobQueue:
         except BlockpredictError as error:
             self._fail(active.run, error)
         else:
-            self._cache.store(active.run.config, active.record)
+            self._cache.store(active.run.config, active.record, active.watched)
             self._succeed(active.run, progress)
         finally:
             self.release(active, progress)
@@ -113,13 +115,17 @@ class JobQueue:
         except BlockpredictError as error:
             self._fail(run, error)
             return None
+        if isinstance(active, Decision):
+            self._keep_exports(run, active)
+            return None
         self.active[active.number] = active
         if active.record.is_complete():
             self.end(active, job_progress(active.record, active.retries, active.started))
             return None
         return active
 
-    def _plan_and_lock(self, run: JobRun) -> ActiveJob:
+    def _plan_and_lock(self, run: JobRun) -> ActiveJob | Decision:
+        """Return only the decision for a complete job that has no blocks, and so no locks."""
         jobs, config, note = self._jobs, run.config, self._observer.noted
         folder, sources = RunFolder(config.run_folder), jobs.sources(run.job, config)
         with contextlib.ExitStack() as held:
@@ -127,12 +133,14 @@ class JobQueue:
             refuse_if_locked(config)
             planner = Planner(sources, note, RUNNING, self._redo_of(run.job))
             decision = planner.decide(self._overwrite, jobs.is_many, jobs.reads)
+            if decision.stored.remains:
+                return decision
             if self._serial or config.workers.launcher == "local":
                 choose_device(config.workers.device)  # refuses one that is not here
             if not self._serial:
                 sources.close()
             held.enter_context(holding_locks(config))
-            if Stored.read(config) != decision.stored:
+            if Stored.read(config).on_disk != decision.stored:
                 raise BusyError("Another process has just changed the output. Try again.")
             self._observer.planned(decision)
             end_leftover_allocations(folder, self._ended_sessions)
@@ -141,6 +149,18 @@ class JobQueue:
             with alone, storage_faults():
                 record = prepare(decision, note)
             return ActiveJob(run, next(self._numbers), decision, record, sources, held.pop_all())
+
+    def _keep_exports(self, run: JobRun, decision: Decision) -> None:
+        record = decision.record
+        self._observer.planned(decision)
+        with contextlib.suppress(OSError):  # these only spare the next command some reading
+            assert decision.changes
+            store_searches(decision.changes, record)
+            seal_products(record)
+        self._cache.store(run.config, record, decision.watched)
+        progress = job_progress(record, RetryTracker(record), time.monotonic())
+        self._succeed(run, progress)
+        self._observer.ended(record.plan, progress)
 
     def _redo_of(self, job: Job) -> Redo:
         """A region is in the first input of the chain's first step that `--only` has left."""

@@ -11,10 +11,10 @@ from funlib.geometry import Roi
 
 from blockpredict.config import is_url
 from blockpredict.geometry.blocks import Flags
-from blockpredict.outputs.arrays import OutputArray, Outputs
 from blockpredict.outputs.chunks import Chunks
 from blockpredict.outputs.existing import holds_data
 from blockpredict.outputs.lifecycle import create_again, is_created
+from blockpredict.outputs.reading import Readable, open_to_read
 from blockpredict.plans import Plan
 from blockpredict.runfolder.block_record import BlockRecord
 from blockpredict.stages.checked_reads import CheckedReader
@@ -36,8 +36,11 @@ class Arrays(Product):
     has_checksums = True
 
     def __init__(self, plan: Plan, level: int = 0) -> None:
-        self._plan, self.level, self._outputs = plan, level, plan.outputs_at(level)
-        self._opened = functools.lru_cache(8)(lambda time: Outputs(plan, level, time).arrays)
+        self._plan, self.level, outputs = plan, level, plan.outputs_at(level)
+        self._outputs = [output for output in outputs if output.has_blocks]
+        self._opened = functools.lru_cache(8)(
+            lambda time: [open_to_read(plan, output, level, time) for output in outputs]
+        )
 
     @property
     def path(self) -> str:
@@ -74,7 +77,7 @@ class Arrays(Product):
             if not is_created(self._plan, output, self.level):
                 create_again(self._plan, output, self.level)
 
-    def arrays(self, index: int) -> list[OutputArray]:
+    def arrays(self, index: int) -> list[Readable]:
         """Return the arrays at the time point of a block."""
         return self._opened(self._plan.blocks(self.level).time(index))
 

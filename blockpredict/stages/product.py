@@ -49,12 +49,15 @@ class Product(ABC):
     def prepare(self) -> None:  # noqa: B027 (optional)
         """Before blocks are written: create what they need, and withdraw what would look whole."""
 
+    def seal(self, record: BlockRecord) -> None:  # noqa: B027 (optional)
+        """Add to a completion record what lets `missing` notice an edit, if it would not."""
+
     def read_back(self, index: int) -> Iterator[tuple[int, int]]:
         """Yield the number and the checksum of each part of a stored block."""
         return iter(())
 
     def damage(self, index: int, entries: Entries) -> str | None:
-        """Say how a stored block differs from what a worker wrote, or return None if it does not."""
+        """Say how a stored block differs from what a worker wrote. None: it does not."""
         if not (checksums := entries.checksums(index)):
             return "it has no recorded checksum"
         try:

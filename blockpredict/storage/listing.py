@@ -43,10 +43,12 @@ class Listing:
         roots: Sequence[str],
         paths: Mapping[int, Sequence[str]] | None = None,
         counted: Callable[[int], None] = lambda _: None,
+        trusts_young: bool = False,
     ) -> "Listing":
         """List the files. Below a root whose number is in `paths`, look only at those.
 
         `counted` is told now and then how many there are so far, and may raise to give up.
+        With `trusts_young`, a file that was written a moment ago counts like any other.
         """
         names, signatures, now = bytearray(), array("Q"), time.time_ns()
         for number, root in enumerate(roots):
@@ -58,7 +60,7 @@ class Listing:
                 names += name
                 signatures.append(
                     xxhash.xxh3_64_intdigest(name + status)
-                    if abs(now - changed) > tick
+                    if trusts_young or abs(now - changed) > tick
                     else _UNSETTLED
                 )
                 if not len(signatures) % _FILES_PER_REPORT:

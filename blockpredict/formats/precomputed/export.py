@@ -33,6 +33,7 @@ from blockpredict.stages.stage import (
     everything,
     same_blocks,
 )
+from blockpredict.storage.listing import Listing
 
 
 class PrecomputedExporter(Exporter):
@@ -133,15 +134,28 @@ class _Scale(Product):
     def missing(self, record: BlockRecord, thorough: bool) -> Flags | bool:
         if not self.volume.has_chunks(self.level):
             return True
-        if not thorough and record.count > MOST_BLOCKS_AT_A_GLANCE:
-            return False
-        lacking, grid = ~self.volume.stored_chunks(self.level), self.volume.plan.grid(self.level)
-        for axis, (block, chunk) in enumerate(
-            zip(grid.block_shape, self.volume.output.chunks, strict=True)
-        ):
-            firsts = np.arange(grid.counts[axis]) * block // chunk
-            lacking = np.logical_or.reduceat(lacking, firsts, axis)
-        return lacking.ravel()
+        missing = np.zeros(record.count, bool)
+        if thorough or record.count <= MOST_BLOCKS_AT_A_GLANCE:
+            missing |= self._blocks_of(~self.volume.stored_chunks(self.level))
+        # Without blocks to copy again, only its checksums say that a touched chunk is unchanged.
+        if not self.volume.output.has_blocks:
+            sealed = Listing.read(record.listing_file) or Listing()
+            names = [name for _, name in Listing.of([self.path]).differences(sealed)]
+            touched = self._blocks_of(self.volume.chunks_named(self.level, names)) & ~missing
+            entries = record.read()
+            for index in np.flatnonzero(touched).tolist():
+                missing[index] = self.damage(index, entries) is not None
+        return missing
+
+    def seal(self, record: BlockRecord) -> None:
+        Listing.of([self.path]).write(record.listing_file)
+
+    def _blocks_of(self, chunks: Flags) -> Flags:
+        grid, sides = self.volume.plan.grid(self.level), self.volume.output.chunks
+        for axis, (block, side) in enumerate(zip(grid.block_shape, sides, strict=True)):
+            firsts = np.arange(grid.counts[axis]) * block // side
+            chunks = np.logical_or.reduceat(chunks, firsts, axis)
+        return chunks.ravel()
 
     def read_back(self, index: int) -> Iterator[tuple[int, int]]:
         plan = self.volume.plan

@@ -4,7 +4,7 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
@@ -118,23 +118,25 @@ class PrecomputedVolume:
         return self.is_ours() and _includes(self._read("info"), self.info())
 
     def has_chunks(self, level: int) -> bool:
-        return self.is_ours() and any(self._chunk_corners(level))
+        return self.is_ours() and any(map(_CHUNK_NAME.fullmatch, self._names_in_scale(level)))
 
     def stored_chunks(self, level: int) -> Flags:
         """Return which chunks of a scale have a file, as z, y, x."""
-        sides, offset = self.output.chunks, self._scale(level)["voxel_offset"][::-1]
-        stored = np.zeros(tuple(map(ceil_div, self.plan.levels[level].shape, sides)), bool)
-        corners = np.fromiter(self._chunk_corners(level), (np.int64, 3))
-        cells, rest = np.divmod(corners - offset, sides)
-        is_chunk = ((rest == 0) & (cells >= 0) & (cells < stored.shape)).all(1)
-        stored[*cells[is_chunk].T] = True
-        return stored
+        return self.chunks_named(level, self._names_in_scale(level))
 
-    def _chunk_corners(self, level: int) -> Iterator[tuple[int, ...]]:
+    def chunks_named(self, level: int, names: Iterable[str]) -> Flags:
+        """Return which chunks of a scale are in files of these names, as z, y, x."""
+        sides, offset = self.output.chunks, self._scale(level)["voxel_offset"][::-1]
+        named = np.zeros(tuple(map(ceil_div, self.plan.levels[level].shape, sides)), bool)
+        matches = filter(None, map(_CHUNK_NAME.fullmatch, names))
+        corners = np.fromiter((tuple(map(int, m.groups()[::-1])) for m in matches), (np.int64, 3))
+        cells, rest = np.divmod(corners - offset, sides)
+        named[*cells[((rest == 0) & (cells >= 0) & (cells < named.shape)).all(1)].T] = True
+        return named
+
+    def _names_in_scale(self, level: int) -> Iterator[str]:
         with suppress(FileNotFoundError), os.scandir(self.path / f"s{level}") as entries:
-            for entry in entries:
-                if name := _CHUNK_NAME.fullmatch(entry.name):
-                    yield tuple(map(int, name.groups()[::-1]))
+            yield from (entry.name for entry in entries)
 
     def start(self) -> None:
         """Delete `info`, and the scales of another run. The caller holds the locks."""

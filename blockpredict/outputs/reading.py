@@ -1,0 +1,35 @@
+"""Reading an output from its blocks, or from its export once those were deleted."""
+
+import weakref
+from typing import Any
+
+from funlib.geometry import Roi
+from numpy.typing import NDArray
+
+from blockpredict.config import VolumeConfig
+from blockpredict.outputs.arrays import OutputArray
+from blockpredict.outputs.chunks import Chunks
+from blockpredict.plans import OutputPlan, Plan
+from blockpredict.volumes.opening import open_volume
+
+
+class ExportedArray:
+    """One level of an export at one time point, through the reader of its format."""
+
+    def __init__(self, plan: Plan, output: OutputPlan, level: int, time: int) -> None:
+        self.output, self.chunks = output, Chunks(plan, output, level)
+        path = f"{output.path}/s{level}" if level else output.path
+        setting = VolumeConfig(path=path, time=time if plan.time_count > 1 else None)
+        self._volume = open_volume(setting, "output")
+        weakref.finalize(self, self._volume.close)
+
+    def read(self, roi: Roi) -> NDArray[Any]:
+        return self._volume.read(roi)
+
+
+Readable = OutputArray | ExportedArray
+
+
+def open_to_read(plan: Plan, output: OutputPlan, level: int = 0, time: int = 0) -> Readable:
+    """Open one level of an output at one time point. It is read as c, z, y, x."""
+    return (OutputArray if output.has_blocks else ExportedArray)(plan, output, level, time)

@@ -80,8 +80,8 @@ class Changes:
         causes = "".join(f"  {change.cause}\n" for change in changes[:_MOST_SHOWN])
         if any(change.kind == "no blocks" for change in changes):
             return ResumeError(
-                f"{self.plan.outputs[0].path} is not what this job makes now:\n{causes}Restore what "
-                "has changed, give another output path, or replace the output with --overwrite."
+                f"{self.plan.outputs[0].path} is not what this job makes now:\n{causes}"
+                "Undo the change, give another output path, or replace the output with --overwrite."
             )
         if any(change.kind == "settings" for change in changes):
             return ResumeError(

@@ -12,6 +12,7 @@ from blockpredict.config import Config, is_url
 from blockpredict.jobs.changes import lost_blocks
 from blockpredict.jobs.completion_record import completion_record
 from blockpredict.jobs.edits import WatchedVolume
+from blockpredict.jobs.effort import RUNNING
 from blockpredict.jobs.settings import code_of, config_hash
 from blockpredict.plans import Code
 from blockpredict.runfolder.folder import RunFolder
@@ -87,7 +88,7 @@ class CompletionCache:
         paths += [str(RunFolder(file.parent).plan_file), str(record.folder)]
         roots = tuple(dict.fromkeys(paths))
         # A chunk may have been lost during the run, and is then not in the listing.
-        if (digest := _digest(roots, are_results=True)) and not lost_blocks(record, True):
+        if (digest := _digest(roots, are_results=True)) and not lost_blocks(record, RUNNING):
             known = Completion(
                 config_hash=config_hash(config),
                 code=plan.code,

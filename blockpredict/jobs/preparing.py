@@ -11,8 +11,8 @@ from blockpredict.geometry.blocks import Flags
 from blockpredict.geometry.volume_info import Box
 from blockpredict.jobs import migrations
 from blockpredict.jobs.changes import Changes, lost_blocks
-from blockpredict.jobs.effort import RUNNING
 from blockpredict.jobs.completion_record import withdraw_completion_record
+from blockpredict.jobs.effort import RUNNING
 from blockpredict.jobs.planner import Decision
 from blockpredict.outputs.lifecycle import announce_redo, clear_output, create_output, set_complete
 from blockpredict.plans import Plan

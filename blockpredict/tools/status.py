@@ -82,7 +82,7 @@ def remedy(changes: Sequence[Change]) -> str:
     """Say what brings a job with these changes up to date."""
     refused = {change.kind for change in changes if not change.is_accepted}
     if "no blocks" in refused:
-        return "Restore what has changed, or replace the output with `run --overwrite`."
+        return "Undo the change, or replace the output with `run --overwrite`."
     if "settings" in refused:
         return "Restore the settings, or replace the output with `run --overwrite`."
     if "earlier step" in refused:

@@ -3,9 +3,9 @@
 import numpy as np
 
 from blockpredict.config.loading import load_config
+from blockpredict.jobs.stored import Stored
 from blockpredict.outputs.lifecycle import set_complete
-from blockpredict.runfolder.folder import RunFolder
-from blockpredict.stages.marks import Marks
+from blockpredict.tasks.task import record_of
 from tests.outputs import models
 
 
@@ -24,12 +24,13 @@ def assert_close(found, wanted, tolerance=1e-6):
     np.testing.assert_allclose(found, wanted, rtol=0, atol=tolerance)
 
 
+def stored_record(job):
+    return record_of(Stored.read(load_config(job.config)).plan)
+
+
 def unfinish(job, blocks, level=0):
     """As if the run had been killed just before it marked these blocks."""
-    folder = RunFolder(load_config(job.config).run_folder)
-    plan = folder.read_plan()
-    Marks(folder, plan).clear(
-        level, np.isin(np.arange(len(plan.grid(level)) * plan.time_count), blocks)
-    )
-    for output in plan.outputs:
+    record = stored_record(job)
+    record.clear({f"s{level}": np.isin(np.arange(len(record.plan.blocks(level))), blocks)})
+    for output in record.plan.outputs:
         set_complete(output, False)

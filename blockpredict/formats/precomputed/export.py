@@ -4,9 +4,12 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import tensorstore as ts
+from funlib.geometry import Roi
+from numpy.typing import NDArray
 
 from blockpredict.config.quantities import format_list
 from blockpredict.errors import ConfigError, OutputError, StopRunError
@@ -235,13 +238,16 @@ class _Copier(BlockProcessor):
             _check_is_ours(volume)
             checksums |= scale.chunks.checksums(roi, values)
             with stopping_at_lasting_faults(str(volume.path)):
-                region = scale.store[(slice(None), *roi.to_slices())]
-                region.write(values, can_reference_source_data_indefinitely=True).result()
+                self._write(roi, values)
             del values  # before the next slab needs the memory
         return checksums
 
     def write(self, index: int, result: dict[int, int]) -> Written:
         return Written(result)
+
+    def _write(self, roi: Roi, values: NDArray[Any]) -> None:
+        region = self._scale.store[(slice(None), *roi.to_slices())]
+        region.write(values, can_reference_source_data_indefinitely=True).result()
 
 
 class _InfoWriter(BlockProcessor):

@@ -10,13 +10,13 @@ from funlib.geometry import Roi
 
 from blockpredict.cli import invoke
 from blockpredict.config import VolumeConfig
+from blockpredict.config.loading import load_config
 from blockpredict.errors import ConfigError, OutputError
 from blockpredict.formats.precomputed import export as precomputed_export
 from blockpredict.formats.precomputed.writing import PrecomputedVolume
-from blockpredict.runfolder.folder import RunFolder
 from blockpredict.volumes.opening import open_volume
 from tests.jobs import files_in, noise, write_volume
-from tests.outputs.shades import assert_close, shades, use
+from tests.outputs.shades import assert_close, shades, stored_record, use
 
 
 @pytest.fixture
@@ -69,6 +69,36 @@ def test_what_was_deleted_is_copied_again(job, volume, lost, blocks):
     assert not job.status()["complete"]
     assert job.run().computed == blocks
     assert_exact(job, volume)
+
+
+def test_a_lost_chunk_is_copied_again_with_its_block_alone(job, volume):
+    use(job, levels=2)
+    job.run()
+    (volume / "s0/10-18_12-22_2-7").unlink()
+    assert not job.status()["complete"]
+    assert job.run().computed == 2  # and `info`
+    assert_exact(job, volume)
+
+
+def test_a_block_that_the_mask_comes_to_leave_out_is_set_to_zero(job, volume):
+    mask, placement = (
+        np.ones(job.raw.shape, np.uint8),
+        {"resolution": [40, 4, 4], "offset": [80, 8, -24]},
+    )
+    job.settings["mask"] = write_volume(job.folder / "m.zarr/m", mask, **placement)
+    job.run()
+    mask[..., 32:] = 0
+    write_volume(job.folder / "m.zarr/m", mask, **placement)
+    assert job.run(redo="mask").computed == 3  # the block, its copy and `info`
+    assert_close(scale(volume).read().result().T, shades(job.raw) * mask)
+
+
+def test_a_dumped_config_is_the_same_job(job, volume):
+    config = load_config(job.config)
+    output = config.output[0]
+    assert (output.path, output.format) == (str(volume), "precomputed")
+    assert output.blocks_path == f"{volume}.precomputed.blockpredict"
+    assert load_config(config.model_dump(mode="json")) == load_config(config) == config
 
 
 def test_redo_and_verify_reach_the_volume(job, volume):
@@ -157,10 +187,10 @@ def test_blocks_outside_the_mask_are_zeros_and_have_files(job, volume):
 def test_wide_labels_keep_their_values(job, volume, dtype):
     use(job, argmax=True)
     job.run()
-    plan = RunFolder(job.run_folder).read_plan()
-    output = plan.outputs[0].model_copy(update={"dtype": dtype})
+    plan = stored_record(job).plan
+    output = plan.outputs[0].model_copy(update={"dtype": dtype, "path": str(job.folder / "wide")})
     plan = plan.model_copy(update={"outputs": (output,)})
-    wide = PrecomputedVolume(plan, output, str(job.folder / "wide"))
+    wide = PrecomputedVolume(plan, output)
     labels = np.iinfo(dtype).max - job.raw[np.newaxis].astype(dtype)
     wide.open_scale(0).write(labels).result()
     wide.write_info()
@@ -176,13 +206,13 @@ def test_it_overlays_its_input_when_it_is_read_back(job, volume):
     assert_close(back.read(Roi((0, 0, 0), (3, 12, 20))), shades(job.raw)[:, 1:4, 4:16, 8:28])
 
 
-def test_a_receipt_does_not_vouch_for_a_deleted_volume(job, volume):
+def test_the_cache_does_not_vouch_for_a_deleted_volume(job, volume):
     job.settings["for_each"] = {"name": ["a"]}
     use(job, path="precomputed://results/{name}")
     for _ in range(2):
         assert job.cli("run", "--serial").code == 0
         assert_exact(job, job.folder / "results/a")
-        assert list(job.folder.glob("results/a.*/.blockpredict/.receipt.json"))
+        assert list(job.folder.glob("results/a.*/.blockpredict/.completion.json"))
         shutil.rmtree(job.folder / "results/a")
 
 

@@ -86,7 +86,7 @@ def test_all_time_points_are_in_one_file(job, file):
 
 
 def test_a_failed_export_leaves_no_file_and_is_all_that_is_repeated(job, file, monkeypatch):
-    def fill_the_disk(plan, output, draft, before_piece):
+    def fill_the_disk(plan, output, draft, read):
         draft.write_bytes(b"II*\0")
         assert not file.exists()
         raise OSError(28, "No space left on device")
@@ -168,13 +168,13 @@ def test_redo_and_verify_reach_the_file(job, file):
     assert_exact(job, file)
 
 
-def test_a_receipt_does_not_vouch_for_a_deleted_file(job, file):
+def test_the_cache_does_not_vouch_for_a_deleted_file(job, file):
     job.settings["for_each"] = {"name": ["a"]}
     use(job, path="{name}.tif")
     for _ in range(2):
         assert job.cli("run", "--serial").code == 0
         assert_exact(job, job.folder / "a.tif")
-        assert (job.folder / "a.tif.blockpredict/.blockpredict/.receipt.json").exists()
+        assert (job.folder / "a.tif.blockpredict/.blockpredict/.completion.json").exists()
         (job.folder / "a.tif").unlink()
 
 

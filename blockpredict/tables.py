@@ -15,6 +15,18 @@ TASKS = {
     "segment": "blockpredict.tasks.segment.task:Segment",
 }
 
+# By `segment.method`. Each is a subclass of `tasks.segment.method.Method`.
+METHODS = {
+    "components": "blockpredict.tasks.segment.methods.components:Components",
+    "agglomerate": "blockpredict.tasks.segment.methods.agglomerate:Agglomerate",
+    "seeded": "blockpredict.tasks.segment.methods.seeded:Seeded",
+}
+
+# By the key of `output` that asks for them. Each is a subclass of `stages.extra.Extra`.
+EXTRA_STAGES = {
+    "table": "blockpredict.tasks.segment.table:Table",
+}
+
 # Kinds of `model.file`, each a `models.loaders.model_file.Loader`. They are asked in this order.
 LOADERS = {
     "safetensors": "blockpredict.models.loaders.pytorch:SAFETENSORS",

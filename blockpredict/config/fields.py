@@ -3,8 +3,9 @@
 import os
 import re
 import unicodedata
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -19,6 +20,8 @@ from pydantic import (
     ValidationInfo,
     field_validator,
 )
+from pydantic.fields import FieldInfo
+from pydantic_core import PydanticKnownError
 
 from blockpredict import tables
 from blockpredict.config.quantities import parse_duration, parse_memory
@@ -103,6 +106,14 @@ def as_letters(value: Any) -> Any:
 def empty_if_none(value: Any) -> Any:
     """Treat None as an empty section. YAML reads one whose keys are all commented out as None."""
     return {} if value is None else value
+
+
+def one_of(name: Any, choices: Sequence[str]) -> Any:
+    """Refuse any other value, as pydantic would for a `Literal`."""
+    if name not in choices:
+        expected = f"{', '.join(map(repr, choices[:-1]))} or {choices[-1]!r}"
+        raise PydanticKnownError("literal_error", {"expected": expected})
+    return name
 
 
 def _checked_duration(value: Any) -> str:
@@ -203,8 +214,25 @@ class Section(BaseModel):
             raise ValueError("is not a switch, so it can't be true or false; give it a value")
         return value
 
+    @classmethod
+    def all_fields(cls) -> dict[str, FieldInfo]:
+        """Return its keys, with those that the rows of a table add."""
+        return cls.model_fields
+
     def changed_keys(self) -> list[str]:
         """Return the keys whose values are not their defaults."""
         return [
             n for n, field in type(self).model_fields.items() if getattr(self, n) != field.default
         ]
+
+
+class TaskSection(Section):
+    """The section that asks for a task. It says what the job's other sections may hold."""
+
+    uses_gpu: ClassVar[bool] = True
+
+    def check_inputs(self, inputs: Sequence[Any]) -> None:
+        """Raise `ValueError` for entries or keys of `input` that the task does not take."""
+
+    def check_outputs(self, outputs: Sequence[Any]) -> None:
+        """The same for `output`."""

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 from ruamel.yaml.nodes import Node
 
-from blockpredict.config import Config
+from blockpredict import tables
+from blockpredict.config import Config, Section
 from blockpredict.config.yaml_text import Keys, line_of, parse_yaml
 from blockpredict.errors import ConfigError
 
@@ -24,7 +25,7 @@ MOST_BYTES = 1_000_000
 _MAX_ERRORS_SHOWN = 6
 # `--set` takes these as typed, though they may hold `#` or `: `, or look like a number.
 _TEXT_KEYS = re.compile(
-    r"run_dir|segment\.reuse|output\.table|(input|output|mask)(\.path|\.factory)?|model\.(file|factory|weights)"
+    r"run_dir|segment\.reuse|(input|output|mask)(\.path|\.factory)?|model\.(file|factory|weights)"
     r"|workers\.(queue|account|host|setup|prefix|extra_args)"
 )
 
@@ -144,7 +145,8 @@ def _apply_override(data: dict[str, Any], override: str) -> None:
         )
     step = keys[:2] if keys[0] == "steps" and len(keys) > 2 else []
     name = ".".join(key for key in keys[len(step) :] if not key.isdecimal())
-    as_typed = _TEXT_KEYS.fullmatch(name) and text != "null" and text[0] not in "[{\"'"
+    is_text = _TEXT_KEYS.fullmatch(name) or name in (f"output.{key}" for key in tables.EXTRA_STAGES)
+    as_typed = is_text and text != "null" and text[0] not in "[{\"'"
     value = text if as_typed else parse_yaml(text, f"--set {dotted}")[0]
     if step:
         steps = data.get("steps")
@@ -243,7 +245,7 @@ def _in_plain_words(kind: str, message: str) -> str:
 def _locate(location: Keys, data: Any) -> tuple[Keys, list[str]]:
     """Return an error's keys as the user wrote them, and the keys allowed beside the last."""
     keys: list[str | int] = []
-    section: type[BaseModel] | None = Config
+    section: type[Section] | None = Config
     known: list[str] = []
     for position, key in enumerate(location):
         fields = _fields(section)
@@ -258,22 +260,22 @@ def _locate(location: Keys, data: Any) -> tuple[Keys, list[str]]:
     return tuple(keys), known
 
 
-def _fields(section: type[BaseModel] | None) -> dict[str, type[BaseModel] | None]:
-    fields = section.model_fields if section else {}
+def _fields(section: type[Section] | None) -> dict[str, type[Section] | None]:
+    fields = section.all_fields() if section else {}
     return {field.alias or name: _section_in(field.annotation) for name, field in fields.items()}
 
 
-def _section_in(annotation: Any) -> type[BaseModel] | None:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+def _section_in(annotation: Any) -> type[Section] | None:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
         return annotation
     return next(filter(None, map(_section_in, typing.get_args(annotation))), None)
 
 
 def config_fields(
-    section: type[BaseModel] = Config, prefix: str = ""
+    section: type[Section] = Config, prefix: str = ""
 ) -> Iterator[tuple[str, FieldInfo]]:
     """Yield every key of the schema in dotted form, with its field."""
-    for name, field in section.model_fields.items():
+    for name, field in section.all_fields().items():
         dotted = prefix + (field.alias or name)
         yield dotted, field
         if inner := _section_in(field.annotation):

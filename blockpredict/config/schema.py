@@ -1,24 +1,30 @@
 """The config's schema, as pydantic models. It opens no files; `loading` reads one."""
 
+import functools
 import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
+    ConfigDict,
     Field,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     PrivateAttr,
+    SerializeAsAny,
     SerializerFunctionWrapHandler,
     ValidationInfo,
     ValidatorFunctionWrapHandler,
+    create_model,
     field_serializer,
     field_validator,
     model_serializer,
     model_validator,
 )
+from pydantic.fields import FieldInfo
 from pydantic_core import PydanticKnownError
 
 from blockpredict import tables
@@ -41,17 +47,25 @@ from blockpredict.config.fields import (
     Range,
     Section,
     Shape,
+    TaskSection,
     Times,
     Vectors,
     as_letters,
     as_list,
     as_mapping,
     empty_if_none,
+    one_of,
     without_list_of_one,
 )
 from blockpredict.config.quantities import parse_duration
 from blockpredict.config.segment_section import SegmentConfig
 from blockpredict.storage.locations import is_url
+
+# As in typeshed: code that only runs for a job with a model need not prove that there is one.
+if TYPE_CHECKING:
+    MaybeNone = Any
+else:
+    MaybeNone = None
 
 
 def _texts(value: Any) -> list[str]:
@@ -65,7 +79,7 @@ def _existing(paths: list[str], folder: Path) -> dict[str, Path]:
     return {path: (folder / path).resolve() for path in paths if os.path.exists(folder / path)}  # noqa: PTH110 (Path's raises on long text)
 
 
-class ModelConfig(Section):
+class ModelConfig(TaskSection):
     """The `model` section: how to load the model, and how to run it."""
 
     factory: Factory | None = None
@@ -120,6 +134,10 @@ class ModelConfig(Section):
         if not self.file and not self.factory:
             raise ValueError("needs `file`, or `factory` (the class that `weights` belong to)")
         return self
+
+    def check_outputs(self, outputs: Sequence[Any]) -> None:
+        if any(output.dtype in ("uint32", "uint64") for output in outputs):
+            raise ValueError("has a `dtype` that only `segment` writes; use uint16 or float32")
 
 
 class NormalizeConfig(Section):
@@ -205,8 +223,17 @@ class InputConfig(VolumeConfig):
         return self.normalize == "zscore" or bool(getattr(self.normalize, "percentiles", None))
 
 
+@functools.cache
+def _extra_keys(*rows: tuple[str, str]) -> type[Section]:
+    """Return a section with the keys of these rows of `tables.EXTRA_STAGES`."""
+    fields: dict[str, Any] = {key: (tables.load(row).Setting, None) for key, row in rows}
+    return create_model("ExtraKeys", __base__=Section, **fields)
+
+
 class OutputConfig(Section):
-    """One `output`: which of the model's results to store, where, and in what form."""
+    """One `output`: which of the task's results to store, where, and in what form."""
+
+    model_config = ConfigDict(extra="allow")  # the keys of `tables.EXTRA_STAGES`, and no others
 
     path: Location
     select: int | str | None = None
@@ -225,7 +252,6 @@ class OutputConfig(Section):
     shard: bool = False
     layout: Literal["array", "ome"] = "array"
     levels: Annotated[int, Field(ge=1, le=24)] = 1
-    table: Location | None = None
 
     _format: str = PrivateAttr("zarr")  # `path` loses the scheme that may have named it
 
@@ -239,11 +265,51 @@ class OutputConfig(Section):
         """The zarr array or image that workers write. Other formats are exported from it."""
         return self.path + tables.FORMATS[self.format].blocks_suffix
 
+    @property
+    def extras(self) -> dict[str, Any]:
+        """The settings of the rows of `tables.EXTRA_STAGES` that it asks for."""
+        return {key: value for key, value in (self.model_extra or {}).items() if value}
+
+    @property
+    def extra_paths(self) -> dict[str, str]:
+        """The places that those write, by their keys."""
+        settings = ((key, as_mapping(value)) for key, value in self.extras.items())
+        return {key: s["path"] for key, s in settings if isinstance(s, dict) and s.get("path")}
+
+    @property
+    def table(self) -> str | None:
+        return self.extra_paths.get("table")
+
+    def with_extra_paths(self, moved: Callable[[str], str]) -> Self:
+        """Return these settings with each of `extra_paths` replaced."""
+        update = {}
+        for key, path in self.extra_paths.items():
+            was = self.extras[key]
+            update[key] = was | {"path": moved(path)} if isinstance(was, dict) else moved(path)
+        return self.model_copy(update=update)
+
     def placed_as(self, other: Self) -> Self:
-        """Return these settings with the files that `other` names."""
-        placed = self.model_copy(update={"path": other.path, "table": other.table})
+        """Return these settings with the path and the extras of `other`."""
+        placed = self.model_copy(update={"path": other.path})
+        placed.__pydantic_extra__ = other.extras
         placed._format = other.format
         return placed
+
+    @classmethod
+    def all_fields(cls) -> dict[str, FieldInfo]:
+        return cls.model_fields | _extra_keys(*tables.EXTRA_STAGES.items()).model_fields
+
+    @model_validator(mode="before")
+    @classmethod
+    def _checked_extras(cls, data: Any, info: ValidationInfo) -> Any:
+        if not isinstance(data, dict):
+            return data
+        rows = tables.EXTRA_STAGES
+        own = {key: value for key, value in data.items() if key in cls.model_fields}
+        unset = {key for key in rows if data.get(key) is None}
+        others = {key: value for key, value in data.items() if key not in {*own, *unset}}
+        section = _extra_keys(*(row for row in rows.items() if row[0] in others))
+        return own | section.model_validate(others, context=info.context).model_dump()
 
     @model_validator(mode="wrap")
     @classmethod
@@ -279,8 +345,6 @@ class OutputConfig(Section):
             raise ValueError("has `channel_names`, but with `argmax` it has no channels; keep one")
         if self.denormalize and self.argmax:
             raise ValueError("has `denormalize`, but `argmax` stores classes; keep one")
-        if self.table and (is_url(self.table) or not self.table.lower().endswith(".csv")):
-            raise ValueError("needs `table` to be a local file whose name ends in .csv")
         if self.shard and self.zarr_format == 2:
             raise ValueError("has `shard: true`, which needs `zarr_format: 3`")
         if is_url(self.path) and not self.path.startswith(("s3://", "gs://")):
@@ -334,10 +398,7 @@ class WorkersConfig(Section):
     @field_validator("launcher", mode="before")
     @classmethod
     def _known_launcher(cls, name: Any) -> Any:
-        if name not in (*tables.LAUNCHERS, "none"):
-            expected = f"{', '.join(map(repr, tables.LAUNCHERS))} or 'none'"
-            raise PydanticKnownError("literal_error", {"expected": expected})
-        return name
+        return one_of(name, [*tables.LAUNCHERS, "none"])
 
     @property
     def on_cluster(self) -> bool:
@@ -350,28 +411,13 @@ class WorkersConfig(Section):
         return self.launcher != "none" and not self.on_cluster
 
 
-_NO_MODEL = ModelConfig.model_construct()
-_SEGMENT_KEYS = {
-    "input": {*VolumeConfig.model_fields, "normalize"},
-    "output": {
-        "path",
-        "dtype",
-        "table",
-        "chunks",
-        "compression",
-        "zarr_format",
-        "shard",
-        "layout",
-        "levels",
-    },
-}
-
-
 class Config(Section):
     """A whole job. Relative paths start at the config file's folder, else the current one."""
 
-    segment: SegmentConfig | None = None
-    model: ModelConfig = Field(_NO_MODEL, validate_default=True)  # all defaults, with `segment`
+    segment: Annotated[
+        SerializeAsAny[SegmentConfig] | None, BeforeValidator(SegmentConfig.of_its_method)
+    ] = None
+    model: ModelConfig | MaybeNone = Field(None, validate_default=True)
     input: Annotated[
         tuple[Annotated[InputConfig, BeforeValidator(as_mapping)], ...],
         BeforeValidator(as_list),
@@ -396,38 +442,43 @@ class Config(Section):
         cls, given: Any, validate: ValidatorFunctionWrapHandler, info: ValidationInfo
     ) -> Any:
         segments = info.data.get("segment", True)  # absent if it has an error of its own
-        if segments and given == _NO_MODEL:
-            return given
-        if segments:
+        if segments and given is not None:
             raise ValueError("can't be in one job with `segment`; make them two `steps`")
-        if given == _NO_MODEL:
+        if not segments and given is None:
             raise PydanticKnownError("missing")
         return validate(given)
 
-    @field_validator("input", "output")
+    @field_validator("input")
     @classmethod
-    def _fit_the_job(cls, items: tuple[Any, ...], info: ValidationInfo) -> Any:
-        key = str(info.field_name)
-        if info.data.get("segment"):
-            _check_for_segment(key, items)
-        elif key == "output" and "segment" in info.data:
-            if any(output.table for output in items):
-                raise ValueError("has `table`, which lists objects; move it to a `segment` step")
-            if any(output.dtype in ("uint32", "uint64") for output in items):
-                raise ValueError("has a `dtype` that only `segment` writes; use uint16 or float32")
-        return items
+    def _inputs_fit_the_task(cls, inputs: tuple[InputConfig, ...], info: ValidationInfo) -> Any:
+        for section in _task_sections(info.data).values():
+            section.check_inputs(inputs)
+        return inputs
+
+    @field_validator("output")
+    @classmethod
+    def _outputs_fit_the_task(cls, outputs: tuple[OutputConfig, ...], info: ValidationInfo) -> Any:
+        for task, section in _task_sections(info.data).items():
+            for key in (key for output in outputs for key in output.extras):
+                if (extra := tables.load(tables.EXTRA_STAGES[key])).task != task:
+                    raise ValueError(
+                        f"has `{key}`, which {extra.purpose}; move it to a `{extra.task}` step"
+                    )
+            section.check_outputs(outputs)
+        return outputs
 
     @field_validator("workers")
     @classmethod
-    def _segment_on_cpus(cls, workers: WorkersConfig, info: ValidationInfo) -> WorkersConfig:
-        """Drop the GPUs that a `segment` step inherits from the top of its config."""
-        on_cpu = {"device": "cpu", "gpus": 0}
-        return workers.model_copy(update=on_cpu) if info.data.get("segment") else workers
+    def _no_idle_gpus(cls, workers: WorkersConfig, info: ValidationInfo) -> WorkersConfig:
+        """Drop the GPUs that a step with no use for them inherits from the top of its config."""
+        if all(section.uses_gpu for section in _task_sections(info.data).values()):
+            return workers
+        return workers.model_copy(update={"device": "cpu", "gpus": 0})
 
     @model_serializer(mode="wrap")
-    def _without_unused_section(self, dump: SerializerFunctionWrapHandler) -> Any:
-        unused = "model" if self.segment else "segment"
-        return {key: value for key, value in dump(self).items() if key != unused}
+    def _without_unused_sections(self, dump: SerializerFunctionWrapHandler) -> Any:
+        unused = tables.TASKS.keys() - {self.task}
+        return {key: value for key, value in dump(self).items() if key not in unused}
 
     @model_validator(mode="after")
     def _local_run_folder(self) -> Self:
@@ -438,28 +489,16 @@ class Config(Section):
     @property
     def task(self) -> str:
         """Its row of `tables.TASKS`."""
-        return "segment" if self.segment else "model"
+        return next(iter(_task_sections(vars(self))))
 
     @property
     def run_folder(self) -> Path:
         return Path(self.run_dir or f"{self.output[0].blocks_path}/.blockpredict")
 
 
-def _check_for_segment(key: str, items: tuple[Any, ...]) -> None:
-    if len(items) > 1:
-        listed = "; give several channels as a list in `path`" * (key == "input")
-        raise ValueError(f"has {len(items)} entries, but `segment` takes one{listed}")
-    given = [n for n in items[0].changed_keys() if (n, getattr(items[0], n)) != ("range", (0, 1))]
-    if stray := [name for name in given if name not in _SEGMENT_KEYS[key]]:
-        raise ValueError(f"has `{stray[0]}`, which `segment` does not use; remove it")
-    if key == "output" and items[0].dtype not in (None, "uint16", "uint32", "uint64"):
-        raise ValueError(f"has `dtype: {items[0].dtype}`; labels take uint64, uint32 or uint16")
-    if key == "input" and not isinstance(items[0].time, int | None):
-        raise ValueError(
-            "has several time points, but `segment` takes one; use for_each over `time`"
-        )
-    if key == "input" and getattr(items[0].normalize, "clip", None):
-        raise ValueError("has `normalize.clip`, which `segment` does not use; remove it")
+def _task_sections(sections: dict[str, Any]) -> dict[str, TaskSection]:
+    """Return the section of the job's task, or nothing if that has an error of its own."""
+    return {key: sections[key] for key in tables.TASKS if sections.get(key)}
 
 
 def key_of(section: str, index: int, count: int) -> str:

@@ -1,51 +1,103 @@
-"""The `segment` section of the config."""
+"""The `segment` section of the config. Each method has a subclass with its own keys."""
 
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
 
-from pydantic import (
-    Field,
-    NonNegativeInt,
-    model_validator,
-)
+from pydantic import NonNegativeInt, ValidationInfo, field_validator
+from pydantic.fields import FieldInfo
 
-from blockpredict.config.fields import Location, Neighbor, Section
+from blockpredict import tables
+from blockpredict.config.fields import Location, TaskSection, one_of
 
-_METHOD_KEYS = {
-    "components": {"boundaries"},
-    "agglomerate": {"boundaries", "neighborhood", "smooth", "per_section"},
-    "seeded": {"seed_below", "steps", "min_seed"},
+_UNUSED_INPUT_KEYS = {"pad", "resample"}
+_OUTPUT_KEYS = {
+    "path",
+    "dtype",
+    "chunks",
+    "compression",
+    "zarr_format",
+    "shard",
+    "layout",
+    "levels",
 }
 
 
-class SegmentConfig(Section):
+class SegmentConfig(TaskSection):
     """The `segment` section: how the input's values become objects."""
 
-    method: Literal["components", "agglomerate", "seeded"]
+    uses_gpu = False
+    # The keys that only act once the first fragments are made, besides `min_size`.
+    later_keys: ClassVar[frozenset[str]] = frozenset()
+
+    method: str  # a row of `tables.METHODS`
     threshold: float = 0.5
     min_size: NonNegativeInt = 0
-    boundaries: bool = False
-    neighborhood: tuple[Neighbor, ...] = ()
-    smooth: Annotated[int, Field(ge=0, le=32)] | None = None
-    per_section: bool = False
-    seed_below: Annotated[float, Field(gt=0, le=1)] = 0.3
-    steps: Annotated[int, Field(ge=0, le=256)] = 16
-    min_seed: NonNegativeInt = 0
     reuse: Location | None = None
 
-    @model_validator(mode="after")
-    def _fits_method(self) -> Self:
-        others = set().union(*_METHOD_KEYS.values()) - _METHOD_KEYS[self.method]
-        given = [key for key in self.changed_keys() if (key, self.smooth) != ("smooth", 0)]
-        if stray := [key for key in given if key in others]:
-            raise ValueError(f"has `{stray[0]}`, which {self.method} does not use; remove it")
-        if (self.method == "agglomerate" or self.boundaries) and not 0 <= self.threshold <= 1:
+    @field_validator("method", mode="before")
+    @classmethod
+    def _known_method(cls, name: Any) -> Any:
+        return one_of(name, list(tables.METHODS))
+
+    @classmethod
+    def of_its_method(cls, data: Any, info: ValidationInfo) -> Any:
+        """Validate a section as the `Settings` of the method that it names."""
+        if not isinstance(data, dict):
+            return data
+        name = data.get("method")
+        own = _settings_type(name) if name in list(tables.METHODS) else cls
+        others = data.keys() - own.model_fields.keys()
+        known = cls.all_fields() if others else {}  # that imports every method
+        defaults = {key: field.default for key, field in known.items() if key in others}
+        rest = {key: value for key, value in data.items() if key not in defaults}
+        settings = own.model_validate(rest, context=info.context)
+        for key, default in defaults.items():
+            if data[key] and data[key] != default:  # another method's key may stay, if it is idle
+                raise ValueError(f"has `{key}`, which {name} does not use; remove it")
+        return settings
+
+    @classmethod
+    def all_fields(cls) -> dict[str, FieldInfo]:
+        each = (_settings_type(name).model_fields for name in tables.METHODS)
+        return {key: field for own in each for key, field in own.items()} | cls.model_fields
+
+    def check_inputs(self, inputs: Sequence[Any]) -> None:
+        _check_is_one(inputs, "; give several channels as a list in `path`")
+        stray = [key for key in inputs[0].changed_keys() if key in _UNUSED_INPUT_KEYS]
+        _refuse_unused(
+            stray + ["normalize.clip"] * bool(getattr(inputs[0].normalize, "clip", None))
+        )
+
+    def check_outputs(self, outputs: Sequence[Any]) -> None:
+        _check_is_one(outputs)
+        (output,) = outputs
+        given = (key for key in output.changed_keys() if (key, output.range) != ("range", (0, 1)))
+        _refuse_unused([key for key in given if key not in _OUTPUT_KEYS])
+        if output.dtype not in (None, "uint16", "uint32", "uint64"):
+            raise ValueError(f"has `dtype: {output.dtype}`; labels take uint64, uint32 or uint16")
+
+    def with_threshold_on_0_to_1(self) -> Self:
+        """Refuse any other threshold. It is for the validators of methods."""
+        if not 0 <= self.threshold <= 1:
             raise ValueError("needs a `threshold` from 0 to 1, such as 0.4, also for uint8 values")
         return self
 
     @property
-    def for_pieces(self) -> dict[str, Any]:
-        """The settings on which a block's first pieces depend. The others only affect the merge."""
-        later = {"min_size", "min_seed", "steps", "reuse"}
-        return self.model_dump(
-            exclude=later | ({"threshold"} if self.method == "agglomerate" else set())
-        )
+    def for_fragments(self) -> dict[str, Any]:
+        """The settings on which a block's first fragments depend."""
+        return self.model_dump(exclude={"min_size", "reuse", *self.later_keys})
+
+
+def _settings_type(method: Any) -> type[SegmentConfig]:
+    settings: type[SegmentConfig] = tables.load(tables.METHODS[method]).Settings
+    return settings
+
+
+def _check_is_one(entries: Sequence[Any], advice: str = "") -> None:
+    if len(entries) > 1:
+        raise ValueError(f"has {len(entries)} entries, but `segment` takes one{advice}")
+
+
+def _refuse_unused(keys: Sequence[str]) -> None:
+    if keys:
+        raise ValueError(f"has `{keys[0]}`, which `segment` does not use; remove it")

@@ -233,7 +233,7 @@ def _share_pieces(jobs: list[Job]) -> None:
     for job in jobs:
         config, segment = job.config, job.config.segment
         if segment and not segment.reuse:
-            key = repr((segment.for_pieces, config.input, config.mask, config.roi))
+            key = repr((segment.for_fragments, config.input, config.mask, config.roi))
             if (first := firsts.setdefault(key, config)) is not config:
                 sharing = segment.model_copy(update={"reuse": str(first.run_folder)})
                 job.config = config.model_copy(update={"segment": sharing})

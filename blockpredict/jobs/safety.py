@@ -37,7 +37,9 @@ def check_destinations(config: Config) -> None:
         for place in places_of(location)
     ]
     model = config.model
-    model_files = [model.file, (model.factory or "").rpartition(":")[0], *model.weights]
+    model_files = (
+        [model.file, (model.factory or "").rpartition(":")[0], *model.weights] if model else []
+    )
     exports = [(key, o.path) for key, o in keyed.items() if o.path != o.blocks_path]
     exports += [("output.table", output.table) for output in config.output if output.table]
     places = [*exports, *outputs.items()]

@@ -8,6 +8,7 @@ from typing import Any
 
 import xxhash
 
+from blockpredict import tables
 from blockpredict.config import Config, NormalizeConfig, OutputConfig, key_of
 from blockpredict.config.credentials import without_credentials
 from blockpredict.geometry.volume_info import VolumeFacts
@@ -17,12 +18,12 @@ from blockpredict.storage.listing import Listing
 
 # A key that is in neither table must keep its value, so a new key is covered from the start.
 # These can't change a voxel. An output is known by the run's id in it, so it may move.
+# The keys of `tables.EXTRA_STAGES` are free too.
 FREE_KEYS = {
     "workers",
     "run_dir",
     "input.assume_unchanged",
     "mask.assume_unchanged",
-    "output.table",
     "segment.reuse",
     "blocks.retries",
     "blocks.timeout",
@@ -42,7 +43,7 @@ RESOLVED_KEYS = {
     "model.vectors",
     *(f"input.{name}" for name in (*_PLACEMENT, "normalize")),
     *(f"mask.{name}" for name in _PLACEMENT),
-    *(f"output.{name}" for name in OutputConfig.model_fields.keys() - {"grid", "table"}),
+    *(f"output.{name}" for name in OutputConfig.model_fields.keys() - {"grid"}),
 }
 
 
@@ -120,7 +121,7 @@ def _is_path(key: str) -> bool:
 def _settings(config: Config) -> dict[str, Any]:
     """Every key that is compared as it is written, named as `--set` spells it."""
     entries: dict[str, Any] = {}
-    skipped = FREE_KEYS | RESOLVED_KEYS
+    skipped = FREE_KEYS | RESOLVED_KEYS | {f"output.{key}" for key in tables.EXTRA_STAGES}
     for section, content in config.model_dump(exclude=skipped, serialize_as_any=True).items():
         items = content if isinstance(content, tuple) else [content]
         for index, item in enumerate(items):

@@ -193,9 +193,9 @@ def _is_hidden(volume: VolumeConfig) -> bool:
 
 
 def _named(config: Config) -> Iterator[str]:
-    model = config.model
-    yield from filter(None, [model.file, *model.weights])
-    yield from (as_location(text, model.workdir) for _, text in texts_in(model.args))
+    if model := config.model:
+        yield from filter(None, [model.file, *model.weights])
+        yield from (as_location(text, model.workdir) for _, text in texts_in(model.args))
     for volume in _volumes(config):
         texts = [text for _, text in texts_in(volume.args)]
         yield from map(as_location, texts)

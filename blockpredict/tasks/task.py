@@ -14,6 +14,7 @@ from blockpredict.outputs.existing import Existing
 from blockpredict.plans import Plan
 from blockpredict.stages.downsample import Downsample
 from blockpredict.stages.exporter import exporters_of
+from blockpredict.stages.extra import Extra
 from blockpredict.stages.job_record import JobRecord
 from blockpredict.stages.output_stage import OutputStage
 from blockpredict.stages.stage import Stage
@@ -100,13 +101,18 @@ def sources_of(
 
 
 def stages_of(plan: Plan) -> list[Stage[Plan]]:
-    """Return all stages of a job: its task's, those of the lower levels, and the exports."""
+    """Return all stages of a job: its task's, those of the lower levels, exports and extras."""
     stages = task_named(plan.task).stages(plan)
     levels = [cast(OutputStage[Plan], stage) for stage in stages if stage.name == "s0"]
     while len(levels) < len(plan.levels):
         levels.append(Downsample.of(levels[-1]))
     exports = (e.stages(levels[: e.output.levels]) for e in exporters_of(plan))
-    return [*stages, *levels[1:], *(stage for each in exports for stage in each)]
+    stages += [*levels[1:], *(stage for each in exports for stage in each)]
+    for output in plan.config.output:
+        for key in filter(output.extras.get, tables.EXTRA_STAGES):
+            extra: Extra = tables.load(tables.EXTRA_STAGES[key])()
+            stages += extra.stages(output.extras[key], {stage.name: stage for stage in stages})
+    return stages
 
 
 def record_of(plan: Plan) -> JobRecord:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from blockpredict.config import Config, key_of
 from blockpredict.errors import ConfigError
+from blockpredict.plans import Plan, TimePoint
 from blockpredict.volumes.volume import Volume
 
 
@@ -26,3 +27,11 @@ def input_times(config: Config, volumes: Sequence[Volume]) -> list[tuple[int, ..
         tuple(series[i][point] if i in series else v.time for i, v in enumerate(volumes))
         for point in range(max(counts.values(), default=0))
     ]
+
+
+def measured_points(config: Config, started: Plan | None) -> dict[tuple[int, ...], TimePoint]:
+    """Return the time points of a started run that need no measuring, by their inputs' times."""
+    asked = [setting.normalize for setting in config.input]
+    if started is None or [setting.normalize for setting in started.config.input] != asked:
+        return {}
+    return {point.times: point for point in started.time_points}

@@ -10,6 +10,7 @@ from blockpredict.geometry.blocks import Triple, triple
 from blockpredict.outputs.existing import Existing, container_groups
 from blockpredict.plans import OutputPlan
 
+CHUNK_BYTES = 5e6  # what a chunk of our choice should hold
 _LARGEST_CHUNK_BYTES = 2e9
 
 

@@ -76,7 +76,7 @@ def test_perfect_affinities_keep_thin_sheets_apart_from_thick_ones(tmp_path, smo
 
 
 def test_means_are_compared_exactly_where_floats_tie():
-    from blockpredict.tasks.segment.agglomeration import agglomerate
+    from blockpredict.tasks.segment.kernels.agglomeration import agglomerate
 
     # Piece 1 can join only one of its neighbours, since they repel each other.
     big = 10**15

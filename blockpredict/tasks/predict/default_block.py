@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from blockpredict.config import DEFAULT_TIMEOUT_SECONDS
 from blockpredict.geometry.blocks import Triple, ceil_div, round_up, triple
 from blockpredict.tasks.predict.block_time import USUAL_BLOCK_FLOPS
-from blockpredict.tasks.predict.workload import CHUNK_BYTES, THINNEST_SLAB, Workload
+from blockpredict.tasks.predict.workload import THINNEST_SLAB, Workload
+from blockpredict.tasks.zarr_layout import CHUNK_BYTES
 
 _SMALLEST_SIDE = 8
 _USUAL_BLOCKS_PER_SWEEP = 4  # still minutes of work

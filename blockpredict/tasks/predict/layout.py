@@ -14,7 +14,8 @@ from blockpredict.tasks.predict.block_time import swept_axes
 from blockpredict.tasks.predict.default_block import default_block
 from blockpredict.tasks.predict.inference import inference_of
 from blockpredict.tasks.predict.plan import PredictPlan
-from blockpredict.tasks.predict.workload import CHUNK_BYTES, THINNEST_SLAB, Workload
+from blockpredict.tasks.predict.workload import THINNEST_SLAB, Workload
+from blockpredict.tasks.zarr_layout import CHUNK_BYTES
 
 ONE_CHUNK_BYTES = 8e6
 _LARGEST_SLAB_BYTES = 64e9

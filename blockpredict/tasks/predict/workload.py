@@ -19,7 +19,6 @@ from blockpredict.geometry.wide_pieces import WidePieces
 from blockpredict.machine.devices import most_tile_voxels
 from blockpredict.tasks.predict.block_time import TILE_BYTES
 
-CHUNK_BYTES = 5e6
 # A worker holds about three slabs, with their input.
 _SLAB_BYTES = 1e9
 # Blending holds one slab's sums, on the device and beside its tiles.

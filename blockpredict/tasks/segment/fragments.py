@@ -1,216 +1,122 @@
-"""The pieces of `agglomerate`: a block's basins of steepest ascent, and their contacts."""
+"""The fragments that one block is cut into, and what the merge needs to know of them."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from funlib.geometry import Roi
 from numpy.typing import NDArray
-from scipy import ndimage
 
-from blockpredict.geometry.blocks import slices_of
-from blockpredict.tasks.segment.contacts import compiled, new_table, pool_into, slot_of
-from blockpredict.tasks.segment.pieces import (
-    COUNT,
-    NUMBER,
-    ONE,
-    OTHER,
-    TOTAL,
-    Integers,
-    Labels,
-    Pieces,
+Labels = NDArray[np.integer[Any]]  # z, y, x; 0 is background
+Integers = NDArray[np.int64]
+
+# Coordinates and indices are of the whole volume. `first` is the smallest index in C order.
+MEASURES = np.dtype(
+    [("first", "i8"), ("voxels", "i8"), ("sums", "i8", 3), ("begin", "i8", 3), ("end", "i8", 3)]
 )
-
-Bytes = NDArray[np.uint8]
-# A voxel links in one of six directions: -z, -y, -x, +x, +y, +z, by rising index of the neighbour.
-# So d goes down axis d, and 5 - d goes up it.
-_OUTSIDE, _SUMMIT = 6, 7
+# The columns of a region adjacency graph. A row is an edge: two fragments, then the sum, the count
+# and the lowest number of the affinities between their voxels.
+U, V, TOTAL, COUNT, NUMBER = range(5)
 
 
-def fragment_pieces(
-    weights: Bytes,
-    read: Roi,
-    block: Roi,
-    volume_shape: tuple[int, ...],
-    edge_axes: Sequence[int],
-    smooth: int,
-    per_section: bool,
-) -> Pieces:
-    """Cut a block into fragments.
+@dataclass
+class Fragments:
+    """A block's labels, which count from 1, with named tables about them.
 
-    `weights[d]` has the weight of the edge from each voxel of `read` to the next along axis d.
-    `read` is the block with 3 + `smooth` voxels around it, as far as the volume has them.
+    `measures` has a row for each fragment. `lowN` and `highN` are the labels on the two faces along
+    axis N. A method adds what it needs.
     """
-    axes = [d for d in edge_axes if volume_shape[d] > 1 and not (per_section and d == 0)]
-    is_used = np.isin(np.arange(3), axes)
-    links, firm = np.empty((2, *read.shape), np.uint8)
-    _find_firm_edges(weights, is_used, firm)
-    _link(_heights(weights, axes, smooth), firm, links)
-    inner = slices_of(block, read)
-    labels = np.arange(block.size, dtype=np.int32)
-    count = _label_basins(links[inner].ravel(), firm[inner].ravel(), np.array(block.shape), labels)
-    labels = labels.reshape(block.shape)
-    pieces = Pieces.of(labels, count, block, volume_shape)
-    own = np.ascontiguousarray(weights[:, *inner])
-    has_edges = np.isin(np.arange(3), edge_axes)
-    place = np.array(block.begin), np.array(volume_shape)
-    rows, found = 2 * count + 16, -1
-    while found < 0:
-        rows *= 4
-        contacts = np.empty((rows, 5), np.int64)
-        found = _find_contacts(labels, own, has_edges, *place, contacts, new_table(rows))
-    pieces.tables["contacts"] = contacts[:found].copy()
-    for axis in edge_axes:
-        if block.end[axis] < volume_shape[axis]:
-            last = inner[axis].stop - 1
-            face, beyond = ((*inner[:axis], n, *inner[axis + 1 :]) for n in (last, last + 1))
-            here, there = links[face], links[beyond]
-            firm_for_both = (firm[face] >> (5 - axis)) & (firm[beyond] >> axis) & 1
-            both_summits = (here == _SUMMIT) & (there == _SUMMIT) & (firm_for_both == 1)
-            pieces.tables[f"joined{axis}"] = (here == 5 - axis) | (there == axis) | both_summits
-            pieces.tables[f"weights{axis}"] = own[axis].take(-1, axis)
-    return pieces
+
+    labels: Labels
+    tables: dict[str, NDArray[Any]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, labels: Labels, count: int, roi: Roi, volume_shape: tuple[int, ...]) -> "Fragments":
+        labels = labels.astype(np.min_scalar_type(count), copy=False)
+        tables: dict[str, Any] = {"measures": _measure(labels, count, roi, volume_shape)}
+        for axis in range(3):
+            tables[f"low{axis}"], tables[f"high{axis}"] = (
+                labels.take(0, axis),
+                labels.take(-1, axis),
+            )
+        return cls(labels, tables)
+
+    @classmethod
+    def connected(
+        cls, chosen: NDArray[np.bool_], roi: Roi, volume_shape: tuple[int, ...]
+    ) -> "Fragments":
+        """Return the connected components of a block's chosen voxels."""
+        from scipy import ndimage  # slow to import
+
+        labels, count = ndimage.label(chosen)
+        return cls.of(labels, count, roi, volume_shape)
 
 
-def _heights(weights: Bytes, axes: Sequence[int], smooth: int) -> NDArray[Any]:
-    """Return each voxel's height, or -1 for background. The outer voxels of `read` are wrong."""
-    heights = np.zeros(weights.shape[1:], np.int32)
-    for axis in axes:
-        edges, sums = np.moveaxis(weights[axis], axis, 0)[:-1], np.moveaxis(heights, axis, 0)
-        sums[:-1] += edges
-        sums[1:] += edges
-        sums[0] += edges[0]
-        sums[-1] += edges[-1]
-    background = heights == 0
-    for axis in axes if smooth else ():
-        ndimage.correlate1d(heights, np.ones(2 * smooth + 1), axis, heights, "nearest")
-    heights[background] = -1
-    return heights
+def relabelled(labels: NDArray[Any], objects: NDArray[Any], dtype: Any) -> NDArray[Any]:
+    """Replace each fragment's label by that of its object."""
+    table = np.concatenate([np.zeros(1, dtype), objects.astype(dtype)])
+    result = np.empty(labels.shape, dtype)
+    for z, section in enumerate(labels):  # twice as fast as all at once, which leaves the cache
+        result[z] = table.take(section)
+    return result
 
 
-@compiled
-def _find_firm_edges(weights: Bytes, is_used: NDArray[np.bool_], firm: Bytes) -> None:
-    """Set a voxel's bit for each direction whose edge is at least half as strong as its best."""
-    depth, rows, columns = firm.shape
-    for z in range(depth):
-        for y in range(rows):
-            for x in range(columns):
-                edges = (  # -1 where there is none
-                    np.int64(weights[0, z - 1, y, x]) if is_used[0] and z > 0 else -1,
-                    np.int64(weights[1, z, y - 1, x]) if is_used[1] and y > 0 else -1,
-                    np.int64(weights[2, z, y, x - 1]) if is_used[2] and x > 0 else -1,
-                    np.int64(weights[2, z, y, x]) if is_used[2] and x + 1 < columns else -1,
-                    np.int64(weights[1, z, y, x]) if is_used[1] and y + 1 < rows else -1,
-                    np.int64(weights[0, z, y, x]) if is_used[0] and z + 1 < depth else -1,
-                )
-                strongest, bits = max(max(edges), 0), 0
-                for direction in range(6):
-                    bits |= int(2 * edges[direction] >= strongest) << direction
-                firm[z, y, x] = bits
+def pooled(measures: NDArray[np.void], groups: NDArray[Any], count: int) -> NDArray[np.void]:
+    """Return the measures of `count` groups, given the group of each row."""
+    result = np.zeros(count, MEASURES)
+    for name, combine in [
+        ("first", np.minimum),
+        ("voxels", np.add),
+        ("sums", np.add),
+        ("begin", np.minimum),
+        ("end", np.maximum),
+    ]:
+        # Column by column, since `at` is fast only for contiguous vectors.
+        source, target = (
+            each[name].reshape(len(each), MEASURES[name].itemsize // 8)
+            for each in (measures, result)
+        )
+        for column in range(source.shape[1]):
+            values = np.full(count, np.iinfo(np.int64).max if combine is np.minimum else 0)
+            combine.at(values, groups, np.ascontiguousarray(source[:, column]))
+            target[:, column] = values
+    return result
 
 
-@compiled
-def _link(heights: NDArray[Any], firm: Bytes, links: Bytes) -> None:
-    """Set the direction of each voxel's highest neighbour across a firm edge, if it is higher."""
-    depth, rows, columns = heights.shape
-    for z in range(depth):
-        for y in range(rows):
-            for x in range(columns):
-                best, link, bits = heights[z, y, x], _SUMMIT, firm[z, y, x]
-                if best < 0:
-                    links[z, y, x] = _OUTSIDE
-                    continue
-                if bits & 1 and heights[z - 1, y, x] > best:
-                    best, link = heights[z - 1, y, x], 0
-                if bits & 2 and heights[z, y - 1, x] > best:
-                    best, link = heights[z, y - 1, x], 1
-                if bits & 4 and heights[z, y, x - 1] > best:
-                    best, link = heights[z, y, x - 1], 2
-                if bits & 8 and heights[z, y, x + 1] > best:
-                    best, link = heights[z, y, x + 1], 3
-                if bits & 16 and heights[z, y + 1, x] > best:
-                    best, link = heights[z, y + 1, x], 4
-                if bits & 32 and heights[z + 1, y, x] > best:
-                    link = 5
-                links[z, y, x] = link
+def _measure(
+    labels: Labels, count: int, roi: Roi, volume_shape: tuple[int, ...]
+) -> NDArray[np.void]:
+    """Measure fragments from their runs along x, which are far fewer than their voxels."""
+    parts, groups = [], []
+    step = max(1, 2**20 // labels[0].size)  # sections at a time, to bound the memory for runs
+    for z in range(0, len(labels), step):
+        runs, owners = _runs(labels[z : z + step], roi.begin[0] + z, roi, volume_shape)
+        present, compact = (
+            np.unique(owners, return_inverse=True)
+            if count > len(owners)
+            else (np.arange(count), owners)
+        )
+        parts.append(pooled(runs, compact, len(present)))
+        groups.append(present)
+    return pooled(np.concatenate(parts), np.concatenate(groups), count)
 
 
-@compiled
-def _root(parents: NDArray[Any], voxel: int) -> int:
-    while parents[voxel] != voxel:
-        parents[voxel] = parents[parents[voxel]]
-        voxel = parents[voxel]
-    return voxel
-
-
-@compiled
-def _label_basins(flat: Bytes, firm: Bytes, shape: Integers, parents: Labels) -> int:
-    """Label the sets of voxels that are linked within the block, and count them.
-
-    `parents` has each voxel's own index at first, and its label in the end.
-    """
-    voxel, section = 0, shape[1] * shape[2]
-    for z in range(shape[0]):
-        for y in range(shape[1]):
-            for x in range(shape[2]):
-                own = flat[voxel]
-                for axis in range(3):
-                    if (z, y, x)[axis] == 0:
-                        continue
-                    before = voxel - (section, shape[2], 1)[axis]
-                    other = flat[before]
-                    is_firm = (firm[voxel] >> axis) & (firm[before] >> (5 - axis)) & 1
-                    summits = own == _SUMMIT and other == _SUMMIT and is_firm == 1
-                    if own == axis or other == 5 - axis or summits:
-                        one, two = _root(parents, voxel), _root(parents, before)
-                        parents[max(one, two)] = min(one, two)
-                voxel += 1
-    count = 0
-    for voxel in range(flat.size):  # a parent comes first, so it has its label already
-        if flat[voxel] == _OUTSIDE:
-            parents[voxel] = 0
-        elif parents[voxel] == voxel:
-            count += 1
-            parents[voxel] = count
-        else:
-            parents[voxel] = parents[parents[voxel]]
-    return count
-
-
-@compiled
-def _find_contacts(
-    labels: Labels,
-    weights: Bytes,
-    has_edges: NDArray[np.bool_],
-    begin: Integers,
-    volume_shape: Integers,
-    contacts: Integers,
-    table: Integers,
-) -> int:
-    """Fill in the contacts within a block. Return their number, or -1 if they don't fit."""
-    count = 0
-    depth, rows, columns = labels.shape
-    for z in range(depth):
-        for y in range(rows):
-            row_start = ((begin[0] + z) * volume_shape[1] + begin[1] + y) * volume_shape[2]
-            for x in range(columns):
-                one: Any = np.int64(labels[z, y, x])
-                for axis in range(3):
-                    k, j, i = z + (axis == 0), y + (axis == 1), x + (axis == 2)
-                    if one == 0 or k == depth or j == rows or i == columns or not has_edges[axis]:
-                        continue
-                    other: Any = np.int64(labels[k, j, i])
-                    if other == 0 or other == one:
-                        continue
-                    number = 3 * (row_start + begin[2] + x) + axis
-                    slot = slot_of(table, contacts, one, other)
-                    if table[slot] < 0:
-                        if count == len(contacts):
-                            return -1
-                        contacts[count, ONE], contacts[count, OTHER] = one, other
-                        contacts[count, TOTAL] = contacts[count, COUNT] = 0
-                        contacts[count, NUMBER] = number
-                        table[slot] = count
-                        count += 1
-                    pool_into(contacts, table[slot], weights[axis, z, y, x], 1, number)
-    return count
+def _runs(
+    labels: Labels, first_z: int, roi: Roi, volume_shape: tuple[int, ...]
+) -> tuple[NDArray[np.void], Integers]:
+    flat = labels.ravel()
+    is_start = np.empty(flat.size, bool)
+    np.not_equal(flat[1:], flat[:-1], out=is_start[1:])
+    is_start[:: labels.shape[2]] = True
+    starts = np.flatnonzero(is_start)
+    lengths, owners = np.diff(starts, append=flat.size), flat[starts].astype(np.int64)
+    starts, lengths, owners = (each[owners > 0] for each in (starts, lengths, owners))
+    z, y, x = np.unravel_index(starts, labels.shape)
+    z, y, x = z + first_z, y + roi.begin[1], x + roi.begin[2]
+    runs = np.empty(len(starts), MEASURES)
+    runs["first"], runs["voxels"] = (z * volume_shape[1] + y) * volume_shape[2] + x, lengths
+    runs["sums"] = np.stack(
+        [z * lengths, y * lengths, x * lengths + lengths * (lengths - 1) // 2], 1
+    )
+    runs["begin"], runs["end"] = np.stack([z, y, x], 1), np.stack([z + 1, y + 1, x + lengths], 1)
+    return runs, owners - 1

@@ -6,27 +6,27 @@ from fractions import Fraction
 
 import numpy as np
 
-from blockpredict.tasks.segment.pieces import COUNT, ONE, OTHER, TOTAL, Integers
+from blockpredict.tasks.segment.fragments import COUNT, TOTAL, Integers, U, V
 
 
 @dataclass(frozen=True)
 class MergeTree:
     """Every merge down to a threshold of 0, in order.
 
-    Their means never rise, since a pooled contact's lies between those of its parts. So the merges
+    Their means never rise, since a pooled edge's lies between those of its parts. So the merges
     of any higher threshold are the first of these.
     """
 
-    fragments: Integers  # of each piece
-    merges: Integers  # a contact's columns up to COUNT, where ONE has become part of OTHER
+    basins: Integers  # of each fragment
+    merges: Integers  # an edge's columns up to COUNT, where U has become part of V
 
     def roots(self, threshold: Fraction) -> Integers:
-        """Return, for each piece, a fragment that stands for its object."""
+        """Return, for each fragment, a basin that stands for its object."""
         count = bisect.bisect_left(
             self.merges, True, key=lambda row: int(row[TOTAL]) <= threshold * int(row[COUNT])
         )
-        parents = np.arange(len(self.fragments))
-        parents[self.merges[:count, ONE]] = self.merges[:count, OTHER]
+        parents = np.arange(len(self.basins))
+        parents[self.merges[:count, U]] = self.merges[:count, V]
         while not np.array_equal(higher := parents[parents], parents):
             parents = higher
-        return parents[self.fragments]
+        return parents[self.basins]

@@ -1,125 +1,186 @@
-"""The stages of a segmentation: pieces, merge and relabel. `seeded` grows and merges once more."""
+"""The stages of a segmentation: cut blocks into fragments, merge those, and write the labels."""
 
+import functools
+import itertools
 import math
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+import xxhash
 from funlib.geometry import Coordinate, Roi
+from numpy.typing import NDArray
 
-from blockpredict.geometry.blocks import BlockGrid, Flags
-from blockpredict.plans import Plan
-from blockpredict.runfolder.folder import RunFolder
-from blockpredict.stages.output_stage import OutputStage
-from blockpredict.stages.stage import BlockProcessor, Stage, StageContext
-from blockpredict.tasks.segment.piece_files import PieceFiles
+from blockpredict.errors import StopRunError
+from blockpredict.geometry.blocks import BlockGrid, Triple, slices_of
+from blockpredict.machine.process import release_freed_memory
+from blockpredict.outputs.arrays import Outputs
+from blockpredict.stages.output_stage import Arrays, OutputStage
+from blockpredict.stages.stage import (
+    BlockProcessor,
+    Stage,
+    StageContext,
+    Written,
+    same_blocks,
+    whole_volume,
+)
+from blockpredict.tasks.segment.block_files import (
+    BlockFiles,
+    MergeFiles,
+    ReusableFiles,
+    StoredTables,
+    write_tables,
+)
+from blockpredict.tasks.segment.block_input import BlockInput, read_block, with_context
+from blockpredict.tasks.segment.fragments import Fragments, relabelled
+from blockpredict.tasks.segment.merging import FragmentTables, Objects, Tables
+from blockpredict.tasks.segment.plan import SegmentPlan
+from blockpredict.volumes.sources import Sources
 
 _WORKING_BYTES_PER_VOXEL = 24
 _VOXELS_PER_TIMEOUT = 2e9  # that a merge surely handles within the shortest default timeout
 
 
-class Segment(Stage):
-    """The base of the stages that a `segment` job has before its output is written."""
+class Pass(NamedTuple):
+    """One pass of a method over the input: a cut and a merge, with the names of their stages."""
 
-    @classmethod
-    def planned(cls, plan: Plan, earlier: Sequence[Stage]) -> Sequence[Stage]:
-        if plan.config.segment is None:
-            return []
-        kinds: dict[str, type[Stage]] = {"pieces": Cut}
-        if plan.config.segment.method == "seeded":
-            kinds = {"seeds": Cut, "join": Merge, "grow": Grow}
-        kinds["merge"], kinds["s0"] = Merge, Relabel
-        stages: list[Stage] = []
-        for name, kind in kinds.items():
-            stage = kind(
-                plan=plan,
-                number=len(earlier) + len(stages),
-                name=name,
-                title="Labels" if kind is Relabel else name.capitalize(),
-                grid=BlockGrid(plan.shape, plan.shape) if kind is Merge else plan.grid(),
-                needs=stages[-1] if stages else None,
-            )
-            stages.append(stage)
-        return stages
+    name: str
+    context: Triple
+    label_block: Callable[[BlockInput], Fragments]
+    merge_name: str
+    merge: Callable[[FragmentTables], Objects]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Cut(Stage[SegmentPlan]):
+    """Cuts each block into fragments."""
+
+    reads_input = skips_masked = True
+
+    product: BlockFiles
+    how: Pass
+
+    def mask_region(self, block: Roi) -> Roi:
+        return with_context(self.plan, block, self.how.context)
+
+    def input_region(self, block: Roi, time: int) -> Roi:
+        return self.mask_region(block) + self.plan.corner
 
     @property
     def block_bytes(self) -> int:
-        return math.prod(self.plan.grid().roi(0).shape) * _WORKING_BYTES_PER_VOXEL
+        return math.prod(self.blocks.roi(0).shape) * _WORKING_BYTES_PER_VOXEL
+
+    def read(self, sources: Sources, index: int) -> BlockInput:
+        """Read a block with its context. `sources` are at its time point."""
+        block, time = self.blocks.roi(index), self.blocks.time(index)
+        return read_block(self.plan, sources, block, self.how.context, time)
+
+    def tables(self, context: StageContext, check: Callable[[], None]) -> FragmentTables:
+        """Return the stored fragments of a time point. `check` is called before each file."""
+        outside, first = context.outside(), context.time * self.blocks.per_time
+
+        @functools.lru_cache(8)
+        def read(number: int) -> Tables | None:
+            check()
+            return None if outside[number] else StoredTables(self.product.file(first + number))
+
+        return FragmentTables(self.plan.grid(), read)
+
+    def clean_up(self) -> None:
+        """Delete what it no longer needs, now that its fragments are merged."""
 
 
-class Cut(Segment):
-    """Cuts each block into pieces: components, or fragments with their contacts."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FirstCut(Cut):
+    """A cut of the input alone. Its fragments outlast the run, for other thresholds."""
 
-    @property
-    def context(self) -> int:
-        return self.plan.piece_context
+    product: ReusableFiles
 
-    def files(self, folder: RunFolder) -> PieceFiles:
-        return PieceFiles.reusable(folder.path, self.plan)
+    @classmethod
+    def of(cls, plan: SegmentPlan, how: Pass, settings: Mapping[str, Any]) -> Self:
+        """`settings` are those on which the fragments depend."""
+        files, title = ReusableFiles(plan, settings), how.name.capitalize()
+        return cls(
+            plan=plan, name=how.name, title=title, blocks=plan.blocks(), product=files, how=how
+        )
 
-    def fingerprint(self) -> dict[str, object]:
-        plan = self.plan
-        return {"the affinities' channels and signs": plan.edges, "segment.smooth": plan.smooth}
+    def tables(self, context: StageContext, check: Callable[[], None]) -> FragmentTables:
+        fragments = super().tables(context, check)
 
-    def missing(self, folder: RunFolder) -> Flags:
-        return ~self.files(folder).present(self.count)
+        def kept(name: str, make: Callable[[], Tables]) -> Tables:
+            hashed, file = xxhash.xxh3_128(), self.product.folders[context.time] / f"{name}.zip"
+            for number, tables in fragments.of_each_block():
+                hashed.update(number.to_bytes(8) + tables["input"].tobytes())
+            digest = np.frombuffer(hashed.digest(), np.uint8)
+            if self.product.reuses(file, digest):
+                return StoredTables(file)
+            write_tables(file, {"input": digest, **(made := make())})
+            return made
 
-    def blocks_seeing(self, roi: Roi) -> Flags:
-        more, side = Coordinate((self.context,) * 3), Coordinate(self.grid.block_shape)
-        seen = (roi - self.plan.corner).grow(more, more).intersect(Roi((0, 0, 0), self.grid.shape))
-        flags = np.zeros(self.grid.counts, bool)
-        if not seen.empty:
-            flags[(seen.snap_to_grid(side) / side).to_slices()] = True
-        return flags.ravel()
+        return replace(fragments, kept=kept)
 
-    def blocks_seeing_mask(self, flags: Flags) -> Flags:
-        from scipy import ndimage
-
-        sides = [2 * math.ceil(self.context / side) + 1 for side in self.grid.block_shape]
-        return np.asarray(ndimage.maximum_filter(flags.reshape(self.grid.counts), sides).ravel())
+    def clean_up(self) -> None:
+        self.product.forget_others()
 
     def open(self, context: StageContext) -> BlockProcessor:
-        from blockpredict.tasks.segment.processors import Cutter  # scipy is slow to import
-
-        return Cutter(self, context)
+        return _FirstCutter(self, context)
 
 
-class Grow(Segment):
-    """Grows the finished seeds through the foreground of each block."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LaterCut(Cut):
+    """A cut that is also given the objects of an earlier merge."""
 
-    follows_mask = True
+    earlier: "Merge"
 
-    def files(self, folder: RunFolder) -> PieceFiles:
-        return PieceFiles(folder.state(self.plan) / f"{self.name}-pieces")
-
-    def missing_sources(self, folder: RunFolder) -> list[tuple[Stage, Flags]]:
-        return _missing_labels(self.needs, folder)
-
-    def missing(self, folder: RunFolder) -> Flags:
-        return ~self.files(folder).present(self.count)
+    @classmethod
+    def of(cls, earlier: "Merge", how: Pass) -> Self:
+        plan = earlier.plan
+        return cls(
+            plan=plan,
+            name=how.name,
+            title=how.name.capitalize(),
+            blocks=plan.blocks(),
+            product=BlockFiles.of_run(plan, f"{how.name}-pieces", plan.blocks()),
+            needs=(whole_volume(earlier), whole_volume(earlier.cut)),
+            how=how,
+            earlier=earlier,
+        )
 
     def open(self, context: StageContext) -> BlockProcessor:
-        from blockpredict.tasks.segment.processors import Grower
-
-        return Grower(self, context)
+        return _LaterCutter(self, context)
 
 
-class Merge(Segment):
-    """Joins the pieces of the stage before it into objects. It is one block, on one worker."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Merge(Stage[SegmentPlan]):
+    """Joins the fragments of a cut into objects. Each time point is one block, on one worker."""
+
+    product: MergeFiles
+    cut: Cut
+
+    @classmethod
+    def of(cls, cut: Cut) -> Self:
+        plan, name = cut.plan, cut.how.merge_name
+        return cls(
+            plan=plan,
+            name=name,
+            title=name.capitalize(),
+            blocks=BlockGrid(plan.shape, plan.shape, plan.time_count),
+            product=MergeFiles(plan, name),
+            needs=(whole_volume(cut),),
+            cut=cut,
+        )
+
+    def objects(self, fragments: FragmentTables, time: int) -> Objects:
+        return self.cut.how.merge(fragments)
+
+    def measures(self, time: int) -> NDArray[np.void]:
+        """Read the `MEASURES` of a time point's objects, in the order of their labels."""
+        return StoredTables(self.product.file(time))["measures"]
 
     @property
-    def source(self) -> Cut | Grow:
-        assert isinstance(self.needs, Cut | Grow)
-        return self.needs
-
-    def file(self, folder: RunFolder) -> Path:
-        return folder.state(self.plan) / f"{self.name}.zip"
-
-    def missing(self, folder: RunFolder) -> Flags:
-        return np.array([not self.file(folder).exists()])
-
-    def missing_sources(self, folder: RunFolder) -> list[tuple[Stage, Flags]]:
-        return [(self.source, self.source.missing(folder))]
+    def block_bytes(self) -> int:
+        return self.cut.block_bytes
 
     def timeout_seconds(self) -> float:
         blocks = self.plan.config.blocks
@@ -127,33 +188,165 @@ class Merge(Segment):
         return blocks.timeout_seconds * longer
 
     def describe_block(self, index: int) -> str:
-        return "the merge of all pieces"
+        return "the merge of all fragments" + _at(self.plan, index)
 
     def open(self, context: StageContext) -> BlockProcessor:
-        from blockpredict.tasks.segment.processors import Merger
-
         return Merger(self, context)
 
 
-class Relabel(OutputStage):
-    """Writes each block with the labels of its pieces' objects."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Relabel(OutputStage[SegmentPlan]):
+    """Writes each block with the labels of its fragments' objects."""
 
-    follows_mask = True
+    skips_masked = True
+
+    merge: Merge
 
     @classmethod
-    def planned(cls, plan: Plan, earlier: Sequence[Stage]) -> Sequence[Stage]:
-        return []  # `Segment` plans it, as the last of its stages
-
-    def missing_sources(self, folder: RunFolder) -> list[tuple[Stage, Flags]]:
-        return _missing_labels(self.needs, folder)
+    def of(cls, merge: Merge) -> Self:
+        return cls(
+            plan=merge.plan,
+            name="s0",
+            title="Labels",
+            blocks=merge.plan.blocks(),
+            product=Arrays(merge.plan),
+            needs=(whole_volume(merge), same_blocks(merge.cut)),
+            merge=merge,
+        )
 
     def open(self, context: StageContext) -> BlockProcessor:
-        from blockpredict.tasks.segment.processors import Relabeller
-
         return Relabeller(self, context)
 
 
-def _missing_labels(merge: Stage | None, folder: RunFolder) -> list[tuple[Stage, Flags]]:
-    """Return what is missing of a merge's objects, and of the pieces that they are made of."""
-    assert isinstance(merge, Merge)
-    return [(merge, merge.missing(folder)), *merge.missing_sources(folder)]
+class _MergedLabels:
+    """Reads the labels that a merge has given to the voxels of one time point."""
+
+    def __init__(self, merge: Merge, time: int) -> None:
+        self._files, self._grid = merge.cut.product, merge.cut.blocks
+        self._first = time * self._grid.per_time
+        objects = StoredTables(merge.product.file(time))
+        self._starts, self._objects = objects["starts"], objects["labels"]
+
+    def within(self, roi: Roi, dtype: Any) -> NDArray[Any]:
+        side = Coordinate(self._grid.block_shape)
+        cells = roi.snap_to_grid(side) / side
+        numbers = [
+            int(np.ravel_multi_index(cell, self._grid.counts))
+            for cell in itertools.product(*map(range, cells.begin, cells.end))
+        ]
+        if len(numbers) == 1:  # spares a copy
+            return self._of_block(numbers[0], roi, dtype)
+        labels = np.empty(roi.shape, dtype)
+        for number in numbers:
+            part = self._grid.roi(number).intersect(roi)
+            labels[slices_of(part, roi)] = self._of_block(number, part, dtype)
+        return labels
+
+    def _of_block(self, number: int, part: Roi, dtype: Any) -> NDArray[Any]:
+        begin, end = self._starts[number : number + 2]
+        if begin == end:  # no fragments, as in a masked block
+            return np.zeros(part.shape, dtype)
+        labels = StoredTables(self._files.file(self._first + number))["labels"]
+        within_block = slices_of(part, self._grid.roi(number))
+        return relabelled(labels[within_block], self._objects[begin:end], dtype)
+
+
+class _Cutter(BlockProcessor):
+    def __init__(self, stage: Cut, context: StageContext) -> None:
+        self._cut, self._sources, self._outputs = stage, context.sources, Outputs(stage.plan)
+
+    def write(self, index: int, result: Fragments | None) -> Written:
+        self._outputs.check_run_id()
+        if result:
+            write_tables(self._cut.product.file(index), {"labels": result.labels, **result.tables})
+        return Written()
+
+
+class _FirstCutter(_Cutter):
+    """Cuts a block, unless a file made from the very same input is at hand."""
+
+    _cut: FirstCut
+
+    def read(self, index: int) -> tuple[int, BlockInput]:
+        return index, self._cut.read(self._sources, index)
+
+    def compute(
+        self, block: tuple[int, BlockInput], before_pass: Callable[[int], None]
+    ) -> Fragments | None:
+        (index, given), files = block, self._cut.product
+        digest = given.digest()
+        if files.reuses(files.file(index), digest):
+            return None
+        if not self._cut.plan.firm_edges:
+            files.file(index).unlink(missing_ok=True)
+            raise StopRunError(
+                f"The fragments of {self._cut.describe_block(index)} must be made again, and "
+                "would not fit those of the earlier release that began this run. "
+                "To segment it all again, use --overwrite."
+            )
+        fragments = self._cut.how.label_block(given)
+        fragments.tables["input"] = digest
+        return fragments
+
+
+class _LaterCutter(_Cutter):
+    def __init__(self, stage: LaterCut, context: StageContext) -> None:
+        super().__init__(stage, context)
+        self._earlier = _MergedLabels(stage.earlier, context.time)
+
+    def read(self, index: int) -> BlockInput:
+        given = self._cut.read(self._sources, index)
+        return replace(given, earlier=self._earlier.within(given.read, np.int64))
+
+    def compute(self, block: BlockInput, before_pass: Callable[[int], None]) -> Fragments:
+        return self._cut.how.label_block(block)
+
+
+class Merger(BlockProcessor):
+    """Holds the tables of all fragments of a time point, but never their voxels."""
+
+    computes_alone = True  # a worker has the memory for one merge at a time
+
+    def __init__(self, stage: Merge, context: StageContext) -> None:
+        self._stage, self._context = stage, context
+
+    def compute(self, block: int, before_pass: Callable[[int], None]) -> Objects:
+        release_freed_memory()  # of the blocks before
+        fragments = self._stage.cut.tables(self._context, lambda: before_pass(0))
+        return self._stage.objects(fragments, block)
+
+    def write(self, index: int, result: Objects) -> Written:
+        stage, count = self._stage, len(result.measures)
+        output, at = stage.plan.outputs[0], _at(stage.plan, index)
+        if stage.name == "merge":
+            if count > np.iinfo(output.dtype).max:
+                raise StopRunError(
+                    f"There are {count:,} objects{at}, too many for output.dtype {output.dtype}. "
+                    "Set a wider one, and run with --overwrite, which keeps the fragments."
+                )
+            if not count:
+                self._context.note(
+                    f"{output.path} has no objects{at}. Check segment.threshold and min_size."
+                )
+        Outputs(stage.plan).check_run_id()
+        write_tables(stage.product.file(index), vars(result))
+        stage.cut.clean_up()
+        return Written()
+
+
+class Relabeller(BlockProcessor):
+    """Writes the finest level of a segmentation."""
+
+    def __init__(self, stage: Relabel, context: StageContext) -> None:
+        self._stage, self._labels = stage, _MergedLabels(stage.merge, context.time)
+        self._outputs = Outputs(stage.plan, 0, context.time)
+
+    def read(self, index: int) -> NDArray[Any]:
+        return self._labels.within(self._stage.blocks.roi(index), self._stage.plan.outputs[0].dtype)
+
+    def write(self, index: int, result: NDArray[Any]) -> Written:
+        return Written(self._outputs.write(self._stage.blocks.roi(index), [result[np.newaxis]]))
+
+
+def _at(plan: SegmentPlan, time: int) -> str:
+    return f" at t {time}" if plan.time_points else ""

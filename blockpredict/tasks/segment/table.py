@@ -1,66 +1,77 @@
-"""The stage that writes a segmentation's table of objects."""
+"""`output.table`: a segmentation's table of objects."""
 
 import csv
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import AfterValidator
 
-from blockpredict.geometry.blocks import Flags
+from blockpredict.config.fields import Location, is_url
+from blockpredict.geometry.blocks import BlockGrid
 from blockpredict.plans import Plan
-from blockpredict.runfolder.folder import RunFolder
-from blockpredict.stages.file_export import FileExport
-from blockpredict.stages.stage import Stage
-from blockpredict.tasks.segment.piece_files import Tables
+from blockpredict.stages.extra import Extra
+from blockpredict.stages.file_export import FileExport, OneFile
+from blockpredict.stages.stage import Stage, everything
 from blockpredict.tasks.segment.stages import Merge
 
 _ROWS_AT_ONCE = 100_000
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-class Table(FileExport):
-    """Writes `output.table` from the last merge."""
+def _local_csv(path: str) -> str:
+    if is_url(path) or not path.lower().endswith(".csv"):
+        raise ValueError("must be a local file whose name ends in .csv")
+    return path
 
-    @classmethod
-    def planned(cls, plan: Plan, earlier: Sequence[Stage]) -> Sequence[Stage]:
-        if not (table := plan.config.output[0].table):
-            return []
-        merge = [stage for stage in earlier if isinstance(stage, Merge)][-1]
+
+class Table(Extra):
+    """A CSV file with a row for each object."""
+
+    Setting = Annotated[Location, AfterValidator(_local_csv)]
+    task, purpose = "segment", "lists objects"
+
+    def stages(self, setting: str, earlier: Mapping[str, Stage[Plan]]) -> list[Stage[Plan]]:
+        merge = cast(Merge, earlier["merge"])
+        plan = merge.plan
         return [
-            cls(
+            TableExport(
                 plan=plan,
-                number=len(earlier),
                 name="table",
                 title="Table",
-                grid=merge.grid,
-                needs=merge,
-                file=Path(table),
+                blocks=BlockGrid(plan.shape, plan.shape),
+                product=OneFile(setting, plan, "table"),
+                needs=(everything(merge),),
+                merge=merge,
             )
         ]
 
-    def missing_sources(self, folder: RunFolder) -> list[tuple[Stage, Flags]]:
-        return [(self._merge, self._merge.missing(folder))]
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TableExport(FileExport[Plan]):
+    """Writes the table from the last merge, one time point after another."""
+
+    merge: Merge
 
     def timeout_seconds(self) -> float:
-        return self._merge.timeout_seconds()
+        return self.merge.timeout_seconds() * self.plan.time_count
 
-    def write_file(self, draft: Path, folder: RunFolder, check: Callable[[], None]) -> None:
-        measures, axes = Tables(self._merge.file(folder))["measures"], "zyx"[-self.plan.ndim :]
+    def write_file(self, draft: Path, check: Callable[[], None]) -> None:
+        axes, has_time = "zyx"[-self.plan.ndim :], bool(self.plan.time_points)
         places = [f"{name}_{axis}" for name in ("centroid", "begin", "end") for axis in axes]
         with draft.open("w", encoding="utf-8", newline="") as file:
             writer = csv.writer(file)
-            writer.writerow(["id", "voxels", "volume", *places, "units"])
-            for start in range(0, len(measures), _ROWS_AT_ONCE):
-                check()
-                writer.writerows(self._rows(start + 1, measures[start : start + _ROWS_AT_ONCE]))
-
-    @property
-    def _merge(self) -> Merge:
-        assert isinstance(self.needs, Merge)
-        return self.needs
+            writer.writerow(["t"] * has_time + ["id", "voxels", "volume", *places, "units"])
+            for time in range(self.plan.time_count):
+                measures = self.merge.measures(time)
+                for start in range(0, len(measures), _ROWS_AT_ONCE):
+                    check()
+                    rows = self._rows(start + 1, measures[start : start + _ROWS_AT_ONCE])
+                    writer.writerows([time] * has_time + row for row in rows)
 
     def _rows(self, first_id: int, measures: NDArray[Any]) -> Iterator[list[Any]]:
         plan, voxels = self.plan, measures["voxels"]

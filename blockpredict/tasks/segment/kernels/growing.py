@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from blockpredict.tasks.segment.contacts import compiled
-from blockpredict.tasks.segment.pieces import Integers
+from blockpredict.tasks.segment.fragments import Integers
+from blockpredict.tasks.segment.kernels.compiling import compiled
 
 
 @compiled

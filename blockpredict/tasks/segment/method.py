@@ -1,0 +1,101 @@
+"""What a segmentation method is. `tables.METHODS` has a subclass for each `segment.method`."""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import Any, ClassVar, Generic, TypeVar, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from blockpredict import tables
+from blockpredict.config import SegmentConfig
+from blockpredict.geometry.blocks import BlockGrid, Triple
+from blockpredict.plans import Plan
+from blockpredict.stages.stage import Stage
+from blockpredict.tasks.segment.block_input import BlockInput
+from blockpredict.tasks.segment.fragments import Fragments, relabelled
+from blockpredict.tasks.segment.input_sample import InputSample
+from blockpredict.tasks.segment.merging import FragmentTables, Objects
+from blockpredict.tasks.segment.plan import SegmentPlan
+from blockpredict.tasks.segment.stages import Cut, FirstCut, LaterCut, Merge, Pass, Relabel
+from blockpredict.volumes.volume import Volume
+
+OwnSettings = TypeVar("OwnSettings", bound=SegmentConfig)
+
+
+class Method(ABC, Generic[OwnSettings]):
+    """Cuts each block into fragments, and merges the fragments of a time point into objects.
+
+    The config imports a method for its `Settings`, so it imports scipy and numba only to compute.
+    """
+
+    Settings: type[OwnSettings]
+    fewer_fragments: ClassVar[str | None] = None  # advice for a merge that is too large
+
+    def __init__(self, plan: SegmentPlan) -> None:
+        self.plan, self.settings = plan, cast(OwnSettings, plan.settings)
+
+    def resolved(self, volume: Volume) -> SegmentPlan:
+        """Return the plan with what the method takes from the input's metadata."""
+        return self.plan
+
+    @abstractmethod
+    def check(self, sample: InputSample) -> None:
+        """Refuse an input that it can't segment."""
+
+    @property
+    def context(self) -> Triple:
+        """How many voxels around a block `label_block` needs."""
+        return 0, 0, 0
+
+    @abstractmethod
+    def label_block(self, given: BlockInput) -> Fragments:
+        """Cut a block into fragments, and add the tables that `merge` needs."""
+
+    @abstractmethod
+    def merge(self, fragments: FragmentTables) -> Objects:
+        """Join the fragments of all blocks."""
+
+    def passes(self) -> list[Pass]:
+        """Return its passes over the input. Each is given the objects of the one before."""
+        return [Pass("pieces", self.context, self.label_block, "merge", self.merge)]
+
+    def stages(self) -> list[Stage[Plan]]:
+        """Return a cut and a merge for each pass, and then the stage that writes the labels.
+
+        A method may have others, if they give the same objects and the last merge is `merge`.
+        """
+        first, *later = self.passes()
+        cut: Cut = FirstCut.of(self.plan, first, self.fragment_settings())
+        stages: list[Stage[Plan]] = [cut, merge := Merge.of(cut)]
+        for each in later:
+            stages += [cut := LaterCut.of(merge, each), merge := Merge.of(cut)]
+        return [*stages, Relabel.of(merge)]
+
+    def fragment_settings(self) -> dict[str, Any]:
+        """Return the settings on which `label_block` depends, as they are resolved."""
+        return self.settings.for_fragments
+
+    def fingerprint(self) -> dict[str, Any]:
+        """Return what it has resolved and must not change, by the names in a refusal."""
+        return {}
+
+    @property
+    def shown(self) -> list[int]:
+        """The channels whose mean `preview` draws under the objects."""
+        return [0]
+
+    def segment_whole(self, given: BlockInput) -> NDArray[np.int64]:
+        """Return the labels of a volume that is all in one block."""
+        grid = BlockGrid(self.plan.shape, self.plan.shape)
+        for each in self.passes():
+            fragments = each.label_block(given)
+            objects = each.merge(FragmentTables(grid, [fragments.tables].__getitem__))
+            labels = relabelled(fragments.labels, objects.labels, np.int64)
+            given = replace(given, earlier=labels)
+        return labels
+
+
+def method_of(plan: SegmentPlan) -> Method[SegmentConfig]:
+    method: Method[SegmentConfig] = tables.load(tables.METHODS[plan.settings.method])(plan)
+    return method

@@ -1,0 +1,1 @@
+"""The segmentation methods, each a row of `tables.METHODS`."""

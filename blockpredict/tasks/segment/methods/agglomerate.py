@@ -1,0 +1,189 @@
+"""`method: agglomerate`."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, model_validator
+
+from blockpredict.config import SegmentConfig
+from blockpredict.config.fields import Neighbor
+from blockpredict.errors import ConfigError, require_extra
+from blockpredict.geometry.affinities import Offsets
+from blockpredict.geometry.blocks import BlockGrid, Triple
+from blockpredict.tasks.segment.block_input import BlockInput, fraction
+from blockpredict.tasks.segment.fragments import Fragments, Integers, U, V
+from blockpredict.tasks.segment.input_sample import InputSample
+from blockpredict.tasks.segment.merge_tree import MergeTree
+from blockpredict.tasks.segment.merging import Face, FragmentTables, Objects, Tables, distinct_pairs
+from blockpredict.tasks.segment.method import Method
+from blockpredict.tasks.segment.plan import SegmentPlan
+from blockpredict.volumes.volume import Volume
+
+
+class AgglomerateSettings(SegmentConfig):
+    """The keys of `agglomerate`."""
+
+    later_keys = frozenset({"threshold"})
+
+    boundaries: bool = False
+    neighborhood: tuple[Neighbor, ...] = ()
+    smooth: Annotated[int, Field(ge=0, le=32)] | None = None
+    per_section: bool = False
+
+    @model_validator(mode="after")
+    def _threshold_of_affinities(self) -> Self:
+        return self.with_threshold_on_0_to_1()
+
+
+class Agglomerate(Method[AgglomerateSettings]):
+    """Finds the basins of a watershed, and merges them by their mean affinity."""
+
+    Settings = AgglomerateSettings
+    fewer_fragments = "raise segment.smooth"
+
+    def resolved(self, volume: Volume) -> SegmentPlan:
+        """Find the channel, and the sign of its offset, that weighs the edges along each axis."""
+        settings, shape = self.settings, self.plan.shape
+        if settings.boundaries:
+            given = settings.neighborhood or ((1, 0, 0), (0, 1, 0), (0, 0, 1))
+        else:
+            given = _affinity_offsets(
+                settings.neighborhood, volume, self.plan.config.input[0].channels
+            )
+        offsets = [(0, *row)[-3:] for row in given]
+        edges = []
+        for axis, name in enumerate("zyx"):
+            units = {tuple(sign * (d == axis) for d in range(3)): sign for sign in (-1, 1)}
+            edge = next(((c, units[row]) for c, row in enumerate(offsets) if row in units), None)
+            if edge is None and shape[axis] > 1 and not (axis == 0 and settings.per_section):
+                alone = " To segment each section alone, set segment.per_section." * (axis == 0)
+                raise ConfigError(
+                    f"No affinity joins neighbouring voxels along {name}. Check the neighborhood "
+                    f"and input.channels.{alone}"
+                )
+            edges.append((0, 1) if edge and settings.boundaries else edge)
+        return self.plan.model_copy(update={"edges": tuple(edges)})
+
+    def check(self, sample: InputSample) -> None:
+        require_extra("numba", "segment")
+        if self.settings.boundaries:
+            sample.check_channels(1, "one channel of boundaries")
+        sample.check_probabilities(self.shown)
+
+    @property
+    def smooth(self) -> int:
+        """`segment.smooth`, or its default in the release that made the fragments."""
+        return int(self.plan.firm_edges) if self.settings.smooth is None else self.settings.smooth
+
+    @property
+    def context(self) -> Triple:
+        reach = 3 + self.smooth
+        return reach, reach, reach
+
+    @property
+    def shown(self) -> list[int]:
+        return sorted({edge[0] for edge in self.plan.edges if edge}) or [0]
+
+    def fragment_settings(self) -> dict[str, Any]:
+        rule = {"firm_edges": True} if self.plan.firm_edges else {}
+        return super().fragment_settings() | {"smooth": self.smooth} | rule
+
+    def fingerprint(self) -> dict[str, Any]:
+        return {
+            "the affinities' channels and signs": self.plan.edges,
+            "segment.smooth": self.smooth,
+        }
+
+    def label_block(self, given: BlockInput) -> Fragments:
+        from blockpredict.tasks.segment.kernels.basins import basin_fragments
+
+        axes = [axis for axis, edge in enumerate(self.plan.edges) if edge]
+        place = given.read, given.block, self.plan.shape
+        return basin_fragments(
+            self._weights(given), *place, axes, self.smooth, self.settings.per_section
+        )
+
+    def merge(self, fragments: FragmentTables) -> Objects:
+        tree = fragments.kept("tree", lambda: _merge_tree(fragments))
+        threshold = 255 * fraction(self.settings.threshold)
+        roots = MergeTree(tree["fragments"], tree["merges"]).roots(threshold)
+        del tree
+        return fragments.objects(roots, self.settings.min_size)
+
+    def _weights(self, given: BlockInput) -> NDArray[np.uint8]:
+        """Return the weight of each edge at its lower voxel. One to a masked voxel weighs 0."""
+        weights = np.zeros((3, *given.read.shape), np.uint8)
+        for axis, edge in enumerate(self.plan.edges):
+            if edge is None:
+                continue
+            channel, sign = edge
+            values = np.moveaxis(given.as_uint8(channel, self.settings.boundaries), axis, 0)
+            own = np.moveaxis(weights[axis], axis, 0)[:-1]
+            if self.settings.boundaries:
+                own[:] = 255 - np.maximum(values[:-1], values[1:])
+            else:
+                own[:] = values[:-1] if sign > 0 else values[1:]
+            if given.inside is not None:
+                inside = np.moveaxis(given.inside, axis, 0)
+                own *= inside[:-1] & inside[1:]
+        return weights
+
+
+def _merge_tree(fragments: FragmentTables) -> Tables:
+    """Join the fragments of each basin, and agglomerate the basins."""
+    from blockpredict.tasks.segment.kernels.agglomeration import agglomerate
+    from blockpredict.tasks.segment.kernels.region_graph import pool
+
+    pairs, parts = [], [np.zeros((0, 5), np.int64)]
+    for block, tables in fragments.of_each_block():
+        parts.append(tables["contacts"])
+        parts[-1][:, [U, V]] += fragments.starts[block] - 1
+    for face in fragments.faces():
+        if f"joined{face.axis}" in face.tables:
+            joined = face.tables[f"joined{face.axis}"][face.where]
+            pairs.append(distinct_pairs(face.u[joined], face.v[joined]))
+            weights = face.tables[f"weights{face.axis}"][face.where]
+            rows = [face.u, face.v, weights, np.ones_like(face.u), _numbers(face, fragments.grid)]
+            parts.append(pool(np.stack(rows, 1, dtype=np.int64)).copy())
+    count, basins = fragments.connected(pairs)
+    graph = np.concatenate(parts)
+    del parts
+    for column in (U, V):
+        graph[:, column] = basins[graph[:, column]]
+    return {"fragments": basins, "merges": agglomerate(pool(graph), count)}
+
+
+def _numbers(face: Face, grid: BlockGrid) -> Integers:
+    """Return the number of each affinity across a face, by which ties are broken."""
+    roi, across = grid.roi(face.block), iter(np.nonzero(face.where))
+    z, y, x = (roi.end[d] - 1 if d == face.axis else roi.begin[d] + next(across) for d in range(3))
+    return np.asarray(3 * ((z * grid.shape[1] + y) * grid.shape[2] + x) + face.axis)
+
+
+def _affinity_offsets(given: Offsets, volume: Volume, channels: Sequence[int] | None) -> Offsets:
+    """Return the offset of each channel that is read, by the config or the input's attribute."""
+    try:
+        rows = [tuple(map(int, row)) for row in volume.attributes.get("neighborhood", ())]
+    except (TypeError, ValueError):
+        rows = []
+    stored = tuple(rows[c] if c < len(rows) else () for c in channels or range(len(rows)))
+    if not (given or rows):
+        raise ConfigError(
+            "The offsets of the input's affinities are unknown, and a wrong sign would go "
+            "unnoticed. Give them as in training: segment.neighborhood: [[-1, 0, 0], [0, -1, 0], "
+            "[0, 0, -1]]. For one channel of boundaries, set segment.boundaries: true."
+        )
+    if any(b and (0, *a)[-3:] != (0, *b)[-3:] for a, b in zip(given, stored, strict=False)):
+        raise ConfigError(
+            f"segment.neighborhood is {list(map(list, given))}, but the input's attribute says "
+            f"{list(map(list, stored))}. Remove the key, or correct the attribute."
+        )
+    offsets = given or stored
+    if len(offsets) > volume.facts.channels:
+        raise ConfigError(
+            f"The neighborhood has {len(offsets)} offsets, but the input has "
+            f"{volume.facts.channels} channel(s). Give one offset for each affinity."
+        )
+    return offsets

@@ -1,0 +1,76 @@
+"""`method: seeded`."""
+
+import math
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field, NonNegativeInt
+
+from blockpredict.config import SegmentConfig
+from blockpredict.errors import require_extra
+from blockpredict.geometry.blocks import slices_of
+from blockpredict.tasks.segment.block_input import BlockInput, fraction
+from blockpredict.tasks.segment.fragments import Fragments
+from blockpredict.tasks.segment.input_sample import InputSample
+from blockpredict.tasks.segment.merging import FragmentTables, Objects, merge_touching
+from blockpredict.tasks.segment.method import Method
+from blockpredict.tasks.segment.stages import Pass
+
+_FOREGROUND, _BOUNDARY = range(2)
+
+
+class SeededSettings(SegmentConfig):
+    """The keys of `seeded`."""
+
+    later_keys = frozenset({"steps", "min_seed"})
+
+    seed_below: Annotated[float, Field(gt=0, le=1)] = 0.3
+    steps: Annotated[int, Field(ge=0, le=256)] = 16
+    min_seed: NonNegativeInt = 0
+
+
+class Seeded(Method[SeededSettings]):
+    """Finds the seeds of the whole volume, and then grows them through the foreground."""
+
+    Settings = SeededSettings
+
+    def check(self, sample: InputSample) -> None:
+        require_extra("numba", "segment")
+        sample.check_channels(2, "two channels: foreground, then boundary")
+        sample.check_probabilities([_BOUNDARY])
+
+    def passes(self) -> list[Pass]:
+        steps = self.settings.steps
+        return [
+            Pass("seeds", self.context, self.label_block, "join", self.merge),
+            Pass("grow", (steps, steps, steps), self._grow, "merge", self._merge_by_seed),
+        ]
+
+    def label_block(self, given: BlockInput) -> Fragments:
+        limit = math.ceil(255 * fraction(self.settings.seed_below))
+        chosen = given.above(_FOREGROUND, self.settings.threshold)
+        chosen &= given.as_uint8(_BOUNDARY, is_boundary=True) < limit
+        return Fragments.connected(chosen, given.block, self.plan.shape)
+
+    def merge(self, fragments: FragmentTables) -> Objects:
+        return merge_touching(fragments, self.settings.min_seed)
+
+    def _grow(self, given: BlockInput) -> Fragments:
+        """Grow the seeds within a block and its context. A fragment is what one seed reaches."""
+        from blockpredict.tasks.segment.kernels.growing import grow
+
+        seeds, settings = given.earlier, self.settings
+        assert seeds is not None
+        foreground = given.above(_FOREGROUND, settings.threshold)
+        grow(seeds, foreground, given.as_uint8(_BOUNDARY, is_boundary=True), settings.steps)
+        own = seeds[slices_of(given.block, given.read)]
+        # Only where a value differs from the one before, which spares sorting every voxel.
+        flat = own.ravel()
+        names = np.union1d(0, np.append(flat[0], flat[1:][flat[1:] != flat[:-1]]))
+        grown = Fragments.of(names.searchsorted(own), len(names) - 1, given.block, self.plan.shape)
+        return Fragments(grown.labels, {"measures": grown.tables["measures"], "seeds": names[1:]})
+
+    def _merge_by_seed(self, fragments: FragmentTables) -> Objects:
+        seeds = (tables["seeds"] for _, tables in fragments.of_each_block())
+        groups = np.concatenate([np.zeros(0, np.int64), *seeds])
+        return fragments.objects(groups, self.settings.min_size)

@@ -1,0 +1,25 @@
+"""The plan of a segmentation."""
+
+from typing import Any
+
+from blockpredict import tables
+from blockpredict.config import SegmentConfig
+from blockpredict.plans import Plan
+
+Edge = tuple[int, int]  # the channel of an affinity, and the sign of its offset
+
+
+class SegmentPlan(Plan):
+    """A job that turns its input into objects."""
+
+    task: str = "segment"
+    edges: tuple[Edge | None, ...] = ()  # of a method that takes affinities: along z, y and x
+    firm_edges: bool = True  # false if an earlier release made the fragments of `agglomerate`
+
+    @property
+    def settings(self) -> SegmentConfig:
+        assert self.config.segment
+        return self.config.segment
+
+    def fingerprint(self) -> dict[str, Any]:
+        return dict(tables.load(tables.METHODS[self.settings.method])(self).fingerprint())

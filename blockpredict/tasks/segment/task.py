@@ -1,0 +1,38 @@
+"""The task of a config with `segment`."""
+
+from collections.abc import Iterator, Sequence
+
+from blockpredict.config import Config
+from blockpredict.geometry.blocks import Flags
+from blockpredict.outputs.existing import Existing
+from blockpredict.plans import Plan
+from blockpredict.stages.stage import Stage
+from blockpredict.tasks.segment.merge_memory import review_merge_memory
+from blockpredict.tasks.segment.method import method_of
+from blockpredict.tasks.segment.plan import SegmentPlan
+from blockpredict.tasks.segment.planning import draft_plan
+from blockpredict.tasks.task import Task
+from blockpredict.volumes.sources import Sources
+
+
+class Segment(Task[SegmentPlan, Sources]):
+    """Turns the input into objects, by a method of `tables.METHODS`."""
+
+    plan_type, sources_type = SegmentPlan, Sources
+
+    def plan(
+        self,
+        config: Config,
+        sources: Sources,
+        adopted: Sequence[Existing | None],
+        started: SegmentPlan | None,
+    ) -> SegmentPlan:
+        return draft_plan(config, sources, adopted, started)
+
+    def stages(self, plan: SegmentPlan) -> list[Stage[Plan]]:
+        return method_of(plan).stages()
+
+    def review(
+        self, plan: SegmentPlan, sources: Sources, outside: Flags, will_run: bool
+    ) -> Iterator[str]:
+        return review_merge_memory(plan, sources, outside, will_run)

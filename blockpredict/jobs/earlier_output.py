@@ -9,6 +9,7 @@ from funlib.geometry import Roi
 from blockpredict.config import is_url
 from blockpredict.errors import RefusedError, StopRunError, UnfinishedInputError
 from blockpredict.geometry.blocks import slices_of
+from blockpredict.jobs import migrations
 from blockpredict.jobs.from_output import config_of_output
 from blockpredict.jobs.stored import Stored
 from blockpredict.outputs.chunks import Chunks
@@ -16,7 +17,7 @@ from blockpredict.outputs.existing import is_same_place
 from blockpredict.plans import Plan
 from blockpredict.runfolder.block_record import BlockRecord, Entries
 from blockpredict.runfolder.folder import state_folder
-from blockpredict.volumes.volume import Volume
+from blockpredict.volumes.volume import StoredVolume
 
 _READING_THREADS = 4
 
@@ -26,12 +27,13 @@ class EarlierOutput:
 
     def __init__(self, plan: Plan, output: int, level: int) -> None:
         self._plan, self._path = plan, plan.outputs[output].array_path(level)
+        self._level = level
         self._chunks = Chunks(plan, plan.outputs[output], level)
         self._record = BlockRecord(state_folder(plan), f"s{level}", len(plan.blocks(level)))
 
     @classmethod
-    def of(cls, volume: Volume) -> "EarlierOutput | None":
-        """Return None unless a plain volume is an output whose run folder is at hand."""
+    def of(cls, volume: StoredVolume) -> "EarlierOutput | None":
+        """Return None unless the volume is an output whose run folder is at hand."""
         facts = volume.facts
         if not (facts.run_id and volume.is_written and facts.axes_as_guessed):
             return None
@@ -56,15 +58,16 @@ class EarlierOutput:
 
     def refuse_if_files_are_lost(self) -> None:
         written = self._entries.written()
-        if not is_url(self._path) and len(
-            lost := self._chunks.blocks_lacking_files(written["block"], written["part"])
-        ):
+        lost = migrations.lost_chunks(self._plan, self._level, self._record)
+        if not is_url(self._path):
+            lost[self._chunks.blocks_lacking_files(written["block"], written["part"])] = True
+        if lost.any():
             raise UnfinishedInputError(
-                f"{self._path} has lost chunks in {len(np.unique(lost)):,} block(s). Run the job "
+                f"{self._path} has lost chunks in {np.count_nonzero(lost):,} block(s). Run the job "
                 "that wrote it, which makes them again."
             )
 
-    def check(self, volume: Volume, roi: Roi, voxels: np.ndarray | None) -> None:
+    def check(self, volume: StoredVolume, roi: Roi, voxels: np.ndarray | None) -> None:
         """Check each chunk that meets a box, and copy the box into `voxels`."""
         whole, entries = volume.with_all_channels(), self._entries
 

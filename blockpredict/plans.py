@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -79,6 +80,17 @@ class TimePoint(Record):
     normalizations: tuple[Normalization, ...]
 
 
+class CensusPlan(Record):
+    """A pass over the whole of one input, in blocks of a grid that may be turned against it."""
+
+    input: int
+    kind: Literal["values", "box"]  # all values; or the box of non-zero voxels, and their moments
+    shape: Triple
+    block_shape: Triple
+    order: Triple = (0, 1, 2)  # the input's axis that each of the grid's is
+    mirror: tuple[int, ...] = ()  # the input's axes that are reversed
+
+
 class Level(Record):
     """One resolution of the outputs."""
 
@@ -121,6 +133,8 @@ class Plan(Record):
     # While these two hold, the settings are unchanged, and the model need not be loaded to see it.
     config_hash: str | None = None
     code: Code = Code()
+    # The passes that workers make for its statistics. Until they end, those are provisional.
+    censuses: tuple[CensusPlan, ...] = ()
     # For each time point, a hash of the statistics that the input had when it was last accepted.
     statistics_seen: tuple[str, ...] = ()
     # Where a run folder of an earlier version is read from until a run upgrades it.
@@ -143,12 +157,20 @@ class Plan(Record):
         rows = zip(self.config.input, self.normalizations(time), strict=True)
         return [(n.scale, n.shift) for i, n in rows if i.is_measured or n.is_measured] or None
 
-    def with_statistics_of(self, other: Self) -> Self:
+    def point(self, time: int) -> TimePoint:
+        """Return the statistics of a time point, also in a job that has no time axis."""
+        if self.time_points:
+            return self.time_points[time]
+        return TimePoint(times=(), normalizations=self.normalizations(0))
+
+    def with_points(self, points: Sequence[TimePoint]) -> Self:
+        """Return the plan with other statistics, as `point` gives them."""
         inputs = tuple(
-            own.model_copy(update={"normalization": theirs.normalization})
-            for own, theirs in zip(self.inputs, other.inputs, strict=True)
+            source.model_copy(update={"normalization": linear})
+            for source, linear in zip(self.inputs, points[0].normalizations, strict=True)
         )
-        return self.model_copy(update={"inputs": inputs, "time_points": other.time_points})
+        own = tuple(points) if self.time_points else ()
+        return self.model_copy(update={"inputs": inputs, "time_points": own})
 
     def normalizations(self, time: int) -> tuple[Normalization, ...]:
         if self.time_points:

@@ -102,6 +102,7 @@ class Normalization(Record):
     shift: tuple[float, ...]
     description: str
     clip: tuple[float, float] | None = None  # of raw values, so it comes first
+    is_provisional: bool = False  # from a sample that won't do: the whole volume must be read
     is_measured: bool = False  # from the volume, because the model's folder asks for that
 
 

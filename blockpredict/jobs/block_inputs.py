@@ -45,8 +45,8 @@ class BlockInput(ABC):
     def digest(self, stage: Stage[Plan], index: int, is_skipped: bool = False) -> int:
         """Hash those voxels as they are now. A skipped block depends only on its own mask."""
 
-    def is_read_by(self, stage: Stage[Plan]) -> bool:
-        return stage.reads_input
+    @abstractmethod
+    def is_read_by(self, stage: Stage[Plan]) -> bool: ...
 
     @cached_property
     def earlier_outputs(self) -> dict[str, EarlierOutput]:
@@ -93,6 +93,9 @@ class InputOfBlocks(BlockInput):
 
     def times(self) -> Sequence[int]:
         return self._times
+
+    def is_read_by(self, stage: Stage[Plan]) -> bool:
+        return stage.reads(self.number)
 
     def region(self, stage: Stage[Plan], block: Roi, time: int) -> Roi:
         return self.volume.unpadded(stage.input_region(block, time) + self._origin, self._pad)

@@ -29,6 +29,7 @@ from blockpredict.volumes.sources import recipe_in
 from blockpredict.volumes.volume import Volume
 
 _MOST_SHOWN = 8
+_NEW_STATISTICS = "the input's statistics have changed, and every block is made from them"
 
 
 @dataclass(frozen=True)
@@ -118,11 +119,24 @@ def find_changes(
     accepted = [change.blocks for change in changes.found if change.blocks]
     changes.found += lost_blocks(changes.record, effort, *accepted)
     if not changes.unaccepted:
+        _add_revision(changes)
         _add_ruling(changes, plan, None if effort.is_lenient else drafts)
     if stored.remains and stored.has_nothing_to_resume and not changes.is_complete:
         cause = "its blocks were deleted, so no part of it can be done again"
         changes.found.append(Change("no blocks", cause))
     return changes
+
+
+def _add_revision(changes: Changes) -> None:
+    """Take the statistics that workers had found when the run was killed, unless they are stale."""
+    record, again = changes.record, changes.to_do_again()
+    if any(stage.revises_plan and again[name].any() for name, stage in record.stages.items()):
+        return
+    if revision := record.revision():
+        plan, blocks = revision
+        changes.record = record_of(plan)
+        if any((flags & record.done(name)).any() for name, flags in blocks.items()):
+            changes.found.append(Change("input", _NEW_STATISTICS, blocks, is_accepted=True))
 
 
 def _add_ruling(changes: Changes, old: Plan, drafts: Drafts | None) -> None:
@@ -221,7 +235,7 @@ class _Search:
             changes.found += self._of_volume(
                 WatchedVolume(source, changes.record, self._pace), was, number
             )
-        if self._follows and changes.plan.statistics(0):
+        if self._follows and changes.plan.statistics(0) and not changes.plan.censuses:
             self._compare_statistics()
 
     def _of_volume(self, watched: WatchedVolume, was: SourcePlan, number: int) -> Iterator[Change]:
@@ -279,11 +293,12 @@ class _Search:
         # A region that is named by hand keeps the statistics, or all would be done again.
         if differs.any() and (redo.changed or not redo.ranges):
             differs = np.not_equal(statistics_hashes(plan), fresh.statistics_seen)
-            blocks, plan = np.repeat(differs, main.blocks.per_time), plan.with_statistics_of(fresh)
+            blocks = np.repeat(differs | bool(fresh.censuses), main.blocks.per_time)
+            plan = plan.with_points(list(map(fresh.point, range(plan.time_count))))
+            plan = plan.model_copy(update={"censuses": fresh.censuses})
             is_unused = not (blocks & changes.record.done(main.name)).any()
-            cause = "the input's statistics have changed, and every block is made from them"
             is_accepted = redo.changed or is_unused or all(self._follows)
-            changes.found.append(Change("input", cause, {main.name: blocks}, is_accepted))
+            changes.found.append(Change("input", _NEW_STATISTICS, {main.name: blocks}, is_accepted))
         changes.record = record_of(plan)
 
 

@@ -26,12 +26,17 @@ class Drafts:
         """The plan for new outputs, without what takes a pass over the input. It can't be run."""
         return self._draft()
 
-    def for_new_run(self, adopted: Sequence[Existing | None] = ()) -> Plan:
-        """Return the plan for outputs that are new, or that follow the arrays in `adopted`."""
+    def for_new_run(
+        self, adopted: Sequence[Existing | None] = (), without_workers: bool = False
+    ) -> Plan:
+        """Return the plan for outputs that are new, or that follow the arrays in `adopted`.
+
+        See `Measuring.measured` for `without_workers`.
+        """
         plan = self._draft(adopted) if any(adopted) else self.outline
         for exporter in exporters_of(plan):
             exporter.check()
-        return self._measured(plan)
+        return self._measured(plan, without_workers)
 
     def for_resuming(self, old: Plan) -> Plan:
         """Return the outline with the geometry and padding of a started run."""
@@ -43,11 +48,11 @@ class Drafts:
         if self._remeasured is None:
             bare = old.model_copy(update={"time_points": ()})
             draft = self._draft(started=bare) if old.time_points else self.for_resuming(old)
-            self._remeasured = self._measured(draft)
+            self._remeasured = self._measured(draft, without_workers=True)
         return self._remeasured
 
-    def _measured(self, plan: Plan) -> Plan:
-        plan = self.task.measured(plan, self.sources, self.report)
+    def _measured(self, plan: Plan, without_workers: bool) -> Plan:
+        plan = self.task.measuring(plan, self.sources).measured(self.report, without_workers)
         return plan.model_copy(update={"statistics_seen": statistics_hashes(plan)})
 
     def _draft(self, adopted: Sequence[Existing | None] = (), started: Plan | None = None) -> Plan:

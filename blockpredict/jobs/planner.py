@@ -33,6 +33,8 @@ from blockpredict.stages.product import Product
 from blockpredict.tasks.task import record_of
 from blockpredict.volumes.sources import Sources
 
+_CENSUS_NOTE = "Workers first read the whole input for its statistics, whatever the roi and mask."
+
 
 @dataclass(frozen=True)
 class Decision:
@@ -257,6 +259,7 @@ class Planner:
                 volume.begin_watching()
         outside, of_mask = MaskSurvey(plan, self._sources, self._report).outside()
         notes += [*self._drafts.task.review(plan, self._sources, outside, will_run), *of_mask]
+        notes += [_CENSUS_NOTE] * bool(plan.censuses)
         return Decision(record, stored, outside, to_clear=to_clear, watched=watched, notes=notes)
 
     def _obstacle(self, output: OutputPlan, found: Existing) -> str | None:

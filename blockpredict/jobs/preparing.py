@@ -14,7 +14,13 @@ from blockpredict.jobs.changes import Changes, lost_blocks
 from blockpredict.jobs.completion_record import withdraw_completion_record
 from blockpredict.jobs.effort import RUNNING
 from blockpredict.jobs.planner import Decision
-from blockpredict.outputs.lifecycle import announce_redo, clear_output, create_output, set_complete
+from blockpredict.outputs.lifecycle import (
+    announce_redo,
+    clear_output,
+    create_output,
+    record_inputs,
+    set_complete,
+)
 from blockpredict.plans import Plan
 from blockpredict.runfolder.block_record import BlockRecord
 from blockpredict.runfolder.folder import RunFolder
@@ -56,8 +62,28 @@ def prepare(decision: Decision, note: Callable[[str], None]) -> JobRecord:
             stage.product.prepare()
         if not record.of[name].marks_file.exists():
             record.of[name].marks_file.touch()  # from now on, a missing file means lost marks
+    if (
+        decision.changes
+        and (old := decision.stored.plan)
+        and old.statistics(0) != plan.statistics(0)
+    ):
+        for output in plan.outputs:
+            record_inputs(plan, output)
     folder.forget_other_runs(plan)
     return record
+
+
+def revised(record: JobRecord) -> JobRecord:
+    """Store the statistics that a stage has found, and discard the blocks made with others."""
+    if (revision := record.revision()) is None:
+        return record
+    plan, blocks = revision
+    discard(record, blocks)
+    plan = plan.model_copy(update={"generation": plan.generation + 1})
+    for output in plan.outputs:
+        record_inputs(plan, output)
+    RunFolder(plan.config.run_folder).write_plan(plan)
+    return record_of(plan)
 
 
 def store_searches(changes: Changes, record: JobRecord) -> None:
@@ -73,7 +99,9 @@ def discard(record: JobRecord, *blocks: BlockSet) -> None:
     """Mark blocks as not done, with all that was made from them, and tell the outputs' readers."""
     again, plan = record.with_dependents(*blocks), record.plan
     levels = (stage for stage in record.stages.values() if stage.level is not None)
-    if finest := next((stage for stage in levels if again[stage.name].any()), None):
+    if finest := next(
+        (stage for stage in levels if (again[stage.name] & record.done(stage.name)).any()), None
+    ):
         flags = np.ones(len(plan.blocks()), bool) if finest.level else again[finest.name]
         for output in plan.outputs:
             announce_redo(output, _boxes_of(plan, flags))

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-from numpy.typing import NDArray
+
+from blockpredict.geometry.distribution import Distribution
 
 Statistics = dict[str, list[float]]
 
@@ -14,8 +15,11 @@ Statistics = dict[str, list[float]]
 class Preprocessing(Protocol):
     """A model's own normalisation, where it needs statistics of the whole volume."""
 
-    def measure(self, samples: Sequence[NDArray[Any]]) -> Statistics:
-        """Compute the statistics from raw voxels of each input, shaped (channels, count)."""
+    def measure(self, inputs: Sequence[Sequence[Distribution]]) -> Statistics:
+        """Compute the statistics from the raw values of each channel of each input."""
+
+    def agrees(self, *halves: Sequence[Sequence[Distribution]]) -> bool:
+        """Whether two halves of a sample are so alike that the sample will do."""
 
     def calibrate(self, statistics: Statistics) -> None:
         """Make the model use these statistics. Until then it uses neutral values."""

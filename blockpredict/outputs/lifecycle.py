@@ -109,6 +109,13 @@ def announce_redo(output: OutputPlan, boxes: Sequence[Box]) -> None:
     update_consolidated(output)
 
 
+def record_inputs(plan: Plan, output: OutputPlan) -> None:
+    """Bring the inputs' normalisation in an output's attributes up to date."""
+    folder = Folder(output.blocks_path)
+    record = (folder.zarr_metadata() or {}).get("attributes", {}).get(ATTRIBUTE, {})
+    folder.update_attributes({ATTRIBUTE: record | {"inputs": provenance(plan, output)["inputs"]}})
+
+
 def set_complete(output: OutputPlan, complete: bool) -> None:
     """Record in an output's attributes whether all its blocks are stored."""
     folder = Folder(output.blocks_path)

@@ -11,6 +11,7 @@ class ListedBatch(Record):
     job: int  # the job's number in this session
     run_folder: str
     run_id: str
+    generation: int = 0  # of its plan
     stage: str
     time: int = 0
     skipped: int = 0  # the stage's blocks of earlier time points

@@ -13,12 +13,12 @@ from blockpredict.jobs.drafts import Drafts
 from blockpredict.jobs.effort import CHECKING
 from blockpredict.jobs.job import Job
 from blockpredict.jobs.planner import Decision
-from blockpredict.jobs.preparing import storage_faults, store_searches
+from blockpredict.jobs.preparing import revised, storage_faults, store_searches
 from blockpredict.jobs.stored import Stored
 from blockpredict.outputs.lifecycle import set_complete
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.scheduler.progress import Progress
-from blockpredict.scheduler.retry_tracker import RetryTracker
+from blockpredict.scheduler.retry_tracker import Batch, RetryTracker
 from blockpredict.stages.job_record import JobRecord
 from blockpredict.volumes.sources import Sources
 
@@ -51,13 +51,35 @@ class ActiveJob:
         self.record, self.plan, self.watched = record, record.plan, decision.watched
         self.folder = RunFolder(run.config.run_folder)
         self.retries = RetryTracker(record)
+        self._may_be_revised = any(stage.revises_plan for stage in record.stages.values())
         self.started = time.monotonic()
+
+    def next_batch(self) -> Batch | None:
+        """Pick the blocks to try next. None if there are none."""
+        self._revise()
+        return self.retries.next_batch()
+
+    def is_complete(self) -> bool:
+        self._revise()
+        return self.record.is_complete()
+
+    def _revise(self) -> None:
+        """Go on with the plan that a stage has revised, once that stage is complete."""
+        stages = self.record.stages.items()
+        if self._may_be_revised and not any(
+            s.revises_plan and self.record.left(n).any() for n, s in stages
+        ):
+            self._may_be_revised = False
+            with self.stopping_at_write_faults():
+                self.record = revised(self.record)
+                self.plan = self.record.plan
+                self.retries.follow(self.record)
 
     @contextlib.contextmanager
     def stopping_at_write_faults(self) -> Iterator[None]:
         """Stop this job, and no other, if its run folder can't be written."""
         try:
-            with storage_faults((OSError,)):
+            with storage_faults():
                 yield
         except StopRunError as error:
             self.retries.fatal_error = self.retries.fatal_error or error

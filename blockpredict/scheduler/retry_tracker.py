@@ -42,11 +42,9 @@ class RetryTracker:
     """
 
     def __init__(self, record: JobRecord) -> None:
-        self._plan, self._record = record.plan, record
         self.counts: Counter[str] = Counter()  # the stages' counters, in this session
         self.voxels = self.blocks = 0  # done in this session
-        guards = {n: s.guard(record.of[n], record.masked(n)) for n, s in record.stages.items()}
-        self._guards = {name: guard for name, guard in guards.items() if guard}
+        self.follow(record)
         self.fatal_error: BlockpredictError | None = self._check_guards()  # no retry can help
         self.batch: Batch | None = None  # the one being served
         self._errors: dict[Block, list[str]] = defaultdict(list)
@@ -55,6 +53,12 @@ class RetryTracker:
         self._errors_in_a_row = 0
         self._patience = _TRIAL_BLOCKS
         self._losses = 0  # workers that died with blocks since the last success
+
+    def follow(self, record: JobRecord) -> None:
+        """Go on with the record of a revised plan."""
+        self._plan, self._record = record.plan, record
+        guards = {n: s.guard(record.of[n], record.masked(n)) for n, s in record.stages.items()}
+        self._guards = {name: guard for name, guard in guards.items() if guard}
 
     def record(self, event: Event) -> None:
         """Take note of a block that is `done` or has `failed`."""
@@ -144,6 +148,8 @@ class RetryTracker:
                 flags[_indices(name, *self.failures())] = False
                 if flags.any():
                     return self._batch_of(name, flags)
+            if stage.revises_plan and name not in complete:
+                break
         return None
 
     def _batch_of(self, stage: str, flags: Flags) -> Batch:

@@ -60,7 +60,7 @@ class Round:
         if len(self.batches) == 1:
             return []
         done = [job for job, goal in self._goals.items() if job.retries.blocks >= goal]
-        finished = [job for job in done if job.record.is_complete()]
+        finished = [job for job in done if job.is_complete()]
         for job in finished:
             del self._goals[job]
         return finished
@@ -100,6 +100,7 @@ def _listed(pair: tuple[ActiveJob, Batch], first: int) -> Iterator[ListedBatch]:
             job=job.number,
             run_folder=str(job.folder.path),
             run_id=job.plan.run_id,
+            generation=job.plan.generation,
             stage=batch.stage,
             time=time,
             skipped=time * each,

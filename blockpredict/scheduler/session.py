@@ -111,10 +111,10 @@ class LiveSession:
     def _next_round(self, executor: RoundExecutor) -> Round | None:
         """End the jobs that have nothing left to try, start others, and gather their batches."""
         active = self._queue.active
-        over = [job for job in active.values() if not job.retries.next_batch()]
+        over = [job for job in active.values() if not job.next_batch()]
         if any(job.retries.failures() for job in over):
             executor.await_causes_of_death()
-            over = [job for job in over if not job.retries.next_batch()]
+            over = [job for job in over if not job.next_batch()]
         if len(over) == len(active) and not self._queue.unstarted:
             return None  # the last jobs keep their locks until the workers have gone
         for job in over:
@@ -126,7 +126,7 @@ class LiveSession:
         started = self._queue.start_some(self._spec.workers)
         self._enlist(started)
         for job in started:
-            job.retries.next_batch()
+            job.next_batch()
 
     def _end(self, job: ActiveJob) -> None:
         self._registry.retry_trackers.pop(job.number, None)

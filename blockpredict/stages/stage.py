@@ -132,6 +132,7 @@ class Stage(ABC, Generic[AnyPlan]):
     needs_gpu: ClassVar[bool] = False
     reads_input: ClassVar[bool] = False  # True: it is done again where the input or mask changes
     skips_masked: ClassVar[bool] = False  # True: its blocks are the plan's, less the masked ones
+    revises_plan: ClassVar[bool] = False  # True: all later stages wait for its `revised_plan`
 
     plan: AnyPlan
     name: str  # its identity: in the run folder, in journals and in `status --json`
@@ -143,6 +144,14 @@ class Stage(ABC, Generic[AnyPlan]):
     @abstractmethod
     def open(self, context: StageContext) -> BlockProcessor:
         """Load what the stage needs in a worker. It is called on the computing thread."""
+
+    def reads(self, number: int) -> bool:
+        """Whether its blocks are made from one of the inputs."""
+        return self.reads_input
+
+    def revised_plan(self) -> Plan:
+        """Once it is complete, return the plan with the statistics that it has found."""
+        return self.plan
 
     def input_region(self, block: Roi, time: int) -> Roi:
         """Return the first input's voxels on which a block depends, those of padding included."""

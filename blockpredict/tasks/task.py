@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
@@ -18,6 +18,8 @@ from blockpredict.stages.extra import Extra
 from blockpredict.stages.job_record import JobRecord
 from blockpredict.stages.output_stage import OutputStage
 from blockpredict.stages.stage import Stage
+from blockpredict.tasks.measuring import Measuring
+from blockpredict.tasks.statistics import statistics_stages
 from blockpredict.volumes.sources import Sources
 from blockpredict.volumes.stored import StoredArray
 
@@ -40,6 +42,7 @@ class Task(ABC, Generic[OwnPlan, OwnSources]):
 
     plan_type: type[OwnPlan]
     sources_type: type[OwnSources]
+    measuring: type[Measuring[Any, Any]] = Measuring
 
     @abstractmethod
     def plan(
@@ -58,12 +61,6 @@ class Task(ABC, Generic[OwnPlan, OwnSources]):
     @abstractmethod
     def stages(self, plan: OwnPlan) -> list[Stage[Plan]]:
         """Return its stages, each after those that it needs. `s0` is an `OutputStage`."""
-
-    def measured(
-        self, plan: OwnPlan, sources: OwnSources, report: Callable[[str], None]
-    ) -> OwnPlan:
-        """Return the plan with what takes a pass over the whole input."""
-        return plan
 
     def review(
         self, plan: OwnPlan, sources: OwnSources, outside: Flags, will_run: bool
@@ -102,7 +99,8 @@ def sources_of(
 
 def stages_of(plan: Plan) -> list[Stage[Plan]]:
     """Return all stages of a job: its task's, those of the lower levels, exports and extras."""
-    stages = task_named(plan.task).stages(plan)
+    task = task_named(plan.task)
+    stages = [*statistics_stages(plan, task.measuring), *task.stages(plan)]
     levels = [cast(OutputStage[Plan], stage) for stage in stages if stage.name == "s0"]
     while len(levels) < len(plan.levels):
         levels.append(Downsample.of(levels[-1]))

@@ -1,14 +1,13 @@
 """One pass over a whole volume: the box of its non-zero voxels, their statistics, and its holes.
 
-`count_piece` reads one piece, and `join` makes a `Census` of the results for all pieces. A voxel
-is zero if it is 0 in every channel. Values that are not finite are left out of the statistics.
+A voxel is zero if it is 0 in every channel. Values that are not finite are left out of the
+statistics.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass
 
 import numpy as np
 from funlib.geometry import Roi
@@ -22,7 +21,7 @@ from blockpredict.volumes.volume import Volume
 
 _PIECE_VOXELS = 1 << 21
 _MOST_PIECE_VOXELS = 1 << 24  # a chunk of up to this size is decoded only once
-_THREADS = 4
+_BY_SECTION = ("voxels", "lowest", "highest")
 
 
 @dataclass(frozen=True)
@@ -78,6 +77,7 @@ class PieceCount:
 class Census:
     """The result for a volume."""
 
+    request: Request
     nonzero: Tally
     holes: Holes | None
     enclosed: np.ndarray  # the voxels of the holes, by section
@@ -138,17 +138,41 @@ def join(counts: Iterable[PieceCount], request: Request, channels: int) -> Censu
         if each.zeros:
             finder.add(each.number, each.zeros)
     holes = finder.finish() if request.finds_holes else (None, np.zeros(length, int))
-    return Census(Tally(box, moments, voxels, lowest, highest), *holes)
+    return Census(request, Tally(box, moments, voxels, lowest, highest), *holes)
 
 
-def take_census(volume: Volume, request: Request, progress: Callable[[float], None]) -> Census:
-    """Make the whole pass in this process. `progress` is told the share that is done."""
-    numbers, count = range(len(request.grid)), partial(count_piece, volume, request)
+class BoxCensus:
+    """The pass as a `tasks.measuring.Census`, whose counts are plain arrays."""
 
-    def counts() -> Iterator[PieceCount]:
-        with ThreadPoolExecutor(_THREADS) as pool:
-            for first in numbers[:: 4 * _THREADS]:
-                progress(first / len(numbers))
-                yield from pool.map(count, numbers[first : first + 4 * _THREADS])
+    def __init__(self, volume: Volume, request: Request) -> None:
+        self._volume, self._request, self.grid = volume, request, request.grid
 
-    return join(counts(), request, volume.facts.channels)
+    def count(self, block: Roi) -> dict[str, np.ndarray]:
+        cell = np.floor_divide(block.begin, self.grid.block_shape)
+        number = int(np.ravel_multi_index(tuple(cell), self.grid.counts))
+        found = count_piece(self._volume, self._request, number)
+        tally, zeros = found.nonzero, found.zeros
+        arrays = {
+            "box": np.array([tally.box.begin, tally.box.shape] if tally.box else []),
+            "moments": np.array(astuple(tally.moments)),
+            **{name: getattr(tally, name) for name in _BY_SECTION},
+        }
+        if zeros:
+            arrays |= {name: getattr(zeros, name) for name in ("labels", "sizes", "enclosed")}
+            arrays |= {
+                f"face{n}": np.frombuffer(face, np.uint8) for n, face in enumerate(zeros.faces)
+            }
+        return arrays
+
+    def join(self, counts: Iterable[dict[str, np.ndarray]]) -> Census:
+        pieces = itertools.starmap(_unpacked, enumerate(counts))
+        return join(pieces, self._request, self._volume.facts.channels)
+
+
+def _unpacked(number: int, arrays: dict[str, np.ndarray]) -> PieceCount:
+    box, zeros = Roi(*arrays["box"]) if len(arrays["box"]) else None, None
+    if "labels" in arrays:
+        faces = tuple(arrays[f"face{n}"].tobytes() for n in range(6))
+        zeros = ZeroRegions(arrays["labels"], faces, arrays["sizes"], arrays["enclosed"])
+    tally = Tally(box, Moments(*arrays["moments"]), *(arrays[name] for name in _BY_SECTION))
+    return PieceCount(number, tally, zeros)

@@ -3,7 +3,7 @@
 import copy
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Self
 
@@ -12,13 +12,13 @@ from funlib.geometry import Coordinate, Roi
 
 from blockpredict.config import Config, InputConfig, NormalizeConfig
 from blockpredict.errors import ConfigError
-from blockpredict.geometry.blocks import Triple, triple
+from blockpredict.geometry.blocks import BlockGrid, Triple, triple
 from blockpredict.geometry.conditioning import Conditioning
 from blockpredict.geometry.planes import in_order, inverse
 from blockpredict.geometry.regridding import AxisMap, Regridding
 from blockpredict.geometry.trained_input import TrainedInput
 from blockpredict.geometry.volume_info import Normalization, Resampling, VolumeFacts, maps_to_model
-from blockpredict.volumes.census import Request, pieces_of, take_census
+from blockpredict.volumes.census import BoxCensus, Census, Request, pieces_of
 from blockpredict.volumes.holes import Outside
 from blockpredict.volumes.normalization import is_mapped
 from blockpredict.volumes.resampled import ResampledVolume
@@ -60,24 +60,34 @@ class ConditionedVolume(ResampledVolume):
         """Return the rules' normalisation, with no statistics yet."""
         return normalization_of(self._rules) if self._rules else None
 
-    def measure(
-        self, progress: Callable[[float], None]
-    ) -> tuple[Conditioning, Normalization | None]:
-        """Read the whole input. Return no normalisation if the config replaces the rules."""
-        seen, of_input = turned(self._level, self.turn), self._trained.of_input
-        section_axis = of_input.section_axis(self._old, self._new)
+    @property
+    def order(self) -> Triple:
+        return triple(self.turn.order)
+
+    @property
+    def mirror(self) -> tuple[int, ...]:
+        return tuple(old for old, flip in zip(self.order, self.turn.flips, strict=True) if flip)
+
+    def census(self, piece_shape: Triple | None = None) -> BoxCensus:
+        """Return the pass over the turned input, before it is resampled."""
+        seen = turned(self._level, self.turn)
+        grid = BlockGrid(seen.facts.shape, piece_shape) if piece_shape else pieces_of(seen)
+        section_axis = self._trained.of_input.section_axis(self._old, self._new)
         finds_holes = any(rule.is_masked for rule in self._rules)
-        request = Request(pieces_of(seen), section_axis or 0, self._clip, finds_holes)
-        census = take_census(seen, request, progress)
+        return BoxCensus(seen, Request(grid, section_axis or 0, self._clip, finds_holes))
+
+    def measure(self, census: Census) -> tuple[Conditioning, Normalization | None]:
+        """Say what the pass has found. Return no normalisation if the config replaces the rules."""
+        of_input, request = self._trained.of_input, census.request
+        section_axis = of_input.section_axis(self._old, self._new)
         found = BoxStatistics(census, request, self._rules, self.key)
         shape, orders = triple(found.box.shape), of_input.orders(self._old, self._new)
         fed_shape, extremes = self._fed_shape(shape), []
         if any(o == 3 and n != m for o, n, m in zip(orders, shape, fed_shape, strict=True)):
             extremes = found.extremes(by_section=section_axis is not None).tolist()
-        order = triple(self.turn.order)
         conditioning = Conditioning(
-            mirror=tuple(old for old, flip in zip(order, self.turn.flips, strict=True) if flip),
-            order=order,
+            mirror=self.mirror,
+            order=self.order,
             begin=triple(found.box.begin),
             shape=shape,
             fed_shape=fed_shape,

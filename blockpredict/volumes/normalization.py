@@ -1,26 +1,19 @@
 """The linear map from raw values to the model's input, computed once for the whole volume."""
 
 import math
-from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import numpy as np
-from funlib.geometry import Roi
 
 from blockpredict.config import NormalizeConfig
 from blockpredict.config.quantities import format_list
-from blockpredict.errors import VolumeError, describe
+from blockpredict.errors import VolumeError
+from blockpredict.geometry.distribution import AGREEMENT, Distribution
 from blockpredict.geometry.volume_info import Normalization
-from blockpredict.volumes.sampling import covering_boxes, grown, spread_boxes
+from blockpredict.volumes.value_sample import Sample
 from blockpredict.volumes.volume import Volume
 
 Setting = NormalizeConfig | Literal["zscore", "none"] | None
-
-_MAX_VALUES = 1 << 25  # kept in memory, over all channels
-_DECODED_BYTES = 512 << 20
-_FETCHED_BYTES = 64 << 20
-_MIN_BOXES, _MAX_BOXES = 8, 1024
-_MAX_BOX_BYTES = 16 << 20
 
 
 def is_measured(setting: Setting) -> bool:
@@ -36,14 +29,19 @@ def is_mapped(setting: Setting) -> bool:
 
 
 def resolve_normalization(
-    volume: Volume, setting: Setting, key: str, keep_raw: bool = False
+    volume: Volume, setting: Setting, key: str, keep_raw: bool = False, values: Sample | None = None
 ) -> Normalization:
     """Turn an input's `normalize` setting into a scale and a shift for each channel.
 
-    `keep_raw` is for a model with its own preprocessing: values are at most clipped.
+    `keep_raw` is for a model with its own preprocessing: values are at most clipped. Statistics
+    are of `values`, or else of a sample.
     """
-    linear = volume.own_normalization() or _linear_map(volume, "none" if keep_raw else setting, key)
-    return with_clip(linear, _clip_of(setting))
+    linear = volume.own_normalization()
+    if linear is None and is_measured(setting) and not keep_raw and volume.is_written:
+        values = values or Sample.of(volume, clip_of(setting))
+        linear = _from_statistics(values, setting, key)
+    linear = linear or _linear_map(volume, "none" if keep_raw else setting, key)
+    return with_clip(linear, clip_of(setting))
 
 
 def with_clip(linear: Normalization, clip: tuple[float, float] | None) -> Normalization:
@@ -53,21 +51,13 @@ def with_clip(linear: Normalization, clip: tuple[float, float] | None) -> Normal
     return linear
 
 
-def clipped_sample(volume: Volume, setting: Setting, skip_unreadable: bool = True) -> np.ndarray:
-    """Return `sample_voxels`, within the setting's `clip`."""
-    voxels, clip = sample_voxels(volume, skip_unreadable), _clip_of(setting)
-    return voxels.astype(np.result_type(voxels, np.float32)).clip(*clip) if clip else voxels
-
-
-def _clip_of(setting: Setting) -> tuple[float, float] | None:
+def clip_of(setting: Setting) -> tuple[float, float] | None:
     return setting.clip if isinstance(setting, NormalizeConfig) else None
 
 
 def _linear_map(volume: Volume, setting: Setting, key: str) -> Normalization:
-    if is_measured(setting) and not volume.is_written:
-        return _uniform(volume, 1.0, 0.0, "by statistics, once the input is written")
     if is_measured(setting):
-        return _from_statistics(volume, setting, key)
+        return _uniform(volume, 1.0, 0.0, "by statistics, once the input is written")
     if isinstance(setting, NormalizeConfig) and not setting.only_clips:
         if setting.from_ and setting.to:
             return _from_ranges(volume, setting.from_, setting.to)
@@ -82,49 +72,6 @@ def _linear_map(volume: Volume, setting: Setting, key: str) -> Normalization:
         f"{key} holds {dtype}, and signed integers have no usual range. Set {key}.normalize "
         f"as in training: {{from: [{limits.min}, {limits.max}], to: [-1, 1]}}, zscore or none."
     )
-
-
-def sample_voxels(volume: Volume, skip_unreadable: bool = True) -> np.ndarray:
-    """Return raw values as (channels, count): all of a small volume, or a fixed sample."""
-    boxes = _boxes(volume)
-    values = sum(box.size for box in boxes) * volume.facts.channels
-    stride = -(-values // _MAX_VALUES)
-
-    def read_subsampled(box: Roi) -> np.ndarray:
-        try:
-            voxels = volume.read(box).reshape(volume.facts.channels, -1)
-        except Exception as error:
-            if skip_unreadable:
-                return np.empty((volume.facts.channels, 0), volume.dtype)
-            raise VolumeError(
-                f"{volume.key}: the voxels {box} can't be read for its statistics: "
-                f"{describe(error)}\nRepair them, or set {volume.key}.normalize to fixed values."
-            ) from error
-        # A stride that shared a factor with the rows would sample only some columns.
-        step = next(s for s in range(stride, stride + 64) if math.gcd(s, box.shape[2]) == 1)
-        return voxels[:, ::step].copy()
-
-    with ThreadPoolExecutor(8) as pool:
-        return np.concatenate(list(pool.map(read_subsampled, boxes)), axis=1)
-
-
-def sample_scope(volume: Volume) -> str:
-    """Say what `sample_voxels` covers."""
-    return "the whole volume" if _is_small(volume) else "a fixed sample"
-
-
-def _is_small(volume: Volume) -> bool:
-    return math.prod(volume.facts.shape) * volume.facts.channels <= _MAX_VALUES
-
-
-def _boxes(volume: Volume) -> list[Roi]:
-    shape, chunk = volume.facts.shape, volume.facts.chunk_shape
-    if _is_small(volume):
-        return covering_boxes(shape, chunk, 64)
-    budget = _FETCHED_BYTES if volume.remote else _DECODED_BYTES
-    count = min(max(budget // volume.chunk_bytes, _MIN_BOXES), _MAX_BOXES)
-    voxels = min(math.prod(chunk), _MAX_BOX_BYTES // volume.voxel_bytes)
-    return spread_boxes(shape, grown(chunk, shape, voxels), count)
 
 
 def _uniform(volume: Volume, scale: float, shift: float, description: str) -> Normalization:
@@ -159,35 +106,55 @@ def _from_mean_and_std(volume: Volume, setting: NormalizeConfig, key: str) -> No
     )
 
 
-def _from_statistics(volume: Volume, setting: Setting, key: str) -> Normalization:
-    percentiles = setting.percentiles if isinstance(setting, NormalizeConfig) else None
-    name = f"percentiles {format_list(percentiles)}" if percentiles else "zscore"
-    scope = sample_scope(volume)
-    scales, shifts, found = [], [], []
-    for channel, raw in enumerate(clipped_sample(volume, setting, skip_unreadable=False)):
-        values = raw[np.isfinite(raw)].astype(np.float64)
-        where = key if volume.facts.channels == 1 else f"Channel {channel} of {key}"
-        fix = f"Check the data, or set {key}.normalize to fixed values."
-        if values.size == 0:
-            raise VolumeError(f"{where} has no finite value in {scope}. {fix}")
-        if values.min() == values.max():
-            raise VolumeError(
-                f"{where} is constant ({values[0]:g}) in {scope}, so it has no {name}. {fix}"
-            )
-        if percentiles:
-            zero, high = map(float, np.percentile(values, percentiles, overwrite_input=True))
-            if zero == high:
-                raise VolumeError(
-                    f"{where} is {zero:g} at both {name}. Set {key}.normalize to wider ones."
-                )
-            width = high - zero
-            found.append(f"[{zero:g}, {high:g}] to [0, 1]")
-        else:
-            zero = float(values.mean())
-            values -= zero
-            width = math.sqrt(np.square(values, out=values).mean())
-            found.append(f"mean {zero:g}, std {width:g}")
-        scales.append(1 / width)
-        shifts.append(-zero / width)
-    description = f"{name} of {scope}: {'; '.join(found)}"
-    return Normalization(scale=tuple(scales), shift=tuple(shifts), description=description)
+def _from_statistics(sample: Sample, setting: Setting, key: str) -> Normalization:
+    """The result is provisional if the two halves of a sample disagree on it."""
+    ranks = setting.percentiles if isinstance(setting, NormalizeConfig) else None
+    name = f"percentiles {format_list(ranks)}" if ranks else "zscore"
+    ends = np.array([_ends(values, ranks) for values in sample.whole])
+    zeros, widths = ends.T
+    is_provisional = False
+    if sample.halves:
+        one, other = ([_ends(values, ranks) for values in half] for half in sample.halves)
+        apart = np.subtract(one, other)
+        apart = np.abs([*apart.T, apart.sum(1) if ranks else apart[:, 0]]).max(0)
+        is_provisional = not ((widths > 0) & (apart <= AGREEMENT * widths)).all()
+        zeros, widths = np.nan_to_num(zeros), np.where(widths > 0, widths, 1)
+    for channel in np.flatnonzero(~(widths > 0)):
+        where = key if len(ends) == 1 else f"Channel {channel} of {key}"
+        raise _no_statistics(sample.whole[channel], zeros[channel], where, name, key)
+    found = "; ".join(
+        f"[{zero:g}, {zero + width:g}] to [0, 1]" if ranks else f"mean {zero:g}, std {width:g}"
+        for zero, width in zip(zeros, widths, strict=True)
+    )
+    scope = "a fixed sample" if sample.halves else "the whole volume"
+    return Normalization(
+        scale=tuple((1 / widths).tolist()),
+        shift=tuple((-zeros / widths).tolist()),
+        description=f"{name} of the whole volume, which a sample puts near: {found}"
+        if is_provisional
+        else f"{name} of {scope}: {found}",
+        is_provisional=is_provisional,
+    )
+
+
+def _ends(values: Distribution, ranks: tuple[float, float] | None) -> tuple[float, float]:
+    """Return the value that becomes 0, and the width that becomes 1."""
+    if not len(values.values):
+        return math.nan, math.nan
+    if ranks:
+        low, high = values.percentiles(ranks)
+        return low, high - low
+    return values.mean(), values.std() * (values.values.min() != values.values.max())
+
+
+def _no_statistics(
+    values: Distribution, zero: float, where: str, name: str, key: str
+) -> VolumeError:
+    fix = f"Check the data, or set {key}.normalize to fixed values."
+    if not len(values.values):
+        return VolumeError(f"{where} has no finite value in the whole volume. {fix}")
+    if values.values.min() == values.values.max():
+        return VolumeError(
+            f"{where} is constant ({zero:g}) in the whole volume, so it has no {name}. {fix}"
+        )
+    return VolumeError(f"{where} is {zero:g} at both {name}. Set {key}.normalize to wider ones.")

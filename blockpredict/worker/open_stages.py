@@ -101,7 +101,9 @@ class OpenStages:
         """Return the stage of a batch. Only the computing thread calls this."""
         key = batch.job, batch.stage, batch.time
         if key not in self._open:
-            self.close_unused(batch.job)
+            known = self._jobs.get(batch.job)
+            is_current = known and known.record.plan.generation >= batch.generation
+            self.close_unused(batch.job if is_current else None)
             if batch.job not in self._jobs:
                 self._jobs[batch.job] = self._open_job(batch)
             job = self._jobs[batch.job]

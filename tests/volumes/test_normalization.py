@@ -3,8 +3,8 @@ import pytest
 
 from blockpredict.config import InputConfig
 from blockpredict.errors import VolumeError
-from blockpredict.volumes import normalization
-from blockpredict.volumes.normalization import resolve_normalization, sample_voxels
+from blockpredict.volumes import value_sample
+from blockpredict.volumes.normalization import resolve_normalization
 from tests.volumes.files import noise, opened, wrapped, write_zarr
 
 
@@ -59,12 +59,12 @@ class Ramp:
 
 
 def test_a_large_volume_gives_a_fixed_and_fair_sample(monkeypatch):
-    monkeypatch.setattr(normalization, "_MAX_VALUES", 1 << 17)
+    monkeypatch.setattr(value_sample, "_MAX_VALUES", 1 << 17)
     volume = wrapped(Ramp())
     found = resolved(volume, "zscore")
     assert found == resolved(volume, "zscore") and "a fixed sample" in found.description
     assert -found.shift[0] / found.scale[0] == pytest.approx(5500, rel=0.01)
-    assert sample_voxels(volume).size <= 1 << 17
+    assert value_sample.Sample.of(volume, None).whole[0].values.size <= 1 << 17
 
 
 @pytest.mark.parametrize(
@@ -86,4 +86,3 @@ def test_statistics_never_skip_a_damaged_chunk(tmp_path):
     (path / "1.0.0").write_bytes(b"damaged")
     with pytest.raises(VolumeError, match="can't be read for its statistics"):
         resolved(opened(path), "zscore")
-    assert sample_voxels(opened(path)).shape == (1, 2 * 16 * 16)

@@ -1,6 +1,7 @@
 """The plan of a prediction."""
 
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any, Self, cast
 
 from blockpredict.config import Activation, key_of
 from blockpredict.geometry.affinities import Offsets
@@ -63,15 +64,21 @@ class PredictPlan(Plan):
         return each[self.outputs.index(output)] if each else ()
 
     def statistics(self, time: int) -> object:
-        own = self.model.statistics, self.conditioning
-        if self.time_points:
-            own = self.time_points[time].statistics, self.time_points[time].conditioning
-        return [each for each in (super().statistics(time), *own) if each] or None
+        point = self.point(time)
+        found = super().statistics(time), point.statistics, point.conditioning
+        return [each for each in found if each] or None
 
-    def with_statistics_of(self, other: Self) -> Self:
-        model = self.model.model_copy(update={"statistics": other.model.statistics})
-        own = {"model": model, "conditioning": other.conditioning}
-        return super().with_statistics_of(other).model_copy(update=own)
+    def point(self, time: int) -> PredictTimePoint:
+        if self.time_points:
+            return self.time_points[time]
+        own = {"statistics": self.model.statistics, "conditioning": self.conditioning}
+        return PredictTimePoint(**dict(super().point(time)) | own)
+
+    def with_points(self, points: Sequence[TimePoint]) -> Self:
+        first = cast(PredictTimePoint, points[0])
+        model = self.model.model_copy(update={"statistics": first.statistics})
+        own = {"model": model, "conditioning": first.conditioning}
+        return super().with_points(points).model_copy(update=own)
 
     @property
     def base(self) -> VolumeFacts:

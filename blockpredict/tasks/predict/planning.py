@@ -12,13 +12,13 @@ from blockpredict.config import Config, OutputConfig, key_of
 from blockpredict.config.quantities import parse_duration
 from blockpredict.errors import ConfigError
 from blockpredict.geometry.planes import in_order
-from blockpredict.geometry.volume_info import VolumeFacts
+from blockpredict.geometry.volume_info import Normalization, VolumeFacts
 from blockpredict.geometry.wide_pieces import WidePieces
 from blockpredict.machine.devices import planned_device, worker_count
-from blockpredict.models.loaded import LoadedModel, Statistics
+from blockpredict.models.loaded import LoadedModel
 from blockpredict.outputs.existing import Existing
 from blockpredict.outputs.provenance import now
-from blockpredict.plans import InputPlan
+from blockpredict.plans import InputPlan, TimePoint
 from blockpredict.tasks import region
 from blockpredict.tasks.predict.flips import check_flips
 from blockpredict.tasks.predict.layout import choose_layout
@@ -29,12 +29,13 @@ from blockpredict.tasks.predict.plan import PredictOutput, PredictPlan, PredictT
 from blockpredict.tasks.predict.planes import check_planes
 from blockpredict.tasks.predict.vectors import check_vectors
 from blockpredict.tasks.predict.workload import Workload
-from blockpredict.tasks.time_points import input_times
+from blockpredict.tasks.time_points import input_times, measured_points
 from blockpredict.tasks.zarr_layout import chunks_asked_for, in_3d, zarr_formats
 from blockpredict.volumes.conditioned import ConditionedVolume
-from blockpredict.volumes.normalization import clipped_sample, is_mapped, resolve_normalization
+from blockpredict.volumes.normalization import clip_of, is_mapped, resolve_normalization
 from blockpredict.volumes.sources import Sources, source_plan
 from blockpredict.volumes.turned import Turn
+from blockpredict.volumes.value_sample import Sample
 from blockpredict.volumes.volume import Volume
 
 _MOST_CLASSES = {"uint8": 2**8, "float16": 2**11, "uint16": 2**16, "float32": 2**24}
@@ -69,8 +70,10 @@ def draft_plan(
     seen = region.with_context(
         region.under_output(*grid.computed, axes, first), axes, first, planes
     )
+    point = _sampled(config, sources.inputs, model)
     inputs = tuple(
-        _input(config, sources, index, model, needed, seen) for index in range(len(config.input))
+        _input(config, sources, index, model, needed, seen, linear)
+        for index, linear in enumerate(point.normalizations)
     )
     outputs = [
         _output(config, model, *row)
@@ -117,13 +120,12 @@ def draft_plan(
     given_chunks = chunks_asked_for(config, outputs, adopted, first.ndim)
     given_block = in_3d(config.blocks.shape, "blocks.shape", first.ndim)
     layout = choose_layout(workload, given_block, given_chunks)
-    statistics = _statistics(config, sources.inputs, model)
     mask = sources.mask
     plan = PredictPlan(
         run_id=uuid.uuid4().hex,
         created=now(),
         config=config,
-        model=fit.plan.model_copy(update={"statistics": statistics}),
+        model=fit.plan.model_copy(update={"statistics": point.statistics}),
         inputs=inputs,
         mask=source_plan(mask) if mask else None,
         begin=grid.begin,
@@ -146,31 +148,28 @@ def draft_plan(
 
 def _time_points(
     config: Config, volumes: Sequence[Volume], model: LoadedModel, started: PredictPlan | None
-) -> Iterator[PredictTimePoint]:
+) -> Iterator[TimePoint]:
     """Measure each time point, but for those of a started run."""
-    earlier = {}
-    if started and [i.normalize for i in started.config.input] == [
-        i.normalize for i in config.input
-    ]:
-        earlier = {point.times: point for point in started.time_points}
+    earlier = measured_points(config, started)
     for times in input_times(config, volumes):
         now = [volume.at_time(time) for volume, time in zip(volumes, times, strict=True)]
-        yield earlier.get(times) or PredictTimePoint(
-            times=times,
-            normalizations=tuple(
-                resolve_normalization(volume, setting.normalize, volume.key, model.normalizes)
-                for volume, setting in zip(now, config.input, strict=True)
-            ),
-            statistics=_statistics(config, now, model),
-        )
+        yield earlier.get(times) or _sampled(config, now, model, times)
 
 
-def _statistics(config: Config, volumes: Sequence[Volume], model: LoadedModel) -> Statistics | None:
-    """Measure what the model's own preprocessing needs."""
-    if not (model.preprocessing and all(volume.is_written for volume in volumes)):
-        return None
-    pairs = zip(volumes, config.input, strict=True)
-    return model.preprocessing.measure([clipped_sample(v, s.normalize) for v, s in pairs])
+def _sampled(
+    config: Config, volumes: Sequence[Volume], model: LoadedModel, times: tuple[int, ...] = ()
+) -> PredictTimePoint:
+    """Return the normalisation of each input, and what the model's own preprocessing needs."""
+    pairs = list(zip(volumes, config.input, strict=True))
+    linear = [resolve_normalization(v, s.normalize, v.key, model.normalizes) for v, s in pairs]
+    statistics = None
+    if model.preprocessing and all(volume.is_written for volume in volumes):
+        samples = [Sample.of(volume, clip_of(setting.normalize)) for volume, setting in pairs]
+        statistics = model.preprocessing.measure([sample.whole for sample in samples])
+        halves = zip(*(each.halves or (each.whole,) * 2 for each in samples), strict=True)
+        if any(each.halves for each in samples) and not model.preprocessing.agrees(*halves):
+            linear[0] = linear[0].model_copy(update={"is_provisional": True})
+    return PredictTimePoint(times=times, normalizations=tuple(linear), statistics=statistics)
 
 
 def _input(
@@ -180,6 +179,7 @@ def _input(
     model: LoadedModel,
     needed: tuple[Sequence[int], Sequence[int]],
     seen: Roi,
+    normalization: Normalization,
 ) -> InputPlan:
     """Plan one input: its alignment with the first and its normalisation."""
     key, volume = key_of("input", index, len(config.input)), sources.inputs[index]
@@ -194,7 +194,7 @@ def _input(
         **dict(source_plan(volume)),
         origin=origin,
         shortfall=region.shortfall(volume.facts, key, origin, seen),
-        normalization=resolve_normalization(volume, normalize, key, model.normalizes),
+        normalization=normalization,
     )
 
 

@@ -1,6 +1,6 @@
 """The task of a config with `model`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from blockpredict.config import Config, ModelConfig
@@ -9,8 +9,8 @@ from blockpredict.outputs.existing import Existing
 from blockpredict.plans import Plan
 from blockpredict.stages.output_stage import Arrays
 from blockpredict.stages.stage import Stage
-from blockpredict.tasks.predict.conditioning import conditioned
 from blockpredict.tasks.predict.idle_settings import misleading_settings
+from blockpredict.tasks.predict.measuring import PredictMeasuring
 from blockpredict.tasks.predict.plan import PredictPlan
 from blockpredict.tasks.predict.sources import PredictSources
 from blockpredict.tasks.predict.stage import PredictStage
@@ -22,6 +22,7 @@ class Predict(Task[PredictPlan, PredictSources]):
     """Applies a model to every block."""
 
     plan_type, sources_type = PredictPlan, PredictSources
+    measuring = PredictMeasuring
 
     def plan(
         self,
@@ -37,11 +38,6 @@ class Predict(Task[PredictPlan, PredictSources]):
     def stages(self, plan: PredictPlan) -> list[Stage[Plan]]:
         blocks, arrays = plan.blocks(), Arrays(plan)
         return [PredictStage(plan=plan, name="s0", title="Blocks", blocks=blocks, product=arrays)]
-
-    def measured(
-        self, plan: PredictPlan, sources: PredictSources, report: Callable[[str], None]
-    ) -> PredictPlan:
-        return conditioned(plan, sources, report)
 
     def review(
         self, plan: PredictPlan, sources: PredictSources, outside: Flags, will_run: bool

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 
 from blockpredict.config import ModelConfig
 from blockpredict.errors import ModelError
+from blockpredict.geometry.distribution import Distribution
 from blockpredict.models.loaders import load_model
 from tests.models.loaders import nets
 from tests.models.loaders.exports import save_bioimageio, save_torchscript
@@ -49,7 +50,7 @@ def load(path):
 def predict(path, *inputs):
     model = load(path)
     if model.preprocessing:
-        samples = [x[0].flatten(1).numpy() for x in inputs]
+        samples = [list(map(Distribution.of, x[0].numpy())) for x in inputs]
         model.preprocessing.calibrate(model.preprocessing.measure(samples))
     return model.members[0](*inputs)
 

@@ -10,6 +10,7 @@ import torch
 
 import blockpredict
 from blockpredict.errors import RefusedError
+from blockpredict.tasks import measuring
 from blockpredict.volumes import census
 from tests.jobs import noise, write_volume
 from tests.models.loaders.nnunet_folders import REGIONS
@@ -66,8 +67,13 @@ BORDERED = {
 }
 
 
-@pytest.mark.parametrize("case", BORDERED)
-def test_a_border_of_zeros_is_cropped_and_is_background(job, counted, case):
+@pytest.mark.parametrize(
+    ("case", "by"),
+    [(case, "planning") for case in BORDERED]
+    + [("sections across y", "a stage"), ("2d", "a stage")],
+)
+def test_a_border_of_zeros_is_cropped_and_is_background(job, counted, monkeypatch, case, by):
+    monkeypatch.setattr(measuring, "_MOST_BYTES_WHILE_PLANNING", 1e9 * (by == "planning"))
     folder, values = with_border(job, **BORDERED[case]), job.output.with_name("values")
     job.settings["output"] = [str(job.output), {"path": str(values), "argmax": False}]
     job.run()
@@ -76,6 +82,7 @@ def test_a_border_of_zeros_is_cropped_and_is_background(job, counted, case):
     np.testing.assert_allclose(job.stored(values), wanted, atol=2e-5)
     assert_labels(job, folder, logits)
     assert len(counted) == len(set(counted)) > 8
+    assert len(job.status()["stages"]) == (1 if by == "planning" else 3)
 
 
 def test_an_empty_volume_is_predicted_whole(job):

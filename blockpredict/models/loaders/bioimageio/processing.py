@@ -4,15 +4,16 @@ The formulas are those of bioimageio.core. As there, every statistic is of the r
 steps come before it. Numbers are kept as Python's, so casting the net does not round them.
 """
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from blockpredict.errors import ModelError
+from blockpredict.geometry.distribution import AGREEMENT, Distribution
 from blockpredict.models.loaded import Statistics
 from blockpredict.models.loaders.bioimageio.description import (
     BATCH,
@@ -34,7 +35,12 @@ class _Measure:
 
     input: str
     per_channel: bool
-    function: Callable[[NDArray[Any]], NDArray[Any]]  # of each row
+    function: Callable[[Distribution], float]
+    rank: float | None = None  # of a percentile
+
+    def of(self, channels: Sequence[Distribution]) -> list[float]:
+        rows = channels if self.per_channel else [Distribution.pooled(channels)]
+        return [self.function(row) if len(row.values) else math.nan for row in rows]
 
 
 class VolumeStatistics:
@@ -46,8 +52,8 @@ class VolumeStatistics:
         self.references: set[tuple[str, str]] = set()  # a tensor, and the input that it measures
         self.values: Statistics = {}
 
-    def measure(self, samples: Sequence[NDArray[Any]]) -> Statistics:
-        names = [tensor.name for tensor in given_inputs(self._inputs, len(samples))]
+    def measure(self, inputs: Sequence[Sequence[Distribution]]) -> Statistics:
+        names = self._names(len(inputs))
         absent = {tensor.name for tensor in self._inputs} - set(names)
         for tensor, source in sorted(self.references):
             if source in absent and tensor not in absent:
@@ -55,14 +61,32 @@ class VolumeStatistics:
                     f"The package scales `{tensor}` by statistics of its optional input "
                     f"`{source}`. Add that volume to `input`."
                 )
-        statistics = {}
-        for name, measure in self.measures.items():
-            if measure.input in absent:
-                continue
-            sample = np.asarray(samples[names.index(measure.input)], np.float64)
-            rows = sample if measure.per_channel else sample.reshape(1, -1)
-            statistics[name] = measure.function(rows).tolist()
-        return statistics
+        return {
+            name: measure.of(inputs[names.index(measure.input)])
+            for name, measure in self.measures.items()
+            if measure.input not in absent
+        }
+
+    def agrees(self, *halves: Sequence[Sequence[Distribution]]) -> bool:
+        (one, other), names = map(self.measure, halves), self._names(len(halves[0]))
+        for name, values in one.items():
+            own = self.measures[name]
+            # The range is that between its percentiles, or else one standard deviation.
+            alike = [
+                one[key]
+                for key, each in self.measures.items()
+                if (each.input, each.per_channel) == (own.input, own.per_channel)
+                and None not in (each.rank, own.rank)
+            ]
+            std = replace(own, function=Distribution.std).of(halves[0][names.index(own.input)])
+            width = np.ptp(alike, 0) if len(alike) > 1 else np.array(std)
+            is_close = (width > 0) & (np.abs(np.subtract(values, other[name])) <= AGREEMENT * width)
+            if own.rank in (0, 100) or not is_close.all():  # no sample has the extremes
+                return False
+        return True
+
+    def _names(self, count: int) -> list[str]:
+        return [tensor.name for tensor in given_inputs(self._inputs, count)]
 
     def calibrate(self, statistics: Statistics) -> None:
         self.values = {name: list(values) for name, values in statistics.items()}
@@ -100,8 +124,8 @@ class StepBuilder:
                 mean, std = (self._given(step, tensor, name) for name in ("mean", "std"))
                 return lambda x: (x - mean(x)) / (std(x) + _EPS)
             case "zero_mean_unit_variance":
-                mean = self._measured(step, tensor, "mean", 0, lambda rows: rows.mean(1))
-                std = self._measured(step, tensor, "std", 1, lambda rows: rows.std(1))
+                mean = self._measured(step, tensor, "mean", 0, Distribution.mean)
+                std = self._measured(step, tensor, "std", 1, Distribution.std)
                 return lambda x: (x - mean(x)) / (std(x) + _EPS)
             case "scale_range":
                 low = self._percentile(step, tensor, "min_percentile", 0, "linear")
@@ -140,7 +164,8 @@ class StepBuilder:
             tensor,
             f"percentile {rank:g} ({method})",
             neutral,
-            lambda rows: np.percentile(rows, rank, axis=1, method=method),
+            lambda values: values.percentiles([rank], method)[0],
+            rank,
         )
 
     def _measured(
@@ -149,7 +174,8 @@ class StepBuilder:
         tensor: TensorSpec,
         label: str,
         neutral: float,
-        function: Callable[[NDArray[Any]], NDArray[Any]],
+        function: Callable[[Distribution], float],
+        rank: float | None = None,
     ) -> Callable[[torch.Tensor], Any]:
         source = step.arguments.get("reference_tensor", tensor.name)
         if source not in self._inputs:
@@ -160,7 +186,7 @@ class StepBuilder:
         per_channel = axes is not None and CHANNEL not in axes
         name = f"{source}: {label}{' per channel' if per_channel else ''}"
         statistics = self.statistics
-        statistics.measures[name] = _Measure(source, per_channel, function)
+        statistics.measures[name] = _Measure(source, per_channel, function, rank)
         statistics.references.add((tensor.name, source))
         return lambda x: _per_channel(statistics.values.get(name, [neutral]), x)
 

@@ -49,14 +49,16 @@ def write_completion_record(plan: Plan) -> None:
     if (record := completion_record(plan.config)) is None:
         return
     state, copied = state_folder(plan), _viewed_in(record, plan)
+    plan_file = RunFolder(plan.config.run_folder).plan_file
     with contextlib.suppress(OSError):  # the job is complete without it
         is_new = not (record.plan_file.exists() and state_folder(copied).exists())
+        if not is_new and record.plan_file.read_bytes() == plan_file.read_bytes():
+            return
         others = [entry.name for entry in state.iterdir() if not entry.name.endswith(_RECORDS)]
         shutil.copytree(state, state_folder(copied), ignore=lambda *_: others, dirs_exist_ok=True)
         if is_new:
             seal_products(record_of(copied))
-        # Last, since it makes the copy count.
-        shutil.copy(RunFolder(plan.config.run_folder).plan_file, record.plan_file)
+        shutil.copy(plan_file, record.plan_file)  # last, since it makes the copy count
 
 
 def seal_products(record: JobRecord) -> None:

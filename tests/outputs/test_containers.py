@@ -9,7 +9,7 @@ from blockpredict.errors import OutputError, StopRunError
 from blockpredict.jobs import safety
 from blockpredict.outputs import containers
 from blockpredict.outputs.existing import names_in
-from blockpredict.outputs.other_formats import other_format_of
+from blockpredict.outputs.other_formats import why_not_zarr
 from blockpredict.scheduler import job_queue
 from blockpredict.storage.folder import Folder
 from tests.jobs import files_in, write_volume
@@ -147,7 +147,7 @@ def test_a_new_output_named_like_another_format_is_refused(job, name, kind):
 
 @pytest.mark.parametrize("path", ["/a.h5/out.zarr/affs", "/a.tif/affs", "/a.h5.zarr", "/a/b.raw"])
 def test_a_zarr_name_is_not_taken_for_another_format(path):
-    assert other_format_of(path) is None
+    assert why_not_zarr(path) is None
 
 
 def test_a_stored_run_named_like_a_tiff_resumes(job, monkeypatch):

@@ -78,7 +78,7 @@ def _lacking_files(plan: Plan, level: int, blocks: NDArray[np.intp]) -> NDArray[
     grid, lacking = plan.grid(level), [blocks[:0]]
     corners = np.column_stack(np.unravel_index(blocks % len(grid), grid.counts)) * grid.block_shape
     for output in plan.outputs_at(level):
-        if not is_url(output.blocks_path):
+        if output.has_blocks and not is_url(output.blocks_path):
             chunks = Chunks(plan, output, level)
             within = list(chunks.meeting(grid.roi(0)))
             having = [blocks[(corners + chunk.begin < grid.shape).all(1)] for chunk in within]

@@ -43,6 +43,7 @@ RESULTS = {
     "bioimageio": {"out.zarr/values": read_zarr},
     "components": _CELLS,
     "agglomeration": _CELLS,
+    "finished-agglomeration": _CELLS,
     "seeded": {"out.zarr/cells": read_zarr},
     "tiff": {"values.ome.tif": tifffile.imread},
     "precomputed": {"values": read_precomputed},

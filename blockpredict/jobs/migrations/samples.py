@@ -135,7 +135,7 @@ def _mask_edits(
     """Compare the mask within each block. Version 1 has no hashes, but did no empty block."""
     stage, volume, file = record.main, mask.volume, record.folder / MASK_FILE
     done, has_hashes = record.done(stage.name).reshape(stage.blocks.times, -1).any(0), file.exists()
-    known = np.load(file) if has_hashes else np.full(len(done), UNREAD, np.uint64)
+    known = np.load(file) if has_hashes else np.full(stage.blocks.per_time, UNREAD, np.uint64)
     if is_asked and not _is_all_sampled(volume) and (done & (known == UNREAD)).any():
         yield volume.roi
         return

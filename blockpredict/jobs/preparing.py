@@ -64,7 +64,9 @@ def store_searches(changes: Changes, record: JobRecord) -> None:
     """Record that the blocks that are still done were made from the files as they were listed."""
     for volume, edits in changes.searches:
         for name, (blocks, hashes) in edits.first_hashes.items():
-            record.of[name].add_column(blocks, volume.source.part, hashes, record.plan.generation)
+            done, part = record.done(name), volume.source.part
+            generation = record.plan.generation
+            record.of[name].add_column(blocks & done, part, hashes[done[blocks]], generation)
         if edits.is_touched:
             volume.store_listing(record.folder)
 

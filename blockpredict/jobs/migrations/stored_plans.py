@@ -73,7 +73,7 @@ def _as_segmentation(plan: PlanFields) -> PlanFields:
     del plan["model"]
     plan.pop("regridding", None)
     for output in plan["outputs"]:
-        output |= {"values": "objects", "channels": ()}
+        output["values"] = "objects"
         for name in _OF_PREDICTION:
             output.pop(name, None)
     return plan | {"task": "segment", "firm_edges": not plan["edges"]}

@@ -84,7 +84,7 @@ class CompletionCache:
         is_listed = len(volumes) == len(config.input) + bool(config.mask)
         if not (is_listed and plan.code.signature) or any(is_url(o.path) for o in config.output):
             return
-        paths = [p for o in config.output for p in (o.path, o.blocks_path, o.table) if p]
+        paths = [p for o in config.output for p in (o.path, o.blocks_path, *o.extra_paths.values())]
         paths += [str(RunFolder(file.parent).plan_file), str(record.folder)]
         roots = tuple(dict.fromkeys(paths))
         # A chunk may have been lost during the run, and is then not in the listing.

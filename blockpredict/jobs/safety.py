@@ -41,7 +41,7 @@ def check_destinations(config: Config) -> None:
         [model.file, (model.factory or "").rpartition(":")[0], *model.weights] if model else []
     )
     exports = [(key, o.path) for key, o in keyed.items() if o.path != o.blocks_path]
-    exports += [("output.table", output.table) for output in config.output if output.table]
+    exports += [(f"output.{key}", p) for o in config.output for key, p in o.extra_paths.items()]
     places = [*exports, *outputs.items()]
     for key, path in places:
         for name, other in volumes:

@@ -44,6 +44,7 @@ def draft_plan(
     begin, shape = region.output_region(config.roi, first, _VOXEL_ON_VOXEL)
     voxel_size, offset = region.output_placement(first, _VOXEL_ON_VOXEL, begin)
     labels = OutputPlan(
+        path=output.path,
         format=output.format,
         blocks_path=output.blocks_path,
         values="objects",
@@ -51,7 +52,7 @@ def draft_plan(
         dtype=output.dtype or (exporter_type(output.format) or Exporter).label_dtype,
         chunks=(1, 1, 1),
         zarr_format=zarr_formats(config, adopted)[0],
-        **output.model_dump(include={"path", "compression", "shard", "layout", "levels"}),
+        **output.model_dump(include={"compression", "shard", "layout", "levels"}),
     )
     (chunks,) = chunks_asked_for(config, [labels], adopted, first.ndim)
     given = in_3d(config.blocks.shape, "blocks.shape", first.ndim)

@@ -11,8 +11,9 @@ from blockpredict.engine.memory import Memory
 from blockpredict.engine.model_cache import CachedModel
 from blockpredict.engine.predictor import Predictor
 from blockpredict.engine.transfer import Transfer
-from blockpredict.jobs.planner import Planner
+from blockpredict.jobs.drafts import Drafts
 from blockpredict.tasks.predict.inference import inference_of
+from blockpredict.tasks.task import sources_of
 from blockpredict.volumes.mask import Mask
 from blockpredict.volumes.sources import Sources
 
@@ -28,12 +29,12 @@ class Engine:
     @classmethod
     def of(cls, settings):
         config = load_config(settings)
-        sources = Sources(config)
-        plan = Planner(config, sources).draft
+        sources = sources_of(config)
+        plan = Drafts(sources).for_new_run()
         return cls(inference_of(plan), sources, sources.mask_on(plan))
 
     def model(self, device="cpu"):
-        loaded = self.sources.model_for(device)
+        loaded = self.sources.model_for(device, self.inference.model.digest)
         return CachedModel.load(self.inference, loaded, torch.device(device))
 
     def predictor(self, device="cpu", model=None):

@@ -13,7 +13,9 @@ import zarr
 import blockpredict
 from blockpredict.cli import invoke
 from blockpredict.config.loading import load_config
+from blockpredict.jobs.drafts import Drafts
 from blockpredict.jobs.expanding import load_jobs
+from blockpredict.tasks.task import record_of, sources_of
 from blockpredict.tools.status import read_statuses
 from tests import nets
 from tests.reference import whole_pass
@@ -37,6 +39,17 @@ def write_volume(path, values, chunks=None, zarr_format=2, **attributes):
         overwrite=True,
     )
     return str(path)
+
+
+def draft_of(config):
+    """The plan of a new run."""
+    return Drafts(sources_of(config)).for_new_run()
+
+
+def blocks_seeing(plan, roi):
+    """Which blocks are made from a voxel of a box."""
+    stage = record_of(plan).main
+    return stage.blocks.reaching([roi], lambda block: stage.input_region(block, 0))
 
 
 def files_in(folder):

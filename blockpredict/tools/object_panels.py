@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from blockpredict.errors import VolumeError, describe
 from blockpredict.geometry.blocks import slices_of, triple
 from blockpredict.plans import Level, Plan
-from blockpredict.tasks.segment.methods import Method
-from blockpredict.tasks.segment.processors import read_block
+from blockpredict.tasks.segment.block_input import read_block
+from blockpredict.tasks.segment.method import Method
 from blockpredict.tasks.segment.whole import segment_whole
 from blockpredict.tools.panels import Panel, Remarks, Sections
 from blockpredict.volumes.sources import Sources

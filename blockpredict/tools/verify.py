@@ -122,8 +122,8 @@ class Verifier:
 
     def against_input(self, count: int, also: Collection[int] = ()) -> Iterator[Finding]:
         """Check that a sample of a segmentation's blocks, and `also`, are of the present input."""
-        from blockpredict.tasks.segment.methods import Method  # scipy is slow to import
-        from blockpredict.tasks.segment.processors import read_block
+        from blockpredict.tasks.segment.block_input import read_block
+        from blockpredict.tasks.segment.method import Method
 
         plan, cut, stage = self.plan, self.marks.stages[0], self.checked_stages[0]
         assert isinstance(cut, Cut)

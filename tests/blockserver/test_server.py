@@ -9,7 +9,7 @@ from blockpredict.blockserver.client import take_blocks
 from blockpredict.blockserver.mark_copier import MarkCopier, MarkRange
 from blockpredict.blockserver.server import BlockServer, host_to_dial
 from blockpredict.config import WorkersConfig
-from blockpredict.runfolder.done_marks import DoneMarks
+from blockpredict.runfolder.block_record import BlockRecord
 from tests.launchers.fixtures import wait_until
 
 
@@ -17,12 +17,12 @@ class Served:
     """A server whose rounds are of one stage with 12 blocks."""
 
     def __init__(self, folder):
-        self.folder, self.marks, self.rounds = folder, DoneMarks(folder, "s0", 12), 0
+        self.folder, self.marks, self.rounds = folder, BlockRecord(folder, "s0", 12), 0
         self.server = BlockServer(WorkersConfig(), folder / "server.log")
 
     def open(self, indices, ranges=None):
         self.rounds += 1
-        ranges = ranges or [MarkRange(str(self.marks.file), 0, 12)]
+        ranges = ranges or [MarkRange(str(self.marks.marks_file), 0, 12)]
         self.tracking, self.ranges = self.folder / str(self.rounds), ranges
         self.server.serve(self.rounds, np.isin(np.arange(12), indices), self.tracking, ranges, 600)
         wait_until(lambda: self.server.wait(0.1) and self.server.address)
@@ -33,7 +33,7 @@ class Served:
 
     @property
     def done(self):
-        return np.flatnonzero(self.marks.read()).tolist()
+        return np.flatnonzero(self.marks.done()).tolist()
 
 
 @pytest.fixture
@@ -63,12 +63,12 @@ def test_marks_outlive_a_killed_server_and_a_held_block_is_not_marked(served):
 
 
 def test_the_marks_of_a_round_go_to_the_stage_of_each_block(served):
-    other = DoneMarks(served.folder, "other", 7)
+    other = BlockRecord(served.folder, "other", 7)
     other.mark(1)
-    ranges = [MarkRange(str(served.marks.file), 0, 5), MarkRange(str(other.file), 5, 7)]
+    ranges = [MarkRange(str(served.marks.marks_file), 0, 5), MarkRange(str(other.marks_file), 5, 7)]
     take_blocks(served.open([0, 4, 5, 8, 11], ranges), lambda: True, lambda i: i != 8)
     assert (served.end(), served.done) == ("finished", [0, 4])
-    assert np.flatnonzero(other.read()).tolist() == [0, 1, 6]
+    assert np.flatnonzero(other.done()).tolist() == [0, 1, 6]
 
 
 def test_a_client_with_another_secret_gets_no_block_and_kills_the_server(served):
@@ -103,8 +103,10 @@ def test_the_address_that_workers_dial(monkeypatch, settings, host):
 def test_a_job_whose_marks_cannot_be_written_does_not_cost_later_jobs_theirs(tmp_path):
     (tmp_path / "done/c").mkdir(parents=True)
     (tmp_path / "done/c/0").write_bytes(bytes([1, 1, 0, 1]))
-    sound = DoneMarks(tmp_path, "s0", 2)
-    ranges = [MarkRange(str(tmp_path / "deleted/s0.done"), 0, 2), MarkRange(str(sound.file), 2, 2)]
-    with pytest.raises(FileNotFoundError):
-        MarkCopier(tmp_path, ranges).copy()
-    assert sound.read().tolist() == [False, True]
+    sound = BlockRecord(tmp_path, "s0", 2)
+    ranges = [
+        MarkRange(str(tmp_path / "deleted/s0.done"), 0, 2),
+        MarkRange(str(sound.marks_file), 2, 2),
+    ]
+    assert list(MarkCopier(tmp_path, ranges).copy()) == [ranges[0].file]
+    assert sound.done().tolist() == [False, True]

@@ -15,13 +15,9 @@ from blockpredict.engine.runners.sweeps import SweepRunner
 from blockpredict.engine.sweep.check import SweepCheck
 from blockpredict.engine.sweep.model import SweptModel
 from blockpredict.errors import ConfigError
-from blockpredict.jobs.planner import Planner
-from blockpredict.tasks.region import seen_by
-from blockpredict.tasks.task import stages_of
-from blockpredict.volumes.sources import Sources
 from tests import nets
 from tests.experiments.test_running import chain, reader
-from tests.jobs import noise, write_volume
+from tests.jobs import blocks_seeing, draft_of, noise, write_volume
 from tests.reference import whole_pass
 
 OFFSETS = [(-1, 0, 0), (0, -3, 0), (0, 1, 1), (0, 1, -1)]
@@ -138,7 +134,7 @@ def test_redo_and_chains_know_every_voxel_that_a_block_depends_on(job):
     job.settings["blocks"]["shape"] = [1, 4, 3]
     job.settings["roi"] = {"offset": [0, 20, 0], "shape": [1, 4, 3], "units": "voxels"}
     config = load_config(job.config)
-    plan = Planner(config, Sources(config)).draft
+    plan = draft_of(config)
     before, raw, influential = expected()[:, :, 20:24], job.raw, []
     for y in range(41):
         job.raw = raw.copy()
@@ -146,8 +142,7 @@ def test_redo_and_chains_know_every_voxel_that_a_block_depends_on(job):
         if not np.array_equal(expected()[:, :, 20:24], before):
             influential.append(Roi((0, y, 0), (1, 1, 3)))
     assert influential[0].begin[1] < 20 - CONTEXT[1] - STEP[1]
-    assert all(seen_by(plan).contains(roi) for roi in influential)
-    assert all(stages_of(plan)[0].blocks_seeing(roi).all() for roi in influential)
+    assert all(blocks_seeing(plan, roi).all() for roi in influential)
 
 
 @pytest.mark.parametrize(

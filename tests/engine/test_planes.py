@@ -11,14 +11,10 @@ from torch import nn
 from blockpredict.config.loading import load_config
 from blockpredict.engine import memory
 from blockpredict.errors import ConfigError
-from blockpredict.jobs.planner import Planner
-from blockpredict.tasks.region import seen_by
-from blockpredict.tasks.task import stages_of
-from blockpredict.volumes.sources import Sources
 from tests import nets
 from tests.engine.test_flips import collect_sweep_failures, mean_of_mirrors
 from tests.experiments.test_running import chain
-from tests.jobs import noise, write_volume
+from tests.jobs import blocks_seeing, draft_of, noise, write_volume
 from tests.reference import whole_pass
 
 ACROSS = {"yx": 0, "zx": 1, "zy": 2}
@@ -95,9 +91,8 @@ def test_redo_and_chains_know_of_the_context_along_z(job):
     use_planes(job, (20, 4, 4), list(ACROSS))
     job.settings["roi"] = {"offset": [8, 0, 0], "shape": [2, 4, 4], "units": "voxels"}
     config = load_config(job.config)
-    plan = Planner(config, Sources(config)).draft
-    assert seen_by(plan) == Roi((6, 0, 0), (6, 4, 4))
-    seeing = [stages_of(plan)[0].blocks_seeing(Roi((z, 0, 0), (1, 1, 1))).any() for z in range(20)]
+    plan = draft_of(config)
+    seeing = [blocks_seeing(plan, Roi((z, 0, 0), (1, 1, 1))).any() for z in range(20)]
     assert np.flatnonzero(seeing).tolist() == list(range(6, 12))
 
 

@@ -18,7 +18,7 @@ from blockpredict.models.loaders import load_model
 from blockpredict.models.loaders.bioimageio import model as bioimageio_model
 from blockpredict.models.tracing import search
 from blockpredict.models.tracing.axis_mapping import Window
-from blockpredict.stages.output_stage import BlockWriter
+from blockpredict.outputs.arrays import Outputs
 from tests.jobs import noise
 from tests.models import odd_nets
 from tests.models.cases import Case, from_zoo, limit_tiles, valid, whole_pass
@@ -41,14 +41,14 @@ def job(job):
 
 def run_half(job, monkeypatch):
     """Store two blocks, and then undo all patches."""
-    write, blocks = BlockWriter.write, iter(range(99))
+    write, blocks = Outputs.write, iter(range(99))
 
     def write_two(*arguments):
         if next(blocks) >= 2:
             raise StopRunError("stopped")
-        write(*arguments)
+        return write(*arguments)
 
-    monkeypatch.setattr(BlockWriter, "write", write_two)
+    monkeypatch.setattr(Outputs, "write", write_two)
     with pytest.raises(blockpredict.IncompleteError):
         job.run()
     monkeypatch.undo()

@@ -4,7 +4,7 @@ import pytest
 from pydantic import create_model
 
 import blockpredict
-from blockpredict.jobs import changes
+from blockpredict.jobs.settings import differences
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.runfolder.stored_plan import read_plan
 
@@ -24,5 +24,5 @@ def test_a_key_that_the_fingerprint_has_never_heard_of_is_compared(job, section)
         new = (with_new_key(old[0], value),) if type(old) is tuple else with_new_key(old, value)
         return plan.model_copy(update={"config": plan.config.model_copy(update={section: new})})
 
-    assert changes(planned(1), planned(1)) == []
-    assert changes(planned(1), planned(2)) == [f"{section}.new_key was 1, and is now 2"]
+    assert differences(planned(1), planned(1)) == []
+    assert differences(planned(1), planned(2)) == [f"{section}.new_key was 1, and is now 2"]

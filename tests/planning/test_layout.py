@@ -9,10 +9,9 @@ from torch import nn
 
 import blockpredict
 from blockpredict.config.loading import load_config
-from blockpredict.jobs.planner import Planner
 from blockpredict.tasks.predict import workload
 from blockpredict.tasks.predict.block_time import block_timeout_seconds
-from blockpredict.volumes.sources import Sources
+from tests.jobs import draft_of
 
 
 def plan_for(job, shape, outputs, block=None, workers=1):
@@ -94,7 +93,7 @@ def draft_for(job, shape, chunks=(128,) * 3, **settings):
     zarr.create_array(job.input, shape=shape, chunks=chunks, dtype="u1", overwrite=True)
     job.settings |= {"blocks": {}} | settings
     config = load_config(job.config)
-    return Planner(config, Sources(config)).draft
+    return draft_of(config)
 
 
 def test_a_heavy_net_gets_large_blocks_and_the_time_for_them(job):

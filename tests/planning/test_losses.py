@@ -8,6 +8,7 @@ import pytest
 from blockpredict.errors import OutputError, ResumeError
 from blockpredict.outputs.lifecycle import set_complete
 from blockpredict.runfolder.folder import RunFolder
+from blockpredict.runfolder.stored_plan import read_plan
 from tests.jobs import write_volume
 from tests.outputs.shades import assert_close, shades, unfinish, use
 
@@ -80,5 +81,5 @@ def test_lost_bookkeeping_costs_no_block(job, pattern, left):
 def test_overwrite_keeps_a_run_that_was_killed_after_its_last_block(job):
     use(job)
     job.run()
-    set_complete(RunFolder(job.run_folder).read_plan().outputs[0], False)
+    set_complete(read_plan(RunFolder(job.run_folder)).outputs[0], False)
     assert job.run(overwrite=True).computed == 0

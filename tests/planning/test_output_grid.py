@@ -15,10 +15,11 @@ from blockpredict.engine.runners import regrid
 from blockpredict.errors import ConfigError
 from blockpredict.geometry.regridding import AxisMap, Regridding, source_of
 from blockpredict.runfolder.folder import RunFolder
+from blockpredict.runfolder.stored_plan import read_plan
 from blockpredict.tasks.predict import workload
+from blockpredict.tasks.task import sources_of
 from blockpredict.tools import tune
 from blockpredict.tools.preview import make_preview
-from blockpredict.volumes.sources import Sources
 from tests import nets
 from tests.engine.test_planes import mean_of_planes, use_planes
 from tests.jobs import noise, write_volume
@@ -57,7 +58,7 @@ def test_a_nets_result_is_resampled_back_inside_a_roi_and_a_mask(job, monkeypatc
     said = "z times 0.625 (mean), y times 1.15 (linear), x times 2 (linear), onto the input's"
     assert said in " ".join(job.cli("plan").out.split())
     config = load_config(job.config)
-    assert make_preview(config, Sources(config), [4, 16, 15]).at == (4, 16, 15)
+    assert make_preview(sources_of(config), [4, 16, 15]).at == (4, 16, 15)
 
 
 def test_argmax_comes_after_resampling_also_with_flips(job):
@@ -173,7 +174,7 @@ def test_tiles_that_the_mask_spares_are_left_out_of_a_block_of_several_slabs(job
         job.folder / "mask.zarr", inside, resolution=SIZE, offset=[80, 8, 12]
     )
     job.run()
-    assert RunFolder(job.run_folder).read_plan().slab_rows
+    assert read_plan(RunFolder(job.run_folder)).slab_rows
     assert_close(job.stored(), there_and_back(job, shades) * inside, 1e-5)
 
 
@@ -242,7 +243,7 @@ def test_tune_times_the_output_grid(job, monkeypatch):
     monkeypatch.setattr(tune, "_LEAST_SECONDS", 0.01)
     use_shades(job)
     config = load_config(job.config)
-    tuner = tune.Tuner(config, Sources(config))
+    tuner = tune.Tuner(config, sources_of(config))
     assert next(tuner.trials(with_compile=False)).voxels_per_second > 0
     assert tuner.voxels == job.raw.size
 

@@ -12,7 +12,7 @@ import blockpredict
 from blockpredict.geometry.tiling import useful_share
 from blockpredict.tasks.predict.block_time import block_timeout_seconds, planned_passes
 from blockpredict.tasks.predict.inference import inference_of
-from blockpredict.volumes.sources import Sources
+from blockpredict.tasks.task import sources_of
 from tests import nets
 from tests.engines import Engine
 from tests.planning.test_layout import draft_for
@@ -99,7 +99,7 @@ def test_planned_useful_arithmetic_is_what_is_counted(job, monkeypatch, sweep):
     slabs = plan.slabs(plan.grid().roi(13))
     assert len(slabs) >= 3
 
-    predictor = Engine(inference_of(plan), Sources(plan.config), None).predictor()
+    predictor = Engine(inference_of(plan), sources_of(plan.config), None).predictor()
 
     def counted_flops():
         with FlopCounterMode(display=False) as counter:

@@ -7,7 +7,7 @@ from blockpredict.runfolder.journal import Journal, JournalReader
 
 
 def done(index, job=0):
-    return {"kind": "done", "job": job, "stage": 0, "index": index, "text": "x" * 250}
+    return {"kind": "done", "job": job, "stage": "s0", "index": index, "text": "x" * 250}
 
 
 def test_a_journal_that_is_read_does_not_grow(tmp_path):

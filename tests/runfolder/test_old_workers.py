@@ -5,6 +5,7 @@ from blockpredict.machine.devices import Slot
 from blockpredict.runfolder import locks
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.runfolder.round_listing import ListedBatch
+from blockpredict.runfolder.stored_plan import read_plan
 from blockpredict.worker.open_stages import OpenStages
 from tests.jobs import files_in
 
@@ -12,7 +13,7 @@ from tests.jobs import files_in
 def test_overwrite_waits_for_a_worker_that_may_still_write(job, monkeypatch):
     monkeypatch.setattr(locks, "_WORKERS_EXIT_SECONDS", 0.1)
     job.run()
-    run_id = RunFolder(job.run_folder).read_plan().run_id
+    run_id = read_plan(RunFolder(job.run_folder)).run_id
     batch = ListedBatch.model_construct(
         job=0, stage=0, point=0, run_folder=str(job.run_folder), run_id=run_id
     )

@@ -15,18 +15,24 @@ import torch
 
 import blockpredict
 from blockpredict.config.loading import load_config
+from blockpredict.jobs.job import Jobs
 from blockpredict.runfolder import folder as run_folder
 from blockpredict.runfolder.heartbeat import Heartbeat
 from blockpredict.scheduler import worker_pool
 from blockpredict.scheduler.observer import Observer
-from blockpredict.scheduler.scheduler import run_job
-from blockpredict.volumes.sources import Sources
+from blockpredict.scheduler.scheduler import run_jobs
 from tests import nets
 from tests.jobs import COMMAND, files_in, kill_tree
 from tests.launchers.fixtures import wait_until
 from tests.scheduler.processes import family, finish, is_alive, wait_until_gone
 
 pytestmark = pytest.mark.slow
+
+
+def run_one(config, observer):
+    (ended,) = run_jobs(Jobs.of_one(config), observer, serial=False, overwrite=False)
+    if ended.error:
+        raise ended.error
 
 
 def run_with(job, on_progress):
@@ -39,7 +45,7 @@ def run_with(job, on_progress):
         progressed, noted = staticmethod(on_progress), staticmethod(notes.append)
 
     config = load_config(job.config)
-    run_job(config, Sources(config), Watcher(), serial=False, overwrite=False)
+    run_one(config, Watcher())
     return "\n".join(notes)
 
 
@@ -220,7 +226,7 @@ def test_weights_that_change_after_planning_stop_the_run(job, monkeypatch):
 
     config = load_config(job.config)
     with pytest.raises(blockpredict.IncompleteError, match="changed after the run was planned"):
-        run_job(config, Sources(config), Trainer(), serial=False, overwrite=False)
+        run_one(config, Trainer())
     assert job.status()["done"] == 0
 
 

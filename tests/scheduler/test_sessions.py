@@ -4,6 +4,7 @@ import pytest
 
 from blockpredict import stages
 from blockpredict.errors import LauncherError
+from blockpredict.jobs.job import Jobs
 from blockpredict.launchers.base import Launcher
 from blockpredict.machine.devices import Slot
 from blockpredict.runfolder.folder import RunFolder
@@ -75,12 +76,17 @@ def test_a_block_is_counted_again_when_its_failure_proves_to_be_a_preemption(job
     workers = {"launcher": "none", "host": "127.0.0.1"}
     jobs = [job_for(job, name, workers=workers) for name in ("a.zarr", "b.zarr")]
     with pytest.raises(KeyboardInterrupt):
-        scheduler.Scheduler(jobs, job.folder / "home", Observer(), False, False).run()
+        scheduler.run_jobs(Jobs(jobs, job.folder / "home", True), Observer(), False, False)
     assert counts == [0, 24]
 
 
 def test_a_worker_that_sees_no_job_retires_before_it_takes_a_block(tmp_path):
-    place = {"run_folder": str(tmp_path / "unmounted"), "run_id": "", "stage": 0, "block_bytes": 1}
+    place = {
+        "run_folder": str(tmp_path / "unmounted"),
+        "run_id": "",
+        "stage": "s0",
+        "block_bytes": 1,
+    }
     batches = tuple(ListedBatch(job=number, first=100 * number, **place) for number in range(2))
     events = []
     pipeline = Pipeline(OpenStages(Slot("cpu"), print), events.append, Clock(0), print)

@@ -10,6 +10,7 @@ from blockpredict.engine import network
 from blockpredict.jobs import planner
 from blockpredict.models import loaders
 from blockpredict.tasks.predict import model_fit
+from blockpredict.tasks.task import sources_of
 from tests import nets
 
 NOTING_FACTORY = """
@@ -53,7 +54,7 @@ def test_a_run_probes_once_and_a_resume_never(job, monkeypatch):
     monkeypatch.setattr(model_fit, "survey_model", lambda *a: probes.append(a) or survey(*a))
     job.run()
     config = load_config(job.config)
-    assert planner.Planner(config, planner.Sources(config)).decide().resumes
+    assert planner.Planner(sources_of(config)).decide().changes
     assert len(probes) == 1
 
 

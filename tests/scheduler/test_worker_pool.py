@@ -8,16 +8,14 @@ import pytest
 
 from blockpredict.config.loading import load_config
 from blockpredict.errors import LauncherError, StopRunError
-from blockpredict.jobs.planner import Planner
 from blockpredict.launchers import allocation_spec
 from blockpredict.launchers.base import AllocationStatus
-from blockpredict.runfolder.folder import RunFolder
 from blockpredict.scheduler import worker_pool, worker_registry
 from blockpredict.scheduler.retry_tracker import RetryTracker
 from blockpredict.scheduler.worker_pool import WorkerPool, end_allocations
 from blockpredict.scheduler.worker_registry import WorkerRegistry, WorkerState
-from blockpredict.stages.marks import Marks
-from blockpredict.volumes.sources import Sources
+from blockpredict.tasks.task import record_of
+from tests.jobs import draft_of
 
 RUNNING = AllocationStatus("running")
 PREEMPTED = AllocationStatus("ended", "PREEMPTED", "preempted")
@@ -32,9 +30,9 @@ class Cluster:
     def __init__(self, config):
         self.jobs, self.polls, self.down, self.quota = {}, 0, False, 10**6
         self.now = time.monotonic()
-        plan = Planner(config, Sources(config)).draft
-        self.marks, self.registry = Marks(RunFolder(config.run_folder), plan), WorkerRegistry()
-        self.ledger = self.registry.retry_trackers[0] = RetryTracker(plan, self.marks)
+        plan = draft_of(config)
+        self.record, self.registry = record_of(plan), WorkerRegistry()
+        self.tracker = self.registry.retry_trackers[0] = RetryTracker(self.record)
         spec = allocation_spec("blockpredict-a", config.workers, Path(config.run_folder))
         self.pool = WorkerPool(spec, self, self.registry)
 
@@ -72,7 +70,7 @@ class Cluster:
         self.registry.record(job, {"kind": "ready", "device": "cpu"})
         for _ in range(blocks):
             self.registry.record(
-                job, {"kind": "done", "job": 0, "stage": 0, "index": 0, "clipped": []}
+                job, {"kind": "done", "job": 0, "stage": "s0", "index": 0, "counts": {}}
             )
 
     def wait(self, seconds, left=1000):
@@ -221,19 +219,19 @@ def test_known_jobs_are_cancelled_though_they_cannot_be_listed(cluster_of):
     assert (len(cluster.jobs), cluster.live) == (2, [])
 
 
-def test_with_no_count_the_ledger_allows_for_a_job_on_each_gpu(job, monkeypatch):
+def test_with_no_count_the_tracker_allows_for_a_job_on_each_gpu(job, monkeypatch):
     config = load_config(job.config)
-    plan = Planner(config, Sources(config)).draft
+    plan = draft_of(config)
     plan = plan.model_copy(update={"config": load_config(job.config, ["workers.device=cuda"])})
     monkeypatch.setattr("blockpredict.machine.devices.visible_gpus", lambda: list("0123"))
-    marks = Marks(RunFolder(config.run_folder), plan)
-    marks.start(np.zeros(12, bool))
-    ledger = RetryTracker(plan, marks)
-    ledger.next_batch()
+    record = record_of(plan)
+    record.set_outside(np.zeros(12, bool))
+    tracker = RetryTracker(record)
+    tracker.next_batch()
     for index in range(12):
-        assert not ledger.needs_trial
-        ledger.lose(WorkerState(str(index)), [(0, index)])
-    assert ledger.needs_trial
+        assert not tracker.needs_trial
+        tracker.lose(WorkerState(str(index)), [("s0", index)])
+    assert tracker.needs_trial
 
 
 def test_a_worker_that_winds_up_does_not_make_polls_frequent(cluster_of):
@@ -296,24 +294,26 @@ def test_jobs_that_may_be_left_are_an_error(cluster_of):
 def test_a_region_that_kills_workers_leaves_the_rest_of_the_volume_to_be_done(cluster_of, job):
     job.settings["blocks"]["shape"] = [2, 6, 4]
     cluster = cluster_of(1)
-    ledger, marks = cluster.ledger, cluster.marks
-    marks.start(np.zeros(300, bool))
-    while blocks := ledger.next_batch():
+    tracker, record = cluster.tracker, cluster.record
+    record.set_outside(np.zeros(300, bool))
+    while blocks := tracker.next_batch():
         for index in map(int, np.flatnonzero(blocks.flags)):
-            if ledger.needs_trial and not blocks.trial:
+            if tracker.needs_trial and not blocks.trial:
                 break
             cluster.wait(3)
             cluster.start(worker := cluster.live[0])
-            cluster.registry.record(worker, {"kind": "taken", "job": 0, "stage": 0, "index": index})
+            cluster.registry.record(
+                worker, {"kind": "taken", "job": 0, "stage": "s0", "index": index}
+            )
             if index < 20:
                 cluster.jobs[worker] = AllocationStatus("ended", "FAILED, killed by signal 11")
                 cluster.wait(35)
             else:
                 cluster.registry.record(
-                    worker, {"kind": "done", "job": 0, "stage": 0, "index": index, "clipped": []}
+                    worker, {"kind": "done", "job": 0, "stage": "s0", "index": index, "counts": {}}
                 )
-                marks.of_stage[0].mark(index)
+                record.of["s0"].mark(index)
         cluster.registry.end_round(finished=True)
-        ledger.end_batch()
-    assert list(ledger.failures()) == [(0, index) for index in range(20)]
-    assert marks.done(0).sum() == 280
+        tracker.end_batch()
+    assert list(tracker.failures()) == [("s0", index) for index in range(20)]
+    assert record.done("s0").sum() == 280

@@ -16,8 +16,8 @@ from blockpredict.jobs.stored import Stored
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.stages.marks import Marks
 from blockpredict.tasks.segment import processors as segment_processors
-from blockpredict.tasks.segment.methods import Method
-from blockpredict.tasks.segment.processors import Merger, Relabeller
+from blockpredict.tasks.segment.method import Method
+from blockpredict.tasks.segment.stages import Merger, Relabeller
 from blockpredict.tools.layers import output_layers
 from tests.jobs import files_in, write_volume
 from tests.segmentation.segmenting import BACKWARD, PLACEMENT, as_segment_job, blobs, expected

@@ -14,14 +14,14 @@ import blockpredict
 from blockpredict.config.loading import load_config
 from blockpredict.engine import slabs
 from blockpredict.errors import StopRunError
-from blockpredict.jobs.planner import Planner
+from blockpredict.jobs.drafts import Drafts
 from blockpredict.outputs.arrays import Outputs
 from blockpredict.outputs.chunks import checksum
 from blockpredict.plans import Plan
-from blockpredict.stages.output_stage import BlockWriter, WritesBehind
+from blockpredict.stages.output_stage import WritesBehind
 from blockpredict.tasks.predict import planning as drafting
 from blockpredict.tasks.predict.inference import inference_of
-from blockpredict.volumes.sources import Sources
+from blockpredict.tasks.task import sources_of
 from tests.engines import predictor_of
 from tests.jobs import Job, write_volume
 
@@ -51,14 +51,18 @@ def use_mask(job, mask):
 
 
 def watch_writes(monkeypatch, fails=lambda index, slab: None):
-    written, write = [], BlockWriter.write
+    written, write = [], Outputs.write
 
-    def watched(self, index, slab, values):
+    def watched(self, roi, values):
+        plan, (array, *_) = self._plan, self.arrays
+        index, _ = array.chunks.place(roi, 0)
+        slab = roi.begin[plan.slab_axis] % plan.block_shape[plan.slab_axis] // plan.slab_rows
         fails(index, slab)
-        write(self, index, slab, values)
+        checksums = write(self, roi, values)
         written.append((index, slab))
+        return checksums
 
-    monkeypatch.setattr(BlockWriter, "write", watched)
+    monkeypatch.setattr(Outputs, "write", watched)
     return written
 
 
@@ -96,7 +100,7 @@ def test_a_block_that_was_cut_off_is_not_taken_for_whole_when_marks_are_lost(job
         with pytest.raises(blockpredict.IncompleteError):
             job.run()
     assert {(0, 0), (0, 1), (0, 2), (1, 0)} <= set(written)
-    (marks,) = job.run_folder.rglob("s0*")
+    (marks,) = job.run_folder.rglob("s0.done")
     marks.unlink()
     written = watch_writes(monkeypatch)
     job.run()
@@ -184,8 +188,8 @@ def masked_plan(tmp_path_factory):
     job.settings["output"] |= {"channels": [0], "chunks": [2, 8, 8]}
     use_mask(job, gappy_mask())
     config = load_config(job.config)
-    sources = Sources(config)
-    plan = Planner(config, sources).draft
+    sources = sources_of(config)
+    plan = Drafts(sources).for_new_run()
     plan = plan.model_copy(update={"block_shape": SHAPE, "slab_axis": 0, "slab_rows": 2})
     return plan, sources.mask_on(plan)
 

@@ -3,9 +3,7 @@
 import numpy as np
 import pytest
 
-from blockpredict.config.loading import load_config
 from blockpredict.errors import ConfigError, OutputError, ResumeError, StopRunError
-from blockpredict.jobs.completion_cache import settings_stamp
 from tests.experiments.examples import jobs_of
 from tests.volumes.files import facts_of, noise, opened, refusal_of, voxels_of, write_tiff
 from tests.volumes.single_files import write_imaris, write_mrc, write_nifti, write_npy
@@ -41,16 +39,13 @@ def test_files_must_share_a_grid_and_a_dtype(tmp_path):
     assert "missing.tif does not exist" in refusal_of([first, tmp_path / "missing.tif"])
 
 
-def test_a_change_to_the_last_file_stops_reading_and_voids_a_receipt(tmp_path):
+def test_a_change_to_the_last_file_stops_reading(tmp_path):
     paths = tiffs(tmp_path)
-    config = load_config({"model": {"file": "a.pt2"}, "input": {"path": paths}, "output": "o.zarr"})
-    before = settings_stamp(config, "")
     with opened(paths) as volume:
         with paths[-1].open("ab") as file:
             file.write(b"0")
         with pytest.raises(StopRunError, match=r"2\.tif was replaced"):
             volume.read(volume.roi)
-    assert before and settings_stamp(config, "") not in (before, None)
 
 
 def test_a_job_reads_the_list_guards_it_and_notices_a_change(job):

@@ -11,12 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import AfterValidator
 
-from blockpredict.config.fields import Location, is_url
+from blockpredict.config.fields import Location
 from blockpredict.geometry.blocks import BlockGrid
 from blockpredict.plans import Plan
 from blockpredict.stages.extra import Extra
 from blockpredict.stages.file_export import FileExport, OneFile
 from blockpredict.stages.stage import Stage, everything
+from blockpredict.storage.locations import is_url
 from blockpredict.tasks.segment.stages import Merge
 
 _ROWS_AT_ONCE = 100_000

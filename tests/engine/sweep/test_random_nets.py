@@ -13,10 +13,10 @@ from blockpredict.engine.sweep.model import SweptModel
 from blockpredict.engine.sweep.schedule import StepSize
 from blockpredict.engine.transfer import Transfer
 from blockpredict.geometry.blocks import slices_of
-from blockpredict.jobs.planner import Planner
+from blockpredict.jobs.drafts import Drafts
 from blockpredict.models.tracing.capture import capture
 from blockpredict.tasks.predict.inference import inference_of
-from blockpredict.volumes.sources import Sources
+from blockpredict.tasks.task import sources_of
 from tests.engine.sweep import random_nets
 from tests.jobs import noise, write_volume
 
@@ -59,8 +59,8 @@ def test_a_sweep_of_any_box_along_any_axis_gives_the_whole_volume_pass(job, monk
         monkeypatch.setattr(timing, "_LEAST_FLOPS", 0)
         monkeypatch.setattr(timing, "fastest", by_phase_if_offered)
     config = load_config(job.config)
-    sources = Sources(config)
-    plan = Planner(config, sources).draft
+    sources = sources_of(config)
+    plan = Drafts(sources).for_new_run()
     inference = inference_of(plan)
     assert inference.sweeps, plan.model
     graph = capture(sources.model, plan.model, [1, 1], ["a", "b"])

@@ -284,9 +284,11 @@ class _Search:
         """Take the statistics again. Every block of a time point is made from its statistics."""
         changes, redo = self._changes, self._redo
         plan, main = changes.plan, changes.record.main
-        fresh = self._drafts.remeasured(self._old)
-        # Where a plan has no such hashes, its statistics hold for as long as its input does.
+        # Where a plan has no hashes of them, they hold for as long as its input does.
         is_edited = any(change.kind == "input" for change in changes.found)
+        if not (plan.statistics_seen or is_edited or self._effort.will_run):
+            return
+        fresh = self._drafts.remeasured(self._old)
         seen = plan.statistics_seen or statistics_hashes(plan if is_edited else fresh)
         differs = np.not_equal(seen, fresh.statistics_seen)
         plan = plan.model_copy(update={"statistics_seen": fresh.statistics_seen})

@@ -65,7 +65,8 @@ class Network:
             self._batch_size = self._batch_size or 1
         self.trust, self.shared_batches = Trust(), SharedBatches()
         self.tolerance = tolerance(spec.precision, device.type)
-        self._native, self._may_have_group_norm = model.native, model.may_have_group_norm
+        self._can_cast = "cast" in model.abilities
+        self._may_have_group_norm = model.may_have_group_norm
         self._half = _HALVES.get(spec.precision)
         self._casts_weights = self._channels_last = self._layout_is_tried = False
         self._tuned_layers, self._tuned = TunedLayers(spec.precision), False
@@ -238,7 +239,7 @@ class Network:
         # A CPU's channels-last GroupNorm loses digits, and only a model that is not local has one.
         strict = self.device.type == "cpu" and not self._half and self.spec.model.inexact
         loses_digits = strict and self._may_have_group_norm
-        is_free = self._native and not (loses_digits or self.spec.model.needs_plain_layout)
+        is_free = self._can_cast and not (loses_digits or self.spec.model.needs_plain_layout)
         layouts = [True, False] if is_free else [False]
         if self._warm_up_is_wasteful(shape):
             self._channels_last, self._batch_size = layouts[0], self._batch_size or 1

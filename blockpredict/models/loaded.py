@@ -3,13 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol, get_args
 
 import torch
 
 from blockpredict.geometry.distribution import Distribution
 
+from blockpredict.models.recipe import Recipe
+
 Statistics = dict[str, list[float]]
+# What the engine may do with a model: change its weights' dtype and layout, compile it, and run
+# its layers one by one.
+Ability = Literal["cast", "compile", "sweep"]
 
 
 class Preprocessing(Protocol):
@@ -23,15 +28,6 @@ class Preprocessing(Protocol):
 
     def calibrate(self, statistics: Statistics) -> None:
         """Make the model use these statistics. Until then it uses neutral values."""
-
-
-@dataclass(frozen=True)
-class OwnInference:
-    """How a model's own predictor runs it: on spread windows, whose logits it averages."""
-
-    overlap: float
-    flips: tuple[str, ...]
-    region_labels: tuple[int, ...]  # what each channel paints; empty if the channels are classes
 
 
 @dataclass(frozen=True)
@@ -50,17 +46,21 @@ class LoadedModel:
     ndim: int | None = None  # spatial axes, where the file says
     input_shape: tuple[int, ...] | None = None  # a spatial shape that the file says it accepts
     batch_size: int | None = None  # set if it takes only this many samples at once
-    context: tuple[int, ...] | None = None  # the file's own halo, in input voxels
-    voxel_sides: tuple[tuple[float, str], ...] = ()  # that the file names, with their units
+    recipe: Recipe = field(default_factory=Recipe)
     # What is traced instead of members[0], if that does not run on torch's operators.
     shape_proxy: Callable[..., Any] | None = None
-    native: bool = True  # False: torch can't cast or compile it
+    abilities: frozenset[Ability] = frozenset(get_args(Ability))
     may_have_group_norm: bool = True  # False only where all of its layers are known
     normalizes: bool = False  # True: it takes raw values
     preprocessing: Preprocessing | None = None
-    inference: OwnInference | None = None
     # Given the number of inputs, how the file says to pad each: an `input.pad` or a description.
     pads: Callable[[int], Sequence[str | None]] = lambda count: [None] * count
     digest_parts: dict[str, Any] = field(default_factory=dict, compare=False)  # what it hashes
-    # The traced geometries so far, by their question, for jobs that share this model.
-    surveys: dict[str, Any] = field(default_factory=dict, compare=False)
+    # What tracing has found so far, by the question, for jobs that share this model.
+    findings: dict[str, Any] = field(default_factory=dict, compare=False)
+
+    def why_not(self, precision: str, compiles: bool) -> str | None:
+        """Say which of these settings the model can't run with. Return None if it can."""
+        needed = {"cast": precision.endswith("16"), "compile": compiles}
+        lacking = [name for name, is_on in needed.items() if is_on and name not in self.abilities]
+        return f"torch can't {' or '.join(lacking)} this model" if lacking else None

@@ -32,6 +32,8 @@ from blockpredict.tasks.predict.inference import inference_of
 from blockpredict.tools.sampling import centre_of_work, region_around
 from blockpredict.volumes.sources import Sources
 
+_PRECISIONS: list[Precision] = ["float32", "tf32", "float16", "bfloat16"]
+_SETTINGS = list(itertools.product(_PRECISIONS, [False, True]))  # with and without `compile`
 _LEAST_SECONDS = 1.0
 # A precision that the device only emulates can be a hundred times slower.
 _HOPELESS, _SMALL_SHAPE = 5, (16, 32, 32)
@@ -66,7 +68,7 @@ class Tuner:
         self.device_name = describe_device(self.device)
         self.plan = Planner(config, sources).draft
         self._inference = inference_of(self.plan)
-        self._native = sources.model.native
+        self._refusals = {each: sources.model.why_not(*each) for each in _SETTINGS}
         masked = masked_blocks(self.plan, sources)
         self.voxels = math.prod(self.plan.shape) * float(1 - masked.mean())
         self._centre = centre_of_work(self.plan, sources, masked)
@@ -77,13 +79,13 @@ class Tuner:
 
     def trials(self, with_compile: bool) -> Iterator[Trial]:
         """Time each setting. float32 comes first, as the others are compared with it."""
-        precisions: list[Precision] = ["float32", "tf32", "float16", "bfloat16"]
-        if self.device != "cuda":
-            precisions.remove("tf32")  # the same as float32 here
         ruled_out = set()
-        for precision, compiled in itertools.product(precisions, [False, True][: 1 + with_compile]):
-            if not self._native and (compiled or precision.endswith("16")):
-                yield Trial(precision, compiled, problem="torch can't cast or compile this model")
+        for (precision, compiled), refusal in self._refusals.items():
+            is_same_as_float32 = precision == "tf32" and self.device != "cuda"
+            if is_same_as_float32 or (compiled and not with_compile):
+                continue
+            if refusal:
+                yield Trial(precision, compiled, problem=refusal)
             elif precision in ruled_out:
                 yield Trial(precision, compiled, problem="not tried")
             else:
@@ -129,9 +131,8 @@ class Tuner:
             predictor = build_predictor(plain, self._sources.inputs, None, model)
             if not self._reference:
                 self._roi = self._one_tile(predictor.memory.voxels)
-            block = predictor.read(
-                self._roi
-            )  # first, or a GPU might keep to the small tile's shape
+            # First, or a GPU might keep to the small tile's shape.
+            block = predictor.read(self._roi)
             if not compiled:
                 predictor.predict(self._small_roi)
                 seconds = _timed(lambda: predictor.predict(self._small_roi))

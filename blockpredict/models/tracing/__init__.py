@@ -36,7 +36,7 @@ from blockpredict.models.tracing.errors import (
     UnknownOperatorError,
 )
 from blockpredict.models.tracing.measure import measure_axis
-from blockpredict.models.tracing.passes import Pass, Prober, Shape
+from blockpredict.models.tracing.passes import Pass, Shape, Tracing
 from blockpredict.models.tracing.scale import find_scale
 from blockpredict.models.tracing.search import find_shape
 from blockpredict.models.tracing.state import Snapshot
@@ -94,7 +94,7 @@ def _geometry_of_any_rank(
     as_loaded = Snapshot(model.members[0])
     wrong_channels: ChannelError | None = None
     for ndim in _possible_ranks(model, config, data_ndim):
-        tracing = Prober(model, ndim, channels, selects, announce, least)
+        tracing = Tracing(model, ndim, channels, selects, announce, least)
         try:
             try:
                 geometry = _geometry(tracing, model, config)
@@ -124,7 +124,7 @@ def _geometry_of_any_rank(
     )
 
 
-def _needs_plain_layout(tracing: Prober, model: LoadedModel, config: ModelConfig) -> bool:
+def _needs_plain_layout(tracing: Tracing, model: LoadedModel, config: ModelConfig) -> bool:
     """Whether the result depends on which tensors share memory. Refuse 16 bits if they alter it."""
     change = tracing.uncertain_change or scripted_change(model.members[0])
     if change and change.through_cast and config.precision.endswith("16"):
@@ -135,7 +135,7 @@ def _needs_plain_layout(tracing: Prober, model: LoadedModel, config: ModelConfig
     return change is not None
 
 
-def _state(tracing: Prober, model: LoadedModel, shape: Shape) -> str | None:
+def _state(tracing: Tracing, model: LoadedModel, shape: Shape) -> str | None:
     """Describe the state that the model keeps between passes, or return None if it has none.
 
     State is what a second pass on the same input changes, or reads from the first. A cache does not
@@ -165,7 +165,7 @@ def _possible_ranks(model: LoadedModel, config: ModelConfig, data_ndim: int) -> 
     return [2, 3] if 2 in kernels or data_ndim == 2 else [3, 2]
 
 
-def _geometry(tracing: Prober, model: LoadedModel, config: ModelConfig) -> ModelGeometry:
+def _geometry(tracing: Tracing, model: LoadedModel, config: ModelConfig) -> ModelGeometry:
     """Trace the model with one number of spatial axes."""
     given = config.input_shape or model.input_shape
     found = _accepted_pass(tracing, given, from_config=config.input_shape is not None)
@@ -195,7 +195,7 @@ def _geometry(tracing: Prober, model: LoadedModel, config: ModelConfig) -> Model
 
 
 def _local_axes(
-    tracing: Prober, large: Pass, size_steps: list[int | None], least: Shape
+    tracing: Tracing, large: Pass, size_steps: list[int | None], least: Shape
 ) -> tuple[tuple[AxisGeometry, ...], str | None]:
     """Return the geometry of each axis, or no axes and the reason why the model is not local."""
     axes = []
@@ -222,7 +222,7 @@ def _local_axes(
     return tuple(axes), None
 
 
-def _accepted_pass(tracing: Prober, given: Shape | None, from_config: bool) -> Pass:
+def _accepted_pass(tracing: Tracing, given: Shape | None, from_config: bool) -> Pass:
     """Return a pass at a shape that the model accepts, which is `given` if possible.
 
     `from_config` says that the user set `given`, so no other shape may replace it.
@@ -256,7 +256,7 @@ def _accepted_pass(tracing: Prober, given: Shape | None, from_config: bool) -> P
     raise ConfigError(f"model.input_shape {list(start)} is not accepted: {cause}\n{advice}.")
 
 
-def _shape_needed(tracing: Prober, tile: Pass, why: str) -> ModelError:
+def _shape_needed(tracing: Tracing, tile: Pass, why: str) -> ModelError:
     start = (_USUAL_TILE[tracing.ndim],) * tracing.ndim
     usual = tracing.trace(start, lenient=True)
     usual = find_shape(tracing, start) if usual.error or usual.not_local is None else usual
@@ -267,7 +267,7 @@ def _shape_needed(tracing: Prober, tile: Pass, why: str) -> ModelError:
 
 
 def _as_fixed(
-    tracing: Prober, tile: Pass, config: ModelConfig, shape_known: bool, not_local: str | None
+    tracing: Tracing, tile: Pass, config: ModelConfig, shape_known: bool, not_local: str | None
 ) -> ModelGeometry:
     """Build the geometry of a model that runs on tiles of one shape."""
     if not shape_known:
@@ -281,7 +281,7 @@ def _as_fixed(
     return ModelGeometry(axes, tile.channels, tile.cost or Cost(), not_local, tile.unknown)
 
 
-def _from_shapes(tracing: Prober, tile: Pass, index: int, config: ModelConfig) -> AxisGeometry:
+def _from_shapes(tracing: Tracing, tile: Pass, index: int, config: ModelConfig) -> AxisGeometry:
     """Derive the geometry of an axis that the trace lost, from input and output sizes."""
     size, outputs = tile.shape[index], tile.output_shape[index]
     scale = Fraction(1) if size == outputs else find_scale(tracing, tile, index)

@@ -5,18 +5,18 @@ from fractions import Fraction
 
 from blockpredict.geometry.blocks import round_up
 from blockpredict.geometry.receptive_field import AxisGeometry
-from blockpredict.models.tracing.passes import Pass, Prober
+from blockpredict.models.tracing.passes import Pass, Tracing
 from blockpredict.models.tracing.search import LARGEST_SIZE
 
 _LONGEST_SIZE_STEP = 64
 
 
-def resized(tracing: Prober, base: Pass, index: int, size: int) -> Pass:
+def resized(tracing: Tracing, base: Pass, index: int, size: int) -> Pass:
     """Trace a pass like `base`, with another size along one axis."""
     return tracing.trace([size if i == index else n for i, n in enumerate(base.shape)])
 
 
-def find_size_steps(tracing: Prober, found: Pass) -> tuple[Pass, list[int | None]]:
+def find_size_steps(tracing: Tracing, found: Pass) -> tuple[Pass, list[int | None]]:
     """Return a larger pass, and for each axis the distance between accepted sizes.
 
     The distance is None if only one size is accepted. A larger pass is needed because at the
@@ -29,7 +29,7 @@ def find_size_steps(tracing: Prober, found: Pass) -> tuple[Pass, list[int | None
     return found, size_steps
 
 
-def _size_step(tracing: Prober, found: Pass, index: int) -> tuple[Pass, int | None]:
+def _size_step(tracing: Tracing, found: Pass, index: int) -> tuple[Pass, int | None]:
     """Return a larger pass and the size step of one axis.
 
     That is the smallest step that keeps the model's constants, or else the smallest at which it
@@ -57,7 +57,7 @@ def _size_step(tracing: Prober, found: Pass, index: int) -> tuple[Pass, int | No
     return fallback
 
 
-def other_shape(tracing: Prober, found: Pass, fixed: list[int]) -> Pass | None:
+def other_shape(tracing: Tracing, found: Pass, fixed: list[int]) -> Pass | None:
     """Look for an accepted shape that is larger along axes that seemed fixed.
 
     The passes are lenient, so layers may drop remainders.
@@ -71,14 +71,14 @@ def other_shape(tracing: Prober, found: Pass, fixed: list[int]) -> Pass | None:
     return None
 
 
-def is_frozen(tracing: Prober, found: Pass, index: int) -> bool:
+def is_frozen(tracing: Tracing, found: Pass, index: int) -> bool:
     """Whether the model runs on a larger input but returns the same output size."""
     size = found.shape[index]
     larger = resized(tracing, found, index, size + round_up(size, found.steps[index]))
     return not larger.error and larger.output_shape[index] == found.output_shape[index]
 
 
-def centred(tracing: Prober, found: Pass, index: int) -> Pass | None:
+def centred(tracing: Tracing, found: Pass, index: int) -> Pass | None:
     """Return the pass at the size that a frozen crop was made for, where the crop is centred."""
     while not found.error and index in found.margins and found.shape[index] < LARGEST_SIZE:
         before, after = found.margins[index]
@@ -88,7 +88,7 @@ def centred(tracing: Prober, found: Pass, index: int) -> Pass | None:
     return None
 
 
-def changing_layer(tracing: Prober, large: Pass, index: int, size_step: int) -> str:
+def changing_layer(tracing: Tracing, large: Pass, index: int, size_step: int) -> str:
     """Name the first layer whose constants change with the input's size."""
     larger = resized(tracing, large, index, large.shape[index] + size_step)
     pairs = zip(large.constants, larger.constants, strict=False)
@@ -111,7 +111,7 @@ def axis_of(traced: Pass, index: int) -> AxisGeometry | None:
     )
 
 
-def with_sizes(tracing: Prober, large: Pass, index: int, size_step: int) -> AxisGeometry | None:
+def with_sizes(tracing: Tracing, large: Pass, index: int, size_step: int) -> AxisGeometry | None:
     """Return an axis's geometry, with the range of sizes at which the model behaves the same.
 
     Return None if the next larger size already differs.

@@ -43,7 +43,7 @@ def capture(
     selects: Sequence[int | str | None],
 ) -> Graph:
     """Return the graph of a local model whose weights are on the CPU."""
-    if not model.native:
+    if "sweep" not in model.abilities:
         raise CaptureError(f"the layers of this model ({model.kind}) can't be run one by one")
     if info.measured:
         raise CaptureError(f"tracing has no rule for {info.measured}")

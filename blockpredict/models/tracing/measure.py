@@ -14,7 +14,7 @@ from torch import Tensor
 from blockpredict.geometry.receptive_field import AxisGeometry
 from blockpredict.models.tracing.axis_geometry import last_true, resized
 from blockpredict.models.tracing.errors import PassError
-from blockpredict.models.tracing.passes import Pass, Prober
+from blockpredict.models.tracing.passes import Pass, Tracing
 from blockpredict.models.tracing.search import LARGEST_SIZE
 
 _STEPS = (1, 2, 3, 4, 6, 8, 9, 12, 16, 18, 24, 27, 32, 36, 48, 64)
@@ -35,7 +35,7 @@ def _set_to_one(part: Tensor) -> None:
     part.fill_(1)
 
 
-def measure_axis(tracing: Prober, base: Pass, index: int, is_fixed: bool) -> AxisGeometry | None:
+def measure_axis(tracing: Tracing, base: Pass, index: int, is_fixed: bool) -> AxisGeometry | None:
     """Measure one axis. Return None if no two tiles agree, which means that it is not local."""
     for other, size in enumerate(base.shape):
         if other != index and size < _MIN_WIDTH:
@@ -49,7 +49,7 @@ def measure_axis(tracing: Prober, base: Pass, index: int, is_fixed: bool) -> Axi
 
 
 def _measure(
-    tracing: Prober, base: Pass, index: int, is_fixed: bool, perturb: Perturbation
+    tracing: Tracing, base: Pass, index: int, is_fixed: bool, perturb: Perturbation
 ) -> AxisGeometry | None:
     size, voxels = base.shape[index], math.prod(base.shape)
     if is_fixed or _first_accepted(tracing, base, index, size + 1) is None:
@@ -72,13 +72,13 @@ def _steps(traced: Pass, index: int) -> list[int]:
     return [known * factor for factor in _STEPS if factor == 1 or known * factor <= _STEPS[-1]]
 
 
-def _first_accepted(tracing: Prober, base: Pass, index: int, size: int) -> Pass | None:
+def _first_accepted(tracing: Tracing, base: Pass, index: int, size: int) -> Pass | None:
     passes = (resized(tracing, base, index, n) for n in range(size, size + _STEPS[-1]))
     return next((attempt for attempt in passes if not attempt.error), None)
 
 
 def _measure_growing(
-    tracing: Prober, long: Pass, index: int, step: int, perturb: Perturbation
+    tracing: Tracing, long: Pass, index: int, step: int, perturb: Perturbation
 ) -> AxisGeometry | None:
     """Measure an axis that accepts many sizes. Return None if `step` is not its step."""
 
@@ -110,7 +110,7 @@ def _measure_growing(
 
 
 def _measure_fixed(
-    tracing: Prober, base: Pass, index: int, perturb: Perturbation
+    tracing: Tracing, base: Pass, index: int, perturb: Perturbation
 ) -> AxisGeometry | None:
     """Measure an axis that accepts one size, by trying the usual steps and scales."""
     size, outputs = base.shape[index], base.output_shape[index]
@@ -130,7 +130,7 @@ def _measure_fixed(
 
 
 def _compare_tiles(
-    tracing: Prober,
+    tracing: Tracing,
     tile: Pass,
     index: int,
     step: int,
@@ -179,7 +179,7 @@ def _compare_tiles(
 
 
 def _agrees_with_longer(
-    tracing: Prober, longer: list[Tensor], index: int, size: int, trusted: int
+    tracing: Tracing, longer: list[Tensor], index: int, size: int, trusted: int
 ) -> bool:
     """Whether a tile and a longer one agree on their first `trusted` output planes.
 
@@ -196,7 +196,7 @@ def _agrees_with_longer(
     return True
 
 
-def _reach_of_ends(tracing: Prober, tile: Pass, index: int, perturb: Perturbation) -> int:
+def _reach_of_ends(tracing: Tracing, tile: Pass, index: int, perturb: Perturbation) -> int:
     """Return how many output voxels deep a change at either end of the input has an effect."""
     inputs = tracing.noise(tile.shape)
     plain, reach = _planes(tracing.compute(inputs), index), 0

@@ -52,7 +52,7 @@ class Pass:
     cost: Cost | None = None
 
 
-class Prober:
+class Tracing:
     """Runs traced and real passes of one model, and caches the traced ones by shape.
 
     `selects` maps each output's config key to its `select`. A shape that is below `least` along

@@ -6,13 +6,13 @@ from fractions import Fraction
 
 from blockpredict.errors import ModelError
 from blockpredict.models.tracing.axis_geometry import resized
-from blockpredict.models.tracing.passes import Pass, Prober
+from blockpredict.models.tracing.passes import Pass, Tracing
 
 # Input voxels over which a scale must hold, in traced passes and in real ones.
 _CHECK_DISTANCE, _REAL_CHECK_DISTANCE = 2048, 256
 
 
-def find_scale(tracing: Prober, tile: Pass, index: int) -> Fraction | None:
+def find_scale(tracing: Tracing, tile: Pass, index: int) -> Fraction | None:
     """Return the output voxels per input voxel, or None if no ratio fits."""
     size, outputs = tile.shape[index], tile.output_shape[index]
     for distance, growth, slack in _candidates(tracing, tile, index):
@@ -30,7 +30,7 @@ def find_scale(tracing: Prober, tile: Pass, index: int) -> Fraction | None:
     return None
 
 
-def _candidates(tracing: Prober, tile: Pass, index: int) -> Iterator[tuple[int, int, int]]:
+def _candidates(tracing: Tracing, tile: Pass, index: int) -> Iterator[tuple[int, int, int]]:
     """Yield possible scales as (input step, output step, voxels by which a size may be off)."""
     stated = Fraction(tile.factors[index]).limit_denominator(1000)
     if _is_uneven(stated):
@@ -49,7 +49,7 @@ def _is_uneven(scale: Fraction) -> bool:
     return 1 not in (scale.numerator, scale.denominator)
 
 
-def _refuse_rounded_size(tracing: Prober, tile: Pass, index: int, scale: Fraction) -> None:
+def _refuse_rounded_size(tracing: Tracing, tile: Pass, index: int, scale: Fraction) -> None:
     """Raise if resizing this tile rounds its size down.
 
     The rounding would be taken for a crop, and the output would be misplaced.

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from blockpredict.models.tracing.errors import SizeError
-from blockpredict.models.tracing.passes import Pass, Prober, Shape
+from blockpredict.models.tracing.passes import Pass, Shape, Tracing
 
 LARGEST_SIZE = 2048
 # Counted in operators traced or thousands of voxels computed, not time, so that it is repeatable.
@@ -14,7 +14,7 @@ _SEARCH_BUDGET = 40_000
 _NO_PROGRESS_PENALTY = 4
 
 
-def find_shape(tracing: Prober, start: Sequence[int]) -> Pass:
+def find_shape(tracing: Tracing, start: Sequence[int]) -> Pass:
     """Return the first accepted pass from `start` upward, or else the one that got furthest.
 
     A size that suits the layers so far still does after a whole number of their steps. So after a

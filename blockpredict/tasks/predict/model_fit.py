@@ -44,9 +44,9 @@ def fit_model(
         )
         return ModelFit(started.model, channels)
     question = repr(_probe_settings(config, inputs))
-    if question not in model.surveys:
-        model.surveys[question] = _probe(config, model, inputs)
-    fit: ModelFit = model.surveys[question]
+    if question not in model.findings:
+        model.findings[question] = _probe(config, model, inputs)
+    fit: ModelFit = model.findings[question]
     return fit
 
 
@@ -64,8 +64,8 @@ def _probe(config: Config, model: LoadedModel, inputs: Sequence[VolumeFacts]) ->
             f"The model is 3D, but the input is a 2D image of {list(first.shape[1:])}. "
             "If it has a z axis, name its axes with input.axes."
         )
-    axes, inexact = settle_axes(survey, config.model, model.context)
-    if model.inference:
+    axes, inexact = settle_axes(survey, config.model, model.recipe.context)
+    if model.recipe.windows == "nnunet":
         axes = tuple(axis.model_copy(update={"spreads": True}) for axis in axes)
     plan = ModelInfo(
         digest=model.digest,
@@ -78,8 +78,8 @@ def _probe(config: Config, model: LoadedModel, inputs: Sequence[VolumeFacts]) ->
         cost=survey.cost,
         needs_plain_layout=survey.needs_plain_layout,
         neighborhoods=neighborhoods(config, len(survey.axes), survey.channels),
-        voxel_sides=model.voxel_sides,
-        logits=survey.channels[0] if model.inference else None,
+        voxel_sides=model.recipe.voxel_sides,
+        logits=survey.channels[0] if model.recipe.classes else None,
     )
     # Whatever model.sweep says now, since a resume may change it.
     if not plan.inexact and config.model.overlap is None:

@@ -24,9 +24,9 @@ from blockpredict.tasks.predict.flips import check_flips
 from blockpredict.tasks.predict.layout import choose_layout
 from blockpredict.tasks.predict.model_fit import fit_model, with_own_padding
 from blockpredict.tasks.predict.output_grid import output_grid
-from blockpredict.tasks.predict.own_inference import with_own_inference
 from blockpredict.tasks.predict.plan import PredictOutput, PredictPlan, PredictTimePoint
 from blockpredict.tasks.predict.planes import check_planes
+from blockpredict.tasks.predict.recipe import with_recipe
 from blockpredict.tasks.predict.vectors import check_vectors
 from blockpredict.tasks.predict.workload import Workload
 from blockpredict.tasks.time_points import input_times, measured_points
@@ -54,13 +54,13 @@ def draft_plan(
     With `started`, the draft is for resuming that run, and keeps its geometry and padding.
     """
     first = sources.inputs[0].facts
-    if not model.native and (config.model.precision.endswith("16") or config.model.compile):
+    if why := model.why_not(config.model.precision, config.model.compile):
         raise ConfigError(
-            f"torch can't cast or compile this model ({model.kind}). Remove model.compile, and "
-            "set model.precision to tf32 or float32."
+            f"{why} ({model.kind}). Remove model.compile, and set model.precision to tf32 or "
+            "float32."
         )
     keys = [key_of("output", index, len(config.output)) for index in range(len(config.output))]
-    config = with_own_inference(config, model)
+    config = with_recipe(config, model)
     fit = fit_model(config, model, [volume.facts for volume in sources.inputs], started)
     config, axes = with_own_padding(config, model, started), fit.plan.axes
     grid = output_grid(config, first, axes)
@@ -207,7 +207,8 @@ def _output(
     zarr_format: Literal[2, 3],
 ) -> PredictOutput:
     """Plan one output from `available` channels. Its chunks are chosen later, with the blocks."""
-    regions = model.inference.region_labels if model.inference and output.argmax else ()
+    classes = model.recipe.classes
+    regions = classes.region_labels if classes and output.argmax else ()
     available = max(regions) + 1 if regions else available
     channels = output.channels or tuple(range(available))
     if max(channels) >= available:

@@ -17,7 +17,7 @@ from blockpredict.geometry.regridding import covering
 from blockpredict.geometry.tiling import MODEST_FOOTPRINT, cheapest_tiling
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.tracing.errors import PassError
-from blockpredict.models.tracing.passes import Prober
+from blockpredict.models.tracing.passes import Tracing
 from blockpredict.models.tracing.state import Snapshot
 from blockpredict.tasks.predict.inference import inference_of
 from blockpredict.tasks.predict.plan import PredictOutput, PredictPlan
@@ -39,8 +39,7 @@ def check_vectors(
         return
     if given := plan.config.model.vectors:
         _check_given(plan, inference)
-    # nnU-Net's channels are classes.
-    if given != {} and not model.inference and not started:
+    if given != {} and not model.recipe.classes and not started:  # classes have no direction
         _refuse_sign_changes(plan, sources, model)
 
 
@@ -105,7 +104,7 @@ def _refuse_sign_changes(plan: PredictPlan, sources: Sources, model: LoadedModel
     axes = (1, 2) if len(inference.planes.orders) > 1 else inference.mirroring.flips
     heads = [(output.select, output.channels) for output in plan.outputs]
     question = repr(("no vectors", plan.config.model, heads))
-    if question in model.surveys:
+    if question in model.findings:
         return
     if model.preprocessing and plan.model.statistics:
         model.preprocessing.calibrate(plan.model.statistics)
@@ -114,18 +113,18 @@ def _refuse_sign_changes(plan: PredictPlan, sources: Sources, model: LoadedModel
     sample = _busiest_tile(plan, sources, box)
     try:
         for number, output in enumerate(plan.outputs):
-            prober = Prober(model, ndim, channels, {"output": output.select})
-            inputs = sample or prober.noise(_tile_shape(inference, box))
+            tracing = Tracing(model, ndim, channels, {"output": output.select})
+            inputs = sample or tracing.noise(_tile_shape(inference, box))
             inputs = [x[:1].repeat_interleave(model.batch_size or 1, 0) for x in inputs]
             stored = [c for c in output.channels if c >= len(inference.mirroring.offsets(number))]
-            found = {axis: _opposed(prober, inputs, axis, stored) for axis in axes}
+            found = {axis: _opposed(tracing, inputs, axis, stored) for axis in axes}
             _refuse_found(inference, found, key_of("output", number, len(plan.outputs)))
     except PassError:
         return  # the run fails on that tile too, and says why
     finally:
         as_loaded.restore()
     if sample:
-        model.surveys[question] = True
+        model.findings[question] = True
 
 
 def _refuse_found(inference: Inference, found: dict[int, dict[int, float]], key: str) -> None:
@@ -146,7 +145,7 @@ def _refuse_found(inference: Inference, found: dict[int, dict[int, float]], key:
 
 
 def _opposed(
-    prober: Prober, inputs: list[Tensor], axis: int, channels: list[int]
+    tracing: Tracing, inputs: list[Tensor], axis: int, channels: list[int]
 ) -> dict[int, float]:
     """Return the channels that change sign with a mirror, each with the value that it turns about.
 
@@ -156,9 +155,9 @@ def _opposed(
     for tiles in (inputs, [_blurred(_blurred(x)) for x in inputs]):
         if not centres:
             break
-        fed = [x if prober.ndim == 3 else x[:, :, 0] for x in tiles]
-        plain = prober.compute(fed).flatten(1).double()
-        mirrored = prober.compute([x.flip(axis - 3) for x in fed]).flip(axis - 3).flatten(1)
+        fed = [x if tracing.ndim == 3 else x[:, :, 0] for x in tiles]
+        plain = tracing.compute(fed).flatten(1).double()
+        mirrored = tracing.compute([x.flip(axis - 3) for x in fed]).flip(axis - 3).flatten(1)
         # A channel that ends in a sigmoid of its own turns about one half.
         centre = ((plain >= 0) & (plain <= 1)).all(1, keepdim=True) / 2
         cosines = torch.cosine_similarity(

@@ -149,8 +149,8 @@ def test_package_gives_its_own_test_output_in_every_form(weights, tmp_path):
     assert Path(path) in model.files
     assert all(file.exists() for file in model.files)
     assert {forms[2], *folder.glob("weights*")} < load(folder).files
-    assert (model.ndim, model.input_shape, model.context) == (2, (16, 20), (4, 4))
-    assert (model.normalizes, model.native) == (True, weights != "onnx")
+    assert (model.ndim, model.input_shape, model.recipe.context) == (2, (16, 20), (4, 4))
+    assert (model.normalizes, bool(model.abilities)) == (True, weights != "onnx")
     assert (model.shape_proxy or model.members[0])(RAW).shape == expected.shape
 
 
@@ -202,7 +202,10 @@ def test_package_with_no_batch_and_no_channel_axis(tmp_path):
 
 def test_context_is_the_halo_and_what_the_net_crops(tmp_path):
     net = trained(lambda: nn.Conv2d(2, 1, (3, 5)))
-    assert load(save_bioimageio(net, RAW, tmp_path / "m.zip", halo=2, step=8)).context == (3, 4)
+    assert load(save_bioimageio(net, RAW, tmp_path / "m.zip", halo=2, step=8)).recipe.context == (
+        3,
+        4,
+    )
 
 
 def test_steps_stay_in_float32_when_the_net_is_cast(tmp_path):
@@ -257,13 +260,13 @@ def test_format_0_4_equals_bioimageio_core(name, kwargs, tmp_path):
     path = old_package(tmp_path, NET, [before], [after])
     assert_close(predict(path, RAW), reference(path), atol=2e-5, rtol=1e-5)
     model = load(path)
-    assert (model.input_shape, model.context, model.batch_size) == ((16, 20), (2, 3), 1)
+    assert (model.input_shape, model.recipe.context, model.batch_size) == ((16, 20), (2, 3), 1)
 
 
 def test_format_0_4_counts_the_halo_in_output_voxels(tmp_path):
     shape = {"reference_tensor": "raw", "scale": [1, 1, 2, 2], "offset": [0, 0, -2, 0]}
     output = {"shape": shape, "halo": [0, 0, 2, 3]}
-    assert load(old_package(tmp_path, NET, [{}], [output])).context == (2, 2)
+    assert load(old_package(tmp_path, NET, [{}], [output])).recipe.context == (2, 2)
 
 
 @pytest.mark.parametrize("architecture", ["net.py:UNet", "tests.models.loaders.nets.UNet"])

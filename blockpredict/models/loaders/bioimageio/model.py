@@ -27,6 +27,7 @@ from blockpredict.models.loaders.bioimageio.processing import StepBuilder
 from blockpredict.models.loaders.digest import digest_of
 from blockpredict.models.loaders.pytorch import torchscript
 from blockpredict.models.loaders.pytorch.factory import load_factory
+from blockpredict.models.recipe import Recipe
 
 # TorchScript first: a state dict's architecture often imports its authors' own library.
 _WEIGHT_FORMATS = ("torchscript", "pytorch_state_dict", "onnx")
@@ -83,8 +84,9 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
         for tensor in package.inputs + package.outputs:
             steps.operations(tensor)  # refuses a step before the weights are loaded
         net, settings = _load_net(package, file.parent, config, device, subject)
+    native = bool(net.abilities)
     return LoadedModel(
-        members=(Packaged(net.members[0], package, steps, net.native).eval(),),
+        members=(Packaged(net.members[0], package, steps, native).eval(),),
         digest=digest_of(net.digest, settings, package.tensors_as_written),
         digest_parts={
             **net.digest_parts,
@@ -97,10 +99,9 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
         ndim=len(package.input_shape),
         input_shape=package.input_shape,
         batch_size=package.batch_size or net.batch_size,
-        context=package.context,
-        voxel_sides=package.voxel_sides,
-        shape_proxy=net.shape_proxy and Packaged(net.shape_proxy, package, steps, net.native),
-        native=net.native,
+        recipe=Recipe(context=package.context, voxel_sides=package.voxel_sides),
+        shape_proxy=net.shape_proxy and Packaged(net.shape_proxy, package, steps, native),
+        abilities=net.abilities,
         normalizes=True,
         preprocessing=steps.statistics if steps.statistics.measures else None,
         pads=lambda count: [tensor.pad for tensor in given_inputs(package.inputs, count)],

@@ -1,18 +1,18 @@
 """Loading the folds of a results folder as an ensemble that takes z, y, x."""
 
 from collections.abc import Sequence
-from dataclasses import astuple
 
 import torch
 from torch import Tensor
 
 from blockpredict.config import ModelConfig
 from blockpredict.errors import ModelError
-from blockpredict.models.loaded import LoadedModel, OwnInference
+from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.loaders.digest import digest_of, digest_of_state
 from blockpredict.models.loaders.nnunet.architecture import build_net
 from blockpredict.models.loaders.nnunet.folder import KEY, read_folder, training_of, understood
 from blockpredict.models.loaders.pytorch.weights import load_weights, refuse_non_finite
+from blockpredict.models.recipe import Classes, Recipe
 
 _OVERLAP = 0.5
 
@@ -43,8 +43,8 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
             )
         axes, order = folder.axes, folder.plans["transpose_forward"]
         sides = dict(zip(axes, folder.configuration["patch_size"], strict=True))
-        flips = sorted(axes[axis] for axis in folder.mirror_axes)
-        inference = OwnInference(_OVERLAP, tuple("zyx"[n] for n in flips), folder.region_labels)
+        flips = tuple("zyx"[n] for n in sorted(axes[axis] for axis in folder.mirror_axes))
+        classes = Classes(folder.region_labels)
         advice = "Restore the plans.json and dataset.json that it was trained with."
     for net, checkpoint in zip(nets, folder.checkpoints, strict=True):
         load_weights(net, str(checkpoint), KEY, advice=advice)
@@ -55,7 +55,7 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
         own_order = [axis - (3 - ndim) for axis in order[-ndim:]]
         nets = [Transposed(net, own_order, len(axes) < ndim) for net in nets]
     shape = tuple(sides.get(axis, 1) for axis in range(3))[-ndim:]
-    prepared = folder.trained_input().hashed, astuple(inference)
+    prepared = folder.trained_input().hashed, (_OVERLAP, flips, classes.region_labels)
     built = folder.configuration.get("architecture"), order, shape
     return LoadedModel(
         members=tuple(net.eval() for net in nets),
@@ -64,6 +64,6 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
         files=folder.files,
         ndim=ndim,
         input_shape=shape,
-        inference=inference,
+        recipe=Recipe(overlap=_OVERLAP, windows="nnunet", flips=flips, classes=classes),
         may_have_group_norm=any(isinstance(m, torch.nn.GroupNorm) for m in nets[0].modules()),
     )

@@ -82,7 +82,7 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
         input_shape=None if any(s.step for s in space) else tuple(s.example for s in space),
         batch_size=first.fixed_size(0),
         shape_proxy=ChannelsFirst(ShapeProxy(graph), graph, channels_last),
-        native=False,
+        abilities=frozenset(),
     )
 
 
@@ -99,7 +99,7 @@ def load_in_own_layout(config: ModelConfig, device: str) -> LoadedModel:
         kind="ONNX",
         batch_size=graph.inputs[0].fixed_size(0),
         shape_proxy=ShapeProxy(graph),
-        native=False,
+        abilities=frozenset(),
     )
 
 

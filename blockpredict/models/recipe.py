@@ -1,0 +1,29 @@
+"""What a model's file says of how to run it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from blockpredict.config import NormalizeConfig
+
+
+@dataclass(frozen=True)
+class Classes:
+    """A result that holds the logits of classes. They are averaged and resampled, then activated.
+
+    An output is their labels on the input's grid, unless its keys ask for probabilities.
+    """
+
+    region_labels: tuple[int, ...] = ()  # what each channel paints, if the classes may overlap
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A model's own way of predicting. A key that the config sets overrides the field."""
+
+    normalize: NormalizeConfig | Literal["zscore", "none"] | None = None  # for every input
+    context: tuple[int, ...] | None = None  # to discard of a fixed tile, in input voxels
+    overlap: float | None = None
+    windows: Literal["monai", "nnunet"] = "monai"  # whose places and weights blended tiles get
+    flips: tuple[str, ...] = ()
+    classes: Classes | None = None
+    voxel_sides: tuple[tuple[float, str], ...] = ()  # with their units; offered, never applied

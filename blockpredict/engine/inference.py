@@ -18,7 +18,7 @@ from blockpredict.geometry.volume_info import Normalization, VolumeFacts
 
 
 @dataclass(frozen=True)
-class Feed:
+class InputFeed:
     """How one input volume is fed to the model."""
 
     facts: VolumeFacts
@@ -75,7 +75,7 @@ class Inference:
     model: ModelInfo
     settings: ModelConfig
     workers: WorkersConfig  # for the device and its memory
-    inputs: tuple[Feed, ...]
+    inputs: tuple[InputFeed, ...]
     outputs: tuple[Encoding, ...]
     roi: Roi  # in output voxels from the corner of the first input
     block_shape: Triple
@@ -139,7 +139,7 @@ class Inference:
     def transposed(self, order: Triple) -> "Inference":
         """Return the inference on the inputs with their axes in this order, a slab at a time."""
 
-        def turned(feed: Feed) -> Feed:
+        def turned(feed: InputFeed) -> InputFeed:
             shape = in_order(feed.facts.shape, order)
             return replace(feed, facts=feed.facts.model_copy(update={"shape": shape}))
 

@@ -11,7 +11,7 @@ from blockpredict.storage.records import Record
 
 
 class ModelInfo(Record):
-    """Which model it is, and what the probe found out about it."""
+    """Which model it is, and what tracing found out about it."""
 
     digest: str
     kind: str

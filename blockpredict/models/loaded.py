@@ -8,7 +8,6 @@ from typing import Any, Literal, Protocol, get_args
 import torch
 
 from blockpredict.geometry.distribution import Distribution
-
 from blockpredict.models.recipe import Recipe
 
 Statistics = dict[str, list[float]]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from blockpredict.config import ModelConfig
 from blockpredict.errors import ConfigError, ModelError
 from blockpredict.geometry.receptive_field import AxisGeometry
-from blockpredict.models.tracing import ModelGeometry
+from blockpredict.models.tracing.geometry import ModelGeometry
 
 _DEFAULT_TILE_OUTPUT = 128
 

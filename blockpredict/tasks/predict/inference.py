@@ -2,7 +2,7 @@
 
 from funlib.geometry import Roi
 
-from blockpredict.engine.inference import Encoding, Feed, Head, Inference
+from blockpredict.engine.inference import Encoding, Head, Inference, InputFeed
 from blockpredict.tasks.predict.plan import PredictPlan
 
 
@@ -19,7 +19,9 @@ def inference_of(plan: PredictPlan, time: int = 0) -> Inference:
         model=model,
         settings=plan.config.model,
         workers=plan.config.workers,
-        inputs=tuple(Feed(i.facts, linear, i.origin, given.pad) for i, linear, given in inputs),
+        inputs=tuple(
+            InputFeed(i.facts, linear, i.origin, given.pad) for i, linear, given in inputs
+        ),
         outputs=tuple(
             Encoding(
                 Head(o.select, o.activation, o.channels),

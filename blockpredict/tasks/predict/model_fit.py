@@ -13,8 +13,8 @@ from blockpredict.geometry.model_info import ModelInfo
 from blockpredict.geometry.volume_info import VolumeFacts
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.overrides import settle_axes
-from blockpredict.models.tracing import survey_model
 from blockpredict.models.tracing.capture import CaptureError, capture
+from blockpredict.models.tracing.geometry import survey_model
 from blockpredict.tasks.predict.neighborhoods import neighborhoods
 from blockpredict.tasks.predict.plan import PredictPlan
 
@@ -30,12 +30,12 @@ class ModelFit:
 def fit_model(
     config: Config, model: LoadedModel, inputs: Sequence[VolumeFacts], started: PredictPlan | None
 ) -> ModelFit:
-    """Probe the model, unless `started` has the answer for this model and these settings."""
+    """Trace the model, unless `started` has the answer for this model and these settings."""
     if (
         started
         and model.digest == started.model.digest
-        and _probe_settings(config, inputs)
-        == _probe_settings(started.config, [i.facts for i in started.inputs])
+        and _tracing_settings(config, inputs)
+        == _tracing_settings(started.config, [i.facts for i in started.inputs])
     ):
         # A plan has only the chosen channels. That a softmax had two was checked at the start.
         channels = tuple(
@@ -43,56 +43,55 @@ def fit_model(
             for setting, output in zip(config.output, started.outputs, strict=True)
         )
         return ModelFit(started.model, channels)
-    question = repr(_probe_settings(config, inputs))
+    question = repr(_tracing_settings(config, inputs))
     if question not in model.findings:
-        model.findings[question] = _probe(config, model, inputs)
+        model.findings[question] = _traced(config, model, inputs)
     fit: ModelFit = model.findings[question]
     return fit
 
 
-def _probe(config: Config, model: LoadedModel, inputs: Sequence[VolumeFacts]) -> ModelFit:
+def _traced(config: Config, model: LoadedModel, inputs: Sequence[VolumeFacts]) -> ModelFit:
     count, first = len(config.output), inputs[0]
-    survey = survey_model(
+    geometry = survey_model(
         model,
         config.model,
         first.ndim,
         [facts.channels for facts in inputs],
         {key_of("output", i, count): output.select for i, output in enumerate(config.output)},
     )
-    if len(survey.axes) > first.ndim:
+    if len(geometry.axes) > first.ndim:
         raise ModelError(
             f"The model is 3D, but the input is a 2D image of {list(first.shape[1:])}. "
             "If it has a z axis, name its axes with input.axes."
         )
-    axes, inexact = settle_axes(survey, config.model, model.recipe.context)
+    axes, inexact = settle_axes(geometry, config.model, model.recipe.context)
     if model.recipe.windows == "nnunet":
         axes = tuple(axis.model_copy(update={"spreads": True}) for axis in axes)
     plan = ModelInfo(
         digest=model.digest,
         kind=model.kind,
         members=len(model.members),
-        ndim=len(survey.axes),
+        ndim=len(geometry.axes),
         axes=axes,
-        inexact=(*inexact, survey.state) if survey.state else inexact,
-        measured=survey.measured,
-        cost=survey.cost,
-        needs_plain_layout=survey.needs_plain_layout,
-        neighborhoods=neighborhoods(config, len(survey.axes), survey.channels),
+        inexact=(*inexact, geometry.state) if geometry.state else inexact,
+        measured=geometry.measured,
+        cost=geometry.cost,
+        needs_plain_layout=geometry.needs_plain_layout,
+        neighborhoods=neighborhoods(config, len(geometry.axes), geometry.channels),
         voxel_sides=model.recipe.voxel_sides,
-        logits=survey.channels[0] if model.recipe.classes else None,
+        logits=geometry.channels[0] if model.recipe.classes else None,
     )
     # Whatever model.sweep says now, since a resume may change it.
     if not plan.inexact and config.model.overlap is None:
         try:
-            info = ModelInfo(**dict(plan))
-            capture(model, info, [f.channels for f in inputs], [o.select for o in config.output])
+            capture(model, plan, [f.channels for f in inputs], [o.select for o in config.output])
         except CaptureError as error:
             plan = plan.model_copy(update={"why_no_sweep": str(error)})
-    return ModelFit(plan, survey.channels)
+    return ModelFit(plan, geometry.channels)
 
 
-def _probe_settings(config: Config, inputs: Sequence[VolumeFacts]) -> object:
-    """Return all that the probe's answer depends on, besides the model's digest."""
+def _tracing_settings(config: Config, inputs: Sequence[VolumeFacts]) -> object:
+    """Return all that the result of tracing depends on, besides the model's digest."""
     model = config.model
     return (
         model.factory and model.factory.rpartition(":")[2],

@@ -11,7 +11,7 @@ from blockpredict.cli import invoke
 from blockpredict.cli.commands import cli
 from blockpredict.config.loading import load_config
 from blockpredict.tools.demo import write_demo
-from tests.experiments.examples import jobs_of
+from tests.many_jobs.examples import jobs_of
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

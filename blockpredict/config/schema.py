@@ -204,9 +204,15 @@ class VolumeConfig(Section):
 
 
 class MaskConfig(VolumeConfig):
-    """The `mask`: a volume, and which of its values are inside."""
+    """The `mask`: a volume, which of its values are inside, and by how much it grows."""
 
     threshold: float | None = None
+    margin: Annotated[tuple[NonNegativeInt, ...], PER_AXIS] | None = None  # in output voxels
+
+    @property
+    def margin_zyx(self) -> tuple[int, int, int]:
+        z, y, x = (0, *(self.margin or (0, 0)))[-3:]
+        return z, y, x
 
 
 class InputConfig(VolumeConfig):

@@ -1,13 +1,15 @@
 """Putting the values of `for_each` into a config, and the keys at its top into its steps."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
 from typing import Any
 
 from blockpredict.errors import ConfigError
+from blockpredict.tables import TASKS
 
 PLACEHOLDER = re.compile(r"\{([^\W\d]\w*)(?::([^{}]*))?\}")  # {name}, or {name:03d}
 _VOLUMES = ("input", "output", "mask")
+VolumeKey = tuple[str, int]  # `input` or `mask`, and the place in its list
 
 
 def names_in(settings: Mapping[str, Any], known: Collection[str], where: str = "") -> set[str]:
@@ -63,17 +65,39 @@ def as_text(placeholder: re.Match[str], values: Mapping[str, Any]) -> str:
         ) from error
 
 
-def with_defaults(step: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a step's settings. Within a section, each of its keys replaces that at the top."""
-    other_kind = {"model": "segment", "segment": "model"}
-    merged = {**{k: v for k, v in defaults.items() if other_kind.get(k) not in step}, **step}
+def with_defaults(
+    step: Mapping[str, Any], defaults: Mapping[str, Any], outputs: Container[VolumeKey] = ()
+) -> dict[str, Any]:
+    """Return a step's settings. Within a section, each of its keys replaces that at the top.
+
+    `outputs` are those of its volumes that other steps write. They take no keys from the top.
+    """
+    other_tasks = TASKS.keys() - step.keys() if TASKS.keys() & step.keys() else ()
+    merged = {**{k: v for k, v in defaults.items() if k not in other_tasks}, **step}
     for key in (step.keys() & defaults.keys()) - {"roi"}:
         default, own = defaults[key], step[key]
-        if isinstance(default, Mapping) and isinstance(own, list | tuple) and key in _VOLUMES:
-            merged[key] = [_merged(key, default, item) for item in own]
-        elif isinstance(default, Mapping):
-            merged[key] = _merged(key, default, own)
+        if not isinstance(default, Mapping):
+            continue
+        is_list = isinstance(own, list | tuple) and key in _VOLUMES
+        items = [
+            item if (key, index) in outputs else _merged(key, default, item)
+            for index, item in enumerate(own if is_list else [own])
+        ]
+        merged[key] = items if is_list else items[0]
     return merged
+
+
+def open_to_raw_keys(step: Mapping[str, Any], defaults: Mapping[str, Any]) -> set[VolumeKey]:
+    """Return the volumes that a step names itself, where keys at the top describe raw data."""
+    found: set[VolumeKey] = set()
+    for key in ("input", "mask"):
+        default, own = defaults.get(key), step.get(key)
+        keys = default.keys() if isinstance(default, Mapping) else set()
+        # A mask's keys at the top describe its file, if there is one, and else every step's mask.
+        if keys - {"path"} and (key == "input" or keys & {"path", "factory"}):
+            items = own if isinstance(own, list | tuple) else [own]
+            found |= {(key, index) for index, item in enumerate(items) if first_path(item)}
+    return found
 
 
 def first_path(section: Any) -> str | None:

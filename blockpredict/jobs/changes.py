@@ -18,6 +18,8 @@ from blockpredict.jobs.block_inputs import block_inputs
 from blockpredict.jobs.drafts import Drafts, statistics_hashes
 from blockpredict.jobs.edits import Edits, Pace, WatchedVolume
 from blockpredict.jobs.effort import Effort
+from blockpredict.jobs.migrations import chains
+from blockpredict.jobs.pending_redo import with_pending_redo
 from blockpredict.jobs.redo import NO_REDO, Redo
 from blockpredict.jobs.settings import differences, is_plainly_unchanged, place_and_type
 from blockpredict.jobs.stored import Stored
@@ -108,7 +110,7 @@ def find_changes(
         changes.found += settings_changes(stored, drafts, effort)
         if not changes.found:
             changes.record = record_of(_resumed(plan, drafts, effort))
-            _Search(changes, plan, drafts, effort, redo).run()
+            _Search(changes, plan, drafts, effort, with_pending_redo(plan, redo)).run()
     except RefusedError as error:
         if not effort.is_lenient:
             raise
@@ -165,8 +167,8 @@ def settings_changes(stored: Stored, drafts: Drafts, effort: Effort) -> list[Cha
     ]
     draft = draft.model_copy(update={"outputs": (*outputs, *draft.outputs[len(outputs) :])})
     old = migrations.as_read_now(old, draft, drafts, effort.seconds)
-    if causes := differences(old, draft):
-        causes += migrations.hints(old, draft, drafts)
+    if causes := differences(chains.without_idle_keys(old, draft, drafts), draft):
+        causes += [*migrations.hints(old, draft, drafts), *chains.hints(old, causes)]
     return [Change("settings", cause) for cause in causes]
 
 
@@ -293,7 +295,7 @@ class _Search:
         differs = np.not_equal(seen, fresh.statistics_seen)
         plan = plan.model_copy(update={"statistics_seen": fresh.statistics_seen})
         # A region that is named by hand keeps the statistics, or all would be done again.
-        if differs.any() and (redo.changed or not redo.ranges):
+        if differs.any() and (redo.changed or not self._asked):
             differs = np.not_equal(statistics_hashes(plan), fresh.statistics_seen)
             blocks = np.repeat(differs | bool(fresh.censuses), main.blocks.per_time)
             plan = plan.with_points(list(map(fresh.point, range(plan.time_count))))

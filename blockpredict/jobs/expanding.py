@@ -12,11 +12,20 @@ from urllib.parse import quote
 
 import xxhash
 
-from blockpredict.config import Config, is_url
+from blockpredict.config import Config, VolumeConfig, is_url
 from blockpredict.config.fields import without_scheme
 from blockpredict.config.loading import ConfigLike, ConfigText, read_config
-from blockpredict.config.templates import PLACEHOLDER, filled, first_path, names_in, with_defaults
+from blockpredict.config.templates import (
+    PLACEHOLDER,
+    VolumeKey,
+    filled,
+    first_path,
+    names_in,
+    open_to_raw_keys,
+    with_defaults,
+)
 from blockpredict.errors import ConfigError
+from blockpredict.jobs.chain_times import follow_time_lapses
 from blockpredict.jobs.combinations import (
     STEP,
     Values,
@@ -29,8 +38,9 @@ from blockpredict.jobs.job import Job, Jobs
 from blockpredict.jobs.plates import Plate, field_config, read_plate
 from blockpredict.jobs.sparing import Reads
 from blockpredict.tables import FORMATS, output_format
+from blockpredict.tasks.task import task_named
 
-_HOMES = ".blockpredict-runs"
+_SESSION_FOLDERS = ".blockpredict-runs"
 
 
 def load_jobs(source: ConfigLike, overrides: Sequence[str] = (), only: Sequence[str] = ()) -> Jobs:
@@ -53,15 +63,16 @@ def load_jobs(source: ConfigLike, overrides: Sequence[str] = (), only: Sequence[
         first = next((job for job in chain if not job.earlier), chain[0])
         for job in chain:
             job.first_step = job.first_step or first.config
-    homes = _fixed_folder(text, next(iter(steps.values()))) / _HOMES / _short_hash(_outputs(steps))
+    beside = _fixed_folder(text, next(iter(steps.values())))
+    sessions = beside / _SESSION_FOLDERS / _short_hash(_outputs(steps))
     selection = f"only-{_short_hash(sorted(only))}" if only else "all"
     reads = Reads([job.config for job in jobs], found)
-    return Jobs(_selected(jobs, only), homes / selection, True, bool(only), plates, reads)
+    return Jobs(_selected(jobs, only), sessions / selection, True, bool(only), plates, reads)
 
 
 def _steps_of(data: Mapping[str, Any]) -> dict[str | None, dict[str, Any]]:
     """Return the settings of each step, with the defaults from the top."""
-    top = {key: value for key, value in data.items() if key not in ("for_each", "steps")}
+    top = _top(data)
     if "steps" not in data:
         return {None: top}
     steps = data["steps"]
@@ -101,30 +112,54 @@ def _expand(
         )
     jobs: dict[str, Job] = {}
     chains = []
+    # Until the paths show which volumes are raw data, none takes the keys that describe it.
+    unknown = {step: _open_to_raw_keys(text, step) for step in steps}
     for row in rows:
         chain = []
-        for step, settings in steps.items():
+        for step in steps:
             values = {name: value for name, value in row.items() if name in used[step]}
             values |= {STEP: step} if step else {}
             if (key := repr(values)) not in jobs:
-                jobs[key] = _job(text, step, settings, values)
+                jobs[key] = _job(text, step, values, unknown[step])
             jobs[key].combinations.append(row | values)
             chain.append(jobs[key])
         chains.append(chain)
+    if any(unknown.values()):
+        writers = _writers(list(jobs.values()))
+        for job in jobs.values():
+            step, volumes = job.values[STEP], {"input": job.config.input, "mask": [job.config.mask]}
+            outputs = {(k, i) for k, i in unknown[step] if _writer_of(volumes[k][i], writers)}
+            if outputs != unknown[step]:
+                job.config = _job(text, step, job.values, outputs).config
     return chains, found
 
 
-def _job(text: ConfigText, step: str | None, settings: dict[str, Any], values: Values) -> Job:
+def _top(data: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in data.items() if key not in ("for_each", "steps")}
+
+
+def _open_to_raw_keys(text: ConfigText, step: str | None) -> set[VolumeKey]:
+    return open_to_raw_keys(text.data["steps"][step], text.data) if step else set()
+
+
+def _job(text: ConfigText, step: str | None, values: Values, outputs: set[VolumeKey]) -> Job:
+    """`outputs` are those of its volumes that other steps write."""
+    written = text.data["steps"][step] if step else {}
+    settings = with_defaults(written, _top(text.data), outputs)
     own = filled(settings, {name: value for name, value in values.items() if name != STEP})
     job_name = " ".join(f"{name}={value}" for name, value in values.items())
-    written = text.data["steps"][step] if step else {}
     if isinstance(own.get("run_dir"), str | os.PathLike) and "run_dir" not in written:
         # One folder for all: each job gets its own inside, by the values that it lacks.
         in_path = {match[1] for match in PLACEHOLDER.finditer(str(settings["run_dir"]))}
         parts = [f"{n}={quote(str(v), safe='')}" for n, v in values.items() if n not in in_path]
         own["run_dir"] = str(Path(own["run_dir"], *parts))
     config = text.validate_job(own, step, job_name)
-    return Job(values, config, bool(step and config.roi and "roi" not in written))
+    return Job(
+        values,
+        config,
+        shares_roi=bool(step and config.roi and "roi" not in written),
+        shares_mask=bool(step and config.mask and "mask" not in written),
+    )
 
 
 def _by_field(chains: list[list[Job]]) -> tuple[list[list[Job]], dict[str, Plate]]:
@@ -184,24 +219,28 @@ def _in_order(jobs: list[Job]) -> list[Job]:
     _refuse_reading_exports(jobs, writers)
     for job in jobs:
         _check_lists(job, writers)
-        above = (parent for path in job.read_paths() for parent in with_parents(path))
-        sources = dict.fromkeys(writers[path] for path in above if path in writers)
-        job.earlier = [source for source in sources if source is not job]
-        for source in job.earlier:
-            source.readers.append(job)
+        found = (_writer_of(volume, writers) for volume in (*job.config.input, job.config.mask))
+        job.earlier = [each for each in dict.fromkeys(found) if each and each is not job]
+        for earlier in job.earlier:
+            earlier.readers.append(job)
     depth: dict[Job, int] = {}
     try:
-        for job in graphlib.TopologicalSorter({e: e.earlier for e in jobs}).static_order():
-            depth[job] = 1 + max((depth[source] for source in job.earlier), default=0)
+        for job in graphlib.TopologicalSorter({j: j.earlier for j in jobs}).static_order():
+            depth[job] = 1 + max((depth[earlier] for earlier in job.earlier), default=0)
     except graphlib.CycleError as error:
         cycle = ", then ".join(job.name for job in error.args[1])
         raise ConfigError(
             f"These jobs read each other's outputs in a cycle: {cycle}. "
             "Correct an input or an output, so that one of them can start."
         ) from error
+    follow_time_lapses(list(depth), functools.partial(_writer_of, writers=writers))
     models: dict[str, int] = {}
-    rank = {e: models.setdefault(repr(e.config.model), len(models)) for e in jobs}
+    rank = {job: models.setdefault(_model_of(job.config), len(models)) for job in jobs}
     return sorted(jobs, key=lambda job: (depth[job], rank[job]))
+
+
+def _model_of(config: Config) -> str:
+    return repr(task_named(config.task).model_to_preload(config))
 
 
 def _refuse_reading_exports(jobs: list[Job], writers: Mapping[str, Job]) -> None:
@@ -237,6 +276,12 @@ def _share_pieces(jobs: list[Job]) -> None:
             if (first := firsts.setdefault(key, config)) is not config:
                 sharing = segment.model_copy(update={"reuse": str(first.run_folder)})
                 job.config = config.model_copy(update={"segment": sharing})
+
+
+def _writer_of(volume: VolumeConfig | None, writers: Mapping[str, Job]) -> Job | None:
+    """Return the job whose output a volume is, or holds it as a level."""
+    above = (parent for path in (volume.paths if volume else ()) for parent in with_parents(path))
+    return next((writers[path] for path in above if path in writers), None)
 
 
 def _writers(jobs: list[Job]) -> dict[str, Job]:

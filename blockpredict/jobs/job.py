@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from blockpredict.config import Config, RoiConfig
+from blockpredict.config import Config
 from blockpredict.errors import BlockpredictError, IncompleteError, RefusedError
 from blockpredict.jobs.combinations import Values
 from blockpredict.jobs.plates import Plate
@@ -23,10 +23,11 @@ class Job:
     """A task, its inputs and its outputs."""
 
     values: Values  # of the names that it uses, and its step
-    config: Config  # with the ROI as it is written: `chain.config_of` gives the one to cover
+    config: Config  # with the ROI and mask as they are written: `chain.config_of` grows them
     shares_roi: bool = False  # its `roi` is the one at the top of a chain
-    grown_roi: RoiConfig | None = None  # that ROI for this step, once it is worked out
-    first_step: Config | None = None  # the job in whose first input that ROI is counted
+    shares_mask: bool = False  # and its `mask`
+    grown_config: Config | None = None  # with those two for this step, once they are worked out
+    first_step: Config | None = None  # the job in whose first input the top ROI is counted
     combinations: list[Values] = field(default_factory=list)  # several can share an early step
     earlier: list["Job"] = field(default_factory=list)  # the jobs whose outputs it reads
     readers: list["Job"] = field(default_factory=list)
@@ -35,6 +36,11 @@ class Job:
     @property
     def name(self) -> str:
         return " ".join(f"{name}={value}" for name, value in self.values.items())
+
+    @property
+    def is_time_lapse(self) -> bool:
+        """Whether its outputs have a time axis."""
+        return any(isinstance(setting.time, str | tuple) for setting in self.config.input)
 
     def read_paths(self) -> list[str]:
         """The paths of its inputs and its mask."""

@@ -11,6 +11,8 @@ from blockpredict.outputs.existing import read_metadata
 from blockpredict.outputs.metadata import group_metadata
 from blockpredict.storage.folder import Folder
 
+_WHOLE_PLATE = "blockpredict_whole_plate"  # an attribute of an output, while it lacks fields
+
 
 @dataclass(frozen=True)
 class Plate:
@@ -25,12 +27,17 @@ class Plate:
 
 
 def read_plate(path: str | None) -> Plate | None:
-    """Return the plate in a local folder, or None if there is something else."""
+    """Return the plate in a local folder, or None if there is something else.
+
+    An output that lacks fields is read with all that it should have, so that none is overlooked.
+    """
     plate = _ome_attribute(path, "plate") if path and not is_url(path) else None
-    if plate is None:
+    if path is None or plate is None:
         return None
     try:
-        wells = {
+        whole = _attributes(path).get(_WHOLE_PLATE) or {}
+        plate = whole.get("plate", plate)
+        wells = whole.get("wells") or {
             well["path"]: _ome_attribute(f"{path}/{well['path']}", "well")
             for well in plate["wells"]
         }
@@ -43,7 +50,7 @@ def read_plate(path: str | None) -> Plate | None:
         parts = [part for field in found.fields() for part in "/".join(field).split("/")]
         if not parts or {"", ".", ".."} & set(parts):
             raise ValueError("it has no fields, or a path that leads out of it")
-    except (KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise VolumeError(f"{path} is not a valid OME-Zarr plate ({error!r}). Fix it.") from error
     return found
 
@@ -99,26 +106,39 @@ def describe_plate(path: str, plate: Plate) -> None:
         _set_group(f"{path}/{well}", zarr_format, {"well": {"images": images}})
     listed = [well for well in plate.attributes["wells"] if well["path"] in wells]
     own = {key: value for key, value in plate.attributes.items() if key != "version"}
-    _set_group(path, zarr_format, {"plate": own | {"wells": listed}})
+    whole = {"plate": own, "wells": {w: {"images": images} for w, images in plate.wells.items()}}
+    lacks_fields = any(wells.get(well, []) != images for well, images in plate.wells.items())
+    _set_group(
+        path, zarr_format, {"plate": own | {"wells": listed}}, whole if lacks_fields else None
+    )
 
 
-def _set_group(path: str, zarr_format: int, ome: dict[str, Any]) -> None:
+def _set_group(
+    path: str, zarr_format: int, ome: dict[str, Any], whole: dict[str, Any] | None = None
+) -> None:
     attributes = {key: value | {"version": "0.4"} for key, value in ome.items()}
     if ome and zarr_format == 3:
         attributes = {"ome": {"version": "0.5", **ome}}
     metadata = read_metadata(path)
     old = metadata or group_metadata(zarr_format, {})
-    if (new := old | {"attributes": old["attributes"] | attributes}) != metadata:
+    kept = {key: value for key, value in old["attributes"].items() if key != _WHOLE_PLATE}
+    attributes |= {_WHOLE_PLATE: whole} if whole else {}
+    if (new := old | {"attributes": kept | attributes}) != metadata:
         Folder(path).write_zarr_metadata(new)
 
 
 def _ome_attribute(path: str, name: str) -> dict[str, Any] | None:
-    if not any(os.path.isfile(f"{path}/{file}") for file in (".zgroup", "zarr.json")):  # noqa: PTH113
-        return None
-    try:
-        attributes = (read_metadata(path) or {}).get("attributes", {})
-    except OutputError:  # opening it as a volume will say what is wrong
-        return None
+    attributes = _attributes(path)
     inner = attributes.get("ome", attributes)
     found = inner.get(name) if isinstance(inner, dict) else None
     return found if isinstance(found, dict) else None
+
+
+def _attributes(path: str) -> dict[str, Any]:
+    """Return those of a zarr group, or none if there is something else."""
+    if not any(os.path.isfile(f"{path}/{file}") for file in (".zgroup", "zarr.json")):  # noqa: PTH113
+        return {}
+    try:
+        return dict((read_metadata(path) or {}).get("attributes", {}))
+    except OutputError:  # opening it as a volume will say what is wrong
+        return {}

@@ -13,6 +13,7 @@ from blockpredict.jobs import migrations
 from blockpredict.jobs.changes import Changes, lost_blocks
 from blockpredict.jobs.completion_record import withdraw_completion_record
 from blockpredict.jobs.effort import RUNNING
+from blockpredict.jobs.pending_redo import forget_redo
 from blockpredict.jobs.planner import Decision
 from blockpredict.outputs.lifecycle import (
     announce_redo,
@@ -70,6 +71,7 @@ def prepare(decision: Decision, note: Callable[[str], None]) -> JobRecord:
         for output in plan.outputs:
             record_inputs(plan, output)
     folder.forget_other_runs(plan)
+    forget_redo(plan)
     return record
 
 

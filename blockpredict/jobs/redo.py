@@ -26,9 +26,10 @@ class Redo:
     changed: bool = False  # whatever the search finds
     mask: bool = False
     path: str | None = None
+    boxes: tuple[Roi, ...] = ()  # left of an earlier command, in voxels of the first input
 
     def __bool__(self) -> bool:
-        return bool(self.ranges or self.changed or self.mask)
+        return bool(self.ranges or self.boxes or self.changed or self.mask)
 
     @classmethod
     def parse(cls, texts: Sequence[str]) -> "Redo":
@@ -50,7 +51,7 @@ class Redo:
         """Return the first input's voxels that the ranges may reach."""
         named = [each for each in plan.inputs if self.path in (None, each.facts.location)]
         typed = (_as_roi(each, named[0].facts.as_given) for each in self.ranges if named)
-        return [_changed(named[0], roi, named) for roi in typed]
+        return [*self.boxes, *(_changed(named[0], roi, named) for roi in typed)]
 
 
 NO_REDO = Redo()

@@ -11,12 +11,13 @@ from functools import cached_property
 
 from blockpredict.config import WorkersConfig
 from blockpredict.errors import BlockpredictError, BusyError, ConfigError, IncompleteError
-from blockpredict.jobs.chain import config_of
+from blockpredict.jobs.chain import check_readers_of_time_lapse, config_of
 from blockpredict.jobs.completion_cache import CompletionCache
 from blockpredict.jobs.completion_record import seal_products
 from blockpredict.jobs.effort import RUNNING
 from blockpredict.jobs.job import Job, Jobs
 from blockpredict.jobs.outlook import ChangesOfJobs
+from blockpredict.jobs.pending_redo import store_redo
 from blockpredict.jobs.planner import Decision, Planner
 from blockpredict.jobs.preparing import prepare, storage_faults, store_searches
 from blockpredict.jobs.redo import Redo
@@ -53,6 +54,8 @@ class JobQueue:
         self._ended_sessions: set[str] = set()
         self._most_active = min(_MOST_ACTIVE, os.sysconf("SC_OPEN_MAX") // _FILES_PER_ACTIVE_JOB)
         for run in self.runs.values():
+            if redo and len(self.runs) > 1:
+                store_redo(run.config, self._redo_of(run.job))
             self._queue_if_ready(run)
 
     def next_ready(self) -> JobRun | None:
@@ -103,7 +106,7 @@ class JobQueue:
         """Return None if the job is refused, or complete already."""
         self.unstarted -= 1
         try:
-            self._left_out.refuse_stale_earlier_steps(run.job, self.runs)
+            self._left_out.check_left_out(run.job, self.runs)
             run.config = config_of(self._jobs, run.job)
             # A config of one job is always planned in full, since its plan is shown.
             known = self._cache.look_up(run.config) if self._jobs.is_many else None
@@ -135,6 +138,8 @@ class JobQueue:
             decision = planner.decide(self._overwrite, jobs.is_many, jobs.reads)
             if decision.stored.remains:
                 return decision
+            if not decision.is_complete:
+                check_readers_of_time_lapse(jobs, run.job, self.runs)
             if self._serial or config.workers.launcher == "local":
                 choose_device(config.workers.device)  # refuses one that is not here
             if not self._serial:

@@ -1,15 +1,18 @@
 """What a job can do with its inputs. `tables.TASKS` has a task for each kind of job."""
 
 import functools
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
+from funlib.geometry import Coordinate, Roi
+
 from blockpredict import tables
 from blockpredict.config import Config, ModelConfig
-from blockpredict.geometry.blocks import Flags
+from blockpredict.geometry.blocks import Flags, Triple, triple
 from blockpredict.outputs.existing import Existing
 from blockpredict.plans import Plan
 from blockpredict.stages.downsample import Downsample
@@ -37,12 +40,22 @@ class TaskSummary:
     notes: Sequence[str] = ()
 
 
+@dataclass(frozen=True)
+class Reach:
+    """What of its inputs an output voxel depends on. Lengths are in voxels of the first input."""
+
+    context: Triple  # the most on either side of the voxels under it
+    period: Triple = (1, 1, 1)  # an input that is cut at a multiple of it gives the same voxels
+    is_global: bool = False  # True: it also depends on the inputs as a whole
+
+
 class Task(ABC, Generic[OwnPlan, OwnSources]):
     """Plans a job, and says which stages make the finest level of its outputs."""
 
     plan_type: type[OwnPlan]
     sources_type: type[OwnSources]
     measuring: type[Measuring[Any, Any]] = Measuring
+    is_local = False  # True: a mask changes none of the output voxels inside it
 
     @abstractmethod
     def plan(
@@ -74,6 +87,24 @@ class Task(ABC, Generic[OwnPlan, OwnSources]):
     def warnings(self, plan: OwnPlan) -> Iterator[str]:
         """Yield what is likely a mistake. It must be quick, as `run` asks for each of its jobs."""
         return iter(())
+
+    def needed_input(self, plan: OwnPlan, roi: Roi) -> Roi:
+        """Return the part of the first input that is enough for a job with this ROI.
+
+        Both count from that input's corner. By default, a job reads nothing outside its ROI.
+        """
+        return roi
+
+    def reach(self, plan: OwnPlan, sources: OwnSources) -> Reach:
+        """Say what the earlier steps of a chain must make, around a voxel of this job's mask."""
+        context = [0, 0, 0]
+        # From both corners, as a stage's region may end with the volume.
+        corners = [Roi(c, (1, 1, 1)) for c in ((0, 0, 0), Coordinate(plan.shape) - 1)]
+        for stage, voxel in itertools.product(self.stages(plan), corners):
+            if stage.reads_input:
+                seen = stage.input_region(voxel, 0) - plan.corner
+                context = list(map(max, context, voxel.begin - seen.begin, seen.end - voxel.end))
+        return Reach(triple(context))
 
     def code_files(self, sources: OwnSources) -> Sequence[Path] | None:
         """Return the files of code and weights that it runs, or None if they are unknown."""

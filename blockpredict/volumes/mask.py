@@ -42,7 +42,7 @@ class _Span:
 
     def weighted_sums(self, values: np.ndarray, axis: int) -> Digests:
         """Sum each block's values times fixed random weights, modulo 2**64."""
-        weights = _hash_indices(3 * (self.begin + self.voxels) + axis)
+        weights = hash_indices(3 * (self.begin + self.voxels) + axis)
         values = np.moveaxis(values, axis, -1)
         rows = values.reshape(-1, self.length)
         sums = np.zeros((len(rows), len(self.starts)), np.uint64)
@@ -54,7 +54,7 @@ class _Span:
         return np.moveaxis(sums.reshape(*values.shape[:-1], -1), -1, axis)
 
 
-def _hash_indices(indices: np.ndarray) -> Digests:
+def hash_indices(indices: np.ndarray) -> Digests:
     """Hash indices with SplitMix64. Stored digests depend on these exact values.
 
     The hashes are made odd so that no product is 0.

@@ -10,6 +10,7 @@ from blockpredict.config import Config, VolumeConfig, key_of
 from blockpredict.errors import StopRunError
 from blockpredict.plans import Plan, SourcePlan
 from blockpredict.volumes.alignment import aligned
+from blockpredict.volumes.grown_mask import GrownMask
 from blockpredict.volumes.mask import Mask
 from blockpredict.volumes.mask_values import as_labels
 from blockpredict.volumes.opening import open_volume, wrap_stored
@@ -121,8 +122,9 @@ def _as_planned(volume: Volume, planned: SourcePlan) -> Volume:
 def _on_output_grid(volume: Volume | None, plan: Plan, threshold: float | None) -> Mask | None:
     if volume is None:
         return None
-    first = plan.base
-    return Mask(volume, plan.voxel_size, first.offset, first.units, first.ndim, threshold)
+    first, margin = plan.base, plan.config.mask.margin_zyx if plan.config.mask else (0, 0, 0)
+    given = volume, plan.voxel_size, first.offset, first.units, first.ndim, threshold
+    return GrownMask(*given, margin=margin) if any(margin) else Mask(*given)
 
 
 def _is_same(volume: Volume, planned: SourcePlan) -> bool:

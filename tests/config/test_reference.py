@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from blockpredict.config import Config
 from blockpredict.config.loading import config_fields, load_config
 from blockpredict.config.yaml_text import parse_yaml
-from tests.experiments.examples import jobs_of
+from tests.many_jobs.examples import jobs_of
 
 ROOT = Path(__file__).parents[2]
 REFERENCE = (ROOT / "docs/config.md").read_text(encoding="utf-8")

@@ -16,8 +16,8 @@ from blockpredict.engine.sweep.check import SweepCheck
 from blockpredict.engine.sweep.model import SweptModel
 from blockpredict.errors import ConfigError
 from tests import nets
-from tests.experiments.test_running import chain, reader
 from tests.jobs import blocks_seeing, draft_of, noise, write_volume
+from tests.many_jobs.test_running import chain, reader
 from tests.reference import whole_pass
 
 OFFSETS = [(-1, 0, 0), (0, -3, 0), (0, 1, 1), (0, 1, -1)]

@@ -13,8 +13,8 @@ from blockpredict.engine import memory
 from blockpredict.errors import ConfigError
 from tests import nets
 from tests.engine.test_flips import collect_sweep_failures, mean_of_mirrors
-from tests.experiments.test_running import chain
 from tests.jobs import blocks_seeing, draft_of, noise, write_volume
+from tests.many_jobs.test_running import chain
 from tests.reference import whole_pass
 
 ACROSS = {"yx": 0, "zx": 1, "zy": 2}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from blockpredict.errors import ConfigError, OutputError, ResumeError, StopRunError
-from tests.experiments.examples import jobs_of
+from tests.many_jobs.examples import jobs_of
 from tests.volumes.files import facts_of, noise, opened, refusal_of, voxels_of, write_tiff
 from tests.volumes.single_files import write_imaris, write_mrc, write_nifti, write_npy
 

@@ -94,12 +94,3 @@ def test_a_run_that_had_its_sections_in_another_order_is_refused(tmp_path):
     (path / "s3.tif").rename(path / "s-1.tif")
     with pytest.raises(ResumeError, match="order of sections was by name"):
         run(str(path), output)
-
-
-def test_a_later_step_with_no_time_is_refused_by_plan(job):
-    model = {"factory": f"{__file__}:net"}
-    first = {"input": {"path": str(imagej(job.folder)), "time": "all"}, "output": "out.zarr/a"}
-    second = {"input": "out.zarr/a", "output": "out.zarr/b"}
-    job.settings = {"model": model, "steps": {"a": first, "b": second}}
-    reply = job.cli("plan")
-    assert reply.code and "has 5 time points. Set input.time" in " ".join(reply.text.split())

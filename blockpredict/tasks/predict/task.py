@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from funlib.geometry import Roi
+
 from blockpredict.config import Config, ModelConfig
 from blockpredict.geometry.blocks import Flags
 from blockpredict.outputs.existing import Existing
@@ -12,10 +14,11 @@ from blockpredict.stages.stage import Stage
 from blockpredict.tasks.predict.idle_settings import misleading_settings
 from blockpredict.tasks.predict.measuring import PredictMeasuring
 from blockpredict.tasks.predict.plan import PredictPlan
+from blockpredict.tasks.predict.reach import needed_input, reach_of
 from blockpredict.tasks.predict.sources import PredictSources
 from blockpredict.tasks.predict.stage import PredictStage
 from blockpredict.tasks.predict.summary import summarize_model
-from blockpredict.tasks.task import Task, TaskSummary
+from blockpredict.tasks.task import Reach, Task, TaskSummary
 
 
 class Predict(Task[PredictPlan, PredictSources]):
@@ -23,6 +26,7 @@ class Predict(Task[PredictPlan, PredictSources]):
 
     plan_type, sources_type = PredictPlan, PredictSources
     measuring = PredictMeasuring
+    is_local = True
 
     def plan(
         self,
@@ -59,6 +63,12 @@ class Predict(Task[PredictPlan, PredictSources]):
 
         yield from misleading_settings(plan)
         yield from rereading_warnings(plan)
+
+    def needed_input(self, plan: PredictPlan, roi: Roi) -> Roi:
+        return needed_input(plan, roi)
+
+    def reach(self, plan: PredictPlan, sources: PredictSources) -> Reach:
+        return reach_of(plan, has_statistics=sources.model.preprocessing is not None)
 
     def code_files(self, sources: PredictSources) -> Sequence[Path] | None:
         return None if "module" in sources.kept else sorted(sources.model.files)

@@ -30,8 +30,8 @@ def load(tmp_path):
     return load
 
 
-def names(experiment):
-    return [entry.name for entry in experiment.entries]
+def names(jobs):
+    return [job.name for job in jobs.selected]
 
 
 def touch(folder, *paths):
@@ -41,14 +41,14 @@ def touch(folder, *paths):
 
 
 def test_steps_are_ordered_by_their_paths_and_shared_where_they_can_be(load, tmp_path):
-    experiment = load(CHAIN)
-    assert names(experiment)[:3] == [
+    jobs = load(CHAIN)
+    assert names(jobs)[:3] == [
         "crop=a step=early",
         "crop=b step=early",
         "crop=a gain=1 step=late",
     ]
-    last = experiment.entries[-1]
-    assert (len(experiment.entries), last.sources) == (6, [experiment.entries[1]])
+    last = jobs.selected[-1]
+    assert (len(jobs.selected), last.earlier) == (6, [jobs.selected[1]])
     assert last.config.model.args == {"gain": 2}
     assert (last.config.output[0].path, last.config.output[0].dtype) == (
         f"{tmp_path}/out.zarr/b/late-02",
@@ -60,7 +60,7 @@ def test_steps_are_ordered_by_their_paths_and_shared_where_they_can_be(load, tmp
         "cpu",
         ("echo ${HOME} {crop}",),
     )
-    assert experiment.home.parents[2] == tmp_path
+    assert jobs.session_folder.parents[2] == tmp_path
 
 
 def test_only_and_set(load):
@@ -68,9 +68,9 @@ def test_only_and_set(load):
         "crop=b step=early",
         "crop=b gain=2 step=late",
     ]
-    assert len(load(CHAIN, only=["step=late", "gain=1", "gain=2"]).entries) == 4
+    assert len(load(CHAIN, only=["step=late", "gain=1", "gain=2"]).selected) == 4
     changed = load(CHAIN, ["steps.early.model.precision=float32", "for_each.crop=[c]"])
-    assert [entry.config.model.precision for entry in changed.entries] == [
+    assert [job.config.model.precision for job in changed.selected] == [
         "float32",
         "tf32",
         "tf32",
@@ -91,7 +91,7 @@ def test_found_files_come_in_natural_order_without_hidden_ones(load, tmp_path):
     )
     found = load(MODEL + 'for_each: {n: found}\ninput: "in/{n}.tif"\noutput: "o.zarr/{n}"')
     assert names(found) == ["n=c9", "n=c10", "n={x} [1]"]
-    assert found.entries[2].config.input[0].path == f"{tmp_path}/in/{{x}} [1].tif"
+    assert found.selected[2].config.input[0].path == f"{tmp_path}/in/{{x}} [1].tif"
 
 
 def test_found_members_of_groups_and_several_names(load, tmp_path):
@@ -109,16 +109,23 @@ def test_outputs_beside_the_inputs_are_not_found(load, tmp_path):
 
 def test_a_list_of_mappings_and_a_shared_run_dir(load, tmp_path):
     text = 'for_each: [{n: a, v: [1, 2, 3]}, {n: b, v: [4, 5, 6]}]\nrun_dir: runs\noutput: "s3://b/{n}"\n'
-    jobs = load(MODEL + text + 'input: {path: in.tif, voxel_size: "{v}"}').entries
-    assert [entry.config.input[0].voxel_size for entry in jobs] == [(1, 2, 3), (4, 5, 6)]
+    jobs = load(MODEL + text + 'input: {path: in.tif, voxel_size: "{v}"}').selected
+    assert [job.config.input[0].voxel_size for job in jobs] == [(1, 2, 3), (4, 5, 6)]
     assert (
-        len({e.config.run_folder for e in jobs if tmp_path / "runs" in e.config.run_folder.parents})
+        len(
+            {
+                job.config.run_folder
+                for job in jobs
+                if tmp_path / "runs" in job.config.run_folder.parents
+            }
+        )
         == 2
     )
 
 
 def test_without_for_each_braces_are_ordinary(load):
-    assert load(MODEL + 'input: "{a}.tif"\noutput: o.zarr').input[0].path.endswith("/{a}.tif")
+    [job] = load(MODEL + 'input: "{a}.tif"\noutput: o.zarr').selected
+    assert job.config.input[0].path.endswith("/{a}.tif")
 
 
 EACH = MODEL + "for_each: {n: [a, b]}\n"

@@ -212,6 +212,24 @@ def test_a_plate_gives_a_plate(job, zarr_format):
         np.testing.assert_allclose(plate[f"{name}/s0"][:], expected, rtol=0, atol=1e-5)
 
 
+def test_a_part_of_a_plate_is_not_taken_for_the_whole(job):
+    write_plate(
+        job.folder / "in.zarr", {f: noise((6, 12, 14)) for f in ("A/1/0", "A/1/1", "B/1/0")}
+    )
+    first = job.settings | {"input": "in.zarr", "output": "values.zarr", "blocks": {}}
+    second = first | {"model": reader(), "input": "values.zarr", "output": "last.zarr"}
+    job.settings = first
+    job.run(only={"field": "0"})
+    yaozarrs.validate_zarr_store(str(job.folder / "values.zarr"))
+    job.settings = second
+    assert len(job.run(only={"well": "B/1"})) == 1
+    with pytest.raises(blockpredict.IncompleteError, match=r"(?s)1 of 3.*well=A/1 field=1"):
+        job.run()
+    for job.settings in (first, second):
+        assert [result.computed for result in job.run()] == [0, 1, 0]
+    assert list(zarr.open_group(job.folder / "last.zarr").attrs) == ["plate"]
+
+
 def test_the_engine_loads_a_model_once_for_all_its_jobs(crops, monkeypatch):
     loads, load = [], ResidentModel.load
     monkeypatch.setattr(ResidentModel, "load", lambda *a: loads.append(1) or load(*a))

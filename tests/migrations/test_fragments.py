@@ -7,7 +7,7 @@ import pytest
 
 import blockpredict
 from tests.migrations.old_runs import StoredRun, read_table, read_zarr
-from tests.segmentation.segmenting import expected as reference_labels
+from tests.tasks.segment.segmenting import expected as reference_labels
 
 
 class Agglomeration(StoredRun):

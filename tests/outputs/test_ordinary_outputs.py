@@ -11,7 +11,7 @@ import blockpredict
 from blockpredict.errors import ConfigError
 from blockpredict.storage.zarr import ome_of
 from tests.jobs import write_volume
-from tests.segmentation.segmenting import blobs, expected
+from tests.tasks.segment.segmenting import blobs, expected
 
 VALUES = blobs((4, 16, 16))
 SEGMENT = {"method": "components", "threshold": 0.5}

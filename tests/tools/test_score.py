@@ -11,7 +11,7 @@ from skimage import metrics
 from blockpredict.tools import metrics as own_metrics
 from blockpredict.tools import score as scoring
 from tests.jobs import write_volume
-from tests.segmentation.segmenting import PLACEMENT, as_segment_job, blobs
+from tests.tasks.segment.segmenting import PLACEMENT, as_segment_job, blobs
 
 SHAPE = (12, 30, 40)
 OBJECTS = ndimage.label(blobs(SHAPE) > 170)[0].astype(np.uint32)

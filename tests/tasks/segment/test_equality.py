@@ -7,8 +7,8 @@ import zarr
 import blockpredict
 from blockpredict.tasks.segment.merge_tree import MergeTree
 from tests.jobs import write_volume
-from tests.segmentation import reference
-from tests.segmentation.segmenting import BACKWARD, blobs, expected
+from tests.tasks.segment import reference
+from tests.tasks.segment.segmenting import BACKWARD, blobs, expected
 
 
 def random_settings(rng, method, ndim):

@@ -1,12 +1,13 @@
 """Segment jobs on small volumes, and what the reference makes of the same."""
 
+import csv
 from fractions import Fraction
 
 import numpy as np
 from scipy import ndimage
 
 from tests.jobs import write_volume
-from tests.segmentation import reference
+from tests.tasks.segment import reference
 
 BACKWARD = [[-1, 0, 0], [0, -1, 0], [0, 0, -1]]
 PLACEMENT = {"resolution": [40, 4, 4], "offset": [80, 8, 12], "units": ["nm"] * 3}
@@ -30,6 +31,17 @@ def as_segment_job(job, values, **segment):
     del job.settings["model"]
     job.settings["segment"] = segment
     return job
+
+
+def run(job, *arguments):
+    reply = job.cli("run", "--serial", *arguments)
+    assert reply.code == 0, reply.text
+    return reply
+
+
+def rows_of(path):
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
 
 
 def stored_units(threshold):

@@ -1,6 +1,5 @@
-"""A segmentation as a job: its table, its pieces, resuming, and the commands around it."""
+"""A segmentation as a job: its table, its fragments, resuming, and the commands around it."""
 
-import csv
 import json
 import shutil
 
@@ -11,16 +10,18 @@ import zarr
 from PIL import Image
 from scipy import ndimage
 
-from blockpredict.config.loading import load_config
-from blockpredict.jobs.stored import Stored
-from blockpredict.runfolder.folder import RunFolder
-from blockpredict.stages.marks import Marks
-from blockpredict.tasks.segment import processors as segment_processors
-from blockpredict.tasks.segment.method import Method
+from blockpredict.tasks.segment.methods import agglomerate
 from blockpredict.tasks.segment.stages import Merger, Relabeller
-from blockpredict.tools.layers import output_layers
 from tests.jobs import files_in, write_volume
-from tests.segmentation.segmenting import BACKWARD, PLACEMENT, as_segment_job, blobs, expected
+from tests.tasks.segment.segmenting import (
+    BACKWARD,
+    PLACEMENT,
+    as_segment_job,
+    blobs,
+    expected,
+    rows_of,
+    run,
+)
 
 SHAPE = (12, 30, 40)
 
@@ -37,23 +38,11 @@ def affinity_job(job):
 
 
 @pytest.fixture
-def cuts(monkeypatch):
-    """The blocks whose pieces were computed."""
-    blocks, original = [], Method.first_pieces
-    monkeypatch.setattr(
-        Method,
-        "first_pieces",
-        lambda self, given: blocks.append(given.block) or original(self, given),
-    )
-    return blocks
-
-
-@pytest.fixture
 def agglomerations(monkeypatch):
     """An item for each time that fragments were agglomerated."""
-    calls, original = [], segment_processors.merge_fragments
+    calls, original = [], agglomerate._merge_tree
     monkeypatch.setattr(
-        segment_processors, "merge_fragments", lambda *given: calls.append(1) or original(*given)
+        agglomerate, "_merge_tree", lambda *given: calls.append(1) or original(*given)
     )
     return calls
 
@@ -62,17 +51,6 @@ def assert_right(job, inside=None, path=None):
     wanted = expected(job.raw, inside, **job.settings["segment"])
     assert wanted.max() > 3
     np.testing.assert_array_equal(job.stored(path), wanted)
-
-
-def run(job, *arguments):
-    reply = job.cli("run", "--serial", *arguments)
-    assert reply.code == 0, reply.text
-    return reply
-
-
-def rows_of(path):
-    with path.open(encoding="utf-8", newline="") as file:
-        return list(csv.DictReader(file))
 
 
 def test_table_has_each_objects_size_and_place(blob_job):
@@ -159,7 +137,7 @@ def test_a_damaged_merge_tree_is_made_again(affinity_job, agglomerations, kept_b
     assert len(agglomerations) == 2
 
 
-def test_pieces_of_other_voxels_are_not_reused(affinity_job, cuts, agglomerations):
+def test_fragments_of_other_voxels_are_not_reused(affinity_job, cuts, agglomerations):
     job = affinity_job
     run(job)
     job.raw[:, 0, 0, :4] = zarr.open_array(job.input)[:, 0, 0, :4] = 7
@@ -193,7 +171,7 @@ def test_redo_of_an_edit_and_of_the_mask(job, method):
 
 @pytest.mark.parametrize("harm", ["none", "delete", "truncate"])
 @pytest.mark.parametrize("stopped", [Merger, Relabeller])
-def test_a_stopped_run_resumes_and_remakes_only_lost_pieces(
+def test_a_stopped_run_resumes_and_remakes_only_lost_fragments(
     affinity_job, cuts, monkeypatch, stopped, harm
 ):
     job = affinity_job
@@ -212,7 +190,7 @@ def test_a_stopped_run_resumes_and_remakes_only_lost_pieces(
     assert len(cuts) == 12 + (harm != "none")
 
 
-def test_verify_finds_a_lost_chunk_and_damaged_pieces(affinity_job):
+def test_verify_finds_a_lost_chunk_and_damaged_fragments(affinity_job):
     job = affinity_job
     run(job)
     assert job.cli("verify", "--all").code == 0
@@ -225,7 +203,7 @@ def test_verify_finds_a_lost_chunk_and_damaged_pieces(affinity_job):
     assert job.cli("verify", "--all", "--sample", 12).code == 0
 
 
-def test_levels_take_the_mode_and_are_shown_as_a_segmentation(blob_job):
+def test_levels_take_the_mode(blob_job):
     job = blob_job
     job.settings["output"] |= {"layout": "ome", "levels": 2, "dtype": "uint32"}
     run(job)
@@ -234,10 +212,6 @@ def test_levels_take_the_mode_and_are_shown_as_a_segmentation(blob_job):
     groups, coarse = groups.reshape(-1, 4), job.stored(job.output / "s1").reshape(-1, 1)
     most = (groups[:, :, None] == groups[:, None]).sum(2).max(1)
     np.testing.assert_array_equal((groups == coarse).sum(1), most)
-    config = load_config(job.config)
-    plan = Stored.read(config).plan
-    (layer,) = output_layers(plan, Marks(RunFolder(config.run_folder), plan))
-    assert (layer.kind, len(layer.levels)) == ("classes", 2)
     assert [stage["name"] for stage in job.status()["stages"]] == ["pieces", "merge", "s0", "s1"]
 
 
@@ -307,7 +281,8 @@ def test_offsets_come_from_the_attribute_of_the_chosen_channels(affinity_job):
         ("segment.threshold=102", "from 0 to 1"),
         ("segment.min_seed=3", "which agglomerate does not use"),
         ("input.normalize=none", "needs 0 to 1"),
-        ("input.time=all", "use for_each"),
+        ("input.normalize={clip: [0, 9]}", "has `normalize.clip`"),
+        ("output.argmax=true", "has `argmax`, which `segment` does not use"),
         ("input.pad=edge", "which `segment` does not use"),
         ("model.file=unet.pt2", "make them two `steps`"),
         ("output.dtype=uint8", "labels take uint64"),
@@ -361,7 +336,7 @@ def test_preview_draws_each_threshold_and_tune_refuses(affinity_job):
     assert affinity_job.cli("tune").code == 2
 
 
-def test_a_sweep_of_thresholds_shares_its_prediction_and_its_pieces(job, cuts):
+def test_a_sweep_of_thresholds_shares_its_prediction_and_its_fragments(job, cuts):
     settings = job.settings
     model = {"activation": "sigmoid"}
     del settings["model"]

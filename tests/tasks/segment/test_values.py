@@ -5,12 +5,12 @@ import pytest
 
 from blockpredict.errors import BlockpredictError, ConfigError
 from tests.jobs import write_volume
-from tests.segmentation.segmenting import PLACEMENT, as_segment_job
+from tests.tasks.segment.segmenting import PLACEMENT, as_segment_job
 
 
 @pytest.mark.parametrize("value", [7, -1, np.nan])
 def test_a_boundary_that_is_no_probability_is_found_outside_the_sample(job, value, monkeypatch):
-    monkeypatch.setattr("blockpredict.tasks.segment.planning._samples", lambda *_: ())
+    monkeypatch.setattr("blockpredict.tasks.segment.input_sample.InputSample.boxes", lambda _: ())
     values = np.zeros((4, 8, 8), np.float32)
     values[3, 7, 7] = value
     as_segment_job(job, values, method="components", boundaries=True)

@@ -1,0 +1,18 @@
+import pytest
+
+from blockpredict.tasks.segment.methods.agglomerate import Agglomerate
+from blockpredict.tasks.segment.methods.components import Components
+
+
+@pytest.fixture
+def cuts(monkeypatch):
+    """The blocks whose fragments were computed."""
+    blocks = []
+    for method in (Agglomerate, Components):
+
+        def label_block(self, given, original=method.label_block):
+            blocks.append(given.block)
+            return original(self, given)
+
+        monkeypatch.setattr(method, "label_block", label_block)
+    return blocks

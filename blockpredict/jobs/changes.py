@@ -179,9 +179,9 @@ def lost_blocks(record: JobRecord, effort: Effort, *also_left: BlockSet) -> list
     for stage in sorted(last_first, key=lambda stage: stage.product.is_scratch):
         done = record.done(stage.name)
         lost = [change.blocks or {} for change in found]
-        if not done.any() or (
-            stage.product.is_scratch and not record.is_needed(stage.name, *also_left, *lost)
-        ):
+        if stage.product.is_scratch and done.any():
+            done &= record.needed(stage.name, *also_left, *lost)
+        if not done.any():
             continue
         gone = done & stage.product.missing(own := record.of[stage.name], effort.is_thorough)
         if stage.level is not None:

@@ -76,25 +76,15 @@ class JobRecord:
                     cells |= need.affects(need.stage.blocks.cells(flags))
         return found
 
-    def revision(self) -> tuple[Plan, BlockSet] | None:
-        """Return the plan that a complete stage has revised, and the blocks that it outdates."""
-        old, main = self.plan, self.main
-        for name, stage in self.stages.items():
-            if stage.revises_plan and not self.left(name).any():
-                plan, times = stage.revised_plan(), range(old.time_count)
-                if any(plan.point(time) != old.point(time) for time in times):
-                    differs = [plan.statistics(time) != old.statistics(time) for time in times]
-                    return plan, {main.name: np.repeat(differs, main.blocks.per_time)}
-        return None
-
-    def is_needed(self, stage: str, *also_left: BlockSet) -> bool:
-        """Whether a block that is left, or is among these, reads a stage's product."""
-        again = self.with_dependents(*also_left)
-        return any(
-            (self.left(name) | again[name] & ~self.masked(name)).any()
-            for name, reader in self.stages.items()
-            if any(need.stage.name == stage for need in reader.needs)
-        )
+    def needed(self, stage: str, *also_left: BlockSet) -> Flags:
+        """Return a stage's blocks at the time points where one left, or among these, reads it."""
+        again, blocks = self.with_dependents(*also_left), self.stages[stage].blocks
+        times = np.zeros(blocks.times, bool)
+        for name, reader in self.stages.items():
+            if any(need.stage.name == stage for need in reader.needs):
+                left = self.left(name) | again[name] & ~self.masked(name)
+                times |= left.reshape(reader.blocks.times, -1).any(1)
+        return np.repeat(times, blocks.per_time)
 
     def clear(self, blocks: BlockSet) -> None:
         """Mark blocks as not done, with all that was made from them. The caller holds the locks.

@@ -24,6 +24,7 @@ class Need:
     """A stage that must be complete first, and which blocks are made from which of its blocks.
 
     `affects` maps its flags, with the axes t, z, y, x, to ours. An axis of length 1 stands for all.
+    A stage that has blocks for each time point reads only the same time point.
     """
 
     stage: "Stage[Plan]"

@@ -158,7 +158,7 @@ def agglomerate(folder: Path, side: int = 320) -> Rows:
 
 
 def merge_memory(folder: Path, side: int = 400) -> Rows:
-    """Segment white noise, whose millions of pieces make the merge outweigh the blocks."""
+    """Segment white noise, whose millions of fragments make the merge outweigh the blocks."""
     noise = np.random.default_rng(0).integers(0, 256, (3, *(side // 2,) * 3), np.uint8)
     cases: dict[str, tuple[np.ndarray, dict[str, Any]]] = {
         "components": (noise[0], {"threshold": 0.85}),

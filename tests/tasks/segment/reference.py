@@ -82,11 +82,11 @@ def _pooled(a, b):
 
 
 def agglomerate(affinities, threshold, min_size=0, sign=-1, smooth=0, per_section=False):
-    """Joins fragments while a contact's mean is above `threshold`, in stored units (0 to 255)."""
+    """Joins fragments while their mean affinity is above `threshold`, in stored units (0 to 255)."""
     labels = fragments(affinities, sign, smooth, per_section)
     index = np.arange(labels.size).reshape(labels.shape)
     names, where = np.unique(labels, return_inverse=True)
-    contacts = {name: {} for name in names.tolist()}  # each is (sum, count, smallest edge number)
+    graph = {name: {} for name in names.tolist()}  # each is (sum, count, smallest edge number)
     for d, weights in enumerate(_edge_weights(affinities, sign)):
         u, v = (labels[end] for end in _ends(d))
         number = index[_ends(d)[0]] * labels.ndim + d
@@ -94,30 +94,30 @@ def agglomerate(affinities, threshold, min_size=0, sign=-1, smooth=0, per_sectio
         for a, b, weight, n in zip(
             *(x[cut].tolist() for x in (u, v, weights, number)), strict=True
         ):
-            so_far = contacts[a].get(b, (0, 0, n))
-            contacts[a][b] = contacts[b][a] = _pooled(so_far, (weight, 1, n))
+            so_far = graph[a].get(b, (0, 0, n))
+            graph[a][b] = graph[b][a] = _pooled(so_far, (weight, 1, n))
 
     queue, merges = [], []
 
     def offer(a, b):
-        total, count, number = contact = contacts[a][b]
+        total, count, number = edge = graph[a][b]
         if Fraction(total, count) > threshold:
-            heapq.heappush(queue, (-Fraction(total, count), number, a, b, contact))
+            heapq.heappush(queue, (-Fraction(total, count), number, a, b, edge))
 
-    for a, b in [(u, v) for u in contacts for v in contacts[u] if u < v]:
+    for a, b in [(u, v) for u in graph for v in graph[u] if u < v]:
         offer(a, b)
     while queue:
-        _, _, a, b, contact = heapq.heappop(queue)
-        if contacts.get(a, {}).get(b) != contact:
+        _, _, a, b, edge = heapq.heappop(queue)
+        if graph.get(a, {}).get(b) != edge:
             continue
-        if len(contacts[a]) < len(contacts[b]):  # only for speed
+        if len(graph[a]) < len(graph[b]):  # only for speed
             a, b = b, a
         merges.append((a, b))
-        for c, moved in contacts.pop(b).items():
-            del contacts[c][b]
+        for c, moved in graph.pop(b).items():
+            del graph[c][b]
             if c != a:
-                so_far = contacts[a].get(c, (0, 0, moved[2]))
-                contacts[a][c] = contacts[c][a] = _pooled(so_far, moved)
+                so_far = graph[a].get(c, (0, 0, moved[2]))
+                graph[a][c] = graph[c][a] = _pooled(so_far, moved)
                 offer(a, c)
 
     root = {name: name for name in names.tolist()}

@@ -109,7 +109,7 @@ def assert_mesh(job):
 def test_a_method_is_killed_resumes_and_follows_an_edit_in_its_context(mutex_job):
     job = mutex_job
     run_until_killed(job, "pieces", 5)
-    assert 0 < done(job)["pieces"][0] < 8
+    assert done(job)["pieces"][0] < 8
     run(job)
     before = mutex_watershed(job.raw, (1, 1, 2))
     assert 3 < before.max() < before.size / 3

@@ -78,14 +78,14 @@ def test_perfect_affinities_keep_thin_sheets_apart_from_thick_ones(tmp_path, smo
 def test_means_are_compared_exactly_where_floats_tie():
     from blockpredict.tasks.segment.kernels.agglomeration import agglomerate
 
-    # Piece 1 can join only one of its neighbours, since they repel each other.
+    # Node 1 can join only one of its neighbours, since they repel each other.
     big = 10**15
-    contacts = [[0, 1, 200 * big, big, 0], [1, 2, 200 * big + 1, big, 1], [0, 2, 0, 10 * big, 2]]
-    roots = MergeTree(np.arange(3), agglomerate(np.array(contacts), 3)).roots(100)
+    graph = [[0, 1, 200 * big, big, 0], [1, 2, 200 * big + 1, big, 1], [0, 2, 0, 10 * big, 2]]
+    roots = MergeTree(np.arange(3), agglomerate(np.array(graph), 3)).roots(100)
     assert roots[1] == roots[2] != roots[0]
 
 
-def test_a_block_with_more_contacts_than_expected(tmp_path):
+def test_a_block_with_more_graph_edges_than_expected(tmp_path):
     """Crossed stripes in two sections: each of one section touches all of the other."""
     values = np.zeros((3, 2, 120, 120), np.uint8)
     values[0], values[1, 0, :, ::2], values[2, 1, ::2] = 90, 255, 255

@@ -127,8 +127,8 @@ class Plan(Record):
     only_counts_time: bool = False  # True: that axis is 0, 1, 2, ..., whatever the input's says
     # A block is read and written in slabs of `slab_rows` output voxels along this axis. A slab is
     # a whole number of the files of every output. None: a block is one slab.
-    slab_axis: int = Field(0, ge=0, le=2)
-    slab_rows: int | None = Field(None, gt=0)
+    slab_axis: int = Field(default=0, ge=0, le=2)
+    slab_rows: int | None = Field(default=None, gt=0)
     recipe: str | None = None  # a hash of all settings that decide the voxels
     # While these two hold, the settings are unchanged, and the model need not be loaded to see it.
     config_hash: str | None = None
@@ -138,7 +138,7 @@ class Plan(Record):
     # For each time point, a hash of the statistics that the input had when it was last accepted.
     statistics_seen: tuple[str, ...] = ()
     # Where a run folder of an earlier version is read from until a run upgrades it.
-    state_view: str | None = Field(None, exclude=True)
+    state_view: str | None = Field(default=None, exclude=True)
 
     def fingerprint(self) -> dict[str, Any]:
         """Return what the task has resolved and must not change, by the names in a refusal."""

@@ -82,7 +82,7 @@ def _pooled(a, b):
 
 
 def agglomerate(affinities, threshold, min_size=0, sign=-1, smooth=0, per_section=False):
-    """Joins fragments while their mean affinity is above `threshold`, in stored units (0 to 255)."""
+    """Joins fragments while their score is above `threshold`, in stored units (0 to 255)."""
     labels = fragments(affinities, sign, smooth, per_section)
     index = np.arange(labels.size).reshape(labels.shape)
     names, where = np.unique(labels, return_inverse=True)

@@ -125,6 +125,21 @@ def test_another_threshold_reuses_the_fragments(affinity_job, cuts, agglomeratio
     assert (len(cuts), len(agglomerations)) == (12, 1)
 
 
+@pytest.mark.parametrize(
+    ("name", "channels", "settings"),
+    [
+        ("cd70fe0a284cba59", 1, {"method": "components", "threshold": 0.7}),
+        ("4150044bd1896adc", 1, {"method": "components", "boundaries": True, "smooth": 0}),
+        ("367e68aa33af55f7", 3, {"method": "agglomerate", "neighborhood": BACKWARD, "steps": 16}),
+        ("0bfc194b852358a1", 2, {"method": "seeded", "seed_below": 0.4, "steps": 4}),
+    ],
+)
+def test_fragments_are_where_stored_runs_have_them(job, name, channels, settings):
+    """Stored configs also have the keys of other methods, at their defaults."""
+    run(as_segment_job(job, blobs(SHAPE, channels=channels), **settings))
+    assert [folder.name for folder in job.run_folder.glob("pieces/*")] == [name]
+
+
 @pytest.mark.parametrize("kept_bytes", [0, 100, -30])
 def test_a_damaged_merge_tree_is_made_again(affinity_job, agglomerations, kept_bytes):
     job = affinity_job

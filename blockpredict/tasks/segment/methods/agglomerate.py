@@ -10,7 +10,6 @@ from pydantic import Field, model_validator
 from blockpredict.config import SegmentConfig
 from blockpredict.config.fields import Neighbor
 from blockpredict.errors import ConfigError, require_extra
-from blockpredict.geometry.affinities import Offsets
 from blockpredict.geometry.blocks import BlockGrid, Triple
 from blockpredict.tasks.segment.block_input import BlockInput, fraction
 from blockpredict.tasks.segment.fragments import Fragments, Integers, U, V
@@ -20,6 +19,8 @@ from blockpredict.tasks.segment.merging import Face, FragmentTables, Objects, Ta
 from blockpredict.tasks.segment.method import Method
 from blockpredict.tasks.segment.plan import SegmentPlan
 from blockpredict.volumes.volume import Volume
+
+Offsets = tuple[tuple[int, ...], ...]  # each of two or three axes
 
 
 class AgglomerateSettings(SegmentConfig):

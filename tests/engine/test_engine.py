@@ -55,7 +55,7 @@ def test_no_tensor_outgrows_2_to_the_30_values_however_much_memory_there_is(infe
     assert 2**29 < max(first_maps, joined_maps) < 2**30
 
 
-def test_the_memory_that_a_tile_needs_is_known_from_the_probe(inference):
+def test_the_memory_that_a_tile_needs_is_known_from_tracing(inference):
     net, live, peak = benchmark_nets.UNet(), 0, 0
     kernels = fast_convolutions(torch.device("cpu"))
     with torch.no_grad(), kernels, torch.profiler.profile(profile_memory=True) as profile:
@@ -117,8 +117,9 @@ def test_reading_and_writing_go_on_while_a_block_is_computed(job, monkeypatch):
 
     def late_write(*arguments):
         computing_second.wait(20)
-        write(*arguments)
+        checksums = write(*arguments)
         written.set()
+        return checksums
 
     compute, blocks = Predictor.compute, []
 

@@ -28,10 +28,10 @@ class CachedModel:
         graph = _graph_of(model, inference) if inference.sweeps else None  # while it is on the CPU
         spec, mirroring = inference.network_spec, inference.mirroring
         if mirroring.flips and mirroring.by_tile:
-            return cls(
-                _key(inference, device), MirroredNetwork(spec, model, device, mirroring), graph
-            )
-        return cls(_key(inference, device), Network(spec, model, device), graph)
+            network: Network = MirroredNetwork(spec, model, device, mirroring)
+        else:
+            network = Network(spec, model, device)
+        return cls(_key(inference, device), network, graph)
 
     def serves(self, inference: Inference, device: torch.device) -> bool:
         """Whether a job has the same model, and takes the same results from it."""
@@ -44,12 +44,10 @@ def _key(inference: Inference, device: torch.device) -> object:
 
 def _graph_of(model: LoadedModel, inference: Inference) -> Graph | None:
     """Capture the model. Return None if that fails, though the plan names no reason."""
-    if model.preprocessing and inference.model.statistics:
-        model.preprocessing.calibrate(inference.model.statistics)
+    model.calibrate(inference.model.statistics)
     channels = [source.facts.channels for source in inference.inputs]
+    selects = [output.head.select for output in inference.outputs]
     try:
-        return capture(
-            model, inference.model, channels, [output.head.select for output in inference.outputs]
-        )
+        return capture(model, inference.model, channels, selects)
     except CaptureError:
         return None

@@ -59,8 +59,7 @@ class Network:
     @exit_as_error()
     def __init__(self, spec: NetworkSpec, model: LoadedModel, device: torch.device) -> None:
         self.spec, self.device, self._batch_size = spec, device, model.batch_size
-        if model.preprocessing and spec.model.statistics:
-            model.preprocessing.calibrate(spec.model.statistics)
+        model.calibrate(spec.model.statistics)
         if spec.model.needs_plain_layout:  # some channels of one sample are contiguous, of two not
             self._batch_size = self._batch_size or 1
         self.trust, self.shared_batches = Trust(), SharedBatches()

@@ -58,6 +58,11 @@ class LoadedModel:
     # What tracing has found so far, by the question, for jobs that share this model.
     findings: dict[str, Any] = field(default_factory=dict, compare=False)
 
+    def calibrate(self, statistics: Statistics | None) -> None:
+        """Give the model's own preprocessing the statistics of a plan, if there are any."""
+        if self.preprocessing and statistics:
+            self.preprocessing.calibrate(statistics)
+
     def why_not(self, precision: str, compiles: bool) -> str | None:
         """Say which of these settings the model can't run with. Return None if it can."""
         needed = {"cast": precision.endswith("16"), "compile": compiles}

@@ -1,18 +1,25 @@
 """Follows what a model's Python code does with tensors, where that is no operator of torch's."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-if TYPE_CHECKING:
-    from blockpredict.models.tracing.tracer import Tracer
-
 _CPU = torch.device("cpu")
 _DEVICE_TESTS = {"is_meta", "is_cuda", "is_cpu", "is_mps"}
 _CASTS = {"float", "half", "bfloat16", "type"}
 _MAY_COPY = {"contiguous", "reshape", "reshape_as", "flatten", "ravel", "to", *_CASTS}
+
+
+class Listener(Protocol):
+    """What `PythonCalls` reports to. See `Tracer`."""
+
+    hidden: str | None
+
+    def assign_data(self, tensor: Tensor, source: Tensor) -> None: ...
+
+    def as_possible_copy(self, result: Tensor, source: Tensor, is_cast: bool, /) -> Tensor: ...
 
 
 class PythonCalls(TorchFunctionMode):
@@ -21,7 +28,7 @@ class PythonCalls(TorchFunctionMode):
     So whatever the model moves to its input's device stays on the CPU, and keeps its values.
     """
 
-    def __init__(self, tracer: "Tracer") -> None:
+    def __init__(self, tracer: Listener) -> None:
         super().__init__()
         self._tracer = tracer
 

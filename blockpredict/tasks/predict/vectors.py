@@ -106,8 +106,7 @@ def _refuse_sign_changes(plan: PredictPlan, sources: Sources, model: LoadedModel
     question = repr(("no vectors", plan.config.model, heads))
     if question in model.findings:
         return
-    if model.preprocessing and plan.model.statistics:
-        model.preprocessing.calibrate(plan.model.statistics)
+    model.calibrate(plan.model.statistics)
     as_loaded, channels = Snapshot(model.members[0]), [i.facts.channels for i in plan.inputs]
     box = Roi((0, 0, 0), _SAMPLE[ndim]).intersect(Roi((0, 0, 0), inference.roi.shape))
     sample = _busiest_tile(plan, sources, box)

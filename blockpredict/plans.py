@@ -61,6 +61,11 @@ class OutputPlan(Record):
         return self.values != "real"
 
     @property
+    def bounds(self) -> tuple[float, float] | None:
+        """The least and the greatest value that the task can give, if they are known."""
+        return None
+
+    @property
     def stored_channels(self) -> tuple[int, ...]:
         """The shape in front of the spatial axes."""
         return () if self.is_labels else (len(self.channels),)

@@ -3,22 +3,15 @@
 import shlex
 from pathlib import Path
 
-import click
-
-from blockpredict.cli.commands import set_option
 from blockpredict.cli.run import show_run
 from blockpredict.cli.score import show_scores
 from blockpredict.cli.terminal import say
 from blockpredict.errors import RefusedError
 from blockpredict.jobs.expanding import load_jobs
+from blockpredict.tools.demo import write_demo
 
 
-@click.command()
-@click.argument("folder", metavar="[DIR]", type=Path, default=Path("blockpredict-demo"))
-@set_option
-def demo(folder: Path, overrides: tuple[str, ...]) -> None:
-    from blockpredict.tools.demo import write_demo  # torch takes seconds to import
-
+def run_demo(folder: Path, overrides: tuple[str, ...]) -> None:
     config = write_demo(folder)
     show_run(load_jobs(config, overrides))
     chain = config.with_name("cells.yaml")

@@ -2,9 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-import click
-
-from blockpredict.cli.commands import config_command, json_option
 from blockpredict.cli.job_table import say_job, say_job_table, say_remarks
 from blockpredict.cli.terminal import say, say_aside, say_json, stdout_kept_clean
 from blockpredict.config.quantities import format_amount, format_list
@@ -13,10 +10,7 @@ from blockpredict.jobs.outlook import plan_jobs
 from blockpredict.tools.summary import OutputSummary, PlanSummary, VolumeSummary, summarize
 
 
-@config_command
-@json_option
-@click.option("--overwrite", is_flag=True, help="Say what `run --overwrite` would do.")
-def plan(jobs: Jobs, as_json: bool, overwrite: bool) -> None:
+def show_plans(jobs: Jobs, as_json: bool, overwrite: bool) -> None:
     with stdout_kept_clean():
         found = [
             (each.job, summarize(each.decision) if each.decision else None, each.error)

@@ -10,21 +10,32 @@ from blockpredict.cli.terminal import say_rows
 from blockpredict.config import Config
 from blockpredict.errors import RefusedError
 from blockpredict.geometry.blocks import ceil_div
-from blockpredict.jobs.expanding import Experiment
-from blockpredict.scheduler.running import Workbench
+from blockpredict.jobs.chain import config_of
+from blockpredict.jobs.job import Job, Jobs
 from blockpredict.tools.contact_sheet import draw_contact_sheet
 from blockpredict.tools.picture import draw_preview
 from blockpredict.tools.preview import Preview, make_preview
 from blockpredict.volumes.opening import storage_root
-from blockpredict.volumes.sources import Sources
 
 _MOST_ON_A_SHEET = 48
 
 
-def show_preview(config: Config, picture: Path, at: Sequence[int] | None) -> None:
-    _check_destination(config, picture)
-    with contextlib.closing(Sources(config)) as sources:
-        preview = make_preview(config, sources, at)
+def show_previews(jobs: Jobs, picture: Path, at: list[int] | None) -> None:
+    picture = picture.expanduser()
+    for job in jobs.selected:
+        _check_destination(job.config, picture)
+    if len(jobs.selected) > 1:
+        _show_contact_sheet(jobs, picture, at)
+    else:
+        _show_in_full(_preview_of(jobs, jobs.selected[0], at), picture)
+
+
+def _preview_of(jobs: Jobs, job: Job, at: Sequence[int] | None) -> Preview:
+    with contextlib.closing(jobs.sources(job, config_of(jobs, job))) as sources:
+        return make_preview(sources, at)
+
+
+def _show_in_full(preview: Preview, picture: Path) -> None:
     _save(draw_preview(preview), picture)
     captions = [
         f"{panel.title}: {panel.facts}" + (f"; {panel.alarm}" if panel.alarm else "")
@@ -34,28 +45,23 @@ def show_preview(config: Config, picture: Path, at: Sequence[int] | None) -> Non
     say_rows([*rows, *preview.remarks, ("Picture", str(picture))])
 
 
-def show_contact_sheet(experiment: Experiment, picture: Path, at: Sequence[int] | None) -> None:
-    """Preview jobs from all over an experiment, on one sheet."""
-    bench, entries = Workbench(experiment), experiment.entries
-    chosen = entries[:: ceil_div(len(entries), _MOST_ON_A_SHEET)]
-    for entry in entries:
-        _check_destination(entry.config, picture)
-    jobs: list[tuple[str, Preview | str]] = []
-    for entry in chosen:
+def _show_contact_sheet(jobs: Jobs, picture: Path, at: Sequence[int] | None) -> None:
+    """Preview jobs from all over the config, on one sheet."""
+    chosen = jobs.selected[:: ceil_div(len(jobs.selected), _MOST_ON_A_SHEET)]
+    cells: list[tuple[str, Preview | str]] = []
+    for job in chosen:
         try:
-            config = bench.config_of(entry)
-            with contextlib.closing(bench.sources(config)) as sources:
-                jobs.append((entry.name, preview := make_preview(config, sources, at)))
+            cells.append((job.name, preview := _preview_of(jobs, job, at)))
             remarks = [row for row in preview.remarks if row[0] == "Warning"][:1]
         except RefusedError as error:
-            jobs.append((entry.name, "no preview: see the terminal"))
+            cells.append((job.name, "no preview: see the terminal"))
             hint = " A later step can be previewed once those before it have run."
-            remarks = [("Failed", f"{error}{hint * bool(entry.sources)}")]
-        say_rows((label, f"{entry.name}: {text}") for label, text in remarks)
-    if not any(isinstance(each, Preview) for _, each in jobs):
+            remarks = [("Failed", f"{error}{hint * bool(job.earlier)}")]
+        say_rows((label, f"{job.name}: {text}") for label, text in remarks)
+    if not any(isinstance(each, Preview) for _, each in cells):
         raise RefusedError("No job could be previewed.")
-    _save(draw_contact_sheet(jobs), picture)
-    shown = f"{len(chosen):,} of {len(entries):,}; for one in full, choose it with --only"
+    _save(draw_contact_sheet(cells), picture)
+    shown = f"{len(chosen):,} of {len(jobs.selected):,}; for one in full, choose it with --only"
     say_rows([("Jobs", shown), ("Picture", str(picture))])
 
 

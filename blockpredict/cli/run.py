@@ -4,10 +4,8 @@ import contextlib
 import time
 from collections.abc import Iterator, Sequence
 
-import click
 import rich.progress
 
-from blockpredict.cli.commands import config_command
 from blockpredict.cli.job_table import MOST_REMARKS
 from blockpredict.cli.plan import plan_rows
 from blockpredict.cli.status import pace, time_shares
@@ -16,7 +14,6 @@ from blockpredict.config.quantities import format_amount, format_duration, forma
 from blockpredict.jobs.job import Jobs
 from blockpredict.jobs.planner import Decision
 from blockpredict.jobs.redo import NO_REDO, Redo
-from blockpredict.machine.process import set_up_for_tiles
 from blockpredict.plans import Plan
 from blockpredict.scheduler.job import JobRun
 from blockpredict.scheduler.observer import Observer
@@ -25,22 +22,6 @@ from blockpredict.scheduler.scheduler import run_jobs
 from blockpredict.tools.summary import job_warnings, summarize
 
 _LINE_SECONDS = (5.0, 300.0)  # between plain lines, at first and later
-
-
-@config_command
-@click.option("--overwrite", is_flag=True, help="Replace the output, unless this run can resume.")
-@click.option("--serial", is_flag=True, help="Run in this process, for a debugger.")
-@click.option(
-    "--redo",
-    multiple=True,
-    metavar="changed|mask|Z0:Z1,Y0:Y1,X0:X1",
-    help="Do blocks again: those whose input or mask has changed, those whose mask has, or those "
-    "that see a region of the input. May be repeated.",
-)
-def run(jobs: Jobs, overwrite: bool, serial: bool, redo: tuple[str, ...]) -> None:
-    if serial:
-        set_up_for_tiles()
-    show_run(jobs, serial, overwrite, Redo.parse(redo))
 
 
 def show_run(

@@ -5,14 +5,15 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from blockpredict.cli.terminal import say_json, say_rows, say_table
-from blockpredict.config import Config, VolumeConfig
+from blockpredict.cli.job_table import say_job
+from blockpredict.cli.terminal import say_aside, say_json, say_rows, say_table, stdout_kept_clean
+from blockpredict.config import VolumeConfig
 from blockpredict.config.templates import PLACEHOLDER, fill
 from blockpredict.config.yaml_text import parse_yaml
 from blockpredict.errors import BlockpredictError, RefusedError
-from blockpredict.jobs.expanding import Entry, Experiment
-from blockpredict.scheduler.running import raise_for_failures
-from blockpredict.tools.experiment_status import job_statuses
+from blockpredict.jobs.effort import CHECKING
+from blockpredict.jobs.job import Job, Jobs
+from blockpredict.jobs.outlook import ChangesOfJobs
 from blockpredict.tools.score import Score, score_job
 
 Scores = Sequence[Score | RefusedError]
@@ -26,48 +27,41 @@ _FIGURES = {
 }
 
 
-def show_score(config: Config, truth: str, keys: Sequence[str], as_json: bool) -> None:
-    scores = score_job(config, _volume(truth, keys))
-    if as_json:
-        say_json(_as_json(scores))
-    else:
-        say_rows(_rows(scores))
-
-
-def show_ranking(experiment: Experiment, truth: str, keys: Sequence[str], as_json: bool) -> None:
+def show_scores(jobs: Jobs, truth: str, keys: Sequence[str] = (), as_json: bool = False) -> None:
     """Score the jobs that no other selected job reads, and list the best first."""
-    statuses = dict(job_statuses(experiment))
-    scored: list[tuple[Entry, Scores]] = []
-    errors: list[tuple[Entry, BlockpredictError | None]] = []
-    for entry in (each for each in statuses if statuses.keys().isdisjoint(each.readers)):
-        volume = _volume(_path_for(entry, truth), keys)
+    search, selected = ChangesOfJobs(jobs, CHECKING, say_aside), set(jobs.selected)
+    scored: list[tuple[Job, Scores]] = []
+    errors: list[tuple[Job, BlockpredictError | None]] = []
+    for job in (each for each in jobs.selected if selected.isdisjoint(each.readers)):
+        volume = _volume(_path_for(job, truth) if job.combinations else truth, keys)
         try:
-            if statuses[entry].get("stale"):
-                raise RefusedError("It is stale: a job that it reads has changed. Use `run` first.")
-            scored.append((entry, score_job(entry.config, volume)))
-            errors.append((entry, None))
+            with stdout_kept_clean():
+                scored.append((job, score_job(job.config, search.of(job), volume)))
+            errors.append((job, None))
         except BlockpredictError as error:
-            errors.append((entry, error))
-    scored.sort(key=lambda job: _first(job[1]).badness)
-    if as_json:
-        jobs = [{"values": entry.values, **_as_json(scores)} for entry, scores in scored]
-        jobs += [{"values": entry.values, "error": str(error)} for entry, error in errors if error]
-        say_json({"jobs": jobs})
+            errors.append((job, error))
+    scored.sort(key=lambda each: _first(each[1]).badness)
+    if as_json and jobs.is_many:
+        fields = [{"values": job.values, **_as_json(scores)} for job, scores in scored]
+        fields += [{"values": job.values, "error": str(error)} for job, error in errors if error]
+        say_json({"jobs": fields})
+    elif as_json and scored:
+        say_json(_as_json(scored[0][1]))
     elif len(errors) == len(scored) == 1:
-        say_rows([("Job", scored[0][0].name), *_rows(scored[0][1])])
+        say_job(scored[0][0], _rows(scored[0][1]))
     elif scored:
-        _show_table([(entry, _first(scores)) for entry, scores in scored])
-    raise_for_failures(errors)
+        _show_table([(job, _first(scores)) for job, scores in scored])
+    jobs.raise_for_failures(errors)
 
 
-def _path_for(entry: Entry, truth: str) -> str:
+def _path_for(job: Job, truth: str) -> str:
     # A later step need not use a name that chose its input.
-    first = entry.combinations[0]
-    known = {n: v for n, v in first.items() if all(row[n] == v for row in entry.combinations)}
+    first = job.combinations[0]
+    known = {n: v for n, v in first.items() if all(row[n] == v for row in job.combinations)}
     for match in PLACEHOLDER.finditer(truth):
         if match[1] not in known:
             raise RefusedError(
-                f"--truth has {match[0]}, but the job {entry.name} has no such name. "
+                f"--truth has {match[0]}, but the job {job.name} has no such name. "
                 f"Its names are: {', '.join(known)}."
             )
     return str(fill(truth, known))
@@ -122,15 +116,15 @@ def _in_words(figures: dict[str, Any]) -> str:
     return text.format(**figures)
 
 
-def _show_table(jobs: Sequence[tuple[Entry, Score]]) -> None:
+def _show_table(jobs: Sequence[tuple[Job, Score]]) -> None:
     figures = [score.model_dump(exclude_none=True) for _, score in jobs]
     shown = [name for name in _FIGURES if any(name in each for each in figures)]
     rows = [
         [
-            entry.name + ("" if score.channel is None else f" (channel {score.channel})"),
+            job.name + ("" if score.channel is None else f" (channel {score.channel})"),
             *(f"{own[name]:.3f}" if name in own else "" for name in shown),
         ]
-        for (entry, score), own in zip(jobs, figures, strict=True)
+        for (job, score), own in zip(jobs, figures, strict=True)
     ]
     say_table([["Job, best first", *map(_FIGURES.__getitem__, shown)], *rows])
     warnings = dict.fromkeys(warning for _, score in jobs for warning in score.warnings)

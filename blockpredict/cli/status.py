@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from blockpredict.cli.commands import config_command, json_option
 from blockpredict.cli.job_table import say_job, say_job_table, say_remarks
 from blockpredict.cli.terminal import say, say_aside, say_json, stdout_kept_clean
 from blockpredict.config.quantities import format_amount, format_duration
@@ -19,9 +18,7 @@ _MAP_ROWS, _MAP_COLUMNS, _MAP_PANELS = 10, 64, 8
 _MOST_ROWS = 10
 
 
-@config_command
-@json_option
-def status(jobs: Jobs, as_json: bool) -> None:
+def show_statuses(jobs: Jobs, as_json: bool) -> None:
     with stdout_kept_clean():
         statuses = list(read_statuses(jobs, say_aside))
     job, first = statuses[0]

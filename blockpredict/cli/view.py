@@ -3,7 +3,6 @@
 import contextlib
 import socket
 import time
-from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from pydantic import ValidationError
@@ -11,30 +10,30 @@ from pydantic import ValidationError
 from blockpredict.cli.terminal import say, say_rows
 from blockpredict.config import Config, VolumeConfig
 from blockpredict.errors import RefusedError
-from blockpredict.jobs.expanding import Experiment
+from blockpredict.jobs.job import Jobs
 from blockpredict.scheduler.interrupts import Interrupted
+from blockpredict.tasks.task import sources_of
 from blockpredict.tools.layers import further_layer
 from blockpredict.tools.viewer import Viewer
 from blockpredict.volumes.alignment import oriented
 from blockpredict.volumes.opening import open_volume
-from blockpredict.volumes.sources import Sources
 
 _REFRESH_SECONDS = 5
 _MOST_JOBS = 40
 
 
-def show_view(jobs: Config | Experiment, port: int | None, paths: Sequence[str] = ()) -> int:
+def show_view(jobs: Jobs, port: int | None, paths: tuple[str, ...]) -> int:
     """Serve the viewer until a signal arrives, and return the exit code."""
-    config, shown, notes = (jobs, None, []) if isinstance(jobs, Config) else _of_one_input(jobs)
+    config, shown, notes = _of_one_input(jobs)
     with contextlib.ExitStack() as stack:
-        sources = stack.enter_context(contextlib.closing(Sources(config)))
+        sources = stack.enter_context(contextlib.closing(sources_of(config)))
         more = []
         for path in paths:
             setting = _setting_of(path)
             volume = stack.enter_context(open_volume(setting, f"layer {path}"))
             first = sources.inputs[0].facts
             more.append(further_layer(oriented(volume, first.as_given), setting, first))
-        viewer = stack.enter_context(Viewer(config, sources, port, shown, more))
+        viewer = stack.enter_context(Viewer(sources, port, shown, more))
         names = [layer.name for layer in viewer.source_layers + viewer.output_layers]
         rows, port = [("Layers", ", ".join(names))], urlsplit(viewer.url).port
         for layer in filter(lambda layer: layer.channel_names, viewer.output_layers):
@@ -57,14 +56,14 @@ def show_view(jobs: Config | Experiment, port: int | None, paths: Sequence[str] 
             return 128 + interruption.number
 
 
-def _of_one_input(experiment: Experiment) -> tuple[Config, dict[str, Config], list[str]]:
+def _of_one_input(jobs: Jobs) -> tuple[Config, dict[str, Config], list[str]]:
     """Return the first job's first step, the jobs that start from its input, and any notes."""
-    entries = experiment.entries
-    first = entries[0].first_step or entries[0].config
-    same = [e for e in entries if (e.first_step or e.config).input[0] == first.input[0]]
-    shown = {entry.name: entry.config for entry in same[:_MOST_JOBS]}
-    note = f"This is {len(shown):,} of {len(entries):,} jobs. Choose others with --only NAME=VALUE."
-    return first, shown, [note] * (len(shown) < len(entries))
+    chosen = jobs.selected
+    first = chosen[0].first_step or chosen[0].config
+    same = [job for job in chosen if (job.first_step or job.config).input[0] == first.input[0]]
+    shown = {job.name: job.config for job in same[:_MOST_JOBS]}
+    note = f"This is {len(shown):,} of {len(chosen):,} jobs. Choose others with --only NAME=VALUE."
+    return first, shown, [note] * (len(shown) < len(chosen))
 
 
 def _setting_of(path: str) -> VolumeConfig:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
@@ -22,6 +22,7 @@ from blockpredict.stages.job_record import JobRecord
 from blockpredict.stages.output_stage import OutputStage
 from blockpredict.stages.stage import Stage
 from blockpredict.tasks.measuring import Measuring
+from blockpredict.tasks.panels import Cuts, TaskPreview
 from blockpredict.tasks.statistics import statistics_stages
 from blockpredict.volumes.sources import Sources
 from blockpredict.volumes.stored import StoredArray
@@ -56,6 +57,7 @@ class Task(ABC, Generic[OwnPlan, OwnSources]):
     sources_type: type[OwnSources]
     measuring: type[Measuring[Any, Any]] = Measuring
     is_local = False  # True: a mask changes none of the output voxels inside it
+    recheck_source = "the input"  # what `verify` says that its sample is compared with
 
     @abstractmethod
     def plan(
@@ -105,6 +107,19 @@ class Task(ABC, Generic[OwnPlan, OwnSources]):
                 seen = stage.input_region(voxel, 0) - plan.corner
                 context = list(map(max, context, voxel.begin - seen.begin, seen.end - voxel.end))
         return Reach(triple(context))
+
+    def preview(self, plan: OwnPlan, sources: OwnSources, cuts: Cuts) -> TaskPreview:
+        """Compute a few sections in this process. Their inputs are drawn beside the panels."""
+        return TaskPreview()
+
+    def recheck(
+        self, plan: OwnPlan, sources: OwnSources, blocks: Sequence[int], devices: Collection[str]
+    ) -> Iterator[str | None]:
+        """Compute stored blocks again, and yield for each how it is wrong, or None.
+
+        Their checksums and the hashes of their inputs are right. `devices` have computed them.
+        """
+        return (None for _ in blocks)
 
     def code_files(self, sources: OwnSources) -> Sequence[Path] | None:
         """Return the files of code and weights that it runs, or None if they are unknown."""

@@ -14,9 +14,8 @@ from blockpredict.geometry.blocks import Triple, ceil_div, triple
 from blockpredict.geometry.units import convert
 from blockpredict.geometry.volume_info import VolumeFacts
 from blockpredict.outputs.arrays import OutputArray
-from blockpredict.plans import Floats, OutputPlan, Plan
-from blockpredict.stages.marks import Marks
-from blockpredict.stages.output_stage import OutputStage
+from blockpredict.plans import Floats, OutputPlan
+from blockpredict.stages.job_record import JobRecord
 from blockpredict.volumes.pyramid import other_levels
 from blockpredict.volumes.resampled import ResampledVolume
 from blockpredict.volumes.sources import Sources
@@ -97,22 +96,22 @@ def _coarser_levels(volume: Volume, setting: VolumeConfig) -> Iterator[tuple[Tri
             yield factors, level
 
 
-def output_layers(plan: Plan, marks: Marks) -> Iterator[Layer]:
+def output_layers(record: JobRecord) -> Iterator[Layer]:
     """Yield a layer for each output. A coarser level is left out until it is complete."""
-    stages = [stage.number for stage in marks.stages if isinstance(stage, OutputStage)]
-    done = np.flatnonzero(marks.done(stages[0])[: len(plan.grid())])
+    plan = record.plan
+    done = np.flatnonzero(record.done("s0")[: len(plan.grid())])
     stored = plan.grid().roi(int(done[len(done) // 2])) if len(done) else None
     for index, output in enumerate(plan.outputs):
         levels: dict[Triple, Read] = {}
         for level in range(output.levels):
             factors = np.prod([each.factors for each in plan.levels[: level + 1]], axis=0)
-            if level == 0 or not marks.left(stages[level]).any():
+            if level == 0 or not record.left(f"s{level}").any():
                 levels[triple(factors.tolist())] = OutputArray(plan, output, level).read
         yield Layer(
             name=f"{key_of('output', index, len(plan.outputs))} {output.path.rpartition('/')[2]}",
-            kind="classes" if output.argmax else "values",
+            kind="classes" if output.is_labels else "values",
             shape=plan.shape,
-            channels=1 if output.argmax else len(output.channels),
+            channels=1 if output.is_labels else len(output.channels),
             dtype=output.dtype,
             voxel_size=plan.voxel_size,
             offset=plan.offset,
@@ -125,8 +124,8 @@ def output_layers(plan: Plan, marks: Marks) -> Iterator[Layer]:
 def _output_window(output: OutputPlan, read: Read, stored: Roi | None) -> tuple[float, float]:
     if output.range:
         return 0, int(np.iinfo(output.dtype).max)
-    if (output.activation != "none" and not output.denormalize) or stored is None:
-        return (-1, 1) if output.activation == "tanh" else (0, 1)
+    if output.bounds or stored is None:
+        return output.bounds or (0, 1)
     low, high = _contrast(read, stored)
     return (0, 1) if low >= 0 and high <= 1 else (low, high)
 

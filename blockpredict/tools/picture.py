@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from blockpredict.geometry.blocks import ceil_div
 from blockpredict.geometry.units import convert
-from blockpredict.tools.panels import Panel, format_value
+from blockpredict.tasks.panels import Panel, format_value
 from blockpredict.tools.preview import Preview
 
 Colour = tuple[int, int, int]

@@ -1,4 +1,4 @@
-"""Predicts two sections through one voxel, to check a job before it runs."""
+"""Computes two sections through one voxel, to check a job before it runs."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,21 +9,17 @@ import numpy as np
 from funlib.geometry import Coordinate, Roi
 from numpy.typing import NDArray
 
-from blockpredict.config import Config, key_of
+from blockpredict.config import key_of
 from blockpredict.errors import RefusedError, VolumeError, describe
 from blockpredict.geometry.blocks import Triple, triple
 from blockpredict.geometry.grid import axis_maps
+from blockpredict.jobs.drafts import Drafts
 from blockpredict.jobs.masking import masked_blocks
-from blockpredict.jobs.planner import Planner
 from blockpredict.plans import Plan
-from blockpredict.tools.object_panels import object_panels
-from blockpredict.tools.panels import Panel, Remarks, Sections, input_panels, output_panels
-from blockpredict.tools.sampling import (
-    centre_of_work,
-    device_here,
-    plain_predictions,
-    region_around,
-)
+from blockpredict.tasks.panels import Cuts, Panel, as_sections
+from blockpredict.tasks.sampling import centre_of_work, region_around
+from blockpredict.tasks.task import task_named
+from blockpredict.tools.input_panels import input_panels
 from blockpredict.volumes.sources import Sources
 
 _SIDE = 256  # voxels of the input or the output, whichever are finer
@@ -44,9 +40,10 @@ class Preview:
     remarks: list[tuple[str, str]]  # "Warning" or "Note", and its text
 
 
-def make_preview(config: Config, sources: Sources, at: Sequence[int] | None) -> Preview:
-    """Predict the sections through input voxel `at`, or through the middle. Writes nothing."""
-    plan = Planner(config, sources).draft
+def make_preview(sources: Sources, at: Sequence[int] | None) -> Preview:
+    """Compute the sections through input voxel `at`, or through the middle. Writes nothing."""
+    plan = Drafts(sources).for_new_run()
+    sources = sources.at(plan, 0)
     if at is None:
         centre = centre_of_work(plan, sources, masked_blocks(plan, sources))
     else:
@@ -60,17 +57,15 @@ def make_preview(config: Config, sources: Sources, at: Sequence[int] | None) -> 
             "Give a voxel inside the mask, or leave --at out."
         )
     panels, remarks = list[Panel](), [("Warning", text) for text in _reading_warnings(plan)]
-    is_raw = bool(config.segment) or sources.model.normalizes
-    for index, source in enumerate(plan.inputs):
-        raw = _sections([_input_under(plan, sources, index, roi) for roi in rois])
+    raws = [
+        as_sections([_input_under(plan, sources, index, roi) for roi in rois])
+        for index in range(len(plan.inputs))
+    ]
+    own = task_named(plan.task).preview(plan, sources, Cuts(box, rois, as_sections(inside)))
+    for index, (source, raw) in enumerate(zip(plan.inputs, raws, strict=True)):
         key = key_of("input", index, len(plan.inputs))
-        made, said = input_panels(key, source, raw, is_raw)
+        made, said = input_panels(key, source, raw, own.needs_usual_range)
         panels, remarks = panels + made, remarks + said
-    if config.segment:
-        made, said = object_panels(plan, sources, box, rois, _sections)
-    else:
-        made, said = _predicted_panels(plan, sources, rois, _sections(inside))
-    panels, remarks = panels + made, remarks + said
 
     depth, height, width = np.multiply(box.shape, plan.voxel_size).tolist()
     z, y, _ = ((np.subtract(centre, box.offset) + 0.5) / box.shape).tolist()
@@ -80,24 +75,9 @@ def make_preview(config: Config, sources: Sources, at: Sequence[int] | None) -> 
         finest=min(*plan.voxel_size[1:], *plan.inputs[0].facts.voxel_size[1:]),
         crossing=(y, z),
         units=plan.units,
-        panels=panels,
-        remarks=remarks,
+        panels=[*panels, *own.panels],
+        remarks=[*remarks, *own.remarks],
     )
-
-
-def _predicted_panels(
-    plan: Plan, sources: Sources, rois: Sequence[Roi], inside: Sections
-) -> tuple[list[Panel], Remarks]:
-    with plain_predictions(plan, sources, device_here(plan.config.workers)) as predict:
-        results = [predict(roi) for roi in rois]
-    panels, remarks = list[Panel](), Remarks()
-    for index, output in enumerate(plan.outputs):
-        values = _sections([result[index] for result in results])
-        made, said = output_panels(
-            key_of("output", index, len(plan.outputs)), output, values, inside
-        )
-        panels, remarks = panels + made, remarks + said
-    return panels, remarks
 
 
 def _reading_warnings(plan: Plan) -> Iterator[str]:
@@ -145,11 +125,6 @@ def _flattened(box: Roi, axis: int, centre: Triple) -> Roi:
     offset, shape = list(box.offset), list(box.shape)
     offset[axis], shape[axis] = centre[axis], 1
     return Roi(offset, shape)
-
-
-def _sections(boxes: Sequence[NDArray[Any]]) -> Sections:
-    """Turn a box that is flat in z, and one that is flat in y, into xy and xz sections."""
-    return [box.squeeze(axis) for axis, box in zip((-3, -2), boxes, strict=False)]
 
 
 def _input_under(plan: Plan, sources: Sources, index: int, roi: Roi) -> NDArray[Any]:

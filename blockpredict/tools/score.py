@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -13,23 +13,24 @@ from numpy.typing import NDArray
 from blockpredict.config import Config, VolumeConfig
 from blockpredict.errors import RefusedError, describe
 from blockpredict.geometry.volume_info import FULL_HEADERS_VERSION
+from blockpredict.jobs.changes import Changes
 from blockpredict.machine.devices import usable_cores
 from blockpredict.outputs.arrays import OutputArray
 from blockpredict.plans import OutputPlan, Plan
 from blockpredict.storage.records import Record
+from blockpredict.tasks.task import sources_of
 from blockpredict.tools.metrics import (
     THRESHOLDS,
     Overlaps,
     dice_by_threshold,
     threshold_counts,
 )
-from blockpredict.tools.status import read_status
+from blockpredict.tools.status import remedy
 from blockpredict.tools.truth import Truth
 from blockpredict.volumes.mask import Mask
 from blockpredict.volumes.mask_values import as_labels, lacks_background
 from blockpredict.volumes.opening import open_volume
 from blockpredict.volumes.sampling import grown
-from blockpredict.volumes.sources import Sources
 
 Counted = TypeVar("Counted")
 _PIECE_VOXELS, _MOST_THREADS = 2**21, 8
@@ -58,26 +59,32 @@ class Score(Record):
         return True, -(self.best_dice or self.dice or 0)
 
 
-def score_job(config: Config, truth_config: VolumeConfig) -> list[Score | RefusedError]:
+def score_job(
+    config: Config, changes: Changes | None, truth_config: VolumeConfig
+) -> list[Score | RefusedError]:
     """Return each output's score, or why it has none. Refuses if none has one."""
-    status = read_status(config)
-    if not (status and status.complete):
-        raise RefusedError(f"{config.output[0].path} is not complete. Use `run` first.")
-    plan, scores = status.plan, list[Score | RefusedError]()
+    path = config.output[0].path
+    if changes and changes.found:
+        state = "stale" if changes.is_stale else "not complete"
+        causes = "".join(f"  {change.cause}\n" for change in changes.found)
+        raise RefusedError(f"{path} is {state}:\n{causes}{remedy(changes.found)}")
+    if not (changes and changes.is_complete):
+        raise RefusedError(f"{path} is not complete. Use `run` first.")
+    plan, scores = changes.plan, list[Score | RefusedError]()
     if plan.time_count > 1:
         if truth_config.time is not None:
             raise RefusedError("A time-lapse is scored at every time point. Remove --truth.time.")
         truth_config = truth_config.model_copy(update={"time": 0})
     with (
         open_volume(truth_config, "--truth") as volume,
-        contextlib.closing(Sources(config)) as sources,
+        contextlib.closing(sources_of(config)) as sources,
     ):
         is_old = plan.first_version < FULL_HEADERS_VERSION
         first = (sources.inputs if is_old else plan.inputs)[0].facts.as_given
         truth, mask = Truth(as_labels(volume), plan, first), sources.mask_on(plan)
         for output in plan.outputs:
             try:
-                scores.append(_Scorer(plan, output, truth, mask).score())
+                scores.append(_Scorer(plan, output, truth, mask).score(changes.unchecked))
             except RefusedError as error:
                 scores.append(error)
     if not any(isinstance(each, Score) for each in scores):
@@ -92,14 +99,15 @@ class _Scorer:
         self._plan, self._output, self._truth, self._mask = plan, output, truth, mask
         self._voxels, self._channels = 0, truth.volume.facts.channels
 
-    def score(self) -> Score:
-        own = 1 if self._output.argmax else len(self._output.channels)
+    def score(self, warnings: Sequence[str]) -> Score:
+        own = 1 if self._output.is_labels else len(self._output.channels)
         if self._channels not in (1, own):
             raise RefusedError(
                 f"The truth has {self._channels} channels, and {self._output.path} has {own}. "
                 "Give a truth with one channel, or with as many as the output."
             )
-        fields = self._of_labels() if self._output.argmax else self._of_probabilities()
+        fields = self._of_labels() if self._output.is_labels else self._of_probabilities()
+        fields["warnings"] = (*fields.get("warnings", ()), *warnings)
         return Score(path=self._output.path, voxels=self._voxels, **fields)
 
     def _of_labels(self) -> dict[str, Any]:
@@ -108,7 +116,7 @@ class _Scorer:
             overlaps.add(counted)
         labels = overlaps.true_labels()
         self._refuse_empty(len(labels))
-        if self._plan.config.segment:
+        if self._output.values == "objects":
             errors = overlaps.object_errors()
             hint = "The truth has one label, as a mask does. Scores of objects need an id for each."
             fields = dict(zip(("voi_split", "voi_merge", "adapted_rand"), errors, strict=True))
@@ -184,7 +192,7 @@ class _Scorer:
 
         with ThreadPoolExecutor(threads) as pool:
             for time in range(plan.time_count):
-                array = OutputArray(plan.at(time), self._output, 0)
+                array = OutputArray(plan, self._output, 0, time)
                 corners = itertools.product(*map(range, covered.begin, covered.end, side))
                 while batch := list(itertools.islice(corners, 8 * threads)):
                     for voxels, counted in pool.map(

@@ -3,183 +3,242 @@
 import contextlib
 import functools
 import itertools
-from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from blockpredict.config import Config
-from blockpredict.errors import RefusedError, ResumeError, VolumeError, describe
-from blockpredict.jobs.planner import Planner
-from blockpredict.jobs.redo import boxes_of
+from blockpredict.errors import RefusedError, VolumeError, describe
+from blockpredict.geometry.blocks import Flags
+from blockpredict.jobs import migrations
+from blockpredict.jobs.block_inputs import BlockInput, block_inputs
+from blockpredict.jobs.chain import config_of
+from blockpredict.jobs.changes import Changes
+from blockpredict.jobs.job import Job, Jobs
+from blockpredict.jobs.outlook import ChangesOfJobs
+from blockpredict.jobs.preparing import discard
 from blockpredict.jobs.stored import Stored
 from blockpredict.machine.devices import usable_cores
-from blockpredict.outputs.chunks import checksum
-from blockpredict.outputs.lifecycle import announce_redo
-from blockpredict.runfolder.checksums import Checksums, Recorded
-from blockpredict.runfolder.folder import RunFolder
-from blockpredict.stages.marks import Marks
+from blockpredict.runfolder.block_record import UNKNOWN, Hashes
+from blockpredict.runfolder.folder import RunFolder, state_folder
+from blockpredict.runfolder.locks import holding_locks
 from blockpredict.storage.records import Record, read_record, write_record
-from blockpredict.tasks.predict.comparison import Comparison
-from blockpredict.tasks.segment.stages import Cut
-from blockpredict.tools.sampling import device_here, plain_predictions
+from blockpredict.tasks.task import record_of, task_named
+from blockpredict.tools.status import remedy
 from blockpredict.volumes.sources import Sources
 
+Finding = tuple[str, int, str | None]  # a block's stage and index, and its damage if it has any
 _READ_BYTES = 4e9
+_MOST_SHOWN = 50
 
 
 @dataclass(frozen=True)
-class Finding:
-    """A checked block, with what is wrong with it, if anything."""
+class Checks:
+    """What `verify` is asked to do."""
 
-    stage: int
-    index: int
-    damage: str | None
-
-
-class _Damage(Record):
-    """The stage and index of each block that was found damaged."""
-
-    blocks: list[tuple[int, int]]
+    sample: int  # the number of blocks to compute again
+    every_block: bool  # against its checksums
+    repair: bool
+    # Passes on the findings, of which it is told the number, and may show their progress.
+    track: Callable[[Iterable[Finding], int], Iterable[Finding]] = lambda findings, _: findings
 
 
-class Verifier:
-    """Checks the stored blocks of one job."""
+@dataclass(frozen=True)
+class Verdict:
+    """Whether a job is complete, up to date and undamaged, with labelled rows of what was found."""
 
-    def __init__(self, config: Config, sources: Sources) -> None:
-        plan = Stored.read(config).own_plan(config)
-        if plan is None:
-            raise RefusedError(
-                f"{config.run_folder} has no run that wrote {config.output[0].path}, so there is "
-                "nothing to verify. Check output.path and run_dir."
-            )
-        self.plan, self._config, self._sources = plan, config, sources
-        folder = RunFolder(config.run_folder)
-        self.marks, self._checksums = Marks(folder, plan), Checksums(folder, plan)
-        self._damage_file = folder.state(plan) / "damaged.json"
+    is_whole: bool
+    text: str
+    rows: Sequence[tuple[str, str]] = ()
+
+
+class _Suspects(Record):
+    """The blocks of each stage that an earlier `verify` found damaged."""
+
+    blocks: dict[str, list[int]]
+
+
+def verify_job(jobs: Jobs, job: Job, search: ChangesOfJobs, checks: Checks) -> Verdict:
+    """Check one job. Refuses if none of the checks that were asked for can be made."""
+    config = job.config
+    absent = RefusedError(
+        f"{config.run_folder} has no run that wrote {config.output[0].path}, so there is "
+        "nothing to verify. Check output.path and run_dir."
+    )
+    if Stored.read(config).surviving_plan(config) is None:
+        raise absent
+    with holding_locks(config) if checks.repair else contextlib.nullcontext():
+        if (changes := search.of(job)) is None:
+            raise absent
+        settings = [change for change in changes.found if change.kind == "settings"]
+        if settings and not checks.every_block:
+            raise changes.refusal(settings)
+        if Stored.read(config).own_plan(config) is None:
+            rows = [("Damaged", change.cause) for change in changes.found]
+            return Verdict(False, "An output is missing. `run` makes it again.", rows)
+        verifier = _Verifier(changes, checks)
+        verifier.check(lambda: jobs.sources(job, config_of(jobs, job)))
+        return verifier.conclude()
+
+
+@dataclass
+class _Verifier:
+    """Gathers the damaged blocks of one job. Lost blocks are among them from the start."""
+
+    changes: Changes
+    checks: Checks
+    rows: list[tuple[str, str]] = field(default_factory=list)
+    damage: list[Finding] = field(default_factory=list)  # the first few
+    has_sampled: bool = False
+
+    def __post_init__(self) -> None:
+        record = self._record = self.changes.record
+        self._plan = record.plan.model_copy(update={"state_view": None})
+        self._suspects_file = state_folder(self._plan) / "damaged.json"
+        # The marks come first, since a live run adds a block's entries before its mark.
+        self._done = {name: record.done(name) for name in record.stages}
+        self._entries = functools.cache(lambda stage: record.of[stage].read())
+        self._damaged = {name: np.zeros_like(done) for name, done in self._done.items()}
+        for change in self.changes.found:
+            for stage, flags in (change.blocks or {}).items() if change.kind == "lost" else ():
+                for index in np.flatnonzero(flags)[:_MOST_SHOWN].tolist():
+                    self._add(stage, index, "a file of it was deleted")
+                self._damaged[stage] |= flags
+
+    def check(self, open_sources: Callable[[], Sources]) -> None:
+        checks, suspects = self.checks, self._suspects() if self.checks.repair else {}
+        if checks.every_block or suspects:
+            chosen = self._with_checksums(self._done if checks.every_block else suspects)
+            total = sum(len(blocks) for blocks in chosen.values())
+            self._collect(self._against_checksums(chosen), total, "their checksums")
+        if self.changes.is_stale:  # its blocks would differ, and that is no damage
+            return
+        main, source = self._record.main.name, task_named(self._plan.task).recheck_source
+        sound = self._done[main] & ~self._damaged[main]
+        sample = np.random.default_rng().permutation(np.flatnonzero(sound))[: checks.sample]
+        blocks = sorted({*sample.tolist(), *np.flatnonzero(sound & suspects.get(main, False))})
+        if not (checks.sample or blocks):
+            return
         try:
-            readers = {stage.number: stage.stored_reader(folder) for stage in self.marks.stages}
-        except ValueError as error:
-            raise ResumeError(
-                f"An array of the output can't be opened: {describe(error)}\n`run` makes it again."
-            ) from error
-        self._readers = {stage: read for stage, read in readers.items() if read}
-        self.checked_stages = list(self._readers)
+            for reason in self.changes.unchecked:
+                raise RefusedError(reason)
+            with contextlib.closing(open_sources()) as sources:
+                self._collect(self._recheck(sources, list(map(int, blocks))), len(blocks), source)
+            self.has_sampled = True
+        except RefusedError as error:
+            if not (checks.every_block or self.damage):
+                raise
+            self.rows.append(("Warning", f"No block was checked against {source}. {error}"))
 
-    def against_checksums(self) -> Iterator[Finding]:
-        """Check every done block of every stage."""
-        threads = int(min(max(_READ_BYTES / self.plan.block_bytes, 1), 2 * usable_cores()))
-        for stage in self.checked_stages:
-            indices = iter(self._done(stage))
-            check = functools.partial(self._examine, self._checksums.read(stage), stage)
+    def conclude(self) -> Verdict:
+        """Repair or remember the damage, and say what was found."""
+        record, changes = self._record, self.changes
+        stale = [change for change in changes.found if change.kind != "lost"]
+        rows = self.rows + [("Changed", change.cause) for change in stale]
+        count = sum(int(flags.sum()) for flags in self._damaged.values())
+        for stage, index, why in sorted(self.damage):
+            rows.append(("Damaged", f"{record.stages[stage].describe_block(index)}: {why}"))
+        if count > len(self.damage):
+            rows.append(("Damaged", f"and {count - len(self.damage):,} more"))
+        if count and self.checks.repair:
+            self._repair()
+            text = f"{count:,} damaged block(s) are marked as not done. `run` redoes them."
+        elif count:
+            self._remember()
+            text = f"{count:,} block(s) are damaged. Verify with --all --repair, then `run`."
+        elif stale:
+            text = f"The output is out of date. {remedy(stale)}"
+        elif not changes.is_complete:
+            left = sum(int(record.left(name).sum()) for name in record.stages)
+            text = f"No damage was found, but the run is incomplete: {left:,} block(s) are left."
+        else:
+            how = "" if self.has_sampled else ", by checksums alone"
+            return Verdict(True, f"No damage was found{how}.", rows)
+        return Verdict(False, text, rows)
+
+    def _add(self, stage: str, index: int, damage: str) -> None:
+        if len(self.damage) < _MOST_SHOWN and not self._damaged[stage][index]:
+            self.damage.append((stage, index, damage))
+        self._damaged[stage][index] = True
+
+    def _collect(self, findings: Iterable[Finding], total: int, against: str) -> None:
+        for stage, index, damage in self.checks.track(findings, total):
+            if damage:
+                self._add(stage, index, damage)
+        self.rows.append(("Checked", f"{total:,} block(s) against {against}"))
+
+    def _with_checksums(self, blocks: dict[str, Flags]) -> dict[str, list[int]]:
+        """Return those of the blocks that have checksums, less scratch files that nothing needs."""
+        products = {name: self._record.stages[name].product for name in blocks}
+        return {
+            name: np.flatnonzero(blocks[name] & ~self._damaged[name]).tolist()
+            for name, product in products.items()
+            if product.has_checksums and (not product.is_scratch or self._record.is_needed(name))
+        }
+
+    def _against_checksums(self, blocks: dict[str, list[int]]) -> Iterator[Finding]:
+        for name, indices in blocks.items():
+            stage, pending = self._record.stages[name], iter(indices)
+            check = functools.partial(stage.product.damage, entries=self._entries(name))
+            threads = int(np.clip(_READ_BYTES / max(stage.block_bytes, 1), 1, 2 * usable_cores()))
             with ThreadPoolExecutor(threads) as pool:
-                while batch := list(itertools.islice(indices, 8 * threads)):
-                    yield from pool.map(check, batch)
+                while batch := list(itertools.islice(pending, 8 * threads)):
+                    yield from zip(itertools.repeat(name), batch, pool.map(check, batch))
 
-    def remember(self, findings: list[Finding]) -> None:
-        """Keep what was found for a later `--repair`, unless the run folder is read-only."""
-        blocks = sorted({*self.suspects(), *((f.stage, f.index) for f in findings)})
-        with contextlib.suppress(OSError):
-            write_record(self._damage_file, _Damage(blocks=blocks))
+    def _recheck(self, sources: Sources, blocks: list[int]) -> Iterator[Finding]:
+        """Compare blocks with their checksums, with the present input, and then as the task can."""
+        plan, main, finest = self._record.plan, self._record.main, self._record.stages["s0"]
+        made_from = {
+            source: self._entries(main.name).made_from(source.part)
+            for source in block_inputs(plan, sources)
+            if source.is_read_by(main)
+        }
+        sound = []
+        for index in blocks:
+            is_stored = self._done[finest.name][index] and not self._damaged[finest.name][index]
+            if is_stored and (damage := finest.product.damage(index, self._entries(finest.name))):
+                yield finest.name, index, damage
+            elif damage := self._other_input(index, made_from):
+                yield main.name, index, damage
+            else:
+                sound.append(index)
+        devices = self._record.of[main.name].devices()
+        found = task_named(plan.task).recheck(plan, sources, sound, devices)
+        yield from zip(itertools.repeat(main.name), sound, found)
 
-    def suspects(self) -> list[tuple[int, int]]:
-        """The stage and index of each done block that an earlier `verify` found damaged."""
-        damage = read_record(self._damage_file, _Damage)
-        done = [self.marks.done(stage) for stage in range(len(self.marks.stages))]
-        return [(stage, i) for stage, i in (damage.blocks if damage else ()) if done[stage][i]]
-
-    def suspects_against_checksums(self) -> Iterator[Finding]:
-        recorded = functools.cache(self._checksums.read)
-        suspects = [(stage, i) for stage, i in self.suspects() if stage in self._readers]
-        return (self._examine(recorded(stage), stage, i) for stage, i in suspects)
-
-    def against_model(self, count: int, also: Collection[int] = ()) -> Iterator[Finding]:
-        """Recompute a random sample of the done blocks of the model, and those in `also`."""
-        from blockpredict.engine.agreement import tolerance  # torch takes seconds to import
-
-        plan, device = self.plan, device_here(self._config.workers)
-        Planner(self._config, self._sources).refuse_changes(plan)
-        devices = {device, *self._checksums.devices()}
-        relative = max(tolerance(plan.config.model.precision, used) for used in devices)
-        sample = np.random.default_rng().permutation(self._done(0))[:count].tolist()
-        recorded = self._checksums.read(0)
-        points: dict[int, list[int]] = defaultdict(list)
-        for index in dict.fromkeys([*also, *sample]):
-            points[index // len(plan.grid())].append(index)
-        for point, indices in points.items():
-            now = plan.at(point)
-            sources = self._sources
-            if plan.time_points:
-                sources = Sources(self._config)
-                rows = zip(self._sources.inputs, plan.time_points[point].times, strict=True)
-                sources.inputs = [volume.at_time(time) for volume, time in rows]
-            with plain_predictions(now, sources, device) as predict:
-                comparison = Comparison(now, predict, sources.mask_on(now), relative)
-                for index in indices:
-                    yield self._examine(recorded, 0, index, comparison)
-
-    def against_input(self, count: int, also: Collection[int] = ()) -> Iterator[Finding]:
-        """Check that a sample of a segmentation's blocks, and `also`, are of the present input."""
-        from blockpredict.tasks.segment.block_input import read_block
-        from blockpredict.tasks.segment.method import Method
-
-        plan, cut, stage = self.plan, self.marks.stages[0], self.checked_stages[0]
-        assert isinstance(cut, Cut)
-        Planner(self._config, self._sources).refuse_changes(plan)
-        files, method = cut.files(RunFolder(self._config.run_folder)), Method(plan)
-        recorded, relabelled = self._checksums.read(stage), self.marks.done(stage)
-        sample = np.random.default_rng().permutation(self._done(0))[:count].tolist()
-        for index in dict.fromkeys([*also, *sample]):
-            block = cut.grid.roi(index)
+    def _other_input(self, index: int, made_from: dict[BlockInput, Hashes]) -> str | None:
+        """Find an edit that the times of files do not show, as in an object store."""
+        main = self._record.main
+        for source, hashes in made_from.items():
             try:
-                given = read_block(
-                    plan, self._sources, block, method.with_context(block, cut.context)
-                )
+                if hashes[index] != UNKNOWN and int(hashes[index]) != source.digest(main, index):
+                    return f"its {source.volume.key} has changed since"
             except Exception as error:  # each library has its own
                 raise VolumeError(
-                    f"The input of {cut.describe_block(index)} can't be read: {describe(error)}"
+                    f"The input of {main.describe_block(index)} can't be read: {describe(error)}"
                 ) from error
-            if files.file(index).exists() and not files.has(index, given.digest()):
-                yield Finding(0, index, "its pieces are damaged, or its input has changed since")
-            elif relabelled[index]:
-                yield self._examine(recorded, stage, index)
+        return None
 
-    def repair(self, findings: list[Finding]) -> None:
-        """Mark damaged blocks as not done. The caller holds the locks."""
-        # Jobs that have read the damage must redo it. Of a later stage's, they redo everything.
-        damaged = np.full(self.marks.stages[0].count, any(finding.stage for finding in findings))
-        damaged[[finding.index for finding in findings if finding.stage == 0]] = True
-        boxes = boxes_of(self.plan, damaged)
-        for output in self.plan.outputs:
-            announce_redo(output, boxes)
-        for stage in range(len(self.marks.stages)):
-            flags = np.zeros(self.marks.stages[stage].count, bool)
-            flags[[finding.index for finding in findings if finding.stage == stage]] = True
-            self.marks.clear(stage, flags)
-        self._damage_file.unlink(missing_ok=True)
+    def _suspects(self) -> dict[str, Flags]:
+        known = read_record(self._suspects_file, _Suspects)
+        return {
+            name: done & np.isin(np.arange(len(done)), known.blocks[name])
+            for name, done in self._done.items()
+            if known and known.blocks.get(name)
+        }
 
-    def _done(self, stage: int) -> list[int]:
-        """Return the done blocks. Call it before reading checksums, which a live run adds to."""
-        return [int(index) for index in np.flatnonzero(self.marks.done(stage))]
+    def _remember(self) -> None:
+        """Keep what was found for a later `--repair`, unless the run folder is read-only."""
+        earlier = self._suspects()
+        blocks = {
+            name: np.flatnonzero(flags | earlier.get(name, False)).tolist()
+            for name, flags in self._damaged.items()
+        }
+        with contextlib.suppress(OSError):
+            write_record(self._suspects_file, _Suspects(blocks=blocks))
 
-    def _examine(
-        self, recorded: Recorded, stage: int, index: int, comparison: Comparison | None = None
-    ) -> Finding:
-        slabs, checksums = self._readers[stage](index), recorded.of(index)
-        for number in itertools.count():
-            try:
-                roi, stored = next(slabs)
-            except StopIteration:
-                break
-            except (ValueError, OSError) as error:
-                return Finding(stage, index, f"it can't be read: {describe(error)}")
-            if not checksums:
-                return Finding(stage, index, "it has no recorded checksum")
-            if checksum(stored, number) not in checksums:
-                return Finding(stage, index, "a chunk was deleted or altered since it was written")
-            if comparison and (difference := comparison.difference(roi, stored)):
-                return Finding(stage, index, difference)
-            del stored  # before the next slab needs the memory
-        return Finding(stage, index, None)
+    def _repair(self) -> None:
+        migrations.upgrade(RunFolder(self._plan.config.run_folder))
+        discard(record_of(self._plan), self._damaged)
+        self._suspects_file.unlink(missing_ok=True)

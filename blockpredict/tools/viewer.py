@@ -18,8 +18,7 @@ from blockpredict.errors import RefusedError, describe
 from blockpredict.geometry.units import KNOWN_UNITS, convert
 from blockpredict.jobs.stored import Stored
 from blockpredict.plans import Plan
-from blockpredict.runfolder.folder import RunFolder
-from blockpredict.stages.marks import Marks
+from blockpredict.tasks.task import record_of
 from blockpredict.tools.layers import Layer, output_layers, source_layers
 from blockpredict.volumes.sources import Sources
 
@@ -51,13 +50,13 @@ class Viewer:
 
     def __init__(
         self,
-        config: Config,
         sources: Sources,
         port: int | None = None,
         jobs: Mapping[str, Config] | None = None,
         more_layers: Sequence[Layer] = (),
     ) -> None:
-        """`jobs` are those whose outputs to show, by name, if not just that of `config`."""
+        """`jobs` are those whose outputs to show, by name, if not just that of `sources`."""
+        config = sources.config
         self._first = sources.inputs[0].facts.as_given
         self._jobs = [_ShownJob(name, each) for name, each in (jobs or {"": config}).items()]
         known = self._first.units in KNOWN_UNITS
@@ -96,13 +95,13 @@ class Viewer:
     def refresh(self) -> None:
         """Show newly stored blocks, and the outputs of each run that has begun."""
         for job in self._jobs:
-            plan = Stored.read(job.config).intact_plan(job.config)
-            if plan is None:
+            stored = Stored.read(job.config)
+            plan = stored.own_plan(job.config)
+            if plan is None or stored.lost_arrays(record := record_of(plan)):
                 continue
-            marks = Marks(RunFolder(job.config.run_folder), plan)
-            done = marks.done(0)
+            done = record.done("s0")
             if plan.run_id != job.run_id:
-                layers = output_layers(plan, marks)
+                layers = output_layers(record)
                 self._replace_outputs(job, [self._in_our_space(job, plan, each) for each in layers])
             elif not np.array_equal(done, job.done):
                 for volume in job.volumes:

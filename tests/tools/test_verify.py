@@ -110,7 +110,7 @@ def test_damage_is_found_and_repaired_with_the_pyramid_above_it(job, damage, sha
     assert reply.code == 1
     assert "block 3 (z 0:6, y 16:20, x 16:24)" in reply.out
     assert "1 block(s) are damaged" in reply.out
-    assert job.status()["complete"]
+    assert job.status()["complete"] == (damage != "deleted")
 
     assert job.cli("verify", "--all", "--sample", 0, "--repair").code == 1
     assert [level["done"] for level in job.status()["levels"]] == [3, 0]
@@ -151,7 +151,54 @@ def test_other_weights_are_a_refusal_and_not_damage(job):
     job.run()
     torch.save(nets.unet(seed=2).state_dict(), job.folder / "1.pt")
     assert job.cli("verify", "--repair").code == 2
+    reply = job.cli("verify", "--all", "--repair")
+    assert reply.code == 1
+    assert "weights" in reply.out and "Damaged" not in reply.out
+    assert (job.status()["stale"], job.status()["done"]) == (True, 4)
+
+
+def test_an_edited_input_is_out_of_date_and_not_damage(job):
+    job.settings["model"] = model("linear")
+    job.run()
+    zarr.open_array(job.input, mode="r+")[0, 0, 0] ^= 1
+    reply = job.cli("verify", "--repair", *EVERY_BLOCK)
+    assert reply.code == 1
+    assert "changed under 1 block(s)" in reply.out and "--redo changed" in reply.out
+    assert "Damaged" not in reply.out
+    assert job.run(redo="changed").computed == 1
+    assert job.cli("verify").code == 0
+
+
+def test_the_sample_finds_an_edit_that_is_not_searched_for(job):
+    job.settings["model"] = model("linear")
+    job.settings["input"]["assume_unchanged"] = True
+    job.run()
+    zarr.open_array(job.input, mode="r+")[0, 0, 0] ^= 1
     assert job.status()["complete"]
+    reply = job.cli("verify", "--repair", *EVERY_BLOCK)
+    assert "block 0 (z 0:6, y 0:16, x 0:16): its input has changed" in reply.out
+    assert job.run().computed == 1
+
+
+def test_a_lost_array_fails_and_is_left_to_run(job):
+    job.settings["model"] = model("linear")
+    job.settings["output"] |= {"layout": "ome", "levels": 2}
+    job.run()
+    shutil.rmtree(job.output / "s1")
+    reply = job.cli("verify", "--all", "--repair")
+    assert reply.code == 1
+    assert "block 0 of level s1" in reply.out
+    assert job.run().computed == 1
+
+
+def test_so_does_a_lost_output(job):
+    job.settings["model"] = model("linear")
+    job.settings["output"] = [{"path": str(job.output)}, {"path": f"{job.output}2"}]
+    job.run()
+    shutil.rmtree(f"{job.output}2")
+    reply = job.cli("verify", "--all", "--repair")
+    assert (reply.code, "An output is missing" in reply.out) == (1, True)
+    assert job.run().computed == 4
 
 
 def test_a_login_node_needs_neither_the_workers_device_nor_a_compiler(job, monkeypatch):
@@ -179,7 +226,7 @@ def test_an_unfinished_run_is_not_called_whole(job):
 def test_repair_alone_fixes_what_an_earlier_verify_found(job):
     job.run()
     for chunk in sorted(job.output.glob("0/*/*/*"))[::2]:
-        chunk.unlink()
+        chunk.write_bytes(b"")
     assert job.cli("verify", "--all", "--sample", 0).code == 1
     assert "2 damaged block(s)" in job.cli("verify", "--repair", "--sample", 1).out
     assert job.run().computed == 2

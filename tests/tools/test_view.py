@@ -20,10 +20,10 @@ from blockpredict.cli.view import _of_one_input
 from blockpredict.config import VolumeConfig
 from blockpredict.config.loading import load_config
 from blockpredict.jobs.expanding import load_jobs
+from blockpredict.tasks.task import sources_of
 from blockpredict.tools.layers import further_layer
 from blockpredict.tools.viewer import Viewer
 from blockpredict.volumes.opening import open_volume
-from blockpredict.volumes.sources import Sources
 from tests.jobs import write_volume
 from tests.tools.models import model
 
@@ -43,7 +43,7 @@ fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
 @contextlib.contextmanager
 def viewing(job):
     config = load_config(job.config)
-    with contextlib.closing(Sources(config)) as sources, Viewer(config, sources) as viewer:
+    with contextlib.closing(sources_of(config)) as sources, Viewer(sources) as viewer:
         yield viewer
 
 
@@ -216,9 +216,9 @@ def test_the_jobs_of_one_input_and_a_further_volume_are_layers_together(job):
     results, labels = job.run(), job.raw.astype(np.uint64) << 40
     config, shown, _ = _of_one_input(load_jobs(job.config))
     setting = VolumeConfig(path=write_volume(job.folder / "labels.zarr", labels))
-    with contextlib.closing(Sources(config)) as sources:
+    with contextlib.closing(sources_of(config)) as sources:
         more = further_layer(open_volume(setting, "labels"), setting, sources.inputs[0].facts)
-        with Viewer(config, sources, None, shown, [more]) as viewer:
+        with Viewer(sources, None, shown, [more]) as viewer:
             np.testing.assert_array_equal(served(viewer, "labels", [1] * 3, [40, 30, 12]), labels)
             for gain, result in zip(["1.0", "2.0"], results, strict=True):
                 found = served(viewer, f"gain={gain} output {gain}", [1] * 3, [40, 30, 12])

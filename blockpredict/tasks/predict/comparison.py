@@ -1,6 +1,7 @@
 """Comparing a stored block with a new prediction, to the rounding of precision and dtype."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,13 +9,33 @@ import numpy as np
 from funlib.geometry import Coordinate, Roi
 from numpy.typing import NDArray
 
-from blockpredict.engine.agreement import allowed_strays, strict_scale
+from blockpredict.engine.agreement import allowed_strays, strict_scale, tolerance
 from blockpredict.geometry.blocks import slices_of
+from blockpredict.outputs.arrays import Outputs
+from blockpredict.tasks.predict.plain_predictions import Predict, device_here, plain_predictions
 from blockpredict.tasks.predict.plan import PredictOutput, PredictPlan
-from blockpredict.tools.sampling import Predict
+from blockpredict.tasks.predict.sources import PredictSources
 from blockpredict.volumes.mask import Mask
 
 _MOST_VALUES = 1 << 26  # recomputed at once
+
+
+def compare_with_model(
+    plan: PredictPlan, sources: PredictSources, blocks: Sequence[int], devices: Collection[str]
+) -> Iterator[str | None]:
+    """Yield how each block is wrong, if it is. `devices` have computed the stored ones."""
+    used = {device_here(sources.config.workers), *devices}
+    relative = max(tolerance(plan.config.model.precision, device) for device in used)
+    for time, indices in itertools.groupby(blocks, plan.blocks().time):
+        arrays = Outputs(plan, 0, time).arrays
+        with plain_predictions(plan, sources, time) as predict:
+            comparison = Comparison(plan, predict, sources.mask_on(plan), relative)
+            for index in indices:
+                differences = (
+                    comparison.difference(roi, [array.read(roi) for array in arrays])
+                    for roi in plan.slabs(plan.blocks().roi(index))
+                )
+                yield next(filter(None, differences), None)
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,12 @@ class PredictOutput(OutputPlan):
     def argmax(self) -> bool:
         return self.values == "classes"
 
+    @property
+    def bounds(self) -> tuple[float, float] | None:
+        if self.activation == "none" or self.denormalize:
+            return None
+        return (-1, 1) if self.activation == "tanh" else (0, 1)
+
 
 class PredictTimePoint(TimePoint):
     """One time point, with what the model's own preprocessing has measured there."""

@@ -1,6 +1,6 @@
 """The task of a config with `model`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from funlib.geometry import Roi
@@ -11,6 +11,7 @@ from blockpredict.outputs.existing import Existing
 from blockpredict.plans import Plan
 from blockpredict.stages.output_stage import Arrays
 from blockpredict.stages.stage import Stage
+from blockpredict.tasks.panels import Cuts, TaskPreview
 from blockpredict.tasks.predict.idle_settings import misleading_settings
 from blockpredict.tasks.predict.measuring import PredictMeasuring
 from blockpredict.tasks.predict.plan import PredictPlan
@@ -27,6 +28,7 @@ class Predict(Task[PredictPlan, PredictSources]):
     plan_type, sources_type = PredictPlan, PredictSources
     measuring = PredictMeasuring
     is_local = True
+    recheck_source = "the model"
 
     def plan(
         self,
@@ -69,6 +71,22 @@ class Predict(Task[PredictPlan, PredictSources]):
 
     def reach(self, plan: PredictPlan, sources: PredictSources) -> Reach:
         return reach_of(plan, has_statistics=sources.model.preprocessing is not None)
+
+    def preview(self, plan: PredictPlan, sources: PredictSources, cuts: Cuts) -> TaskPreview:
+        from blockpredict.tasks.predict.preview import preview_prediction
+
+        return preview_prediction(plan, sources, cuts)
+
+    def recheck(
+        self,
+        plan: PredictPlan,
+        sources: PredictSources,
+        blocks: Sequence[int],
+        devices: Collection[str],
+    ) -> Iterator[str | None]:
+        from blockpredict.tasks.predict.comparison import compare_with_model
+
+        return compare_with_model(plan, sources, blocks, devices)
 
     def code_files(self, sources: PredictSources) -> Sequence[Path] | None:
         return None if "module" in sources.kept else sorted(sources.model.files)

@@ -154,3 +154,29 @@ def test_jobs_are_ranked_each_against_its_own_truth(job):
     assert jobs[0]["voi_split"] == jobs[0]["voi_merge"] == 0
     assert job.cli("score", *truth).out.splitlines()[1].startswith("crop=a threshold=0.667")
     assert "no such name" in job.cli("score", "--truth", "{well}.zarr").err
+
+
+def test_labels_of_another_threshold_are_not_scored_as_this_one(segmented):
+    segmented.settings["segment"]["threshold"] = 0.3
+    truth = write_volume(segmented.folder / "truth.zarr", OBJECTS, **PLACEMENT)
+    reply = segmented.cli("score", "--truth", truth)
+    assert reply.code == 2
+    assert "is stale" in reply.err and "segment.threshold" in reply.err
+
+
+def test_a_segmented_time_lapse_is_scored_previewed_and_verified(job):
+    frames = np.stack([blobs(SHAPE, seed) for seed in (0, 1)])
+    as_segment_job(job, frames[0], method="components", threshold=0.6)
+    write_volume(job.input, frames, axis_names=["t", "z", "y", "x"])
+    job.settings["input"]["time"] = "all"
+    job.run()
+    truth = np.stack([ndimage.label(frame > 153)[0] for frame in frames]).astype(np.uint32)
+    path = write_volume(job.folder / "truth.zarr", truth, axis_names=["t", "z", "y", "x"])
+    reply = job.cli("score", "--truth", path, "--json")
+    found = json.loads(reply.out)
+    assert found["voxels"] == truth.size
+    assert [found[name] for name in ("voi_split", "voi_merge", "adapted_rand")] == [0, 0, 0]
+    reply = job.cli("preview", "-o", job.folder / "preview.png")
+    assert reply.code == 0, reply.text
+    assert f"as set: {ndimage.label(frames[0, 1:11] > 153)[1]} object(s)" in reply.out
+    assert "24 block(s) against the input" in job.cli("verify", "--sample", 100).out

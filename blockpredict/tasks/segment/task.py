@@ -7,11 +7,14 @@ from blockpredict.geometry.blocks import Flags
 from blockpredict.outputs.existing import Existing
 from blockpredict.plans import Plan
 from blockpredict.stages.stage import Stage
+from blockpredict.tasks.panels import Cuts, TaskPreview
 from blockpredict.tasks.segment.merge_memory import review_merge_memory
 from blockpredict.tasks.segment.method import method_of
 from blockpredict.tasks.segment.plan import SegmentPlan
 from blockpredict.tasks.segment.planning import draft_plan
-from blockpredict.tasks.task import Task
+from blockpredict.tasks.segment.preview import preview_objects
+from blockpredict.tasks.segment.summary import summarize_method
+from blockpredict.tasks.task import Task, TaskSummary
 from blockpredict.volumes.sources import Sources
 
 
@@ -36,3 +39,9 @@ class Segment(Task[SegmentPlan, Sources]):
         self, plan: SegmentPlan, sources: Sources, outside: Flags, will_run: bool
     ) -> Iterator[str]:
         return review_merge_memory(plan, sources, outside, will_run)
+
+    def summary(self, plan: SegmentPlan) -> TaskSummary:
+        return summarize_method(plan)
+
+    def preview(self, plan: SegmentPlan, sources: Sources, cuts: Cuts) -> TaskPreview:
+        return preview_objects(plan, sources, cuts)

@@ -1,0 +1,22 @@
+"""What `plan` says of a segmentation's method."""
+
+import json
+
+import numpy as np
+
+from blockpredict.tasks.segment.method import method_of
+from blockpredict.tasks.segment.plan import SegmentPlan
+from blockpredict.tasks.task import TaskSummary
+
+
+def summarize_method(plan: SegmentPlan) -> TaskSummary:
+    settings = plan.settings.model_dump(include={"threshold", *plan.settings.changed_keys()})
+    context = np.max([each.context for each in method_of(plan).passes()], 0)[-plan.ndim :].tolist()
+    keys = (f"{k} {json.dumps(v)}" for k, v in settings.items() if k not in ("method", "reuse"))
+    text = ", ".join([plan.settings.method, *keys, f"context {context}"])
+    table = plan.config.output[0].table
+    return TaskSummary(
+        {"segment": settings, "context": context, "context_after": context},
+        rows=[("Segment", f"{text}\nexact: equal to one pass over the whole region")],
+        notes=[f"{table} gets a row for each object."] if table else [],
+    )

@@ -176,13 +176,14 @@ def test_predict_and_run_with_worker_processes_work_anywhere(job, call, capsys):
     assert capsys.readouterr() == ("", "")
 
 
-def test_help_imports_neither_torch_nor_numpy():
-    line = [sys.executable, "-X", "importtime", "-m", "blockpredict", "--help"]
+@pytest.mark.parametrize(("command", "word"), [([], "preview"), (["run"], "changed")])
+def test_help_imports_neither_torch_nor_numpy(command, word):
+    line = [sys.executable, "-X", "importtime", "-m", "blockpredict", *command, "--help"]
     reply = subprocess.run(line, capture_output=True, text=True, check=True)
     imported = {row.rpartition("|")[2].strip() for row in reply.stderr.splitlines()}
     assert "click" in imported
     assert not imported & {"torch", "numpy"}
-    assert "preview" in reply.stdout
+    assert word in reply.stdout
 
 
 def test_loading_the_api_adds_no_warnings_filter():

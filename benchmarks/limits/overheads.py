@@ -27,7 +27,7 @@ from benchmarks.limits.commands import (
 from benchmarks.limits.slow_storage import slow_bucket
 from benchmarks.materials import CUBES, materials_of, volume_of
 from benchmarks.measuring import largest_difference
-from blockpredict.tools import summary
+from blockpredict.tasks.predict import summary
 
 _COPY = """
 import sys, time, tensorstore as ts

@@ -11,7 +11,7 @@ from benchmarks.limits.commands import COMMAND, Rows, measured, working_seconds,
 from benchmarks.materials import CUBES, materials_of, volume_of
 from benchmarks.measuring import largest_difference
 from blockpredict.config.loading import load_config
-from blockpredict.volumes.sources import Sources
+from blockpredict.tasks.task import sources_of
 
 # The model's voxel size over the input's.
 _FACTORS = {"shrunk by 1.15": 1.15, "shrunk by 2": 2, "enlarged by 2": 0.5}
@@ -43,7 +43,7 @@ def against_a_copy(folder: Path, shape: Shape = (272, 272, 272)) -> Rows:
 
 def _write_copy(config: Path, path: Path) -> Path:
     """Store what a job's model is fed, as uint8."""
-    sources = Sources(load_config(config))
+    sources = sources_of(load_config(config))
     (fed,) = sources.inputs
     values = fed.read(fed.roi)[0].round().astype("uint8")
     sources.close()

@@ -25,8 +25,9 @@ from benchmarks.materials import materials_of, volume_of
 from blockpredict.blockserver.client import take_blocks
 from blockpredict.runfolder.folder import Announcement, RunFolder
 from blockpredict.runfolder.journal import Journal
-from blockpredict.stages.marks import Marks
+from blockpredict.runfolder.stored_plan import read_plan
 from blockpredict.storage.records import read_record
+from blockpredict.tasks.task import record_of
 from blockpredict.tools import demo
 
 _CLIENTS, _BLOCKS_EACH = 256, 20
@@ -48,12 +49,12 @@ def million_blocks(folder: Path) -> Rows:
     with subprocess.Popen([*COMMAND, "run", config], **QUIET) as scheduler:
         _announcement(run_folder, scheduler)
         scheduler.terminate()
-    plan = run_folder.read_plan()
+    plan = read_plan(run_folder)
     assert plan and len(plan.grid()) == 10**6
     zarr.open_array(folder / "out.zarr/prediction")[0, 0, 0, 10] = 1  # or it counts as emptied
     done = np.ones(10**6, bool)
     done[[0, 500_000, -1]] = 0
-    Marks(run_folder, plan).of_stage[0].replace(done)
+    record_of(plan).of["s0"].set_done(done)
     usages["`status`"] = measured([*COMMAND, "status", config])
     usages["a resume with 3 left"] = measured([*COMMAND, "run", write_config(folder, **job)])
     for name, usage in usages.items():
@@ -104,10 +105,10 @@ def many_workers(folder: Path) -> Rows:
             journal = Journal(run_folder.journals(found.session), name)
 
             def do(index: int) -> bool:
-                journal.write({"kind": "taken", "job": 0, "stage": 0, "index": index})
+                journal.write({"kind": "taken", "job": 0, "stage": "s0", "index": index})
                 time.sleep(1)
                 journal.write(
-                    {"kind": "done", "job": 0, "stage": 0, "index": index, "clipped": [0]}
+                    {"kind": "done", "job": 0, "stage": "s0", "index": index, "counts": {}}
                 )
                 return True
 

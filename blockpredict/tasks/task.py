@@ -58,6 +58,7 @@ class Task(ABC, Generic[OwnPlan, OwnSources]):
     measuring: type[Measuring[Any, Any]] = Measuring
     is_local = False  # True: a mask changes none of the output voxels inside it
     recheck_source = "the input"  # what `verify` says that its sample is compared with
+    can_tune = False
 
     @abstractmethod
     def plan(
@@ -120,6 +121,12 @@ class Task(ABC, Generic[OwnPlan, OwnSources]):
         Their checksums and the hashes of their inputs are right. `devices` have computed them.
         """
         return (None for _ in blocks)
+
+    def tune(
+        self, plan: OwnPlan, sources: OwnSources, outside: Flags, with_compile: bool
+    ) -> Iterator[tuple[str, str]]:
+        """If it `can_tune`, time its settings here. Yield each line's label, if any, and text."""
+        return iter(())
 
     def code_files(self, sources: OwnSources) -> Sequence[Path] | None:
         """Return the files of code and weights that it runs, or None if they are unknown."""

@@ -42,7 +42,7 @@ class Preview:
 
 def make_preview(sources: Sources, at: Sequence[int] | None) -> Preview:
     """Compute the sections through input voxel `at`, or through the middle. Writes nothing."""
-    plan = Drafts(sources).for_new_run()
+    plan = Drafts(sources).for_new_run(without_workers=True)
     sources = sources.at(plan, 0)
     if at is None:
         centre = centre_of_work(plan, sources, masked_blocks(plan, sources))

@@ -128,7 +128,7 @@ def test_an_ensemble_with_flips_on_planes_is_counted_redone_and_verified(job, mo
     expected = np.mean([mean_of_planes(job.raw, ACROSS, "x", net=net) for net in members], 0)
     np.testing.assert_allclose(job.stored(), expected, atol=1e-5)
     monkeypatch.chdir(job.folder)
-    monkeypatch.setattr("blockpredict.tools.tune._LEAST_SECONDS", 1e-9)
+    monkeypatch.setattr("blockpredict.tasks.predict.tune._LEAST_SECONDS", 1e-9)
     for command in (["verify", "--sample", 2], ["preview"], ["tune", "--no-compile"]):
         reply = job.cli(*command)
         assert reply.code == 0, reply.text

@@ -14,11 +14,11 @@ from blockpredict.config.loading import load_config
 from blockpredict.engine.runners import regrid
 from blockpredict.errors import ConfigError
 from blockpredict.geometry.regridding import AxisMap, Regridding, source_of
+from blockpredict.jobs.drafts import Drafts
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.runfolder.stored_plan import read_plan
-from blockpredict.tasks.predict import workload
+from blockpredict.tasks.predict import tune, workload
 from blockpredict.tasks.task import sources_of
-from blockpredict.tools import tune
 from blockpredict.tools.preview import make_preview
 from tests import nets
 from tests.engine.test_planes import mean_of_planes, use_planes
@@ -243,7 +243,8 @@ def test_tune_times_the_output_grid(job, monkeypatch):
     monkeypatch.setattr(tune, "_LEAST_SECONDS", 0.01)
     use_shades(job)
     config = load_config(job.config)
-    tuner = tune.Tuner(config, sources_of(config))
+    sources = sources_of(config)
+    tuner = tune.Tuner(Drafts(sources).for_new_run(), sources, np.zeros(1, bool))
     assert next(tuner.trials(with_compile=False)).voxels_per_second > 0
     assert tuner.voxels == job.raw.size
 

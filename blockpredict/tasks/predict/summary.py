@@ -19,14 +19,14 @@ from blockpredict.tasks.predict.plan import PredictPlan
 from blockpredict.tasks.predict.trained_voxel_size import voxel_size_offer
 from blockpredict.tasks.task import TaskSummary
 
-_ASSUMED_GPU_BYTES = 24e9
+ASSUMED_GPU_BYTES = 24e9
 
 
 def summarize_model(plan: PredictPlan) -> TaskSummary:
     inference, model, settings = inference_of(plan), plan.model, plan.config.model
     axes, workers = model.axes[-plan.ndim :], plan.config.workers
     if (device := planned_device(workers)) == "cuda":
-        memory = gpu_tile_bytes(_ASSUMED_GPU_BYTES, inference.bytes_beside_tiles)
+        memory = gpu_tile_bytes(ASSUMED_GPU_BYTES, inference.bytes_beside_tiles)
     else:
         sharers = worker_count(workers) if workers.launcher == "local" else 1
         memory = cpu_tile_bytes(workers, sharers)
@@ -77,7 +77,7 @@ def _rows(plan: PredictPlan, fields: dict[str, Any], device: str) -> Iterator[tu
         passes.append(f"{2 ** len(settings.flips)} mirror images along {', '.join(settings.flips)}")
     if passes:
         yield "Passes", f"{fields['passes']} for each voxel, averaged: {'; '.join(passes)}"
-    gpu = f" on a {format_amount(_ASSUMED_GPU_BYTES, 'B')} GPU" if device == "cuda" else ""
+    gpu = f" on a {format_amount(ASSUMED_GPU_BYTES, 'B')} GPU" if device == "cuda" else ""
     size = f"about {fields['tile_shape']}{gpu}: {fields['useful_arithmetic']:.0%} useful arithmetic"
     if fields["why_tiles"]:
         yield "Tiles", f"{size}\nno sweep, because {fields['why_tiles']}"

@@ -29,6 +29,7 @@ class Predict(Task[PredictPlan, PredictSources]):
     measuring = PredictMeasuring
     is_local = True
     recheck_source = "the model"
+    can_tune = True
 
     def plan(
         self,
@@ -87,6 +88,14 @@ class Predict(Task[PredictPlan, PredictSources]):
         from blockpredict.tasks.predict.comparison import compare_with_model
 
         return compare_with_model(plan, sources, blocks, devices)
+
+    def tune(
+        self, plan: PredictPlan, sources: PredictSources, outside: Flags, with_compile: bool
+    ) -> Iterator[tuple[str, str]]:
+        from blockpredict.tasks.predict.tune import Tuner
+        from blockpredict.tasks.predict.tune_report import tuning_report
+
+        return tuning_report(Tuner(plan, sources, outside), with_compile)
 
     def code_files(self, sources: PredictSources) -> Sequence[Path] | None:
         return None if "module" in sources.kept else sorted(sources.model.files)

@@ -3,9 +3,10 @@ import pytest
 import torch
 
 from blockpredict.config.loading import load_config
-from blockpredict.tools import tune
-from blockpredict.tools.tune import Trial, Tuner
-from blockpredict.volumes.sources import Sources
+from blockpredict.jobs.drafts import Drafts
+from blockpredict.tasks.predict import tune
+from blockpredict.tasks.predict.tune import Trial, Tuner
+from blockpredict.tasks.task import sources_of
 from tests.jobs import files_in
 from tests.tools.models import model
 
@@ -20,8 +21,8 @@ def brief_trials(monkeypatch):
 
 def test_errors_cost_and_disk_space(job):
     job.settings["output"] |= {"compression": "none", "dtype": "uint16"}
-    config = load_config(job.config)
-    tuner = Tuner(config, Sources(config))
+    sources = sources_of(load_config(job.config))
+    tuner = Tuner(Drafts(sources).for_new_run(), sources, np.zeros(12, bool))
     full, half, brain = tuner.trials(with_compile=False)
     assert [t.precision for t in (full, brain, half)] == ["float32", "bfloat16", "float16"]
     assert full.largest_error == 0 < half.mean_error < brain.mean_error < brain.largest_error < 0.1

@@ -15,22 +15,22 @@ import torch
 from funlib.geometry import Roi
 from numpy.typing import NDArray
 
-from blockpredict.config import Config, Precision
+from blockpredict.config import Precision
 from blockpredict.engine.build import build_predictor, describe_device
 from blockpredict.engine.encoding import encode
 from blockpredict.engine.model_cache import CachedModel
 from blockpredict.engine.runners.tile_choice import TileChooser
 from blockpredict.engine.torch_flags import computing
-from blockpredict.errors import ModelError, RefusedError, describe
+from blockpredict.errors import ModelError, describe
+from blockpredict.geometry.blocks import Flags
 from blockpredict.geometry.regridding import covering
-from blockpredict.jobs.masking import masked_blocks
-from blockpredict.jobs.planner import Planner
 from blockpredict.machine.devices import choose_device
 from blockpredict.machine.process import release_freed_memory
 from blockpredict.outputs.arrays import compressed_share
 from blockpredict.tasks.predict.inference import inference_of
-from blockpredict.tools.sampling import centre_of_work, region_around
-from blockpredict.volumes.sources import Sources
+from blockpredict.tasks.predict.plan import PredictPlan
+from blockpredict.tasks.predict.sources import PredictSources
+from blockpredict.tasks.sampling import centre_of_work, region_around
 
 _PRECISIONS: list[Precision] = ["float32", "tf32", "float16", "bfloat16"]
 _SETTINGS = list(itertools.product(_PRECISIONS, [False, True]))  # with and without `compile`
@@ -59,18 +59,13 @@ class Trial:
 class Tuner:
     """Runs the trials for one config on this machine's device, and picks the best."""
 
-    def __init__(self, config: Config, sources: Sources) -> None:
-        if config.segment:
-            raise RefusedError(
-                "`tune` times a model, and this job has none. Use `plan` or `preview`."
-            )
-        self._sources, self.device = sources, choose_device(config.workers.device)
+    def __init__(self, plan: PredictPlan, sources: PredictSources, masked: Flags) -> None:
+        self.plan, self._sources = plan, sources
+        self.device = choose_device(plan.config.workers.device)
         self.device_name = describe_device(self.device)
-        self.plan = Planner(config, sources).draft
         self._inference = inference_of(self.plan)
         self._refusals = {each: sources.model.why_not(*each) for each in _SETTINGS}
-        masked = masked_blocks(self.plan, sources)
-        self.voxels = math.prod(self.plan.shape) * float(1 - masked.mean())
+        self.voxels = math.prod(plan.shape) * plan.time_count * float(1 - masked.mean())
         self._centre = centre_of_work(self.plan, sources, masked)
         self._reference: list[NDArray[Any]] = []
         self._roi = self._small_roi = region_around(self.plan, self._centre, _SMALL_SHAPE)
@@ -125,7 +120,7 @@ class Tuner:
         if compiled:
             torch.compiler.reset()  # after a few variants of one function it stops compiling
         with computing(precision), self._peak_memory() as peak:
-            loaded = self._sources.model_for(self.device)
+            loaded = self._sources.model_for(self.device, self.plan.model.digest)
             model = CachedModel.load(plain, loaded, torch.device(self.device))
             model.network.trust.is_timed = True
             predictor = build_predictor(plain, self._sources.inputs, None, model)

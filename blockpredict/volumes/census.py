@@ -19,14 +19,14 @@ from blockpredict.volumes.holes import HoleFinder, ZeroRegions
 from blockpredict.volumes.sampling import grown
 from blockpredict.volumes.volume import Volume
 
-_PIECE_VOXELS = 1 << 21
-_MOST_PIECE_VOXELS = 1 << 24  # a chunk of up to this size is decoded only once
+_BLOCK_VOXELS = 1 << 21
+_MOST_BLOCK_VOXELS = 1 << 24  # a chunk of up to this size is decoded only once
 _BY_SECTION = ("voxels", "lowest", "highest")
 
 
 @dataclass(frozen=True)
 class Request:
-    """What a pass is to find, and in which pieces."""
+    """What a pass is to find, and in which blocks."""
 
     grid: BlockGrid
     section_axis: int  # extremes and counts are kept for each section across it
@@ -55,7 +55,7 @@ class Moments:
 
 @dataclass(frozen=True)
 class Tally:
-    """The non-zero voxels of a piece, or of the volume. The last axis of an array is sections."""
+    """The non-zero voxels of a block, or of the volume. The last axis of an array is sections."""
 
     box: Roi | None  # around them, in the volume
     moments: Moments
@@ -65,8 +65,8 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class PieceCount:
-    """The partial result for one piece."""
+class BlockCount:
+    """The partial result for one block."""
 
     number: int
     nonzero: Tally
@@ -83,20 +83,20 @@ class Census:
     enclosed: np.ndarray  # the voxels of the holes, by section
 
 
-def pieces_of(volume: Volume) -> BlockGrid:
-    """Cut a volume into pieces of whole chunks, as far as those fit in memory."""
+def blocks_of(volume: Volume) -> BlockGrid:
+    """Cut a volume into blocks of whole chunks, as far as those fit in memory."""
     shape, chunk = volume.facts.shape, volume.facts.chunk_shape
-    voxels = max(_PIECE_VOXELS, min(math.prod(chunk), _MOST_PIECE_VOXELS))
+    voxels = max(_BLOCK_VOXELS, min(math.prod(chunk), _MOST_BLOCK_VOXELS))
     return BlockGrid(shape, triple(grown(chunk, shape, voxels)))
 
 
-def count_piece(volume: Volume, request: Request, number: int) -> PieceCount:
-    piece = request.grid.roi(number)
+def count_block(volume: Volume, request: Request, number: int) -> BlockCount:
+    block = request.grid.roi(number)
     try:
-        raw = volume.read(piece)
+        raw = volume.read(block)
     except Exception as error:  # each library has its own
         raise VolumeError(
-            f"{volume.key}: the voxels {piece} can't be read: {describe(error)}\nRepair them: an "
+            f"{volume.key}: the voxels {block} can't be read: {describe(error)}\nRepair them: an "
             "nnU-Net needs the statistics of the whole input."
         ) from error
     is_nonzero = np.asarray(raw.any(0))
@@ -113,15 +113,15 @@ def count_piece(volume: Volume, request: Request, number: int) -> PieceCount:
     box = None
     if is_nonzero.any():
         along = [np.flatnonzero(is_nonzero.any(others)) for others in ((1, 2), (0, 2), (0, 1))]
-        box = Roi([i[0] for i in along], [i[-1] + 1 - i[0] for i in along]) + piece.offset
+        box = Roi([i[0] for i in along], [i[-1] + 1 - i[0] for i in along]) + block.offset
     voxels = is_nonzero.sum(across)
     tally = Tally(box, Moments(*np.transpose(moments)), voxels, np.array(lowest), np.array(highest))
     zeros = ZeroRegions.of(is_nonzero, request.section_axis) if request.finds_holes else None
-    return PieceCount(number, tally, zeros)
+    return BlockCount(number, tally, zeros)
 
 
-def join(counts: Iterable[PieceCount], request: Request, channels: int) -> Census:
-    """Join the results for all pieces, which may come in any order and are not kept."""
+def join(counts: Iterable[BlockCount], request: Request, channels: int) -> Census:
+    """Join the results for all blocks, which may come in any order and are not kept."""
     length = request.grid.shape[request.section_axis]
     box, moments, voxels = None, Moments(*np.zeros((3, channels))), np.zeros(length, int)
     lowest, highest = (np.full((channels, length), end) for end in (np.inf, -np.inf))
@@ -150,7 +150,7 @@ class BoxCensus:
     def count(self, block: Roi) -> dict[str, np.ndarray]:
         cell = np.floor_divide(block.begin, self.grid.block_shape)
         number = int(np.ravel_multi_index(tuple(cell), self.grid.counts))
-        found = count_piece(self._volume, self._request, number)
+        found = count_block(self._volume, self._request, number)
         tally, zeros = found.nonzero, found.zeros
         arrays = {
             "box": np.array([tally.box.begin, tally.box.shape] if tally.box else []),
@@ -165,14 +165,14 @@ class BoxCensus:
         return arrays
 
     def join(self, counts: Iterable[dict[str, np.ndarray]]) -> Census:
-        pieces = itertools.starmap(_unpacked, enumerate(counts))
-        return join(pieces, self._request, self._volume.facts.channels)
+        blocks = itertools.starmap(_unpacked, enumerate(counts))
+        return join(blocks, self._request, self._volume.facts.channels)
 
 
-def _unpacked(number: int, arrays: dict[str, np.ndarray]) -> PieceCount:
+def _unpacked(number: int, arrays: dict[str, np.ndarray]) -> BlockCount:
     box, zeros = Roi(*arrays["box"]) if len(arrays["box"]) else None, None
     if "labels" in arrays:
         faces = tuple(arrays[f"face{n}"].tobytes() for n in range(6))
         zeros = ZeroRegions(arrays["labels"], faces, arrays["sizes"], arrays["enclosed"])
     tally = Tally(box, Moments(*arrays["moments"]), *(arrays[name] for name in _BY_SECTION))
-    return PieceCount(number, tally, zeros)
+    return BlockCount(number, tally, zeros)

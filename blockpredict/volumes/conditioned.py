@@ -18,7 +18,7 @@ from blockpredict.geometry.planes import in_order, inverse
 from blockpredict.geometry.regridding import AxisMap, Regridding
 from blockpredict.geometry.trained_input import TrainedInput
 from blockpredict.geometry.volume_info import Normalization, Resampling, VolumeFacts, maps_to_model
-from blockpredict.volumes.census import BoxCensus, Census, Request, pieces_of
+from blockpredict.volumes.census import BoxCensus, Census, Request, blocks_of
 from blockpredict.volumes.holes import Outside
 from blockpredict.volumes.normalization import is_mapped
 from blockpredict.volumes.resampled import ResampledVolume
@@ -68,10 +68,10 @@ class ConditionedVolume(ResampledVolume):
     def mirror(self) -> tuple[int, ...]:
         return tuple(old for old, flip in zip(self.order, self.turn.flips, strict=True) if flip)
 
-    def census(self, piece_shape: Triple | None = None) -> BoxCensus:
+    def census(self, block_shape: Triple | None = None) -> BoxCensus:
         """Return the pass over the turned input, before it is resampled."""
         seen = turned(self._level, self.turn)
-        grid = BlockGrid(seen.facts.shape, piece_shape) if piece_shape else pieces_of(seen)
+        grid = BlockGrid(seen.facts.shape, block_shape) if block_shape else blocks_of(seen)
         section_axis = self._trained.of_input.section_axis(self._old, self._new)
         finds_holes = any(rule.is_masked for rule in self._rules)
         return BoxCensus(seen, Request(grid, section_axis or 0, self._clip, finds_holes))

@@ -1,4 +1,4 @@
-"""Telling a volume's enclosed zeros from those outside, piece by piece.
+"""Telling a volume's enclosed zeros from those outside, block by block.
 
 The result is that of scipy's `binary_fill_holes` on the whole volume: a zero is outside if a path
 of zeros leads from it, face to face, to one of the volume's own faces.
@@ -16,7 +16,7 @@ from blockpredict.geometry.blocks import BlockGrid, slices_of, triple
 from blockpredict.geometry.conditioning import Holes
 from blockpredict.volumes.volume import Volume
 
-_CACHED_PIECES = 64
+_CACHED_BLOCKS = 64
 
 
 def zero_labels(is_nonzero: np.ndarray) -> np.ndarray:
@@ -28,7 +28,7 @@ def zero_labels(is_nonzero: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class ZeroRegions:
-    """The zeros of one piece. Only the regions that touch its faces can lead outside."""
+    """The zeros of one block. Only the regions that touch its faces can lead outside."""
 
     labels: np.ndarray  # of those regions, rising
     faces: tuple[bytes, ...]  # compressed labels: the first and last section along z, y and x
@@ -52,7 +52,7 @@ class ZeroRegions:
 
 
 class HoleFinder:
-    """Joins the `ZeroRegions` of a grid's pieces, in any order.
+    """Joins the `ZeroRegions` of a grid's blocks, in any order.
 
     It keeps a few numbers for each region that touches a face, and a face until its neighbour's.
     """
@@ -62,7 +62,7 @@ class HoleFinder:
         self._count = 1  # of the nodes: 0 is the outside, and each other one a region
         self._edges = [np.zeros((2, 0), int)]
         self._open: dict[tuple[int, ...], tuple[bytes, np.ndarray, int]] = {}
-        self._pieces: list[tuple[int, int, np.ndarray, np.ndarray, bool]] = []
+        self._blocks: list[tuple[int, int, np.ndarray, np.ndarray, bool]] = []
         self._enclosed = np.zeros(grid.shape[section_axis], int)
 
     def add(self, number: int, regions: ZeroRegions) -> None:
@@ -71,7 +71,7 @@ class HoleFinder:
         self._enclosed[box.to_slices()[self._axis]] += regions.enclosed
         if len(regions.labels) or regions.enclosed.any():
             has_holes = bool(regions.enclosed.any())
-            self._pieces.append((number, first, regions.labels, regions.sizes, has_holes))
+            self._blocks.append((number, first, regions.labels, regions.sizes, has_holes))
         for (axis, end), face in zip(np.ndindex(3, 2), regions.faces, strict=True):
             corner = list(box.begin)
             corner[axis] += end * box.shape[axis]
@@ -93,14 +93,14 @@ class HoleFinder:
         edges = np.concatenate(self._edges, 1)
         graph = sparse.coo_array((np.ones(edges.shape[1]), tuple(edges)), (self._count,) * 2)
         groups = sparse.csgraph.connected_components(graph, directed=False)[1]
-        pieces, enclosed = {}, self._enclosed.copy()
-        for number, first, labels, sizes, has_holes in self._pieces:
+        blocks, enclosed = {}, self._enclosed.copy()
+        for number, first, labels, sizes, has_holes in self._blocks:
             is_outside = groups[first : first + len(labels)] == groups[0]
             _, sections, counts = sizes[:, ~is_outside[sizes[0]]]
             np.add.at(enclosed, sections + self._grid.roi(number).begin[self._axis], counts)
             if has_holes or not is_outside.all():
-                pieces[number] = tuple(labels[is_outside].tolist())
-        holes = Holes(piece_shape=self._grid.block_shape, pieces=pieces) if pieces else None
+                blocks[number] = tuple(labels[is_outside].tolist())
+        holes = Holes(piece_shape=self._grid.block_shape, pieces=blocks) if blocks else None
         return holes, enclosed
 
 
@@ -114,10 +114,10 @@ class Outside:
     """Says which zeros of a volume are outside, given the holes that were found in it."""
 
     def __init__(self, volume: Volume, holes: Holes) -> None:
-        self._volume, self._pieces = volume, holes.pieces
+        self._volume, self._blocks = volume, holes.pieces
         self.box_shape = Coordinate(holes.piece_shape)
         self._grid = BlockGrid(volume.facts.shape, holes.piece_shape)
-        self._packed = functools.lru_cache(_CACHED_PIECES)(self._pack)
+        self._packed = functools.lru_cache(_CACHED_BLOCKS)(self._pack)
 
     def among(self, is_zero: np.ndarray, roi: Roi) -> np.ndarray:
         """Return the flags of a region's zeros, less those of its holes."""
@@ -125,18 +125,18 @@ class Outside:
         rows = zip(roi.begin, roi.end, self._grid.block_shape, strict=True)
         for cell in itertools.product(*(range(a // n, (b - 1) // n + 1) for a, b, n in rows)):
             number = int(np.ravel_multi_index(cell, self._grid.counts))
-            if number not in self._pieces:
+            if number not in self._blocks:
                 continue
-            piece = self._grid.roi(number)
-            part = piece.intersect(roi)
+            block = self._grid.roi(number)
+            part = block.intersect(roi)
             flags = is_outside[slices_of(part, roi)]
-            if self._pieces[number] and flags.any():
-                whole = np.unpackbits(self._packed(number), count=piece.size).view(bool)
-                flags[:] = whole.reshape(triple(piece.shape))[slices_of(part, piece)]
+            if self._blocks[number] and flags.any():
+                whole = np.unpackbits(self._packed(number), count=block.size).view(bool)
+                flags[:] = whole.reshape(triple(block.shape))[slices_of(part, block)]
             else:
                 flags[:] = False
         return is_outside
 
     def _pack(self, number: int) -> np.ndarray:
         is_nonzero = np.asarray(self._volume.read(self._grid.roi(number)).any(0))
-        return np.packbits(np.isin(zero_labels(is_nonzero), self._pieces[number]))
+        return np.packbits(np.isin(zero_labels(is_nonzero), self._blocks[number]))

@@ -8,7 +8,7 @@ import pytest
 from blockpredict.errors import ResumeError, VolumeError
 from blockpredict.volumes.mask_values import MaskValues
 from tests.jobs import noise, write_volume
-from tests.planning.test_corrections import mark_as_begun_earlier
+from tests.migrations.old_runs import as_begun_earlier
 from tests.volumes.files import refusal_of, voxels_of
 from tests.volumes.single_files import write_mrc
 from tests.volumes.test_alignment import INSIDE, RAW, assert_masks, copy  # noqa: F401 (a fixture)
@@ -81,7 +81,7 @@ def test_adding_the_threshold_that_a_run_had_is_no_change(masked, monkeypatch):
         patch.setattr(MaskValues, "check", lambda _: None)
         patch.setattr(MaskValues, "inside", lambda _, values: values != 0)
         masked.run()
-    mark_as_begun_earlier(masked)
+    as_begun_earlier(masked.run_folder)
     masked.settings["mask"]["threshold"] = 0.5
     with pytest.raises(ResumeError, match="the mask has changed"):
         masked.run()

@@ -7,11 +7,14 @@ import numpy as np
 import pytest
 import tifffile
 import torch
+from funlib.geometry import Roi
 
 import blockpredict
 from blockpredict.errors import RefusedError
 from blockpredict.tasks import measuring
 from blockpredict.volumes import census
+from blockpredict.volumes.conditioned import ConditionedVolume
+from blockpredict.volumes.volume import StoredVolume
 from tests.jobs import noise, write_volume
 from tests.models.loaders.nnunet_folders import REGIONS
 from tests.models.loaders.test_nnunet import (
@@ -30,12 +33,12 @@ BORDER = [(0, 0), (2, 1), (15, 2), (0, 5)]
 
 @pytest.fixture
 def counted(monkeypatch):
-    """Cuts small volumes into many pieces, and lists those that are counted."""
-    numbers, count_piece = [], census.count_piece
-    monkeypatch.setattr(census, "_PIECE_VOXELS", 500)
-    monkeypatch.setattr(census, "_MOST_PIECE_VOXELS", 500)
+    """Cuts small volumes into many blocks, and lists those that are counted."""
+    numbers, count_block = [], census.count_block
+    monkeypatch.setattr(census, "_BLOCK_VOXELS", 500)
+    monkeypatch.setattr(census, "_MOST_BLOCK_VOXELS", 500)
     monkeypatch.setattr(
-        census, "count_piece", lambda *given: numbers.append(given[2]) or count_piece(*given)
+        census, "count_block", lambda *given: numbers.append(given[2]) or count_block(*given)
     )
     return numbers
 
@@ -83,6 +86,26 @@ def test_a_border_of_zeros_is_cropped_and_is_background(job, counted, monkeypatc
     assert_labels(job, folder, logits)
     assert len(counted) == len(set(counted)) > 8
     assert len(job.status()["stages"]) == (1 if by == "planning" else 3)
+
+
+def test_what_the_net_is_fed_knows_the_stored_voxels_beneath_it(job, counted, monkeypatch):
+    with_border(job, voxel_size=OTHER, masked=True)
+    fed, reads = [], []
+    as_planned, read = ConditionedVolume.as_planned, StoredVolume.read
+    monkeypatch.setattr(
+        ConditionedVolume, "as_planned", lambda *given: fed.append(as_planned(*given)) or fed[-1]
+    )
+    job.run()
+    monkeypatch.setattr(
+        StoredVolume, "read", lambda self, roi: reads.append(roi) or read(self, roi)
+    )
+    for corner in ((0, 0, 0), (2, 9, 9)):
+        volume, box = fed[0], Roi(corner, (2, 3, 3))
+        reads.clear()
+        volume.read(box)
+        [(_, beneath)] = volume.stored_parts(box)
+        assert reads and all(map(beneath.contains, reads))
+        assert volume.sources()[0].affected(reads[0]).contains(box)
 
 
 def test_an_empty_volume_is_predicted_whole(job):

@@ -76,6 +76,17 @@ class JobRecord:
                     cells |= need.affects(need.stage.blocks.cells(flags))
         return found
 
+    def revision(self) -> tuple[Plan, BlockSet] | None:
+        """Return the plan that a complete stage has revised, and the blocks that it outdates."""
+        old, main = self.plan, self.main
+        for name, stage in self.stages.items():
+            if stage.revises_plan and not self.left(name).any():
+                plan, times = stage.revised_plan(), range(old.time_count)
+                if any(plan.point(time) != old.point(time) for time in times):
+                    differs = [plan.statistics(time) != old.statistics(time) for time in times]
+                    return plan, {main.name: np.repeat(differs, main.blocks.per_time)}
+        return None
+
     def needed(self, stage: str, *also_left: BlockSet) -> Flags:
         """Return a stage's blocks at the time points where one left, or among these, reads it."""
         again, blocks = self.with_dependents(*also_left), self.stages[stage].blocks

@@ -12,7 +12,6 @@ _Floats = tuple[float, float, float]
 # they are superior, anterior and right.
 Direction = tuple[_Floats, _Floats, _Floats]
 _PLACEMENT = ("voxel_size", "offset", "units", "direction")
-FULL_HEADERS_VERSION = 3  # runs that began in an earlier run folder version read less of a header
 
 
 class Box(Record):

@@ -18,7 +18,6 @@ from blockpredict.jobs.block_inputs import block_inputs
 from blockpredict.jobs.drafts import Drafts, statistics_hashes
 from blockpredict.jobs.edits import Edits, Pace, WatchedVolume
 from blockpredict.jobs.effort import Effort
-from blockpredict.jobs.migrations import chains
 from blockpredict.jobs.pending_redo import with_pending_redo
 from blockpredict.jobs.redo import NO_REDO, Redo
 from blockpredict.jobs.settings import differences, is_plainly_unchanged, place_and_type
@@ -167,8 +166,8 @@ def settings_changes(stored: Stored, drafts: Drafts, effort: Effort) -> list[Cha
     ]
     draft = draft.model_copy(update={"outputs": (*outputs, *draft.outputs[len(outputs) :])})
     old = migrations.as_read_now(old, draft, drafts, effort.seconds)
-    if causes := differences(chains.without_idle_keys(old, draft, drafts), draft):
-        causes += [*migrations.hints(old, draft, drafts), *chains.hints(old, causes)]
+    if causes := differences(old, draft):
+        causes += migrations.hints(old, draft, drafts, causes)
     return [Change("settings", cause) for cause in causes]
 
 
@@ -242,7 +241,8 @@ class _Search:
 
     def _of_volume(self, watched: WatchedVolume, was: SourcePlan, number: int) -> Iterator[Change]:
         source, changes, redo = watched.source, self._changes, self._redo
-        is_mask, location = source.part == MASK_PART, without_credentials(was.facts.location)
+        is_mask = source.part == MASK_PART
+        location = without_credentials(source.volume.facts.location)
         is_asked = redo.changed or (redo.mask and is_mask)
         follows = _follows(was, source.volume)
         kind: Literal["input", "mask"] = "mask" if is_mask else "input"

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from blockpredict.config import Config, VolumeConfig
 from blockpredict.errors import RefusedError, describe
-from blockpredict.geometry.volume_info import FULL_HEADERS_VERSION
+from blockpredict.jobs import migrations
 from blockpredict.jobs.changes import Changes
 from blockpredict.machine.devices import usable_cores
 from blockpredict.outputs.arrays import OutputArray
@@ -79,8 +79,8 @@ def score_job(
         open_volume(truth_config, "--truth") as volume,
         contextlib.closing(sources_of(config)) as sources,
     ):
-        is_old = plan.first_version < FULL_HEADERS_VERSION
-        first = (sources.inputs if is_old else plan.inputs)[0].facts.as_given
+        inputs = sources.inputs if migrations.keeps_its_placement(plan) else plan.inputs
+        first = inputs[0].facts.as_given
         truth, mask = Truth(as_labels(volume), plan, first), sources.mask_on(plan)
         for output in plan.outputs:
             try:

@@ -180,7 +180,7 @@ class _Verifier:
     def _against_checksums(self, blocks: dict[str, list[int]]) -> Iterator[Finding]:
         for name, indices in blocks.items():
             stage, pending = self._record.stages[name], iter(indices)
-            check = functools.partial(stage.product.damage, entries=self._entries(name))
+            check = functools.partial(migrations.damage, stage, entries=self._entries(name))
             threads = int(np.clip(_READ_BYTES / max(stage.block_bytes, 1), 1, 2 * usable_cores()))
             with ThreadPoolExecutor(threads) as pool:
                 while batch := list(itertools.islice(pending, 8 * threads)):
@@ -197,7 +197,7 @@ class _Verifier:
         sound = []
         for index in blocks:
             is_stored = self._done[finest.name][index] and not self._damaged[finest.name][index]
-            if is_stored and (damage := finest.product.damage(index, self._entries(finest.name))):
+            if is_stored and (damage := migrations.damage(finest, index, self._entries("s0"))):
                 yield finest.name, index, damage
             elif damage := self._other_input(index, made_from):
                 yield main.name, index, damage

@@ -44,7 +44,7 @@ def roi_as_placed(roi: RoiConfig, first_step: Plan) -> RoiConfig:
 
 def without_idle_keys(old: Plan, draft: Plan, drafts: Drafts) -> Plan:
     """Return a stored plan without the keys from the top that changed none of its voxels."""
-    if not is_old(old) or len(old.inputs) != len(draft.inputs):
+    if len(old.inputs) != len(draft.inputs):
         return old
     inputs = list(old.config.input)
     for index, (was, now) in enumerate(zip(old.config.input, draft.config.input, strict=True)):
@@ -57,8 +57,6 @@ def without_idle_keys(old: Plan, draft: Plan, drafts: Drafts) -> Plan:
 
 def hints(old: Plan, causes: list[str]) -> list[str]:
     """Say which differences of settings may be this release's, and how to keep the result."""
-    if not is_old(old):
-        return []
     return list(dict.fromkeys(filter(None, (_hint(old, cause) for cause in causes))))
 
 

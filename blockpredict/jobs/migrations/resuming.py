@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from blockpredict.jobs.drafts import Drafts
-from blockpredict.jobs.migrations import fragments, headers, nnunet
+from blockpredict.jobs.migrations import chains, fragments, headers, nnunet
 from blockpredict.jobs.migrations.rulings import Ruling
 from blockpredict.jobs.migrations.stored_plans import is_old
 from blockpredict.plans import Plan
@@ -38,12 +38,14 @@ def as_read_now(old: Plan, draft: Plan, drafts: Drafts, seconds: float) -> Plan:
         check_vectors(draft, sources, sources.model, None)  # no old release did at the start
         if nnunet.is_unmeasured_nnunet(old):
             old = nnunet.with_present_spacing(old, draft)
-    return old
+    return chains.without_idle_keys(old, draft, drafts)
 
 
-def hints(old: Plan, draft: Plan, drafts: Drafts) -> list[str]:
+def hints(old: Plan, draft: Plan, drafts: Drafts, causes: list[str]) -> list[str]:
     """Say which of the differences that remain may be an old release's fault."""
-    return list(headers.misread_volumes(old, draft, drafts.sources)) if is_old(old) else []
+    if not is_old(old):
+        return []
+    return [*headers.misread_volumes(old, draft, drafts.sources), *chains.hints(old, causes)]
 
 
 def to_go_on_with(old: Plan, resumed: Plan) -> Plan:

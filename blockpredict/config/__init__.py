@@ -10,13 +10,13 @@ from blockpredict.config.fields import (
     Range,
     Section,
     Shape,
-    is_url,
 )
 from blockpredict.config.schema import (
     DEFAULT_TIMEOUT_SECONDS,
     BlocksConfig,
     Config,
     InputConfig,
+    MaskConfig,
     ModelConfig,
     NormalizeConfig,
     OutputConfig,
@@ -26,6 +26,7 @@ from blockpredict.config.schema import (
     key_of,
 )
 from blockpredict.config.segment_section import SegmentConfig
+from blockpredict.storage.locations import is_url
 
 __all__ = [
     "DEFAULT_TIMEOUT_SECONDS",
@@ -35,6 +36,7 @@ __all__ = [
     "Config",
     "InputConfig",
     "Line",
+    "MaskConfig",
     "Memory",
     "ModelConfig",
     "NormalizeConfig",

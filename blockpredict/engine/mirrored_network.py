@@ -6,21 +6,11 @@ import torch
 from funlib.geometry import Roi
 from torch import Tensor
 
-from blockpredict.engine.mirror_mean import MirrorMean, flipped
+from blockpredict.engine.inference import NetworkSpec
+from blockpredict.engine.mirror_mean import MirrorMean, flipped, negated
 from blockpredict.engine.network import Network
-from blockpredict.engine.network_spec import NetworkSpec
-from blockpredict.engine.vectors import negated
 from blockpredict.geometry.mirroring import Mirroring
 from blockpredict.models.loaded import LoadedModel
-from blockpredict.plans import Plan
-
-
-def network_for(plan: Plan, model: LoadedModel, device: torch.device) -> Network:
-    """Put a job's model on a device, as a network that mirrors its tiles if the job needs that."""
-    spec, mirroring = NetworkSpec.of(plan), plan.mirroring
-    if mirroring.flips and mirroring.by_tile:
-        return MirroredNetwork(spec, model, device, mirroring)
-    return Network(spec, model, device)
 
 
 class MirroredNetwork(Network):

@@ -14,12 +14,13 @@ from torch import Tensor
 
 from blockpredict.config.user_code import exit_as_error
 from blockpredict.engine.agreement import disagreement, is_within_jitter, scale_of, tolerance
-from blockpredict.engine.kernels import compiled, fast_convolutions
-from blockpredict.engine.network_spec import Head, NetworkSpec
-from blockpredict.engine.process import rounding_as
+from blockpredict.engine.inference import Head, NetworkSpec
+from blockpredict.engine.kernels.compiling import compiled
+from blockpredict.engine.kernels.onednn import fast_convolutions
+from blockpredict.engine.kernels.timing import fastest, seconds_for
+from blockpredict.engine.kernels.tuned_layers import TunedLayers
 from blockpredict.engine.shared_batches import SharedBatches
-from blockpredict.engine.timed_choices import fastest, seconds_for
-from blockpredict.engine.tuned_layers import TunedLayers
+from blockpredict.engine.torch_flags import rounding_as
 from blockpredict.errors import StopRunError, describe
 from blockpredict.geometry.tiling import MODEST_FOOTPRINT
 from blockpredict.models.attributes import move_attributes
@@ -45,6 +46,7 @@ class Trust:
     passes: Counter[tuple[int, ...]] = field(default_factory=Counter)  # by batch and tile shape
     shapes: set[tuple[int, ...]] = field(default_factory=set)  # whose kernels are right
     swept_values: float = 0  # in the largest tensor of a sweep that has passed
+    is_timed: bool = False  # nothing is checked or tried, since that would spoil a timing
 
 
 class Network:
@@ -57,13 +59,13 @@ class Network:
     @exit_as_error()
     def __init__(self, spec: NetworkSpec, model: LoadedModel, device: torch.device) -> None:
         self.spec, self.device, self._batch_size = spec, device, model.batch_size
-        if model.preprocessing and spec.model.statistics:
-            model.preprocessing.calibrate(spec.model.statistics)
+        model.calibrate(spec.model.statistics)
         if spec.model.needs_plain_layout:  # some channels of one sample are contiguous, of two not
             self._batch_size = self._batch_size or 1
         self.trust, self.shared_batches = Trust(), SharedBatches()
         self.tolerance = tolerance(spec.precision, device.type)
-        self._native, self._may_have_group_norm = model.native, model.may_have_group_norm
+        self._can_cast = "cast" in model.abilities
+        self._may_have_group_norm = model.may_have_group_norm
         self._half = _HALVES.get(spec.precision)
         self._casts_weights = self._channels_last = self._layout_is_tried = False
         self._tuned_layers, self._tuned = TunedLayers(spec.precision), False
@@ -94,7 +96,7 @@ class Network:
 
     @contextlib.contextmanager
     def tuned(self) -> Iterator[None]:
-        """Use the forms that are fastest by timing. Checks run outside this, in the plain ones."""
+        """Use the algorithms that were timed fastest. Checks run outside this, on plain ones."""
         self._tuned = True
         try:
             yield
@@ -236,7 +238,7 @@ class Network:
         # A CPU's channels-last GroupNorm loses digits, and only a model that is not local has one.
         strict = self.device.type == "cpu" and not self._half and self.spec.model.inexact
         loses_digits = strict and self._may_have_group_norm
-        is_free = self._native and not (loses_digits or self.spec.model.needs_plain_layout)
+        is_free = self._can_cast and not (loses_digits or self.spec.model.needs_plain_layout)
         layouts = [True, False] if is_free else [False]
         if self._warm_up_is_wasteful(shape):
             self._channels_last, self._batch_size = layouts[0], self._batch_size or 1

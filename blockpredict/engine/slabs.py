@@ -1,4 +1,4 @@
-"""The slabs of a block: what the mask wants of each, and filling them with encoded pieces."""
+"""The slabs of a block: what the mask wants of each, and filling them with encoded parts."""
 
 import functools
 import itertools
@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from blockpredict.engine.encoding import denormalized, encode
-from blockpredict.engine.runner import Region
+from blockpredict.engine.inference import Inference
+from blockpredict.engine.runners.interface import Region
 from blockpredict.engine.transfer import Transfer
 from blockpredict.geometry.blocks import slices_of
-from blockpredict.plans import Plan
 from blockpredict.volumes.mask import Mask
 
-# Pieces that come in order leave at most two slabs unfinished.
+# Parts that come in order leave at most two slabs unfinished.
 OPEN_IN_ORDER = 2
 _MOST_OPEN_BYTES = 1e9
 
@@ -78,7 +78,7 @@ class Computed:
 
 @dataclass
 class _OpenSlab:
-    """A slab that has received some of its pieces."""
+    """A slab that has received some of its parts."""
 
     computed: Computed
     inside: Tensor | None
@@ -86,7 +86,7 @@ class _OpenSlab:
     parts: NDArray[np.int64] = field(default_factory=lambda: np.empty((0, 2, 3), np.int64))
 
     def add_part(self, part: Roi) -> None:
-        """Record a piece's place. One that overlaps another would end the slab with a gap."""
+        """Record a part's place. One that overlaps another would end the slab with a gap."""
         begins, ends = self.parts[:, 0], self.parts[:, 1]
         if ((begins < part.end) & (ends > part.begin)).all(1).any():
             raise RuntimeError(f"the passes covered a part of {part} twice")
@@ -94,7 +94,7 @@ class _OpenSlab:
 
 
 class SlabFiller:
-    """Encodes pieces into the slabs of one block, and hands each slab over once it is full.
+    """Encodes parts into the slabs of one block, and hands each slab over once it is full.
 
     `store` gets every slab but the one that is finished last, which is kept as `last`.
     """
@@ -103,14 +103,14 @@ class SlabFiller:
 
     def __init__(
         self,
-        plan: Plan,
+        inference: Inference,
         slabs: Sequence[Slab],
         transfer: Transfer,
         store: Callable[[Computed], None],
     ) -> None:
-        self._plan, self._transfer, self._store = plan, transfer, store
+        self._inference, self._transfer, self._store = inference, transfer, store
         self._open: dict[int, _OpenSlab] = {}
-        self._most_open = max(OPEN_IN_ORDER + 1, _MOST_OPEN_BYTES // plan.block_bytes)
+        self._most_open = max(OPEN_IN_ORDER + 1, _MOST_OPEN_BYTES // inference.slab_bytes)
         self.unfinished = list(slabs)
         self.is_storing = False  # stays true after an error in `store`
 
@@ -119,8 +119,8 @@ class SlabFiller:
         if len(self._open) >= self._most_open:
             raise MemoryError("too many slabs are unfinished")
         blocks = [
-            self._transfer.allocate((*(o.stored_channels or (1,)), *slab.roi.shape), o.dtype)
-            for o in self._plan.outputs
+            self._transfer.allocate((o.channels, *slab.roi.shape), o.dtype)
+            for o in self._inference.outputs
         ]
         if slab.wanted_voxels < slab.roi.size:
             for block in blocks:
@@ -129,8 +129,8 @@ class SlabFiller:
         self._open[slab.number] = _OpenSlab(computed, inside, slab.wanted_voxels)
 
     def take(self, roi: Roi, values: Sequence[Tensor]) -> None:
-        """Encode a piece, which may reach over several slabs."""
-        axis = self._plan.slab_axis
+        """Encode a part, which may reach over several slabs."""
+        axis = self._inference.slab_axis
         begin, end = roi.begin[axis], roi.end[axis]
         for slab in list(self.unfinished):
             if slab.roi.begin[axis] >= end:
@@ -145,7 +145,7 @@ class SlabFiller:
         self._finish(slab)
 
     def drop_open(self) -> int:
-        """Forget the pieces of all unfinished slabs. Return how many slabs were open."""
+        """Forget the parts of all unfinished slabs. Return how many slabs were open."""
         count = len(self._open)
         self._open.clear()
         return count
@@ -156,11 +156,11 @@ class SlabFiller:
         opened, place = self._open[slab.number], slices_of(part, slab.roi)
         opened.add_part(part)
         inside = None if opened.inside is None else opened.inside[place]
-        for index, output in enumerate(self._plan.outputs):
+        for index, output in enumerate(self._inference.outputs):
             target = opened.computed.blocks[index][:, *place]
             own = values[index]
             if output.denormalize:
-                own = denormalized(own, output, self._plan.inputs[0].normalization)
+                own = denormalized(own, output, self._inference.inputs[0].normalization)
             opened.computed.clipped[index] += encode(own, inside, output, target)
         opened.missing_voxels -= part.size if inside is None else int(inside.count_nonzero())
         if opened.missing_voxels == 0:

@@ -2,31 +2,31 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any, Literal, Protocol, get_args
 
 import torch
-from numpy.typing import NDArray
+
+from blockpredict.geometry.distribution import Distribution
+from blockpredict.models.recipe import Recipe
 
 Statistics = dict[str, list[float]]
+# What the engine may do with a model: change its weights' dtype and layout, compile it, and run
+# its layers one by one.
+Ability = Literal["cast", "compile", "sweep"]
 
 
 class Preprocessing(Protocol):
     """A model's own normalisation, where it needs statistics of the whole volume."""
 
-    def measure(self, samples: Sequence[NDArray[Any]]) -> Statistics:
-        """Compute the statistics from raw voxels of each input, shaped (channels, count)."""
+    def measure(self, inputs: Sequence[Sequence[Distribution]]) -> Statistics:
+        """Compute the statistics from the raw values of each channel of each input."""
+
+    def agrees(self, *halves: Sequence[Sequence[Distribution]]) -> bool:
+        """Whether two halves of a sample are so alike that the sample will do."""
 
     def calibrate(self, statistics: Statistics) -> None:
         """Make the model use these statistics. Until then it uses neutral values."""
-
-
-@dataclass(frozen=True)
-class OwnInference:
-    """How a model's own predictor runs it: on spread windows, whose logits it averages."""
-
-    overlap: float
-    flips: tuple[str, ...]
-    region_labels: tuple[int, ...]  # what each channel paints; empty if the channels are classes
 
 
 @dataclass(frozen=True)
@@ -40,24 +40,31 @@ class LoadedModel:
     members: tuple[torch.nn.Module, ...]  # several are an ensemble
     digest: str  # of the built state and the source files
     kind: str  # for people: "torch module", "ONNX", ...
+    # The local files that went into the digest, and the folders whose listings did.
+    files: frozenset[Path] = frozenset()
     ndim: int | None = None  # spatial axes, where the file says
     input_shape: tuple[int, ...] | None = None  # a spatial shape that the file says it accepts
     batch_size: int | None = None  # set if it takes only this many samples at once
-    context: tuple[int, ...] | None = None  # the file's own halo, in input voxels
-    voxel_sides: tuple[tuple[float, str], ...] = ()  # that the file names, with their units
-    # What the probe traces instead of members[0], if that does not run on torch's operators.
-    stand_in: Callable[..., Any] | None = None
-    native: bool = True  # False: torch can't cast or compile it
+    recipe: Recipe = field(default_factory=Recipe)
+    # What is traced instead of members[0], if that does not run on torch's operators.
+    shape_proxy: Callable[..., Any] | None = None
+    abilities: frozenset[Ability] = frozenset(get_args(Ability))
     may_have_group_norm: bool = True  # False only where all of its layers are known
     normalizes: bool = False  # True: it takes raw values
     preprocessing: Preprocessing | None = None
-    inference: OwnInference | None = None
     # Given the number of inputs, how the file says to pad each: an `input.pad` or a description.
     pads: Callable[[int], Sequence[str | None]] = lambda count: [None] * count
-    former_digests: tuple[str, ...] = ()  # what earlier releases stored for this same model
-    # The probe's answers so far, by their question, for jobs that share this model.
-    surveys: dict[str, Any] = field(default_factory=dict, compare=False)
+    digest_parts: dict[str, Any] = field(default_factory=dict, compare=False)  # what it hashes
+    # What tracing has found so far, by the question, for jobs that share this model.
+    findings: dict[str, Any] = field(default_factory=dict, compare=False)
 
-    def has_digest(self, digest: str) -> bool:
-        """Whether a plan with this digest was made for this model."""
-        return digest in (self.digest, *self.former_digests)
+    def calibrate(self, statistics: Statistics | None) -> None:
+        """Give the model's own preprocessing the statistics of a plan, if there are any."""
+        if self.preprocessing and statistics:
+            self.preprocessing.calibrate(statistics)
+
+    def why_not(self, precision: str, compiles: bool) -> str | None:
+        """Say which of these settings the model can't run with. Return None if it can."""
+        needed = {"cast": precision.endswith("16"), "compile": compiles}
+        lacking = [name for name, is_on in needed.items() if is_on and name not in self.abilities]
+        return f"torch can't {' or '.join(lacking)} this model" if lacking else None

@@ -13,10 +13,10 @@ from funlib.geometry import Roi
 
 from blockpredict.config.quantities import format_list
 from blockpredict.geometry.affinities import stored_neighborhood
-from blockpredict.geometry.volume_info import FULL_HEADERS_VERSION, TimeAxis
+from blockpredict.geometry.units import exact, ome_unit
+from blockpredict.geometry.volume_info import TimeAxis
 from blockpredict.plans import OutputPlan, Plan
 from blockpredict.volumes.time_axis import TIME_UNITS, of_points
-from blockpredict.volumes.units import exact, ome_unit
 
 _AXIS_TYPES = {"t": "time", "c": "channel"}
 _CHANNEL_COLOURS = ("FF0000", "00FF00", "0000FF")
@@ -55,8 +55,7 @@ def chunk_shape(plan: Plan, output: OutputPlan, spatial: Sequence[int]) -> list[
 
 def time_axis(plan: Plan) -> TimeAxis:
     """Return when the output's time points were taken, by the first input that has a series."""
-    # An older run has already stored its outputs' metadata, which counts time points.
-    if not plan.time_points or plan.first_version < FULL_HEADERS_VERSION:
+    if not plan.time_points or plan.only_counts_time:
         return TimeAxis()
     series = list(zip(*(point.times for point in plan.time_points), strict=True))
     first = next((index for index, points in enumerate(series) if len(set(points)) > 1), 0)
@@ -72,7 +71,7 @@ def placement(plan: Plan, output: OutputPlan, level: int) -> dict[str, Any]:
     names = {"channel_names": list(output.channel_names)} if output.channel_names else {}
     offsets = stored_neighborhood(plan.neighborhood_of(output), output.channels, plan.ndim)
     # The offsets count voxels of the finest level.
-    affinities = {"neighborhood": offsets} if offsets and not (level or output.argmax) else {}
+    affinities = {"neighborhood": offsets} if offsets and not (level or output.is_labels) else {}
     direction = plan.base.direction
     return {
         "offset": _whole_as_int([when.start] * time + list(plan.offset[-plan.ndim :])),
@@ -162,8 +161,8 @@ def ome_attributes(plan: Plan, output: OutputPlan) -> dict[str, Any]:
         ]
         datasets.append({"path": f"s{index}", "coordinateTransformations": transforms})
     image = {
-        "name": output.path.rpartition("/")[2],
-        "type": "mode" if output.argmax else "mean",
+        "name": output.blocks_path.rpartition("/")[2],
+        "type": "mode" if output.is_labels else "mean",
         "axes": [{"name": name, **kinds.get(name, space)} for name in axis_names(plan, output)],
         "datasets": datasets,
     }

@@ -14,12 +14,13 @@ class Event(TypedDict, total=False):
             "ready",  # device
             "alive",
             "taken",  # job, stage, index
-            "done",  # job, stage, index, clipped
+            "done",  # job, stage, index, counts
             "failed",  # job, stage, index, text
             "returned",  # job, stage, index: untouched, or through no fault of its own
             "note",  # text
             "interrupted",  # by a signal, or by the scheduler's silence
             "retired",  # text: this worker can't go on, but others may
+            "unable",  # job, text: this worker can't open this job, but others may
             "stop",  # job, text: no worker can go on with this job
             "bye",
         ]
@@ -28,8 +29,8 @@ class Event(TypedDict, total=False):
     host: str
     device: str
     job: int
-    stage: int
+    stage: str
     index: int
     text: str
-    clipped: list[int]  # values of each output that were outside its range
+    counts: dict[str, int]  # the stage's counters
     seconds: dict[str, float]  # so far, by activity

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 
 from blockpredict.errors import BlockpredictError, StopRunError, describe
-from blockpredict.launchers.base import JobSpec
+from blockpredict.launchers.base import AllocationSpec
 from blockpredict.machine.devices import Slot, choose_device
 from blockpredict.runfolder.events import Event
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.scheduler.job import ActiveJob
-from blockpredict.scheduler.roster import Roster
 from blockpredict.scheduler.rounds import Round
+from blockpredict.scheduler.worker_registry import WorkerRegistry
 from blockpredict.worker.open_stages import OpenStages
 from blockpredict.worker.pacing import Clock
 from blockpredict.worker.pipeline import BrokenDeviceError, Pipeline
@@ -26,18 +26,18 @@ class SerialRounds:
     def __init__(
         self,
         home: RunFolder,
-        spec: JobSpec,
-        roster: Roster,
+        spec: AllocationSpec,
+        registry: WorkerRegistry,
         jobs: Mapping[int, ActiveJob],
         tick: Callable[[], None],
     ) -> None:
         """`tick` is called after each block, and raises to end the session."""
-        self._home, self._roster, self._jobs, self._tick = home, roster, jobs, tick
+        self._home, self._registry, self._jobs, self._tick = home, registry, jobs, tick
         self._device, self._lock = spec.workers.device, threading.Lock()
         self._stages = OpenStages(
             Slot(self._device),
             lambda text: self._record({"kind": "note", "text": text}),
-            lambda number: jobs[number].job.sources,
+            lambda number: jobs[number].sources,
         )
         self._clock = Clock(0)
         self._record({"kind": "hello", "cluster_job": "", "host": socket.gethostname()})
@@ -49,7 +49,7 @@ class SerialRounds:
             pipeline.prepare(blocks.listing)
         except Exception as error:  # there is no other worker to try this job on
             job, _ = blocks.batches[0]
-            job.ledger.fatal_error = (
+            job.retries.fatal_error = (
                 error if isinstance(error, BlockpredictError) else self._fault(describe(error))
             )
             return True
@@ -81,7 +81,8 @@ class SerialRounds:
                 return
             if do(number):
                 batch, index = blocks.listing.locate(number)
-                self._jobs[batch.job].marks.of_stage[batch.stage].mark(index)
+                with (job := self._jobs[batch.job]).stopping_at_write_faults():
+                    job.record.of[batch.stage].mark(index)
             with self._lock:
                 self._tick()
 
@@ -90,7 +91,7 @@ class SerialRounds:
 
     def _record(self, event: Event) -> None:
         with self._lock:
-            self._roster.record("serial", event)
+            self._registry.record("serial", event)
 
     def _log(self, text: str) -> None:
         with (self._home.logs / "serial.log").open("a", encoding="utf-8") as file:

@@ -1,7 +1,6 @@
 """A job's inputs, mask and outputs as viewer layers: read lazily, and placed in one space."""
 
 import functools
-import posixpath
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -11,20 +10,15 @@ from funlib.geometry import Roi
 from numpy.typing import NDArray
 
 from blockpredict.config import Config, VolumeConfig, key_of
-from blockpredict.errors import VolumeError
 from blockpredict.geometry.blocks import Triple, ceil_div, triple
+from blockpredict.geometry.units import convert
 from blockpredict.geometry.volume_info import VolumeFacts
 from blockpredict.outputs.arrays import OutputArray
-from blockpredict.plans import Floats, OutputPlan, Plan
-from blockpredict.stages.marks import Marks
-from blockpredict.stages.output_stage import OutputStage
-from blockpredict.volumes.dialects.ome_zarr import multiscales_of
-from blockpredict.volumes.opening import open_volume
-from blockpredict.volumes.readers.folders import Folder
-from blockpredict.volumes.readers.zarr_arrays import group_attributes
+from blockpredict.plans import Floats, OutputPlan
+from blockpredict.stages.job_record import JobRecord
+from blockpredict.volumes.pyramid import other_levels
 from blockpredict.volumes.resampled import ResampledVolume
 from blockpredict.volumes.sources import Sources
-from blockpredict.volumes.units import convert
 from blockpredict.volumes.volume import Volume
 
 Read = Callable[[Roi], NDArray[Any]]  # returns c, z, y, x
@@ -79,7 +73,7 @@ def _placed(volume: Volume, setting: VolumeConfig, first: VolumeFacts) -> Layer:
         size[0], offset[0] = first.shape[0] * first.voxel_size[0], first.offset[0]
     levels: dict[Triple, Read] = {
         factors: functools.partial(level.read_padded, pad="edge")
-        for factors, level in [*_ome_levels(volume, setting), ((1, 1, 1), volume)]
+        for factors, level in [*_coarser_levels(volume, setting), ((1, 1, 1), volume)]
     }
     return Layer(
         name=volume.key,
@@ -93,48 +87,31 @@ def _placed(volume: Volume, setting: VolumeConfig, first: VolumeFacts) -> Layer:
     )
 
 
-def _ome_levels(volume: Volume, setting: VolumeConfig) -> Iterator[tuple[Triple, Volume]]:
-    """Yield the OME-Zarr levels that are coarser than `volume` by whole factors."""
-    for location in _level_locations(volume.facts) if len(setting.paths) == 1 else ():
-        try:
-            level = open_volume(setting.model_copy(update={"path": location}), volume.key)
-        except VolumeError:
-            continue  # people copy only the levels that they need
+def _coarser_levels(volume: Volume, setting: VolumeConfig) -> Iterator[tuple[Triple, Volume]]:
+    """Yield the pyramid's levels that are coarser than `volume` by whole factors."""
+    for level in other_levels(volume, setting):
         pairs = list(zip(volume.facts.shape, level.facts.shape, strict=True))
         factors = triple([max(1, round(fine / coarse)) for fine, coarse in pairs])
         if all(n in (m // f, ceil_div(m, f)) for (m, n), f in zip(pairs, factors, strict=True)):
             yield factors, level
 
 
-def _level_locations(facts: VolumeFacts) -> list[str]:
-    """List the levels of the OME-Zarr image that the volume is or belongs to, if any."""
-    if facts.format != "zarr":
-        return []
-    own = Folder(facts.location)
-    for image in filter(None, (own, own.parent())):
-        for multiscale in multiscales_of(group_attributes(image))[:1]:
-            paths = [posixpath.normpath(str(level["path"])) for level in multiscale["datasets"]]
-            if image is own or own.name in paths:
-                return [image.child(path).location for path in paths]
-    return []
-
-
-def output_layers(plan: Plan, marks: Marks) -> Iterator[Layer]:
+def output_layers(record: JobRecord) -> Iterator[Layer]:
     """Yield a layer for each output. A coarser level is left out until it is complete."""
-    stages = [stage.number for stage in marks.stages if isinstance(stage, OutputStage)]
-    done = np.flatnonzero(marks.done(stages[0])[: len(plan.grid())])
+    plan = record.plan
+    done = np.flatnonzero(record.done("s0")[: len(plan.grid())])
     stored = plan.grid().roi(int(done[len(done) // 2])) if len(done) else None
     for index, output in enumerate(plan.outputs):
         levels: dict[Triple, Read] = {}
         for level in range(output.levels):
             factors = np.prod([each.factors for each in plan.levels[: level + 1]], axis=0)
-            if level == 0 or not marks.left(stages[level]).any():
+            if level == 0 or not record.left(f"s{level}").any():
                 levels[triple(factors.tolist())] = OutputArray(plan, output, level).read
         yield Layer(
             name=f"{key_of('output', index, len(plan.outputs))} {output.path.rpartition('/')[2]}",
-            kind="classes" if output.argmax else "values",
+            kind="classes" if output.is_labels else "values",
             shape=plan.shape,
-            channels=1 if output.argmax else len(output.channels),
+            channels=1 if output.is_labels else len(output.channels),
             dtype=output.dtype,
             voxel_size=plan.voxel_size,
             offset=plan.offset,
@@ -147,8 +124,8 @@ def output_layers(plan: Plan, marks: Marks) -> Iterator[Layer]:
 def _output_window(output: OutputPlan, read: Read, stored: Roi | None) -> tuple[float, float]:
     if output.range:
         return 0, int(np.iinfo(output.dtype).max)
-    if (output.activation != "none" and not output.denormalize) or stored is None:
-        return (-1, 1) if output.activation == "tanh" else (0, 1)
+    if output.bounds or stored is None:
+        return output.bounds or (0, 1)
     low, high = _contrast(read, stored)
     return (0, 1) if low >= 0 and high <= 1 else (low, high)
 

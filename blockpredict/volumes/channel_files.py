@@ -1,74 +1,43 @@
 """Joining volumes on one grid, such as a file for each stain, as the channels of one volume."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
-from funlib.geometry import Roi
 
 from blockpredict.config import VolumeConfig
 from blockpredict.config.credentials import without_credentials
 from blockpredict.errors import VolumeError
-from blockpredict.geometry.volume_info import VolumeFacts
 from blockpredict.volumes.alignment import oriented
-from blockpredict.volumes.stored import Slices, StoredArray, shape_of
-from blockpredict.volumes.units import convert
-from blockpredict.volumes.volume import Volume
+from blockpredict.volumes.derived import DerivedVolume
+from blockpredict.volumes.volume import Source, Volume
 
 _SIZE_TOLERANCE = 1e-6  # relative: one file's may have been through float32
 _OFFSET_TOLERANCE = 1e-3  # in voxels
 
 
-def joined(
-    parts: Sequence[Volume], config: VolumeConfig, key: str
-) -> tuple[StoredArray, VolumeFacts]:
-    """Return all channels of `parts` as one t, c, z, y, x array, and its facts.
+def joined(parts: Sequence[Volume], config: VolumeConfig, key: str) -> Volume:
+    """Return all channels of `parts` as one volume.
 
     Parts are turned to the first one's direction. Each still watches its own file. Closing the
-    array closes them.
+    result closes them.
     """
     first = parts[0]
     parts = [first, *(oriented(part, first.facts) for part in parts[1:])]
     for part in parts[1:]:
         _check_same_grid(first, part, config, key)
     every = [part.facts for part in parts]
-    starts = np.cumsum([0, *(facts.channels for facts in every)]).tolist()
-    chunk = tuple(map(max, zip(*(facts.chunk_shape for facts in every), strict=True)))
-
-    def read(slices: Slices) -> np.ndarray:
-        time, channels, *space = slices
-        roi = Roi([axis.start for axis in space], shape_of(tuple(space)))
-        pieces = [
-            part.at_time(time.start).read(roi)[
-                max(channels.start - begin, 0) : channels.stop - begin
-            ]
-            for part, begin, end in zip(parts, starts, starts[1:], strict=False)
-            if begin < channels.stop and channels.start < end
-        ]
-        return np.concatenate(pieces)[np.newaxis]
-
-    def close() -> None:
-        for part in parts:
-            part.close()
-
-    stored = StoredArray(
-        format=" + ".join(facts.format for facts in every),
-        shape=(first.time_count, starts[-1], *first.facts.shape),
-        dtype=first.dtype,
-        read=read,
-        chunks=(1, 1, *chunk),
-        close=close,
-    )
     changed = {
         "location": " + ".join(facts.location for facts in every),
-        "format": stored.format,
-        "channels": starts[-1],
-        "chunk_shape": chunk,
+        "format": " + ".join(facts.format for facts in every),
+        "channels": sum(facts.channels for facts in every),
+        "chunk_shape": tuple(map(max, zip(*(facts.chunk_shape for facts in every), strict=True))),
         "warnings": tuple(dict.fromkeys(text for facts in every for text in facts.warnings)),
         "run_id": "+".join(facts.run_id for facts in every if facts.run_id) or None,
         "redone": tuple(box for facts in every for box in facts.redone),
     }
-    return stored, first.facts.model_copy(update=changed)
+    whole = DerivedVolume(first.facts.model_copy(update=changed), list(map(Source, parts)))
+    whole.attributes, whole.ancestors = {}, ()  # the first file's say nothing of the others
+    return whole
 
 
 def _check_same_grid(first: Volume, other: Volume, config: VolumeConfig, key: str) -> None:
@@ -83,7 +52,7 @@ def _check_same_grid(first: Volume, other: Volume, config: VolumeConfig, key: st
             )
 
     for name, its, own in (
-        ("shape", list(one.shape[-one.ndim :]), list(two.shape[-two.ndim :])),
+        ("shape", one.shown(one.shape), two.shown(two.shape)),
         ("dtype", one.dtype, two.dtype),
         ("number of time points", first.time_count, other.time_count),
     ):
@@ -93,15 +62,13 @@ def _check_same_grid(first: Volume, other: Volume, config: VolumeConfig, key: st
     for name in compared:
         if name == "offset" and {one.anchor, two.anchor} & {"assumed", "disputed"}:
             continue  # they lie voxel on voxel
-        its, own = (getattr(facts, name)[-one.ndim :] for facts in (one, two))
-        is_same = all(
-            math.isclose(
-                a,
-                convert(b, two.units, one.units),
-                rel_tol=_SIZE_TOLERANCE * (name == "voxel_size"),
-                abs_tol=_OFFSET_TOLERANCE * side * (name == "offset"),
-            )
-            for a, b, side in zip(its, own, one.voxel_size[-one.ndim :], strict=True)
+        its, own, converted = (
+            one.shown(getattr(grid, name)) for grid in (one, two, two.in_units(one.units))
         )
-        shown = (f"{list(v)} {f.units or ''}".strip() for v, f in ((its, one), (own, two)))
+        if name == "offset":
+            limits = _OFFSET_TOLERANCE * np.array(one.shown(one.voxel_size))
+        else:
+            limits = _SIZE_TOLERANCE * np.maximum(its, converted)
+        is_same = bool((np.abs(np.subtract(its, converted)) <= limits).all())
+        shown = (f"{v} {f.units or ''}".strip() for v, f in ((its, one), (own, two)))
         check(is_same, name, next(shown), next(shown), f"Set {key}.{name} and {key}.units for all.")

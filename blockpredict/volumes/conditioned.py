@@ -3,7 +3,7 @@
 import copy
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Self
 
@@ -12,17 +12,15 @@ from funlib.geometry import Coordinate, Roi
 
 from blockpredict.config import Config, InputConfig, NormalizeConfig
 from blockpredict.errors import ConfigError
-from blockpredict.geometry.blocks import Triple, triple
+from blockpredict.geometry.blocks import BlockGrid, Triple, triple
 from blockpredict.geometry.conditioning import Conditioning
 from blockpredict.geometry.planes import in_order, inverse
 from blockpredict.geometry.regridding import AxisMap, Regridding
 from blockpredict.geometry.trained_input import TrainedInput
-from blockpredict.geometry.volume_info import Normalization, Resampling, VolumeFacts
-from blockpredict.plans import Plan
-from blockpredict.volumes.census import Request, pieces_of, take_census
+from blockpredict.geometry.volume_info import Normalization, Resampling, VolumeFacts, maps_to_model
+from blockpredict.volumes.census import BoxCensus, Census, Request, blocks_of
 from blockpredict.volumes.holes import Outside
 from blockpredict.volumes.normalization import is_mapped
-from blockpredict.volumes.regridding import maps_to_model
 from blockpredict.volumes.resampled import ResampledVolume
 from blockpredict.volumes.trained_reading import reader_spacings, reader_turn
 from blockpredict.volumes.trained_statistics import BoxStatistics, normalization_of
@@ -62,24 +60,34 @@ class ConditionedVolume(ResampledVolume):
         """Return the rules' normalisation, with no statistics yet."""
         return normalization_of(self._rules) if self._rules else None
 
-    def measure(
-        self, progress: Callable[[float], None]
-    ) -> tuple[Conditioning, Normalization | None]:
-        """Read the whole input. Return no normalisation if the config replaces the rules."""
-        seen, of_input = turned(self._level, self.turn), self._trained.of_input
-        section_axis = of_input.section_axis(self._old, self._new)
+    @property
+    def order(self) -> Triple:
+        return triple(self.turn.order)
+
+    @property
+    def mirror(self) -> tuple[int, ...]:
+        return tuple(old for old, flip in zip(self.order, self.turn.flips, strict=True) if flip)
+
+    def census(self, block_shape: Triple | None = None) -> BoxCensus:
+        """Return the pass over the turned input, before it is resampled."""
+        seen = turned(self._level, self.turn)
+        grid = BlockGrid(seen.facts.shape, block_shape) if block_shape else blocks_of(seen)
+        section_axis = self._trained.of_input.section_axis(self._old, self._new)
         finds_holes = any(rule.is_masked for rule in self._rules)
-        request = Request(pieces_of(seen), section_axis or 0, self._clip, finds_holes)
-        census = take_census(seen, request, progress)
+        return BoxCensus(seen, Request(grid, section_axis or 0, self._clip, finds_holes))
+
+    def measure(self, census: Census) -> tuple[Conditioning, Normalization | None]:
+        """Say what the pass has found. Return no normalisation if the config replaces the rules."""
+        of_input, request = self._trained.of_input, census.request
+        section_axis = of_input.section_axis(self._old, self._new)
         found = BoxStatistics(census, request, self._rules, self.key)
         shape, orders = triple(found.box.shape), of_input.orders(self._old, self._new)
         fed_shape, extremes = self._fed_shape(shape), []
         if any(o == 3 and n != m for o, n, m in zip(orders, shape, fed_shape, strict=True)):
             extremes = found.extremes(by_section=section_axis is not None).tolist()
-        order = triple(self.turn.order)
         conditioning = Conditioning(
-            mirror=tuple(old for old, flip in zip(order, self.turn.flips, strict=True) if flip),
-            order=order,
+            mirror=self.mirror,
+            order=self.order,
             begin=triple(found.box.begin),
             shape=shape,
             fed_shape=fed_shape,
@@ -92,10 +100,12 @@ class ConditionedVolume(ResampledVolume):
         )
         return conditioning, normalization_of(self._rules, found.pairs()) if self._rules else None
 
-    def as_planned(self, plan: Plan) -> Self:
-        """Return the volume that the net is fed, whose facts are those of `plan.framed`."""
-        other, how, linear = copy.copy(self), plan.conditioning, plan.inputs[0].normalization
-        other.facts = plan.framed.inputs[0].facts
+    def as_planned(
+        self, facts: VolumeFacts, how: Conditioning | None, linear: Normalization
+    ) -> Self:
+        """Return the volume that the net is fed. `facts` describe the box that it sees."""
+        other = copy.copy(self)
+        other.facts = facts
         other.roi, other._maps = Roi((0, 0, 0), other.facts.shape), maps_to_model(other.facts)
         other._stand_ins = {
             channel: -linear.shift[channel] / linear.scale[channel]
@@ -111,6 +121,16 @@ class ConditionedVolume(ResampledVolume):
             ends = np.moveaxis(np.array(how.extremes, self.dtype), -1, 0)[..., None, None]
             other._extremes = np.moveaxis(ends, 2, 2 + (how.section_axis or 0))
         return other
+
+    def _needed(self, roi: Roi) -> Roi:
+        return self._with_holes(super()._needed(roi) + self._begin)
+
+    def _affected(self, roi: Roi) -> Roi:
+        return super()._affected(self._with_holes(roi) - self._begin)
+
+    def _with_holes(self, roi: Roi) -> Roi:
+        """Grow a box of the level to the whole boxes in which holes are told from the outside."""
+        return roi.snap_to_grid(self._outside.box_shape) if self._outside else roi
 
     def _resampled(self, roi: Roi, regridding: Regridding) -> np.ndarray:
         """Resample, and cut what a cubic spline overshoots: in each thick section, or overall."""

@@ -12,12 +12,12 @@ from blockpredict.config import Config, InputConfig, ModelConfig
 from blockpredict.config.quantities import format_list
 from blockpredict.errors import ConfigError
 from blockpredict.geometry.blocks import slices_of
+from blockpredict.geometry.grid import axis_maps
 from blockpredict.geometry.regridding import Regridding, affected_by, covering
-from blockpredict.geometry.volume_info import Resampling, VolumeFacts
+from blockpredict.geometry.units import KNOWN_UNITS, canonical_unit, convert, exact
+from blockpredict.geometry.volume_info import Resampling, VolumeFacts, maps_to_model
 from blockpredict.volumes.pyramid import level_for
-from blockpredict.volumes.regridding import axis_maps, maps_to_model
-from blockpredict.volumes.units import KNOWN_UNITS, canonical_unit, convert, exact
-from blockpredict.volumes.volume import Volume
+from blockpredict.volumes.volume import Source, Volume
 
 _MOST_VALUES_AT_ONCE = 1 << 24  # of the level
 _LARGEST_FACTOR = 64
@@ -31,11 +31,8 @@ class ResampledVolume(Volume):
     """
 
     def __init__(self, given: Volume, level: Volume, facts: VolumeFacts) -> None:
-        self.given, self._level, self.facts = given, level, facts
-        self.key, self.dtype = given.key, np.dtype(facts.dtype)
-        self.roi = Roi((0, 0, 0), facts.shape)
-        self.remote, self.ancestors = level.remote, level.ancestors
-        self.is_written, self.time, self.time_count = level.is_written, level.time, level.time_count
+        super().__init__(facts, given.key, level.time, level.time_count, like=level)
+        self.given, self._level = given, level
         self._maps = maps_to_model(facts)
         self._nearest = facts.resampled is not None and facts.resampled.method == "nearest"
 
@@ -44,23 +41,30 @@ class ResampledVolume(Volume):
         if self.given is not self._level:
             self.given.close()
 
-    def cache_pieces(self, most_bytes: int) -> None:
-        self._level.cache_pieces(most_bytes)
-
     def at_time(self, time: int) -> Self:
         other = copy.copy(self)
         other.time, other._level = time, self._level.at_time(time)
         return other
 
+    def with_channels(self, channels: Sequence[int]) -> Self:
+        other = super().with_channels(channels)
+        other._level = self._level.with_channels(channels)
+        return other
+
+    def sources(self) -> list[Source]:
+        return [Source(self._level, self._needed, self._affected)]
+
+    def _needed(self, roi: Roi) -> Roi:
+        return Regridding(self._maps, roi, self._nearest).source
+
+    def _affected(self, roi: Roi) -> Roi:
+        return affected_by(self._maps, roi)
+
     @property
     def chunk_bytes(self) -> int:
         return self._level.chunk_bytes
 
-    def read(self, roi: Roi) -> np.ndarray:
-        if roi.empty:
-            return np.zeros((self.facts.channels, *roi.shape), self.dtype)
-        if not self.roi.contains(roi):
-            raise ValueError(f"{roi} is not inside {self.key}, of shape {self.facts.shape}")
+    def _read(self, roi: Roi) -> np.ndarray:
         regridding = Regridding(self._maps, roi, self._nearest)
         if regridding.source.size * self.facts.channels <= _MOST_VALUES_AT_ONCE or roi.size == 1:
             return self._resampled(roi, regridding)
@@ -158,7 +162,7 @@ def _on_grid(given: Volume, setting: InputConfig, grid: VolumeFacts, is_first: b
     if given.facts.ndim != grid.ndim:
         return given  # planning refuses it
     if grid.ndim == 2 and given.facts.units and grid.units:  # a section is 1 thick in any unit
-        grid = _in_units(grid, given.facts.units)
+        grid = grid.in_units(given.facts.units)
     level = level_for(given, setting, grid)
     stored = level.facts
     if is_first:
@@ -194,14 +198,5 @@ def check_factor(factor: float, volume: Volume, grid: VolumeFacts) -> None:
         )
 
 
-def _in_units(image: VolumeFacts, units: str) -> VolumeFacts:
-    """Return a 2D image's facts with y and x in other units."""
-    size, offset = (
-        (values[0], *(convert(value, image.units, units) for value in values[1:]))
-        for values in (image.voxel_size, image.offset)
-    )
-    return image.model_copy(update={"voxel_size": size, "offset": offset, "units": units})
-
-
 def _size(facts: VolumeFacts) -> str:
-    return f"{format_list(facts.voxel_size[-facts.ndim :])} {facts.units or ''}".strip()
+    return f"{format_list(facts.shown(facts.voxel_size))} {facts.units or ''}".strip()

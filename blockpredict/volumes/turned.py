@@ -1,14 +1,18 @@
 """A volume with its axes flipped and transposed to another direction, as it is read."""
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 from funlib.geometry import Roi
 
-from blockpredict.geometry.volume_info import Box, Direction, Grid, VolumeFacts
-from blockpredict.volumes.units import exact
-from blockpredict.volumes.volume import Volume
+from blockpredict.geometry.grid import Grid
+from blockpredict.geometry.units import exact
+from blockpredict.geometry.volume_info import Box, Direction, VolumeFacts
+from blockpredict.volumes.derived import DerivedVolume
+from blockpredict.volumes.volume import Source, Volume
 
+AnyGrid = TypeVar("AnyGrid", bound=Grid)
 RAS: Direction = ((1.0, 0.0, 0.0), (0.0, 1.0, 0.0), (0.0, 0.0, 1.0))
 TURNED = ", turned"  # ends the format of such a volume
 
@@ -36,7 +40,7 @@ class Turn:
         z, y, x = map(tuple, (rows + 0.0).tolist())  # without negative zeros
         return z, y, x
 
-    def of_grid(self, grid: Grid) -> Grid:
+    def of_grid(self, grid: AnyGrid) -> AnyGrid:
         """Return the same voxels, measured along the new axes."""
         rows = [(grid.shape[old], grid.voxel_size[old], grid.offset[old]) for old in self.order]
         corners = [
@@ -49,10 +53,8 @@ class Turn:
         )
 
     def of_facts(self, facts: VolumeFacts) -> VolumeFacts:
-        return facts.model_copy(
+        return self.of_grid(facts).model_copy(
             update={
-                **self.of_grid(facts.grid).model_dump(),
-                # Other levels of a pyramid are not turned, so no format that has them may match.
                 "format": facts.format + TURNED,
                 "chunk_shape": tuple(facts.chunk_shape[old] for old in self.order),
                 "direction": facts.direction and self.of_direction(facts.direction),
@@ -78,6 +80,14 @@ class Turn:
             shape[old] = roi.shape[new]
         return Roi(begin, shape)
 
+    def of_roi(self, roi: Roi, old_shape: tuple[int, ...]) -> Roi:
+        """Return the new voxels that a region of the old ones becomes."""
+        begin = [
+            old_shape[old] - roi.end[old] if flip else roi.begin[old]
+            for old, flip in zip(self.order, self.flips, strict=True)
+        ]
+        return Roi(begin, [roi.shape[old] for old in self.order])
+
     def of_voxels(self, voxels: np.ndarray) -> np.ndarray:
         """Return a turned view of a c, z, y, x array."""
         flipped = tuple(1 + axis for axis, flip in enumerate(self.flips) if flip)
@@ -88,7 +98,8 @@ def turned(volume: Volume, turn: Turn) -> Volume:
     """Wrap a volume so that it is read along the new axes. Closing the result closes it."""
     if turn == Turn():
         return volume
-    return volume.derived(
-        turn.of_facts(volume.facts),
-        lambda old, roi: turn.of_voxels(old.read(turn.source_of(roi, old.facts.shape))),
+    shape = volume.facts.shape
+    source = Source(
+        volume, lambda roi: turn.source_of(roi, shape), lambda roi: turn.of_roi(roi, shape)
     )
+    return DerivedVolume(turn.of_facts(volume.facts), [source], turn.of_voxels)

@@ -8,20 +8,16 @@ import torch
 from funlib.geometry import Roi
 
 from blockpredict.config.loading import load_config
-from blockpredict.engine import placement
+from blockpredict.engine import memory
 from blockpredict.engine.feeding import Feeder
 from blockpredict.engine.mirror_mean import MirrorMean
+from blockpredict.engine.runners.sweeps import SweepRunner
 from blockpredict.engine.sweep.check import SweepCheck
 from blockpredict.engine.sweep.model import SweptModel
-from blockpredict.engine.sweep.runner import SweepRunner
 from blockpredict.errors import ConfigError
-from blockpredict.jobs.planner import Planner
-from blockpredict.stages import stages_of
-from blockpredict.tasks.region import seen_by
-from blockpredict.volumes.sources import Sources
 from tests import nets
-from tests.experiments.test_running import chain, reader
-from tests.jobs import noise, write_volume
+from tests.jobs import blocks_seeing, draft_of, noise, write_volume
+from tests.many_jobs.test_running import chain, reader
 from tests.reference import whole_pass
 
 OFFSETS = [(-1, 0, 0), (0, -3, 0), (0, 1, 1), (0, 1, -1)]
@@ -94,7 +90,7 @@ def test_any_volume_roi_mask_block_and_tile_gives_the_mean_of_whole_passes(job, 
         expected *= mask
     job.settings["model"]["sweep"] = bool(random.integers(2))
     limit = int(10 ** random.uniform(3, 4.5))
-    monkeypatch.setattr(placement, "most_tile_voxels", lambda *_: limit)
+    monkeypatch.setattr(memory, "most_tile_voxels", lambda *_: limit)
 
     notes = collect_sweep_failures(monkeypatch)
     job.run()
@@ -110,7 +106,7 @@ def test_the_input_of_a_block_is_read_once(job, monkeypatch, sweep):
     job.settings["blocks"]["shape"] = [2, 11, 8]
     reads, read = [], Feeder.read
     monkeypatch.setattr(Feeder, "read", lambda *given: reads.append(given) or read(*given))
-    monkeypatch.setattr("blockpredict.engine.self_check.check_tile_of", lambda *_: None)
+    monkeypatch.setattr("blockpredict.engine.checks.check_tile_of", lambda *_: None)
     sweeps, sweep_column = [], SweptModel.sweep
     monkeypatch.setattr(SweptModel, "sweep", lambda *g: sweeps.append(g) or sweep_column(*g))
     monkeypatch.setattr(SweepCheck, "checked", lambda *given: given[-1])
@@ -138,7 +134,7 @@ def test_redo_and_chains_know_every_voxel_that_a_block_depends_on(job):
     job.settings["blocks"]["shape"] = [1, 4, 3]
     job.settings["roi"] = {"offset": [0, 20, 0], "shape": [1, 4, 3], "units": "voxels"}
     config = load_config(job.config)
-    plan = Planner(config, Sources(config)).draft
+    plan = draft_of(config)
     before, raw, influential = expected()[:, :, 20:24], job.raw, []
     for y in range(41):
         job.raw = raw.copy()
@@ -146,8 +142,7 @@ def test_redo_and_chains_know_every_voxel_that_a_block_depends_on(job):
         if not np.array_equal(expected()[:, :, 20:24], before):
             influential.append(Roi((0, y, 0), (1, 1, 3)))
     assert influential[0].begin[1] < 20 - CONTEXT[1] - STEP[1]
-    assert all(seen_by(plan).contains(roi) for roi in influential)
-    assert all(stages_of(plan)[0].blocks_seeing(roi).all() for roi in influential)
+    assert all(blocks_seeing(plan, roi).all() for roi in influential)
 
 
 @pytest.mark.parametrize(

@@ -9,16 +9,12 @@ from funlib.geometry import Roi
 from torch import nn
 
 from blockpredict.config.loading import load_config
-from blockpredict.engine import placement
+from blockpredict.engine import memory
 from blockpredict.errors import ConfigError
-from blockpredict.jobs.planner import Planner
-from blockpredict.stages import stages_of
-from blockpredict.tasks.region import seen_by
-from blockpredict.volumes.sources import Sources
 from tests import nets
 from tests.engine.test_flips import collect_sweep_failures, mean_of_mirrors
-from tests.experiments.test_running import chain
-from tests.jobs import noise, write_volume
+from tests.jobs import blocks_seeing, draft_of, noise, write_volume
+from tests.many_jobs.test_running import chain
 from tests.reference import whole_pass
 
 ACROSS = {"yx": 0, "zx": 1, "zy": 2}
@@ -72,7 +68,7 @@ def test_any_volume_roi_mask_block_and_tile_gives_the_mean_of_whole_passes(job, 
         place = {"resolution": [40, 4, 4], "offset": [80, 8, 12], "units": ["nm"] * 3}
         job.settings["mask"] = write_volume(job.folder / "mask.zarr", mask.astype("u1"), **place)
         expected *= mask
-    monkeypatch.setattr(placement, "most_tile_voxels", lambda *_: 300 * (1 + seed))
+    monkeypatch.setattr(memory, "most_tile_voxels", lambda *_: 300 * (1 + seed))
 
     notes = collect_sweep_failures(monkeypatch)
     job.run()
@@ -95,9 +91,8 @@ def test_redo_and_chains_know_of_the_context_along_z(job):
     use_planes(job, (20, 4, 4), list(ACROSS))
     job.settings["roi"] = {"offset": [8, 0, 0], "shape": [2, 4, 4], "units": "voxels"}
     config = load_config(job.config)
-    plan = Planner(config, Sources(config)).draft
-    assert seen_by(plan) == Roi((6, 0, 0), (6, 4, 4))
-    seeing = [stages_of(plan)[0].blocks_seeing(Roi((z, 0, 0), (1, 1, 1))).any() for z in range(20)]
+    plan = draft_of(config)
+    seeing = [blocks_seeing(plan, Roi((z, 0, 0), (1, 1, 1))).any() for z in range(20)]
     assert np.flatnonzero(seeing).tolist() == list(range(6, 12))
 
 
@@ -133,7 +128,7 @@ def test_an_ensemble_with_flips_on_planes_is_counted_redone_and_verified(job, mo
     expected = np.mean([mean_of_planes(job.raw, ACROSS, "x", net=net) for net in members], 0)
     np.testing.assert_allclose(job.stored(), expected, atol=1e-5)
     monkeypatch.chdir(job.folder)
-    monkeypatch.setattr("blockpredict.tools.tune._LEAST_SECONDS", 1e-9)
+    monkeypatch.setattr("blockpredict.tasks.predict.tune._LEAST_SECONDS", 1e-9)
     for command in (["verify", "--sample", 2], ["preview"], ["tune", "--no-compile"]):
         reply = job.cli(*command)
         assert reply.code == 0, reply.text

@@ -4,8 +4,9 @@ import pytest
 from pydantic import create_model
 
 import blockpredict
-from blockpredict.jobs.settings import changes
+from blockpredict.jobs.settings import differences
 from blockpredict.runfolder.folder import RunFolder
+from blockpredict.runfolder.stored_plan import read_plan
 
 
 def with_new_key(section, value):
@@ -16,12 +17,12 @@ def with_new_key(section, value):
 @pytest.mark.parametrize("section", ["model", "input", "output", "blocks"])
 def test_a_key_that_the_fingerprint_has_never_heard_of_is_compared(job, section):
     blockpredict.run(job.config, serial=True)
-    plan = RunFolder(job.run_folder).read_plan()
+    plan = read_plan(RunFolder(job.run_folder))
 
     def planned(value):
         old = getattr(plan.config, section)
         new = (with_new_key(old[0], value),) if type(old) is tuple else with_new_key(old, value)
         return plan.model_copy(update={"config": plan.config.model_copy(update={section: new})})
 
-    assert changes(planned(1), planned(1)) == []
-    assert changes(planned(1), planned(2)) == [f"{section}.new_key was 1, and is now 2"]
+    assert differences(planned(1), planned(1)) == []
+    assert differences(planned(1), planned(2)) == [f"{section}.new_key was 1, and is now 2"]

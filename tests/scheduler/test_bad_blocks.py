@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import blockpredict
-from blockpredict.engine import placement
+from blockpredict.engine import build
 from blockpredict.engine.transfer import Transfer
-from blockpredict.scheduler.roster import Roster
+from blockpredict.scheduler.worker_registry import WorkerRegistry
 from tests.jobs import noise
 
 BLOCK_1 = "block 1 (z 0:6, y 0:16, x 16:32)"
@@ -101,14 +101,14 @@ def test_tiles_shrink_after_running_out_of_memory(job, faults):
 
 
 def test_a_device_too_small_for_any_tile_is_named(job, faults, monkeypatch):
-    place = placement.place_predictor
+    place = build.build_predictor
 
     def place_then_fill(*arguments):
         predictor = place(*arguments)
         faults.set(memory=10)
         return predictor
 
-    monkeypatch.setattr(placement, "place_predictor", place_then_fill)
+    monkeypatch.setattr(build, "build_predictor", place_then_fill)
     with pytest.raises(blockpredict.IncompleteError, match="no room for even the smallest tile"):
         job.run()
 
@@ -151,13 +151,13 @@ def test_an_upload_that_finds_no_room_costs_no_retry(job, monkeypatch):
 
 
 def test_a_report_that_cannot_be_written_ends_the_worker_rather_than_hang_it(job, monkeypatch):
-    record = Roster.record
+    record = WorkerRegistry.record
 
     def stale(self, name, event):
         if (event["kind"], event.get("index")) == ("taken", 3):
             raise OSError("Stale file handle")
         record(self, name, event)
 
-    monkeypatch.setattr(Roster, "record", stale)
+    monkeypatch.setattr(WorkerRegistry, "record", stale)
     with pytest.raises(blockpredict.IncompleteError, match="Stale file handle"):
         job.run()

@@ -15,18 +15,24 @@ import torch
 
 import blockpredict
 from blockpredict.config.loading import load_config
+from blockpredict.jobs.job import Jobs
 from blockpredict.runfolder import folder as run_folder
 from blockpredict.runfolder.heartbeat import Heartbeat
-from blockpredict.scheduler import fleet
+from blockpredict.scheduler import worker_pool
 from blockpredict.scheduler.observer import Observer
-from blockpredict.scheduler.scheduler import run_job
-from blockpredict.volumes.sources import Sources
+from blockpredict.scheduler.scheduler import run_jobs
 from tests import nets
 from tests.jobs import COMMAND, files_in, kill_tree
 from tests.launchers.fixtures import wait_until
 from tests.scheduler.processes import family, finish, is_alive, wait_until_gone
 
 pytestmark = pytest.mark.slow
+
+
+def run_one(config, observer):
+    (ended,) = run_jobs(Jobs.of_one(config), observer, serial=False, overwrite=False)
+    if ended.error:
+        raise ended.error
 
 
 def run_with(job, on_progress):
@@ -39,7 +45,7 @@ def run_with(job, on_progress):
         progressed, noted = staticmethod(on_progress), staticmethod(notes.append)
 
     config = load_config(job.config)
-    run_job(config, Sources(config), Watcher(), serial=False, overwrite=False)
+    run_one(config, Watcher())
     return "\n".join(notes)
 
 
@@ -166,7 +172,7 @@ def test_a_block_that_kills_its_worker_fails_alone(job, faults):
 
 
 def test_a_frozen_worker_is_killed_and_replaced(job, faults, monkeypatch):
-    monkeypatch.setattr(fleet, "_LEAST_SILENCE_SECONDS", 6)
+    monkeypatch.setattr(worker_pool, "_LEAST_SILENCE_SECONDS", 6)
     job.settings["blocks"]["timeout"] = "3s"
     faults.set(poison="wait")
     frozen = set()
@@ -177,7 +183,7 @@ def test_a_frozen_worker_is_killed_and_replaced(job, faults, monkeypatch):
             os.kill(*frozen, signal.SIGSTOP)
             faults.set(poison="")
         if frozen and not is_alive(*frozen):  # its successor may be slow without being frozen
-            monkeypatch.setattr(fleet, "_LEAST_SILENCE_SECONDS", 600)
+            monkeypatch.setattr(worker_pool, "_LEAST_SILENCE_SECONDS", 600)
 
     assert "it froze" in run_with(job, freeze)
     assert not is_alive(*frozen)
@@ -201,13 +207,13 @@ def test_a_sick_worker_retires_without_failing_a_block(job, faults):
             faults.set(sick=faults.pids("busy").pop(), poison="")
 
     notes = run_with(job, sicken_the_first_worker)
-    assert "retired" in notes and "ECC error" in notes
+    assert "failed: " in notes and "ECC error" in notes
     job.assert_exact()
 
 
 def test_weights_that_change_after_planning_stop_the_run(job, monkeypatch):
     # A worker that has loaded the planned weights ahead would rightly go on.
-    monkeypatch.setattr("blockpredict.launchers.local.LocalLauncher.stand_by", lambda *_: None)
+    monkeypatch.setattr("blockpredict.launchers.local.LocalLauncher._stand_by", lambda *_: None)
     weights = job.folder / "weights.pt"
     torch.save(nets.unet().state_dict(), weights)
     job.settings["model"]["weights"] = str(weights)
@@ -220,7 +226,7 @@ def test_weights_that_change_after_planning_stop_the_run(job, monkeypatch):
 
     config = load_config(job.config)
     with pytest.raises(blockpredict.IncompleteError, match="changed after the run was planned"):
-        run_job(config, Sources(config), Trainer(), serial=False, overwrite=False)
+        run_one(config, Trainer())
     assert job.status()["done"] == 0
 
 

@@ -4,6 +4,8 @@ import pytest
 
 from blockpredict import stages
 from blockpredict.errors import LauncherError
+from blockpredict.jobs.job import Jobs
+from blockpredict.launchers.base import Launcher
 from blockpredict.machine.devices import Slot
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.runfolder.round_listing import ListedBatch, RoundListing
@@ -16,11 +18,13 @@ from tests.scheduler.test_many_jobs import job_for, run
 from tests.stages.block_sums import BlockSums
 
 
-class Unreachable:
+class Unreachable(Launcher):
     """A launcher that has a job, and can't cancel it until `is_down` is cleared."""
 
     def __init__(self):
         self.is_down, self.jobs = True, ["7"]
+
+    submit = poll = None  # no round is served
 
     def find(self):
         return list(self.jobs)
@@ -41,7 +45,7 @@ def test_cancel_finds_the_cluster_jobs_that_a_session_of_several_jobs_could_not_
 
     monkeypatch.setattr(scheduler, "make_launcher", lambda _: launcher)
     monkeypatch.setattr(cancelling, "make_launcher", lambda _: launcher)
-    monkeypatch.setattr(session, "end_jobs", lambda launcher, ids: launcher.cancel(ids))
+    monkeypatch.setattr(session, "end_allocations", lambda launcher, ids: launcher.cancel(ids))
     monkeypatch.setattr(session.ServedRounds, "run", fail)
     jobs = [job_for(job, "a.zarr"), job_for(job, "b.zarr")]
     with pytest.raises(KeyboardInterrupt):
@@ -64,7 +68,7 @@ def test_a_block_is_counted_again_when_its_failure_proves_to_be_a_preemption(job
             stale = executor._attend.__self__._reporter._counts
             stale[active.number] = stale[active.number].model_copy(update={"done": 12})
         counts.append(executor._attend.__self__._reporter.blocks_to_try)
-        executor._roster.changed_jobs.clear()
+        executor._registry.changed_jobs.clear()
         return True
 
     monkeypatch.setattr("blockpredict.scheduler.job_queue._PLANNING_SECONDS", 1e9)
@@ -72,12 +76,17 @@ def test_a_block_is_counted_again_when_its_failure_proves_to_be_a_preemption(job
     workers = {"launcher": "none", "host": "127.0.0.1"}
     jobs = [job_for(job, name, workers=workers) for name in ("a.zarr", "b.zarr")]
     with pytest.raises(KeyboardInterrupt):
-        scheduler.Scheduler(jobs, job.folder / "home", Observer(), False, False).run()
+        scheduler.run_jobs(Jobs(jobs, job.folder / "home", True), Observer(), False, False)
     assert counts == [0, 24]
 
 
 def test_a_worker_that_sees_no_job_retires_before_it_takes_a_block(tmp_path):
-    place = {"run_folder": str(tmp_path / "unmounted"), "run_id": "", "stage": 0, "block_bytes": 1}
+    place = {
+        "run_folder": str(tmp_path / "unmounted"),
+        "run_id": "",
+        "stage": "s0",
+        "block_bytes": 1,
+    }
     batches = tuple(ListedBatch(job=number, first=100 * number, **place) for number in range(2))
     events = []
     pipeline = Pipeline(OpenStages(Slot("cpu"), print), events.append, Clock(0), print)

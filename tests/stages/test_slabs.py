@@ -1,7 +1,7 @@
 """Blocks of several slabs: on tiles, on a runner that streams, and through storage."""
 
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pytest
@@ -13,15 +13,16 @@ from funlib.geometry import Roi
 import blockpredict
 from blockpredict.config.loading import load_config
 from blockpredict.engine import slabs
-from blockpredict.engine.predictor import Predictor
-from blockpredict.engine.transfer import Transfer
 from blockpredict.errors import StopRunError
-from blockpredict.jobs.planner import Planner
-from blockpredict.outputs.arrays import Outputs, checksum
+from blockpredict.jobs.drafts import Drafts
+from blockpredict.outputs.arrays import Outputs
+from blockpredict.outputs.chunks import checksum
 from blockpredict.plans import Plan
-from blockpredict.stages.output_stage import BlockWriter, WritesBehind
+from blockpredict.stages.output_stage import WritesBehind
 from blockpredict.tasks.predict import planning as drafting
-from blockpredict.volumes.sources import Sources
+from blockpredict.tasks.predict.inference import inference_of
+from blockpredict.tasks.task import sources_of
+from tests.engines import predictor_of
 from tests.jobs import Job, write_volume
 
 SHAPE = (12, 30, 40)
@@ -50,14 +51,18 @@ def use_mask(job, mask):
 
 
 def watch_writes(monkeypatch, fails=lambda index, slab: None):
-    written, write = [], BlockWriter.write
+    written, write = [], Outputs.write
 
-    def watched(self, index, slab, values):
+    def watched(self, roi, values):
+        plan, (array, *_) = self._plan, self.arrays
+        index, _ = array.chunks.place(roi, 0)
+        slab = roi.begin[plan.slab_axis] % plan.block_shape[plan.slab_axis] // plan.slab_rows
         fails(index, slab)
-        write(self, index, slab, values)
+        checksums = write(self, roi, values)
         written.append((index, slab))
+        return checksums
 
-    monkeypatch.setattr(BlockWriter, "write", watched)
+    monkeypatch.setattr(Outputs, "write", watched)
     return written
 
 
@@ -95,7 +100,7 @@ def test_a_block_that_was_cut_off_is_not_taken_for_whole_when_marks_are_lost(job
         with pytest.raises(blockpredict.IncompleteError):
             job.run()
     assert {(0, 0), (0, 1), (0, 2), (1, 0)} <= set(written)
-    (marks,) = job.run_folder.rglob("s0*")
+    (marks,) = job.run_folder.rglob("s0.done")
     marks.unlink()
     written = watch_writes(monkeypatch)
     job.run()
@@ -164,18 +169,12 @@ class NumberingPasses:
     runner: Numbering
     region: object
 
-    def with_more_memory(self):
-        return self
-
-    def with_less_memory(self, note):
-        self.runner.fails_at, self.runner.streams = None, self.runner.streams_after
-        return self
-
-    def run(self, take, before_pass):
+    def __call__(self, take, before_pass):
         roi, width = self.region.roi, SHAPE[2] // self.runner.columns
         for x in range(0, SHAPE[2], width):
             for z in self.runner.rows or range(roi.begin[0], roi.end[0], 3):
                 if z == self.runner.fails_at:
+                    self.runner.fails_at, self.runner.streams = None, self.runner.streams_after
                     raise MemoryError
                 piece = Roi((z, 0, x), (3, SHAPE[1], width)).intersect(roi)
                 if not piece.empty and self.region.wants_any(piece):
@@ -189,15 +188,15 @@ def masked_plan(tmp_path_factory):
     job.settings["output"] |= {"channels": [0], "chunks": [2, 8, 8]}
     use_mask(job, gappy_mask())
     config = load_config(job.config)
-    sources = Sources(config)
-    plan = Planner(config, sources).draft
+    sources = sources_of(config)
+    plan = Drafts(sources).for_new_run()
     plan = plan.model_copy(update={"block_shape": SHAPE, "slab_axis": 0, "slab_rows": 2})
     return plan, sources.mask_on(plan)
 
 
 def streamed(plan, runner, mask=None):
     """Return the block's values, and the row that the runner had reached as each slab came."""
-    predictor = Predictor(plan, mask, runner, Transfer(torch.device("cpu")))
+    predictor = predictor_of(inference_of(plan), mask, runner)
     values, reached = {}, []
 
     def store(slab):
@@ -239,7 +238,7 @@ def test_after_a_lack_of_memory_only_unfinished_slabs_are_computed(
 
 
 def test_columns_get_shorter_if_their_slabs_take_too_much_memory(masked_plan, monkeypatch):
-    monkeypatch.setattr(slabs, "_MOST_OPEN_BYTES", 4 * masked_plan[0].block_bytes)
+    monkeypatch.setattr(slabs, "_MOST_OPEN_BYTES", 4 * inference_of(masked_plan[0]).slab_bytes)
     values, _ = streamed(masked_plan[0], runner := Numbering(columns=2))
     np.testing.assert_array_equal(values, NUMBERS)
     assert rows_of(runner) == [(0, 12), (0, 6), (6, 12)]
@@ -259,7 +258,7 @@ def test_slabs_that_cut_through_chunks_are_refused(masked_plan):
 
 
 def test_memory_figures_do_not_grow_with_the_length_of_a_block(masked_plan):
-    long = masked_plan[0]
-    short = long.model_copy(update={"block_shape": (2, 30, 40), "slab_rows": None})
-    assert long.block_bytes == short.block_bytes == 2 * 30 * 40 * 4
+    long = inference_of(masked_plan[0])
+    short = replace(long, block_shape=(2, 30, 40), slab_rows=None)
+    assert long.slab_bytes == short.slab_bytes == 2 * 30 * 40 * 4
     assert long.bytes_beside_tiles == short.bytes_beside_tiles

@@ -10,46 +10,49 @@ from funlib.geometry import Roi
 from torch import Tensor
 
 from blockpredict.engine.feeding import Feeder, RawInput
+from blockpredict.engine.inference import Inference
 from blockpredict.engine.network import activated
-from blockpredict.engine.network_spec import NetworkSpec
-from blockpredict.engine.process import rounding_as
 from blockpredict.engine.sweep.columns import ColumnCutter
 from blockpredict.engine.sweep.layers import layers_of
 from blockpredict.engine.sweep.operations import operation_of
 from blockpredict.engine.sweep.reading import InputSlabs, InputStream
 from blockpredict.engine.sweep.rows import Sweep
 from blockpredict.engine.sweep.schedule import Box, Schedule
-from blockpredict.models.probe.graph import Graph, Node
-from blockpredict.plans import Plan
+from blockpredict.engine.torch_flags import rounding_as
+from blockpredict.models.tracing.graph import Graph, Node
 
-Piece = tuple[Roi, Sequence[Tensor]]  # as `TakePiece` takes it
+PartialResult = tuple[Roi, Sequence[Tensor]]  # as `TakePartial` takes it
 
 
 class SweptModel:
-    """Computes the activated outputs of a column, averaged over the ensemble, piece by piece."""
+    """Computes the activated outputs of a column, averaged over the ensemble, part by part."""
 
-    def __init__(self, plan: Plan, graph: Graph, feeder: Feeder, device: torch.device) -> None:
-        self._plan, self._feeder, self._device = plan, feeder, device
-        self._spec, self._inputs = NetworkSpec.of(plan), list(graph.inputs)
+    def __init__(
+        self, inference: Inference, graph: Graph, feeder: Feeder, device: torch.device
+    ) -> None:
+        self._inference, self._feeder, self._device = inference, feeder, device
+        self._spec, self._inputs = inference.network_spec, list(graph.inputs)
         self._graph, self._layers = graph, (layers := layers_of(graph))
         self._readers = sum(layer.first.kind == "input" for layer in layers)
         self._operations = {k: operation_of(k, device, self._spec.precision) for k in layers[:-1]}
-        self.cutter = ColumnCutter(plan, graph, layers, on_cpu=device.type == "cpu")
+        self.cutter = ColumnCutter(inference, graph, layers, on_cpu=device.type == "cpu")
 
-    def for_job(self, plan: Plan, feeder: Feeder) -> "SweptModel":
+    def for_job(self, inference: Inference, feeder: Feeder) -> "SweptModel":
         """Return the same prepared layers, for other volumes."""
         other = copy.copy(self)
-        other._plan, other._feeder = plan, feeder
-        other.cutter = ColumnCutter(plan, self._graph, self._layers, self._device.type == "cpu")
+        other._inference, other._feeder = inference, feeder
+        other.cutter = ColumnCutter(
+            inference, self._graph, self._layers, self._device.type == "cpu"
+        )
         return other
 
     def input_of(self, schedule: Schedule) -> InputSlabs:
-        return InputSlabs(self._plan, self._feeder, schedule.input_box, schedule.axis)
+        return InputSlabs(self._inference, self._feeder, schedule.input_box, schedule.axis)
 
     def sweep(
         self, schedule: Schedule, first: RawInput | None, before_step: Callable[[], None]
-    ) -> Generator[Piece, None, None]:
-        """Yield a column's pieces in order. `first` is its first slab of input, if that is read."""
+    ) -> Generator[PartialResult, None, None]:
+        """Yield a column's parts in order. `first` is its first slab of input, if that is read."""
         with ThreadPoolExecutor(1, "sweep-input") as thread:
             stream = InputStream(self.input_of(schedule), first, self._readers, thread)
 

@@ -1,4 +1,4 @@
-"""Whatever the layers, the axis, the pace and the columns, a sweep equals one whole-volume pass."""
+"""Whatever the layers, the axis, the step and the columns, a sweep equals one whole-volume pass."""
 
 import numpy as np
 import pytest
@@ -6,16 +6,17 @@ import torch
 from funlib.geometry import Roi
 
 from blockpredict.config.loading import load_config
-from blockpredict.engine import timed_forms
 from blockpredict.engine.feeding import Feeder
+from blockpredict.engine.kernels import timing
 from blockpredict.engine.sweep import reading
 from blockpredict.engine.sweep.model import SweptModel
-from blockpredict.engine.sweep.schedule import Pace
+from blockpredict.engine.sweep.schedule import StepSize
 from blockpredict.engine.transfer import Transfer
 from blockpredict.geometry.blocks import slices_of
-from blockpredict.jobs.planner import Planner
-from blockpredict.models.probe.capture import capture
-from blockpredict.volumes.sources import Sources
+from blockpredict.jobs.drafts import Drafts
+from blockpredict.models.tracing.capture import capture
+from blockpredict.tasks.predict.inference import inference_of
+from blockpredict.tasks.task import sources_of
 from tests.engine.sweep import random_nets
 from tests.jobs import noise, write_volume
 
@@ -55,22 +56,23 @@ def test_a_sweep_of_any_box_along_any_axis_gives_the_whole_volume_pass(job, monk
     job.settings["output"] = [{"path": f"{job.output}{key}", "select": key} for key in "ab"]
     monkeypatch.setattr(reading, "_LEAST_BYTES", 1)
     if seed < 4:  # these nets are too small for their forms to be timed
-        monkeypatch.setattr(timed_forms, "_LEAST_FLOPS", 0)
-        monkeypatch.setattr(timed_forms, "fastest", by_phase_if_offered)
+        monkeypatch.setattr(timing, "_LEAST_FLOPS", 0)
+        monkeypatch.setattr(timing, "fastest", by_phase_if_offered)
     config = load_config(job.config)
-    sources = Sources(config)
-    plan = Planner(config, sources).draft
-    assert plan.sweeps, plan.model
+    sources = sources_of(config)
+    plan = Drafts(sources).for_new_run()
+    inference = inference_of(plan)
+    assert inference.sweeps, plan.model
     graph = capture(sources.model, plan.model, [1, 1], ["a", "b"])
-    model = SweptModel(plan, graph, Feeder(plan, sources.inputs, Transfer(CPU)), CPU)
+    model = SweptModel(inference, graph, Feeder(inference, sources.inputs, Transfer(CPU)), CPU)
     expected = whole_pass(random_nets.net(**args), volumes, plan)
 
     for axis in range(3):
         begin = random.integers(0, shape) * random.integers(2, size=3)
         end = np.where(random.integers(2, size=3), random.integers(begin + 1, shape + 1), shape)
         roi = Roi(begin, end - begin)
-        pace = Pace(1, int(random.choice([1, 1, 2, 5])), int(random.choice([1, 100, 500])))
-        pieces = list(model.sweep(model.cutter.schedule(roi, axis, pace), None, lambda: None))
+        step_size = StepSize(1, int(random.choice([1, 1, 2, 5])), int(random.choice([1, 100, 500])))
+        pieces = list(model.sweep(model.cutter.schedule(roi, axis, step_size), None, lambda: None))
 
         for index, whole in enumerate(expected):
             swept = torch.cat([values[index] for _, values in pieces], 1 + axis)

@@ -2,6 +2,7 @@
 
 import sys
 import zipfile
+from pathlib import Path
 
 import onnx
 import onnxruntime
@@ -78,7 +79,8 @@ def test_file_gives_the_values_of_its_module(case, tmp_path, capfd):
     capfd.readouterr()
     model = load(path)
     assert (model.ndim, model.input_shape, model.batch_size) == facts
-    assert model.native == ("onnx" not in case and case != "frozen")
+    assert Path(path) in model.files
+    assert bool(model.abilities) == ("onnx" not in case and case != "frozen")
     assert not any(layer.training for layer in model.members[0].modules())
     for shape in [example.shape, *shapes]:
         x = noise(*shape, seed=1)
@@ -238,7 +240,7 @@ def test_channels_last_graph_gets_our_layout(shape, reshape, dynamic, tmp_path):
     model = load(save_onnx(net, x, tmp_path / "m.onnx", dynamic))
     assert model.input_shape == (None if dynamic else shape[1:-1])
     assert_close(model.members[0](x.movedim(-1, 1)), net(x).movedim(-1, 1))
-    assert model.stand_in(x.movedim(-1, 1)).shape == net(x).movedim(-1, 1).shape
+    assert model.shape_proxy(x.movedim(-1, 1)).shape == net(x).movedim(-1, 1).shape
 
 
 def test_external_data_counts_in_the_digest(tmp_path):
@@ -247,7 +249,7 @@ def test_external_data_counts_in_the_digest(tmp_path):
     onnx.save(onnx.load(path), path, save_as_external_data=True, location=data.name)
     model = load(path)
     assert_close(model.members[0](X), net(X))
-    assert model.stand_in(X).shape == net(X).shape
+    assert model.shape_proxy(X).shape == net(X).shape
     size = data.stat().st_size
     data.unlink()
     with pytest.raises(ModelError, match=r"keeps its weights in .*weights\.data"):

@@ -14,6 +14,7 @@ import torch
 from blockpredict.config import ModelConfig, is_url
 from blockpredict.errors import ConfigError, ModelError, describe
 from blockpredict.models.loaded import LoadedModel
+from blockpredict.models.loaders.bioimageio import is_description
 from blockpredict.models.loaders.bioimageio.description import (
     BATCH,
     CHANNEL,
@@ -22,11 +23,11 @@ from blockpredict.models.loaders.bioimageio.description import (
     given_inputs,
     read_description,
 )
-from blockpredict.models.loaders.bioimageio.digest import package_digest, version_1_digest
 from blockpredict.models.loaders.bioimageio.processing import StepBuilder
-from blockpredict.models.loaders.formats import is_description
+from blockpredict.models.loaders.digest import digest_of
 from blockpredict.models.loaders.pytorch import torchscript
 from blockpredict.models.loaders.pytorch.factory import load_factory
+from blockpredict.models.recipe import Recipe
 
 # TorchScript first: a state dict's architecture often imports its authors' own library.
 _WEIGHT_FORMATS = ("torchscript", "pytorch_state_dict", "onnx")
@@ -76,29 +77,31 @@ class Packaged(torch.nn.Module):
 
 
 def load(config: ModelConfig, device: str) -> LoadedModel:
-    subject = f"model.file: {config.file}"
-    with _description_file(Path(str(config.file)), subject) as file:
+    path, subject = Path(str(config.file)), f"model.file: {config.file}"
+    with _description_file(path, subject) as file:
         package = read_description(file, subject)
         steps = StepBuilder(package.inputs, subject)
         for tensor in package.inputs + package.outputs:
             steps.operations(tensor)  # refuses a step before the weights are loaded
         net, settings = _load_net(package, file.parent, config, device, subject)
+    native = bool(net.abilities)
     return LoadedModel(
-        members=(Packaged(net.members[0], package, steps, net.native).eval(),),
-        digest=package_digest(net.digest, settings, package),
-        former_digests=tuple(
-            digest(each, settings, package)
-            for each in net.former_digests or [net.digest]
-            for digest in (package_digest, version_1_digest)
-        ),
+        members=(Packaged(net.members[0], package, steps, native).eval(),),
+        digest=digest_of(net.digest, settings, package.tensors_as_written),
+        digest_parts={
+            **net.digest_parts,
+            "net": net.digest,
+            "arguments": settings,
+            "package": package,
+        },
         kind=f"bioimage.io package ({net.kind})",
+        files=frozenset(filter(Path.exists, {path, file, *net.files})),  # not what was unpacked
         ndim=len(package.input_shape),
         input_shape=package.input_shape,
         batch_size=package.batch_size or net.batch_size,
-        context=package.context,
-        voxel_sides=package.voxel_sides,
-        stand_in=net.stand_in and Packaged(net.stand_in, package, steps, net.native),
-        native=net.native,
+        recipe=Recipe(context=package.context, voxel_sides=package.voxel_sides),
+        shape_proxy=net.shape_proxy and Packaged(net.shape_proxy, package, steps, native),
+        abilities=net.abilities,
         normalizes=True,
         preprocessing=steps.statistics if steps.statistics.measures else None,
         pads=lambda count: [tensor.pad for tensor in given_inputs(package.inputs, count)],

@@ -11,11 +11,12 @@ from typing import Any
 from blockpredict.config import ModelConfig
 from blockpredict.errors import ModelError, describe
 from blockpredict.geometry.trained_input import RGB_RULE, ChannelRule, Interpolation, TrainedInput
-from blockpredict.models.loaders.formats import first_few
+from blockpredict.models.loaders.model_file import first_few
 from blockpredict.models.loaders.pytorch.checkpoint import read_checkpoint
 
 KEY = "model.file"
 _CHECKPOINT = "checkpoint_final.pth"
+_DESCRIPTIONS = ("plans.json", "dataset.json")
 _LEAST_STD = 1e-8
 
 
@@ -30,6 +31,12 @@ class ResultsFolder:
     plans: dict[str, Any]
     configuration: dict[str, Any]
     dataset: dict[str, Any]
+
+    @property
+    def files(self) -> frozenset[Path]:
+        """What is read. A fold that finishes later shows in the listing of one of the folders."""
+        described = (self.path / name for name in _DESCRIPTIONS)
+        return frozenset({self.path, *self.path.glob("fold_*"), *described, *self.checkpoints})
 
     @property
     def axes(self) -> list[int]:
@@ -108,9 +115,7 @@ def read_folder(config: ModelConfig) -> ResultsFolder:
     path = Path(str(config.file))
     with understood(path):
         checkpoints = _checkpoints(path, config.folds)
-        plans, dataset = (
-            json.loads((path / name).read_bytes()) for name in ("plans.json", "dataset.json")
-        )
+        plans, dataset = (json.loads((path / name).read_bytes()) for name in _DESCRIPTIONS)
         trainer, name, mirror_axes = training_of(checkpoints[0])
         configuration = _with_inherited(plans["configurations"], name)
         if earlier := configuration.get("previous_stage"):
@@ -123,6 +128,10 @@ def read_folder(config: ModelConfig) -> ResultsFolder:
         if (manager := plans.get("label_manager", "LabelManager")) != "LabelManager":
             raise unsupported(path, f"makes its labels with {manager}")
         return ResultsFolder(path, checkpoints, trainer, mirror_axes, plans, configuration, dataset)
+
+
+def trained_input(config: ModelConfig) -> TrainedInput:
+    return read_folder(config).trained_input()
 
 
 def training_of(checkpoint: Path) -> tuple[str, str, tuple[int, ...]]:

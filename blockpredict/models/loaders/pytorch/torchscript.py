@@ -21,7 +21,7 @@ class Scripted(torch.nn.Module):
     """A TorchScript module that runs without graph optimisation.
 
     The profiling executor would optimise it again for each shape of tile, and fuse operators where
-    the probe can't see them.
+    tracing can't see them.
     """
 
     def __init__(self, script: torch.nn.Module) -> None:
@@ -66,10 +66,11 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
     return LoadedModel(
         members=(Scripted(script).eval(),),
         digest=digest_of_files([path]),
+        files=frozenset([path]),
         kind="TorchScript",
         ndim=len(shape) if shape else None,
         input_shape=shape,
-        native=not _has_frozen_weights(graph),
+        abilities=frozenset() if _has_frozen_weights(graph) else LoadedModel.abilities,
     )
 
 

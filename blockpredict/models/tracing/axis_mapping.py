@@ -1,0 +1,107 @@
+"""What the tracer knows about a tensor's axes, and how windows and pads change it."""
+
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+from blockpredict.geometry.blocks import ceil_div
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One spatial axis of the model's input, as it appears in a tensor."""
+
+    dim: int
+    stride: Fraction = Fraction(1)  # input voxels from one element to the next
+    halo: tuple[int, int] = (0, 0)  # elements at each end that depend on padding
+    padding: int = 0  # elements just added by a pad operator, both ends together
+    shortfall: int = 0  # elements by which a transposed convolution just fell short of its stride
+
+
+@dataclass(frozen=True)
+class AxisMapping:
+    """Where the input's spatial axes are in a tensor that depends on the input.
+
+    An axis is None if it was pooled away, or if the tracer could not follow it.
+    """
+
+    axes: tuple[Axis | None, ...]
+    not_local: str | None = None  # the first operator on the way here that is not local
+    unknown: str | None = None  # the first one that has no rule
+    is_crop: bool = False  # a view of part of another tensor
+    # Where all but the channels became the rows of a matrix: the shape and mapping before that.
+    unfolded: "tuple[tuple[int, ...], AxisMapping] | None" = None
+
+    @property
+    def dependence(self) -> object:
+        return self.axes, self.not_local, self.unknown
+
+    @property
+    def dims(self) -> set[int]:
+        return {axis.dim for axis in self.axes if axis}
+
+
+@dataclass(frozen=True)
+class Window:
+    """A convolution or pooling along one axis."""
+
+    extent: int
+    stride: int = 1
+    padding: int = 0  # at each end
+
+    def output_size(self, size: int) -> int:
+        return (size + 2 * self.padding - self.extent) // self.stride + 1
+
+    def drops_remainder(self, axis: Axis, size: int) -> bool:
+        """Whether the stride leaves voxels unused at this size.
+
+        A window that is padded to keep the size needs a multiple of the stride. Any other must fit
+        exactly.
+        """
+        if 2 * self.padding + axis.padding >= self.extent - self.stride:
+            return (size - axis.padding) % self.stride != 0
+        return not self.fits(size)
+
+    def fits(self, size: int) -> bool:
+        return (size + 2 * self.padding - self.extent) % self.stride == 0
+
+    def slide(self, axis: Axis, size: int, output_size: int) -> Axis:
+        """Return the axis after a convolution or pooling with this window."""
+        before, after = axis.halo
+        first_in_halo = ceil_div(size - after + self.padding - self.extent + 1, self.stride)
+        halo = ceil_div(before + self.padding, self.stride), max(0, output_size - first_in_halo)
+        return Axis(axis.dim, axis.stride * self.stride, halo)
+
+    def spread(self, axis: Axis, size: int, output_size: int) -> Axis:
+        """Return the axis after a transposed convolution with this window."""
+        before, after = axis.halo
+        front = (before - 1) * self.stride - self.padding + self.extent
+        back = output_size - ((size - after) * self.stride - self.padding)
+        halo, shortfall = (max(0, front), max(0, back)), size * self.stride - output_size
+        return Axis(axis.dim, axis.stride / self.stride, halo, shortfall=shortfall)
+
+
+def padded(axis: Axis, before: int, after: int) -> Axis:
+    """Return the axis after padding. Negative amounts crop."""
+    halo = max(0, axis.halo[0] + before), max(0, axis.halo[1] + after)
+    return replace(axis, halo=halo, padding=max(0, before) + max(0, after), shortfall=0)
+
+
+def reflected(axis: Axis, before: int, after: int) -> Axis:
+    """Return the axis after reflection padding.
+
+    At a face of the volume, the wider pad mirrors voxels that may lie in the opposite halo.
+    """
+    halo = (
+        axis.halo[0] and axis.halo[0] + max(0, after - before),
+        axis.halo[1] and axis.halo[1] + max(0, before - after),
+    )
+    return padded(replace(axis, halo=halo), before, after)
+
+
+def upsampled(axis: Axis, factor: int, taps: int = 1) -> Axis:
+    """Return the axis after upsampling that interpolates between `taps` elements.
+
+    Interpolation clamps at the border, so the elements near it join the halo.
+    """
+    before, after = (factor * halo + factor * (taps - 1) // 2 for halo in axis.halo)
+    return Axis(axis.dim, axis.stride / factor, (before, after))

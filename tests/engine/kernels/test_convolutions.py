@@ -1,0 +1,146 @@
+"""Each algorithm of a convolution against torch's in float64, and the choice between algorithms."""
+
+import pytest
+import torch
+
+from blockpredict.engine.build import emulation_warning
+from blockpredict.engine.kernels import convolutions, timing, winograd
+from blockpredict.engine.kernels.convolutions import (
+    Convolution,
+    algorithms_of,
+    fold_batch_norm,
+    make_convolution,
+)
+from blockpredict.engine.kernels.transposed import by_phase
+from blockpredict.engine.kernels.tuned_layers import TunedLayers
+from blockpredict.engine.runners.tiles import _in_powers_of_two
+
+CPU = torch.device("cpu")
+
+
+def layer_of(shape, padding=0):
+    torch.manual_seed(0)
+    ndim = len(shape) - 2
+    return Convolution(
+        torch.randn(shape), torch.randn(shape[0]), [1] * ndim, [padding] * ndim, [1] * ndim, 1
+    )
+
+
+def assert_convolves(convolve, layer, x):
+    exact = torch.conv3d if x.ndim == 5 else torch.conv2d
+    expected = exact(x.double(), layer.weight.double(), layer.bias.double(), 1, layer.padding)
+    bound = 1e-5 * float(expected.abs().max())
+    torch.testing.assert_close(convolve(x).double(), expected, rtol=0, atol=bound)
+
+
+@pytest.mark.parametrize("padding", [0, 1])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (5, 1, 3, 3, 3),
+        (12, 7, 3, 2),
+        (33, 36, 3, 3, 3),
+        (33, 36, 3, 1, 3),
+        (33, 36, 3, 3),
+    ],
+)
+def test_every_form_equals_the_convolution(shape, padding, monkeypatch):
+    for name in ("_BAND_VALUES", "_PATCHES_FOR_WEIGHTS"):
+        monkeypatch.setattr(winograd, name, 0)
+    monkeypatch.setattr(winograd, "_LEAST_PATCHES", 4)
+    layer = layer_of(shape, padding)
+    algorithms = [build() for build in algorithms_of(layer, "tf32").values()]
+    assert len(algorithms) == 2
+    for algorithm in [*algorithms, convolutions._with_padded_channels(layer)]:
+        for size in [(3, 10, 6), (11, 3, 7), (6, 9, 3), (21, 6, 6), (3, 3, 3)]:
+            assert_convolves(algorithm, layer, torch.randn(2, shape[1], *size[5 - len(shape) :]))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "output_padding"),
+    [
+        ((3, 3, 3), (2, 2, 2), (1, 0, 1)),
+        ((1, 3, 2), (1, 3, 2), (0, 0, 0)),
+        ((4, 1, 5), (2, 3, 3), (0, 2, 2)),
+        ((3, 2), (1, 2), (0, 1)),
+        ((6, 6), (2, 2), (0, 0)),
+    ],
+)
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_a_transposed_convolution_by_phase_equals_torchs(kernel, stride, output_padding, has_bias):
+    torch.manual_seed(0)
+    ndim, weight = len(kernel), torch.randn(5, 3, *kernel).double()
+    bias = torch.randn(3).double() if has_bias else None
+    algorithm = by_phase(
+        Convolution(weight, bias, stride, [0] * ndim, [1] * ndim, 1), output_padding, "tf32"
+    )
+    exact = torch.conv_transpose3d if ndim == 3 else torch.conv_transpose2d
+    for size in [(1, 4, 7), (3, 1, 2)]:
+        x = torch.randn(2, 5, *size[-ndim:]).double()
+        torch.testing.assert_close(algorithm(x), exact(x, weight, bias, stride, 0, output_padding))
+
+
+def test_strict_float32_never_uses_winograd():
+    assert list(algorithms_of(layer_of((64, 64, 3, 3, 3)), "float32")) == ["direct"]
+
+
+def test_a_layer_is_timed_once_on_a_corner_of_its_input(monkeypatch, tmp_path):
+    monkeypatch.setattr(timing, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(convolutions, "_SAMPLE_FLOPS", 1)
+    timed = []
+    monkeypatch.setattr(timing, "seconds_for", lambda run, _: -len(timed.append(run()) or timed))
+    layer, x = layer_of((32, 32, 3, 3, 3)), torch.randn(1, 32, 6, 30, 30)
+    for _ in range(2):
+        convolve = make_convolution(layer.weight, layer.bias, [1], [0], [1], 1, "tf32")
+        assert_convolves(convolve, layer, x)
+    assert [result[0, 0].numel() <= 512 for result in timed] == [True, True]
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["winograd"]
+
+
+def test_a_damaged_or_unusable_cache_only_costs_a_timing(monkeypatch, tmp_path):
+    monkeypatch.setattr(timing, "cache_folder", lambda: tmp_path)
+    assert timing.fastest("work", CPU, ["long", "a"], len) == "a"
+    (path,) = tmp_path.iterdir()
+    path.write_bytes(b"\xff")
+    assert timing.fastest("work", CPU, ["long", "a"], lambda name: -len(name)) == "long"
+    monkeypatch.setattr(timing, "cache_folder", lambda: path / "below a file")
+    assert timing.fastest("work", CPU, ["long", "a"], len) == "a"
+
+
+def test_a_folded_batch_norm_equals_the_two_layers():
+    weight, x = layer_of((4, 2, 3, 3)).weight, torch.randn(1, 2, 5, 5)
+    mean, var, gamma, beta = torch.rand(4, 4) + 0.5
+    expected = torch.nn.functional.batch_norm(
+        torch.conv2d(x, weight), mean, var, gamma, beta, eps=0.1
+    )
+    folded = fold_batch_norm(weight, None, mean, var, gamma, beta, 0.1)
+    torch.testing.assert_close(torch.conv2d(x, *folded), expected)
+
+
+@torch.no_grad()
+def test_a_tuned_layer_follows_a_change_of_its_weights(monkeypatch):
+    monkeypatch.setattr(timing, "fastest", lambda *_: "winograd")
+    module, x = torch.nn.Conv3d(32, 32, 3), torch.randn(1, 32, 6, 14, 14)
+    tuned = TunedLayers("tf32")
+    for _ in range(2):
+        with tuned:
+            result = module(x)
+        torch.testing.assert_close(result, module(x), rtol=0, atol=1e-4)
+        assert not torch.equal(result, module(x))
+        module.weight.neg_()
+
+
+def test_a_gpu_gets_batches_in_powers_of_two():
+    batches = _in_powers_of_two(list(range(23)), most=10)
+    assert [len(batch) for batch in batches] == [8, 8, 4, 2, 1]
+    assert [tile for batch in batches for tile in batch] == list(range(23))
+
+
+@pytest.mark.parametrize(
+    ("precision", "major", "warns"),
+    [("bfloat16", 7, True), ("bfloat16", 8, False), ("float16", 7, False)],
+)
+def test_emulated_bfloat16_is_warned_of(monkeypatch, precision, major, warns):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (major, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla T4")
+    assert bool(emulation_warning(precision, torch.device("cuda"))) == warns

@@ -1,5 +1,6 @@
 """The `blockpredict` attribute: which run made an output, from what, and if it is complete."""
 
+import functools
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
@@ -25,6 +26,11 @@ def raw_grid(plan: Plan) -> dict[str, Any]:
     return (first.raw_grid or first.grid).model_dump(mode="json")
 
 
+@functools.cache  # finding them takes longer than creating a small output
+def _versions() -> dict[str, str]:
+    return {name: version(name) for name in ("blockpredict", "torch", "tensorstore")}
+
+
 def provenance(plan: Plan, output: OutputPlan) -> dict[str, Any]:
     """Build the `blockpredict` attribute of a new output, without credentials."""
     # `workers` is left out: its shell lines may export secrets.
@@ -46,7 +52,7 @@ def provenance(plan: Plan, output: OutputPlan) -> dict[str, Any]:
                 | {"normalization": source.normalization.model_dump()}
                 for source in plan.inputs
             ],
-            "versions": {name: version(name) for name in ("blockpredict", "torch", "tensorstore")},
+            "versions": _versions(),
             "config": config,
         }
     )

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from blockpredict.errors import BlockpredictError
+from blockpredict.errors import BlockpredictError, RefusedError
 from blockpredict.jobs import migrations
+from blockpredict.jobs.chain import config_of
 from blockpredict.jobs.changes import Change, Changes
-from blockpredict.jobs.completion_cache import CompletionCache
+from blockpredict.jobs.completion_cache import Completion, CompletionCache
 from blockpredict.jobs.effort import GLANCING
 from blockpredict.jobs.job import Job, Jobs
 from blockpredict.jobs.outlook import ChangesOfJobs
@@ -96,12 +97,12 @@ def read_statuses(
     jobs: Jobs, report: Callable[[str], None] = lambda _: None
 ) -> Iterator[tuple[Job, Status]]:
     """Yield the status of each selected job. `report` is told the progress of a long search."""
-    search, cache, complete = ChangesOfJobs(jobs, GLANCING, report), CompletionCache(), set[Job]()
+    search, complete = ChangesOfJobs(jobs, GLANCING, report), set[Job]()
     for job in jobs.selected:
         # The cache has no map, and does not know whether an earlier step is stale.
         may_skip = len(jobs.selected) > 1 and complete.issuperset(job.earlier)
         try:
-            if may_skip and (known := cache.look_up(job.config)):
+            if may_skip and (known := _remembered(jobs, job)):
                 stages = [
                     StageStatus(title=stage.name, done=stage.total - stage.masked, **dict(stage))
                     for stage in known.stages
@@ -114,6 +115,15 @@ def read_statuses(
         if status.is_complete:
             complete.add(job)
         yield job, status
+
+
+def _remembered(jobs: Jobs, job: Job) -> Completion | None:
+    if not RunFolder(job.config.run_folder).plan_file.exists():
+        return None  # spares working out a chain's ROI
+    try:
+        return CompletionCache().look_up(config_of(jobs, job))
+    except RefusedError:  # the search will say why
+        return None
 
 
 def _status_of(changes: Changes) -> Status:

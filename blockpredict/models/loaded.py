@@ -52,8 +52,6 @@ class LoadedModel:
     may_have_group_norm: bool = True  # False only where all of its layers are known
     normalizes: bool = False  # True: it takes raw values
     preprocessing: Preprocessing | None = None
-    # Given the number of inputs, how the file says to pad each: an `input.pad` or a description.
-    pads: Callable[[int], Sequence[str | None]] = lambda count: [None] * count
     digest_parts: dict[str, Any] = field(default_factory=dict, compare=False)  # what it hashes
     # What tracing has found so far, by the question, for jobs that share this model.
     findings: dict[str, Any] = field(default_factory=dict, compare=False)

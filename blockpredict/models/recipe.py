@@ -1,5 +1,6 @@
 """What a model's file says of how to run it."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -21,6 +22,8 @@ class Recipe:
     """A model's own way of predicting. A key that the config sets overrides the field."""
 
     normalize: NormalizeConfig | Literal["zscore", "none"] | None = None  # for every input
+    # Given the number of inputs, how the file says to pad each: an `input.pad` or a description.
+    pads: Callable[[int], Sequence[str | None]] = lambda count: [None] * count
     context: tuple[int, ...] | None = None  # to discard of a fixed tile, in input voxels
     overlap: float | None = None
     windows: Literal["monai", "nnunet"] = "monai"  # whose places and weights blended tiles get

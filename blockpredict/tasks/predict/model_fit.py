@@ -1,14 +1,10 @@
-"""What the model decides in a plan: the geometry of its tiles, and how the inputs are padded.
-
-A run that has started keeps both, even where a new run would now get others.
-"""
+"""The geometry of a model's tiles. A started run keeps it, even if a new one would get another."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import get_args
 
-from blockpredict.config import Config, Padding, key_of
-from blockpredict.errors import ConfigError, ModelError
+from blockpredict.config import Config, key_of
+from blockpredict.errors import ModelError
 from blockpredict.geometry.model_info import ModelInfo
 from blockpredict.geometry.volume_info import VolumeFacts
 from blockpredict.models.loaded import LoadedModel
@@ -100,21 +96,3 @@ def _tracing_settings(config: Config, inputs: Sequence[VolumeFacts]) -> object:
         [(facts.ndim, facts.channels) for facts in inputs],
         [(output.select, output.channels, output.neighborhood) for output in config.output],
     )
-
-
-def with_own_padding(config: Config, model: LoadedModel, started: PredictPlan | None) -> Config:
-    """Return the config, with the padding of the model's file for each input that sets none."""
-    inputs = list(config.input)
-    earlier = dict(enumerate(started.config.input if started else ()))
-    for index, (setting, own) in enumerate(zip(config.input, model.pads(len(inputs)), strict=True)):
-        started_with_default = index in earlier and earlier[index].pad == setting.pad
-        if own is None or "pad" in setting.model_fields_set or started_with_default:
-            continue
-        if own not in get_args(Padding):
-            raise ConfigError(
-                f"The {model.kind} pads its input with {own}, which is not supported. Set "
-                f"{key_of('input', index, len(inputs))}.pad to one of: "
-                f"{', '.join(get_args(Padding))}."
-            )
-        inputs[index] = setting.model_copy(update={"pad": own})
-    return config.model_copy(update={"input": tuple(inputs)})

@@ -22,7 +22,7 @@ from blockpredict.plans import InputPlan, TimePoint
 from blockpredict.tasks import region
 from blockpredict.tasks.predict.flips import check_flips
 from blockpredict.tasks.predict.layout import choose_layout
-from blockpredict.tasks.predict.model_fit import fit_model, with_own_padding
+from blockpredict.tasks.predict.model_fit import fit_model
 from blockpredict.tasks.predict.output_grid import output_grid
 from blockpredict.tasks.predict.plan import PredictOutput, PredictPlan, PredictTimePoint
 from blockpredict.tasks.predict.planes import check_planes
@@ -60,9 +60,9 @@ def draft_plan(
             "float32."
         )
     keys = [key_of("output", index, len(config.output)) for index in range(len(config.output))]
-    config = with_recipe(config, model)
+    config = with_recipe(config, model, started.config if started else None)
     fit = fit_model(config, model, [volume.facts for volume in sources.inputs], started)
-    config, axes = with_own_padding(config, model, started), fit.plan.axes
+    axes = fit.plan.axes
     grid = output_grid(config, first, axes)
     needed = region.under_output(*grid.covered, axes, first)
     check_planes(config.model, fit.plan, first)

@@ -1,13 +1,15 @@
 """Filling in the keys that a model's recipe decides, where the config has none."""
 
-from blockpredict.config import Config, OutputConfig, key_of
+from typing import get_args
+
+from blockpredict.config import Config, InputConfig, OutputConfig, Padding, key_of
 from blockpredict.errors import ConfigError
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.recipe import Classes
 
 
-def with_recipe(config: Config, model: LoadedModel) -> Config:
-    """Return the config with the model's normalisation, overlap, flips and kind of outputs."""
+def with_recipe(config: Config, model: LoadedModel, started: Config | None) -> Config:
+    """Return the config with the recipe's keys. `started` is that of a run that is to resume."""
     recipe, given, outputs = model.recipe, config.model, config.output
     settings: dict[str, object] = {}
     if recipe.overlap is not None and given.overlap is None:
@@ -18,7 +20,7 @@ def with_recipe(config: Config, model: LoadedModel) -> Config:
         each.model_copy(update={"normalize": recipe.normalize})
         if recipe.normalize and each.normalize is None
         else each
-        for each in config.input
+        for each in _padded(config, model, started)
     )
     if recipe.classes:
         if given.neighborhood or any(output.neighborhood for output in outputs):
@@ -32,6 +34,24 @@ def with_recipe(config: Config, model: LoadedModel) -> Config:
     return config.model_copy(
         update={"model": given.model_copy(update=settings), "input": inputs, "output": outputs}
     )
+
+
+def _padded(config: Config, model: LoadedModel, started: Config | None) -> list[InputConfig]:
+    """Give the recipe's padding to each input that sets none. A started run keeps its own."""
+    inputs, pads = list(config.input), model.recipe.pads(len(config.input))
+    earlier = dict(enumerate(started.input if started else ()))
+    for index, (setting, own) in enumerate(zip(config.input, pads, strict=True)):
+        started_with_default = index in earlier and earlier[index].pad == setting.pad
+        if own is None or "pad" in setting.model_fields_set or started_with_default:
+            continue
+        if own not in get_args(Padding):
+            raise ConfigError(
+                f"The {model.kind} pads its input with {own}, which is not supported. Set "
+                f"{key_of('input', index, len(inputs))}.pad to one of: "
+                f"{', '.join(get_args(Padding))}."
+            )
+        inputs[index] = setting.model_copy(update={"pad": own})
+    return inputs
 
 
 def _output(output: OutputConfig, key: str, config: Config, own: Classes) -> OutputConfig:

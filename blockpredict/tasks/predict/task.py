@@ -49,7 +49,7 @@ class Predict(Task[PredictPlan, PredictSources]):
     def review(
         self, plan: PredictPlan, sources: PredictSources, outside: Flags, will_run: bool
     ) -> Iterator[str]:
-        asked = sources.model.pads(len(plan.inputs))
+        asked = sources.model.recipe.pads(len(plan.inputs))
         for setting, used, own in zip(sources.config.input, plan.config.input, asked, strict=True):
             if own not in (None, used.pad) and "pad" not in setting.model_fields_set:
                 yield (

@@ -99,12 +99,15 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
         ndim=len(package.input_shape),
         input_shape=package.input_shape,
         batch_size=package.batch_size or net.batch_size,
-        recipe=Recipe(context=package.context, voxel_sides=package.voxel_sides),
+        recipe=Recipe(
+            pads=lambda count: [tensor.pad for tensor in given_inputs(package.inputs, count)],
+            context=package.context,
+            voxel_sides=package.voxel_sides,
+        ),
         shape_proxy=net.shape_proxy and Packaged(net.shape_proxy, package, steps, native),
         abilities=net.abilities,
         normalizes=True,
         preprocessing=steps.statistics if steps.statistics.measures else None,
-        pads=lambda count: [tensor.pad for tensor in given_inputs(package.inputs, count)],
     )
 
 

@@ -50,13 +50,13 @@ def label_warnings(plan: Plan) -> Iterator[str]:
         levels = len(image.get("datasets", ()))
         if output.layout != "ome":
             yield (
-                f"{output.blocks_path} is a plain array, which viewers don't list among the image's "
-                f"labels. For that, set `layout: ome` and `levels: {levels}`."
+                f"{output.blocks_path} is a plain array, which viewers don't list among the "
+                f"image's labels. For that, set `layout: ome` and `levels: {levels}`."
             )
         elif output.levels != levels:
             yield (
-                f"{output.blocks_path} has {output.levels} level(s), but OME-Zarr asks for as many as "
-                f"its image has. Set `levels: {levels}`."
+                f"{output.blocks_path} has {output.levels} level(s), but OME-Zarr asks for as "
+                f"many as its image has. Set `levels: {levels}`."
             )
 
 

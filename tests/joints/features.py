@@ -1,0 +1,139 @@
+"""The features that a drawn config combines. A new one is a function and a line in `FEATURES`."""
+
+from hypothesis import strategies as st
+
+
+def _add_step(project, name, task, **reads):
+    """Add a step. `reads` names the earlier step that is its `input` or `mask`."""
+    model = {"factory": "net.py:ExactNet", "args": {}, "weights": "weights.safetensors"}
+    settings = {"model": model, "segment": {"method": "components", "threshold": 0.5}}
+    project.steps[name] = {task: settings[task], "output": {"path": f"out/{name}-{{crop}}.zarr"}}
+    project.reads[name] = reads
+
+
+def _chain(*tasks):
+    def add(project):
+        for number, task in enumerate(tasks):
+            reads = {"input": f"step{number - 1}"} if number else {}
+            _add_step(project, f"step{number}", task, **reads)
+
+    return add
+
+
+def _side_by_side(project):
+    _add_step(project, "step0", "segment")
+    _add_step(project, "step1", "model")
+
+
+def _masked_by_a_step(project):
+    _add_step(project, "step0", "segment")
+    _add_step(project, "step1", "model", mask="step0")
+
+
+def _agglomerate(project):
+    project.last["segment"] |= {"method": "agglomerate", "boundaries": True}
+
+
+def _seeded(project):
+    project.last["segment"] |= {"method": "seeded", "seed_below": 0.5, "steps": 2}
+    project.channels = 2
+
+
+def _table(project):
+    project.last["output"]["table"] = "out/{crop}.csv"
+
+
+def _for_each(project):
+    project.top["for_each"] = {"crop": "found"}
+    project.crops.append("b")
+
+
+def _time(project):
+    project.top["input"]["time"] = "all"
+    project.times = 2
+
+
+def _input(**keys):
+    return lambda project: project.top["input"].update(keys)
+
+
+def _top(**keys):
+    return lambda project: project.top.update(keys)
+
+
+def _output(**keys):
+    return lambda project: project.last["output"].update(keys)
+
+
+def _first_output(**keys):
+    return lambda project: project.steps["step0"]["output"].update(keys)
+
+
+def _levels(project):
+    output = project.last["output"]
+    output |= {"levels": 2} if "://" in output["path"] else {"levels": 2, "layout": "ome"}
+
+
+# A config has at most one feature of each row. They are applied in this order.
+FEATURES = [
+    {
+        "predict": _chain("model"),
+        "segment": _chain("segment"),
+        "predict, segment": _chain("model", "segment"),
+        "predict, predict": _chain("model", "model"),
+        "predict, predict, segment": _chain("model", "model", "segment"),
+        "side by side": _side_by_side,
+        "masked by a step": _masked_by_a_step,
+    },
+    {"agglomerate": _agglomerate, "seeded": _seeded},
+    {"table": _table},
+    {"for_each": _for_each},
+    {"mask": _top(mask="in/masks/tissue.zarr")},
+    {"roi": _top(roi={"offset": [2, 2, 4], "shape": [4, 12, 18], "units": "voxels"})},
+    {"time": _time},
+    {"zscore": _input(normalize="zscore")},
+    {"from TIFF": _input(path="in/{crop}.tif"), "from HDF5": _input(path="in/{crop}.h5/raw")},
+    {"through TIFF": _first_output(path="out/first-{crop}.tif")},
+    {
+        "to TIFF": _output(path="out/{crop}.tif"),
+        "to precomputed": _output(path="precomputed://out/{crop}"),
+    },
+    {"levels": _levels},
+    {"shards": _output(shard=True, chunks=[4, 4, 4])},
+]
+
+_ENDS_IN_OBJECTS = {"segment", "predict, segment", "predict, predict, segment"}
+# A feature is drawn only after one of those that it needs, and after none that it excludes.
+NEEDS = {
+    "agglomerate": _ENDS_IN_OBJECTS,
+    "seeded": _ENDS_IN_OBJECTS,
+    "table": _ENDS_IN_OBJECTS,
+    "through TIFF": {"predict, segment", "predict, predict", "masked by a step"},
+}
+EXCLUDES = {
+    "time": {"masked by a step"},  # a mask has one time point
+    "zscore": {"agglomerate", "seeded"},  # they take probabilities
+    "to precomputed": {"time"},
+    "levels": {"to TIFF"},
+}
+
+
+@st.composite
+def combinations(draw):
+    """Names of features that make a valid config together."""
+    names = [draw(st.sampled_from(list(FEATURES[0])))]
+    for row in FEATURES[1:]:
+        fitting = [
+            name
+            for name in row
+            if NEEDS.get(name, {*names}) & {*names} and not EXCLUDES.get(name, set()) & {*names}
+        ]
+        if name := draw(st.sampled_from([None, None, *fitting])):
+            names.append(name)
+    return names
+
+
+def apply_features(names, project):
+    for row in FEATURES:
+        for name in row.keys() & names:
+            row[name](project)

@@ -58,7 +58,7 @@ def load_jobs(source: ConfigLike, overrides: Sequence[str] = (), only: Sequence[
         chains, found = [[Job({}, config, combinations=[{}])]], []
     chains, plates = _by_field(chains)
     jobs = _in_order(list(dict.fromkeys(job for chain in chains for job in chain)))
-    _share_pieces(jobs)
+    _share_work(jobs)
     for chain in chains:
         first = next((job for job in chain if not job.earlier), chain[0])
         for job in chain:
@@ -266,16 +266,13 @@ def _check_lists(job: Job, writers: Mapping[str, Job]) -> None:
                 )
 
 
-def _share_pieces(jobs: list[Job]) -> None:
-    """Let segmentations that differ only in their merge reuse the pieces of the first."""
-    firsts: dict[str, Config] = {}
-    for job in jobs:
-        config, segment = job.config, job.config.segment
-        if segment and not segment.reuse:
-            key = repr((segment.for_fragments, config.input, config.mask, config.roi))
-            if (first := firsts.setdefault(key, config)) is not config:
-                sharing = segment.model_copy(update={"reuse": str(first.run_folder)})
-                job.config = config.model_copy(update={"segment": sharing})
+def _share_work(jobs: list[Job]) -> None:
+    """Let each task point its jobs to what an earlier one of them computes too."""
+    for name in {job.config.task for job in jobs}:
+        own = [job for job in jobs if job.config.task == name]
+        configs = task_named(name).sharing_work([job.config for job in own])
+        for job, config in zip(own, configs, strict=True):
+            job.config = config
 
 
 def _writer_of(volume: VolumeConfig | None, writers: Mapping[str, Job]) -> Job | None:

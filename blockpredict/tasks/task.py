@@ -3,7 +3,7 @@
 import functools
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
@@ -127,6 +127,10 @@ class Task(ABC, Generic[OwnPlan, OwnSources]):
     ) -> Iterator[tuple[str, str]]:
         """If it `can_tune`, time its settings here. Yield each line's label, if any, and text."""
         return iter(())
+
+    def sharing_work(self, configs: Sequence[Config]) -> Iterable[Config]:
+        """Return the configs of its jobs in one run, changed so that later ones reuse work."""
+        return configs
 
     def code_files(self, sources: OwnSources) -> Sequence[Path] | None:
         """Return the files of code and weights that it runs, or None if they are unknown."""

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from blockpredict.models.digest import Hasher, digest_of
 from blockpredict.models.loaded import LoadedModel
-from blockpredict.models.loaders.digest import Hasher, digest_of
 
 
 def former_digests(model: LoadedModel) -> set[str]:

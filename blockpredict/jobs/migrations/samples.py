@@ -5,7 +5,7 @@ They stand in for the hashes of old blocks, until `run` has taken those from the
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Self
+from typing import Protocol, Self
 
 import numpy as np
 from funlib.geometry import Coordinate, Roi
@@ -17,6 +17,7 @@ from blockpredict.runfolder.block_record import MASK_PART
 from blockpredict.runfolder.folder import state_folder
 from blockpredict.runfolder.stored_plan import PlanFields
 from blockpredict.stages.job_record import JobRecord
+from blockpredict.stages.stage import Stage
 from blockpredict.storage.records import Record, read_record
 from blockpredict.tasks import region
 from blockpredict.tasks.predict.inference import inference_of
@@ -25,12 +26,21 @@ from blockpredict.volumes.mask import EMPTY, UNREAD
 from blockpredict.volumes.resampled import changed_with_level
 from blockpredict.volumes.volume import Volume
 
-if TYPE_CHECKING:
-    from blockpredict.jobs.block_inputs import BlockInput
-
 SAMPLES_FILE, MASK_FILE = "old-samples.json", "old-mask.npy"
 _TIME_LAPSE_BYTES = 256 << 20  # of one input, over all its time points
 _Hashes = tuple[str | None, ...]  # None where a box could not be read
+
+
+class _Source(Protocol):
+    """A `BlockInput`, whose module needs this one."""
+
+    name: str
+    part: int
+    volume: Volume
+
+    def region(self, stage: Stage[Plan], block: Roi, time: int) -> Roi: ...
+
+    def digest(self, stage: Stage[Plan], index: int, is_skipped: bool = False) -> int: ...
 
 
 class Sample(Record):
@@ -91,7 +101,7 @@ class Samples(Record):
 
 
 def sampled_edits(
-    record: JobRecord, source: "BlockInput", is_asked: bool, is_over: Callable[[], bool]
+    record: JobRecord, source: _Source, is_asked: bool, is_over: Callable[[], bool]
 ) -> list[Roi]:
     """Return where a volume differs from what an old release knew of it.
 
@@ -130,7 +140,7 @@ def _stride(volume: Volume, time_count: int) -> int:
 
 
 def _mask_edits(
-    record: JobRecord, mask: "BlockInput", is_asked: bool, is_over: Callable[[], bool]
+    record: JobRecord, mask: _Source, is_asked: bool, is_over: Callable[[], bool]
 ) -> Iterator[Roi]:
     """Compare the mask within each block. Version 1 has no hashes, but did no empty block."""
     stage, volume, file = record.main, mask.volume, record.folder / MASK_FILE

@@ -9,10 +9,9 @@ from torch.nn.parameter import is_lazy
 
 from blockpredict.config.user_code import exit_as_error
 from blockpredict.errors import ModelError, describe
+from blockpredict.models.digest import digest_of, digest_of_state
 from blockpredict.models.loaded import LoadedModel
-from blockpredict.models.loaders.digest import digest_of, digest_of_state
 from blockpredict.models.loaders.model_file import first_few
-from blockpredict.models.loaders.pytorch.weights import refuse_non_finite
 
 _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
@@ -56,6 +55,29 @@ def refuse_lazy(module: torch.nn.Module, subject: str, remedy: str) -> None:
     tensors = itertools.chain(module.named_parameters(), module.named_buffers())
     if names := [name for name, tensor in tensors if is_lazy(tensor)]:
         raise ModelError(f"{subject} has lazy layers with no values: {first_few(names)}. {remedy}")
+
+
+def refuse_non_finite(module: torch.nn.Module, subject: str) -> None:
+    names = [
+        name for name, value in module.named_parameters() if not _extremes(value).isfinite().all()
+    ]
+    for name, value in module.named_buffers():
+        extremes = _extremes(value)
+        # Other buffers, such as masks and bounds, can be infinite on purpose.
+        if extremes.isnan().any() or ("running_" in name and extremes.isinf().any()):
+            names.append(name)
+    if names:
+        raise ModelError(
+            f"{subject} has NaN or infinite values in {first_few(names)}.\n"
+            "Its training may have diverged: use an earlier checkpoint."
+        )
+
+
+def _extremes(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the minimum and maximum, in one pass that allocates nothing. Any NaN shows in them."""
+    if not tensor.is_floating_point() or not tensor.numel() or tensor.layout != torch.strided:
+        return torch.zeros(1)
+    return torch.stack(torch.aminmax(tensor.detach()))
 
 
 def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:

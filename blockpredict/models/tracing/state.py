@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blockpredict.models.loaders.digest import digest_of
+from blockpredict.models.digest import digest_of
 
 _TORCH_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
 _MUTABLE = (list, dict, OrderedDict, defaultdict)

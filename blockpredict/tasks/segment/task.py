@@ -45,3 +45,14 @@ class Segment(Task[SegmentPlan, Sources]):
 
     def preview(self, plan: SegmentPlan, sources: Sources, cuts: Cuts) -> TaskPreview:
         return preview_objects(plan, sources, cuts)
+
+    def sharing_work(self, configs: Sequence[Config]) -> Iterator[Config]:
+        """Let segmentations that differ only in their merge reuse the fragments of the first."""
+        firsts: dict[str, Config] = {}
+        for config in configs:
+            if (segment := config.segment) and not segment.reuse:
+                key = repr((segment.for_fragments, config.input, config.mask, config.roi))
+                if (first := firsts.setdefault(key, config)) is not config:
+                    sharing = segment.model_copy(update={"reuse": str(first.run_folder)})
+                    config = config.model_copy(update={"segment": sharing})
+            yield config

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 
 from blockpredict.config import NormalizeConfig
+from blockpredict.models.digest import digest_of_files
 from blockpredict.models.loaded import LoadedModel
-from blockpredict.models.loaders.digest import digest_of_files
 from blockpredict.models.loaders.model_file import Loader
 from blockpredict.models.recipe import Recipe
 

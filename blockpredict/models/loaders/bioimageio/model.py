@@ -13,6 +13,7 @@ import torch
 
 from blockpredict.config import ModelConfig, is_url
 from blockpredict.errors import ConfigError, ModelError, describe
+from blockpredict.models.digest import digest_of
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.loaders.bioimageio import is_description
 from blockpredict.models.loaders.bioimageio.description import (
@@ -24,7 +25,6 @@ from blockpredict.models.loaders.bioimageio.description import (
     read_description,
 )
 from blockpredict.models.loaders.bioimageio.processing import StepBuilder
-from blockpredict.models.loaders.digest import digest_of
 from blockpredict.models.loaders.pytorch import torchscript
 from blockpredict.models.loaders.pytorch.factory import load_factory
 from blockpredict.models.recipe import Recipe

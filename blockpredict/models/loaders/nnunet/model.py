@@ -7,11 +7,12 @@ from torch import Tensor
 
 from blockpredict.config import ModelConfig
 from blockpredict.errors import ModelError
+from blockpredict.models.digest import digest_of, digest_of_state
 from blockpredict.models.loaded import LoadedModel
-from blockpredict.models.loaders.digest import digest_of, digest_of_state
+from blockpredict.models.loaders.in_memory import refuse_non_finite
 from blockpredict.models.loaders.nnunet.architecture import build_net
 from blockpredict.models.loaders.nnunet.folder import KEY, read_folder, training_of, understood
-from blockpredict.models.loaders.pytorch.weights import load_weights, refuse_non_finite
+from blockpredict.models.loaders.pytorch.weights import load_weights
 from blockpredict.models.recipe import Classes, Recipe
 
 _OVERLAP = 0.5

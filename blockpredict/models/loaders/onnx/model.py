@@ -8,8 +8,8 @@ import torch
 
 from blockpredict.config import ModelConfig
 from blockpredict.errors import ModelError, describe, import_extra
+from blockpredict.models.digest import digest_of_files
 from blockpredict.models.loaded import LoadedModel
-from blockpredict.models.loaders.digest import digest_of_files
 from blockpredict.models.loaders.onnx.graph import OnnxGraph, read_graph
 from blockpredict.models.loaders.onnx.layout import find_channels_last
 from blockpredict.models.loaders.onnx.shape_proxy import ShapeProxy

@@ -18,10 +18,10 @@ from torch.utils import _pytree as pytree
 
 from blockpredict.config import ModelConfig
 from blockpredict.errors import ModelError, describe
+from blockpredict.models.digest import digest_of_files
 from blockpredict.models.loaded import LoadedModel
-from blockpredict.models.loaders.digest import digest_of_files
+from blockpredict.models.loaders.in_memory import refuse_non_finite
 from blockpredict.models.loaders.pytorch.training_mode import Call, refuse_training_mode
-from blockpredict.models.loaders.pytorch.weights import refuse_non_finite
 from blockpredict.models.loaders.sizes import Sizes, check_shapes, spatial_ndim
 
 

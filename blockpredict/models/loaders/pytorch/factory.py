@@ -16,18 +16,22 @@ from blockpredict.config import ModelConfig, key_of
 from blockpredict.config.arguments import texts_in
 from blockpredict.config.user_code import imported
 from blockpredict.errors import ModelError, describe
-from blockpredict.models.loaded import LoadedModel
-from blockpredict.models.loaders.digest import (
+from blockpredict.models.digest import (
     class_files,
     digest_of,
     digest_of_files,
     digest_of_state,
     unsaved_buffers,
 )
-from blockpredict.models.loaders.in_memory import ready_for_inference, refuse_lazy
+from blockpredict.models.loaded import LoadedModel
+from blockpredict.models.loaders.in_memory import (
+    ready_for_inference,
+    refuse_lazy,
+    refuse_non_finite,
+)
 from blockpredict.models.loaders.model_file import first_few, identify
 from blockpredict.models.loaders.pytorch.settings_files import SettingsFiles
-from blockpredict.models.loaders.pytorch.weights import load_weights, refuse_non_finite
+from blockpredict.models.loaders.pytorch.weights import load_weights
 
 
 def load_factory(config: ModelConfig, strict: bool = True) -> LoadedModel:

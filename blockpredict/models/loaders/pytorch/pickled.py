@@ -7,12 +7,15 @@ import torch
 from blockpredict.config import ModelConfig
 from blockpredict.config.user_code import exit_as_error
 from blockpredict.errors import ModelError, describe
+from blockpredict.models.digest import class_files, digest_of, digest_of_files
 from blockpredict.models.loaded import LoadedModel
-from blockpredict.models.loaders.digest import class_files, digest_of, digest_of_files
-from blockpredict.models.loaders.in_memory import ready_for_inference, refuse_lazy
+from blockpredict.models.loaders.in_memory import (
+    ready_for_inference,
+    refuse_lazy,
+    refuse_non_finite,
+)
 from blockpredict.models.loaders.model_file import identify
 from blockpredict.models.loaders.pytorch.checkpoint import STATE_KEYS, refuse_pickled_module
-from blockpredict.models.loaders.pytorch.weights import refuse_non_finite
 
 _KEY = "model.file"
 

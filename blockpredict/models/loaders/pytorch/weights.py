@@ -52,29 +52,6 @@ def load_weights(
         ) from error
 
 
-def refuse_non_finite(module: torch.nn.Module, subject: str) -> None:
-    names = [
-        name for name, value in module.named_parameters() if not _extremes(value).isfinite().all()
-    ]
-    for name, value in module.named_buffers():
-        extremes = _extremes(value)
-        # Other buffers, such as masks and bounds, can be infinite on purpose.
-        if extremes.isnan().any() or ("running_" in name and extremes.isinf().any()):
-            names.append(name)
-    if names:
-        raise ModelError(
-            f"{subject} has NaN or infinite values in {first_few(names)}.\n"
-            "Its training may have diverged: use an earlier checkpoint."
-        )
-
-
-def _extremes(tensor: torch.Tensor) -> torch.Tensor:
-    """Return the minimum and maximum, in one pass that allocates nothing. Any NaN shows in them."""
-    if not tensor.is_floating_point() or not tensor.numel() or tensor.layout != torch.strided:
-        return torch.zeros(1)
-    return torch.stack(torch.aminmax(tensor.detach()))
-
-
 def _renamed(state: dict[str, Any], expected: Collection[str]) -> OrderedDict[str, Any]:
     """Return the state with its keys renamed to match the expected ones best.
 

@@ -8,7 +8,7 @@ from fractions import Fraction
 
 from blockpredict.config import MaskConfig
 from blockpredict.geometry.blocks import Triple, triple
-from blockpredict.geometry.grid import axis_maps
+from blockpredict.geometry.grid import Placed, axis_maps
 from blockpredict.jobs.job import Job
 from blockpredict.jobs.whole_plans import Reading, WholePlans
 from blockpredict.plans import Plan
@@ -70,7 +70,8 @@ def _distance(plan: Plan, reading: Reading, axis: int, margin: int) -> int:
     if axis < 3 - plan.ndim:
         return 0
     reader = reading.plan
-    grids = [reader, reader.inputs[0].facts, *(facts.as_given for facts in reading.volumes)]
+    volumes = [reader.inputs[0].facts, *(facts.as_given for facts in reading.volumes)]
+    grids: list[Placed] = [reader, *volumes]
     maps = [axis_maps(plan, grid)[axis] for grid in grids]
     made, fed, *given = (each.ratio for each in maps)
     distance: Fraction = margin * made

@@ -52,8 +52,8 @@ class Drafts:
         return self._remeasured
 
     def _measured(self, plan: Plan, without_workers: bool) -> Plan:
-        plan = self.task.measuring(plan, self.sources).measured(self.report, without_workers)
-        return plan.model_copy(update={"statistics_seen": statistics_hashes(plan)})
+        found: Plan = self.task.measuring(plan, self.sources).measured(self.report, without_workers)
+        return found.model_copy(update={"statistics_seen": statistics_hashes(found)})
 
     def _draft(self, adopted: Sequence[Existing | None] = (), started: Plan | None = None) -> Plan:
         config, sources = self.config, self.sources

@@ -103,7 +103,7 @@ class Planner:
                 decision = self._resume(stored, overwrite)
         decision = decision or self._start(stored, overwrite)
         products = dict.fromkeys(stage.product for stage in decision.record.stages.values())
-        obstacles = {product: found for product in products if (found := product.obstacle())}
+        obstacles = {product: each for product in products if (each := product.obstacle())}
         for path, what, _ in () if overwrite else obstacles.values():
             raise OutputError(
                 f"{path} {what}.\n"
@@ -135,7 +135,9 @@ class Planner:
             return None
         plan = stored.surviving_plan(config)
         if plan is None:
-            return None if overwrite else self._refuse_other_outputs(stored, old)
+            if not overwrite:
+                self._refuse_other_outputs(stored, old)
+            return None
         changes = find_changes(stored, plan, self._drafts, self._effort, self._redo)
         record, lost = changes.record, stored.lost_arrays(changes.record)
         if overwrite and (changes.unaccepted or lost):

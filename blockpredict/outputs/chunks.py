@@ -56,7 +56,7 @@ class Chunks:
         is_own = parts % self._outputs == self._output
         blocks, numbers = blocks[is_own], parts[is_own] // self._outputs
         if not len(blocks):
-            return blocks
+            return np.empty(0, int)
         grid, ndim = self._blocks, self._plan.ndim
         sides = [1, *file_shape(read_metadata(self._path) or {})[-ndim:]][-3:]
         files = (grid.times, *map(ceil_div, grid.shape, sides))

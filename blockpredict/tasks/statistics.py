@@ -114,7 +114,7 @@ class CensusStage(Stage[Plan]):
     @property
     def block_bytes(self) -> int:
         facts = self.plan.inputs[self.planned.input].facts
-        return self.blocks.roi(0).size * facts.channels * np.dtype(facts.dtype).itemsize
+        return int(self.blocks.roi(0).size) * facts.channels * np.dtype(facts.dtype).itemsize
 
     def describe_block(self, index: int) -> str:
         time = f"t {self.blocks.time(index)}, " if self.plan.time_points else ""

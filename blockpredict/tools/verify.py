@@ -172,9 +172,13 @@ class _Verifier:
         """Return those of the blocks that have checksums, less scratch files that nothing needs."""
         products = {name: self._record.stages[name].product for name in blocks}
         return {
-            name: np.flatnonzero(blocks[name] & ~self._damaged[name]).tolist()
+            name: np.flatnonzero(
+                blocks[name]
+                & ~self._damaged[name]
+                & (self._record.needed(name) if product.is_scratch else True)
+            ).tolist()
             for name, product in products.items()
-            if product.has_checksums and (not product.is_scratch or self._record.is_needed(name))
+            if product.has_checksums
         }
 
     def _against_checksums(self, blocks: dict[str, list[int]]) -> Iterator[Finding]:

@@ -119,7 +119,7 @@ def _from_statistics(sample: Sample, setting: Setting, key: str) -> Normalizatio
         apart = np.abs([*apart.T, apart.sum(1) if ranks else apart[:, 0]]).max(0)
         is_provisional = not ((widths > 0) & (apart <= AGREEMENT * widths)).all()
         zeros, widths = np.nan_to_num(zeros), np.where(widths > 0, widths, 1)
-    for channel in np.flatnonzero(~(widths > 0)):
+    for channel in np.flatnonzero(~(widths > 0)).tolist():
         where = key if len(ends) == 1 else f"Channel {channel} of {key}"
         raise _no_statistics(sample.whole[channel], zeros[channel], where, name, key)
     found = "; ".join(

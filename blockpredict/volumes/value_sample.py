@@ -67,7 +67,7 @@ class ValueCensus:
         )
 
     def count(self, block: Roi) -> dict[str, NDArray[Any]]:
-        arrays = {}
+        arrays: dict[str, NDArray[Any]] = {}
         for number, channel in enumerate(read_for_statistics(self._volume, block)):
             parts = np.array_split(channel.ravel(), 1 + block.size // _COUNTED_AT_ONCE)
             found = Distribution.pooled(Distribution.of(p, self._clip).counted() for p in parts)

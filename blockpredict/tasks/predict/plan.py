@@ -77,8 +77,8 @@ class PredictPlan(Plan):
     def point(self, time: int) -> PredictTimePoint:
         if self.time_points:
             return self.time_points[time]
-        own = {"statistics": self.model.statistics, "conditioning": self.conditioning}
-        return PredictTimePoint(**dict(super().point(time)) | own)
+        common, statistics = dict(super().point(time)), self.model.statistics
+        return PredictTimePoint(**common, statistics=statistics, conditioning=self.conditioning)
 
     def with_points(self, points: Sequence[TimePoint]) -> Self:
         first = cast(PredictTimePoint, points[0])

@@ -5,7 +5,8 @@ import uuid
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-import numpy as np
+import numpy as npfrom typing import cast
+
 from funlib.geometry import Roi
 
 from blockpredict.config import Config, OutputConfig, key_of
@@ -148,12 +149,12 @@ def draft_plan(
 
 def _time_points(
     config: Config, volumes: Sequence[Volume], model: LoadedModel, started: PredictPlan | None
-) -> Iterator[TimePoint]:
+) -> Iterator[PredictTimePoint]:
     """Measure each time point, but for those of a started run."""
     earlier = measured_points(config, started)
     for times in input_times(config, volumes):
         now = [volume.at_time(time) for volume, time in zip(volumes, times, strict=True)]
-        yield earlier.get(times) or _sampled(config, now, model, times)
+        yield cast(PredictTimePoint, earlier.get(times) or _sampled(config, now, model, times))
 
 
 def _sampled(

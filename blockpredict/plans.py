@@ -54,9 +54,7 @@ class OutputPlan(Record):
     shard: bool
     layout: Literal["array", "ome"]
     levels: int
-    has_blocks: bool = Field(
-        default=True, exclude=True
-    )  # False: they were deleted after the export
+    has_blocks: bool = Field(default=True, exclude=True)  # False: deleted after the export
 
     @property
     def is_labels(self) -> bool:

@@ -3,10 +3,9 @@
 import math
 import uuid
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Literal, cast
 
-import numpy as npfrom typing import cast
-
+import numpy as np
 from funlib.geometry import Roi
 
 from blockpredict.config import Config, OutputConfig, key_of
@@ -19,7 +18,7 @@ from blockpredict.machine.devices import planned_device, worker_count
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.outputs.existing import Existing
 from blockpredict.outputs.provenance import now
-from blockpredict.plans import InputPlan, TimePoint
+from blockpredict.plans import InputPlan
 from blockpredict.tasks import region
 from blockpredict.tasks.predict.flips import check_flips
 from blockpredict.tasks.predict.layout import choose_layout

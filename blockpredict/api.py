@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from blockpredict.config import Activation, Padding, Precision, key_of
 from blockpredict.config.loading import ConfigLike, load_config
@@ -81,6 +81,7 @@ def predict(
     units: str | None = None,
     activation: Activation = "none",
     precision: Precision = "tf32",
+    statistics: Literal["tile", "fixed"] = "tile",
     input_shape: Sequence[int] | None = None,
     context: Sequence[int] | None = None,
     step: Sequence[int] | None = None,
@@ -110,6 +111,7 @@ def predict(
                 "factory": "in_memory:module",
                 "activation": activation,
                 "precision": precision,
+                "statistics": statistics,
                 "input_shape": input_shape,
                 "context": context,
                 "step": step,

@@ -142,6 +142,8 @@ class Plan(Record):
     censuses: tuple[CensusPlan, ...] = ()
     # For each time point, a hash of the statistics that the input had when it was last accepted.
     statistics_seen: tuple[str, ...] = ()
+    # Hashes of sample tiles that differ from the calibration's, but were accepted by `--redo`.
+    samples_seen: tuple[str, ...] = ()
     # Where a run folder of an earlier version is read from until a run upgrades it.
     state_view: str | None = Field(default=None, exclude=True)
 

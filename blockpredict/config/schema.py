@@ -102,6 +102,7 @@ class ModelConfig(TaskSection):
     neighborhood: tuple[Neighbor, ...] = ()
     activation: Activation = "none"
     precision: Precision = "tf32"
+    statistics: Literal["tile", "fixed"] = "tile"
     compile: bool = False
     sweep: bool = True
 
@@ -134,6 +135,11 @@ class ModelConfig(TaskSection):
         if not self.file and not self.factory:
             raise ValueError("needs `file`, or `factory` (the class that `weights` belong to)")
         return self
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether anything is measured on the model's passes over sample tiles."""
+        return self.statistics == "fixed" or self.precision.startswith("int")
 
     def check_outputs(self, outputs: Sequence[Any]) -> None:
         if any(output.dtype in ("uint32", "uint64") for output in outputs):

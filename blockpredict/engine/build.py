@@ -7,7 +7,7 @@ import torch
 from funlib.geometry import Roi
 from torch import Tensor
 
-from blockpredict.engine.feeding import Feeder
+from blockpredict.engine.feeding import Feeder, as_fed
 from blockpredict.engine.inference import Inference
 from blockpredict.engine.memory import Memory, Note, memory_on
 from blockpredict.engine.model_cache import CachedModel
@@ -25,7 +25,6 @@ from blockpredict.engine.sweep.check import SweepCheck
 from blockpredict.engine.sweep.model import SweptModel
 from blockpredict.engine.transfer import Transfer
 from blockpredict.geometry.blocks import Triple
-from blockpredict.volumes.conditioned import ConditionedVolume
 from blockpredict.volumes.mask import Mask
 from blockpredict.volumes.volume import Volume
 
@@ -42,9 +41,7 @@ def build_predictor(
     device, own = model.network.device, inference.on_model_grid
     if warning := emulation_warning(inference.settings.precision, device):
         note(warning)
-    if isinstance(first := volumes[0], ConditionedVolume):
-        fed = inference.framed.inputs[0]
-        volumes = [first.as_planned(fed.facts, inference.conditioning, fed.normalization)]
+    volumes = as_fed(inference, volumes)
     transfer, memory = Transfer(device), memory_on(device, inference, sharers, note)
     runner = _on_model_grid(own, model, Feeder(own, volumes, transfer), memory, note)
     runner = _on_output_grid(runner, inference, device)

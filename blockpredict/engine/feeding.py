@@ -13,6 +13,7 @@ from blockpredict.engine.transfer import Transfer
 from blockpredict.geometry.blocks import slices_of, triple
 from blockpredict.geometry.receptive_field import Tile
 from blockpredict.geometry.wide_pieces import WidePieces
+from blockpredict.volumes.conditioned import ConditionedVolume
 from blockpredict.volumes.volume import Volume
 
 
@@ -22,6 +23,14 @@ class RawInput:
 
     roi: Roi
     tensors: list[Tensor]
+
+
+def as_fed(inference: Inference, volumes: Sequence[Volume]) -> Sequence[Volume]:
+    """Return a job's inputs as the volumes that `inference.on_model_grid` reads."""
+    if isinstance(first := volumes[0], ConditionedVolume):
+        fed = inference.framed.inputs[0]
+        return [first.as_planned(fed.facts, inference.conditioning, fed.normalization)]
+    return volumes
 
 
 class Feeder:
@@ -41,9 +50,10 @@ class Feeder:
             dtype = np.result_type(source.facts.dtype, np.float32)
             pair = np.array([source.normalization.scale, source.normalization.shift], dtype)
             self._linear.append(transfer.upload(pair.reshape(2, -1, 1, 1, 1)))
-        self._blends_unpadded = inference.settings.overlap is not None and not any(
-            axis.shrink for axis in inference.model.axes
-        )
+        axes = inference.model.axes
+        # An nnU-Net keeps its padding where fixed statistics have replaced its windows.
+        has_windows = inference.settings.overlap is not None or axes[-1].spreads
+        self._pads_last = has_windows and not any(axis.shrink for axis in axes)
 
     def read(self, tiles: Sequence[Tile]) -> RawInput:
         """Read the box around the tiles, padded beyond the volume, and copy it to the device."""
@@ -67,7 +77,7 @@ class Feeder:
         batch.mul_(scale)
         if any(self._inference.inputs[index].normalization.shift):
             batch.add_(shift)
-        if self._blends_unpadded and self._inference.inputs[index].pad == "zeros":
+        if self._pads_last and self._inference.inputs[index].pad == "zeros":
             self._zero_outside(batch, tiles)
         return batch.float()
 

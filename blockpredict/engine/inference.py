@@ -7,6 +7,7 @@ import numpy as np
 from funlib.geometry import Roi
 
 from blockpredict.config import Activation, ModelConfig, Padding, Precision, WorkersConfig
+from blockpredict.engine.calibration import Calibration
 from blockpredict.geometry.blocks import BlockGrid, Triple, triple
 from blockpredict.geometry.conditioning import Conditioning, Frame
 from blockpredict.geometry.mirroring import Mirroring
@@ -66,6 +67,7 @@ class NetworkSpec:
     compile: bool
     input_channels: tuple[int, ...]
     heads: tuple[Head, ...]
+    calibration: Calibration | None = None
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,7 @@ class Inference:
     slab_rows: int | None = None
     regridding: tuple[AxisMap, ...] | None = None  # where the output voxels lie among the model's
     conditioning: Conditioning | None = None  # how the first input is turned and cropped
+    calibration: Calibration | None = None  # a model that `is_calibrated` can't run without it
 
     @property
     def frame(self) -> Frame | None:
@@ -162,7 +165,9 @@ class Inference:
             heads = (Head(None, "none", tuple(range(self.model.logits))),)
         channels = tuple(feed.facts.channels for feed in self.inputs)
         settings = self.settings
-        return NetworkSpec(self.model, settings.precision, settings.compile, channels, heads)
+        return NetworkSpec(
+            self.model, settings.precision, settings.compile, channels, heads, self.calibration
+        )
 
     @property
     def sweeps(self) -> bool:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from blockpredict.engine.calibrating import apply_calibration
 from blockpredict.engine.inference import Inference
 from blockpredict.engine.mirrored_network import MirroredNetwork
 from blockpredict.engine.network import Network
@@ -25,6 +26,7 @@ class CachedModel:
     @classmethod
     def load(cls, inference: Inference, model: LoadedModel, device: torch.device) -> "CachedModel":
         """Move a model to a device. The caller must not use the model again."""
+        apply_calibration(model, inference.calibration)
         graph = _graph_of(model, inference) if inference.sweeps else None  # while it is on the CPU
         spec, mirroring = inference.network_spec, inference.mirroring
         if mirroring.flips and mirroring.by_tile:

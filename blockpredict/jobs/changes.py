@@ -25,12 +25,14 @@ from blockpredict.jobs.stored import Stored
 from blockpredict.plans import Plan, SourcePlan
 from blockpredict.runfolder.block_record import MASK_PART
 from blockpredict.stages.job_record import BlockSet, JobRecord
+from blockpredict.stages.stage import Stage
 from blockpredict.tasks.task import record_of
 from blockpredict.volumes.sources import recipe_in
 from blockpredict.volumes.volume import Volume
 
 _MOST_SHOWN = 8
 _NEW_STATISTICS = "the input's statistics have changed, and every block is made from them"
+_NEW_SAMPLE = "the calibration's sample tiles have changed, and every block is made from them"
 
 
 @dataclass(frozen=True)
@@ -227,6 +229,7 @@ class _Search:
         self._effort, self._redo = effort, redo
         self._pace, self._asked = Pace(drafts.report, effort.seconds), redo.regions(changes.plan)
         self._follows: list[bool] = []  # for each input that was touched
+        self._mask_follows: list[bool] = []  # the same for the mask
 
     def run(self) -> None:
         changes = self._changes
@@ -238,6 +241,11 @@ class _Search:
             )
         if self._follows and changes.plan.statistics(0) and not changes.plan.censuses:
             self._compare_statistics()
+        is_touched = self._follows or self._mask_follows or self._redo.changed
+        if is_touched and all(source.volume.is_written for source in sources):
+            for stage in changes.record.stages.values():
+                if stage.samples_input:
+                    self._compare_samples(stage)
 
     def _of_volume(self, watched: WatchedVolume, was: SourcePlan, number: int) -> Iterator[Change]:
         source, changes, redo = watched.source, self._changes, self._redo
@@ -258,7 +266,8 @@ class _Search:
         if edits.is_touched:
             source.refuse_lost_chunks()
         changes.searches.append((watched, edits))
-        self._follows += [follows] * (edits.is_touched and not is_mask)
+        if edits.is_touched:
+            (self._mask_follows if is_mask else self._follows).append(follows)
         if redo.changed and any(flags.any() for flags, _ in edits.first_hashes.values()):
             changes.unchecked += migrations.limits_of_sample(changes.plan, source.volume)
         if edits.unread:
@@ -297,13 +306,35 @@ class _Search:
         # A region that is named by hand keeps the statistics, or all would be done again.
         if differs.any() and (redo.changed or not self._asked):
             differs = np.not_equal(statistics_hashes(plan), fresh.statistics_seen)
-            blocks = np.repeat(differs | bool(fresh.censuses), main.blocks.per_time)
+            blocks = changes.record.made_from_statistics(differs | bool(fresh.censuses))
             plan = plan.with_points(list(map(fresh.point, range(plan.time_count))))
             plan = plan.model_copy(update={"censuses": fresh.censuses})
-            is_unused = not (blocks & changes.record.done(main.name)).any()
+            is_unused = not (blocks[main.name] & changes.record.done(main.name)).any()
             is_accepted = redo.changed or is_unused or all(self._follows)
-            changes.found.append(Change("input", _NEW_STATISTICS, {main.name: blocks}, is_accepted))
+            changes.found.append(Change("input", _NEW_STATISTICS, blocks, is_accepted))
         changes.record = record_of(plan)
+
+    def _compare_samples(self, stage: Stage[Plan]) -> None:
+        """Choose a stage's sample tiles again. As with statistics, a named region keeps the old."""
+        changes, redo, record = self._changes, self._redo, self._changes.record
+        seen = [] if redo.changed else list(changes.plan.samples_seen)
+        differs = np.zeros(changes.plan.time_count, bool)
+        for time in np.flatnonzero(~changes.to_do_again()[stage.name]).tolist():
+            if self._pace.is_over:
+                changes.unchecked.append("The sample tiles may have changed. `run` compares them.")
+                break
+            if stored := stage.stored_sample(time):
+                present = stage.present_sample(self._drafts.sources, time)
+                if present not in (stored, *seen):
+                    differs[time] = redo.changed or not self._asked
+                    seen += [] if differs[time] else [present]
+        changes.record = record_of(changes.plan.model_copy(update={"samples_seen": tuple(seen)}))
+        if differs.any():
+            is_used = record.done(record.main.name).reshape(len(differs), -1)[differs].any()
+            follows = all(self._follows + ([] if redo.mask else self._mask_follows))
+            kind: Literal["input", "mask"] = "input" if self._follows else "mask"
+            is_accepted = redo.changed or follows or not is_used
+            changes.found.append(Change(kind, _NEW_SAMPLE, {stage.name: differs}, is_accepted))
 
 
 def _follows(was: SourcePlan, volume: Volume) -> bool:

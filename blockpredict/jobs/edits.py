@@ -78,7 +78,8 @@ class WatchedVolume:
         source, plan = self.source, self._record.plan
         # Statistics are of the whole volume.
         roi = source.volume.roi if plan.statistics(0) else Roi((0, 0, 0), (0, 0, 0))
-        for stage, point in itertools.product(self._stages, range(plan.time_count)):
+        sampling = [stage for stage in self._record.stages.values() if stage.samples_input]
+        for stage, point in itertools.product(self._stages + sampling, range(plan.time_count)):
             roi = roi.union(source.region(stage, Roi((0, 0, 0), stage.blocks.shape), point))
         return VolumeFiles.of(source.volume, sorted(set(source.times())), roi)
 

@@ -78,14 +78,19 @@ class JobRecord:
 
     def revision(self) -> tuple[Plan, BlockSet] | None:
         """Return the plan that a complete stage has revised, and the blocks that it outdates."""
-        old, main = self.plan, self.main
+        old = self.plan
         for name, stage in self.stages.items():
             if stage.revises_plan and not self.left(name).any():
                 plan, times = stage.revised_plan(), range(old.time_count)
                 if any(plan.point(time) != old.point(time) for time in times):
                     differs = [plan.statistics(time) != old.statistics(time) for time in times]
-                    return plan, {main.name: np.repeat(differs, main.blocks.per_time)}
+                    return plan, self.made_from_statistics(np.array(differs))
         return None
+
+    def made_from_statistics(self, times: Flags) -> BlockSet:
+        """Return the blocks that depend directly on the input's statistics at these time points."""
+        stages = [self.main, *(stage for stage in self.stages.values() if stage.samples_input)]
+        return {stage.name: np.repeat(times, stage.blocks.per_time) for stage in stages}
 
     def needed(self, stage: str, *also_left: BlockSet) -> Flags:
         """Return a stage's blocks at the time points where one left, or among these, reads it."""

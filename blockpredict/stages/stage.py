@@ -133,6 +133,8 @@ class Stage(ABC, Generic[AnyPlan]):
     needs_gpu: ClassVar[bool] = False
     reads_input: ClassVar[bool] = False  # True: it is done again where the input or mask changes
     skips_masked: ClassVar[bool] = False  # True: its blocks are the plan's, less the masked ones
+    # True: it has a block for each time point, made from tiles whose places depend on the voxels.
+    samples_input: ClassVar[bool] = False
     revises_plan: ClassVar[bool] = False  # True: all later stages wait for its `revised_plan`
 
     plan: AnyPlan
@@ -153,6 +155,14 @@ class Stage(ABC, Generic[AnyPlan]):
     def revised_plan(self) -> Plan:
         """Once it is complete, return the plan with the statistics that it has found."""
         return self.plan
+
+    def stored_sample(self, time: int) -> str | None:
+        """If it `samples_input`, return a hash of the tiles that a stored block was made from."""
+        return None
+
+    def present_sample(self, sources: Sources, time: int) -> str:
+        """Return the same for the inputs and the mask as they are now."""
+        return ""
 
     def input_region(self, block: Roi, time: int) -> Roi:
         """Return the first input's voxels on which a block depends, those of padding included."""
@@ -192,7 +202,7 @@ class Stage(ABC, Generic[AnyPlan]):
 
     def describe_block(self, index: int) -> str:
         """Name a block and its place, for messages."""
-        of_stage = f" of {self.title.lower()}" if self.needs else ""
+        of_stage = f" of {self.title.lower()}" if self.needs and not self.reads_input else ""
         time = f"t {self.blocks.time(index)}, " if self.plan.time_points else ""
         return (
             f"block {index}{of_stage} ({time}{self.plan.describe_region(self.blocks.roi(index))})"

@@ -3,22 +3,18 @@
 import io
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from funlib.geometry import Coordinate, Roi
 
 from blockpredict.errors import RefusedError, StopRunError
-from blockpredict.geometry.blocks import BlockGrid, Flags
+from blockpredict.geometry.blocks import BlockGrid
 from blockpredict.geometry.mirroring import mirrored
 from blockpredict.geometry.planes import in_order, inverse, transposed
 from blockpredict.plans import CensusPlan, Plan
-from blockpredict.runfolder.block_record import BlockRecord
-from blockpredict.runfolder.folder import state_folder
-from blockpredict.stages.product import Product
-from blockpredict.stages.stage import BlockProcessor, Stage, StageContext, Written, whole_volume
-from blockpredict.storage.files import replace_file, stopping_if_unwritable
+from blockpredict.stages.small_files import FileWriter, SmallFiles
+from blockpredict.stages.stage import BlockProcessor, Stage, StageContext, whole_volume
 from blockpredict.tasks.measuring import Count, Measuring
 from blockpredict.volumes.resampled import changed_with_given
 from blockpredict.volumes.sources import Sources
@@ -34,7 +30,7 @@ def statistics_stages(plan: Plan, measuring: MeasuringType) -> list[Stage[Plan]]
             name=(name := f"census{number}"),
             title="Input" if len(plan.censuses) == 1 else f"Input {number}",
             blocks=BlockGrid(each.shape, each.block_shape, plan.time_count),
-            product=_Files(plan, name, ".npz"),
+            product=SmallFiles(plan, name, ".npz"),
             planned=each,
             measuring=measuring,
         )
@@ -53,35 +49,7 @@ def statistics_stages(plan: Plan, measuring: MeasuringType) -> list[Stage[Plan]]
     return [*passes, joining] if passes else []
 
 
-class _Files(Product):
-    """A small file for each block."""
-
-    is_scratch = True
-
-    def __init__(self, plan: Plan, name: str, suffix: str) -> None:
-        self._folder, self._suffix = state_folder(plan) / name, suffix
-
-    @property
-    def path(self) -> str:
-        return str(self._folder)
-
-    def file(self, index: int) -> Path:
-        return self._folder / f"{index}{self._suffix}"
-
-    def missing(self, record: BlockRecord, thorough: bool) -> Flags:
-        present = [int(file.stem) for file in self._folder.glob(f"[0-9]*{self._suffix}")]
-        return np.isin(np.arange(record.count), present, invert=True)
-
-    def prepare(self) -> None:
-        self._folder.mkdir(exist_ok=True)
-
-    def write(self, index: int, content: bytes) -> Written:
-        with stopping_if_unwritable():
-            replace_file(self.file(index), content, durable=True)
-        return Written()
-
-
-class _Results(_Files):
+class _Results(SmallFiles):
     """The statistics of each time point."""
 
     is_scratch = False
@@ -93,7 +61,7 @@ class CensusStage(Stage[Plan]):
 
     reads_input = True
 
-    product: _Files
+    product: SmallFiles
     planned: CensusPlan
     measuring: MeasuringType
 
@@ -129,7 +97,7 @@ class CensusStage(Stage[Plan]):
             np.savez_compressed(packed := io.BytesIO(), **arrays)
             return packed.getvalue()
 
-        return _FileWriter(self.product, count)
+        return FileWriter(self.product, count)
 
     def counts(self, time: int, before_each: Callable[[int], None]) -> Iterator[Count]:
         for index in range(time * self.blocks.per_time, (time + 1) * self.blocks.per_time):
@@ -166,21 +134,10 @@ class StatisticsStage(Stage[Plan]):
             except RefusedError as error:  # such as a constant input
                 raise StopRunError(str(error)) from error
 
-        return _FileWriter(self.product, join)
+        return FileWriter(self.product, join)
 
     def revised_plan(self) -> Plan:
         kind, times = type(self.plan.point(0)), range(self.plan.time_count)
         return self.plan.with_points(
             [kind.model_validate_json(self.product.file(time).read_bytes()) for time in times]
         )
-
-
-class _FileWriter(BlockProcessor):
-    def __init__(self, files: _Files, make: Callable[[int, Callable[[int], None]], bytes]) -> None:
-        self._files, self._make = files, make
-
-    def compute(self, block: int, before_pass: Callable[[int], None]) -> bytes:
-        return self._make(block, before_pass)
-
-    def write(self, index: int, result: bytes) -> Written:
-        return self._files.write(index, result)

@@ -4,7 +4,9 @@ import itertools
 import math
 from collections.abc import Sequence
 
+import numpy as np
 from funlib.geometry import Roi
+from numpy.typing import NDArray
 
 Shape = tuple[int, ...]
 
@@ -57,6 +59,13 @@ def spread_boxes(shape: Sequence[int], box: Sequence[int], count: int) -> list[R
         for index in range(count)
     }
     return [_box_at(cell, box, shape) for cell in sorted(cells)]
+
+
+def spread_cells(grid: Sequence[int], draws: int) -> NDArray[np.intp]:
+    """Return the flat indices of distinct cells, in an order whose every start is spread evenly."""
+    points = (0.5 + np.arange(draws)[:, None] * _STEPS) % 1 * grid
+    cells: NDArray[np.intp] = np.ravel_multi_index(tuple(points.astype(np.intp).T), grid)
+    return cells[np.sort(np.unique(cells, return_index=True)[1])]
 
 
 def _box_at(cell: Sequence[int], box: Sequence[int], shape: Sequence[int]) -> Roi:

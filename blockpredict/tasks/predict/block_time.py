@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from funlib.geometry import Roi
 
+from blockpredict.config import BlocksConfig
 from blockpredict.geometry.receptive_field import AxisGeometry, AxisTiler
 from blockpredict.geometry.tiling import Tiling, cheapest_tiling, modest_tiling
 from blockpredict.machine.devices import most_tile_voxels, planned_device
@@ -16,6 +17,7 @@ USUAL_BLOCK_FLOPS = {"cpu": 2e13, "gpu": 5e14}
 TILE_BYTES = {"cpu": (4e9, 12e9), "gpu": (18e9, 62e9)}
 # A worker that falls back from a sweep to tiles still has this share of the usual time.
 _FALLBACK_MARGIN = 0.5
+_SAMPLE_PASSES = 32  # of each member, where its tiles are large enough to matter
 _ANY_SIZE = 2**40
 _LONGEST_SWEEP = 2**14  # this much stands for a longer one, which would take long to plan
 
@@ -49,6 +51,15 @@ def planned_passes(plan: PredictPlan, memory: float, sweeps: bool) -> tuple[Roi,
     limit = most_tile_voxels(cost, inference.settings.precision, memory)
     choose = modest_tiling if modest else cheapest_tiling
     return region, choose(tilers, cost, region, limit)
+
+
+def calibration_timeout_seconds(plan: PredictPlan) -> float:
+    """Return how long a worker may calibrate. `blocks.timeout` is chosen for far less work."""
+    model, device = plan.model, "cpu" if planned_device(plan.config.workers) == "cpu" else "gpu"
+    assert model.sample_shape
+    flops = model.cost.flops(model.sample_shape) * model.members * _SAMPLE_PASSES
+    usual = BlocksConfig().timeout_seconds * max(1, float(flops / USUAL_BLOCK_FLOPS[device]))
+    return max(usual, plan.config.blocks.timeout_seconds)
 
 
 def block_timeout_seconds(plan: PredictPlan) -> float:

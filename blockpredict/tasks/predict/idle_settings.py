@@ -47,7 +47,7 @@ def idle_settings(plan: PredictPlan) -> Iterator[str]:
     """Yield a note for each setting that could be removed without changing the result."""
     model, workers = plan.config.model, plan.config.workers
     axes = plan.model.axes[-plan.model.ndim :]
-    if model.input_shape and not all(axis.is_fixed for axis in axes):
+    if model.input_shape and not (model.is_calibrated or all(axis.is_fixed for axis in axes)):
         yield "model.input_shape does not set the tile: any size gives the same result."
     if model.activation != "none" and all(output.activation for output in plan.config.output):
         yield "model.activation has no effect, as each output has its own."

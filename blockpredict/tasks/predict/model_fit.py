@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from blockpredict.config import Config, key_of
 from blockpredict.errors import ModelError
+from blockpredict.geometry.blocks import Triple, triple
 from blockpredict.geometry.model_info import ModelInfo
+from blockpredict.geometry.receptive_field import AxisGeometry
 from blockpredict.geometry.volume_info import VolumeFacts
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.overrides import settle_axes
@@ -13,6 +15,8 @@ from blockpredict.models.tracing.capture import CaptureError, capture
 from blockpredict.models.tracing.geometry import survey_model
 from blockpredict.tasks.predict.neighborhoods import neighborhoods
 from blockpredict.tasks.predict.plan import PredictPlan
+
+_USUAL_SAMPLE_OUTPUTS = {2: 256, 3: 48}  # along each axis, by their number
 
 
 @dataclass(frozen=True)
@@ -61,20 +65,22 @@ def _traced(config: Config, model: LoadedModel, inputs: Sequence[VolumeFacts]) -
             "If it has a z axis, name its axes with input.axes."
         )
     axes, inexact = settle_axes(geometry, config.model, model.recipe.context)
+    ndim = len(geometry.axes)
     if model.recipe.windows == "nnunet":
         axes = tuple(axis.model_copy(update={"spreads": True}) for axis in axes)
     plan = ModelInfo(
         digest=model.digest,
         kind=model.kind,
         members=len(model.members),
-        ndim=len(geometry.axes),
+        ndim=ndim,
         axes=axes,
         inexact=(*inexact, geometry.state) if geometry.state else inexact,
         measured=geometry.measured,
         cost=geometry.cost,
         needs_plain_layout=geometry.needs_plain_layout,
-        neighborhoods=neighborhoods(config, len(geometry.axes), geometry.channels),
+        neighborhoods=neighborhoods(config, ndim, geometry.channels),
         voxel_sides=model.recipe.voxel_sides,
+        sample_shape=_sample_shape(axes, config.model.input_shape or model.input_shape, ndim),
         logits=geometry.channels[0] if model.recipe.classes else None,
     )
     # Whatever model.sweep says now, since a resume may change it.
@@ -86,13 +92,22 @@ def _traced(config: Config, model: LoadedModel, inputs: Sequence[VolumeFacts]) -
     return ModelFit(plan, geometry.channels)
 
 
+def _sample_shape(axes: Sequence[AxisGeometry], trained: Sequence[int] | None, ndim: int) -> Triple:
+    """Return the least accepted shape that holds the one that it was trained on, or a usual one."""
+    sides = [1] * (3 - ndim)
+    for axis, side in zip(axes[-ndim:], trained or [None] * ndim, strict=True):
+        outputs = axis.output_size(side) if side else _USUAL_SAMPLE_OUTPUTS[ndim]
+        sides.append(min(axis.size_for(outputs), axis.largest_size))
+    return triple(sides)
+
+
 def _tracing_settings(config: Config, inputs: Sequence[VolumeFacts]) -> object:
     """Return all that the result of tracing depends on, besides the model's digest."""
     model = config.model
     return (
         model.factory and model.factory.rpartition(":")[2],
         (model.args, model.input_shape, model.context, model.step, model.overlap),
-        (model.neighborhood, model.precision.endswith("16")),
+        (model.neighborhood, model.precision.endswith("16"), model.statistics),
         [(facts.ndim, facts.channels) for facts in inputs],
         [(output.select, output.channels, output.neighborhood) for output in config.output],
     )

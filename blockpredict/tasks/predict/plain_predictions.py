@@ -14,7 +14,7 @@ from blockpredict.engine.model_cache import CachedModel
 from blockpredict.engine.torch_flags import computing
 from blockpredict.errors import ModelError, RefusedError, describe
 from blockpredict.machine.devices import choose_device
-from blockpredict.tasks.predict.inference import inference_of
+from blockpredict.tasks.predict.calibration import calibrated_inference
 from blockpredict.tasks.predict.plan import PredictPlan
 from blockpredict.tasks.predict.sources import PredictSources
 
@@ -40,7 +40,8 @@ def plain_predictions(
     precision = plan.config.model.precision
     with computing(precision):
         with _as_model_error(f"on {device}"):
-            plain = inference_of(plan, time).in_float32.with_settings(compile=False)
+            inference = calibrated_inference(plan, sources, time, device)
+            plain = inference.in_float32.with_settings(compile=False)
             loaded = sources.model_for(device, plan.model.digest)
             model = CachedModel.load(plain, loaded, torch.device(device))
             predictor = build_predictor(plain, sources.inputs, sources.mask_on(plan), model)

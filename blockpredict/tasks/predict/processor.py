@@ -17,7 +17,7 @@ from blockpredict.machine.devices import Slot, take_device
 from blockpredict.outputs.arrays import Outputs
 from blockpredict.stages.output_stage import OutputStage, WritesBehind, clipped_counter
 from blockpredict.stages.stage import BlockProcessor, StageContext, Written
-from blockpredict.tasks.predict.inference import inference_of
+from blockpredict.tasks.predict.calibration import calibrated_inference
 from blockpredict.tasks.predict.plan import PredictPlan
 from blockpredict.tasks.predict.sources import PredictSources
 
@@ -53,8 +53,8 @@ class PredictProcessor(BlockProcessor):
     def __init__(self, stage: OutputStage[PredictPlan], context: StageContext) -> None:
         plan, sources = stage.plan, cast(PredictSources, context.sources)
         self._stage, self._precision = stage, plan.config.model.precision
-        self._inference = inference_of(plan, context.time)
-        _limit_threads(plan, context.slot)
+        self._inference = calibrated_inference(plan, sources, context.time, None)
+        limit_threads(plan, context.slot)
         device, sharers = take_device(context.slot)
         cached = self._cached_model(sources, torch.device(device))
         with computing(self._precision):
@@ -125,7 +125,8 @@ class PredictProcessor(BlockProcessor):
         return self._predictor.made_room_after(error)
 
 
-def _limit_threads(plan: PredictPlan, slot: Slot) -> None:
+def limit_threads(plan: PredictPlan, slot: Slot) -> None:
+    """Give torch this worker's share of the cores."""
     if slot.threads and "OMP_NUM_THREADS" not in os.environ:
         threads = min(slot.threads, _TORCH_THREADS)
         light = plan.model.cost.flops_per_voxel < _LIGHT_FLOPS

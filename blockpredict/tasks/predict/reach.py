@@ -21,6 +21,7 @@ def needed_input(plan: PredictPlan, roi: Roi) -> Roi:
     more = Coordinate(
         max(2 * axis.min_size * axis.is_fixed for axis in planes.geometries(i)) for i in range(3)
     )
+    more = Coordinate(max(more[i], _sample_side(plan, planes, i)) for i in range(3))
     return region.with_context(under, axes, first, planes).grow(more, more)
 
 
@@ -51,7 +52,16 @@ def _context(plan: PredictPlan, planes: Planes, index: int) -> int:
         else:  # with pooling, a voxel depends on its whole cell
             own = max(axis.context) + axis.step - 1
         contexts.append(own + math.ceil((further + (axis.scale != 1)) / axis.scale))
-    return max(contexts)
+    return max(*contexts, _sample_side(plan, planes, index))
+
+
+def _sample_side(plan: PredictPlan, planes: Planes, index: int) -> int:
+    """Return how far a sample tile may reach beyond the ROI or the mask, along one axis."""
+    shape = plan.model.sample_shape
+    if not (shape and plan.config.model.is_calibrated):
+        return 0
+    side = max(shape[order.index(index)] for order in planes.orders)
+    return side if side > 1 or plan.regridding else 0
 
 
 def _planes(plan: PredictPlan) -> Planes:

@@ -61,12 +61,15 @@ class PredictSources(Sources):
         return model
 
     def _load(self, device: str) -> "LoadedModel":
+        from blockpredict.models.fixed_norms import with_fixed_norms
         from blockpredict.models.loaders import load_model
         from blockpredict.models.loaders.in_memory import wrap_module
 
         if "module" in self.kept:  # the Python API's
-            return wrap_module(self.kept["module"])
-        return load_model(self.config.model, device)
+            model = wrap_module(self.kept["module"])
+        else:
+            model = load_model(self.config.model, device)
+        return with_fixed_norms(model) if self.config.model.statistics == "fixed" else model
 
     @property
     def _models(self) -> "dict[str, LoadedModel | RefusedError]":

@@ -35,7 +35,8 @@ class PredictStage(OutputStage[PredictPlan]):
         made, axes = self._inference.computed_for(block + self.plan.corner), self.plan.model.axes
         frame = (inference_of(self.plan, time) if time else self._inference).frame
         if frame:  # it has windows of its own, on voxels that may be shifted
-            sides = (axes[frame.how.order.index(axis)].min_size for axis in range(3))
+            own = (axes[frame.how.order.index(axis)] for axis in range(3))
+            sides = (a.min_size if a.is_fixed else max(a.context) + a.step for a in own)
             reach = Coordinate(side + _FRAME_SHIFT for side in sides)
             return made.grow(reach, reach)
         windows = map(self._planes.window, range(3), made.begin, made.end)

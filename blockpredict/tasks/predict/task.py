@@ -10,8 +10,9 @@ from blockpredict.geometry.blocks import Flags
 from blockpredict.outputs.existing import Existing
 from blockpredict.plans import Plan
 from blockpredict.stages.output_stage import Arrays
-from blockpredict.stages.stage import Stage
+from blockpredict.stages.stage import Stage, whole_volume
 from blockpredict.tasks.panels import Cuts, TaskPreview
+from blockpredict.tasks.predict.calibration import CalibrationStage
 from blockpredict.tasks.predict.idle_settings import misleading_settings
 from blockpredict.tasks.predict.measuring import PredictMeasuring
 from blockpredict.tasks.predict.plan import PredictPlan
@@ -44,7 +45,12 @@ class Predict(Task[PredictPlan, PredictSources]):
 
     def stages(self, plan: PredictPlan) -> list[Stage[Plan]]:
         blocks, arrays = plan.blocks(), Arrays(plan)
-        return [PredictStage(plan=plan, name="s0", title="Blocks", blocks=blocks, product=arrays)]
+        first = [CalibrationStage.of(plan)] if plan.config.model.is_calibrated else []
+        needs = tuple(map(whole_volume, first))
+        main = PredictStage(
+            plan=plan, name="s0", title="Blocks", blocks=blocks, product=arrays, needs=needs
+        )
+        return [*first, main]
 
     def review(
         self, plan: PredictPlan, sources: PredictSources, outside: Flags, will_run: bool

@@ -27,7 +27,7 @@ from blockpredict.geometry.regridding import covering
 from blockpredict.machine.devices import choose_device
 from blockpredict.machine.process import release_freed_memory
 from blockpredict.outputs.arrays import compressed_share
-from blockpredict.tasks.predict.inference import inference_of
+from blockpredict.tasks.predict.calibration import calibrated_inference
 from blockpredict.tasks.predict.plan import PredictPlan
 from blockpredict.tasks.predict.sources import PredictSources
 from blockpredict.tasks.sampling import centre_of_work, region_around
@@ -63,7 +63,7 @@ class Tuner:
         self.plan, self._sources = plan, sources
         self.device = choose_device(plan.config.workers.device)
         self.device_name = describe_device(self.device)
-        self._inference = inference_of(self.plan)
+        self._inference = calibrated_inference(plan, sources, 0, self.device)
         self._refusals = {each: sources.model.why_not(*each) for each in _SETTINGS}
         self.voxels = math.prod(plan.shape) * plan.time_count * float(1 - masked.mean())
         self._centre = centre_of_work(self.plan, sources, masked)

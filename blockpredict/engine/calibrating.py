@@ -1,0 +1,71 @@
+"""Measuring a model on sample tiles, and giving it the result."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from blockpredict.config.user_code import exit_as_error
+from blockpredict.engine.calibration import Calibration, Measured
+from blockpredict.engine.inference import Inference
+from blockpredict.engine.kernels.onednn import fast_convolutions
+from blockpredict.engine.sample_tiles import Sample
+from blockpredict.engine.torch_flags import rounding_as
+from blockpredict.models.attributes import move_attributes
+from blockpredict.models.fixed_norms import FixedNorms
+from blockpredict.models.loaded import LoadedModel
+
+# Yields the inputs of a member for each sample tile, on its device. It may be called again.
+Tiles = Callable[[], Iterator[list[Tensor]]]
+
+
+def calibrate(
+    inference: Inference,
+    model: LoadedModel,
+    sample: Sample,
+    device: torch.device,
+    before_pass: Callable[[int], None] = lambda _: None,
+) -> Calibration:
+    """Measure each member in float32. The caller must not use the model again."""
+
+    def tiles() -> Iterator[list[Tensor]]:
+        for done, inputs in enumerate(sample.tiles):
+            before_pass(len(sample.tiles) - done - 1)
+            fed = inputs if inference.model.ndim == 3 else [x[:, :, 0] for x in inputs]
+            # Copies, since a model may change its input in place.
+            yield [x.repeat_interleave(model.batch_size or 1, 0).to(device) for x in fed]
+
+    model.calibrate(inference.model.statistics)
+    members = []
+    with torch.no_grad(), rounding_as("float32"), fast_convolutions(device), exit_as_error():
+        for member in model.members:
+            try:
+                members.append(_measured(inference, member, tiles, device))
+            except Exception:
+                # Only now, since a model that runs may be keeping some on the CPU on purpose.
+                if not move_attributes(member, device):
+                    raise
+                members.append(_measured(inference, member, tiles, device))
+            member.cpu()
+    return Calibration(sample.digest, tuple(members))
+
+
+def _measured(
+    inference: Inference, member: torch.nn.Module, tiles: Tiles, device: torch.device
+) -> Measured:
+    """Take each measurement that the settings ask for, on the net as those before it leave it."""
+    measured = Measured()
+    member.to(device)
+    if isinstance(member, FixedNorms):
+        measured |= member.measure(tiles())
+        member.fix(measured)
+        member.to(device)
+    return measured
+
+
+def apply_calibration(model: LoadedModel, calibration: Calibration | None) -> None:
+    """Give the members of a model on the CPU their fixed statistics."""
+    for number, member in enumerate(model.members):
+        if isinstance(member, FixedNorms):
+            assert calibration
+            member.fix(calibration.members[number])

@@ -8,17 +8,21 @@ from importlib.metadata import distribution, version
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-WORK_FOLDER = ROOT / ".bench"
-RELEASE = "d9653e2"
+WORK_FOLDER = (ROOT / ".bench").resolve()
+RELEASE = "02a2584"
 
 _FUNKE = ("funlib.persistence==0.6.0", "funlib.math==0.1", "zarr==2.18.7", "daisy==1.2.3")
+_OPENVINO = "openvino==2026.5.1"
 REQUIREMENTS = {
     "volara": ("volara-ml==1.1.0", "volara==1.0.2", "gunpowder==1.4.4", *_FUNKE),
     "gunpowder": ("gunpowder==1.4.4", *_FUNKE),
-    "dask": ("dask[array]", "zarr==3.1.6"),
+    "dask": ("dask[array]", "zarr==3.1.6", _OPENVINO),
+    "monai": (_OPENVINO,),
     "waterz": ("waterz==0.10.1", "scikit-image", "tensorstore", "ml_dtypes!=0.7.0"),
     "nnunetv2": ("nnunetv2==2.8.1",),
 }
+# MONAI imports every optional library that it finds, in our rows too.
+_WITH_OUR_LIBRARIES = ("monai",)
 
 
 def set_up() -> None:
@@ -38,6 +42,8 @@ def peer_python(peer: str) -> Path:
         return python
     print(f"Installing {peer} in {folder}", file=sys.stderr)
     venv.create(folder, clear=True, symlinks=True, with_pip=True)
+    if peer in _WITH_OUR_LIBRARIES:
+        _lend_libraries(folder)
     # torch first and alone, or a peer's loose range would fetch another, of several GB.
     for packages in ([torch], [torch, *REQUIREMENTS[peer]]):
         _install(peer, python, *packages)
@@ -53,14 +59,18 @@ def release_python() -> Path:
         print(f"Installing {RELEASE} in {folder}", file=sys.stderr)
         venv.create(folder, clear=True, symlinks=True, with_pip=True)
         _install(RELEASE, python, "--no-deps", f"git+{ROOT.as_uri()}@{RELEASE}")
-        # Last, or pip would find blockpredict installed already.
-        (site,) = folder.glob("lib/*/site-packages")
-        (site / "libraries.pth").write_text(str(distribution("torch").locate_file("")))
+        _lend_libraries(folder)  # last, or pip would find blockpredict installed already
     return python
 
 
+def _lend_libraries(environment: Path) -> None:
+    (site,) = environment.glob("lib/*/site-packages")
+    (site / "libraries.pth").write_text(str(distribution("torch").locate_file("")))
+
+
 def _install(name: str, python: Path, *arguments: str) -> None:
-    command = [python, "-m", "pip", "install", "--quiet", *arguments]
+    # A warm-up compiles the few modules that are used.
+    command = [python, "-m", "pip", "install", "--quiet", "--no-compile", *arguments]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"Installing {name} failed:\n{done.stderr[-2000:]}")

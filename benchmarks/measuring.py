@@ -56,9 +56,12 @@ class Runner:
             command = entry.command(self.materials, output)
             on_gpu = self.materials.job.device == "cuda"
             with sampled_load() if on_gpu else contextlib.nullcontext([]) as samples:
-                start, cpu_start = time.perf_counter(), _cpu_seconds()
+                start, cpu_start = time.perf_counter(), cpu_seconds_of_children()
                 self._call(entry, command, folder)
-                seconds, cpu_seconds = time.perf_counter() - start, _cpu_seconds() - cpu_start
+                seconds, cpu_seconds = (
+                    time.perf_counter() - start,
+                    cpu_seconds_of_children() - cpu_start,
+                )
             return Result(entry, seconds, cpu_seconds, self._check(output), busy_shares(samples))
 
     def _call(self, entry: Entry, command: list[str], folder: Path) -> None:
@@ -92,6 +95,6 @@ def largest_difference(first: zarr.Array, second: zarr.Array) -> int:
     return max(int(np.abs(first[box].astype(np.int64) - second[box]).max()) for box in boxes)
 
 
-def _cpu_seconds() -> float:
+def cpu_seconds_of_children() -> float:
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return usage.ru_utime + usage.ru_stime

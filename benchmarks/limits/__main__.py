@@ -6,7 +6,15 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.environments import WORK_FOLDER, set_up
-from benchmarks.limits import flips, many_jobs, overheads, resampling, scale, segmenting
+from benchmarks.limits import (
+    bookkeeping,
+    flips,
+    many_jobs,
+    overheads,
+    resampling,
+    scale,
+    segmenting,
+)
 
 MEASURES = {
     "start": overheads.first_pass,
@@ -18,7 +26,9 @@ MEASURES = {
     "useful": overheads.useful_arithmetic,
     "flips": flips.four_against_one,
     "resample": resampling.against_a_copy,
-    "million": scale.million_blocks,
+    "commands": bookkeeping.small_commands,
+    "million": bookkeeping.million_blocks,
+    "search": bookkeeping.search_for_changes,
     "tenfold": scale.ten_times_the_volume,
     "length": scale.ten_times_the_block,
     "workers": scale.many_workers,

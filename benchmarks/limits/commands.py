@@ -4,6 +4,7 @@ import contextlib
 import json
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +14,10 @@ from typing import Any
 import psutil
 import zarr
 
+from benchmarks.measuring import cpu_seconds_of_children
+from blockpredict.runfolder.folder import Announcement, RunFolder
 from blockpredict.runfolder.journal import JournalReader
+from blockpredict.storage.records import read_record
 
 Rows = Iterator[tuple[str, str]]
 COMMAND = [sys.executable, "-m", "blockpredict"]
@@ -26,19 +30,21 @@ class Usage:
     """The time and peak memory of one command."""
 
     seconds: float
+    cpu_seconds: float  # with its children
     own_bytes: int  # peak resident memory of the command's own process
     all_bytes: int  # with its children
     child_bytes: int  # of the largest child, which is a worker
 
 
 def write_config(folder: Path, **settings: Any) -> Path:
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     usual = {
         "output": {"path": "out.zarr/prediction", "dtype": "uint8"},
         "workers": {"device": "cpu"},
         "run_dir": "run",
     }
-    (folder / "job.yaml").write_text(json.dumps(usual | settings, default=str))
+    given = {key: value for key, value in (usual | settings).items() if value is not None}
+    (folder / "job.yaml").write_text(json.dumps(given, default=str))
     return folder / "job.yaml"
 
 
@@ -47,18 +53,38 @@ def empty_volume(path: Path, shape: tuple[int, ...]) -> Path:
     return path
 
 
-def measured(line: list[Any]) -> Usage:
-    start, own, total, child = time.perf_counter(), 0, 0, 0
-    process = psutil.Popen(list(map(str, line)), stdout=subprocess.DEVNULL)
-    while process.poll() is None:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            sizes = [p.memory_info().rss for p in [process, *process.children(recursive=True)]]
-            own, total = max(own, sizes[0]), max(total, sum(sizes))
-            child = max([child, *sizes[1:]])
-        time.sleep(0.05)
+def measured(line: list[Any], cwd: Path | None = None, watch_memory: bool = True) -> Usage:
+    """Run a command. Watching its memory takes some percent of a core."""
+    samples, ended = [[0]], threading.Event()
+
+    def watch() -> None:
+        while watch_memory and not ended.wait(0.05):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                family = [process, *process.children(recursive=True)]
+                samples.append([each.memory_info().rss for each in family])
+
+    start, cpu_start = time.perf_counter(), cpu_seconds_of_children()
+    process = psutil.Popen(list(map(str, line)), cwd=cwd, stdout=subprocess.DEVNULL)
+    threading.Thread(target=watch, daemon=True).start()
+    process.communicate()  # psutil's `wait` polls, which would round the time up
+    seconds, cpu_seconds = time.perf_counter() - start, cpu_seconds_of_children() - cpu_start
+    ended.set()
     if process.returncode:
         raise RuntimeError(f"{line} ended with {process.returncode}")
-    return Usage(time.perf_counter() - start, own, total, child)
+    own, child = max(sizes[0] for sizes in samples), max(max([0, *s[1:]]) for s in samples)
+    return Usage(seconds, cpu_seconds, own, max(map(sum, samples)), child)
+
+
+@contextlib.contextmanager
+def waiting_scheduler(config: Path, command: list[Any] = COMMAND) -> Iterator[subprocess.Popen]:
+    """Start a run whose workers come by hand, and yield its process once it serves blocks."""
+    folder = RunFolder(config.parent / "run")
+    by_hand = ["--set", "workers.launcher=none", "--set", "workers.host=127.0.0.1"]
+    with subprocess.Popen([*command, "run", config, *by_hand], cwd=config.parent, **QUIET) as run:
+        while not ((found := read_record(folder.server_file, Announcement)) and found.address):
+            assert run.poll() is None
+            time.sleep(0.05)
+        yield run
 
 
 def worker_seconds(config: Path, kind: str) -> list[dict[str, float]]:

@@ -1,64 +1,30 @@
-"""Measures how blockpredict scales to many blocks, many voxels and many workers."""
+"""Measures how blockpredict scales to many voxels and many workers."""
 
 import dataclasses
 import itertools
 import os
-import subprocess
 import threading
 import time
 from pathlib import Path
-
-import numpy as np
-import zarr
 
 from benchmarks.jobs import SMALL
 from benchmarks.limits.commands import (
     COMMAND,
     FREE_MODEL,
-    QUIET,
     Rows,
     empty_volume,
     measured,
+    waiting_scheduler,
     write_config,
 )
 from benchmarks.materials import materials_of, volume_of
 from blockpredict.blockserver.client import take_blocks
 from blockpredict.runfolder.folder import Announcement, RunFolder
 from blockpredict.runfolder.journal import Journal
-from blockpredict.runfolder.stored_plan import read_plan
 from blockpredict.storage.records import read_record
-from blockpredict.tasks.task import record_of
 from blockpredict.tools import demo
 
 _CLIENTS, _BLOCKS_EACH = 256, 20
-_BY_HAND = {"launcher": "none", "host": "127.0.0.1", "device": "cpu"}
-
-
-def _announcement(folder: RunFolder, scheduler: subprocess.Popen[bytes]) -> Announcement:
-    while not ((found := read_record(folder.server_file, Announcement)) and found.address):
-        assert scheduler.poll() is None
-        time.sleep(0.05)
-    return found
-
-
-def million_blocks(folder: Path) -> Rows:
-    volume = empty_volume(folder / "input.zarr", (1000, 1000, 1000))
-    job = {"model": FREE_MODEL, "input": volume, "blocks": {"shape": [10, 10, 10]}}
-    config, run_folder = write_config(folder, **job, workers=_BY_HAND), RunFolder(folder / "run")
-    usages = {"`plan`": measured([*COMMAND, "plan", config])}
-    with subprocess.Popen([*COMMAND, "run", config], **QUIET) as scheduler:
-        _announcement(run_folder, scheduler)
-        scheduler.terminate()
-    plan = read_plan(run_folder)
-    assert plan and len(plan.grid()) == 10**6
-    zarr.open_array(folder / "out.zarr/prediction")[0, 0, 0, 10] = 1  # or it counts as emptied
-    done = np.ones(10**6, bool)
-    done[[0, 500_000, -1]] = 0
-    record_of(plan).of["s0"].set_done(done)
-    usages["`status`"] = measured([*COMMAND, "status", config])
-    usages["a resume with 3 left"] = measured([*COMMAND, "run", write_config(folder, **job)])
-    for name, usage in usages.items():
-        yield f"10⁶ blocks: {name}", f"{usage.seconds:.1f} s, {usage.own_bytes / 1e6:.0f} MB"
 
 
 def ten_times_the_volume(folder: Path) -> Rows:
@@ -97,9 +63,9 @@ def many_workers(folder: Path) -> Rows:
     os.environ["TOKIO_WORKER_THREADS"] = "1"
     volume = empty_volume(folder / "input.zarr", (_BLOCKS_EACH * 8, _CLIENTS * 8, 8))
     job = {"model": FREE_MODEL, "input": volume, "blocks": {"shape": [8, 8, 8]}}
-    config, run_folder = write_config(folder, **job, workers=_BY_HAND), RunFolder(folder / "run")
-    with subprocess.Popen([*COMMAND, "run", config], **QUIET) as scheduler:
-        found = _announcement(run_folder, scheduler)
+    config, run_folder = write_config(folder, **job), RunFolder(folder / "run")
+    with waiting_scheduler(config) as scheduler:
+        found = read_record(run_folder.server_file, Announcement)
 
         def simulate(name: str) -> None:
             journal = Journal(run_folder.journals(found.session), name)

@@ -14,7 +14,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from blockpredict.machine.process import end_child_processes, set_up_for_tiles
+from blockpredict.machine.process import end_child_processes, lasting_objects, set_up_for_tiles
 
 _SLOW_IMPORTS = ("worker.worker", "formats.zarr")
 
@@ -23,7 +23,7 @@ def _stand_by() -> tuple[str, int]:
     """Do what takes long, and then wait for a label and a slot."""
     orders: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
     threading.Thread(target=_read_orders, args=(orders,), daemon=True).start()
-    with contextlib.suppress(Exception):  # it is raised again once there is a log
+    with contextlib.suppress(Exception), lasting_objects():  # it is raised again once there is a log
         for module in _SLOW_IMPORTS:
             importlib.import_module(f"blockpredict.{module}")
     while True:
@@ -42,7 +42,8 @@ def _stand_by() -> tuple[str, int]:
 
 def _load_ahead(model: str | None) -> None:
     """Import torch, and load the model if this process is given one."""
-    importlib.import_module("blockpredict.tasks.predict.processor")
+    with lasting_objects():
+        importlib.import_module("blockpredict.tasks.predict.processor")
     from blockpredict.config import ModelConfig
     from blockpredict.models.loaders import load_ahead
 

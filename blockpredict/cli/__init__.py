@@ -6,7 +6,7 @@ import sys
 
 from blockpredict.cli.commands import cli
 from blockpredict.errors import BlockpredictError
-from blockpredict.machine.process import end_child_processes
+from blockpredict.machine.process import collect_garbage_seldom, end_child_processes
 from blockpredict.scheduler.interrupts import SIGNALS, Interrupted
 
 
@@ -17,6 +17,7 @@ def main() -> None:
             signal.signal(number, _interrupt)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    collect_garbage_seldom()
     code = invoke(sys.argv[1:])
     end_child_processes()
     try:

@@ -122,7 +122,7 @@ def _map(cells: NDArray[np.uint8]) -> str:
     depth, _, width = cells.shape
     panels = min(depth, _MAP_PANELS, max(3, _MAP_COLUMNS // (width + 1)))
     for axis, most in enumerate((panels, _MAP_ROWS, _MAP_COLUMNS // panels - 1)):
-        starts = np.unique(np.arange(most) * cells.shape[axis] // most)
+        starts = sorted({part * cells.shape[axis] // most for part in range(most)})
         cells = np.maximum.reduceat(cells, starts, axis)
     rows = [
         "|" + "|".join("".join(_SYMBOLS[state] for state in line) for line in row) + "|"

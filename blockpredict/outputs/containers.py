@@ -6,8 +6,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from blockpredict.config import is_url
 from blockpredict.errors import OutputError, StopRunError
 from blockpredict.outputs.existing import container_groups, parents_of
@@ -122,6 +120,8 @@ def group_lock(group: str) -> Iterator[None]:
     if is_url(group):
         yield
         return
+    import filelock  # slow to import, and most commands write nothing
+
     # This kind of lock leaves no file behind. zarr would warn about one.
     lock = filelock.SoftFileLock(Path(group, _LOCK_NAME))
     try:

@@ -6,7 +6,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-import nibabel
 import numpy as np
 
 from blockpredict.config import InputConfig, ModelConfig
@@ -51,6 +50,8 @@ def _turn(steps: np.ndarray, is_itk: bool) -> Turn:
     """`steps` has a column for x, y and z. On oblique axes, the two libraries can differ."""
     if is_itk:
         return Turn.towards(np.flip(steps / np.linalg.norm(steps, axis=0)).T.tolist(), RAS)
+    import nibabel  # slow to import, and every command imports this module
+
     orientation: Any = nibabel.io_orientation
     axes, signs = orientation(np.pad(steps, (0, 1)))[::-1].T
     order = np.argsort(-axes).tolist()
@@ -130,6 +131,8 @@ def _nifti_header(facts: VolumeFacts, setting: InputConfig) -> Any:
     """Return the first file's header, if it is a NIfTI whose axes are as the header says."""
     if not facts.format.startswith("nifti") or setting.axes:
         return None
+    import nibabel
+
     return nibabel.load(setting.paths[0]).header
 
 

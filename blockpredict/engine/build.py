@@ -1,6 +1,7 @@
 """Building a predictor on this process's device, with passes as large as fit there."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -27,6 +28,8 @@ from blockpredict.engine.transfer import Transfer
 from blockpredict.geometry.blocks import Triple
 from blockpredict.volumes.mask import Mask
 from blockpredict.volumes.volume import Volume
+
+_SMALL_IMAGE_PIXELS = 2**18
 
 
 def build_predictor(
@@ -57,7 +60,7 @@ def _on_model_grid(
 
     def sweep_or_tiles(inference: Inference, chooser: TileChooser, feeder: Feeder) -> Runner:
         tiles = TileRunner(inference, network, feeder, memory, chooser)
-        if model.graph is None or tiles.shares_batches:
+        if model.graph is None or _is_small_image(inference):
             return tiles
         if model.swept:
             model.swept = model.swept.for_job(inference, feeder)
@@ -78,6 +81,12 @@ def _on_model_grid(
     )
 
 
+def _is_small_image(inference: Inference) -> bool:
+    """Whether the input is one small 2D tile, for which a sweep would only add its set-up."""
+    is_small = math.prod(inference.input_shape) <= _SMALL_IMAGE_PIXELS
+    return inference.ndim == 2 and is_small and not inference.planes.averages
+
+
 def _on_output_grid(runner: Runner, inference: Inference, device: torch.device) -> Runner:
     """Return a runner whose regions are output voxels, given one of the model's."""
     maps, frame, logits = inference.framed.regridding, inference.frame, inference.model.logits
@@ -90,7 +99,7 @@ def _on_output_grid(runner: Runner, inference: Inference, device: torch.device) 
 def _pass_on_noise(inference: Inference, network: Network, memory: Memory) -> list[Tensor]:
     """Run one pass on harmless input, of the size that a slab would get now."""
     chooser = TileChooser(inference, network.device.type == "cpu")
-    tiling, _ = chooser.tiling(Roi(inference.roi.begin, inference.slab_shape), memory.voxels)
+    tiling = chooser.tiling(Roi(inference.roi.begin, inference.slab_shape), memory.voxels)
     with network.uncompiled():
         return network(network.noise(tiling.shape))
 

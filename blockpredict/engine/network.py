@@ -19,7 +19,6 @@ from blockpredict.engine.kernels.compiling import compiled
 from blockpredict.engine.kernels.onednn import fast_convolutions
 from blockpredict.engine.kernels.timing import fastest, seconds_for
 from blockpredict.engine.kernels.tuned_layers import TunedLayers
-from blockpredict.engine.shared_batches import SharedBatches
 from blockpredict.engine.torch_flags import rounding_as
 from blockpredict.errors import StopRunError, describe
 from blockpredict.geometry.tiling import MODEST_FOOTPRINT
@@ -46,7 +45,7 @@ class Trust:
     passes: Counter[tuple[int, ...]] = field(default_factory=Counter)  # by batch and tile shape
     shapes: set[tuple[int, ...]] = field(default_factory=set)  # whose kernels are right
     swept_values: float = 0  # in the largest tensor of a sweep that has passed
-    is_timed: bool = False  # nothing is checked or tried, since that would spoil a timing
+    is_timed: bool = False  # nothing is checked, since that would spoil a timing
 
 
 class Network:
@@ -62,7 +61,7 @@ class Network:
         model.calibrate(spec.model.statistics)
         if spec.model.needs_plain_layout:  # some channels of one sample are contiguous, of two not
             self._batch_size = self._batch_size or 1
-        self.trust, self.shared_batches = Trust(), SharedBatches()
+        self.trust = Trust()
         self.tolerance = tolerance(spec.precision, device.type)
         self._can_cast = "cast" in model.abilities
         self._may_have_group_norm = model.may_have_group_norm

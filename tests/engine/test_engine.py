@@ -41,9 +41,9 @@ def cube(side, at=400):
 
 
 def test_tiles_are_equal_and_an_edge_block_computes_only_what_it_needs(inference):
-    tiling, _ = TileChooser(inference, on_cpu=False).tiling(cube(200), 120**3)
+    tiling = TileChooser(inference, on_cpu=False).tiling(cube(200), 120**3)
     assert {tile.keep.shape for tile in tiling.tiles} == {(100, 100, 100)}
-    assert TileChooser(inference, on_cpu=True).tiling(cube(8), 150**3)[0].shape == (48, 48, 48)
+    assert TileChooser(inference, on_cpu=True).tiling(cube(8), 150**3).shape == (48, 48, 48)
 
 
 def test_no_tensor_outgrows_2_to_the_30_values_however_much_memory_there_is(inference):
@@ -69,24 +69,10 @@ def test_the_memory_that_a_tile_needs_is_known_from_tracing(inference):
 
 def test_a_gpu_keeps_to_few_shapes_but_takes_a_new_one_that_pays(inference):
     chooser = TileChooser(inference, on_cpu=False)
-    shapes = {chooser.tiling(cube(side), 10**8)[0].shape for side in range(200, 150, -4)}
+    shapes = {chooser.tiling(cube(side), 10**8).shape for side in range(200, 150, -4)}
     assert shapes == {(240,) * 3}
-    assert chooser.tiling(cube(8), 10**8)[0].shape == (48, 48, 48)
-    assert chooser.tiling(cube(200), 10**6)[0].footprint <= 10**6
-
-
-@pytest.mark.parametrize(("small_tiles_take", "shrinks"), [(0.6, True), (1.0, False)])
-def test_a_cpu_keeps_smaller_tiles_only_if_they_measure_faster(
-    inference, small_tiles_take, shrinks
-):
-    chooser, footprints = TileChooser(inference, on_cpu=True), []
-    for _ in range(8):
-        tiling, size_index = chooser.tiling(cube(600), 10**8)
-        seconds = tiling.flops * (small_tiles_take if size_index else 1)
-        chooser.record(10**8, size_index, tiling.flops, seconds)
-        footprints.append(tiling.footprint)
-    assert min(footprints) < footprints[0]
-    assert (footprints[-1] < footprints[0]) == shrinks
+    assert chooser.tiling(cube(8), 10**8).shape == (48, 48, 48)
+    assert chooser.tiling(cube(200), 10**6).footprint <= 10**6
 
 
 def test_the_next_block_is_taken_only_when_the_work_in_hand_runs_short():
@@ -161,7 +147,7 @@ def test_tiles_outside_the_mask_are_not_computed(job, monkeypatch):
     engine = Engine.of(job.config)
     predictor, whole = engine.predictor(), Roi((0, 0, 0), job.raw.shape)
     predictor.memory.voxels = 4000
-    unmasked, _ = TileChooser(engine.inference, on_cpu=True).tiling(whole, 4000)
+    unmasked = TileChooser(engine.inference, on_cpu=True).tiling(whole, 4000)
     assert len(predictor.read(whole).first.passes.tiling.tiles) == 2 < len(unmasked.tiles)
     np.testing.assert_allclose(predictor.predict(whole)[0], job.expected() * mask, atol=1e-5)
 

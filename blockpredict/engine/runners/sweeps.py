@@ -1,10 +1,9 @@
-"""The `Runner` that sweeps, and that turns to tiles where a sweep is wrong, slower or too large."""
+"""The `Runner` that sweeps, and that turns to tiles where a sweep is wrong or too large."""
 
 import contextlib
 import functools
 import itertools
 import math
-import time
 from dataclasses import dataclass
 
 from funlib.geometry import Roi
@@ -24,7 +23,6 @@ from blockpredict.engine.sweep.check import DisagreementError, SweepCheck
 from blockpredict.engine.sweep.columns import Columns
 from blockpredict.engine.sweep.model import SweptModel
 from blockpredict.engine.sweep.operations import LayerError
-from blockpredict.engine.sweep.race import Race
 from blockpredict.engine.sweep.schedule import Schedule
 from blockpredict.geometry.receptive_field import Tile
 from blockpredict.geometry.tiling import cheapest_tiling
@@ -43,7 +41,7 @@ class SweepRunner:
         note: Note,
     ) -> None:
         self._inference, self._model, self._check = inference, model, check
-        self._tiles, self._memory, self._note, self._race = tiles, memory, note, Race()
+        self._tiles, self._memory, self._note = tiles, memory, note
         self.streams = True
 
     def prepare(self, region: Region) -> Passes:
@@ -74,17 +72,9 @@ class SweepRunner:
             self._tiles.prepare(slab)(take, counting_on(before_pass, len(later) - number))
 
     def run_passes(self, passes: "SweepPasses", take: TakePartial, before_pass: BeforePass) -> None:
-        """Sweep a region, unless tiles have their trial or the sweep fails its check."""
-        region, start = passes.region, time.perf_counter()
-        # A mask would favour tiles, and in the next block perhaps not.
-        shape = tuple(region.roi.shape) if region.wanted is None else None
-        is_trial = self.streams and shape is not None and self._race.wants_tiles(shape)
-        if self.streams and not is_trial and self._swept(passes, take, before_pass):
-            self._race.record_sweep(shape, time.perf_counter() - start)
-            return
-        self._on_tiles(region)(take, before_pass)
-        if is_trial and self._race.tiles_won(shape, time.perf_counter() - start):
-            self._give_up("tiles are faster here")
+        """Sweep a region, unless the sweep fails its check."""
+        if not (self.streams and self._swept(passes, take, before_pass)):
+            self._on_tiles(passes.region)(take, before_pass)
 
     def _swept(self, passes: "SweepPasses", take: TakePartial, before_pass: BeforePass) -> bool:
         """Sweep each column. Return False, with nothing handed over, if the sweep is given up."""
@@ -104,12 +94,9 @@ class SweepRunner:
         except (DisagreementError, LayerError) as error:
             if has_begun or is_too_large(error):
                 raise
-            self._give_up(str(error).splitlines()[0])
+            self.streams, why = False, str(error).splitlines()[0]
+            self._note(f"Going on with tiles in place of the sweep: {why}.")
         return has_begun
-
-    def _give_up(self, why: str) -> None:
-        self.streams = False
-        self._note(f"Going on with tiles in place of the sweep: {why}.")
 
     def _columns(self, roi: Roi, room: int) -> Columns | None:
         """Return the columns that fit, unless they would take more arithmetic than tiles."""

@@ -1,8 +1,5 @@
 """Running a model on a region in tiles: separate forward passes, each with its own context."""
 
-import functools
-import math
-import time
 from dataclasses import dataclass
 
 from funlib.geometry import Roi
@@ -15,7 +12,6 @@ from blockpredict.engine.network import Network
 from blockpredict.engine.runners.blending import Blender, gaussian_weights, nnunet_weights
 from blockpredict.engine.runners.interface import BeforePass, Region, TakePartial
 from blockpredict.engine.runners.tile_choice import TileChooser
-from blockpredict.engine.shared_batches import Sample
 from blockpredict.geometry.blocks import ceil_div
 from blockpredict.geometry.receptive_field import Tile
 from blockpredict.geometry.tiling import MODEST_FOOTPRINT, MOST_ELEMENTS, Tiling
@@ -23,7 +19,6 @@ from blockpredict.geometry.tiling import MODEST_FOOTPRINT, MOST_ELEMENTS, Tiling
 _LARGEST_BATCH = 64
 # By the model's axes. A larger batch of 3D tiles takes more memory, and no less time.
 _CPU_BATCH_FOOTPRINT = {2: MODEST_FOOTPRINT, 3: 2**17}
-_SMALL_IMAGE_PIXELS = 2**18
 
 
 class TileRunner:
@@ -42,24 +37,17 @@ class TileRunner:
         self._inference, self._network, self._feeder = inference, network, feeder
         self._memory, self._chooser = memory, chooser
         self._check = SelfCheck(inference, network, feeder)
-        is_small = math.prod(inference.input_shape) <= _SMALL_IMAGE_PIXELS
-        is_plain_image = inference.ndim == 2 and not inference.planes.averages
-        self.shares_batches = is_plain_image and is_small and network.takes_batches
 
     def prepare(self, region: Region) -> "TilePasses":
         room = self._memory.voxels
-        tiling, size_index = self._chooser.tiling(region.roi, room)
+        tiling = self._chooser.tiling(region.roi, room)
         if region.wanted is not None:
             tiling = tiling.only([tile for tile in tiling.tiles if region.wants_any(tile.keep)])
-        raw, sample = self._feeder.read(tiling.tiles), None
-        if self.shares_batches and len(tiling.tiles) == 1:
-            inputs = functools.partial(self._feeder.tiles, raw, tiling.tiles)
-            sample = self._network.shared_batches.add(Sample(tiling.shape, inputs))
-        return TilePasses(self, region, tiling, raw, size_index, room, sample)
+        return TilePasses(self, region, tiling, self._feeder.read(tiling.tiles), room)
 
     def run_tiles(self, passes: "TilePasses", take: TakePartial, before_pass: BeforePass) -> None:
         """Run the tiles batch by batch. Each tile is a part, unless tiles are blended."""
-        tiling, start = passes.tiling, time.perf_counter()
+        tiling = passes.tiling
         batches = self._batches(tiling)
         size = len(batches[0])
         name = f"{'tiles' if size == 1 else f'batches of {size} tiles'} of {list(tiling.shape)}"
@@ -69,11 +57,7 @@ class TileRunner:
         for number, tiles in enumerate(batches):
             before_pass(len(batches) - 1 - number)
             with self._network.tuned():
-                if passes.sample:
-                    most = min(self._memory.voxels // tiling.footprint, _LARGEST_BATCH)
-                    results = self._network.shared_batches.run(passes.sample, most, self._network)
-                else:
-                    results = self._network(self._feeder.tiles(passes.raw, tiles))
+                results = self._network(self._feeder.tiles(passes.raw, tiles))
             for index, tile in enumerate(tiles):
                 is_middle = (number, index) == (len(batches) // 2, 0)
                 self._check.check_model(tile, [result[index] for result in results], is_middle)
@@ -87,9 +71,6 @@ class TileRunner:
             del results, kept  # before the next pass needs the memory
         if blender:
             take(passes.region.roi, blender.finish())
-        if not self._network.trust.is_timed:
-            seconds = time.perf_counter() - start
-            self._chooser.record(passes.room, passes.size_index, tiling.flops, seconds)
 
     def _batches(self, tiling: Tiling) -> list[list[Tile]]:
         """Group the tiles into batches, in few sizes."""
@@ -136,9 +117,7 @@ class TilePasses:
     region: Region
     tiling: Tiling
     raw: RawInput
-    size_index: int  # see `TileChooser.tiling`
     room: int  # the budget for which the tiles were chosen
-    sample: Sample | None = None  # set if its one tile can join a batch of other jobs' tiles
 
     @property
     def reads(self) -> list[Tile]:

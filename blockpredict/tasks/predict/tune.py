@@ -161,7 +161,7 @@ class Tuner:
         if plan.model.inexact:
             return block - inference.roi.begin  # fixed tiles are small, and batched or blended
         chooser = TileChooser(inference.on_model_grid, on_cpu=self.device == "cpu")
-        tiles = chooser.tiling(inference.computed_for(block), room)[0].tiles
+        tiles = chooser.tiling(inference.computed_for(block), room).tiles
         largest = max((tile.keep for tile in tiles), key=lambda keep: keep.size)
         if inference.regridding:
             largest = covering(inference.regridding, largest).intersect(block)

@@ -9,10 +9,9 @@ from funlib.geometry import Roi
 
 from blockpredict.engine.feeding import Feeder
 from blockpredict.engine.predictor import Predictor
-from blockpredict.engine.runners import sweeps
 from blockpredict.engine.runners.interface import Region
 from blockpredict.engine.runners.tiles import TileRunner
-from blockpredict.engine.sweep import columns, operations, race, reading
+from blockpredict.engine.sweep import columns, operations, reading
 from blockpredict.engine.sweep.rows import Sweep
 from blockpredict.engine.sweep.schedule import THINNEST
 from blockpredict.errors import StopRunError
@@ -160,25 +159,6 @@ def test_a_sweep_that_runs_out_of_memory_goes_on_in_columns(job, monkeypatch, ti
     assert "column(s)" in job.cli("run", "--serial").text
     job.assert_exact()
     assert not tiled
-
-
-@pytest.mark.parametrize(("tile_seconds", "on_tiles"), [(0.5, 9), (2, 2)])
-def test_tiles_take_over_only_if_they_are_faster(job, monkeypatch, tiled, tile_seconds, on_tiles):
-    job.set_raw(noise((12, 32, 48)))
-    readings = []
-
-    class Clock:
-        """Each sweep takes 1 s."""
-
-        def perf_counter():
-            readings.append(None)
-            return len(readings) + len(tiled) * (tile_seconds - 1)
-
-    monkeypatch.setattr(sweeps, "time", Clock)
-    monkeypatch.setattr(race, "_REGIONS_BEFORE_TRIAL", 3)
-    job.run()
-    job.assert_exact()
-    assert len(tiled) == on_tiles
 
 
 @torch.no_grad()

@@ -1,6 +1,6 @@
 """A survey of architectures that others wrote: which are local, and which are swept.
 
-    python -m benchmarks.architectures [NAME ...]
+    python -m benchmarks.architectures [--form FORM] [NAME ...]
 
 Each is built at a tiny width with its default normalisation. A swept result is compared with one
 plain pass over the whole volume. The exit code is 1 if one differs, or if a net is refused.
@@ -25,6 +25,7 @@ from torch import nn
 
 import blockpredict
 from benchmarks.environments import WORK_FOLDER
+from benchmarks.exports import FORMS
 
 _PACKAGES = WORK_FOLDER / "architectures"
 _REQUIREMENTS = (
@@ -207,13 +208,19 @@ class Finding:
     is_wrong: bool = False
 
 
-def survey(name: str, settings: dict[str, Any], folder: Path) -> Finding:
+def survey(name: str, form: str, settings: dict[str, Any], folder: Path) -> Finding:
     """Plan a job for a net. If it is swept, run it, and compare the result."""
     architecture, net = ARCHITECTURES[name], build(name)
     shape = architecture.shape
     raw = np.random.default_rng(0).random(shape, np.float32)
     zarr.create_array(folder / "raw.zarr", data=raw)
-    model = {"factory": "benchmarks.architectures:build", "args": {"name": name}, **settings}
+    if form == "factory":
+        torch.save(net.state_dict(), weights := folder / "weights.pt")
+        model = {"factory": "benchmarks.architectures:build", "args": {"name": name}}
+        model |= {"weights": str(weights), **settings}
+    else:
+        FORMS[form](net, torch.rand(1, 1, *shape), folder / "model")
+        model = {"file": str(folder / "model"), **settings}
     config = {
         "model": model,
         "input": {"path": str(folder / "raw.zarr"), "normalize": "none"},
@@ -221,8 +228,6 @@ def survey(name: str, settings: dict[str, Any], folder: Path) -> Finding:
         "workers": {"device": "cpu", "cpus": 1},
     }
     config["output"]["select"] = architecture.select
-    torch.save(net.state_dict(), weights := folder / "weights.pt")
-    model["weights"] = str(weights)
     try:
         plan = blockpredict.plan(config)
     except blockpredict.RefusedError:
@@ -230,6 +235,7 @@ def survey(name: str, settings: dict[str, Any], folder: Path) -> Finding:
         plan = blockpredict.plan(config)
     if plan.why_tiles:
         why = plan.why_tiles if plan.exact else plan.why_inexact[0]
+        why += "".join(f" {note}" for note in plan.notes if "onnxruntime" in note)
         return Finding(f"{'local' if plan.exact else 'not local'}, on tiles: {why}", plan.exact)
     swept = _predicted(config)
     if why := _why_given_up(Path(plan.run_dir)):
@@ -267,15 +273,16 @@ def _plain_pass(net: nn.Module, raw: np.ndarray, select: int | None) -> np.ndarr
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(ARCHITECTURES))
-    names = parser.parse_args().names or list(ARCHITECTURES)
+    parser.add_argument("--form", choices=["factory", *FORMS], default="factory")
+    form, names = parser.parse_args().form, parser.parse_args().names or list(ARCHITECTURES)
     if unknown := set(names) - set(ARCHITECTURES):
         parser.error(f"unknown: {', '.join(sorted(unknown))}")
     warnings.simplefilter("ignore")
     by_default, at_best = [], []
     for name in names:
-        by_default.append(finding := _reported(name, name, {}))
+        by_default.append(finding := _reported(name, name, form, {}))
         if not finding.is_local and not finding.is_wrong:
-            finding = _reported("  statistics: fixed", name, {"statistics": "fixed"})
+            finding = _reported("  statistics: fixed", name, form, {"statistics": "fixed"})
         at_best.append(finding)
     for title, findings in (("By default", by_default), ("With fixed statistics", at_best)):
         local, swept = sum(f.is_local for f in findings), sum(f.is_swept for f in findings)
@@ -283,10 +290,10 @@ def main() -> int:
     return any(finding.is_wrong for finding in at_best)
 
 
-def _reported(title: str, name: str, settings: dict[str, Any]) -> Finding:
+def _reported(title: str, name: str, form: str, settings: dict[str, Any]) -> Finding:
     with tempfile.TemporaryDirectory() as folder:
         try:
-            finding = survey(name, settings, Path(folder))
+            finding = survey(name, form, settings, Path(folder))
         except blockpredict.BlockpredictError as error:
             finding = Finding(f"refused: {str(error).splitlines()[0]}", is_wrong=not settings)
     print(f"{title:24}{finding.text}", flush=True)

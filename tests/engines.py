@@ -34,7 +34,7 @@ class Engine:
         return cls(inference_of(plan), sources, sources.mask_on(plan))
 
     def model(self, device="cpu"):
-        loaded = self.sources.model_for(device, self.inference.model.digest)
+        loaded = self.sources.model_for(device, self.inference.model)
         return CachedModel.load(self.inference, loaded, torch.device(device))
 
     def predictor(self, device="cpu", model=None):

@@ -24,6 +24,9 @@ class ModelInfo(Record):
     statistics: dict[str, list[float]] | None = None
     # None if it can be swept. Earlier releases did not look, so there the worker finds out.
     why_no_sweep: str | None = None
+    is_translated: bool = False  # to torch, from a format that has a runtime of its own
+    why_untranslated: str | None = None
+    why_one_size: str | None = None  # of a local model whose file has one shape
     # Whether it changes in place what is a copy in one memory layout, and an alias in another.
     needs_plain_layout: bool = False
     # If set, this many channels are averaged and resampled first, and activated last.
@@ -41,7 +44,7 @@ class ModelInfo(Record):
         if self.inexact or settings.overlap is not None:
             return "the result depends on the tile"
         if any(axis.is_fixed for axis in self.axes):
-            return "the model takes only one size"
+            return ": ".join(filter(None, ["the model takes only one size", self.why_one_size]))
         return self.why_no_sweep
 
     def mirroring(self, settings: ModelConfig, input_shape: Triple) -> Mirroring:

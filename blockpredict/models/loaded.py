@@ -1,6 +1,7 @@
 """The loaded model that every loader returns, whatever the file's format."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol, get_args
@@ -8,6 +9,7 @@ from typing import Any, Literal, Protocol, get_args
 import torch
 
 from blockpredict.geometry.distribution import Distribution
+from blockpredict.geometry.model_info import ModelInfo
 from blockpredict.models.recipe import Recipe
 
 Statistics = dict[str, list[float]]
@@ -30,6 +32,14 @@ class Preprocessing(Protocol):
 
 
 @dataclass(frozen=True)
+class Original:
+    """A file in its own runtime, from which a model was translated to torch."""
+
+    translation: torch.nn.Module  # which must compute the same
+    load: Callable[[], "LoadedModel"]
+
+
+@dataclass(frozen=True)
 class LoadedModel:
     """One net or an ensemble, ready to run, with what its file says about it.
 
@@ -48,6 +58,10 @@ class LoadedModel:
     recipe: Recipe = field(default_factory=Recipe)
     # What is traced instead of members[0], if that does not run on torch's operators.
     shape_proxy: Callable[..., Any] | None = None
+    original: Original | None = None
+    # Set if the file has one shape, and the members take others too, which tracing must confirm.
+    # In this context they take only the file's.
+    as_exported: Callable[[], AbstractContextManager[None]] | None = None
     abilities: frozenset[Ability] = frozenset(get_args(Ability))
     may_have_group_norm: bool = True  # False only where all of its layers are known
     normalizes: bool = False  # True: it takes raw values
@@ -55,6 +69,10 @@ class LoadedModel:
     digest_parts: dict[str, Any] = field(default_factory=dict, compare=False)  # what it hashes
     # What tracing has found so far, by the question, for jobs that share this model.
     findings: dict[str, Any] = field(default_factory=dict, compare=False)
+
+    def as_planned(self, planned: ModelInfo) -> "LoadedModel":
+        """Return this model, or its original if the plan does not use the translation."""
+        return self.original.load() if self.original and not planned.is_translated else self
 
     def calibrate(self, statistics: Statistics | None) -> None:
         """Give the model's own preprocessing the statistics of a plan, if there are any."""

@@ -142,3 +142,4 @@ def assert_planned(job, case):
     spare = np.subtract(plan.context, case.in_3d(case.context, 0))
     assert ((spare >= 0) & (spare <= np.multiply(plan.step, case.measured))).all(), plan.context
     assert any("measured" in note for note in plan.notes) == case.measured
+    return plan

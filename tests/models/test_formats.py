@@ -58,12 +58,14 @@ def save(job, name, saver):
 def test_each_format_equals_a_whole_volume_pass(job, monkeypatch, name, saver):
     case, expected = save(job, name, saver)
     limit_tiles(monkeypatch, 600 if case.ndim == 2 else 2500)
-    assert_planned(job, case)
+    assert assert_planned(job, case).why_tiles is None or saver == "frozen trace"
     job.run()
     np.testing.assert_allclose(job.stored(), expected, rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("saver", ["static .pt2", "dynamic .pt2", "traced", "scripted"])
+@pytest.mark.parametrize(
+    "saver", ["static .pt2", "dynamic .pt2", "traced", "scripted", "static ONNX"]
+)
 def test_bfloat16_from_a_file(job, saver):
     _, expected = save(job, "padded", saver)
     job.settings["model"]["precision"] = "bfloat16"
@@ -71,9 +73,8 @@ def test_bfloat16_from_a_file(job, saver):
     assert 1e-4 < np.abs(job.stored() - expected).max() < 0.03
 
 
-@pytest.mark.parametrize("saver", ["frozen trace", "static ONNX"])
-def test_bfloat16_is_refused_where_torch_can_not_cast(job, saver):
-    save(job, "padded", saver)
+def test_bfloat16_is_refused_where_torch_can_not_cast(job):
+    save(job, "padded", "frozen trace")
     job.settings["model"]["precision"] = "bfloat16"
     with pytest.raises(ConfigError, match=r"model\.precision"):
         job.run()

@@ -84,7 +84,7 @@ class CalibrationStage(Stage[PredictPlan]):
         sample, stored = self._sample(sources, time), self.stored(time)
         if stored and stored.sample == sample.digest:
             return stored
-        model = sources.model_for(device, self.plan.model.digest)
+        model = sources.model_for(device, self.plan.model)
         inference = inference_of(self.plan, time)
         return calibrate(inference, model, sample, torch.device(device), before_pass)
 

@@ -1,10 +1,11 @@
 """The geometry of a model's tiles. A started run keeps it, even if a new one would get another."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from blockpredict.config import Config, key_of
-from blockpredict.errors import ModelError
+from blockpredict.errors import ConfigError, ModelError, RefusedError
 from blockpredict.geometry.blocks import Triple, triple
 from blockpredict.geometry.model_info import ModelInfo
 from blockpredict.geometry.receptive_field import AxisGeometry
@@ -12,10 +13,13 @@ from blockpredict.geometry.volume_info import VolumeFacts
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.overrides import settle_axes
 from blockpredict.models.tracing.capture import CaptureError, capture
+from blockpredict.models.tracing.errors import UnknownOperatorError
 from blockpredict.models.tracing.geometry import survey_model
 from blockpredict.tasks.predict.neighborhoods import neighborhoods
 from blockpredict.tasks.predict.plan import PredictPlan
+from blockpredict.tasks.predict.translation_check import why_unlike
 
+_OTHER_NET = "its graph can't be carried over from the shape that it was exported for"
 _USUAL_SAMPLE_OUTPUTS = {2: 256, 3: 48}  # along each axis, by their number
 
 
@@ -25,6 +29,9 @@ class ModelFit:
 
     plan: ModelInfo  # without statistics
     channels: tuple[int, ...]  # how many each output can choose from
+
+    def with_plan(self, **changed: object) -> "ModelFit":
+        return ModelFit(self.plan.model_copy(update=changed), self.channels)
 
 
 def fit_model(
@@ -43,11 +50,73 @@ def fit_model(
             for setting, output in zip(config.output, started.outputs, strict=True)
         )
         return ModelFit(started.model, channels)
-    question = repr(_tracing_settings(config, inputs))
+    earlier = started.model if started and started.model.digest == model.digest else None
+    question = repr((_tracing_settings(config, inputs), earlier))
     if question not in model.findings:
-        model.findings[question] = _traced(config, model, inputs)
+        model.findings[question] = _in_best_runtime(config, model, inputs, earlier)
     fit: ModelFit = model.findings[question]
     return fit
+
+
+def _in_best_runtime(
+    config: Config, model: LoadedModel, inputs: Sequence[VolumeFacts], earlier: ModelInfo | None
+) -> ModelFit:
+    """Trace a file's translation to torch if it computes the same, and otherwise the original."""
+    if not model.original:
+        return _at_any_size(config, model, inputs, earlier)
+    fit, why = None, None
+    if not earlier or earlier.is_translated:
+        try:
+            fit = _at_any_size(config, model, inputs, earlier)
+        except UnknownOperatorError as node:
+            why = f"its {node} has no exact match in torch"
+    original = model.original.load()
+    if fit:
+        channels = [facts.channels for facts in inputs]
+        why = why_unlike(model.original.translation, original, fit.plan, channels)
+        if not why:
+            return fit.with_plan(is_translated=True)
+    settings = config.model
+    if why and (settings.statistics == "fixed" or original.why_not(settings.precision, False)):
+        key = "statistics" if settings.statistics == "fixed" else "precision"
+        raise ConfigError(
+            f"model.{key} is {getattr(settings, key)}, but the model runs in onnxruntime, because "
+            f"{why}. Remove the key."
+        )
+    return _traced(config, original, inputs).with_plan(why_untranslated=why)
+
+
+def _at_any_size(
+    config: Config, model: LoadedModel, inputs: Sequence[VolumeFacts], earlier: ModelInfo | None
+) -> ModelFit:
+    """Trace a file of one shape at that, and then at any size, if it is the same net there."""
+    with (model.as_exported or contextlib.nullcontext)():
+        exported = _traced(config, model, inputs)
+    own = exported.plan
+    keeps_size = earlier and all(axis.is_fixed for axis in earlier.axes[-own.ndim :])
+    if not model.as_exported or keeps_size or config.model.overlap is not None:
+        return exported
+    if own.measured:
+        return exported.with_plan(why_one_size=f"tracing has no rule for {own.measured}")
+    try:
+        free = _traced(config, model, inputs)
+    except RefusedError:
+        return exported.with_plan(why_one_size=_OTHER_NET)
+    axes = zip(own.axes, free.plan.axes, strict=True)
+    if free.plan.inexact or free.plan.measured or not all(_extends(b, a, own) for a, b in axes):
+        return exported.with_plan(why_one_size=_OTHER_NET)
+    is_fixed = any(axis.is_fixed for axis in free.plan.axes)
+    return free.with_plan(why_one_size=_OTHER_NET if is_fixed else None)
+
+
+def _extends(free: AxisGeometry, fixed: AxisGeometry, exported: ModelInfo) -> bool:
+    """Whether an axis takes the exported size, and has the geometry that it has there."""
+    size = fixed.min_size
+    if size not in range(free.min_size, free.max_size + 1, free.size_step):
+        return False
+    # An inexact plan has cut its halo and its step down to the tile.
+    names = ["scale", "shrink", *(() if exported.inexact else ("halo", "step", "size_step"))]
+    return all(getattr(free, name) == getattr(fixed, name) for name in names)
 
 
 def _traced(config: Config, model: LoadedModel, inputs: Sequence[VolumeFacts]) -> ModelFit:

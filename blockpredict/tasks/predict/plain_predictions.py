@@ -42,7 +42,7 @@ def plain_predictions(
         with _as_model_error(f"on {device}"):
             inference = calibrated_inference(plan, sources, time, device)
             plain = inference.in_float32.with_settings(compile=False)
-            loaded = sources.model_for(device, plan.model.digest)
+            loaded = sources.model_for(device, plan.model)
             model = CachedModel.load(plain, loaded, torch.device(device))
             predictor = build_predictor(plain, sources.inputs, sources.mask_on(plan), model)
 

@@ -76,7 +76,7 @@ class PredictProcessor(BlockProcessor):
         if not ("model" in kept and kept["model"].serves(self._inference, device)):
             kept.pop("model", None)  # first, to make room
             # Loading runs the model's file, which may set torch's flags as for training.
-            model = sources.model_for(str(device), self._inference.model.digest)
+            model = sources.model_for(str(device), self._inference.model)
             with computing(self._precision):
                 kept["model"] = CachedModel.load(self._inference, model, device)
         cached: CachedModel = kept["model"]

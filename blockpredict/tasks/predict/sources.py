@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from blockpredict.errors import RefusedError, StopRunError
+from blockpredict.geometry.model_info import ModelInfo
 from blockpredict.models.trained_input import trained_input
 from blockpredict.volumes.conditioned import as_trained
 from blockpredict.volumes.resampled import at_model_voxel_size
@@ -41,7 +42,7 @@ class PredictSources(Sources):
             raise found.with_traceback(None)
         return found
 
-    def model_for(self, device: str, digest: str) -> "LoadedModel":
+    def model_for(self, device: str, planned: ModelInfo) -> "LoadedModel":
         """Hand the planned model over to the engine, which changes it."""
         model = self._models.pop(self._key, None)
         # Some formats must be loaded again for a GPU.
@@ -52,13 +53,13 @@ class PredictSources(Sources):
         ):
             del model  # first, to make room
             model = self._load(device)
-        if model.digest != digest:
+        if model.digest != (digest := planned.digest):
             raise StopRunError(
                 f"The model's weights or source changed after the run was planned (hash {digest}, "
                 f"now {model.digest}). Restore them, and give the run a copy of the checkpoint "
                 "that training does not rewrite."
             )
-        return model
+        return model.as_planned(planned)
 
     def _load(self, device: str) -> "LoadedModel":
         from blockpredict.models.fixed_norms import with_fixed_norms

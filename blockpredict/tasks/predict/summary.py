@@ -48,6 +48,8 @@ def summarize_model(plan: PredictPlan) -> TaskSummary:
     }
     resampling = ", ".join(describe_maps((plan.regridding or ())[-plan.ndim :])) or None
     notes = [*idle_settings(plan), *voxel_size_offer(plan)]
+    if model.why_untranslated:
+        notes.append(f"The model runs in onnxruntime, because {model.why_untranslated}.")
     if model.measured:
         notes.append(f"The geometry was measured on real passes, because of {model.measured}.")
     return TaskSummary(

@@ -64,7 +64,8 @@ class Tuner:
         self.device = choose_device(plan.config.workers.device)
         self.device_name = describe_device(self.device)
         self._inference = calibrated_inference(plan, sources, 0, self.device)
-        self._refusals = {each: sources.model.why_not(*each) for each in _SETTINGS}
+        model = sources.model.as_planned(plan.model)
+        self._refusals = {each: model.why_not(*each) for each in _SETTINGS}
         self.voxels = math.prod(plan.shape) * plan.time_count * float(1 - masked.mean())
         self._centre = centre_of_work(self.plan, sources, masked)
         self._reference: list[NDArray[Any]] = []
@@ -120,7 +121,7 @@ class Tuner:
         if compiled:
             torch.compiler.reset()  # after a few variants of one function it stops compiling
         with computing(precision), self._peak_memory() as peak:
-            loaded = self._sources.model_for(self.device, self.plan.model.digest)
+            loaded = self._sources.model_for(self.device, self.plan.model)
             model = CachedModel.load(plain, loaded, torch.device(self.device))
             model.network.trust.is_timed = True
             predictor = build_predictor(plain, self._sources.inputs, None, model)

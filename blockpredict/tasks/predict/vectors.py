@@ -106,6 +106,7 @@ def _refuse_sign_changes(plan: PredictPlan, sources: Sources, model: LoadedModel
     question = repr(("no vectors", plan.config.model, heads))
     if question in model.findings:
         return
+    findings, model = model.findings, model.as_planned(plan.model)
     model.calibrate(plan.model.statistics)
     as_loaded, channels = Snapshot(model.members[0]), [i.facts.channels for i in plan.inputs]
     box = Roi((0, 0, 0), _SAMPLE[ndim]).intersect(Roi((0, 0, 0), inference.roi.shape))
@@ -123,7 +124,7 @@ def _refuse_sign_changes(plan: PredictPlan, sources: Sources, model: LoadedModel
     finally:
         as_loaded.restore()
     if sample:
-        model.findings[question] = True
+        findings[question] = True
 
 
 def _refuse_found(inference: Inference, found: dict[int, dict[int, float]], key: str) -> None:

@@ -80,7 +80,7 @@ def test_file_gives_the_values_of_its_module(case, tmp_path, capfd):
     model = load(path)
     assert (model.ndim, model.input_shape, model.batch_size) == facts
     assert Path(path) in model.files
-    assert bool(model.abilities) == ("onnx" not in case and case != "frozen")
+    assert bool(model.abilities) == (case != "frozen")
     assert not any(layer.training for layer in model.members[0].modules())
     for shape in [example.shape, *shapes]:
         x = noise(*shape, seed=1)
@@ -240,7 +240,7 @@ def test_channels_last_graph_gets_our_layout(shape, reshape, dynamic, tmp_path):
     model = load(save_onnx(net, x, tmp_path / "m.onnx", dynamic))
     assert model.input_shape == (None if dynamic else shape[1:-1])
     assert_close(model.members[0](x.movedim(-1, 1)), net(x).movedim(-1, 1))
-    assert model.shape_proxy(x.movedim(-1, 1)).shape == net(x).movedim(-1, 1).shape
+    assert_close(model.original.load().members[0](x.movedim(-1, 1)), net(x).movedim(-1, 1))
 
 
 def test_external_data_counts_in_the_digest(tmp_path):
@@ -249,7 +249,6 @@ def test_external_data_counts_in_the_digest(tmp_path):
     onnx.save(onnx.load(path), path, save_as_external_data=True, location=data.name)
     model = load(path)
     assert_close(model.members[0](X), net(X))
-    assert model.shape_proxy(X).shape == net(X).shape
     size = data.stat().st_size
     data.unlink()
     with pytest.raises(ModelError, match=r"keeps its weights in .*weights\.data"):
@@ -265,12 +264,12 @@ def test_onnx_never_falls_from_cuda_to_the_cpu(listed, tmp_path, monkeypatch):
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: listed)
     monkeypatch.setattr(onnxruntime, "InferenceSession", lambda *args, **options: on_cpu)
     with pytest.raises(ModelError, match="can't start its CUDAExecutionProvider"):
-        load(path, "cuda")
+        load(path, "cuda").original.load()
 
 
 def test_onnx_threads_follow_torch(tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    (member,) = load(save_onnx(nn.ReLU(), X, tmp_path / "m.onnx")).members
+    (member,) = load(save_onnx(nn.ReLU(), X, tmp_path / "m.onnx")).original.load().members
     assert member.run.session.get_session_options().intra_op_num_threads == 3
 
 
@@ -278,4 +277,4 @@ def test_missing_extra_is_named(tmp_path, monkeypatch):
     path = save_onnx(nn.ReLU(), X, tmp_path / "m.onnx")
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(MissingExtraError, match="`onnx` extra"):
-        load(path)
+        load(path).original.load()

@@ -1,5 +1,6 @@
 """A bioimage.io package: its net, between its own preprocessing and postprocessing."""
 
+import functools
 import hashlib
 import importlib
 import tempfile
@@ -14,7 +15,7 @@ import torch
 from blockpredict.config import ModelConfig, is_url
 from blockpredict.errors import ConfigError, ModelError, describe
 from blockpredict.models.digest import digest_of
-from blockpredict.models.loaded import LoadedModel
+from blockpredict.models.loaded import LoadedModel, Original
 from blockpredict.models.loaders.bioimageio import is_description
 from blockpredict.models.loaders.bioimageio.description import (
     BATCH,
@@ -76,17 +77,19 @@ class Packaged(torch.nn.Module):
         return results if len(results) > 1 else results.popitem()[1]
 
 
-def load(config: ModelConfig, device: str) -> LoadedModel:
+def load(config: ModelConfig, device: str, translates: bool = True) -> LoadedModel:
     path, subject = Path(str(config.file)), f"model.file: {config.file}"
     with _description_file(path, subject) as file:
         package = read_description(file, subject)
         steps = StepBuilder(package.inputs, subject)
         for tensor in package.inputs + package.outputs:
             steps.operations(tensor)  # refuses a step before the weights are loaded
-        net, settings = _load_net(package, file.parent, config, device, subject)
-    native = bool(net.abilities)
+        net, settings = _load_net(package, file.parent, config, device, subject, translates)
+    native = net.kind != "ONNX"
+    member = Packaged(net.members[0], package, steps, native).eval()
+    original = functools.partial(load, config, device, translates=False)
     return LoadedModel(
-        members=(Packaged(net.members[0], package, steps, native).eval(),),
+        members=(member,),
         digest=digest_of(net.digest, settings, package.tensors_as_written),
         digest_parts={
             **net.digest_parts,
@@ -106,6 +109,8 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
         ),
         shape_proxy=net.shape_proxy and Packaged(net.shape_proxy, package, steps, native),
         abilities=net.abilities,
+        as_exported=net.as_exported,
+        original=Original(member, original) if translates and not native else None,
         normalizes=True,
         preprocessing=steps.statistics if steps.statistics.measures else None,
     )
@@ -132,7 +137,12 @@ def _description_file(path: Path, subject: str) -> Iterator[Path]:
 
 
 def _load_net(
-    package: Description, folder: Path, config: ModelConfig, device: str, subject: str
+    package: Description,
+    folder: Path,
+    config: ModelConfig,
+    device: str,
+    subject: str,
+    translates: bool,
 ) -> tuple[LoadedModel, dict[str, Any]]:
     """Load the package's net. Return it and the arguments that it was built with."""
     usable = [name for name in _WEIGHT_FORMATS if name in package.weights]
@@ -155,7 +165,8 @@ def _load_net(
             return torchscript.load(in_file, device), arguments
         if name == "onnx":
             onnx_model = importlib.import_module("blockpredict.models.loaders.onnx.model")
-            return onnx_model.load_in_own_layout(in_file, device), arguments
+            has_batch = package.inputs[0].axes[0] == BATCH
+            return onnx_model.load_in_own_layout(in_file, device, translates, has_batch), arguments
         factory = f"{origin or architecture['import_from']}:{architecture['callable']}"
         built = ModelConfig(factory=factory, args=arguments, weights=(weights,))
         return load_factory(built, entry.get("strict", True)), arguments

@@ -1,25 +1,32 @@
-"""The shape proxy's operators that move, cut and join voxels."""
+"""ONNX's operators that move, cut and join voxels."""
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.nn import functional
 
+from blockpredict.models.loaders import any_size
 from blockpredict.models.loaders.onnx.call import NodeCall, Operator, UnsupportedNodeError
 
 _PAD_MODES = {"reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 
 
 def pad_spatially(
-    x: torch.Tensor, before: Sequence[int], after: Sequence[int], mode: str = "constant"
+    x: torch.Tensor,
+    before: Sequence[int],
+    after: Sequence[int],
+    mode: str = "constant",
+    fill: float | None = None,
 ) -> torch.Tensor:
     """Pad the last axes. torch lists the amounts from the last axis backwards."""
     amounts = [
         amount for pair in reversed(list(zip(before, after, strict=True))) for amount in pair
     ]
-    return functional.pad(x, amounts, mode) if any(amounts) else x
+    return functional.pad(x, amounts, mode, fill) if any(amounts) else x
 
 
 def over_space(
@@ -40,15 +47,14 @@ def over_space(
 
 def _pad(call: NodeCall) -> torch.Tensor:
     x, amounts, mode = call.x, call.numbers(1, "pads"), call.take("mode", "constant")
-    call.ignore("value")
-    call.constant(2)
+    fill = next(iter(call.numbers(2, "value")), 0)
     before, after = [0] * x.ndim, [0] * x.ndim
     axes = call.numbers(3) or range(x.ndim)
     for index, axis in enumerate(axes):
         before[axis], after[axis] = amounts[index], amounts[index + len(axes)]
     changed = [any(pair) for pair in zip(before, after, strict=True)]
     if mode == "constant":
-        return pad_spatially(x, before, after)
+        return pad_spatially(x, before, after, fill=fill)
     if min(amounts) < 0:
         raise UnsupportedNodeError
     return over_space(
@@ -63,6 +69,8 @@ def _slice(call: NodeCall) -> torch.Tensor:
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         if step < 0:
             raise UnsupportedNodeError
+        if x.shape[axis] != call.exported[axis]:
+            start, end = any_size.margins(call.exported[axis], start, end)
         # Not clamped, so that tracing sees a frozen crop that overruns a small input.
         x = torch.ops.aten.slice(x, axis, start, end, step)
     return x
@@ -82,12 +90,35 @@ def _gather(call: NodeCall) -> torch.Tensor:
         return call.x.select(axis, indices[0])
     if rank > 1:
         raise UnsupportedNodeError
-    return call.x.index_select(axis, torch.tensor(indices) % call.x.shape[axis])
+    return _picked(call.x, axis, np.mod(indices, call.x.shape[axis]))
+
+
+def _picked(x: torch.Tensor, axis: int, indices: NDArray[Any]) -> torch.Tensor:
+    return x.index_select(axis, torch.from_numpy(indices.flatten()).to(x.device))
+
+
+def exported_target(shape: Sequence[int], target: Sequence[int]) -> list[int]:
+    """Return what a Reshape's target means for a shape: 0 keeps a size, and -1 takes the rest."""
+    sizes = [size or shape[axis] for axis, size in enumerate(target)]
+    return [math.prod(shape) // -math.prod(sizes) if size == -1 else size for size in sizes]
+
+
+def view(
+    call: NodeCall, x: torch.Tensor, exported: Sequence[int], target: Sequence[int]
+) -> torch.Tensor:
+    """Reshape a tensor as the graph does one of the `exported` shape."""
+    return x.reshape(any_size.viewed(exported, x.shape, target, call.context.joins))
 
 
 def _reshape(call: NodeCall) -> torch.Tensor:
-    x, literal = call.x, call.take("allowzero", 0)
-    return x.reshape([n if n or literal else x.shape[i] for i, n in enumerate(call.numbers(1))])
+    if call.take("allowzero", 0) and 0 in call.numbers(1):
+        raise UnsupportedNodeError
+    return view(call, call.x, call.exported, exported_target(call.exported, call.numbers(1)))
+
+
+def _expand(call: NodeCall) -> torch.Tensor:
+    target = np.broadcast_shapes(call.exported, call.numbers(1))
+    return call.x.expand(any_size.expanded(call.exported, target))
 
 
 def _flatten(call: NodeCall) -> torch.Tensor:
@@ -109,20 +140,28 @@ def _unsqueeze(call: NodeCall) -> torch.Tensor:
 
 
 def _depth_to_space(call: NodeCall) -> torch.Tensor:
-    call.ignore("mode")  # the order of the channels
-    return functional.pixel_shuffle(call.x, call.take("blocksize"))
+    x, side = call.x, call.take("blocksize")
+    if call.take("mode", "DCR") == "DCR":  # torch's order of channels is the other one
+        x = _picked(x, 1, np.arange(x.shape[1]).reshape(side**2, -1).T)
+    return functional.pixel_shuffle(x, side)
+
+
+def _space_to_depth(call: NodeCall) -> torch.Tensor:
+    side = call.take("blocksize")
+    x = functional.pixel_unshuffle(call.x, side)
+    return _picked(x, 1, np.arange(x.shape[1]).reshape(-1, side**2).T)
 
 
 OPERATORS: dict[str, Operator] = {
     "Concat": lambda call: torch.cat(call.tensors(), call.take("axis")),
     "DepthToSpace": _depth_to_space,
-    "Expand": lambda call: call.x.expand(np.broadcast_shapes(call.x.shape, call.numbers(1))),
+    "Expand": _expand,
     "Flatten": _flatten,
     "Gather": _gather,
     "Pad": _pad,
     "Reshape": _reshape,
     "Slice": _slice,
-    "SpaceToDepth": lambda call: functional.pixel_unshuffle(call.x, call.take("blocksize")),
+    "SpaceToDepth": _space_to_depth,
     "Split": _split,
     "Squeeze": _squeeze,
     "Tile": lambda call: call.x.repeat(call.numbers(1)),

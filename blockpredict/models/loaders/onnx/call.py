@@ -1,4 +1,4 @@
-"""One ONNX node's inputs and attributes, as the shape proxy passes them to an operator."""
+"""One ONNX node's inputs and attributes, as they are passed to its translation."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,32 +7,57 @@ from typing import Any
 import numpy as np
 import torch
 
+from blockpredict.models.loaders.any_size import Joins, Shape
+
 
 class UnsupportedNodeError(Exception):
-    """The shape proxy has no torch operator with exactly this node's geometry."""
+    """No torch operators do exactly what this node does."""
+
+
+@dataclass(frozen=True)
+class PassContext:
+    """What the nodes of one pass share."""
+
+    opset: int
+    dtype: torch.dtype  # of the input, which stands for each of the graph's floating types
+    needs_values: bool  # if not, any operators of the same geometry will do
+    joins: Joins
 
 
 @dataclass
 class NodeCall:
-    """A node's inputs and attributes. An attribute that no one takes makes the node unsupported."""
+    """A node's inputs and attributes. An attribute that no one takes makes the node unsupported.
+
+    An input is a tensor if it derives from the voxels, and otherwise a numpy array.
+    """
 
     inputs: list[Any]
     attributes: dict[str, Any]  # those not yet taken
     output_count: int
-    opset: int
+    tensor: Callable[[int], torch.Tensor]  # returns any input as a tensor, on the device
+    exported: Shape  # of the first input, where the graph's constant sizes were made for it
+    context: PassContext
 
     @property
     def x(self) -> torch.Tensor:
-        return as_tensor(self.inputs[0])
+        return self.tensor(0)
+
+    @property
+    def opset(self) -> int:
+        return self.context.opset
+
+    def given(self, index: int) -> Any:
+        """Return an input, or None if it is left out."""
+        return self.inputs[index] if index < len(self.inputs) else None
 
     def tensors(self) -> list[torch.Tensor]:
-        return [as_tensor(value) for value in self.inputs if value is not None]
+        return [self.tensor(i) for i, value in enumerate(self.inputs) if value is not None]
 
     def take(self, name: str, default: Any = None) -> Any:
         return self.attributes.pop(name, default)
 
     def ignore(self, *names: str) -> None:
-        """Take attributes that affect only values, not geometry."""
+        """Take attributes that do not affect the result."""
         for name in names:
             self.take(name)
 
@@ -40,30 +65,24 @@ class NodeCall:
         if self.take(name, default) != default:
             raise UnsupportedNodeError
 
+    def changes_values(self, does: bool = True) -> None:
+        """Say that the translation has this node's geometry, but not its values."""
+        if does and self.context.needs_values:
+            raise UnsupportedNodeError
+
     def constant(self, index: int) -> Any:
         """Return an input that must not depend on the voxels, or None if it is left out."""
-        value = self.inputs[index] if index < len(self.inputs) else None
-        if isinstance(value, torch.Tensor):
+        if isinstance(value := self.given(index), torch.Tensor):
             raise UnsupportedNodeError
         return value
 
     def weight(self, index: int) -> torch.Tensor | None:
-        value = self.constant(index)
-        return None if value is None else as_tensor(value)
+        return None if self.constant(index) is None else self.tensor(index)
 
     def numbers(self, index: int, attribute: str = "") -> list[Any]:
         """Return a constant input as a list, or the attribute that older opsets have instead."""
         value = self.constant(index)
-        return list(self.take(attribute, [])) if value is None else np.ravel(value).tolist()
+        return np.ravel(self.take(attribute, []) if value is None else value).tolist()
 
 
 Operator = Callable[[NodeCall], torch.Tensor | Sequence[torch.Tensor]]
-
-
-def as_tensor(value: Any) -> torch.Tensor:
-    if isinstance(value, torch.Tensor):
-        return value
-    array = np.asarray(value)
-    if array.size > 1 and not any(array.strides):  # a weight whose values were not kept
-        return torch.ones(()).expand(array.shape)
-    return torch.from_numpy(array.astype(np.float32))

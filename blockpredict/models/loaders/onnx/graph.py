@@ -1,6 +1,5 @@
-"""An ONNX graph as plain values, without the bulk of its weights."""
+"""An ONNX graph as plain values."""
 
-import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,9 +17,6 @@ if TYPE_CHECKING:
 else:
     onnx = import_extra("onnx", "onnx")
 
-# A larger constant is a weight, never a shape, and only onnxruntime needs its values.
-_LARGEST_KEPT = 1 << 14
-
 
 @dataclass(frozen=True)
 class Value:
@@ -34,7 +30,7 @@ class Value:
         return self.sizes[axis].example if self.sizes and not self.sizes[axis].step else None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class OnnxNode:
     """One operator of the graph."""
 
@@ -44,6 +40,10 @@ class OnnxNode:
     outputs: tuple[str, ...]
     attributes: dict[str, Any]
     proto: onnx.NodeProto
+    opset: int
+
+    def __str__(self) -> str:
+        return f"{self.op_type} ({self.name})"
 
 
 @dataclass(frozen=True)
@@ -61,14 +61,19 @@ class OnnxGraph:
 def read_graph(path: Path, subject: str) -> OnnxGraph:
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
-        graph = _converted(model, path)
+        external = _external_files(model, path)
+        if missing := sorted(str(file) for file in external if not file.is_file()):
+            raise ModelError(
+                f"{subject} keeps its weights in {missing[0]}. Copy that file there too."
+            )
+        graph = _converted(model, path, {path, *external})
+    except ModelError:
+        raise
     except Exception as error:
         raise ModelError(
             f"{subject} is truncated, damaged or not ONNX ({describe(error)}).\n"
             "Copy it again, with any file of external data that was saved beside it."
         ) from error
-    if missing := sorted(str(file) for file in graph.files if not file.is_file()):
-        raise ModelError(f"{subject} keeps its weights in {missing[0]}. Copy that file there too.")
     for value in graph.inputs:
         if value.dtype.kind != "f":
             raise ModelError(
@@ -92,19 +97,18 @@ def _is_training(node: OnnxNode, constants: dict[str, NDArray[Any]]) -> bool:
     return bool(is_batch_norm and (means := given.get(3)) is not None and means.any())
 
 
-def _converted(model: onnx.ModelProto, path: Path) -> OnnxGraph:
+def _external_files(model: onnx.ModelProto, path: Path) -> set[Path]:
+    entries = (entry for tensor in _tensors(model.graph) for entry in tensor.external_data)
+    return {path.parent / entry.value for entry in entries if entry.key == "location"}
+
+
+def _converted(model: onnx.ModelProto, path: Path, files: set[Path]) -> OnnxGraph:
     opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
-    external = {
-        path.parent / entry.value
-        for tensor in _tensors(model.graph)
-        for entry in tensor.external_data
-        if entry.key == "location"
-    }
     if model.functions:
         from onnx.inliner import inline_local_functions
 
         model = inline_local_functions(model)
-    return _graph(model.graph, opset, path, {path, *external})
+    return _graph(model.graph, opset, path, files)
 
 
 def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
@@ -127,11 +131,8 @@ def _graph(graph: onnx.GraphProto, opset: int, path: Path, files: set[Path]) -> 
         # A copy, since any part of the model keeps all of it in memory.
         own = onnx.NodeProto.FromString(proto.SerializeToString())
         name = own.name or own.output[0]
-        nodes.append(
-            OnnxNode(
-                domain + own.op_type, name, tuple(own.input), tuple(own.output), attributes, own
-            )
-        )
+        names = tuple(own.input), tuple(own.output)
+        nodes.append(OnnxNode(domain + own.op_type, name, *names, attributes, own, opset))
     inputs = [_value(info) for info in graph.input if info.name not in constants]
     return OnnxGraph(
         inputs, [_value(info) for info in graph.output], nodes, constants, opset, files
@@ -148,10 +149,7 @@ def _attribute(attribute: onnx.AttributeProto, opset: int, path: Path) -> Any:
 
 
 def _array(tensor: onnx.TensorProto, path: Path) -> NDArray[Any]:
-    if math.prod(tensor.dims) <= _LARGEST_KEPT:
-        return onnx.numpy_helper.to_array(tensor, str(path.parent))
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
-    return np.broadcast_to(np.ones((), dtype), tuple(tensor.dims))
+    return np.array(onnx.numpy_helper.to_array(tensor, str(path.parent)))  # writable, for torch
 
 
 def _value(info: onnx.ValueInfoProto) -> Value:

@@ -1,6 +1,8 @@
-"""An ONNX file, run by onnxruntime."""
+"""An ONNX file, translated to torch or run by onnxruntime."""
 
+import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +11,11 @@ import torch
 from blockpredict.config import ModelConfig
 from blockpredict.errors import ModelError, describe, import_extra
 from blockpredict.models.digest import digest_of_files
-from blockpredict.models.loaded import LoadedModel
+from blockpredict.models.loaded import LoadedModel, Original
 from blockpredict.models.loaders.onnx.graph import OnnxGraph, read_graph
 from blockpredict.models.loaders.onnx.layout import find_channels_last
-from blockpredict.models.loaders.onnx.shape_proxy import ShapeProxy
+from blockpredict.models.loaders.onnx.translation import Translation
 from blockpredict.models.loaders.sizes import spatial_ndim
-
-Runner = Callable[..., list[torch.Tensor]]
 
 
 class RuntimeModule(torch.nn.Module):
@@ -39,12 +39,12 @@ class RuntimeModule(torch.nn.Module):
 
 
 class ChannelsFirst(torch.nn.Module):
-    """Wraps a session or its shape proxy so that inputs and results have their channels first.
+    """Wraps a graph's module so that inputs and results have their channels first.
 
     Several results are returned as a dict, by name.
     """
 
-    def __init__(self, run: Runner, graph: OnnxGraph, channels_last: set[str]) -> None:
+    def __init__(self, run: Callable[..., Any], graph: OnnxGraph, channels_last: set[str]) -> None:
         super().__init__()
         self.run = run
         self._inputs = [value.name for value in graph.inputs]
@@ -67,43 +67,59 @@ class ChannelsFirst(torch.nn.Module):
         ]
 
 
-def load(config: ModelConfig, device: str) -> LoadedModel:
-    graph, session = _open(config, device)
-    ndim = spatial_ndim([len(value.sizes) for value in graph.inputs], f"model.file: {config.file}")
+def load(config: ModelConfig, device: str, translates: bool = True) -> LoadedModel:
+    subject = f"model.file: {config.file}"
+    graph = read_graph(Path(str(config.file)), subject)
+    ndim = spatial_ndim([len(value.sizes) for value in graph.inputs], subject)
     channels_last = find_channels_last(graph)
     first = graph.inputs[0]
     space = first.sizes[1:-1] if first.name in channels_last else first.sizes[2:]
-    return LoadedModel(
-        members=(ChannelsFirst(session, graph, channels_last).eval(),),
-        digest=digest_of_files(graph.files),
-        files=frozenset(graph.files),
-        kind="ONNX",
+    model = _model(graph, config, device, translates, has_batch=True)
+    member, proxy = ChannelsFirst(model.members[0], graph, channels_last).eval(), model.shape_proxy
+    original = functools.partial(load, config, device, translates=False)
+    return replace(
+        model,
+        members=(member,),
         ndim=ndim,
         input_shape=None if any(s.step for s in space) else tuple(s.example for s in space),
-        batch_size=first.fixed_size(0),
-        shape_proxy=ChannelsFirst(ShapeProxy(graph), graph, channels_last),
-        abilities=frozenset(),
+        shape_proxy=proxy and ChannelsFirst(proxy, graph, channels_last),
+        original=Original(member, original) if translates else None,
     )
 
 
-def load_in_own_layout(config: ModelConfig, device: str) -> LoadedModel:
+def load_in_own_layout(
+    config: ModelConfig, device: str, translates: bool, has_batch: bool
+) -> LoadedModel:
     """Load a file without reordering its axes, for a caller that knows them.
 
-    The model returns a list of results.
+    The model returns a list of results. `has_batch` says that the first axis is the batch.
     """
-    graph, session = _open(config, device)
-    return LoadedModel(
-        members=(session.eval(),),
+    graph = read_graph(Path(str(config.file)), f"model.file: {config.file}")
+    return _model(graph, config, device, translates, has_batch)
+
+
+def _model(
+    graph: OnnxGraph, config: ModelConfig, device: str, translates: bool, has_batch: bool
+) -> LoadedModel:
+    translation = Translation(graph, needs_values=translates).eval()
+    model = LoadedModel(
+        members=(translation,),
         digest=digest_of_files(graph.files),
         files=frozenset(graph.files),
         kind="ONNX",
         batch_size=graph.inputs[0].fixed_size(0),
-        shape_proxy=ShapeProxy(graph),
-        abilities=frozenset(),
+        abilities=LoadedModel.abilities - {"compile"},  # its shapes are computed in numpy
     )
+    if not translates:
+        session = RuntimeModule(_session(config, device), graph).eval()
+        return replace(model, members=(session,), shape_proxy=translation, abilities=frozenset())
+    if (has_batch or model.batch_size) and translation.guard.has_one_shape:
+        translation.free_sizes()
+    guard = translation.guard
+    return replace(model, as_exported=guard.enforced if guard.is_lifted else None)
 
 
-def _open(config: ModelConfig, device: str) -> tuple[OnnxGraph, RuntimeModule]:
+def _session(config: ModelConfig, device: str) -> Any:
     path, subject = Path(str(config.file)), f"model.file: {config.file}"
     runtime = import_extra("onnxruntime", "onnx")
     provider, settings = _provider(device, config)
@@ -114,7 +130,6 @@ def _open(config: ModelConfig, device: str) -> tuple[OnnxGraph, RuntimeModule]:
     )
     if provider not in runtime.get_available_providers():
         raise no_provider
-    graph = read_graph(path, subject)
     options = runtime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 4  # it prints each error that it also raises
@@ -131,7 +146,7 @@ def _open(config: ModelConfig, device: str) -> tuple[OnnxGraph, RuntimeModule]:
         ) from error
     if provider not in session.get_providers():  # with a library missing, it takes the CPU
         raise no_provider
-    return graph, RuntimeModule(session, graph)
+    return session
 
 
 def _provider(device: str, config: ModelConfig) -> tuple[str, dict[str, int]]:

@@ -1,5 +1,6 @@
-"""The shape proxy's operators that read a window of voxels: convolutions, pools and resizing."""
+"""ONNX's operators that read a window of voxels: convolutions, pools and resizing."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
+from blockpredict.models.loaders import any_size
 from blockpredict.models.loaders.onnx.axis_operators import over_space, pad_spatially
 from blockpredict.models.loaders.onnx.call import NodeCall, Operator, UnsupportedNodeError
 
@@ -29,8 +31,8 @@ class _Window:
         if ndim not in (1, 2, 3):
             raise UnsupportedNodeError
         self.kernel = list(call.take("kernel_shape", kernel))
-        self.strides = call.take("strides", [1] * ndim)
-        self.dilations = call.take("dilations", [1] * ndim)
+        self.strides = tuple(call.take("strides", [1] * ndim))
+        self.dilations = tuple(call.take("dilations", [1] * ndim))
         self.extent = (np.array(self.kernel) - 1) * self.dilations + 1
         self.auto_pad = call.take("auto_pad", "NOTSET")
         pads = call.take("pads", [0] * 2 * ndim)
@@ -52,14 +54,16 @@ class _Window:
         less, more = (total // 2).tolist(), (total - total // 2).tolist()
         self.before, self.after = (less, more) if self.auto_pad == "SAME_UPPER" else (more, less)
 
-    def padded(self, x: torch.Tensor, most: Sequence[float]) -> tuple[torch.Tensor, list[int]]:
+    def padded(
+        self, x: torch.Tensor, most: Sequence[float], fill: float = 0
+    ) -> tuple[torch.Tensor, tuple[int, ...]]:
         """Return the input and the padding to pass to torch's operator.
 
         That takes only symmetric padding up to `most`, so any other is applied here.
         """
         if self.before == self.after and all(np.less_equal(self.before, most)):
-            return x, self.before
-        return pad_spatially(x, self.before, self.after), [0] * self.ndim
+            return x, tuple(self.before)
+        return pad_spatially(x, self.before, self.after, fill=fill), (0,) * self.ndim
 
     def operator(self, name: str) -> Any:
         return getattr(functional, f"{name}{self.ndim}d")
@@ -86,7 +90,8 @@ def _conv_transpose(call: NodeCall) -> torch.Tensor:
     extra = call.take("output_padding", [0] * window.ndim)
     full = (window.size - 1) * window.strides + window.extent + extra
     if wanted := call.take("output_shape"):
-        window.split_padding(full - wanted[-window.ndim :])
+        growth = (window.size - call.exported[2:]) * window.strides
+        window.split_padding(full - growth - wanted[-window.ndim :])
     elif window.auto_pad.startswith("SAME"):
         window.split_padding(full - window.size * window.strides)
     even = window.before == window.after
@@ -105,14 +110,20 @@ def _conv_transpose(call: NodeCall) -> torch.Tensor:
 
 
 def _pool(call: NodeCall, name: str) -> torch.Tensor:
-    call.ignore("count_include_pad", "storage_order", "p")
+    call.ignore("storage_order")  # of the indices
     window, ceil_mode = _Window(call), bool(call.take("ceil_mode", 0))
     window.pad_automatically()
-    x, padding = window.padded(call.x, [size // 2 for size in window.kernel])
+    fill = -math.inf if name == "max_pool" else 0
+    x, padding = window.padded(call.x, [size // 2 for size in window.kernel], fill)
     # Whether a last, partial window is kept depends on where the padding starts.
-    if ceil_mode and (padding != window.after or window.auto_pad != "NOTSET"):
+    if ceil_mode and (list(padding) != window.after or window.auto_pad != "NOTSET"):
         raise UnsupportedNodeError
     options: dict[str, Any] = {"ceil_mode": ceil_mode}
+    if name == "avg_pool":
+        counts_padding = bool(call.take("count_include_pad", 0))
+        is_padded_here = x.shape != call.x.shape
+        call.changes_values(max(window.dilations) > 1 or (is_padded_here and not counts_padding))
+        options |= {"count_include_pad": counts_padding} if max(window.dilations) == 1 else {}
     if max(window.dilations) > 1:
         name, options["dilation"] = "max_pool", window.dilations
     result: torch.Tensor = window.operator(name)(
@@ -121,15 +132,23 @@ def _pool(call: NodeCall, name: str) -> torch.Tensor:
     return result
 
 
+def _lp_pool(call: NodeCall) -> torch.Tensor:
+    call.changes_values()
+    call.ignore("p")
+    return _pool(call, "avg_pool")
+
+
 class _Resize:
     """A Resize or Upsample node's settings, with the output size and scale of every axis."""
 
     def __init__(self, call: NodeCall) -> None:
-        call.ignore("cubic_coeff_a", "exclude_outside", "extrapolation_value")
+        call.ignore("extrapolation_value")  # of a mode that is unsupported
         call.require("antialias", 0)
         call.require("keep_aspect_ratio_policy", "stretch")
         shape, modern = call.x.shape, call.opset >= 11
         self.mode = call.take("mode", "nearest")
+        cubic = call.take("cubic_coeff_a", -0.75), call.take("exclude_outside", 0)
+        call.changes_values(self.mode == "cubic" and cubic != (-0.75, 0))
         self.origin = call.take(
             "coordinate_transformation_mode", "half_pixel" if modern else "asymmetric"
         )
@@ -139,8 +158,10 @@ class _Resize:
         self.sizes, self.scales = list(shape), [1.0] * len(shape)
         for index, axis in enumerate(call.take("axes", range(len(shape)))):
             if given_sizes:
-                self.sizes[axis] = given_sizes[index]
-                self.scales[axis] = given_sizes[index] / shape[axis]
+                (self.sizes[axis],) = any_size.resized(
+                    [call.exported[axis]], [shape[axis]], [given_sizes[index]]
+                )
+                self.scales[axis] = self.sizes[axis] / shape[axis]
             else:
                 self.scales[axis] = given_scales[index]
                 self.sizes[axis] = int(np.float32(self.scales[axis]) * np.float32(shape[axis]))
@@ -203,7 +224,7 @@ OPERATORS: dict[str, Operator] = {
     "AveragePool": lambda call: _pool(call, "avg_pool"),
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,
-    "LpPool": lambda call: _pool(call, "avg_pool"),
+    "LpPool": _lp_pool,
     "MaxPool": lambda call: _pool(call, "max_pool"),
     "Resize": _resize,
     "Upsample": _resize,

@@ -21,34 +21,42 @@ from blockpredict.errors import ModelError, describe
 from blockpredict.models.digest import digest_of_files
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.loaders.in_memory import refuse_non_finite
+from blockpredict.models.loaders.pytorch.frozen_sizes import free_sizes
 from blockpredict.models.loaders.pytorch.training_mode import Call, refuse_training_mode
-from blockpredict.models.loaders.sizes import Sizes, check_shapes, spatial_ndim
+from blockpredict.models.loaders.sizes import ShapeGuard, Sizes, spatial_ndim
 
 
 class Exported(torch.nn.Module):
-    """An exported program as an ordinary module: it can be moved, cast and given any batch."""
+    """An exported program as an ordinary module: it can be moved, cast and given any batch.
+
+    A program of one shape takes other sizes too.
+    """
 
     def __init__(self, program: ExportedProgram, examples: list[Any]) -> None:
         super().__init__()
         tensors = [example for example in examples if isinstance(example, torch.Tensor)]
-        self.declared = [[_sizes(size) for size in tensor.shape] for tensor in tensors]
-        self._largest_batch = _upper_bound(tensors[0].shape[0], program)
+        self.guard = ShapeGuard([[_sizes(size) for size in tensor.shape] for tensor in tensors])
+        self.guard.is_lifted = self.guard.has_one_shape
+        self.least_batch, self._largest_batch = _bounds(tensors[0].shape[0], program)
         self._structure = program.call_spec.in_spec
         self._fixed_arguments = {
             index: example
             for index, example in enumerate(examples)
             if not isinstance(example, torch.Tensor)
         }
-        self.program = program.module()
+        self.program = program.module(check_guards=not self.guard.is_lifted)
+        vars(self.program)["validate_inputs"] = not self.guard.is_lifted
         for refusal in ("train", "eval"):  # torch replaces both by functions that raise
             vars(self.program).pop(refusal, None)
         for module in list(self.program.modules()):
             if isinstance(module, GraphModule):
                 _register_constants(module)
                 _follow_input(module, tensors[0].dtype)
+                if self.guard.is_lifted:
+                    free_sizes(module)
 
     def forward(self, *inputs: torch.Tensor) -> Any:
-        check_shapes([tensor.shape for tensor in inputs], self.declared)
+        self.guard.check([tensor.shape for tensor in inputs])
         if self._largest_batch is None or len(inputs[0]) <= self._largest_batch:
             return self._run(*inputs)
         parts = zip(*(tensor.split(self._largest_batch) for tensor in inputs), strict=True)
@@ -74,8 +82,8 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
             raise ModelError(f"{subject} takes {types[0]}. Export it with a float32 example.")
         member = Exported(program, examples).float().eval()
     refuse_non_finite(member, subject)
-    batch, _, *space = member.declared[0]
-    any_batch = batch.step == 1 and _runs_on_one_sample(member)
+    batch, _, *space = member.guard.declared[0]
+    any_batch = batch.step == 1 and member.least_batch <= 2 and _runs_on_one_sample(member)
     return LoadedModel(
         members=(member,),
         digest=digest_of_files([path]),
@@ -84,6 +92,7 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
         ndim=ndim,
         input_shape=tuple(sizes.example for sizes in space),
         batch_size=None if any_batch else batch.example,
+        as_exported=member.guard.enforced if member.guard.is_lifted else None,
     )
 
 
@@ -177,9 +186,11 @@ def _sizes(size: int | torch.SymInt) -> Sizes:
     return Sizes(int(size.node.hint), step)
 
 
-def _upper_bound(size: int | torch.SymInt, program: ExportedProgram) -> int | None:
+def _bounds(size: int | torch.SymInt, program: ExportedProgram) -> tuple[int, int | None]:
     bounds = None if isinstance(size, int) else program.range_constraints.get(size.node.expr)
-    return int(bounds.upper) if bounds is not None and bounds.upper < 2**31 else None
+    if bounds is None:
+        return 0, None
+    return int(bounds.lower), int(bounds.upper) if bounds.upper < 2**31 else None
 
 
 def _joined(*parts: Any) -> Any:
@@ -230,7 +241,7 @@ def _runs_on_one_sample(member: Exported) -> bool:
     state = {name: tensor.to("meta") for name, tensor in tensors.items()}
     inputs = tuple(
         torch.empty(1, *(sizes.example for sizes in shape[1:]), device="meta")
-        for shape in member.declared
+        for shape in member.guard.declared
     )
     try:
         torch.func.functional_call(member, state, inputs)

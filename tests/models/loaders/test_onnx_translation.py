@@ -1,4 +1,4 @@
-"""The shape proxy against onnxruntime: the same shapes, and the same reach of every input voxel."""
+"""The translation to torch against onnxruntime. A shape proxy needs only the same geometry."""
 
 import itertools
 
@@ -17,7 +17,8 @@ from tests.models.loaders.exports import save_onnx
 from tests.models.loaders.nets import noise, trained
 
 KERNEL = np.linspace(0.5, 1, 36, dtype=np.float32).reshape(2, 2, 3, 3)
-PAIR = np.ones(2, np.float32)
+PAIR = np.array([0.5, 3], np.float32)
+SEVEN = np.linspace(-1, 2, 7, dtype=np.float32)
 
 
 def floats(*values):
@@ -65,7 +66,14 @@ def reach(run, shape):
     return base.shape, torch.stack(changes)
 
 
+def assert_same_values(model, shape):
+    x = 8 * noise(*shape) - 4
+    expected = model.original.load().members[0](x)
+    torch.testing.assert_close(model.members[0](x), expected, rtol=1e-4, atol=2e-5, equal_nan=True)
+
+
 def assert_same_geometry(model, shape):
+    model = model.original.load()
     with torch.no_grad():
         real_shape, real = reach(model.members[0], shape)
         proxy_shape, shape_proxy = reach(model.shape_proxy, shape)
@@ -84,11 +92,25 @@ WINDOWS = {
     "valid": {"auto_pad": "VALID", "strides": [2, 2]},
     "dilated": {"dilations": [2, 1], "pads": [1, 1, 1, 1]},
 }
+UNARY = """
+    Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor IsNaN IsInf Log Neg Relu
+    Reciprocal Round Sigmoid Sign Sin Sinh Sqrt Tan Tanh Celu Elu HardSigmoid HardSwish Identity
+    LeakyRelu Mish Selu Softplus Softsign ThresholdedRelu GlobalAveragePool Dropout ArgMin
+"""
+BINARY = "Add Sub Mul Div Pow Greater LessOrEqual Max Min Mean Sum"
+REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
 REPRODUCED = {
     **{f"{op} {name}": node(op, KERNEL, **window)
        for op in ("Conv", "ConvTranspose") for name, window in WINDOWS.items()},
-    **{f"{op} {name}": node(op, kernel_shape=[3, 3], **window)
-       for op in ("MaxPool", "AveragePool") for name, window in WINDOWS.items()},
+    **{f"MaxPool {name}": node("MaxPool", kernel_shape=[3, 3], **window)
+       for name, window in WINDOWS.items()},
+    **{f"AveragePool {name} {counts}":
+       node("AveragePool", kernel_shape=[3, 3], count_include_pad=counts, **window)
+       for name, window in WINDOWS.items() for counts in (0, 1)},
+    "AveragePool ceil, with padding": node(
+        "AveragePool", kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4, ceil_mode=1,
+        count_include_pad=1,
+    ),
     **{f"{op} ceil {kernel} {pad}":
        node(op, kernel_shape=[kernel] * 2, strides=[2, 2], pads=[pad] * 4, ceil_mode=1)
        for op in ("MaxPool", "AveragePool") for kernel in (2, 3) for pad in (0, 1)},
@@ -138,20 +160,66 @@ REPRODUCED = {
     "batch norm": node("BatchNormalization", PAIR, PAIR, PAIR, PAIR),
     "instance norm": node("InstanceNormalization", PAIR, PAIR),
     "group norm": node("GroupNormalization", PAIR, PAIR, num_groups=1, opset=21),
-    "layer norm": node("LayerNormalization", np.ones(7, np.float32)),
+    "layer norm": node("LayerNormalization", SEVEN, SEVEN, epsilon=0.5),
     "softmax": node("Softmax", axis=1),
     "softmax along x": node("Softmax"),
     "softmax 11": node("Softmax", axis=1, opset=11),
     "global pool": node("GlobalMaxPool"),
     "reduce": node("ReduceSum", [2]),
     "reduce 13": node("ReduceMean", axes=[1], keepdims=0, opset=13),
-    "matmul": node("MatMul", np.ones((7, 3), np.float32)),
+    "matmul": node("MatMul", np.outer(SEVEN, PAIR)),
+    "pad value": node("Pad", [0, 1, 1, 2, 0, 0, 0, 1], np.float32(3)),
+    "group norm 18": node("GroupNormalization", PAIR[:1], PAIR[1:], num_groups=1, opset=18),
+    "log softmax 11": node("LogSoftmax", axis=2, opset=11),
+    "clip 6": node("Clip", min=-1.0, max=2.0, opset=7),
+    "clip above": node("Clip", None, np.float32(1)),
+    "prelu along x": node("PRelu", SEVEN),
+    "cubic of tensorflow": resize(2, "cubic", cubic_coeff_a=-0.5, exclude_outside=1),
+    "lp pool": node("LpPool", kernel_shape=[2, 2], p=3),
+    **{op: node(op) for op in UNARY.split()},
+    **{f"{op} alpha": node(op, alpha=0.3)
+       for op in ("Celu", "Elu", "HardSigmoid", "LeakyRelu", "Selu", "ThresholdedRelu")},
+    **{f"gelu {how}": node("Gelu", approximate=how, opset=20) for how in ("none", "tanh")},
+    **{f"{op} {np.ndim(other)}": node(op, other)
+       for op in BINARY.split()
+       for other in (np.float32(2), SEVEN)},
+    **{f"Reduce{op}": node(f"Reduce{op}", [1, -1], keepdims=0)
+       for op in REDUCTIONS.split()},
+    **{f"cast {to}": node("Cast", to=to) for to in (1, 6, 9)},
+    "mod": node("Mod", np.float32(1.5), fmod=1),
+    "argmax": node("ArgMax", axis=1, keepdims=0),
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("case", REPRODUCED)
-def test_node_has_the_geometry_of_onnxruntime(case, tmp_path):
-    assert_same_geometry(load(REPRODUCED[case], tmp_path), (1, 2, 6, 7))
+ONLY_GEOMETRY = [
+    *(
+        f"AveragePool {name} 0"
+        for name in ("uneven pads", "large pads", "same upper", "same lower")
+    ),
+    *("AveragePool dilated 0", "AveragePool dilated 1", "cubic of tensorflow", "lp pool"),
+]
+
+
+@pytest.mark.parametrize("case", [case for case in REPRODUCED if case not in ONLY_GEOMETRY])
+def test_node_has_the_values_of_onnxruntime(case, tmp_path):
+    assert_same_values(load(REPRODUCED[case], tmp_path), (1, 2, 6, 7))
+
+
+@pytest.mark.parametrize(
+    ("op_type", "attributes"),
+    [("DepthToSpace", {}), ("DepthToSpace", {"mode": "CRD"}), ("SpaceToDepth", {})],
+)
+def test_channels_are_shuffled_in_the_order_of_onnx(op_type, attributes, tmp_path):
+    model = node(op_type, blocksize=2, dims=("n", 12, "y", "x"), **attributes)
+    assert_same_values(load(model, tmp_path), (1, 12, 4, 6))
+
+
+@pytest.mark.parametrize("case", ONLY_GEOMETRY)
+def test_a_node_with_other_values_has_only_a_shape_proxy(case, tmp_path):
+    model = load(REPRODUCED[case], tmp_path)
+    with pytest.raises(UnknownOperatorError):
+        model.members[0](noise(1, 2, 6, 7))
+    assert_same_geometry(model, (1, 2, 6, 7))
 
 
 NOT_REPRODUCED = {
@@ -170,15 +238,15 @@ NOT_REPRODUCED = {
 def test_a_node_with_no_exact_match_is_unsupported(case, tmp_path):
     op_type = NOT_REPRODUCED[case].graph.node[0].op_type
     with pytest.raises(UnknownOperatorError, match=rf"^{op_type} \(layer\)$"):
-        load(NOT_REPRODUCED[case], tmp_path).shape_proxy(noise(1, 2, 6, 7))
+        load(NOT_REPRODUCED[case], tmp_path).original.load().shape_proxy(noise(1, 2, 6, 7))
 
 
 @pytest.mark.parametrize("shape", [(1, 2, 7, 5), (1, 2, 6, 6), (1, 3, 6, 5), (1, 2, 6)])
 def test_shape_that_the_graph_forbids_is_refused(shape, tmp_path):
-    shape_proxy = load(node("Relu", dims=("n", 2, "4*y + 2", 5)), tmp_path).shape_proxy
-    assert shape_proxy(noise(3, 2, 10, 5)).shape == (3, 2, 10, 5)
+    (member,) = load(node("Relu", dims=("n", 2, "4*y + 2", 5)), tmp_path).members
+    assert member(noise(3, 2, 10, 5)).shape == (3, 2, 10, 5)
     with pytest.raises(ValueError, match=r"takes the shape \[any, 2, 4n \+ 2, 5\]"):
-        shape_proxy(noise(*shape))
+        member(noise(*shape))
 
 
 def shuffling():
@@ -199,6 +267,6 @@ def normalizing():
         pytest.param(nets.Cropping, {"dynamo": True}, marks=pytest.mark.slow),
     ],
 )
-def test_exported_net_has_the_geometry_of_onnxruntime(factory, options, tmp_path):
+def test_exported_net_has_the_values_of_onnxruntime(factory, options, tmp_path):
     path = save_onnx(trained(factory), noise(2, 1, 12, 16), tmp_path / "m.onnx", True, **options)
-    assert_same_geometry(load_model(ModelConfig(file=path)), (1, 1, 8, 10))
+    assert_same_values(load_model(ModelConfig(file=path)), (1, 1, 8, 10))

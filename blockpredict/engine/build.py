@@ -22,6 +22,7 @@ from blockpredict.engine.runners.regrid import RegriddedRunner
 from blockpredict.engine.runners.sweeps import SweepRunner
 from blockpredict.engine.runners.tile_choice import TileChooser
 from blockpredict.engine.runners.tiles import TileRunner
+from blockpredict.engine.runners.windows import CarryingRunner, WindowRunner
 from blockpredict.engine.sweep.check import SweepCheck
 from blockpredict.engine.sweep.model import SweptModel
 from blockpredict.engine.transfer import Transfer
@@ -48,6 +49,8 @@ def build_predictor(
     transfer, memory = Transfer(device), memory_on(device, inference, sharers, note)
     runner = _on_model_grid(own, model, Feeder(own, volumes, transfer), memory, note)
     runner = _on_output_grid(runner, inference, device)
+    if inference.settings.overlap is not None:
+        runner = CarryingRunner(runner, inference)
     on_noise = functools.partial(_pass_on_noise, own, model.network, memory)
     return Predictor(inference, mask, runner, transfer, memory, on_noise)
 
@@ -60,6 +63,8 @@ def _on_model_grid(
 
     def sweep_or_tiles(inference: Inference, chooser: TileChooser, feeder: Feeder) -> Runner:
         tiles = TileRunner(inference, network, feeder, memory, chooser)
+        if inference.settings.overlap is not None:
+            return WindowRunner(inference, tiles, network.device)
         if model.graph is None or _is_small_image(inference):
             return tiles
         if model.swept:

@@ -12,7 +12,7 @@ from blockpredict.geometry.blocks import BlockGrid, Triple, triple
 from blockpredict.geometry.conditioning import Conditioning, Frame
 from blockpredict.geometry.mirroring import Mirroring
 from blockpredict.geometry.model_info import ModelInfo
-from blockpredict.geometry.planes import Planes, in_order
+from blockpredict.geometry.planes import AS_STORED, Planes, View, carry_axis, in_order
 from blockpredict.geometry.receptive_field import AxisTiler
 from blockpredict.geometry.regridding import AxisMap, source_of
 from blockpredict.geometry.volume_info import Normalization, VolumeFacts
@@ -87,6 +87,7 @@ class Inference:
     regridding: tuple[AxisMap, ...] | None = None  # where the output voxels lie among the model's
     conditioning: Conditioning | None = None  # how the first input is turned and cropped
     calibration: Calibration | None = None  # a model that `is_calibrated` can't run without it
+    view: View = AS_STORED  # how the stored volumes have been turned to give `inputs`
 
     @property
     def frame(self) -> Frame | None:
@@ -112,6 +113,7 @@ class Inference:
             roi=Roi((0, 0, 0), (1, 1, 1)) if inside.empty else frame.from_output(inside),
             block_shape=in_order(self.block_shape, order),
             slab_axis=order.index(self.slab_axis),
+            view=View(order, frame.how.mirror),
         )
 
     @property
@@ -152,6 +154,7 @@ class Inference:
             roi=Roi(in_order(self.roi.begin, order), in_order(self.roi.shape, order)),
             block_shape=in_order(self.slab_shape, order),
             slab_rows=None,
+            view=self.view._replace(order=in_order(self.view.order, order)),
         )
 
     def computed_for(self, roi: Roi) -> Roi:
@@ -189,6 +192,18 @@ class Inference:
     @property
     def planes(self) -> Planes:
         return self.model.planes(self.settings, self.input_shape)
+
+    @property
+    def carry_axis(self) -> int:
+        """The stored axis along which the sums of blended windows go from slab to slab."""
+        turned = self.framed.view.order
+        return carry_axis(self.model.axes, [in_order(turned, own) for own in self.planes.orders])
+
+    @property
+    def carries_sums(self) -> bool:
+        """Whether windows are blended, and a block computes each once for all its slabs."""
+        stored_axis = self.view.order[self.slab_axis]
+        return self.settings.overlap is not None and stored_axis <= self.carry_axis
 
     def tilers(self) -> list[AxisTiler]:
         axes = zip(self.model.axes, self.input_shape, strict=True)
@@ -233,17 +248,32 @@ class Inference:
     def slab_input_bytes(self) -> int:
         """The size of the input of one slab."""
         axes = zip(self.planes.block_axes, self.on_model_grid.slab_shape, strict=True)
-        voxels = math.prod(math.ceil(n / axis.scale) + sum(axis.context) for axis, n in axes)
-        return int(voxels * self.input_voxel_bytes)
+        sides = [math.ceil(n / axis.scale) + sum(axis.context) for axis, n in axes]
+        if self.settings.overlap is not None:  # whole windows, as far as the volume has them
+            rows = zip(sides, self.planes.block_axes, self.input_shape, strict=True)
+            sides = [max(n, min(n + 2 * (a.min_size - 1), whole)) for n, a, whole in rows]
+        return int(math.prod(sides) * self.input_voxel_bytes)
+
+    @property
+    def sum_bytes(self) -> int:
+        """The size of the float32 sums: of blended windows, of views, and before resampling."""
+        own = self.on_model_grid
+        slab, axis = own.slab_shape, own.slab_axis
+        rows = slab[axis] * (self.planes.averages + bool(self.regridding or self.frame))
+        if self.settings.overlap is not None and not self.carries_sums:
+            rows += slab[axis]
+        elif self.settings.overlap is not None:  # each plane holds one window, or else one slab
+            length = own.blocks.roi(0).shape[axis]
+            for along in own.planes.geometries(axis):
+                window = along.output_size(along.min_size)
+                rows += min(window, length) if along.is_fixed else slab[axis]
+        channels = 1 + sum(len(head.channels) for head in self.network_spec.heads)
+        return 4 * channels * rows * math.prod(slab) // slab[axis]
 
     @property
     def bytes_beside_tiles(self) -> int:
         """The GPU memory for the slab being computed, the one before it and the one after."""
-        channels = 1 + sum(len(head.channels) for head in self.network_spec.heads)
-        voxels = math.prod(self.on_model_grid.slab_shape)
-        copies = (self.settings.overlap is not None) + self.planes.averages
-        sums = 4 * channels * voxels * (copies + bool(self.regridding or self.frame))
-        return 2 * (self.slab_bytes + self.slab_input_bytes) + sums
+        return 2 * (self.slab_bytes + self.slab_input_bytes) + self.sum_bytes
 
     def describe(self, roi: Roi) -> str:
         """Name a region for messages, in voxels from the ROI's corner."""

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -51,6 +51,16 @@ class Slab:
         return np.unpackbits(bits, count=self.roi.size).view(bool).reshape(self.roi.shape)
 
 
+@dataclass(frozen=True)
+class _SlabsRegion(Region):
+    """The region of several slabs."""
+
+    parts: Sequence[Slab] = ()
+
+    def slabs(self) -> Iterator[Region]:
+        return (region_of([slab], 0) for slab in self.parts)
+
+
 def region_of(slabs: Sequence[Slab], axis: int) -> Region:
     """Return the region for consecutive slabs, each of which wants some voxels.
 
@@ -61,10 +71,12 @@ def region_of(slabs: Sequence[Slab], axis: int) -> Region:
     wanted: NDArray[np.bool_] = np.zeros((), bool)
     for slab in slabs:
         if (inside := slab.inside()) is None:
-            return Region(box)
+            return _SlabsRegion(box, parts=slabs) if len(slabs) > 1 else Region(box)
         inside = inside[slices_of(box.intersect(slab.roi), slab.roi)]
         wanted = inside if len(slabs) == 1 else wanted | inside.any(axis, keepdims=True)
-    return Region(box, np.broadcast_to(wanted, box.shape))
+    if len(slabs) == 1:
+        return Region(box, wanted)
+    return _SlabsRegion(box, np.broadcast_to(wanted, box.shape), parts=slabs)
 
 
 @dataclass(frozen=True)

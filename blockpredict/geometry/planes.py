@@ -37,6 +37,19 @@ class View(NamedTuple):
     mirror: Mirror
 
 
+AS_STORED = View(ORDERS["yx"], ())
+
+
+def carry_axis(axes: Sequence[AxisGeometry], orders: Sequence[Triple]) -> int:
+    """Return the first axis of the volume along which blended windows overlap on any plane.
+
+    Windows are summed in the order of the volume's axes, so that blocks change no bit. So their
+    sums can be carried from slab to slab along this axis, and along no later one.
+    """
+    overlapping = [index for index, axis in enumerate(axes) if axis.min_size > 1]
+    return min((order[index] for order in orders for index in overlapping), default=2)
+
+
 @dataclass(frozen=True)
 class Planes:
     """The orientations in which one job runs its model. Usually there is only the volume's own."""

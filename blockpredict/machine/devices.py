@@ -20,6 +20,7 @@ _WORKSPACE_FACTOR = 1.6
 PINNED_PIECE_BYTES = 2**25
 _IO_THREADS = range(3, 7)
 _HELD_BYTES = 1e9
+_MOST_SUM_BYTES = 4e9
 
 
 @dataclass(frozen=True)
@@ -131,13 +132,14 @@ def io_thread_count(block_bytes: int) -> int:
     return min(max(int(_HELD_BYTES / block_bytes), _IO_THREADS[0]), _IO_THREADS[-1])
 
 
-def memory_warning(workers: WorkersConfig, block_bytes: int) -> str | None:
+def memory_warning(workers: WorkersConfig, block_bytes: int, working_bytes: int) -> str | None:
     """Say so if a job's blocks and pinned buffers can outgrow `workers.memory`."""
     if not (workers.on_cluster and workers.memory):
         return None
     # torch also keeps the buffers of smaller copies, which add up to less than one more piece.
     pinned = 2 * PINNED_PIECE_BYTES if planned_device(workers) == "cuda" else 0
-    needed = workers_per_job(workers) * io_thread_count(block_bytes) * (block_bytes + pinned)
+    each = io_thread_count(block_bytes) * (block_bytes + pinned) + working_bytes
+    needed = workers_per_job(workers) * each
     if needed <= parse_memory(workers.memory) * 2**20:
         return None
     held = "blocks and pinned memory" if pinned else "blocks"
@@ -153,6 +155,16 @@ def cpu_tile_bytes(workers: WorkersConfig, sharers: int) -> float:
     if workers.on_cluster and workers.memory:
         limits.append(parse_memory(workers.memory) * 2**20)
     return min(limits) / sharers / 2
+
+
+def sum_bytes_for(workers: WorkersConfig) -> float:
+    """Return the memory for float32 sums. A CPU's are within a third of a worker's share of RAM."""
+    if planned_device(workers) != "cpu" or (workers.on_cluster and not workers.memory):
+        return _MOST_SUM_BYTES
+    if workers.on_cluster and workers.memory:
+        return min(_MOST_SUM_BYTES, parse_memory(workers.memory) * 2**20 / 3)
+    total = min([psutil.virtual_memory().total, *_cgroup_limits()])
+    return min(_MOST_SUM_BYTES, total / worker_count(workers) / 3)
 
 
 def gpu_tile_bytes(free: float, beside_tiles: int) -> float:

@@ -196,6 +196,11 @@ class Stage(ABC, Generic[AnyPlan]):
         """About how much memory a block takes in a worker, which holds it slab by slab."""
         return self.plan.block_bytes
 
+    @property
+    def working_bytes(self) -> int:
+        """About how much more a worker needs for the one block that it is computing."""
+        return 0
+
     def timeout_seconds(self) -> float:
         """How long a worker may hold a block."""
         return self.plan.config.blocks.timeout_seconds

@@ -204,7 +204,8 @@ def job_warnings(decision: Decision) -> Iterator[str]:
             yield f"{key} has no units, and is taken to be in {known}. If not, set {key}.units."
     yield from task_named(plan.task).warnings(plan)
     yield from label_warnings(plan)
-    if lack := memory_warning(plan.config.workers, decision.record.main.block_bytes):
+    main = decision.record.main
+    if lack := memory_warning(plan.config.workers, main.block_bytes, main.working_bytes):
         yield lack
     fault = funlib_fault(plan.voxel_size[-plan.ndim :], plan.offset[-plan.ndim :])
     if fault and any(output.blocks_path == output.path for output in plan.outputs):

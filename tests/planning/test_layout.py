@@ -10,8 +10,11 @@ from torch import nn
 import blockpredict
 from blockpredict.config.loading import load_config
 from blockpredict.tasks.predict import workload
-from blockpredict.tasks.predict.block_time import block_timeout_seconds
+from blockpredict.tasks.predict.block_time import USUAL_BLOCK_FLOPS, block_timeout_seconds
+from blockpredict.tasks.predict.inference import inference_of
+from blockpredict.tasks.predict.summary import summarize_model
 from tests.jobs import draft_of
+from tests.models.loaders.nnunet_folders import Folder
 
 
 def plan_for(job, shape, outputs, block=None, workers=1):
@@ -117,15 +120,56 @@ def test_a_light_block_has_half_an_hour(job):
     assert block_timeout_seconds(draft_for(job, (200,) * 3)) == 1800
 
 
-def test_default_blocks_count_the_sums_of_a_blended_model(job):
-    model = {
-        "factory": f"{__name__}:classes",
-        "input_shape": [32, 32, 32],
-        "overlap": 0.5,
-    }
-    output = {"path": "out.zarr/classes", "argmax": True}
-    plan = draft_for(job, (1500,) * 3, model=model, output=output, workers={"launcher": "slurm"})
-    assert 1e9 < 4 * 106 * math.prod(plan.block_shape) < 5e9
+def blended_plan(job, side, factory="classes", workers=None, blocks=None, **output):
+    model = {"factory": f"{__name__}:{factory}", "input_shape": [96, 96, 96], "overlap": 0.5}
+    output = {"path": "out.zarr/classes", "argmax": True, **output}
+    workers = {"launcher": "slurm", "gpus": 0, "count": 4} | (workers or {})
+    return draft_for(
+        job, (side,) * 3, model=model, output=output, workers=workers, blocks=blocks or {}
+    )
+
+
+def windows_against_one_pass(plan):
+    inference, ratio = inference_of(plan), 1
+    assert inference.carries_sums
+    for tiler, length, side in zip(inference.tilers(), plan.shape, plan.block_shape, strict=True):
+        ends = [(first, min(first + side, length)) for first in range(0, length, side)]
+        size = tiler.axis.min_size
+        ratio *= sum(len(tiler.spans(*each, size)) for each in ends)
+        ratio /= len(tiler.spans(0, length, size))
+    return ratio
+
+
+@pytest.mark.parametrize(
+    ("gpus", "output"), [(0, {}), (1, {"argmax": False}), (1, {"chunks": [64, 64, 64]})]
+)
+def test_default_blocks_repeat_few_windows_and_plan_counts_those(job, gpus, output):
+    plan = blended_plan(job, 6000, "Heavy", {"gpus": gpus}, **{"argmax": False} | output)
+    assert len(plan.grid()) > 100 and plan.slab_rows
+    assert 1 < windows_against_one_pass(plan) <= 1.25
+    assert summarize_model(plan).fields["useful_arithmetic"] > 0.125 / 1.27
+    flops = plan.model.cost.flops([96] * 3) * math.prod(n / 48 + 1 for n in plan.block_shape)
+    usual_blocks = max(1, flops / USUAL_BLOCK_FLOPS["gpu" if gpus else "cpu"])
+    assert block_timeout_seconds(plan) == pytest.approx(1800 * usual_blocks)
+
+
+def test_default_blocks_of_an_nnunet_repeat_few_windows(job):
+    folder = Folder(job.folder / "net", (128,) * 3, (1, 1, 1), schemes=("CTNormalization",))
+    workers = {"launcher": "slurm", "gpus": 1}
+    plan = draft_for(job, (8000,) * 3, model={"file": str(folder.path)}, workers=workers)
+    assert len(plan.grid()) > 100 and windows_against_one_pass(plan) <= 1.25
+
+
+@pytest.mark.parametrize(("memory", "most"), [(None, 4e9), ("6GB", 2.2e9)])
+def test_default_blocks_count_the_sums_of_a_blended_model(job, memory, most):
+    plan = blended_plan(job, 1500, workers={"memory": memory})
+    assert most / 3 < inference_of(plan).sum_bytes <= most
+
+
+def test_a_given_block_that_is_too_wide_to_carry_its_sums_is_cut_across(job):
+    plan = blended_plan(job, 9000, workers={"memory": "4GB"}, blocks={"shape": [96, 9000, 400]})
+    assert plan.slab_axis == 1 and inference_of(plan).sum_bytes < 1e10
+    assert any("workers.memory" in text for text in blockpredict.plan(job.config).warnings)
 
 
 @pytest.mark.parametrize(("chunks", "warns"), [((1, 4096, 4096), True), ((128,) * 3, False)])

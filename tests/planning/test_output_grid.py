@@ -11,7 +11,7 @@ from funlib.geometry import Roi
 
 import blockpredict
 from blockpredict.config.loading import load_config
-from blockpredict.engine.runners import regrid
+from blockpredict.engine.runners import interface
 from blockpredict.errors import ConfigError
 from blockpredict.geometry.regridding import AxisMap, Regridding, source_of
 from blockpredict.jobs.drafts import Drafts
@@ -42,7 +42,7 @@ def use_shades(job, **output):
 
 
 def test_a_nets_result_is_resampled_back_inside_a_roi_and_a_mask(job, monkeypatch):
-    monkeypatch.setattr(regrid, "_VALUES_AT_ONCE", 1000)
+    monkeypatch.setattr(interface, "_BAND_VALUES", 1000)
     job.settings["model"]["voxel_size"] = WANTED
     job.settings["output"]["grid"] = "input"
     inside = noise(job.raw.shape, seed=2) > 50

@@ -1,7 +1,8 @@
 """Test-time augmentation: the mean over the views that `model.flips` and `model.planes` ask for.
 
 Each view has a runner of its own, since a mirrored pass counts its pooling grid from the far end of
-the volume. All views of a region are cut from one read of the input.
+the volume. All views of a region are cut from one read of the input, unless they blend windows:
+those reach into later regions, each plane's by another length.
 """
 
 import functools
@@ -44,8 +45,10 @@ class AugmentingRunner:
         self._heads = inference.network_spec.heads
         self._channels = [head.channels for head in self._heads]
         self._lengths = self._mirroring.output_lengths
+        self._shares_read = planes.overlap is None
         self._feeders = {
-            view: _ViewFeeder(feeder, view, self._mirroring.input_lengths) for view in planes.views
+            view: _ViewFeeder(feeder, view, self._mirroring.input_lengths, self._shares_read)
+            for view in planes.views
         }
         self._runners = {view: make_runner(view.order, own) for view, own in self._feeders.items()}
 
@@ -53,15 +56,17 @@ class AugmentingRunner:
         each, tiles = dict[View, Passes](), []
         for view, runner in self._runners.items():
             each[view] = passes = runner.prepare(self._in_view(region, view))
-            assert isinstance(passes, SweepPasses | TilePasses), "a view has no slabs"
-            tiles += self._feeders[view].as_stored(passes.reads)
-        return functools.partial(self._run, region.roi, each, self._feeder.read(tiles))
+            if self._shares_read:
+                assert isinstance(passes, SweepPasses | TilePasses), "a view has no slabs"
+                tiles += self._feeders[view].as_stored(passes.reads)
+        raw = self._feeder.read(tiles) if tiles else None
+        return functools.partial(self._run, region.roi, each, raw)
 
     def _run(
         self,
         roi: Roi,
         each: dict[View, Passes],
-        raw: RawInput,
+        raw: RawInput | None,
         take: TakePartial,
         before_pass: BeforePass,
     ) -> None:
@@ -94,23 +99,26 @@ class AugmentingRunner:
                 if not (part := moved.intersect(needed)).empty:
                     wanted[slices_of(part, needed)] |= region.wanted[slices_of(part, moved)]
             wanted = np.flip(wanted, view.mirror).transpose(view.order)
-        return Region(transposed(mirrored(needed, view.mirror, self._lengths), view.order), wanted)
+        roi = transposed(mirrored(needed, view.mirror, self._lengths), view.order)
+        return Region(roi, wanted, region.carry)
 
 
 class _ViewFeeder(Feeder):
-    """Cuts the tiles of one view from `held`, the one read that all views of a region share."""
+    """Cuts the tiles of one view from a read of its own, or from `held`, which all views share."""
 
-    def __init__(self, feeder: Feeder, view: View, lengths: Triple) -> None:
+    def __init__(self, feeder: Feeder, view: View, lengths: Triple, shares_read: bool) -> None:
+        self._shares_read = shares_read
         self._plain, self._view, self._lengths = feeder, view, lengths
         self.held: RawInput | None = None  # belongs to the computing thread
 
     def read(self, tiles: Sequence[Tile]) -> RawInput:
-        """Read nothing: `tiles` finds its own input."""
-        return RawInput(tiles[0].read, [])
+        if self._shares_read:
+            return RawInput(tiles[0].read, [])
+        return self._plain.read(self.as_stored(tiles))
 
     def tiles(self, raw: RawInput, tiles: Sequence[Tile]) -> list[Tensor]:
         stored, (order, mirror) = self.as_stored(tiles), self._view
-        source = self.held
+        source = self.held if self._shares_read else raw
         if not (source and all(source.roi.contains(tile.read) for tile in stored)):
             source = self._plain.read(stored)  # a self-check may look beyond the region
         batches = self._plain.tiles(source, stored)

@@ -32,7 +32,7 @@ class FramedRunner:
         if not inside.empty and region.wants_any(inside):
             if (wanted := region.part(inside).wanted) is not None:
                 wanted = np.flip(wanted, frame.how.mirror).transpose(frame.how.order)
-            inner = self._runner.prepare(Region(frame.from_output(inside), wanted))
+            inner = self._runner.prepare(Region(frame.from_output(inside), wanted, region.carry))
         return functools.partial(self._run, region.roi, inner)
 
     def _run(

@@ -6,7 +6,7 @@ runner can wrap another. Regions are in output voxels from the corner of the fir
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -26,6 +26,8 @@ BeforePass = Callable[[int], None]
 # They cover every wanted voxel. An unwanted voxel in a part may be anything, even NaN.
 Passes = Callable[[TakePartial, BeforePass], None]
 
+_BAND_VALUES = 1 << 24
+
 
 @dataclass(frozen=True)
 class Region:
@@ -33,6 +35,11 @@ class Region:
 
     roi: Roi
     wanted: NDArray[np.bool_] | None = None  # None means all
+    carry: object = None  # what it shares with the slabs around it. A wrapper hands it on.
+
+    def slabs(self) -> Iterator["Region"]:
+        """Yield the slabs that it is made of, each with only the voxels that it wants itself."""
+        yield self
 
     def wants_any(self, part: Roi) -> bool:
         return self.wanted is None or bool(self.wanted[slices_of(part, self.roi)].any())
@@ -56,6 +63,16 @@ class Runner(Protocol):
 
     def prepare(self, region: Region) -> Passes:
         """Choose the passes for a region and read their input. Any thread may call this."""
+
+
+def bands(roi: Roi, channels: int) -> Iterator[Roi]:
+    """Cut a region along its longest axis, so that no step needs a copy of all its floats."""
+    shape, begin = list(roi.shape), list(roi.begin)
+    axis = shape.index(max(shape))
+    shape[axis] = max(1, _BAND_VALUES * shape[axis] // (channels * roi.size))
+    for first in range(roi.begin[axis], roi.end[axis], shape[axis]):
+        begin[axis] = first
+        yield Roi(begin, shape).intersect(roi)
 
 
 def counting_on(before_pass: BeforePass, runs_after: float) -> BeforePass:

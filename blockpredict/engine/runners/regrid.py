@@ -1,17 +1,22 @@
 """`output.grid: input`: the model's activated result, resampled onto the first input's voxels."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from funlib.geometry import Roi
 from torch import Tensor
 
-from blockpredict.engine.runners.interface import BeforePass, Passes, Region, Runner, TakePartial
+from blockpredict.engine.runners.interface import (
+    BeforePass,
+    Passes,
+    Region,
+    Runner,
+    TakePartial,
+    bands,
+)
 from blockpredict.geometry.blocks import slices_of
 from blockpredict.geometry.regridding import AxisMap, Regridding
-
-_VALUES_AT_ONCE = 1 << 24
 
 
 class RegriddedRunner:
@@ -25,7 +30,7 @@ class RegriddedRunner:
     def prepare(self, region: Region) -> Passes:
         regridding = Regridding(self._maps, region.roi)
         wanted = None if region.wanted is None else regridding.used_by(region.wanted)
-        inner = self._runner.prepare(Region(regridding.source, wanted))
+        inner = self._runner.prepare(Region(regridding.source, wanted, region.carry))
         return functools.partial(self._run, region.roi, regridding.source, inner)
 
     def _run(
@@ -42,20 +47,10 @@ class RegriddedRunner:
                 result[:, *slices_of(part, source)] = own[:, *slices_of(part, partial)]
 
         inner(collect, before_pass)
-        for band in _bands(roi, sum(map(len, results))):
+        for band in bands(roi, sum(map(len, results))):
             regridding = Regridding(self._maps, band)
             under = slices_of(regridding.source, source)
             take(band, [_applied(regridding, result[:, *under]) for result in results])
-
-
-def _bands(roi: Roi, channels: int) -> Iterator[Roi]:
-    """Cut a region along its longest axis, so that its floats are never held whole."""
-    shape, begin = list(roi.shape), list(roi.begin)
-    axis = shape.index(max(shape))
-    shape[axis] = max(1, _VALUES_AT_ONCE * shape[axis] // (channels * roi.size))
-    for first in range(roi.begin[axis], roi.end[axis], shape[axis]):
-        begin[axis] = first
-        yield Roi(begin, shape).intersect(roi)
 
 
 def _applied(regridding: Regridding, values: Tensor) -> Tensor:

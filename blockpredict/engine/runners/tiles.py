@@ -1,24 +1,28 @@
 """Running a model on a region in tiles: separate forward passes, each with its own context."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from funlib.geometry import Roi
+from torch import Tensor
 
 from blockpredict.engine.checks import SelfCheck
 from blockpredict.engine.feeding import Feeder, RawInput
 from blockpredict.engine.inference import Inference
 from blockpredict.engine.memory import Demand, Memory
 from blockpredict.engine.network import Network
-from blockpredict.engine.runners.blending import Blender, gaussian_weights, nnunet_weights
 from blockpredict.engine.runners.interface import BeforePass, Region, TakePartial
 from blockpredict.engine.runners.tile_choice import TileChooser
 from blockpredict.geometry.blocks import ceil_div
 from blockpredict.geometry.receptive_field import Tile
-from blockpredict.geometry.tiling import MODEST_FOOTPRINT, MOST_ELEMENTS, Tiling
+from blockpredict.geometry.tiling import MODEST_FOOTPRINT, MOST_ELEMENTS, Tiling, tiling_of_shape
 
 _LARGEST_BATCH = 64
 # By the model's axes. A larger batch of 3D tiles takes more memory, and no less time.
 _CPU_BATCH_FOOTPRINT = {2: MODEST_FOOTPRINT, 3: 2**17}
+
+# Takes a tile, and the kept part of its result for each output. See `TakePartial`.
+TakeTile = Callable[[Tile, Sequence[Tensor]], None]
 
 
 class TileRunner:
@@ -45,15 +49,26 @@ class TileRunner:
             tiling = tiling.only([tile for tile in tiling.tiles if region.wants_any(tile.keep)])
         return TilePasses(self, region, tiling, self._feeder.read(tiling.tiles), room)
 
-    def run_tiles(self, passes: "TilePasses", take: TakePartial, before_pass: BeforePass) -> None:
-        """Run the tiles batch by batch. Each tile is a part, unless tiles are blended."""
+    def tiling_like(self, part: Roi, roi: Roi) -> Tiling:
+        """Cover a region with the tiles that suit a part of it."""
+        shape = self._chooser.tiling(part, self._memory.voxels).shape
+        tiling = tiling_of_shape(self._inference.tilers(), self._inference.model.cost, roi, shape)
+        assert tiling
+        return tiling
+
+    def passes_of(self, region: Region, tiling: Tiling) -> "TilePasses":
+        """Read the input of tiles that were chosen beforehand."""
+        raw = self._feeder.read(tiling.tiles)
+        return TilePasses(self, region, tiling, raw, self._memory.voxels)
+
+    def run_tiles(self, passes: "TilePasses", take: TakeTile, before_pass: BeforePass) -> None:
+        """Run the tiles batch by batch, and hand them over in their order."""
         tiling = passes.tiling
         batches = self._batches(tiling)
         size = len(batches[0])
         name = f"{'tiles' if size == 1 else f'batches of {size} tiles'} of {list(tiling.shape)}"
         is_least = size == 1 and tiling.footprint > passes.room
         self._memory.starting(Demand(name, size * tiling.footprint, is_least))
-        blender = self._blender(passes.region.roi, tiling)
         for number, tiles in enumerate(batches):
             before_pass(len(batches) - 1 - number)
             with self._network.tuned():
@@ -63,14 +78,8 @@ class TileRunner:
                 self._check.check_model(tile, [result[index] for result in results], is_middle)
             self._check.check_kernels(passes.raw, tiles, results)
             for index, tile in enumerate(tiles):
-                kept = [result[index][:, *tile.crop] for result in results]
-                if blender:
-                    blender.add(tile, kept)
-                else:
-                    take(tile.keep, kept)
-            del results, kept  # before the next pass needs the memory
-        if blender:
-            take(passes.region.roi, blender.finish())
+                take(tile, [result[index][:, *tile.crop] for result in results])
+            del results  # before the next pass needs the memory
 
     def _batches(self, tiling: Tiling) -> list[list[Tile]]:
         """Group the tiles into batches, in few sizes."""
@@ -85,18 +94,6 @@ class TileRunner:
                 return _in_powers_of_two(tiles, size)
             size = ceil_div(len(tiles), ceil_div(len(tiles), size))
         return [tiles[start : start + size] for start in range(0, len(tiles), size)]
-
-    def _blender(self, roi: Roi, tiling: Tiling) -> Blender | None:
-        model = self._inference.model
-        if self._inference.settings.overlap is None:
-            return None
-        shape = [axis.output_size(n) for axis, n in zip(model.axes, tiling.shape, strict=True)]
-        channels = [len(head.channels) for head in self._network.spec.heads]
-        if model.axes[-1].spreads:
-            return Blender(roi, channels, nnunet_weights(shape, model.ndim, self._network.device))
-        extent = [int(n / axis.scale) or 1 for axis, n in zip(model.axes, shape, strict=True)]
-        weights = gaussian_weights(extent, shape, model.ndim, self._network.device)
-        return Blender(roi, channels, weights)
 
 
 def _in_powers_of_two(tiles: list[Tile], most: int) -> list[list[Tile]]:
@@ -124,4 +121,4 @@ class TilePasses:
         return self.tiling.tiles
 
     def __call__(self, take: TakePartial, before_pass: BeforePass) -> None:
-        self.runner.run_tiles(self, take, before_pass)
+        self.runner.run_tiles(self, lambda tile, kept: take(tile.keep, kept), before_pass)

@@ -20,6 +20,7 @@ _FALLBACK_MARGIN = 0.5
 _SAMPLE_PASSES = 32  # of each member, where its tiles are large enough to matter
 _ANY_SIZE = 2**40
 _LONGEST_SWEEP = 2**14  # this much stands for a longer one, which would take long to plan
+_MOST_WINDOWS = 64  # end to end; the same for blended windows
 
 
 def swept_axes(axes: Sequence[AxisGeometry]) -> list[AxisGeometry]:
@@ -30,7 +31,8 @@ def swept_axes(axes: Sequence[AxisGeometry]) -> list[AxisGeometry]:
 def planned_passes(plan: PredictPlan, memory: float, sweeps: bool) -> tuple[Roi, Tiling]:
     """Return a typical region that is computed in one go, and the passes that cover it.
 
-    A sweep covers a block with columns. Tiles cover a slab, so each slab has its own context.
+    A sweep covers a block with columns. Tiles cover a slab, so each slab has its own context,
+    unless they are windows whose sums are carried through the block.
     """
     inference = inference_of(plan).on_model_grid
     grid, cost, tilers = inference.blocks, inference.model.cost, inference.tilers()
@@ -44,6 +46,10 @@ def planned_passes(plan: PredictPlan, memory: float, sweeps: bool) -> tuple[Roi,
         region = Roi(region.offset, part)
         lengths = zip(swept_axes(inference.model.axes), inference.input_shape, strict=True)
         tilers = [AxisTiler(axis, length) for axis, length in lengths]
+    elif inference.carries_sums and (axis := inference.model.axes[inference.slab_axis]).is_fixed:
+        part = list(region.shape)
+        part[inference.slab_axis] = min(part[inference.slab_axis], _MOST_WINDOWS * axis.min_size)
+        region = Roi(region.offset, part)
     else:
         slabs = inference.slabs(region)
         region = slabs[(len(slabs) - 1) // 2]

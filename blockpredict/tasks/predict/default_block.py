@@ -18,6 +18,7 @@ _MOST_USUAL_BLOCKS = 20  # an hour or two, which an interruption loses
 _MOST_SMALLEST_BLOCKS = 8  # for a net whose context alone costs nearly that
 _LEAST_MASKED_BLOCKS = 4000  # a mask skips whole blocks and slabs, so they must follow its outline
 _ENOUGH_USEFUL_SHARE = 0.93
+_ENOUGH_WINDOW_SHARE = 1 / 1.22  # blended windows are computed in every block that they reach
 _ENOUGH_BYTES = 64e6
 _ENOUGH_REPEATED_SHARE = 0.05  # of a block's arithmetic, for decoding pieces again
 _BLOCKS_PER_WORKER = 4
@@ -87,8 +88,11 @@ class _BlockGrowth:
         ]
         self._usual_flops = USUAL_BLOCK_FLOPS[work.device]
         smallest_flops = work.flops(self._block_for(self._most_counts))
+        most = max(_MOST_USUAL_BLOCKS * self._usual_flops, _MOST_SMALLEST_BLOCKS * smallest_flops)
+        self._poor_share = _ENOUGH_WINDOW_SHARE if work.blends else _POOR_USEFUL_SHARE
+        self._enough_share = _ENOUGH_WINDOW_SHARE if work.blends else _ENOUGH_USEFUL_SHARE
         self._most_flops = min(
-            max(_MOST_USUAL_BLOCKS * self._usual_flops, _MOST_SMALLEST_BLOCKS * smallest_flops),
+            math.inf if work.blends else most,  # enough windows, however heavy one is
             # A cluster job must outlast its blocks, by the same margin as the timeout.
             self._usual_flops * work.job_seconds / DEFAULT_TIMEOUT_SECONDS,
         )
@@ -121,27 +125,29 @@ class _BlockGrowth:
         work = self._work
         if any(n > most for n, most in zip(new, self._longest, strict=True)):
             return False
-        may_be_large = work.streams and (
-            not work.masked or math.prod(map(ceil_div, work.shape, new)) >= _LEAST_MASKED_BLOCKS
+        follows_mask = work.masked and work.sweeps  # windows are skipped one by one
+        may_be_large = work.streams(new) and (
+            not follows_mask or math.prod(map(ceil_div, work.shape, new)) >= _LEAST_MASKED_BLOCKS
         )
-        if math.prod(new) > work.most_slab_voxels and not (may_be_large and self._streams(new)):
+        if work.is_large(new) and not (may_be_large and self._streams(new)):
             return False
         share = work.useful_share(old)
-        if share < _POOR_USEFUL_SHARE and work.useful_share(new) > 1.005 * share:
+        least_gain = 1.001 if work.blends else 1.005
+        if share < self._poor_share and work.useful_share(new) > least_gain * share:
             most = self._most_flops
         else:
             most = min(self._most_flops, _USUAL_BLOCKS_PER_SWEEP * self._usual_flops * may_be_large)
         return work.flops(new) <= max(self._usual_flops, most)
 
     def _streams(self, block: Triple) -> bool:
-        """Whether a sweep gets through a block with only a few slabs in memory."""
+        """Whether a worker gets through a block with only a few slabs in memory."""
         work = self._work
         axis = work.slab_axis(block)
         thinnest = round_up(THINNEST_SLAB, work.given_sides[axis])
         return (
             axis in work.narrow_axes
             and work.most_rows(block, axis) >= thinnest
-            and work.is_one_column(block)
+            and (work.blends or work.is_one_column(block))
         )
 
     def _is_enough(self, block: Triple) -> bool:
@@ -150,7 +156,7 @@ class _BlockGrowth:
         if work.rereading_flops(block) > _ENOUGH_REPEATED_SHARE * work.flops(block):
             return False
         roomy = math.prod(block) >= max(_ENOUGH_BYTES / sum(sizes), CHUNK_BYTES / min(sizes))
-        return roomy and work.useful_share(block) >= _ENOUGH_USEFUL_SHARE
+        return roomy and work.useful_share(block) >= self._enough_share
 
     def _gain(self, old: Triple, new: Triple) -> float:
         """Score a step by the waste that it saves for its growth. Short sides get a bonus."""

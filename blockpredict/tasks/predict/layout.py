@@ -51,12 +51,15 @@ def choose_layout(
     work = replace(work, axes=axes, given_sides=given_sides)
     target = triple(list(map(min, given_block or default_block(work), work.shape)))
     axis = work.slab_axis(target)
-    is_large = math.prod(target) > work.most_slab_voxels
+    is_large = work.is_large(target)
     least_parts = [1, 1, 1]
     if is_large:
         least_parts[axis] = ceil_div(target[axis], _slab_rows(work, target, axis, thickest=True))
     free = [index for index, chunks in enumerate(given_chunks) if chunks is None]
-    splits = _splits(target, least_parts, {index: work.output_bytes[index] for index in free})
+    # A block that grew to whole chunks would leave the grid of windows, and repeat twice as many.
+    stays = [not given_block and work.is_on_grid(target, i) for i in range(3)]
+    voxel_bytes = {index: work.output_bytes[index] for index in free}
+    splits = _splits(target, least_parts, voxel_bytes, stays)
     growth = _ALIGNING_GROWTH_IF_LARGE if is_large else _ALIGNING_GROWTH
     block = []
     for i, length in enumerate(target):
@@ -84,7 +87,7 @@ def choose_layout(
 def _slab_rows(work: Workload, block: Triple, axis: int, thickest: bool = False) -> int:
     """Return the thickness of a block's slabs, chunks aside: the best, or the most affordable."""
     affordable, overlap = max(THINNEST_SLAB, work.most_rows(block, axis)), work.overlap_rows(axis)
-    if not work.streams:
+    if not work.streams(block):
         return max(affordable, _OVERLAPS_PER_TILED_SLAB * overlap)
     if thickest or axis not in work.narrow_axes:
         return affordable
@@ -94,13 +97,20 @@ def _slab_rows(work: Workload, block: Triple, axis: int, thickest: bool = False)
 
 
 def _splits(
-    block: Triple, least: Sequence[int], voxel_bytes: dict[int, float]
+    block: Triple, least: Sequence[int], voxel_bytes: dict[int, float], stays: Sequence[bool]
 ) -> dict[int, list[int]]:
     """Return each output's number of chunks per block, along each axis.
 
-    An output with more bytes per voxel cuts a lighter one's chunks further.
+    An output with more bytes per voxel cuts a lighter one's chunks further. A side that `stays`
+    is cut only into equal parts.
     """
+
+    def fitting(axis: int, count: int, base: int = 1) -> int:
+        counts = range(count, block[axis] // base + 1) if stays[axis] else ()
+        return next((n for n in counts if block[axis] % (base * n) == 0), count)
+
     splits: dict[int, list[int]] = {}
+    least = list(map(fitting, range(3), least))
     parts = list(least)
     for index in sorted(voxel_bytes, key=voxel_bytes.__getitem__):
         base, cuts = (list(parts), [1, 1, 1]) if splits else ([1, 1, 1], list(least))
@@ -110,7 +120,7 @@ def _splits(
             cuttable := [i for i in range(3) if block[i] >= 2 * parts[i]]
         ):
             longest = max(cuttable, key=lambda i: block[i] / parts[i])
-            cuts[longest] += 1
+            cuts[longest] = fitting(longest, cuts[longest] + 1, base[longest])
             parts[longest] = base[longest] * cuts[longest]
         splits[index] = list(parts)
     return splits

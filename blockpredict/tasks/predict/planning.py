@@ -14,7 +14,7 @@ from blockpredict.errors import ConfigError
 from blockpredict.geometry.planes import in_order
 from blockpredict.geometry.volume_info import Normalization, VolumeFacts
 from blockpredict.geometry.wide_pieces import WidePieces
-from blockpredict.machine.devices import planned_device, worker_count
+from blockpredict.machine.devices import planned_device, sum_bytes_for, worker_count
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.outputs.existing import Existing
 from blockpredict.outputs.provenance import now
@@ -90,14 +90,14 @@ def draft_plan(
     ]
     input_bytes = sum(i.facts.channels * np.dtype(i.facts.dtype).itemsize for i in inputs)
     # 1 is for the weights.
-    blended_channels = 1 + (fit.plan.logits or sum(len(output.channels) for output in outputs))
-    averages = (config.model.overlap is not None) + planes.averages
+    channels = 1 + (fit.plan.logits or sum(len(output.channels) for output in outputs))
     job_time = config.workers.time if config.workers.on_cluster else None
     computed_per_output = float(math.prod(each.ratio for each in grid.regridding or ()))
     volume = sources.inputs[0]
     turn = volume.turn if isinstance(volume, ConditionedVolume) else Turn()
     workload = Workload(
         shape=grid.shape,
+        begin=grid.begin,
         regridding=grid.regridding,
         axes=axes,
         orders=[in_order(turn.order, order) for order in planes.orders],
@@ -108,7 +108,9 @@ def draft_plan(
         * computed_per_output
         / float(math.prod(axis.scale for axis in axes)),
         output_bytes=[output.voxel_bytes for output in outputs],
-        sum_bytes=4 * blended_channels * computed_per_output * (averages + bool(grid.regridding)),
+        sum_bytes=4 * channels * computed_per_output * (planes.averages + bool(grid.regridding)),
+        window_bytes=4 * channels * computed_per_output * (config.model.overlap is not None),
+        most_sum_bytes=sum_bytes_for(config.workers),
         workers=worker_count(config.workers),
         job_seconds=parse_duration(job_time) / planes.passes if job_time else math.inf,
         on_cpu=planned_device(config.workers) == "cpu",

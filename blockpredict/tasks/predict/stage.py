@@ -7,6 +7,7 @@ from funlib.geometry import Coordinate, Roi
 from blockpredict.engine.inference import Inference
 from blockpredict.geometry.blocks import Flags
 from blockpredict.geometry.planes import Planes
+from blockpredict.machine.devices import planned_device
 from blockpredict.runfolder.block_record import BlockRecord
 from blockpredict.stages.output_stage import OutputStage, clipped_counter
 from blockpredict.stages.stage import BlockProcessor, Guard, StageContext
@@ -55,6 +56,10 @@ class PredictStage(OutputStage[PredictPlan]):
     @property
     def block_bytes(self) -> int:
         return self.plan.block_bytes + self._inference.slab_input_bytes
+
+    @property
+    def working_bytes(self) -> int:
+        return self._inference.sum_bytes * (planned_device(self.plan.config.workers) == "cpu")
 
     def timeout_seconds(self) -> float:
         return block_timeout_seconds(self.plan)

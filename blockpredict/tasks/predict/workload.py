@@ -11,7 +11,7 @@ from funlib.geometry import Roi
 
 from blockpredict.geometry.blocks import Triple, ceil_div, triple
 from blockpredict.geometry.cost import Cost
-from blockpredict.geometry.planes import ORDERS, in_order, widest
+from blockpredict.geometry.planes import ORDERS, carry_axis, in_order, widest
 from blockpredict.geometry.receptive_field import AxisGeometry, AxisTiler
 from blockpredict.geometry.regridding import AxisMap
 from blockpredict.geometry.tiling import MOST_ELEMENTS, cheapest_tiling
@@ -21,8 +21,6 @@ from blockpredict.tasks.predict.block_time import TILE_BYTES
 
 # A worker holds about three slabs, with their input.
 _SLAB_BYTES = 1e9
-# Blending holds one slab's sums, on the device and beside its tiles.
-_SUM_BYTES = 4e9
 # Half of a small device, as the estimate is for a sweep's thinnest steps, which are its slowest.
 _COLUMN_BYTES = {"cpu": 2e9, "gpu": 9e9}
 THINNEST_SLAB = 16  # thinner ones would make very flat chunks
@@ -30,6 +28,7 @@ THINNEST_SLAB = 16  # thinner ones would make very flat chunks
 _UNEVENNESS = 0.4
 # A lone worker waits for no other, and a sweep reads and writes while it computes.
 _LONE_SWEEP_UNEVENNESS = 0.05
+_MOST_STRIDES_PER_UNIT = 4  # for blocks to end both on given chunks and on the grid of windows
 _LEAST_FLOPS = 1e9  # what handing out, reading and writing a block is worth
 _LONGEST_TILED = 2**13  # the cost of a longer side is extrapolated: tiling it takes long
 # What a device computes while its worker decodes one byte.
@@ -46,7 +45,9 @@ class Workload:
     cost: Cost
     input_bytes: float  # per output voxel
     output_bytes: Sequence[float]  # per voxel, of each output
-    sum_bytes: float  # per voxel, while tiles are blended or the result is resampled
+    sum_bytes: float  # per voxel of a slab, while views are averaged or the result is resampled
+    window_bytes: float  # per voxel, of one plane's blended windows
+    most_sum_bytes: float  # of both
     workers: int
     job_seconds: float  # a cluster job's time limit, or infinity
     on_cpu: bool
@@ -54,15 +55,25 @@ class Workload:
     pieces: Sequence[WidePieces]  # of each input
     sweeps: bool
     masked: bool
+    begin: Triple = (0, 0, 0)  # of the output, in the volume
     given_sides: Triple = (1, 1, 1)  # the least block that holds whole chunks of all given shapes
     regridding: Sequence[AxisMap] | None = None  # as in `Plan`; costs need `on_model_grid`
     orders: Sequence[Triple] = (ORDERS["yx"],)  # as in `Planes`. FLOPs are the mean over them.
     averages: bool = False  # as in `Planes`
 
     @property
-    def streams(self) -> bool:
-        """Whether a block of many slabs is swept in one go, with no context between its slabs."""
+    def blends(self) -> bool:
+        return self.overlap is not None
+
+    def streams(self, block: Sequence[int]) -> bool:
+        """Whether a block of many slabs is done in one go, with no context between its slabs."""
+        if self.blends:
+            return self._carries(self.slab_axis(block))
         return self.sweeps and not self.regridding and not self.averages
+
+    def _carries(self, index: int) -> bool:
+        """Whether the sums of blended windows are carried from slab to slab along an axis."""
+        return self.blends and index == carry_axis(self.axes, self.orders)
 
     def along(self, index: int) -> AxisGeometry:
         """Return the model's axis with the most context that lies along an axis of the volume."""
@@ -78,6 +89,7 @@ class Workload:
             input_bytes=self.input_bytes / voxels,
             output_bytes=[size / voxels for size in self.output_bytes],
             sum_bytes=self.sum_bytes / voxels,
+            window_bytes=self.window_bytes / voxels,
             given_sides=triple(list(map(AxisMap.most_sources, maps, self.given_sides))),
             regridding=[AxisMap(Fraction(1), Fraction(0), n) for n in shape],  # still no streaming
         )
@@ -86,9 +98,10 @@ class Workload:
     def voxel_bytes(self) -> float:
         return self.input_bytes + sum(self.output_bytes)
 
-    @property
-    def most_slab_voxels(self) -> float:
-        return min(_SLAB_BYTES / self.voxel_bytes, _SUM_BYTES / max(1, self.sum_bytes))
+    def is_large(self, block: Sequence[int]) -> bool:
+        """Whether a worker can't afford a block as one slab."""
+        axis = self.slab_axis(block) if self.blends else 0
+        return self.most_rows(block, axis) < block[axis]
 
     @property
     def device(self) -> str:
@@ -101,7 +114,13 @@ class Workload:
 
     def most_rows(self, block: Sequence[int], axis: int) -> int:
         """Return the thickness of the largest slab of a block that a worker can afford."""
-        return int(self.most_slab_voxels * block[axis] / math.prod(block))
+        area = math.prod(block) / block[axis]
+        room, per_row = self.most_sum_bytes / area, self.sum_bytes + self.window_bytes
+        if self._carries(axis):  # a plane that lies along it holds one window's rows, not a slab's
+            planes = sum(self.axes[order.index(axis)].min_size > 1 for order in self.orders)
+            room -= planes * self.window_bytes * min(self.overlap_rows(axis), block[axis])
+            per_row -= self.window_bytes * (planes == len(self.orders))
+        return int(min(_SLAB_BYTES / self.voxel_bytes / area, max(0, room) / max(per_row, 1e-9)))
 
     def overlap_rows(self, index: int) -> int:
         """Return the output rows that tiles compute again at each cut across an axis."""
@@ -113,7 +132,8 @@ class Workload:
         """Choose the axis along which a block is swept, read and written.
 
         Along the one with the least context for its length, a sweep keeps least in memory and
-        tiles repeat least. Slabs that cut across wide pieces would decode them again.
+        tiles repeat least. Windows whose sums are carried repeat none. Slabs that cut across wide
+        pieces would decode them again.
         """
         return min(
             range(3),
@@ -121,7 +141,7 @@ class Workload:
                 block[i] == 1,
                 i not in self.narrow_axes,
                 -min(self.most_rows(block, i) / max(THINNEST_SLAB, self.given_sides[i]), 1),
-                (self.overlap_rows(i) + self.unit(i)) / block[i],
+                (1 if self._carries(i) else self.overlap_rows(i) + self.unit(i)) / block[i],
             ),
         )
 
@@ -147,8 +167,8 @@ class Workload:
     def flops(self, block: Sequence[int]) -> float:
         """Return the FLOPs of a block inside the volume, if it fits the device in one tile."""
         if (shape := tuple(block)) not in self._known_flops:
-            planes = self._on_planes(shape)
-            self._known_flops[shape] = statistics.fmean(map(self._flops_on_plane, planes))
+            each = (self._flops_on_plane(shape, order) for order in self.orders)
+            self._known_flops[shape] = statistics.fmean(each)
         return self._known_flops[shape]
 
     @functools.cached_property
@@ -158,16 +178,43 @@ class Workload:
     def _on_planes(self, block: Sequence[int]) -> list[Triple]:
         return [in_order(block, order) for order in self.orders]
 
-    def _flops_on_plane(self, shape: Triple) -> float:
+    def _flops_on_plane(self, block: Sequence[int], order: Triple) -> float:
         sizes, count = [], 1.0
-        for axis, length in zip(self.axes, shape, strict=True):
+        for axis, index in zip(self.axes, order, strict=True):
+            length = block[index]
             size = min(axis.size_for(length + sum(axis.halo)), axis.max_size)
             sizes.append(size)
             if self.overlap is not None and axis.is_fixed:
-                count *= (length / axis.output_size(size) + 1) / (1 - self.overlap)
+                count *= self._windows(axis, index, length)
             elif size == axis.max_size:
                 count *= ceil_div(length, axis.advance(size))
         return float(self.cost.flops(sizes)) * count
+
+    def _windows(self, axis: AxisGeometry, index: int, length: int) -> float:
+        """Return the mean number of windows along an axis, in blocks of this length."""
+        size, stride = axis.output_size(axis.min_size), self._stride(axis)
+        in_one_pass = 1 + ceil_div(max(0, self.shape[index] - size), stride)
+        is_on_grid = self._has_grid(axis, index) and length % stride == 0
+        across_a_cut = ceil_div(size, stride) - 1 if is_on_grid else size / stride
+        blocks = ceil_div(self.shape[index], length)
+        return (in_one_pass + (blocks - 1) * min(across_a_cut, in_one_pass)) / blocks
+
+    def is_on_grid(self, block: Sequence[int], index: int) -> bool:
+        """Whether blocks are cut along an axis, and only where windows begin."""
+        axis, is_cut = self.along(index), block[index] < self.shape[index]
+        has_grid = self.blends and axis.is_fixed and self._has_grid(axis, index)
+        return is_cut and has_grid and block[index] % self._stride(axis) == 0
+
+    def _stride(self, axis: AxisGeometry) -> int:
+        return int(axis.period(self.overlap) * axis.scale)
+
+    def _has_grid(self, axis: AxisGeometry, index: int) -> bool:
+        """Whether blocks can begin where windows do. nnU-Net's are no whole voxels apart."""
+        stride, is_resampled = self._stride(axis), self.regridding is not None
+        return (
+            not (axis.spreads or is_resampled or (self.begin[index] + axis.skip) % stride)
+            and math.lcm(stride, self.given_sides[index]) <= _MOST_STRIDES_PER_UNIT * stride
+        )
 
     def tiled_flops(self, block: Sequence[int]) -> float:
         """Return a block's FLOPs in tiles or columns: the mean for a small and a large device."""
@@ -186,7 +233,10 @@ class Workload:
         return flops * (math.prod(whole) / math.prod(part))
 
     def useful_share(self, block: Sequence[int]) -> float:
-        """Return the share of a block's FLOPs that is not spent on context."""
+        """Return the share of a block's FLOPs that is not spent on context or repeated windows."""
+        if self.blends:
+            blocks = math.prod(map(ceil_div, self.shape, block))
+            return self.flops(self.shape) / (blocks * self.flops(block))
         scale = float(math.prod(axis.scale for axis in self.axes))
         return self.cost.flops_per_voxel * math.prod(block) / scale / self.flops(block)
 
@@ -209,5 +259,7 @@ class Workload:
         if self.regridding and not self.regridding[index].copies:
             return 1
         axis = self.along(index)
+        if self.blends and axis.is_fixed and self._has_grid(axis, index):
+            return math.lcm(self._stride(axis), self.given_sides[index])
         on_grid = axis.is_fixed and self.overlap is None
         return axis.advance(axis.min_size) if on_grid else axis.output_step

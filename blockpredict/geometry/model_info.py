@@ -34,6 +34,7 @@ class ModelInfo(Record):
     voxel_sides: tuple[tuple[float, str], ...] = ()  # that the file names, with their units
     neighborhoods: tuple[Offsets, ...] = ()  # for each output; empty if none has affinities
     sample_shape: Triple | None = None  # of the tiles on which it is calibrated, if it ever is
+    fixes_norms: bool = False  # whether `model.statistics` has replaced any norm
 
     def why_tiles(self, settings: ModelConfig) -> str | None:
         """Say why the model runs on tiles with these settings. Return None if it is swept."""

@@ -4,6 +4,8 @@ Norms are found as they are called, so modules, functions and exported operators
 They are told apart by their place in a pass, so a module that is called twice is two norms.
 """
 
+import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from blockpredict.errors import StopRunError
 from blockpredict.models.loaded import LoadedModel
+from blockpredict.models.loaders.pytorch.torchscript import Scripted
 
 _KEY = "norm{}"
 _aten = torch.ops.aten
@@ -41,6 +44,7 @@ _WITH_STATISTICS: dict[object, str] = {
     _aten._native_batch_norm_legit.no_stats: "input weight bias own _ eps",
     _aten.native_group_norm.default: "input weight bias _ _ _ num_groups eps",
 }
+_SCRIPTED = ("instance_norm", "group_norm")
 
 
 @dataclass(frozen=True)
@@ -100,10 +104,23 @@ class FixedNorms(torch.nn.Module):
         self.net = net
         # Only holders, of a class whose buffers stay in float32 when a net is cast.
         self.fixed = torch.nn.ModuleList()
+        for layer in net.modules():
+            if isinstance(layer, Scripted):
+                _call_norms_from_python(layer.script.graph)
 
     def forward(self, *inputs: Tensor) -> Any:
         with _Replacing(self._normalised):
             return self.net(*inputs)
+
+    def has_norms(self, inputs: Sequence[Tensor]) -> bool:
+        """Whether a pass reaches a norm. It ends there, and one that fails has reached none."""
+
+        def stop(*_: object) -> Tensor:
+            raise StopIteration
+
+        with torch.no_grad(), contextlib.suppress(Exception), (mode := _Replacing(stop)):
+            self.net(*inputs)
+        return mode.count > 0
 
     def measure(self, tiles: Iterable[Sequence[Tensor]]) -> dict[str, NDArray[Any]]:
         """Run the net as it was trained, and average the statistics of each norm over the tiles."""
@@ -151,8 +168,34 @@ def with_fixed_norms(model: LoadedModel) -> LoadedModel:
         members=tuple(FixedNorms(member).eval() for member in model.members),
         recipe=replace(model.recipe, overlap=None),
         may_have_group_norm=False,
-        findings={},
     )
+
+
+def as_trained(model: LoadedModel) -> LoadedModel:
+    """Return the model with members that use each tile's statistics, if they did at first."""
+    members = (each.net if isinstance(each, FixedNorms) else each for each in model.members)
+    return replace(model, members=tuple(members))
+
+
+def _call_norms_from_python(graph: Any) -> None:
+    """Make an inlined TorchScript graph call its norms where `_Replacing` sees them."""
+    _python_norms()
+    for name in _SCRIPTED:
+        for node in graph.findAllNodes(f"aten::{name}"):
+            call = graph.create(f"blockpredict::{name}", list(node.inputs()))
+            call.insertAfter(node).output().setType(node.output().type())
+            node.output().replaceAllUsesWith(call.output())
+            node.destroy()
+
+
+@functools.cache
+def _python_norms() -> torch.library.Library:
+    """Define operators that only call torch's norms. They last as long as the result does."""
+    library = torch.library.Library("blockpredict", "FRAGMENT")  # type: ignore[no-untyped-call]
+    for name in _SCRIPTED:
+        library.define(str(getattr(_aten, name).default._schema).removeprefix("aten::"))  # type: ignore[no-untyped-call]
+        library.impl(name, getattr(torch, name), "CompositeImplicitAutograd")  # type: ignore[no-untyped-call]
+    return library
 
 
 def _unlike_passes() -> StopRunError:

@@ -68,6 +68,7 @@ class PlanSummary(Record):
 
     model: str | None = None
     precision: str | None = None
+    statistics: str | None = None
     context: tuple[int, ...] = ()
     context_after: tuple[int, ...] = ()
     step: tuple[int, ...] | None = None

@@ -37,6 +37,8 @@ def misleading_settings(plan: PredictPlan) -> Iterator[str]:
             "stretched sections. Set model.voxel_size to the pixel size that it was trained on, "
             "for all three axes."
         )
+    if model.overlap is not None and model.statistics == "fixed":
+        yield "model.overlap keeps the model on tiles. With fixed statistics it needs none."
     if model.overlap is not None and model.step:
         yield "model.step has no effect with model.overlap, which alone places the tiles."
     if model.overlap is not None and model.context:
@@ -49,6 +51,8 @@ def idle_settings(plan: PredictPlan) -> Iterator[str]:
     axes = plan.model.axes[-plan.model.ndim :]
     if model.input_shape and not (model.is_calibrated or all(axis.is_fixed for axis in axes)):
         yield "model.input_shape does not set the tile: any size gives the same result."
+    if model.statistics == "fixed" and not plan.model.fixes_norms:
+        yield "model.statistics has nothing to fix: the model has no InstanceNorm or GroupNorm."
     if model.activation != "none" and all(output.activation for output in plan.config.output):
         yield "model.activation has no effect, as each output has its own."
     if not model.voxel_size and any(i.resample == "nearest" for i in plan.config.input):

@@ -4,17 +4,21 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
+
 from blockpredict.config import Config, key_of
 from blockpredict.errors import ConfigError, ModelError, RefusedError
 from blockpredict.geometry.blocks import Triple, triple
 from blockpredict.geometry.model_info import ModelInfo
 from blockpredict.geometry.receptive_field import AxisGeometry
 from blockpredict.geometry.volume_info import VolumeFacts
+from blockpredict.models.fixed_norms import FixedNorms
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.overrides import settle_axes
 from blockpredict.models.tracing.capture import CaptureError, capture
 from blockpredict.models.tracing.errors import UnknownOperatorError
-from blockpredict.models.tracing.geometry import survey_model
+from blockpredict.models.tracing.geometry import ModelGeometry, survey_model
+from blockpredict.models.tracing.state import Snapshot
 from blockpredict.tasks.predict.neighborhoods import neighborhoods
 from blockpredict.tasks.predict.plan import PredictPlan
 from blockpredict.tasks.predict.translation_check import why_unlike
@@ -152,6 +156,9 @@ def _traced(config: Config, model: LoadedModel, inputs: Sequence[VolumeFacts]) -
         sample_shape=_sample_shape(axes, config.model.input_shape or model.input_shape, ndim),
         logits=geometry.channels[0] if model.recipe.classes else None,
     )
+    if isinstance(member := model.members[0], FixedNorms):
+        fixes = _fixes_norms(member, model, config, geometry, inputs)
+        plan = plan.model_copy(update={"fixes_norms": fixes})
     # Whatever model.sweep says now, since a resume may change it.
     if not plan.inexact and config.model.overlap is None:
         try:
@@ -159,6 +166,34 @@ def _traced(config: Config, model: LoadedModel, inputs: Sequence[VolumeFacts]) -
         except CaptureError as error:
             plan = plan.model_copy(update={"why_no_sweep": str(error)})
     return ModelFit(plan, geometry.channels)
+
+
+def _fixes_norms(
+    member: FixedNorms,
+    model: LoadedModel,
+    config: Config,
+    geometry: ModelGeometry,
+    inputs: Sequence[VolumeFacts],
+) -> bool:
+    """Whether the model has any norm to fix. Refuse it if that can't make it local."""
+    if geometry.not_local:
+        is_scripted = any(isinstance(each, torch.jit.ScriptModule) for each in member.modules())
+        hidden = " TorchScript's norms are found only in a `model.file`." * is_scripted
+        raise ModelError(
+            f"model.statistics is fixed, but the model is still not local: {geometry.not_local}.\n"
+            "Remove the key. It replaces only InstanceNorm and GroupNorm."
+            + ("" if config.model.file else hidden)
+        )
+    shape, batch = [axis.min_size for axis in geometry.axes], model.batch_size or 1
+    as_loaded = Snapshot(member)
+    has_norms = member.has_norms([torch.zeros(batch, facts.channels, *shape) for facts in inputs])
+    as_loaded.restore()
+    if has_norms and not (config.model.input_shape or model.input_shape):
+        raise ConfigError(
+            "model.statistics is fixed, so the statistics come from sample tiles. Set "
+            "model.input_shape to the shape that the model was trained on."
+        )
+    return has_norms
 
 
 def _sample_shape(axes: Sequence[AxisGeometry], trained: Sequence[int] | None, ndim: int) -> Triple:

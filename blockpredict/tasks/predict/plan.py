@@ -63,7 +63,8 @@ class PredictPlan(Plan):
 
     def provenance(self) -> dict[str, Any]:
         precision = self.config.model.precision
-        return {"precision": precision, "weights_hash": f"xxh3-128:{self.model.digest}"}
+        own = {"precision": precision, "weights_hash": f"xxh3-128:{self.model.digest}"}
+        return own | ({"statistics": "fixed"} if self.model.fixes_norms else {})
 
     def neighborhood_of(self, output: OutputPlan) -> Offsets:
         each = self.model.neighborhoods

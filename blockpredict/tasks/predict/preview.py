@@ -19,6 +19,7 @@ from blockpredict.tasks.panels import (
     span,
     window_of,
 )
+from blockpredict.tasks.predict.other_statistics import Difference, with_other_statistics
 from blockpredict.tasks.predict.plain_predictions import plain_predictions
 from blockpredict.tasks.predict.plan import PredictOutput, PredictPlan
 from blockpredict.tasks.predict.sources import PredictSources
@@ -29,15 +30,47 @@ _SIGMOID_OF_0_AND_1 = (0.5, 0.7311)
 
 def preview_prediction(plan: PredictPlan, sources: PredictSources, cuts: Cuts) -> TaskPreview:
     needs_usual_range = not sources.model.normalizes
-    with plain_predictions(plan, sources) as predict:
-        results = [predict(roi) for roi in cuts.rois]
+    results = _predicted(plan, sources, cuts)
+    per_tile = None
+    if plan.model.fixes_norms:
+        per_tile = _predicted(*with_other_statistics(plan, sources), cuts)
     panels, remarks = list[Panel](), Remarks()
     for index, output in enumerate(plan.outputs):
         key = key_of("output", index, len(plan.outputs))
-        values = as_sections([result[index] for result in results])
-        made, said = _output_panels(key, output, values, cuts.inside)
+        made, said = _output_panels(key, output, results[index], cuts.inside)
         panels, remarks = panels + made, remarks + said
+        if per_tile:
+            panel, note = _effect_of_fixing(key, output, results[index], per_tile[index], cuts)
+            panels, remarks = [*panels, panel], [*remarks, ("Note", note)]
     return TaskPreview(panels, remarks, needs_usual_range)
+
+
+def _predicted(plan: PredictPlan, sources: PredictSources, cuts: Cuts) -> list[Sections]:
+    """Return the sections of each output."""
+    with plain_predictions(plan, sources) as predict:
+        return [as_sections(each) for each in zip(*map(predict, cuts.rois), strict=True)]
+
+
+def _effect_of_fixing(
+    key: str, output: PredictOutput, fixed: Sections, per_tile: Sections, cuts: Cuts
+) -> tuple[Panel, str]:
+    """Draw and say how far fixed statistics have moved the values from those of each tile's."""
+    found = Difference.between(
+        [_kept(fixed, cuts.inside)], [_kept(per_tile, cuts.inside)], [output]
+    )
+    note = (
+        f"Against `statistics: tile`, {found.labels:.2%} of the labels of {key} differ here. Its "
+        f"values differ by {found.mean:.2g} on average, and by {found.largest:.2g} at most."
+    )
+    sections = [np.abs(a - b).max(0) for a, b in zip(fixed, per_tile, strict=True)]
+    title = f"{output.path.rpartition('/')[2]}, fixed against tile"
+    facts = f"{found.labels:.2%} of labels, up to {found.largest:.2g}"
+    return Panel(title, facts, None, sections, (0, found.largest or 1), "grey", cuts.inside), note
+
+
+def _kept(values: Sections, inside: Sections) -> NDArray[Any]:
+    """Return the values inside the mask, as (channel, voxel)."""
+    return np.concatenate([v[:, flags] for v, flags in zip(values, inside, strict=True)], axis=1)
 
 
 def _output_panels(
@@ -45,7 +78,7 @@ def _output_panels(
 ) -> tuple[list[Panel], Remarks]:
     """Make the panels and remarks for an output, from `values` before argmax and quantising."""
     name = output.path.rpartition("/")[2]
-    kept = np.concatenate([v[:, flags] for v, flags in zip(values, inside, strict=True)], axis=1)
+    kept = _kept(values, inside)
     remarks = [*_output_remarks(key, output, kept)]
     remarks += not_drawn(key, len(kept), _MOST_OUTPUT_CHANNELS)
     panels = [_classes(name, values, kept, inside)] if output.argmax else []

@@ -35,6 +35,7 @@ def summarize_model(plan: PredictPlan) -> TaskSummary:
     fields = {
         "model": f"{model.ndim}D {model.kind}{members}",
         "precision": settings.precision,
+        "statistics": settings.statistics,
         "context": [axis.context[0] for axis in axes],
         "context_after": [axis.context[1] for axis in axes],
         "step": [axis.step for axis in axes],
@@ -69,6 +70,9 @@ def _rows(plan: PredictPlan, fields: dict[str, Any], device: str) -> Iterator[tu
     text = (text + ", step {step}").format(**fields)
     if set(fields["scale"]) != {1}:
         text += f", scale {format_list(fields['scale'])}"
+    if plan.model.fixes_norms and plan.model.sample_shape:
+        shape = list(plan.model.sample_shape[-plan.model.ndim :])
+        text += f"\nfixed statistics, from sample tiles of {shape}"
     if reasons := "; ".join(plan.why_inexact):
         yield "Model", text
         yield "Inexact", f"{reasons}.\nTiles are fixed on one grid: blocks and ROI change nothing."

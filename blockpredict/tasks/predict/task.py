@@ -55,6 +55,13 @@ class Predict(Task[PredictPlan, PredictSources]):
     def review(
         self, plan: PredictPlan, sources: PredictSources, outside: Flags, will_run: bool
     ) -> Iterator[str]:
+        from blockpredict.tasks.predict.other_statistics import fixing_would_help
+
+        if not will_run and fixing_would_help(plan, sources):  # it takes a second trace
+            yield (
+                "`model.statistics: fixed` would make this model local: no seams, and no overlap "
+                "to compute. It changes the result, and `tune` shows by how much."
+            )
         asked = sources.model.recipe.pads(len(plan.inputs))
         for setting, used, own in zip(sources.config.input, plan.config.input, asked, strict=True):
             if own not in (None, used.pad) and "pad" not in setting.model_fields_set:

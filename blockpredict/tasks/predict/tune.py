@@ -1,4 +1,7 @@
-"""Times real tiles of the user's volume, in each precision, with and without `compile`."""
+"""Times real tiles of the user's volume, in each precision, with and without `compile`.
+
+For a model with norms, it also compares the two values of `model.statistics`.
+"""
 
 import itertools
 import math
@@ -6,8 +9,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, get_args
 
 import numpy as np
 import psutil
@@ -18,21 +21,32 @@ from numpy.typing import NDArray
 from blockpredict.config import Precision
 from blockpredict.engine.build import build_predictor, describe_device
 from blockpredict.engine.encoding import encode
+from blockpredict.engine.inference import Inference
 from blockpredict.engine.model_cache import CachedModel
+from blockpredict.engine.predictor import Predictor
 from blockpredict.engine.runners.tile_choice import TileChooser
 from blockpredict.engine.torch_flags import computing
 from blockpredict.errors import ModelError, describe
-from blockpredict.geometry.blocks import Flags
+from blockpredict.geometry.blocks import Flags, Triple
 from blockpredict.geometry.regridding import covering
+from blockpredict.geometry.tiling import cheapest_tiling
 from blockpredict.machine.devices import choose_device
 from blockpredict.machine.process import release_freed_memory
 from blockpredict.outputs.arrays import compressed_share
+from blockpredict.tasks.predict.block_time import TILE_BYTES, planned_passes
 from blockpredict.tasks.predict.calibration import calibrated_inference
+from blockpredict.tasks.predict.inference import inference_of
+from blockpredict.tasks.predict.other_statistics import (
+    Difference,
+    fixing_would_help,
+    with_other_statistics,
+)
 from blockpredict.tasks.predict.plan import PredictPlan
 from blockpredict.tasks.predict.sources import PredictSources
 from blockpredict.tasks.sampling import centre_of_work, region_around
 
-_PRECISIONS: list[Precision] = ["float32", "tf32", "float16", "bfloat16"]
+_FULL_PRECISIONS: list[Precision] = ["float32", "tf32"]
+_PRECISIONS = list(dict.fromkeys([*_FULL_PRECISIONS, "float16", *get_args(Precision)]))
 _SETTINGS = list(itertools.product(_PRECISIONS, [False, True]))  # with and without `compile`
 _LEAST_SECONDS = 1.0
 # A precision that the device only emulates can be a hundred times slower.
@@ -50,35 +64,49 @@ class Trial:
     compile: bool
     voxels_per_second: float = 0
     peak_bytes: float = 0
-    largest_error: float = 0
-    mean_error: float = 0
+    error: Difference = field(default_factory=Difference)  # against float32
     set_up_seconds: float = 0
     problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Fixing:
+    """What `statistics: fixed` does in float32, against `tile`."""
+
+    voxels_per_second: float
+    times_as_fast: float
+    change: Difference
 
 
 class Tuner:
     """Runs the trials for one config on this machine's device, and picks the best."""
 
-    def __init__(self, plan: PredictPlan, sources: PredictSources, masked: Flags) -> None:
+    def __init__(
+        self,
+        plan: PredictPlan,
+        sources: PredictSources,
+        masked: Flags,
+        centre: Triple | None = None,
+    ) -> None:
         self.plan, self._sources = plan, sources
         self.device = choose_device(plan.config.workers.device)
         self.device_name = describe_device(self.device)
-        self._inference = calibrated_inference(plan, sources, 0, self.device)
+        self._inference = inference_of(plan)
+        self._calibrated: dict[bool, Inference] = {}  # by whether the precision is quantised
         model = sources.model.as_planned(plan.model)
         self._refusals = {each: model.why_not(*each) for each in _SETTINGS}
         self.voxels = math.prod(plan.shape) * plan.time_count * float(1 - masked.mean())
-        self._centre = centre_of_work(self.plan, sources, masked)
+        self._centre = centre or centre_of_work(self.plan, sources, masked)
         self._reference: list[NDArray[Any]] = []
         self._roi = self._small_roi = region_around(self.plan, self._centre, _SMALL_SHAPE)
-        self._small_seconds = math.inf
+        self._small_seconds, self._room = math.inf, 0
         self.stored_bytes = 0.0
 
     def trials(self, with_compile: bool) -> Iterator[Trial]:
         """Time each setting. float32 comes first, as the others are compared with it."""
         ruled_out = set()
         for (precision, compiled), refusal in self._refusals.items():
-            is_same_as_float32 = precision == "tf32" and self.device != "cuda"
-            if is_same_as_float32 or (compiled and not with_compile):
+            if not _has(self.device, precision) or (compiled and not with_compile):
                 continue
             if refusal:
                 yield Trial(precision, compiled, problem=refusal)
@@ -101,8 +129,8 @@ class Tuner:
             trial
             for trial in trials
             if not trial.problem
-            and trial.mean_error <= _USUAL_MEAN_ERROR * span
-            and not (exact and trial.precision.endswith("16"))
+            and trial.error.mean <= _USUAL_MEAN_ERROR * span
+            and (trial.precision in _FULL_PRECISIONS or not exact)
         ]
         fastest = min(usable, key=self.seconds_for)
         if fastest.precision != "bfloat16":
@@ -114,19 +142,63 @@ class Tuner:
     def seconds_for(self, trial: Trial) -> float:
         return trial.set_up_seconds + self.voxels / trial.voxels_per_second
 
-    def _trial(self, precision: Precision, compiled: bool) -> Trial:
-        plain = self._inference.in_float32.with_settings(
+    def fixing(self, own: Trial) -> Fixing | None:
+        """Try the other `model.statistics`, if that matters. `own` is the trial of float32."""
+        if not (self.plan.model.fixes_norms or fixing_would_help(self.plan, self._sources)):
+            return None
+        plan, sources = with_other_statistics(self.plan, self._sources)
+        other = Tuner(plan, sources, np.zeros(len(plan.grid()), bool), self._centre)
+        pairs = [(self, own), (other, other._trial("float32", False))]
+        (fixed, its), (per_tile, theirs) = pairs if self.plan.model.fixes_norms else pairs[::-1]
+        with computing("float32"):
+            values = fixed._predictor("float32", False).predict(per_tile._roi)
+        speed = its.voxels_per_second * fixed._saving_of_sweep()
+        return Fixing(speed, speed / theirs.voxels_per_second, per_tile._difference(values))
+
+    def _saving_of_sweep(self) -> float:
+        """Return how many times more arithmetic a voxel of the timed tile takes than a sweep's."""
+        if not self._inference.sweeps:
+            return 1
+        own = self._inference.on_model_grid
+        timed = self._inference.computed_for(self._roi + self.plan.corner)
+        tile = cheapest_tiling(
+            own.tilers(), own.model.cost, Roi(own.roi.begin, timed.shape), self._room
+        )
+        memory = min(TILE_BYTES["cpu" if self.device == "cpu" else "gpu"])
+        region, sweep = planned_passes(self.plan, memory, sweeps=True)
+        return max(1, float(tile.flops / timed.size / (sweep.flops / region.size)))
+
+    def _predictor(self, precision: Precision, compiled: bool) -> Predictor:
+        if (is_quantised := precision.startswith("int")) not in self._calibrated:
+            settings = self.plan.config.model.model_copy(update={"precision": precision})
+            config = self.plan.config.model_copy(update={"model": settings})
+            plan = self.plan.model_copy(update={"config": config})
+            inference = calibrated_inference(plan, self._sources, 0, self.device)
+            self._calibrated[is_quantised] = inference.in_float32
+        plain = self._calibrated[is_quantised].with_settings(
             precision=precision, compile=compiled, sweep=False
         )
+        loaded = self._sources.model_for(self.device, self.plan.model)
+        model = CachedModel.load(plain, loaded, torch.device(self.device))
+        model.network.trust.is_timed = True
+        return build_predictor(plain, self._sources.inputs, None, model)
+
+    def _difference(self, results: list[NDArray[Any]]) -> Difference:
+        """Compare values of the timed region with float32's, inside the mask."""
+        mask = self._sources.mask_on(self.plan)
+        inside = mask.read(self._roi + self.plan.corner) if mask else np.False_
+        kept = inside if inside.any() else slice(None)
+        found, wanted = ([each[:, kept] for each in own] for own in (results, self._reference))
+        return Difference.between(found, wanted, self.plan.outputs)
+
+    def _trial(self, precision: Precision, compiled: bool) -> Trial:
         if compiled:
             torch.compiler.reset()  # after a few variants of one function it stops compiling
         with computing(precision), self._peak_memory() as peak:
-            loaded = self._sources.model_for(self.device, self.plan.model)
-            model = CachedModel.load(plain, loaded, torch.device(self.device))
-            model.network.trust.is_timed = True
-            predictor = build_predictor(plain, self._sources.inputs, None, model)
+            predictor = self._predictor(precision, compiled)
             if not self._reference:
-                self._roi = self._one_tile(predictor.memory.voxels)
+                self._room = predictor.memory.voxels
+                self._roi = self._one_tile(self._room)
             # First, or a GPU might keep to the small tile's shape.
             block = predictor.read(self._roi)
             if not compiled:
@@ -144,14 +216,12 @@ class Tuner:
         if not self._reference:
             self._reference = results
             self.stored_bytes = self._stored_bytes()
-        errors = [np.abs(a - b) for a, b in zip(results, self._reference, strict=True)]
         return Trial(
             precision,
             compiled,
             voxels_per_second=self._roi.size / float(np.median(times)),
             peak_bytes=peak[0],
-            largest_error=max(float(error.max()) for error in errors),
-            mean_error=max(float(error.mean()) for error in errors),
+            error=self._difference(results),
             set_up_seconds=max(0, first - min(times)) if compiled else 0,
         )
 
@@ -202,6 +272,13 @@ class Tuner:
             yield peak
         finally:
             ended.set()
+
+
+def _has(device: str, precision: Precision) -> bool:
+    """Whether a precision is one of its own on a kind of device."""
+    if precision == "tf32":
+        return device == "cuda"
+    return device == "cpu" or not precision.startswith("int")
 
 
 def _timed(work: Callable[[], object]) -> float:

@@ -4,10 +4,18 @@ from collections.abc import Iterator
 
 from blockpredict.config.quantities import format_amount, format_duration
 from blockpredict.machine.devices import planned_device
-from blockpredict.tasks.predict.tune import Trial, Tuner
+from blockpredict.tasks.predict.tune import Fixing, Trial, Tuner
 
-_ROW = "{:<10}{:<9}{:>16}{:>13}{:>15}{:>12}"
-_HEADER = ("precision", "compile", "speed", "peak memory", "largest error", "mean error")
+_ROW = "{:<10}{:<9}{:>16}{:>13}{:>15}{:>12}{:>16}"
+_HEADER = (
+    "precision",
+    "compile",
+    "speed",
+    "peak memory",
+    "largest error",
+    "mean error",
+    "labels changed",
+)
 
 
 def tuning_report(tuner: Tuner, with_compile: bool) -> Iterator[tuple[str, str]]:
@@ -25,6 +33,8 @@ def tuning_report(tuner: Tuner, with_compile: bool) -> Iterator[tuple[str, str]]
     for problem in dict.fromkeys(trial.problem for trial in trials):
         if problem and not _fits_a_row(problem):
             yield "Failed", problem
+    if fixing := tuner.fixing(trials[0]):
+        yield "Fixed", _describe(fixing)
     yield "Disk", f"about {format_amount(tuner.stored_bytes, 'B')}, judging by this tile"
     for trial in dict.fromkeys([full, fastest]):
         seconds = tuner.seconds_for(trial)
@@ -32,6 +42,15 @@ def tuning_report(tuner: Tuner, with_compile: bool) -> Iterator[tuple[str, str]]
         condition = ", if its error is acceptable" if trial is not full else ""
         yield "Cost", f"{cost} in {trial.precision}{condition}, with:"
         yield "", f"model:\n  precision: {trial.precision}\n  compile: {str(trial.compile).lower()}"
+
+
+def _describe(fixing: Fixing) -> str:
+    speed, change = format_amount(fixing.voxels_per_second, "voxel/s"), fixing.change
+    return (
+        f"`statistics: fixed` gives about {speed} in float32, {fixing.times_as_fast:.2g} times the "
+        f"speed of `tile`.\nIt changes {change.labels:.2%} of the labels here, and values by "
+        f"{change.mean:.2g} on average and {change.largest:.2g} at most."
+    )
 
 
 def _fits_a_row(problem: str) -> bool:
@@ -47,5 +66,6 @@ def _row(trial: Trial) -> str:
         format_amount(trial.voxels_per_second, "voxel/s"),
         format_amount(trial.peak_bytes, "B"),
     )
-    row = _ROW.format(*settings, *figures, f"{trial.largest_error:.2g}", f"{trial.mean_error:.2g}")
+    errors = f"{trial.error.largest:.2g}", f"{trial.error.mean:.2g}", f"{trial.error.labels:.2%}"
+    row = _ROW.format(*settings, *figures, *errors)
     return f"{row}  ({format_duration(trial.set_up_seconds)} to compile)" if trial.compile else row

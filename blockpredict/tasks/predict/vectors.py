@@ -15,6 +15,7 @@ from blockpredict.errors import BlockpredictError, ConfigError
 from blockpredict.geometry.blocks import triple
 from blockpredict.geometry.regridding import covering
 from blockpredict.geometry.tiling import MODEST_FOOTPRINT, cheapest_tiling
+from blockpredict.models.fixed_norms import as_trained
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.tracing.errors import PassError
 from blockpredict.models.tracing.passes import Tracing
@@ -106,7 +107,8 @@ def _refuse_sign_changes(plan: PredictPlan, sources: Sources, model: LoadedModel
     question = repr(("no vectors", plan.config.model, heads))
     if question in model.findings:
         return
-    findings, model = model.findings, model.as_planned(plan.model)
+    # As it was trained, since it is not calibrated yet.
+    findings, model = model.findings, as_trained(model.as_planned(plan.model))
     model.calibrate(plan.model.statistics)
     as_loaded, channels = Snapshot(model.members[0]), [i.facts.channels for i in plan.inputs]
     box = Roi((0, 0, 0), _SAMPLE[ndim]).intersect(Roi((0, 0, 0), inference.roi.shape))

@@ -5,6 +5,7 @@ import torch
 from blockpredict.config.loading import load_config
 from blockpredict.jobs.drafts import Drafts
 from blockpredict.tasks.predict import tune
+from blockpredict.tasks.predict.other_statistics import Difference
 from blockpredict.tasks.predict.tune import Trial, Tuner
 from blockpredict.tasks.task import sources_of
 from tests.jobs import files_in
@@ -23,16 +24,17 @@ def test_errors_cost_and_disk_space(job):
     job.settings["output"] |= {"compression": "none", "dtype": "uint16"}
     sources = sources_of(load_config(job.config))
     tuner = Tuner(Drafts(sources).for_new_run(), sources, np.zeros(12, bool))
-    full, half, brain = tuner.trials(with_compile=False)
+    full, half, brain, *_ = tuner.trials(with_compile=False)
     assert [t.precision for t in (full, brain, half)] == ["float32", "bfloat16", "float16"]
-    assert full.largest_error == 0 < half.mean_error < brain.mean_error < brain.largest_error < 0.1
+    assert full.error.largest == 0 < half.error.mean < brain.error.mean < brain.error.largest < 0.1
+    assert full.error.labels == 0 < brain.error.labels < 0.02
     assert min(full.voxels_per_second, full.peak_bytes) > 0
     assert tuner.stored_bytes == job.raw.size * 2 * 2
 
     quick = Trial("bfloat16", False, voxels_per_second=job.raw.size)
     slow = Trial("float32", False, voxels_per_second=job.raw.size / 10)
     compiled = Trial("float32", True, voxels_per_second=job.raw.size, set_up_seconds=60)
-    wrong = Trial("float16", False, voxels_per_second=1e12, mean_error=0.5)
+    wrong = Trial("float16", False, voxels_per_second=1e12, error=Difference(mean=0.5))
     assert tuner.seconds_for(compiled) == 61
     assert tuner.best([quick, slow, compiled, wrong], exact=True) is slow
     assert tuner.best([quick, slow, compiled, wrong], exact=False) is quick

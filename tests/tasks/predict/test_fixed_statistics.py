@@ -210,7 +210,7 @@ def test_an_nnunet_of_one_patch_keeps_its_result_in_each_fold(fixed, order):
     fixed.set_raw(raw, resolution=voxel_size, units=["um"] * 3)
     fixed.settings["model"] = {"file": str(folder.path), "statistics": "fixed"}
     fixed.settings["output"]["activation"] = "none"
-    assert "Sweep" in fixed.cli("plan").out
+    assert "exact: equal to one pass" in fixed.cli("plan").out
     fixed.run()
     assert_close(fixed.stored(), folder.logits(raw[None], voxel_size))
 
@@ -262,5 +262,5 @@ def test_tune_and_preview_show_how_many_labels_change(fixed, monkeypatch):
         labels.append(fixed.stored() > 0)
     changed = np.not_equal(*labels)
     assert all(f"changes {changed.mean():.2%} of the labels" in text for text in tuned)
-    sections = np.concatenate([changed[:, 8].ravel(), changed[:, :, 16].ravel()])
+    sections = np.concatenate([changed[:, 8].ravel(), changed[:, 7:10, 16].ravel()])
     assert f"{sections.mean():.2%} of the labels of output differ" in " ".join(shown.split())

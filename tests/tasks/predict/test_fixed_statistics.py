@@ -108,18 +108,20 @@ def test_the_tiles_of_all_planes_give_one_set_of_statistics(fixed):
     assert_close(fixed.stored()[:, 0, :, 0], (flat[:, 0, :, 0] + upright[:, 0, 0]) / 2)
 
 
-@pytest.mark.parametrize("kind", ["exported", "decomposed", "scripted", "traced"])
+@pytest.mark.parametrize("kind", ["exported", "decomposed", "onnx", "scripted", "traced"])
 @pytest.mark.filterwarnings("ignore")
 def test_the_norms_of_a_file_are_found(fixed, kind):
     net, example = normed(), (torch.rand(1, 1, *TILE),)
-    path = fixed.folder / ("net.pt" if kind in ("scripted", "traced") else "net.pt2")
-    if path.suffix == ".pt":
+    path = fixed.folder / ("net.onnx" if kind == "onnx" else "net.pt2")
+    if kind == "onnx":
+        torch.onnx.export(net, example, path, dynamo=False)
+    elif kind in ("scripted", "traced"):
         (torch.jit.script(net) if kind == "scripted" else torch.jit.trace(net, example)).save(path)
     else:
-        sizes = {axis: 2 * torch.export.Dim(f"n{axis}", min=2) for axis in (2, 3, 4)}
-        program = torch.export.export(net, example, dynamic_shapes=[sizes])
+        program = torch.export.export(net, example)
         torch.export.save(program.run_decompositions() if kind == "decomposed" else program, path)
     fixed.settings["model"] = {"file": str(path), "input_shape": TILE, "statistics": "fixed"}
+    assert "Sweep" in fixed.cli("plan").out
     fixed.run()
     assert_close(fixed.stored(), with_statistics_of(net, tiles_of(fixed.raw), fixed.raw))
 

@@ -118,10 +118,10 @@ def assert_one_pass(job, net):
     np.testing.assert_allclose(job.stored(), expected, rtol=0, atol=1e-5)
 
 
-SWEPT = ["moves_itself", "hooked", "assigns_data"]
+SWEPT = ["moves_itself", "hooked", "assigns_data", "clamps_data", "copies"]
 TILED = [
     *("after_contiguous", "before_contiguous", "after_a_real_copy", "after_reshape", "after_float"),
-    *("adds_neighbours_to_an_alias", "clamps_data", "sets", "copies", "writes_out"),
+    *("adds_neighbours_to_an_alias", "sets", "writes_out"),
     *("reshapes_in_place", "accumulates", "changes_a_constant"),
 ]
 

@@ -260,11 +260,11 @@ NETS = {
     "3D shuffle": lambda: Net(shuffled_in_3d, conv=valid(1, 8, ndim=3)),
     "repeats": lambda: around(lambda m, x: x.repeat_interleave(2, 2).repeat_interleave(2, 3)),
     "folds z": lambda: Net(by_sections, net=valid(1)),
+    "assigns": lambda: around(assigning, conv=same(3, 1)),
+    "stale view": lambda: around(changing_what_it_has_viewed, conv=same(kernel=5)),
     # These have an operator with no rule.
     "2.5D": lambda: Net(lambda m, x: m.conv(x.flatten(1, 2)).unsqueeze(2), conv=valid(5)),
     "windows": lambda: around(windows),
-    "assigns": lambda: around(assigning, conv=same(3, 1)),
-    "stale view": lambda: around(changing_what_it_has_viewed, conv=same(kernel=5)),
     "item": lambda: around(checking_values, conv=same()),
     "item, dilated": lambda: around(checking_values, conv=same(dilation=45)),
     "checks its range": lambda: Net(checking_its_range, conv=same(1)),

@@ -43,6 +43,10 @@ class Layer:
     def last(self) -> Node:
         return self.nodes[-1]
 
+    @property
+    def flops_per_voxel(self) -> float:
+        return sum(node.flops_per_voxel for node in self.nodes)
+
 
 def layers_of(graph: Graph) -> list[Layer]:
     """Return the layers, each after those that it reads. The last one reads the outputs."""

@@ -62,7 +62,7 @@ def operation_of(layer: Layer, device: torch.device, precision: Precision) -> Op
         dtype = _HALVES.get(precision, node.dtype)
         folds = following and following[0].kind == "batch_norm" and not node.named["transposed"]
         first = _convolution(node, following.pop(0) if folds else None, device, dtype, precision)
-    elif node.kind in ("input", "pad"):
+    elif node.kind == "input" or (node.kind == "pad" and not any(node.args[1])):
         first = _unchanged
     else:
         first = _max_pooling(node) or _replay(node, device, owns_input=False)
@@ -94,7 +94,7 @@ def _convolution(
         mean, var, gamma, beta = (_moved(norm.named[name], device) for name in names)
         weight, bias = fold_batch_norm(weight, bias, mean, var, gamma, beta, norm.named["eps"])
     weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-    windows = [receptive_field.window for receptive_field in node.receptive_fields[-ndim:]]
+    windows = [node.receptive_fields[node.dims.index(2 + i)].window for i in range(ndim)]
     stride, none, groups = [window.stride for window in windows], [0] * ndim, named["groups"]
     dilation = (list(named["dilation"]) * ndim)[:ndim]
     if named["transposed"]:

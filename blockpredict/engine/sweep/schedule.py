@@ -92,7 +92,7 @@ class Schedule:
     def flops(self) -> float:
         """Return the arithmetic of the convolutions."""
         return sum(
-            layer.first.flops_per_voxel * math.prod(end - begin for begin, end in box)
+            layer.flops_per_voxel * math.prod(end - begin for begin, end in box)
             for layer, box in self.boxes.items()
         )
 

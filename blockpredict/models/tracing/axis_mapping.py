@@ -13,7 +13,7 @@ class Axis:
     dim: int
     stride: Fraction = Fraction(1)  # input voxels from one element to the next
     halo: tuple[int, int] = (0, 0)  # elements at each end that depend on padding
-    padding: int = 0  # elements just added by a pad operator, both ends together
+    padding: int = 0  # elements just added by a pad, or lost by a dense pool, at both ends together
     shortfall: int = 0  # elements by which a transposed convolution just fell short of its stride
 
 
@@ -27,7 +27,6 @@ class AxisMapping:
     axes: tuple[Axis | None, ...]
     not_local: str | None = None  # the first operator on the way here that is not local
     unknown: str | None = None  # the first one that has no rule
-    is_crop: bool = False  # a view of part of another tensor
     # Where all but the channels became the rows of a matrix: the shape and mapping before that.
     unfolded: "tuple[tuple[int, ...], AxisMapping] | None" = None
 
@@ -38,6 +37,11 @@ class AxisMapping:
     @property
     def dims(self) -> set[int]:
         return {axis.dim for axis in self.axes if axis}
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether the axes follow the batch and the channels, in the input's order."""
+        return all(axis and axis.dim == dim for dim, axis in enumerate(self.axes, 2))
 
 
 @dataclass(frozen=True)

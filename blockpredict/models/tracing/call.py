@@ -6,17 +6,35 @@ from functools import cached_property
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from blockpredict.models.tracing.axis_mapping import Axis, AxisMapping
 from blockpredict.models.tracing.errors import SizeError
+from blockpredict.models.tracing.graph import Kind, ReceptiveField
 
 AxisRule = Callable[[int, Axis], Axis | None]
+_SEQUENCES, _PLAIN = (list, tuple), {int, float, bool, type(None)}
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """Return the tensors in an operator's arguments or result, in order."""
+    tensors: list[Tensor] = []
+    with_tensors(value, tensors.append)
+    return tensors
+
+
+def with_tensors(value: Any, replacement: Callable[[Tensor], Any]) -> Any:
+    """Return an operator's arguments or result, with each tensor replaced."""
+    if isinstance(value, _SEQUENCES):
+        items = [v if type(v) in _PLAIN else with_tensors(v, replacement) for v in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, dict):
+        return {name: with_tensors(item, replacement) for name, item in value.items()}
+    return replacement(value) if isinstance(value, Tensor) else value
 
 
 @dataclass
 class Call:
-    """An operator's arguments and result, with methods that build its output's axis mapping."""
+    """An operator's arguments and result, and what its rule notes besides the axis mapping."""
 
     name: str  # without overload or trailing underscore
     arguments: dict[str, Any]  # by their names in the operator's schema, defaults included
@@ -29,20 +47,25 @@ class Call:
     margins: dict[int, tuple[int, int]] = field(default_factory=dict)  # cropped off each axis
     factors: dict[int, float] = field(default_factory=dict)  # given, to resize each axis by
     flops: float = 0
+    # How a sweep computes a part of the result, as in `Node`. By default, voxel by voxel.
+    kind: Kind | None = "other"  # None if it can't
+    receptive_fields: dict[int, ReceptiveField] = field(default_factory=dict)  # by output dim
+    fill: float = 0
+    on_parts: tuple[Any, ...] = ()  # an operator and its arguments, to call in place of this one
 
     @cached_property
     def result(self) -> Any:
         return self.run()
 
-    @property
+    @cached_property
     def output(self) -> Tensor:
-        return next(leaf for leaf in tree_leaves(self.result) if isinstance(leaf, Tensor))
+        return tensors_in(self.result)[0]
 
     @property
     def input(self) -> Tensor:
         return self.tracked[0][0]
 
-    @property
+    @cached_property
     def mapping(self) -> AxisMapping:
         """The first tracked argument's axes, with `not_local` and `unknown` from any argument."""
         mappings = [mapping for _, mapping in self.tracked]
@@ -57,6 +80,11 @@ class Call:
         value = self.arguments.get(name)
         dims = [value] if isinstance(value, int) else value or range(self.input.ndim)
         return {dim % max(1, self.input.ndim) for dim in dims}
+
+    def works_along(self, dims: Iterable[int]) -> None:
+        """Note the dimensions that it mixes or picks from. A sweep needs the batch left alone."""
+        if 0 in dims:
+            self.kind = None
 
     def moved(self, rule: AxisRule) -> AxisMapping:
         """Return the axis mapping with `rule` applied to each axis."""

@@ -24,6 +24,7 @@ from blockpredict.models.tracing.axis_geometry import (
     other_shape,
     with_sizes,
 )
+from blockpredict.models.tracing.capture import CaptureError, graph_of
 from blockpredict.models.tracing.child import Announce, KilledError, in_child
 from blockpredict.models.tracing.errors import (
     ChannelError,
@@ -51,6 +52,7 @@ class ModelGeometry:
     measured: str | None = None  # the operator that made real passes necessary
     state: str | None = None  # how a pass depends on the passes before it
     needs_plain_layout: bool = False
+    why_no_sweep: str | None = None  # of a local model
 
 
 def survey_model(
@@ -186,8 +188,20 @@ def _geometry(tracing: Tracing, model: LoadedModel, config: ModelConfig) -> Mode
     if not not_local:
         axes, not_local = _local_axes(tracing, large, size_steps, found.shape)
         if not not_local:
-            return ModelGeometry(axes, large.channels, large.cost or Cost(), None, large.unknown)
+            geometry = ModelGeometry(axes, large.channels, large.cost(), None, large.unknown)
+            return _with_sweep(geometry, tracing, large, model)
     return _as_fixed(tracing, found, config, bool(given) or one_size, not_local)
+
+
+def _with_sweep(
+    geometry: ModelGeometry, tracing: Tracing, traced: Pass, model: LoadedModel
+) -> ModelGeometry:
+    """Add what the graph of the pass that gave the geometry says of a sweep."""
+    try:
+        graph_of(model, tracing, traced.shape, traced)
+    except CaptureError as error:
+        return replace(geometry, why_no_sweep=str(error))
+    return geometry
 
 
 def _local_axes(
@@ -274,7 +288,7 @@ def _as_fixed(
         or _from_shapes(tracing, tile, index, config)
         for index in range(tracing.ndim)
     )
-    return ModelGeometry(axes, tile.channels, tile.cost or Cost(), not_local, tile.unknown)
+    return ModelGeometry(axes, tile.channels, tile.cost(), not_local, tile.unknown)
 
 
 def _from_shapes(tracing: Tracing, tile: Pass, index: int, config: ModelConfig) -> AxisGeometry:

@@ -87,10 +87,15 @@ class Node:
     # As the operator was called, with a node in place of each tensor that depends on the input.
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
-    named: dict[str, Any] = field(default_factory=dict)  # the same by name, defaults included
     result: int = 0  # which of the operator's tensors it is
     flops_per_voxel: float = 0
     problem: str | None = None  # why it can't be computed in parts
+
+    @property
+    def named(self) -> dict[str, Any]:
+        """The operator's arguments by name, defaults included."""
+        defaults = {own.name: own.default_value for own in self.operator._schema.arguments}
+        return defaults | dict(zip(defaults, self.args, strict=False)) | self.kwargs
 
     @property
     def channels(self) -> int:

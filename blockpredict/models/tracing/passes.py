@@ -4,8 +4,9 @@ import functools
 import math
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from blockpredict.models.tracing.aliases import Change
 from blockpredict.models.tracing.axis_mapping import Axis
 from blockpredict.models.tracing.child import Announce
 from blockpredict.models.tracing.errors import PassError, RankError, UnknownOperatorError
+from blockpredict.models.tracing.graph import Graph, Node
 from blockpredict.models.tracing.tracer import Tracer
 
 Shape = tuple[int, ...]
@@ -49,7 +51,9 @@ class Pass:
     reach: Shape = ()
     not_local: str | None = None
     unknown: str | None = None
-    cost: Cost | None = None
+    cost: Callable[[], Cost] = Cost  # which takes a while, and is needed of one pass only
+    graph: Graph | None = None
+    why_no_sweep: str | None = None
 
 
 class Tracing:
@@ -70,7 +74,8 @@ class Tracing:
     ) -> None:
         self._announce, self._least = announce, least
         self.ndim, self._model, self._channels, self._selects = ndim, model, channels, selects
-        self._layers = {id(module): name for name, module in model.members[0].named_modules()}
+        self._layers = {id(m): name for net in model.members for name, m in net.named_modules()}
+        self._inputs: dict[Shape, list[Node]] = {}  # which the graphs of all members share
         self._passes: dict[tuple[Shape, bool], Pass] = {}
         self.lenient = False
         self.needs_values: str | None = None  # the operator that makes real passes necessary
@@ -108,13 +113,21 @@ class Tracing:
         results = self._selected(result)
         return torch.cat([r.reshape(-1, *r.shape[-self.ndim :]).float() for r in results])
 
-    def trace_pass(self, shape: Shape, lenient: bool) -> Pass:
-        """Trace one pass, without the cache."""
+    def trace_pass(self, shape: Shape, lenient: bool, member: int = 0) -> Pass:
+        """Trace one pass of a member of the ensemble, without the cache."""
         if any(n < least for n, least in zip(shape, self._least, strict=False)):
             return Pass(shape, 0, (1,) * self.ndim, ValueError("it is below model.input_shape"))
         self._announce(shape)
         tracer = Tracer(shape, self._layers, lenient)
-        batch, model = self._model.batch_size or 1, self._model.members[0]
+        batch, model = self._model.batch_size or 1, self._model.members[member]
+        dims, strides = (2, 3, 4) if self.ndim == 3 else (0, 2, 3), (Fraction(1),) * 3
+        nodes = self._inputs.setdefault(
+            shape,
+            [
+                Node("input", (batch, c, *shape), torch.float32, dims, strides)
+                for c in self._channels
+            ],
+        )
         if self.needs_values:
             inputs, forward = self.noise(shape), model.__call__
         else:
@@ -123,7 +136,7 @@ class Tracing:
         try:
             quietly = warnings.catch_warnings(action="ignore")
             with torch.no_grad(), quietly, exit_as_error(), tracer.following():
-                result = forward(*map(tracer.watch, inputs))
+                result = forward(*map(tracer.watch, inputs, nodes))
         except ExitCalledError as end:
             raise _exited(end, shape) from end
         except Exception as raised:
@@ -144,9 +157,10 @@ class Tracing:
 
     def _summary(self, tracer: Tracer, results: list[Tensor], batch: int) -> Pass:
         ndim, shapes = self.ndim, [list(result.shape) for result in results]
-        mappings = [tracer.mapping_of(result) for result in results]
+        values = [tracer.value_of(result) for result in results]
+        mappings = [value.mapping if value else None for value in values]
         self.uncertain_change = self.uncertain_change or tracer.uncertain_change
-        unknown = self.needs_values or tracer.wrote_through_view
+        unknown = self.needs_values or tracer.untraced_write
         unknown = unknown or next((t.unknown for t in mappings if t and t.unknown), None)
         if None in mappings:
             unknown = unknown or "a result that seems not to depend on the input"
@@ -169,6 +183,8 @@ class Tracing:
                 "share a grid, so give each of these a run of its own."
             )
         axes = [_widest([mapping.axes[i] for _, mapping in found]) for i in range(ndim)]
+        inputs, outputs = self._inputs[tracer.shape], [value.node for value in values if value]
+        problem = next((node.problem for node in outputs if node.problem), tracer.hidden)
         return Pass(
             tracer.shape,
             tracer.operators,
@@ -182,7 +198,9 @@ class Tracing:
             reach=tuple(tracer.reach),
             not_local=next((mapping.not_local for _, mapping in found if mapping.not_local), None),
             unknown=unknown,
-            cost=None if unknown and not tracer.operators else _cost(tracer, batch),
+            cost=Cost if unknown and not tracer.operators else lambda: _cost(tracer, batch),
+            graph=Graph([*inputs, *tracer.nodes], inputs, [outputs]),
+            why_no_sweep=f"tracing has no rule for {unknown}" if unknown else problem,
         )
 
 

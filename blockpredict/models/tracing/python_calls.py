@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 _CPU = torch.device("cpu")
 _DEVICE_TESTS = {"is_meta", "is_cuda", "is_cpu", "is_mps"}
 _CASTS = {"float", "half", "bfloat16", "type"}
+_PRODUCTS = {"linear", "matmul", "__matmul__"}
 _MAY_COPY = {"contiguous", "reshape", "reshape_as", "flatten", "ravel", "to", *_CASTS}
 
 
@@ -70,6 +71,12 @@ class PythonCalls(TorchFunctionMode):
             return function(torch.empty(0, dtype=tensor.dtype), *others, **kwargs)
         if name == "type" and others and not isinstance(others[0], torch.dtype):
             return tensor.to(torch.empty(0).type(others[0]).dtype)
+        if name in _PRODUCTS:  # torch then makes it one product of two matrices
+            tensor = tensor.contiguous()
+        if name in ("__getitem__", "__setitem__"):
+            others = [_with_values(others[0]), *others[1:]]
+        if name == "__setitem__" and isinstance(others[1], int | float):
+            others[1] = torch.tensor(others[1], dtype=tensor.dtype)
         if name in ("to", "type_as"):
             others = [_as_meta(other) for other in others]
         if "device" in kwargs:
@@ -79,6 +86,13 @@ class PythonCalls(TorchFunctionMode):
         self._tracer.hidden = "it turns autocast on"
         with torch.autocast("cpu", enabled=False):  # which would cast only the weights
             return function(tensor, *others, **kwargs)
+
+
+def _with_values(index: Any) -> Any:
+    """Return an index whose lists are tensors on the CPU. torch would make them meta tensors."""
+    if not isinstance(index, tuple):
+        return index
+    return tuple(torch.tensor(i) if isinstance(i, list | range | tuple) and i else i for i in index)
 
 
 def _as_meta(target: Any) -> Any:

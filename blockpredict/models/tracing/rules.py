@@ -1,29 +1,37 @@
-"""The rules that compute the axis mapping of an operator's output from those of its arguments.
+"""One rule for each operator: where the axes are in its output, and how a sweep computes a part.
 
-An operator with no rule is `unknown`, and the model is then measured with real passes.
+A rule returns the axis mapping, and notes the rest on its `Call`. An operator with no rule is
+`unknown`, and the model is then measured with real passes.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from blockpredict.models.tracing import spatial_rules
-from blockpredict.models.tracing.axis_mapping import Axis, AxisMapping, upsampled
-from blockpredict.models.tracing.call import Call
+from blockpredict.models.tracing.axis_mapping import Axis, AxisMapping
+from blockpredict.models.tracing.call import Call, tensors_in
 
 Rule = Callable[[Call], AxisMapping]
 WHOLE_TILE = "takes statistics over the whole tile"
 RANDOM = "draws random numbers"
+_aten = torch.ops.aten
 
 
 def elementwise(call: Call) -> AxisMapping:
-    """The rule for pointwise operators. Arguments line up from the end, as in broadcasting."""
-    tensors = [leaf for leaf in tree_leaves(call.arguments) if isinstance(leaf, Tensor)]
+    """The rule for pointwise operators."""
+    tensors = tensors_in(call.arguments)
+    if any(t.ndim > own.ndim for t in tensors for own, _ in call.tracked):
+        call.kind = None  # broadcasting moves its batch to another dimension
+    return _joined(call, tensors)
+
+
+def _joined(call: Call, tensors: Sequence[Tensor]) -> AxisMapping:
+    """Return the mapping of tensors that meet voxel by voxel, lined up from their last dims."""
     ndim = max(tensor.ndim for tensor in tensors)
     constants = [t for t in tensors if not any(t is tracked for tracked, _ in call.tracked)]
     call.constants += _numbers(call)
@@ -65,14 +73,11 @@ def _numbers(call: Call) -> list[str]:
     ]
 
 
-def per_channel(call: Call) -> AxisMapping:
-    return call.unknown() if len(call.tracked) > 1 or 1 in call.mapping.dims else call.mapping
-
-
 def batch_norm(call: Call) -> AxisMapping:
     if call.arguments.get("training"):  # as InstanceNorm is, in any mode
         return call.not_local(WHOLE_TILE)
-    return per_channel(call)
+    call.kind = "batch_norm"
+    return call.unknown() if len(call.tracked) > 1 or 1 in call.mapping.dims else call.mapping
 
 
 def layer_norm(call: Call) -> AxisMapping:
@@ -86,7 +91,7 @@ def along_dims(call: Call) -> AxisMapping:
     """The rule for reductions, softmax and the like: local unless they run along space."""
     if "other" in call.arguments:  # max and min of two tensors
         return elementwise(call)
-    dims = call.dims("dim")
+    call.works_along(dims := call.dims("dim"))
     if dims & call.mapping.dims:
         return call.not_local(WHOLE_TILE)
     if call.output.ndim == call.input.ndim:
@@ -98,23 +103,65 @@ def pick(call: Call) -> AxisMapping:
     """The rule for operators that select channels by index."""
     if len(call.tracked) > 1 or call.dims("dim") & call.mapping.dims:
         return call.unknown()
-    return replace(along_dims(call), is_crop=call.tracked[0][1].is_crop)
+    return along_dims(call)
+
+
+def reorder(call: Call) -> AxisMapping:
+    call.works_along(dims := call.dims("dims"))
+    return call.unknown() if dims & call.mapping.dims else call.mapping
 
 
 def index(call: Call) -> AxisMapping:
+    return call.mapping if len(call.tracked) == 1 and _indexes_channels(call) else call.unknown()
+
+
+def assign_by_index(call: Call) -> AxisMapping:
+    """The rule for `y[:, [2, 0]] = values` and `y[mask] = number`."""
+    tensor, values = call.arguments["self"], call.arguments["values"]
+    mask, *others = call.arguments["indices"]
+    is_number = not values.ndim and not values.is_meta and not call.arguments["accumulate"]
+    if is_number and not others and (mask.dtype, mask.shape) == (torch.bool, tensor.shape):
+        call.on_parts = _aten.masked_fill.Scalar, tensor, mask, values.item()
+        return _joined(call, [tensor, mask])
+    if not _indexes_channels(call):
+        return call.unknown()
+    if any(own.ndim != tensor.ndim for own, _ in call.tracked):
+        call.kind = None
+    return _joined(call, [tensor, values])
+
+
+def _indexes_channels(call: Call) -> bool:
+    """Whether a traced tensor has one index, which is a constant list, and not along space."""
     used = [(dim, t) for dim, t in enumerate(call.arguments["indices"]) if t is not None]
     (dim, indices), *others = used
-    if others or indices.ndim != 1 or len(call.tracked) > 1 or dim in call.mapping.dims:
+    call.works_along([dim])
+    if others or indices.ndim != 1 or any(indices is own for own, _ in call.tracked):
+        return False
+    return call.arguments["self"] is call.input and dim not in call.mapping.dims
+
+
+def scatter(call: Call) -> AxisMapping:
+    """The rule for a copy of a tensor with some channels replaced, as by `y[:, 0] = values`."""
+    tensor, values = call.arguments["self"], call.arguments["src"]
+    if len(call.tracked) < 2:
         return call.unknown()
-    return call.mapping if call.arguments["self"] is call.input else call.unknown()
+    if values.shape == tensor.shape:
+        call.kind, call.on_parts = "crop", (_aten.alias.default, values)
+        return call.tracked[1][1]
+    call.works_along(dims := call.dims("dim"))
+    return call.unknown() if dims & call.mapping.dims else _joined(call, [tensor, values])
 
 
 def concatenate(call: Call) -> AxisMapping:
-    stacks = call.name == "stack"
+    stacks, tensors = call.name == "stack", call.arguments["tensors"]
     dim = call.arguments["dim"] % (call.input.ndim + stacks)
     if not stacks and any(dim in mapping.dims for _, mapping in call.tracked):
         return call.unknown()
-    mapping = elementwise(call)
+    mapping = _joined(call, tensors)
+    if not dim or len(call.tracked) < len(tensors):
+        call.kind = None
+    elif not stacks and dim == 1 and mapping.is_standard and len({t.dtype for t in tensors}) == 1:
+        call.kind = "concatenate" if call.input.ndim == 2 + len(mapping.axes) else "other"
     axes = (a and replace(a, dim=a.dim + (stacks and a.dim >= dim)) for a in mapping.axes)
     return replace(mapping, axes=tuple(axes))
 
@@ -125,6 +172,7 @@ def reshape(call: Call) -> AxisMapping:
     An axis is kept if a new dimension has its size, and as many elements in front of it.
     """
     old, new = call.input.shape, call.output.shape
+    call.kind = "reshape" if call.output.dtype == call.input.dtype else None
     if unfolded := call.tracked[0][1].unfolded:
         rows, mapping = unfolded
         return mapping if new[:-1] == rows else _folded(call, rows, mapping)
@@ -148,9 +196,8 @@ def reshape(call: Call) -> AxisMapping:
             return call.unknown()
         places[dim] = limit = matches[-1]
         factors[limit] = new[limit] // old[dim]
-    mapping = _rearranged(call, places)
-    axes = (a and (upsampled(a, factors[a.dim]) if factors[a.dim] > 1 else a) for a in mapping.axes)
-    return replace(mapping, axes=tuple(axes))
+    moved = _rearranged(call, places)
+    return spatial_rules.spread_out(call, moved, {d: n for d, n in factors.items() if n > 1})
 
 
 def _folded(call: Call, rows: tuple[int, ...], mapping: AxisMapping) -> AxisMapping:
@@ -168,6 +215,7 @@ def permute(call: Call) -> AxisMapping:
     if call.name == "transpose":
         first, second = call.arguments["dim0"], call.arguments["dim1"]
         order[first], order[second] = order[second], order[first]
+    call.kind = None if order and order[0] else "other"
     return _rearranged(call, {old: new for new, old in enumerate(order)})
 
 
@@ -176,12 +224,12 @@ def expand(call: Call) -> AxisMapping:
     added = len(new) - len(old)
     if any(old[dim] != new[dim + added] for dim in call.mapping.dims):
         return call.unknown()
+    call.kind = None if added else "resize" if call.name == "expand" else "other"
     return _rearranged(call, {dim: dim + added for dim in call.mapping.dims})
 
 
 def _rearranged(call: Call, places: dict[int, int]) -> AxisMapping:
-    mapping = call.moved(lambda _, axis: replace(axis, dim=places[axis.dim]))
-    return replace(mapping, is_crop=call.tracked[0][1].is_crop)
+    return call.moved(lambda _, axis: replace(axis, dim=places[axis.dim]))
 
 
 def matrix_product(call: Call) -> AxisMapping:
@@ -194,7 +242,10 @@ def matrix_product(call: Call) -> AxisMapping:
     if tensor is not left or not is_shared or 1 in mapping.dims:
         return call.unknown()
     call.flops = 2 * left.numel() * right.shape[-1]
-    return replace(mapping, is_crop=False)
+    call.on_parts = _aten.linear.default, left, right.t(), bias
+    if call.arguments.get("alpha", 1) != 1 or call.arguments.get("beta", 1) != 1:
+        call.kind = None
+    return mapping
 
 
 def _never_local(why: str) -> Rule:
@@ -228,7 +279,7 @@ RULES = _table(
         elementwise,
         "_to_copy clone detach alias _prelu_kernel leaky_relu elu celu gelu hardtanh hardswish "
         "hardsigmoid softplus mish silu threshold log_sigmoid_forward zeros_like ones_like "
-        "full_like",
+        "full_like copy fill zero masked_fill",
     ),
     (
         batch_norm,
@@ -242,7 +293,10 @@ RULES = _table(
         "linalg_vector_norm norm median any all cumsum _softmax _log_softmax",
     ),
     (pick, "select split split_with_sizes unbind index_select glu"),
+    (reorder, "flip roll"),
     (index, "index"),
+    (assign_by_index, "index_put"),
+    (scatter, "slice_scatter select_scatter"),
     (concatenate, "cat stack"),
     (reshape, "view _unsafe_view _reshape_alias squeeze unsqueeze"),
     (permute, "permute transpose"),

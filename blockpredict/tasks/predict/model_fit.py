@@ -15,7 +15,6 @@ from blockpredict.geometry.volume_info import VolumeFacts
 from blockpredict.models.fixed_norms import FixedNorms
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.overrides import settle_axes
-from blockpredict.models.tracing.capture import CaptureError, capture
 from blockpredict.models.tracing.errors import UnknownOperatorError
 from blockpredict.models.tracing.geometry import ModelGeometry, survey_model
 from blockpredict.models.tracing.state import Snapshot
@@ -150,6 +149,7 @@ def _traced(config: Config, model: LoadedModel, inputs: Sequence[VolumeFacts]) -
         inexact=(*inexact, geometry.state) if geometry.state else inexact,
         measured=geometry.measured,
         cost=geometry.cost,
+        why_no_sweep=geometry.why_no_sweep,
         needs_plain_layout=geometry.needs_plain_layout,
         neighborhoods=neighborhoods(config, ndim, geometry.channels),
         voxel_sides=model.recipe.voxel_sides,
@@ -159,12 +159,6 @@ def _traced(config: Config, model: LoadedModel, inputs: Sequence[VolumeFacts]) -
     if isinstance(member := model.members[0], FixedNorms):
         fixes = _fixes_norms(member, model, config, geometry, inputs)
         plan = plan.model_copy(update={"fixes_norms": fixes})
-    # Whatever model.sweep says now, since a resume may change it.
-    if not plan.inexact and config.model.overlap is None:
-        try:
-            capture(model, plan, [f.channels for f in inputs], [o.select for o in config.output])
-        except CaptureError as error:
-            plan = plan.model_copy(update={"why_no_sweep": str(error)})
     return ModelFit(plan, geometry.channels)
 
 

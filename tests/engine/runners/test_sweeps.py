@@ -87,8 +87,8 @@ def test_each_form_of_torch_model_is_swept(job, tiled, form):
 @pytest.mark.parametrize(
     ("name", "why"),
     [
-        ("LinearHead", "a sweep has no rule for layer `head` (Linear)"),
-        ("WritesThroughView", "changed in place through a view"),
+        ("PoolsChannels", "a sweep has no rule for layer `head` (AvgPool3d)"),
+        ("WritesThroughView", "in place through a view"),
         ("TestsDevice", "its code tests the device"),
     ],
 )

@@ -13,26 +13,26 @@ def plain():
 
 
 class Base(nn.Module):
-    """`plain`, and a linear layer."""
+    """`plain`, and a pooling over its channels."""
 
     def __init__(self):
         super().__init__()
-        self.body, self.head = plain(), nn.Linear(2, 2)
+        self.body, self.head = plain(), nn.AvgPool3d((1, 1, 2))
 
 
-class LinearHead(Base):
-    """Ends in a linear layer over the channels."""
+class PoolsChannels(Base):
+    """Ends in a window that slides along the channels."""
 
     def forward(self, x):
-        return self.head(self.body(x).movedim(1, -1).contiguous()).movedim(-1, 1)
+        return self.head(self.body(x).movedim(1, -1)).movedim(-1, 1)
 
 
 class WritesThroughView(Base):
-    """Activates one channel in place."""
+    """Activates a view in place that is no selection of channels."""
 
     def forward(self, x):
         y = self.body(x)
-        y[:, :1].sigmoid_()
+        y.movedim(1, -1).sigmoid_()
         return y
 
 

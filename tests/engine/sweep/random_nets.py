@@ -164,6 +164,89 @@ def level(draw, ndim, inputs, depth, padded):
     return nn.Sequential(before, Apply(skip, below), block(draw, ndim, 4 if adds else 8, padded))
 
 
+def max_blur_pool(x, blur):
+    """N2V2's pooling. Its strided convolution gets an odd size."""
+    pooled = (functional.max_pool3d if x.ndim == 5 else functional.max_pool2d)(x, 2, 1)
+    return x + functional.interpolate(blur(pooled), scale_factor=2.0)
+
+
+def padded_blur_pool(x, blur):
+    """Tracing takes this for a dropped remainder at every size, so it must be lenient."""
+    padded = functional.pad(x[..., 1:], (1, 1))
+    return x + blur(padded).repeat_interleave(2, -1)
+
+
+def completed_by_nearest(x, down, up):
+    """pytorch-3dunet's upsampling, which keeps the first axis as it is here."""
+    return x + functional.interpolate(up(down(x)), x.shape[2:])
+
+
+def completed_by_padding(x, down, wide, narrow):
+    """MedNeXt's upsampling."""
+    coarse, front = down(x), (1, 0) * (x.ndim - 2)
+    return functional.pad(wide(coarse), front) + functional.pad(narrow(coarse), front)
+
+
+def padding_channels(x, layer):
+    """HighResNet's shortcut, and the same together with padding in space."""
+    space = x.ndim - 2
+    shortcut = functional.pad(x[:, :2], (0, 0) * space + (1, 1, 0, 0))
+    return shortcut + layer(functional.pad(x, (2, 0) * space + (2, -1), value=0.5))
+
+
+def convnext(x, spatial, norm, wide, narrow):
+    y = narrow(wide(norm(spatial(x).movedim(1, -1))).relu_())
+    return x + y.movedim(-1, 1)
+
+
+def frozen_linear(x, layer):
+    y = functional.linear(x.movedim(1, -1), layer.weight.detach(), layer.bias.detach())
+    return (y.tanh().mT.contiguous().mT @ layer.weight.detach()).movedim(-1, 1)
+
+
+def reordering(x):
+    return x[:, [2, 1, 0, 0]] + x.flip(1) * x.roll(1, 1) + x[:, (3, 1, 1, 0), ...]
+
+
+def assigning(x, layer):
+    y = x * 1
+    first = y[:, :2]
+    y[:, 0] = layer(x)[:, 1]
+    y[:, 1] += y[:, 2]
+    y[:, 2:][:, 1:].sigmoid_()
+    z = torch.zeros_like(y)
+    z[:, 1::2] = first  # which has changed since
+    z[:, 2] = 0.5
+    y[:, [3, 0]] = 0.3
+    y[y < -0.2] = 0.1
+    return y + z
+
+
+def with_other_axis_order(x, down, up):
+    return up(down(x.mT).relu()).mT
+
+
+def special_layers(name, ndim):
+    """Layers of four channels that published nets have, and that random levels can't hold."""
+    conv, spread, factor = _kind("Conv", ndim), _kind("ConvTranspose", ndim), [1, 2, 2][-ndim:]
+    linears = [nn.LayerNorm(4, eps=0.1), nn.Linear(4, 8), nn.Linear(8, 4, bias=False)]
+    layers = {
+        max_blur_pool: [conv(4, 4, 3, 2, 1, groups=4)],
+        padded_blur_pool: [conv(4, 4, (1, 1, 3)[-ndim:], (1, 1, 2)[-ndim:])],
+        completed_by_nearest: [_kind("MaxPool", ndim)(factor), spread(4, 4, 3, factor, 1)],
+        completed_by_padding: [conv(4, 4, 1, 2), spread(4, 4, 5, 2, 2, 0, 4), spread(4, 4, 1, 2)],
+        padding_channels: [conv(5, 4, 3)],
+        convnext: [conv(4, 4, 5, padding=2, groups=4), *linears],
+        frozen_linear: [nn.Linear(4, 4)],
+        assigning: [conv(4, 2, 3, padding=1)],
+        with_other_axis_order: [
+            conv(4, 4, 3, (1, 1, 2)[-ndim:], 1),
+            spread(4, 4, *[(1, 1, 2)[-ndim:]] * 2),
+        ],
+    }
+    return Apply(function := globals()[name], *layers.get(function, []))
+
+
 class TwoByTwo(nn.Module):
     """Two inputs of one channel, of which the second joins late, and two outputs."""
 
@@ -176,11 +259,13 @@ class TwoByTwo(nn.Module):
         return {"a": self.head(torch.cat([features, centre(hint, features)], 1)), "b": features}
 
 
-def net(seed, ndim, padded):
+def net(seed, ndim, padded, special=None):
     draw = random.Random(seed)
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(seed)
-        body = level(draw, ndim, 1, draw.choice([1, 1, 4 - ndim]), padded)
+        body = level(draw, ndim, 1, 0 if special else draw.choice([1, 1, 4 - ndim]), padded)
+        if special:
+            body.extend([special_layers(special, ndim), block(draw, ndim, 4, padded)])
         for habit in (HABITS * 2)[3 * seed % len(HABITS) :][:3]:  # any four seeds have them all
             body.insert(draw.choice([1, len(body)]), Apply(habit))
         built = TwoByTwo(body, ndim)

@@ -14,6 +14,7 @@ from blockpredict.engine.sweep.schedule import StepSize
 from blockpredict.engine.transfer import Transfer
 from blockpredict.geometry.blocks import slices_of
 from blockpredict.jobs.drafts import Drafts
+from blockpredict.models.tracing import search
 from blockpredict.models.tracing.capture import capture
 from blockpredict.tasks.predict.inference import inference_of
 from blockpredict.tasks.task import sources_of
@@ -41,11 +42,20 @@ def whole_pass(net, volumes, plan):
     return [result[:, *kept] for result in results]
 
 
-@pytest.mark.parametrize("seed", range(8))
+SPECIAL = [
+    *("max_blur_pool", "completed_by_nearest", "completed_by_padding", "padding_channels"),
+    *("convnext", "frozen_linear", "reordering", "assigning", "with_other_axis_order"),
+    "padded_blur_pool",
+]
+
+
+@pytest.mark.parametrize(("seed", "special"), list(enumerate([None] * 8 + SPECIAL)))
 @torch.no_grad()
-def test_a_sweep_of_any_box_along_any_axis_gives_the_whole_volume_pass(job, monkeypatch, seed):
+def test_a_sweep_of_any_box_along_any_axis_gives_the_whole_volume_pass(
+    job, monkeypatch, seed, special
+):
     random = np.random.default_rng(seed)
-    args = {"seed": seed, "ndim": 2 + seed % 2, "padded": seed % 3 > 0}
+    args = {"seed": seed, "ndim": 2 + seed % 2, "padded": seed % 3 > 0, "special": special}
     shape = random.integers([1, 5, 5], [14, 50, 40])
     volumes = [noise(shape, seed), noise(shape, seed + 100)]
     job.settings["model"] = {"factory": f"{random_nets.__file__}:net", "args": args}
@@ -55,6 +65,7 @@ def test_a_sweep_of_any_box_along_any_axis_gives_the_whole_volume_pass(job, monk
     ]
     job.settings["output"] = [{"path": f"{job.output}{key}", "select": key} for key in "ab"]
     monkeypatch.setattr(reading, "_LEAST_BYTES", 1)
+    monkeypatch.setattr(search, "_SEARCH_BUDGET", 1000 if special else search._SEARCH_BUDGET)
     if seed < 4:  # these nets are too small for their forms to be timed
         monkeypatch.setattr(timing, "_LEAST_FLOPS", 0)
         monkeypatch.setattr(timing, "fastest", by_phase_if_offered)

@@ -194,7 +194,7 @@ Planes = Annotated[
     AfterValidator(lambda names: tuple(name for name in ("yx", "zx", "zy") if name in names)),
 ]
 Activation = Literal["none", "sigmoid", "softmax", "tanh"]
-Precision = Literal["tf32", "float32", "bfloat16", "float16"]
+Precision = Literal["tf32", "float32", "bfloat16", "float16", "int8"]
 Padding = Literal["zeros", "reflect", "symmetric", "edge"]
 
 

@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from torch import Tensor  # torch takes seconds to import, and `verify` may not need it
 
 # Kernels differ by shape and device, and a deep net compounds that.
-_TOLERANCES = {"float32": 1e-3, "tf32": 2e-2, "float16": 3e-2, "bfloat16": 1e-1}
+_TOLERANCES = {"float32": 1e-3, "tf32": 2e-2, "float16": 3e-2, "bfloat16": 1e-1, "int8": 1e-1}
 _ON_CPU_IN_FLOAT32 = 1e-4
-_COARSE_TOLERANCE = 0.01  # TF32 and 16 bits are above this
+_COARSE_TOLERANCE = 0.01  # TF32 and fewer bits are above this
 _STRAY_SHARE = 0.002
 _LEAST_PLANE = 64  # voxels
 _JITTER_MARGIN = 4

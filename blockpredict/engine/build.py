@@ -10,6 +10,7 @@ from torch import Tensor
 
 from blockpredict.engine.feeding import Feeder, as_fed
 from blockpredict.engine.inference import Inference
+from blockpredict.engine.kernels.int8 import has_int8_arithmetic
 from blockpredict.engine.memory import Memory, Note, memory_on
 from blockpredict.engine.model_cache import CachedModel
 from blockpredict.engine.network import Network
@@ -110,7 +111,12 @@ def _pass_on_noise(inference: Inference, network: Network, memory: Memory) -> li
 
 
 def emulation_warning(precision: str, device: torch.device) -> str | None:
-    """Return a warning if a GPU has no arithmetic of its own for a precision."""
+    """Return a warning if a device has no arithmetic of its own for a precision."""
+    if precision == "int8" and not has_int8_arithmetic():
+        return (
+            "This CPU only emulates int8, which is slower than float32: it needs x86 with VNNI. "
+            "Remove model.precision, and start again with --overwrite."
+        )
     on_gpu = precision == "bfloat16" and device.type == "cuda"
     if not on_gpu or torch.cuda.get_device_capability(device)[0] >= 8:
         return None

@@ -1,5 +1,6 @@
 """Measuring a model on sample tiles, and giving it the result."""
 
+import itertools
 from collections.abc import Callable, Iterator
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from blockpredict.config.user_code import exit_as_error
 from blockpredict.engine.calibration import Calibration, Measured
 from blockpredict.engine.inference import Inference
+from blockpredict.engine.kernels.int8_layers import measure_ranges
 from blockpredict.engine.kernels.onednn import fast_convolutions
 from blockpredict.engine.sample_tiles import Sample
 from blockpredict.engine.torch_flags import rounding_as
@@ -17,6 +19,8 @@ from blockpredict.models.loaded import LoadedModel
 
 # Yields the inputs of a member for each sample tile, on its device. It may be called again.
 Tiles = Callable[[], Iterator[list[Tensor]]]
+# Of costlier tiles, only some are used for int8's ranges: one that is too narrow only costs time.
+_FLOPS_OF_A_RANGE_TILE, _MOST_SKIPPED = 2e10, 8
 
 
 def calibrate(
@@ -60,6 +64,10 @@ def _measured(
         measured |= member.measure(tiles())
         member.fix(measured)
         member.to(device)
+    if inference.settings.precision == "int8":
+        flops = inference.model.cost.flops(inference.model.sample_shape or ())
+        every = min(1 + int(flops / _FLOPS_OF_A_RANGE_TILE), _MOST_SKIPPED)
+        measured |= measure_ranges(member, itertools.islice(tiles(), 0, None, every))
     return measured
 
 

@@ -15,13 +15,16 @@ from torch import Tensor
 from blockpredict.config.user_code import exit_as_error
 from blockpredict.engine.agreement import disagreement, is_within_jitter, scale_of, tolerance
 from blockpredict.engine.inference import Head, NetworkSpec
+from blockpredict.engine.kernels.choices import fastest
 from blockpredict.engine.kernels.compiling import compiled
+from blockpredict.engine.kernels.int8_layers import Int8Layers
 from blockpredict.engine.kernels.onednn import fast_convolutions
-from blockpredict.engine.kernels.timing import fastest, seconds_for
+from blockpredict.engine.kernels.timing import seconds_for
 from blockpredict.engine.kernels.tuned_layers import TunedLayers
 from blockpredict.engine.torch_flags import rounding_as
 from blockpredict.errors import StopRunError, describe
 from blockpredict.geometry.tiling import MODEST_FOOTPRINT
+from blockpredict.machine.devices import check_int8_device
 from blockpredict.models.attributes import move_attributes
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.results import select_result
@@ -58,13 +61,15 @@ class Network:
     @exit_as_error()
     def __init__(self, spec: NetworkSpec, model: LoadedModel, device: torch.device) -> None:
         self.spec, self.device, self._batch_size = spec, device, model.batch_size
+        if spec.precision == "int8":
+            check_int8_device(device.type)
         model.calibrate(spec.model.statistics)
         if spec.model.needs_plain_layout:  # some channels of one sample are contiguous, of two not
             self._batch_size = self._batch_size or 1
         self.trust = Trust()
         self.tolerance = tolerance(spec.precision, device.type)
         self._can_cast = "cast" in model.abilities
-        self._may_have_group_norm = model.may_have_group_norm
+        self._int8 = Int8Layers(spec.calibration) if spec.precision == "int8" else None
         self._half = _HALVES.get(spec.precision)
         self._casts_weights = self._channels_last = self._layout_is_tried = False
         self._tuned_layers, self._tuned = TunedLayers(spec.precision), False
@@ -179,7 +184,7 @@ class Network:
                 (type(m).__name__, [p.shape for p in m.parameters(False)])
                 for m in self._modules[0].modules()
             ]
-            work = repr((layers, self.spec.precision, inputs[0].shape))
+            work = repr((layers, self.spec.precision))
             chosen = "last"  # stays if memory runs out, so that the next pass is timed again
             try:
                 chosen = fastest(work, self.device, ["first", "last"], seconds)
@@ -214,18 +219,17 @@ class Network:
             totals = [a + b for a, b in zip(totals, parts, strict=True)] if totals else parts
         return [t / len(self._members) for t in totals] if len(self._members) > 1 else totals
 
-    def _kernels(self) -> contextlib.AbstractContextManager[Any]:
-        if self._half and not self._casts_weights:
-            return torch.autocast(self.device.type, self._half)
-        if self._members is not self._modules:
-            return contextlib.nullcontext()
-        if self._tuned and self._channels_last and self.device.type == "cpu":
-            return self._tuned_kernels()
-        return fast_convolutions(self.device)
-
     @contextlib.contextmanager
-    def _tuned_kernels(self) -> Iterator[None]:
-        with fast_convolutions(self.device), self._tuned_layers:
+    def _kernels(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self._half and not self._casts_weights:
+                stack.enter_context(torch.autocast(self.device.type, self._half))
+            if self._members is self._modules and self.device.type == "cpu":
+                stack.enter_context(fast_convolutions(self.device))
+                if self._int8:
+                    stack.enter_context(self._int8.applied())
+                elif self._tuned and self._channels_last:
+                    stack.enter_context(self._tuned_layers)
             yield
 
     def _warm_up(self, members: list[torch.nn.Module], takes_raw_values: bool) -> None:
@@ -234,9 +238,11 @@ class Network:
         shape[0] = shape[0] if self.spec.model.ndim == 3 else 1
         # Raw values would lose digits in 16 bits, before the model has normalised them.
         casts = [True, False] if self._half and not takes_raw_values else [False]
-        # A CPU's channels-last GroupNorm loses digits, and only a model that is not local has one.
+        # torch's channels-last GroupNorm loses digits on a CPU, and only a model that is not local
+        # has one. Ours can't take its place in TorchScript or in compiled code.
         strict = self.device.type == "cpu" and not self._half and self.spec.model.inexact
-        loses_digits = strict and self._may_have_group_norm
+        scripted = (isinstance(m, torch.jit.ScriptModule) for own in members for m in own.modules())
+        loses_digits = strict and (self.spec.compile or any(scripted))
         is_free = self._can_cast and not (loses_digits or self.spec.model.needs_plain_layout)
         layouts = [True, False] if is_free else [False]
         if self._warm_up_is_wasteful(shape):

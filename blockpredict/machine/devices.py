@@ -108,6 +108,15 @@ def planned_device(workers: WorkersConfig) -> str:
     return ("cuda" if workers.gpus else "cpu") if workers.on_cluster else choose_device("auto")
 
 
+def check_int8_device(kind: str) -> None:
+    """Refuse `precision: int8` on a GPU."""
+    if kind != "cpu":
+        raise ConfigError(
+            f"model.precision is int8, which only a CPU computes, but the device is {kind}. "
+            "Set workers.device to cpu, or model.precision to float16."
+        )
+
+
 def job_count(workers: WorkersConfig) -> int:
     """The number of cluster jobs, or of local processes."""
     if workers.count is None and workers.on_this_host and planned_device(workers) == "cuda":

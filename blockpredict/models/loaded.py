@@ -63,7 +63,6 @@ class LoadedModel:
     # In this context they take only the file's.
     as_exported: Callable[[], AbstractContextManager[None]] | None = None
     abilities: frozenset[Ability] = frozenset(get_args(Ability))
-    may_have_group_norm: bool = True  # False only where all of its layers are known
     normalizes: bool = False  # True: it takes raw values
     preprocessing: Preprocessing | None = None
     digest_parts: dict[str, Any] = field(default_factory=dict, compare=False)  # what it hashes
@@ -81,6 +80,8 @@ class LoadedModel:
 
     def why_not(self, precision: str, compiles: bool) -> str | None:
         """Say which of these settings the model can't run with. Return None if it can."""
-        needed = {"cast": precision.endswith("16"), "compile": compiles}
+        if precision == "int8" and compiles:
+            return "torch can't compile int8"
+        needed = {"cast": precision not in ("tf32", "float32"), "compile": compiles}
         lacking = [name for name, is_on in needed.items() if is_on and name not in self.abilities]
         return f"torch can't {' or '.join(lacking)} this model" if lacking else None

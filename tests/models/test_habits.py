@@ -10,8 +10,8 @@ from torch import nn
 
 import blockpredict
 from blockpredict.engine.kernels import timing
-from blockpredict.engine.kernels.convolutions import Layer, forms_of
-from blockpredict.engine.kernels.transposed import make_transposed
+from blockpredict.engine.kernels.convolutions import algorithms_of, make_convolution
+from blockpredict.engine.kernels.direct import Convolution
 from blockpredict.errors import ConfigError, ModelError
 from blockpredict.models.results import select_result
 from tests import nets
@@ -196,9 +196,9 @@ def test_no_form_of_a_convolution_spreads_a_marker_for_no_data(monkeypatch, mark
     forms = [
         (build(), torch.conv2d(x, own))
         for own in (weight, weight[:4])
-        for build in forms_of(Layer(own, None, *plain), "tf32").values()
+        for build in algorithms_of(Convolution(own, None, *plain), "tf32").values()
     ]
-    spread = make_transposed(Layer(weight, None, [2, 2], *plain[1:]), [0, 0], "tf32")
+    spread = make_convolution(Convolution(weight, None, [2, 2], *plain[1:], [0, 0]), "tf32")
     for form, expected in [*forms, (spread, torch.conv_transpose2d(x, weight, stride=2))]:
         clear = (expected.abs() < 100).all(1, keepdim=True).expand_as(expected)
         torch.testing.assert_close(form(x)[clear], expected[clear], rtol=0, atol=1e-4)

@@ -3,46 +3,47 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
 from blockpredict.config import Precision
+from blockpredict.engine.kernels.calls import convolution_in
 from blockpredict.engine.kernels.convolutions import make_convolution
-from blockpredict.engine.kernels.timing import Convolve
+from blockpredict.engine.kernels.direct import Convolve
 
 # Winograd's algorithm holds four more copies of a weight, which the tiles' budget does not count.
 _LARGEST_WEIGHT = 2**22  # values
 
 
 class TunedLayers(TorchFunctionMode):
-    """A context in which convolutions with a model's own parameters use `make_convolution`."""
+    """A context in which convolutions with a model's own parameters use the fastest algorithm."""
 
     def __init__(self, precision: Precision) -> None:
         super().__init__()
         self._precision = precision
         # By layer: the state of its parameters, its function, and the parameters themselves.
-        self._known: dict[str, tuple[object, Convolve, list[Parameter]]] = {}
+        self._known: dict[str, tuple[object, Convolve, list[Tensor]]] = {}
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if function in (torch.conv2d, torch.conv3d) and len(args) == 7:
-            x, weight, bias, *sizes, groups = args
+        if call := convolution_in(function, args, kwargs):
+            x, layer = call
+            weight, bias, device = layer.weight, layer.bias, x.device.type
             owned = [weight] if bias is None else [weight, bias]
+            casts = torch.is_autocast_enabled(device) and weight.dtype == torch.float32
             if (
                 all(type(p) is Parameter and not p.is_inference() for p in owned)
-                and all(isinstance(size, tuple) for size in sizes)
-                and (x.ndim, x.dtype, x.device) == (weight.ndim, weight.dtype, weight.device)
+                and (x.device == weight.device and (casts or x.dtype == weight.dtype))
                 and weight.numel() <= _LARGEST_WEIGHT
-                and not torch.is_autocast_enabled(x.device.type)
             ):
-                layer = repr((id(weight), id(bias), sizes, groups))
+                dtype = torch.get_autocast_dtype(device) if casts else weight.dtype
+                key = repr((id(weight), id(bias), layer.settings, dtype))
                 state = [(p.data_ptr(), p._version) for p in owned]
-                if layer not in self._known or self._known[layer][0] != state:
-                    stride, padding, dilation = sizes
-                    convolve = make_convolution(
-                        weight, bias, stride, padding, dilation, groups, self._precision
-                    )
-                    self._known[layer] = (state, convolve, owned)
-                return self._known[layer][1](x)
+                with torch.autocast(device, enabled=False):
+                    if key not in self._known or self._known[key][0] != state:
+                        convolve = make_convolution(layer.to(dtype), self._precision)
+                        self._known[key] = (state, convolve, owned)
+                    return self._known[key][1](x.to(dtype))
         return function(*args, **kwargs or {})

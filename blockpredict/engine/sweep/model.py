@@ -11,6 +11,7 @@ from torch import Tensor
 
 from blockpredict.engine.feeding import Feeder, RawInput
 from blockpredict.engine.inference import Inference
+from blockpredict.engine.kernels.int8_layers import Int8Layers
 from blockpredict.engine.network import activated
 from blockpredict.engine.sweep.columns import ColumnCutter
 from blockpredict.engine.sweep.layers import layers_of
@@ -34,7 +35,9 @@ class SweptModel:
         self._spec, self._inputs = inference.network_spec, list(graph.inputs)
         self._graph, self._layers = graph, (layers := layers_of(graph))
         self._readers = sum(layer.first.kind == "input" for layer in layers)
-        self._operations = {k: operation_of(k, device, self._spec.precision) for k in layers[:-1]}
+        precision = self._spec.precision
+        int8 = Int8Layers(self._spec.calibration) if precision == "int8" else None
+        self._operations = {k: operation_of(k, device, precision, int8) for k in layers[:-1]}
         self.cutter = ColumnCutter(inference, graph, layers, on_cpu=device.type == "cpu")
 
     def for_job(self, inference: Inference, feeder: Feeder) -> "SweptModel":

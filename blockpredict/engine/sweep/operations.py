@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from blockpredict.config import Precision
-from blockpredict.engine.kernels import convolutions
 from blockpredict.engine.kernels.convolutions import fold_batch_norm, make_convolution
-from blockpredict.engine.kernels.transposed import make_transposed
+from blockpredict.engine.kernels.direct import Convolution
+from blockpredict.engine.kernels.int8_layers import Int8Layers
 from blockpredict.engine.sweep.layers import Layer
 from blockpredict.models.tracing.graph import Node
 
@@ -54,14 +54,18 @@ def _apply(function: Function, inputs: Sequence[Tensor]) -> Tensor:
         raise LayerError(str(error)) from error
 
 
-def operation_of(layer: Layer, device: torch.device, precision: Precision) -> Operation:
+def operation_of(
+    layer: Layer, device: torch.device, precision: Precision, int8: Int8Layers | None = None
+) -> Operation:
     """Prepare a layer. In 16 bits, convolutions cast their input, and the rest follows suit."""
     node, *following = layer.nodes
     dtype = None
     if node.kind == "convolution":
         dtype = _HALVES.get(precision, node.dtype)
         folds = following and following[0].kind == "batch_norm" and not node.named["transposed"]
-        first = _convolution(node, following.pop(0) if folds else None, device, dtype, precision)
+        plain = _convolution(node, following.pop(0) if folds else None, device).to(dtype)
+        quantized = int8.make(plain, node.named["weight"]) if int8 else None
+        first = functools.partial(_on_first, quantized or make_convolution(plain, precision))
     elif node.kind == "input" or (node.kind == "pad" and not any(node.args[1])):
         first = _unchanged
     else:
@@ -83,9 +87,11 @@ def _makes_new_tensor(node: Node) -> bool:
     return node.kind in ("other", "batch_norm") and not node.operator.is_view
 
 
-def _convolution(
-    node: Node, norm: Node | None, device: torch.device, dtype: torch.dtype, precision: Precision
-) -> Function:
+def _on_first(function: Callable[[Tensor], Tensor], inputs: Sequence[Tensor]) -> Tensor:
+    return function(inputs[0])
+
+
+def _convolution(node: Node, norm: Node | None, device: torch.device) -> Convolution:
     """Return a convolution with no padding of its own: its operand comes padded."""
     named, ndim = node.named, len(node.shape) - 2
     weight, bias = _moved(named["weight"], device), _moved(named["bias"], device)
@@ -93,18 +99,14 @@ def _convolution(
         names = ("running_mean", "running_var", "weight", "bias")
         mean, var, gamma, beta = (_moved(norm.named[name], device) for name in names)
         weight, bias = fold_batch_norm(weight, bias, mean, var, gamma, beta, norm.named["eps"])
-    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
     windows = [node.receptive_fields[node.dims.index(2 + i)].window for i in range(ndim)]
     stride, none, groups = [window.stride for window in windows], [0] * ndim, named["groups"]
     dilation = (list(named["dilation"]) * ndim)[:ndim]
+    gaps = None
     if named["transposed"]:
         sides = zip(windows, weight.shape[2:], dilation, strict=True)
         gaps = [window.extent - (side - 1) * apart - 1 for window, side, apart in sides]
-        layer = convolutions.Convolution(weight, bias, stride, none, dilation, groups)
-        convolve = make_transposed(layer, gaps, precision)
-    else:
-        convolve = make_convolution(weight, bias, stride, none, dilation, groups, precision)
-    return lambda inputs: convolve(inputs[0])
+    return Convolution(weight, bias, stride, none, dilation, groups, gaps)
 
 
 def _moved(tensor: Any, device: torch.device) -> Any:

@@ -14,7 +14,12 @@ from blockpredict.errors import ConfigError
 from blockpredict.geometry.planes import in_order
 from blockpredict.geometry.volume_info import Normalization, VolumeFacts
 from blockpredict.geometry.wide_pieces import WidePieces
-from blockpredict.machine.devices import planned_device, sum_bytes_for, worker_count
+from blockpredict.machine.devices import (
+    check_int8_device,
+    planned_device,
+    sum_bytes_for,
+    worker_count,
+)
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.outputs.existing import Existing
 from blockpredict.outputs.provenance import now
@@ -59,6 +64,8 @@ def draft_plan(
             f"{why} ({model.kind}). Remove model.compile, and set model.precision to tf32 or "
             "float32."
         )
+    if config.model.precision == "int8":
+        check_int8_device(planned_device(config.workers))
     keys = [key_of("output", index, len(config.output)) for index in range(len(config.output))]
     config = with_recipe(config, model, started.config if started else None)
     fit = fit_model(config, model, [volume.facts for volume in sources.inputs], started)

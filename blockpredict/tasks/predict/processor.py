@@ -9,12 +9,14 @@ from typing import cast
 import torch
 
 from blockpredict.engine import build
+from blockpredict.engine.kernels.choices import keeping_choices_in
 from blockpredict.engine.model_cache import CachedModel
 from blockpredict.engine.predictor import Prepared
 from blockpredict.engine.slabs import Computed
 from blockpredict.engine.torch_flags import computing
 from blockpredict.machine.devices import Slot, take_device
 from blockpredict.outputs.arrays import Outputs
+from blockpredict.runfolder.folder import state_folder
 from blockpredict.stages.output_stage import OutputStage, WritesBehind, clipped_counter
 from blockpredict.stages.stage import BlockProcessor, StageContext, Written
 from blockpredict.tasks.predict.calibration import calibrated_inference
@@ -66,6 +68,7 @@ class PredictProcessor(BlockProcessor):
                 sharers,
                 context.note,
             )
+        self._choices = state_folder(plan) / "algorithms.txt"
         self._outputs = Outputs(plan, 0, context.time)
         self.device = build.describe_device(device)
         self.device_type = self._predictor.device.type
@@ -93,7 +96,7 @@ class PredictProcessor(BlockProcessor):
             result.writes.add(functools.partial(self._write_slab, block.index, result, slab))
 
         try:
-            with computing(self._precision):
+            with computing(self._precision), keeping_choices_in(self._choices):
                 result.last = self._predictor.compute(block.prepared, before_pass, store)
         except BaseException:
             result.writes.wait()  # the block is about to go to another worker

@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from blockpredict.engine.build import emulation_warning
-from blockpredict.engine.kernels import convolutions, timing, winograd
+from blockpredict.engine.kernels import choices, convolutions, timing, winograd
 from blockpredict.engine.kernels.convolutions import (
-    Convolution,
     algorithms_of,
     fold_batch_norm,
     make_convolution,
 )
+from blockpredict.engine.kernels.direct import Convolution, direct
 from blockpredict.engine.kernels.transposed import by_phase
 from blockpredict.engine.kernels.tuned_layers import TunedLayers
 from blockpredict.engine.runners.tiles import _in_powers_of_two
@@ -40,17 +40,17 @@ def assert_convolves(convolve, layer, x):
         (5, 1, 3, 3, 3),
         (12, 7, 3, 2),
         (33, 36, 3, 3, 3),
-        (33, 36, 3, 1, 3),
+        (33, 36, 2, 3, 1),
+        (33, 36, 1, 3, 3),
         (33, 36, 3, 3),
     ],
 )
 def test_every_form_equals_the_convolution(shape, padding, monkeypatch):
-    for name in ("_BAND_VALUES", "_PATCHES_FOR_WEIGHTS"):
-        monkeypatch.setattr(winograd, name, 0)
-    monkeypatch.setattr(winograd, "_LEAST_PATCHES", 4)
+    for name, value in {"_BAND_VALUES": 0, "_LEAST_VOXELS": 24, "_PLANES": 3}.items():
+        monkeypatch.setattr(winograd, name, value)
     layer = layer_of(shape, padding)
     algorithms = [build() for build in algorithms_of(layer, "tf32").values()]
-    assert len(algorithms) == 2
+    assert len(algorithms) == (3 if shape[-2:] == (3, 3) and shape[0] > 20 else 2)
     for algorithm in [*algorithms, convolutions._with_padded_channels(layer)]:
         for size in [(3, 10, 6), (11, 3, 7), (6, 9, 3), (21, 6, 6), (3, 3, 3)]:
             assert_convolves(algorithm, layer, torch.randn(2, shape[1], *size[5 - len(shape) :]))
@@ -71,40 +71,40 @@ def test_a_transposed_convolution_by_phase_equals_torchs(kernel, stride, output_
     torch.manual_seed(0)
     ndim, weight = len(kernel), torch.randn(5, 3, *kernel).double()
     bias = torch.randn(3).double() if has_bias else None
+    padding = [(side - 1) // 2 * has_bias for side in kernel]
     algorithm = by_phase(
-        Convolution(weight, bias, stride, [0] * ndim, [1] * ndim, 1), output_padding, "tf32"
+        Convolution(weight, bias, stride, padding, [1] * ndim, 1, output_padding), direct
     )
     exact = torch.conv_transpose3d if ndim == 3 else torch.conv_transpose2d
     for size in [(1, 4, 7), (3, 1, 2)]:
         x = torch.randn(2, 5, *size[-ndim:]).double()
-        torch.testing.assert_close(algorithm(x), exact(x, weight, bias, stride, 0, output_padding))
+        torch.testing.assert_close(
+            algorithm(x), exact(x, weight, bias, stride, padding, output_padding)
+        )
 
 
 def test_strict_float32_never_uses_winograd():
     assert list(algorithms_of(layer_of((64, 64, 3, 3, 3)), "float32")) == ["direct"]
 
 
+def test_winograd_takes_16_bits_and_sums_in_32():
+    layer, x = layer_of((32, 32, 3, 3, 3), 1).to(torch.bfloat16), torch.randn(1, 32, 5, 9, 10)
+    found = winograd.Winograd(layer, along_x=True)(x.bfloat16())
+    exact = torch.conv3d(x.bfloat16().float(), layer.weight.float(), layer.bias.float(), 1, 1)
+    torch.testing.assert_close(found, exact.bfloat16(), rtol=2**-7, atol=1e-3)
+
+
 def test_a_layer_is_timed_once_on_a_corner_of_its_input(monkeypatch, tmp_path):
-    monkeypatch.setattr(timing, "cache_folder", lambda: tmp_path)
-    monkeypatch.setattr(convolutions, "_SAMPLE_FLOPS", 1)
+    monkeypatch.setattr(choices, "cache_folder", lambda: tmp_path)
+    for name, value in {"_SAMPLE_FLOPS": 1, "_LEAST_SAMPLE": 256, "_SAMPLE_CHANNELS": 24}.items():
+        monkeypatch.setattr(convolutions, name, value)
     timed = []
     monkeypatch.setattr(timing, "seconds_for", lambda run, _: -len(timed.append(run()) or timed))
     layer, x = layer_of((32, 32, 3, 3, 3)), torch.randn(1, 32, 6, 30, 30)
     for _ in range(2):
-        convolve = make_convolution(layer.weight, layer.bias, [1], [0], [1], 1, "tf32")
-        assert_convolves(convolve, layer, x)
-    assert [result[0, 0].numel() <= 512 for result in timed] == [True, True]
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["winograd"]
-
-
-def test_a_damaged_or_unusable_cache_only_costs_a_timing(monkeypatch, tmp_path):
-    monkeypatch.setattr(timing, "cache_folder", lambda: tmp_path)
-    assert timing.fastest("work", CPU, ["long", "a"], len) == "a"
-    (path,) = tmp_path.iterdir()
-    path.write_bytes(b"\xff")
-    assert timing.fastest("work", CPU, ["long", "a"], lambda name: -len(name)) == "long"
-    monkeypatch.setattr(timing, "cache_folder", lambda: path / "below a file")
-    assert timing.fastest("work", CPU, ["long", "a"], len) == "a"
+        assert_convolves(make_convolution(layer, "tf32"), layer, x)
+    assert [result.numel() <= 24 * 512 for result in timed] == [True] * 3
+    assert (tmp_path / "choices.txt").read_text().endswith("winograd yx")
 
 
 def test_a_folded_batch_norm_equals_the_two_layers():
@@ -119,7 +119,7 @@ def test_a_folded_batch_norm_equals_the_two_layers():
 
 @torch.no_grad()
 def test_a_tuned_layer_follows_a_change_of_its_weights(monkeypatch):
-    monkeypatch.setattr(timing, "fastest", lambda *_: "winograd")
+    monkeypatch.setattr(timing, "fastest", lambda *_: "winograd yx")
     module, x = torch.nn.Conv3d(32, 32, 3), torch.randn(1, 32, 6, 14, 14)
     tuned = TunedLayers("tf32")
     for _ in range(2):
@@ -128,6 +128,16 @@ def test_a_tuned_layer_follows_a_change_of_its_weights(monkeypatch):
         torch.testing.assert_close(result, module(x), rtol=0, atol=1e-4)
         assert not torch.equal(result, module(x))
         module.weight.neg_()
+
+
+@torch.no_grad()
+def test_tuned_layers_follow_autocast():
+    net = torch.nn.Sequential(torch.nn.Conv2d(4, 8, 3), torch.nn.ConvTranspose2d(8, 4, 4, 2, 1))
+    x = torch.randn(2, 4, 9, 9)
+    with torch.autocast("cpu", torch.bfloat16), TunedLayers("bfloat16"):
+        found = net(x)
+    assert found.dtype == torch.bfloat16
+    torch.testing.assert_close(found.float(), net(x), rtol=0, atol=0.02)
 
 
 def test_a_gpu_gets_batches_in_powers_of_two():

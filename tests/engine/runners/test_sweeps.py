@@ -169,7 +169,7 @@ def test_a_sweep_in_thin_steps_computes_no_more_than_one_pass(job, monkeypatch):
     passes(lambda roi, _: pieces.append(roi), lambda _: None)
     net = nets.unet()
     for layer in net.modules():
-        if isinstance(layer, torch.nn.Conv3d):
+        if isinstance(layer, torch.nn.Conv3d | torch.nn.ConvTranspose3d):
             layer.register_forward_hook(lambda _, __, y: whole.append(y.numel()))
     whole_pass(net, job.raw, (4, 6, 6), (1, 2, 2))
     assert len(pieces) > 10

@@ -66,5 +66,4 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
         ndim=ndim,
         input_shape=shape,
         recipe=Recipe(overlap=_OVERLAP, windows="nnunet", flips=flips, classes=classes),
-        may_have_group_norm=any(isinstance(m, torch.nn.GroupNorm) for m in nets[0].modules()),
     )

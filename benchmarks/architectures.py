@@ -17,6 +17,7 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -26,6 +27,7 @@ from torch import nn
 import blockpredict
 from benchmarks.environments import WORK_FOLDER
 from benchmarks.exports import FORMS
+from blockpredict.engine.sweep.model import SweptModel
 
 _PACKAGES = WORK_FOLDER / "architectures"
 _REQUIREMENTS = (
@@ -237,8 +239,11 @@ def survey(name: str, form: str, settings: dict[str, Any], folder: Path) -> Find
         why = plan.why_tiles if plan.exact else plan.why_inexact[0]
         why += "".join(f" {note}" for note in plan.notes if "onnxruntime" in note)
         return Finding(f"{'local' if plan.exact else 'not local'}, on tiles: {why}", plan.exact)
-    swept = _predicted(config)
-    if why := _why_given_up(Path(plan.run_dir)):
+    with mock.patch.object(
+        SweptModel, "sweep", autospec=True, side_effect=SweptModel.sweep
+    ) as sweep:
+        swept = _predicted(config)
+    if why := _why_given_up(Path(plan.run_dir)) if sweep.called else "it never began":
         return Finding(f"local, but the sweep was given up: {why}", True)
     if settings:  # the net alone computes something else
         output = config["output"] | {"path": str(folder / "tiles.zarr")}

@@ -58,7 +58,7 @@ def save(job, name, saver):
 def test_each_format_equals_a_whole_volume_pass(job, monkeypatch, name, saver):
     case, expected = save(job, name, saver)
     limit_tiles(monkeypatch, 600 if case.ndim == 2 else 2500)
-    assert assert_planned(job, case).why_tiles is None or saver == "frozen trace"
+    assert assert_planned(job, case).why_tiles is None
     job.run()
     np.testing.assert_allclose(job.stored(), expected, rtol=0, atol=1e-5)
 

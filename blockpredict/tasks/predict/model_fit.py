@@ -106,7 +106,8 @@ def _at_any_size(
     except RefusedError:
         return exported.with_plan(why_one_size=_OTHER_NET)
     axes = zip(own.axes, free.plan.axes, strict=True)
-    if free.plan.inexact or free.plan.measured or not all(_extends(b, a, own) for a, b in axes):
+    is_alike = free.channels == exported.channels and all(_extends(b, a, own) for a, b in axes)
+    if free.plan.inexact or free.plan.measured or not is_alike:
         return exported.with_plan(why_one_size=_OTHER_NET)
     is_fixed = any(axis.is_fixed for axis in free.plan.axes)
     return free.with_plan(why_one_size=_OTHER_NET if is_fixed else None)

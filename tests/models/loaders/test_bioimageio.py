@@ -150,7 +150,7 @@ def test_package_gives_its_own_test_output_in_every_form(weights, tmp_path):
     assert all(file.exists() for file in model.files)
     assert {forms[2], *folder.glob("weights*")} < load(folder).files
     assert (model.ndim, model.input_shape, model.recipe.context) == (2, (16, 20), (4, 4))
-    assert (model.normalizes, bool(model.abilities)) == (True, True)
+    assert (model.normalizes, "cast" in model.abilities) == (True, True)
     assert (model.shape_proxy or model.members[0])(RAW).shape == expected.shape
 
 

@@ -80,7 +80,7 @@ def test_file_gives_the_values_of_its_module(case, tmp_path, capfd):
     model = load(path)
     assert (model.ndim, model.input_shape, model.batch_size) == facts
     assert Path(path) in model.files
-    assert bool(model.abilities) == (case != "frozen")
+    assert ("cast" in model.abilities) == (case != "frozen")
     assert not any(layer.training for layer in model.members[0].modules())
     for shape in [example.shape, *shapes]:
         x = noise(*shape, seed=1)

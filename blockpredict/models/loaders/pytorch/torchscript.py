@@ -70,7 +70,7 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
         kind="TorchScript",
         ndim=len(shape) if shape else None,
         input_shape=shape,
-        abilities=frozenset() if _has_frozen_weights(graph) else LoadedModel.abilities,
+        abilities=frozenset(["sweep"]) if _has_frozen_weights(graph) else LoadedModel.abilities,
     )
 
 

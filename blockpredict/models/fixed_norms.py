@@ -167,7 +167,6 @@ def with_fixed_norms(model: LoadedModel) -> LoadedModel:
         model,
         members=tuple(FixedNorms(member).eval() for member in model.members),
         recipe=replace(model.recipe, overlap=None),
-        may_have_group_norm=False,
     )
 
 

@@ -17,21 +17,21 @@ from blockpredict.machine.devices import (
 )
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.storage.records import read_record
-from blockpredict.worker.worker import RETIRED, SIGNALS, Worker
+from blockpredict.worker.worker import SIGNALS, WORKER_FAILED, Worker
 
 # Set for each of the workers of a job with several GPUs.
 _MEMBER = "BLOCKPREDICT_JOB_MEMBER"
 
 
-def run_cluster_job(home: Path, session: str, label: str, index: int | None) -> int:
+def run_cluster_job(session_folder: Path, session: str, label: str, index: int | None) -> int:
     """Work, and return the exit code. `index` numbers a local process, and is None on a cluster."""
-    folder = RunFolder(home)
+    folder = RunFolder(session_folder)
     workers = read_record(folder.workers_file(session), WorkersConfig)
-    if workers is None and home.is_dir():
+    if workers is None and session_folder.is_dir():
         print("The run has ended.")
         return 0
     if workers is None:
-        print(f"There is no run folder {home}. Check that this host sees that folder.")
+        print(f"There is no run folder {session_folder}. Check that this host sees that folder.")
         return 1
     if index is not None:
         name, count = label, job_count(workers)
@@ -61,7 +61,7 @@ def _supervise(count: int) -> int:
         signal.signal(number, forward)
     worst = 0
     while any(member.poll() is None for member in members):
-        deaths = [m.returncode for m in members if m.poll() not in (None, 0, RETIRED)]
+        deaths = [m.returncode for m in members if m.poll() not in (None, 0, WORKER_FAILED)]
         if deaths and not worst:
             worst = deaths[0]
             forward(signal.SIGUSR2)

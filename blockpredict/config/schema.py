@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -285,14 +285,6 @@ class OutputConfig(Section):
     @property
     def table(self) -> str | None:
         return self.extra_paths.get("table")
-
-    def with_extra_paths(self, moved: Callable[[str], str]) -> Self:
-        """Return these settings with each of `extra_paths` replaced."""
-        update = {}
-        for key, path in self.extra_paths.items():
-            was = self.extras[key]
-            update[key] = was | {"path": moved(path)} if isinstance(was, dict) else moved(path)
-        return self.model_copy(update=update)
 
     def placed_as(self, other: Self) -> Self:
         """Return these settings with the path and the extras of `other`."""

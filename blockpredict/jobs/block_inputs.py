@@ -24,7 +24,7 @@ _MOST_HELD_BYTES = 128 << 20
 _NOTHING = Roi((0, 0, 0), (0, 0, 0))
 
 
-class BlockInput(ABC):
+class BlockSource(ABC):
     """One input of a job, or its mask."""
 
     name: str  # in the run folder
@@ -81,7 +81,7 @@ class BlockInput(ABC):
             yield self.digest(stage, index)
 
 
-class InputOfBlocks(BlockInput):
+class InputOfBlocks(BlockSource):
     """One of the inputs."""
 
     def __init__(self, plan: Plan, sources: Sources, number: int) -> None:
@@ -106,7 +106,7 @@ class InputOfBlocks(BlockInput):
         return self.volume.at_time(self._times[time]).digest(region)
 
 
-class MaskOfBlocks(BlockInput):
+class MaskOfBlocks(BlockSource):
     """The mask. Its hash is of which voxels are inside, whatever their values."""
 
     name, part = "mask", MASK_PART
@@ -141,7 +141,7 @@ class MaskOfBlocks(BlockInput):
         return (stage.mask_region(block) or _NOTHING) + self._plan.corner
 
 
-def block_inputs(plan: Plan, sources: Sources) -> list[BlockInput]:
+def block_inputs(plan: Plan, sources: Sources) -> list[BlockSource]:
     """Return each input, and then the mask. It opens them."""
     inputs = (InputOfBlocks(plan, sources, number) for number in range(len(plan.inputs)))
     return [*inputs, *([MaskOfBlocks(plan, sources)] if plan.mask else [])]

@@ -20,7 +20,7 @@ from funlib.geometry import Coordinate, Roi
 from blockpredict.geometry.blocks import Flags
 from blockpredict.geometry.volume_info import VolumeFacts
 from blockpredict.jobs import migrations
-from blockpredict.jobs.block_inputs import BlockInput
+from blockpredict.jobs.block_inputs import BlockSource
 from blockpredict.jobs.effort import Effort
 from blockpredict.plans import Plan
 from blockpredict.runfolder.block_record import MASK_PART, UNKNOWN, Hashes
@@ -67,7 +67,7 @@ class Edits:
 class WatchedVolume:
     """An input or the mask, with the listing of its files under which the blocks were made."""
 
-    def __init__(self, source: BlockInput, record: JobRecord, pace: Pace) -> None:
+    def __init__(self, source: BlockSource, record: JobRecord, pace: Pace) -> None:
         self.source, self._record, self._pace = source, record, pace
         self._stages = [stage for stage in record.stages.values() if source.is_read_by(stage)]
         self.listing: Listing | None = None

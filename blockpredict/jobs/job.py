@@ -78,7 +78,9 @@ class Jobs:
             found = [file.parent for file in self.session_folder.parent.glob("*/session.json")]
         else:
             folders = (RunFolder(job.config.run_folder) for job in self.selected)
-            found = [folder.home().path for folder in folders if folder.session_file.exists()]
+            found = [
+                folder.session_folder().path for folder in folders if folder.session_file.exists()
+            ]
         return list(dict.fromkeys(found)) or [self.session_folder]
 
     def raise_for_failures(self, errors: Sequence[tuple[Job, BlockpredictError | None]]) -> None:

@@ -21,7 +21,7 @@ _LARGE_BYTES = 1 << 30
 _COARSE_BYTES = 256 << 20
 
 
-class MaskSurvey:
+class MaskScan:
     """Reads a plan's mask block by block, for a limited time, and reports how far it is."""
 
     def __init__(
@@ -105,4 +105,4 @@ class MaskSurvey:
 
 def masked_blocks(plan: Plan, sources: Sources) -> Flags:
     """True for each block of level 0 outside the mask. For a large mask it is an estimate."""
-    return MaskSurvey(plan, sources).estimate()
+    return MaskScan(plan, sources).estimate()

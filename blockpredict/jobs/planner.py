@@ -13,7 +13,7 @@ from blockpredict.jobs.changes import Changes, find_changes, settings_changes
 from blockpredict.jobs.drafts import Drafts
 from blockpredict.jobs.edits import Pace, WatchedVolume
 from blockpredict.jobs.effort import PLANNING, Effort
-from blockpredict.jobs.masking import MaskSurvey
+from blockpredict.jobs.masking import MaskScan
 from blockpredict.jobs.redo import NO_REDO, Redo
 from blockpredict.jobs.safety import check_destinations
 from blockpredict.jobs.sparing import NO_READS, Reads, check_inputs_spared
@@ -184,10 +184,10 @@ class Planner:
         """Return the blocks that stay skipped. One that was done is not, as it must be set to 0."""
         record = changes.record
         main, outside = record.main, record.outside
-        survey = MaskSurvey(record.plan, self._sources, self._report)
+        scan = MaskScan(record.plan, self._sources, self._report)
         if outside is None:
             done = record.done(main.name) | record.of[main.name].read().recorded()
-            return survey.outside()[0] & ~done.reshape(main.blocks.times, -1).any(0)
+            return scan.outside()[0] & ~done.reshape(main.blocks.times, -1).any(0)
         for change in changes.found:
             if change.kind == "mask" and change.blocks and main.name in change.blocks:
                 outside = outside & ~change.blocks[main.name].reshape(main.blocks.times, -1).any(0)
@@ -259,7 +259,7 @@ class Planner:
             volume.source.refuse_lost_chunks()
             if will_run:
                 volume.begin_watching()
-        outside, of_mask = MaskSurvey(plan, self._sources, self._report).outside()
+        outside, of_mask = MaskScan(plan, self._sources, self._report).outside()
         notes += [*self._drafts.task.review(plan, self._sources, outside, will_run), *of_mask]
         notes += [_CENSUS_NOTE] * bool(plan.censuses)
         return Decision(record, stored, outside, to_clear=to_clear, watched=watched, notes=notes)

@@ -19,7 +19,7 @@ class Event(TypedDict, total=False):
             "returned",  # job, stage, index: untouched, or through no fault of its own
             "note",  # text
             "interrupted",  # by a signal, or by the scheduler's silence
-            "retired",  # text: this worker can't go on, but others may
+            "worker failed",  # text: this worker can't go on, but others may
             "unable",  # job, text: this worker can't open this job, but others may
             "stop",  # job, text: no worker can go on with this job
             "bye",

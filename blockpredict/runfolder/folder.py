@@ -149,18 +149,18 @@ class RunFolder:
     def read_session(self) -> Session | None:
         return read_record(self.session_file, Session)
 
-    def home(self) -> "RunFolder":
+    def session_folder(self) -> "RunFolder":
         """Return the folder of the session that has this job: this one, unless it has several."""
         session = self.read_session()
         if session is None or session.home is None:
             return self
-        home = RunFolder(Path(session.home))
-        own = home.read_session()
-        return home if own and own.name == session.name else self
+        other = RunFolder(Path(session.home))
+        own = other.read_session()
+        return other if own and own.name == session.name else self
 
     def last_beat(self) -> float | None:
         try:
-            return self.home().server_file.stat().st_mtime
+            return self.session_folder().server_file.stat().st_mtime
         except OSError:
             return None
 

@@ -24,7 +24,7 @@ class RoundListing(Record):
 
     number: int
     batches: tuple[ListedBatch, ...]
-    solo: bool  # each worker holds one block at a time, so that a death points to its block
+    isolated: bool  # each worker holds one block at a time, so that a death points to its block
 
     def locate(self, number: int) -> tuple[ListedBatch, int]:
         """Return the batch of a block, and the block's index in its stage."""

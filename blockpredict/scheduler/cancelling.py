@@ -35,7 +35,7 @@ def end_leftover_allocations(folder: RunFolder, ended: set[str] | None = None) -
 
 def cancel_run(run_folder: Path) -> str:
     """Stop the session that has this folder, and end its allocations. Returns a message."""
-    folder = RunFolder(run_folder).home()
+    folder = RunFolder(run_folder).session_folder()
     try:
         return _cancel(folder)
     except OSError as error:

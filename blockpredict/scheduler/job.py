@@ -115,5 +115,5 @@ class ActiveJob:
         lines += [f"  {each.block}: {each.cause}" for each in failures[:_MOST_FAILURES_SHOWN]]
         if len(failures) > _MOST_FAILURES_SHOWN:
             lines.append("  and more, which `blockpredict status --json` lists")
-        logs = self.folder.home().logs
+        logs = self.folder.session_folder().logs
         return "\n".join([*lines, f"The same command does only these. Logs are in {logs}"])

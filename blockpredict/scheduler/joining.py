@@ -30,9 +30,11 @@ def join(run_folder: Path, device: str, is_complete: Callable[[], bool]) -> int:
                 "the same output and run_dir."
             )
         time.sleep(0.5)
-    _check_open(session, folder.home())
+    _check_open(session, folder.session_folder())
     slot = Slot(device, threads=usable_cores())
-    return Worker(folder.home(), session.name, f"manual-{uuid.uuid4().hex[:8]}", "", slot).work()
+    return Worker(
+        folder.session_folder(), session.name, f"manual-{uuid.uuid4().hex[:8]}", "", slot
+    ).work()
 
 
 def _check_open(session: Session, folder: RunFolder) -> None:

@@ -13,7 +13,7 @@ from blockpredict.runfolder.events import Event
 from blockpredict.stages.job_record import JobRecord
 
 Block = tuple[str, int]  # the name of a stage, and an index in its grid
-_TRIAL_BLOCKS = 16
+_CANARY_BLOCKS = 16
 _LOSSES_PER_CLUSTER_JOB = 3
 
 
@@ -31,8 +31,8 @@ class Batch:
 
     stage: str
     flags: Flags
-    solo: bool = False  # each worker holds one block at a time, so a death points to its block
-    trial: bool = False  # a random few, to tell a bad region from a job that can't work
+    isolated: bool = False  # each worker holds one block at a time, so a death points to its block
+    canary: bool = False  # a random few, to tell a bad region from a job that can't work
 
 
 class RetryTracker:
@@ -51,7 +51,7 @@ class RetryTracker:
         self._deaths: dict[Block, list[DeadWorker]] = defaultdict(list)
         self._suspects: set[Block] = set()  # held by a worker when it died
         self._errors_in_a_row = 0
-        self._patience = _TRIAL_BLOCKS
+        self._patience = _CANARY_BLOCKS
         self._losses = 0  # workers that died with blocks since the last success
 
     def follow(self, record: JobRecord) -> None:
@@ -86,7 +86,7 @@ class RetryTracker:
         stage, done = self.batch.stage, self._record.done(self.batch.stage)
         lost = [block for block in held if block[0] == stage and not done[block[1]]]
         self._suspects.update(lost)
-        if not self.batch.solo:
+        if not self.batch.isolated:
             self._losses += bool(lost)
             return False
         for block in lost:
@@ -100,7 +100,7 @@ class RetryTracker:
         return {block: each[-1] for block, each in causes.items() if len(each) > retries}
 
     @property
-    def needs_trial(self) -> bool:
+    def needs_canary(self) -> bool:
         """Whether so much has failed in a row that the whole job may be unable to work."""
         # Well before those deaths would close every slot.
         dying = self._losses > 0 and (
@@ -115,9 +115,9 @@ class RetryTracker:
         return self.batch
 
     def end_batch(self) -> None:
-        """Stop the job if every block of a trial has failed."""
+        """Stop the job if every block of a canary batch has failed."""
         batch = self.batch
-        if batch is None or not batch.trial:
+        if batch is None or not batch.canary:
             return
         tried = [(batch.stage, int(index)) for index in np.flatnonzero(batch.flags)]
         if all(block in self._errors for block in tried):
@@ -153,23 +153,25 @@ class RetryTracker:
         return None
 
     def _batch_of(self, stage: str, flags: Flags) -> Batch:
-        if self.needs_trial and (trial := self._trial(stage, flags)):
-            return trial
+        if self.needs_canary and (canary := self._canary(stage, flags)):
+            return canary
         unsuspected = flags.copy()
         unsuspected[_indices(stage, *self._suspects)] = False
-        return Batch(stage, unsuspected) if unsuspected.any() else Batch(stage, flags, solo=True)
+        return (
+            Batch(stage, unsuspected) if unsuspected.any() else Batch(stage, flags, isolated=True)
+        )
 
-    def _trial(self, stage: str, flags: Flags) -> Batch | None:
+    def _canary(self, stage: str, flags: Flags) -> Batch | None:
         untried = flags.copy()
         untried[_indices(stage, *self._errors, *self._suspects)] = False
         self._patience *= 2 if self._errors_in_a_row >= self._patience else 1
         self._losses = 0
-        if untried.sum() <= 4 * _TRIAL_BLOCKS:
+        if untried.sum() <= 4 * _CANARY_BLOCKS:
             return None  # few enough to try them all
         chosen = np.zeros_like(flags)
         generator = np.random.default_rng(int(untried.sum()))
-        chosen[generator.choice(np.flatnonzero(untried), _TRIAL_BLOCKS, replace=False)] = True
-        return Batch(stage, chosen, trial=True)
+        chosen[generator.choice(np.flatnonzero(untried), _CANARY_BLOCKS, replace=False)] = True
+        return Batch(stage, chosen, canary=True)
 
 
 def _indices(stage: str, *blocks: Block) -> list[int]:

@@ -25,15 +25,17 @@ class Round:
         sizes = [len(batch.flags) for _, batch in batches]
         self._firsts = [0, *itertools.accumulate(sizes[:-1])]
         listed = itertools.chain.from_iterable(map(_listed, batches, self._firsts))
-        self.listing = RoundListing(number=number, batches=tuple(listed), solo=batches[0][1].solo)
+        self.listing = RoundListing(
+            number=number, batches=tuple(listed), isolated=batches[0][1].isolated
+        )
         # For each job that is still active, `retries.blocks` once its batch is done.
         self._goals = {job: job.retries.blocks + int(batch.flags.sum()) for job, batch in batches}
 
     @classmethod
     def gather(cls, number: int, jobs: Iterable[ActiveJob]) -> "Round | None":
-        """Make a round of the jobs' next batches. Solo ones wait until there are no others."""
+        """Make a round of the jobs' next batches. Isolated ones wait until there are no others."""
         batches = [(job, job.retries.batch) for job in jobs if job.retries.batch]
-        shared = [(job, batch) for job, batch in batches if not batch.solo]
+        shared = [(job, batch) for job, batch in batches if not batch.isolated]
         return cls(number, shared or batches) if batches else None
 
     def timeout_seconds(self) -> float:
@@ -67,13 +69,13 @@ class Round:
 
     @property
     def is_pointless(self) -> bool:
-        """Whether to give it up: for a trial of a job that keeps failing, or for a stopped job."""
+        """Whether to give it up: for the canary batch of a failing job, or for a stopped job."""
         stopped = [job for job in self._goals if job.retries.fatal_error]
         to_hand_back = sum(self._goals[job] - job.retries.blocks for job in stopped)
         return (
             (bool(stopped) and len(stopped) == len(self._goals))
             or to_hand_back > _MOST_BLOCKS_TO_HAND_BACK
-            or any(job.retries.needs_trial and not batch.trial for job, batch in self.batches)
+            or any(job.retries.needs_canary and not batch.canary for job, batch in self.batches)
         )
 
 

@@ -46,7 +46,8 @@ class _Scheduler:
     def __init__(
         self, jobs: Jobs, queue: JobQueue, observer: Observer, serial: bool, overwrite: bool
     ) -> None:
-        self._home, self._queue, self._observer = RunFolder(jobs.session_folder), queue, observer
+        self._session_folder, self._queue = RunFolder(jobs.session_folder), queue
+        self._observer = observer
         self._serial, self._overwrite = serial, overwrite
         self._has_own_home = jobs.session_folder != jobs.selected[0].config.run_folder
 
@@ -56,7 +57,7 @@ class _Scheduler:
 
     def _run_session(self, first: Config) -> None:
         workers = first.workers
-        spec = allocation_spec(new_session_name(), workers, self._home.path)
+        spec = allocation_spec(new_session_name(), workers, self._session_folder.path)
         launcher = None if self._serial else make_launcher(spec)
         if not self._can_launch(workers, launcher):
             return
@@ -68,11 +69,11 @@ class _Scheduler:
             self._queue.start_some(workers)
             if not self._queue.active:
                 return
-            session = LiveSession(self._queue, self._home, spec, launcher, self._observer)
+            session = LiveSession(self._queue, self._session_folder, spec, launcher, self._observer)
             stack.callback(session.release_jobs)
             if self._has_own_home:
-                stack.enter_context(holding_folder_lock(self._home))
-                end_leftover_allocations(self._home)
+                stack.enter_context(holding_folder_lock(self._session_folder))
+                end_leftover_allocations(self._session_folder)
             session.run(self._serial)
 
     def _can_launch(self, workers: WorkersConfig, launcher: Launcher | None) -> bool:

@@ -25,14 +25,15 @@ class SerialRounds:
 
     def __init__(
         self,
-        home: RunFolder,
+        session_folder: RunFolder,
         spec: AllocationSpec,
         registry: WorkerRegistry,
         jobs: Mapping[int, ActiveJob],
         tick: Callable[[], None],
     ) -> None:
         """`tick` is called after each block, and raises to end the session."""
-        self._home, self._registry, self._jobs, self._tick = home, registry, jobs, tick
+        self._session_folder, self._registry = session_folder, registry
+        self._jobs, self._tick = jobs, tick
         self._device, self._lock = spec.workers.device, threading.Lock()
         self._stages = OpenStages(
             Slot(self._device),
@@ -94,5 +95,5 @@ class SerialRounds:
             self._registry.record("serial", event)
 
     def _log(self, text: str) -> None:
-        with (self._home.logs / "serial.log").open("a", encoding="utf-8") as file:
+        with (self._session_folder.logs / "serial.log").open("a", encoding="utf-8") as file:
             print(text, file=file)

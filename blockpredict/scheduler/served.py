@@ -24,7 +24,7 @@ class ServedRounds:
 
     def __init__(
         self,
-        home: RunFolder,
+        session_folder: RunFolder,
         spec: AllocationSpec,
         registry: WorkerRegistry,
         pool: WorkerPool | None,
@@ -32,17 +32,18 @@ class ServedRounds:
         attend: Callable[[Round], int],
     ) -> None:
         """`attend` is called often. It returns the number of blocks left, or raises to end."""
-        self._home, self._session, self._registry, self._pool = home, spec.name, registry, pool
+        self._session_folder, self._session = session_folder, spec.name
+        self._registry, self._pool = registry, pool
         self._heartbeat, self._attend = heartbeat, attend
-        self._journals = JournalReader(home.journals(spec.name))
+        self._journals = JournalReader(session_folder.journals(spec.name))
         self._pause = _LOCAL_TICK_SECONDS if spec.workers.on_this_host else _SHARED_TICK_SECONDS
-        self._server = BlockServer(spec.workers, home.logs / "block-server.log")
+        self._server = BlockServer(spec.workers, session_folder.logs / "block-server.log")
 
     def run(self, blocks: Round) -> bool:
         number = blocks.listing.number
         # A folder for each round, so that one round's marks can never be read as another's.
-        tracking = self._home.journals(self._session) / f"marks-{number}"
-        write_record(self._home.round_file(self._session), blocks.listing)
+        tracking = self._session_folder.journals(self._session) / f"marks-{number}"
+        write_record(self._session_folder.round_file(self._session), blocks.listing)
         ranges, timeout = blocks.mark_ranges(), blocks.timeout_seconds()
         if self._pool:
             settings = (job.plan.config.blocks for job, _ in blocks.batches)

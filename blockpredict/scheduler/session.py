@@ -30,12 +30,13 @@ class LiveSession:
     def __init__(
         self,
         queue: JobQueue,
-        home: RunFolder,
+        session_folder: RunFolder,
         spec: AllocationSpec,
         launcher: Launcher | None,
         observer: Observer,
     ) -> None:
-        self._queue, self._home, self._spec, self._launcher = queue, home, spec, launcher
+        self._queue, self._session_folder = queue, session_folder
+        self._spec, self._launcher = spec, launcher
         self._registry, self._signals = WorkerRegistry(), DeferredSignals()
         self._pool = WorkerPool(spec, launcher, self._registry) if launcher else None
         self._reporter = Reporter(queue.active, self._registry, observer)
@@ -47,8 +48,8 @@ class LiveSession:
         kind = "serial" if serial else self._spec.workers.launcher
         self._record = Session.of_this_process(self._spec.name, kind)
         with storage_faults((OSError,)), contextlib.nullcontext() if serial else self._signals:
-            self._home.begin_session(self._spec.name, self._spec.workers)
-            with Heartbeat(self._home, self._record) as self._heartbeat:
+            self._session_folder.begin_session(self._spec.name, self._spec.workers)
+            with Heartbeat(self._session_folder, self._record) as self._heartbeat:
                 try:
                     self._enlist(self._queue.active.values())
                     with contextlib.closing(self._executor(serial)) as executor:
@@ -71,18 +72,25 @@ class LiveSession:
     def _executor(self, serial: bool) -> RoundExecutor:
         if serial:
             return SerialRounds(
-                self._home, self._spec, self._registry, self._queue.active, self._tick
+                self._session_folder, self._spec, self._registry, self._queue.active, self._tick
             )
         return ServedRounds(
-            self._home, self._spec, self._registry, self._pool, self._heartbeat, self._attend
+            self._session_folder,
+            self._spec,
+            self._registry,
+            self._pool,
+            self._heartbeat,
+            self._attend,
         )
 
     def _enlist(self, jobs: Iterable[ActiveJob]) -> None:
         for job in jobs:
             self._registry.retry_trackers[job.number] = job.retries
             self._reporter.add(job)
-            if job.folder.path != self._home.path:  # so that `status` and `cancel` find us
-                pointer = self._record.model_copy(update={"home": str(self._home.path)})
+            if (
+                job.folder.path != self._session_folder.path
+            ):  # so that `status` and `cancel` find us
+                pointer = self._record.model_copy(update={"home": str(self._session_folder.path)})
                 with job.stopping_at_write_faults():
                     write_record(job.folder.session_file, pointer)
                 job.locks.callback(self._delete_pointer, job.folder)
@@ -105,7 +113,7 @@ class LiveSession:
             if idle_rounds > _MOST_IDLE_ROUNDS:
                 raise StopRunError(
                     f"Blocks were served {idle_rounds} times over, and none was finished. "
-                    f"See the logs in {self._home.logs}."
+                    f"See the logs in {self._session_folder.logs}."
                 )
 
     def _next_round(self, executor: RoundExecutor) -> Round | None:
@@ -149,7 +157,7 @@ class LiveSession:
         self._heartbeat.check()
         self._reporter.show_notes()
         if self._reporter.is_due:
-            if self._home.cancel_file.exists():
+            if self._session_folder.cancel_file.exists():
                 raise IncompleteError("The run was cancelled. The same command resumes it.")
             self._reporter.report(self._pool.pending if self._pool else {})
 

@@ -64,7 +64,7 @@ class WorkerRegistry:
                 self.notes.append(event["text"])
             case "interrupted":
                 worker.interrupted = True
-            case "retired":
+            case "worker failed":
                 worker.fault = event["text"]
                 self.notes.append(f"Worker {name} on {worker.host} failed: {worker.fault}")
             case "bye":

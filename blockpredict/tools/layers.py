@@ -26,7 +26,7 @@ _CONTRAST_SAMPLE = (1, 256, 256)
 
 
 @dataclass(frozen=True)
-class Layer:
+class ViewerLayer:
     """One volume for the viewer to show, with a read function for each pyramid level."""
 
     name: str
@@ -41,7 +41,7 @@ class Layer:
     channel_names: tuple[str, ...] = ()
 
 
-def source_layers(config: Config, sources: Sources) -> Iterator[Layer]:
+def source_layers(config: Config, sources: Sources) -> Iterator[ViewerLayer]:
     """Yield a layer for each input, and one for the mask."""
     first = sources.inputs[0].facts.as_given
     for fed, setting in zip(sources.inputs, config.input, strict=True):
@@ -54,7 +54,7 @@ def source_layers(config: Config, sources: Sources) -> Iterator[Layer]:
         yield replace(_placed(sources.mask, config.mask, first), kind="mask")
 
 
-def further_layer(volume: Volume, setting: VolumeConfig, first: VolumeFacts) -> Layer:
+def further_layer(volume: Volume, setting: VolumeConfig, first: VolumeFacts) -> ViewerLayer:
     """Make a layer of any volume. Integers of 32 bits or more are taken for labels."""
     layer = _placed(volume, setting, first)
     if volume.dtype.kind in "iu" and volume.dtype.itemsize >= 4 and layer.channels == 1:
@@ -62,7 +62,7 @@ def further_layer(volume: Volume, setting: VolumeConfig, first: VolumeFacts) -> 
     return replace(layer, window=_contrast(volume.read, Roi((0, 0, 0), layer.shape)))
 
 
-def _placed(volume: Volume, setting: VolumeConfig, first: VolumeFacts) -> Layer:
+def _placed(volume: Volume, setting: VolumeConfig, first: VolumeFacts) -> ViewerLayer:
     """Make a layer of a volume, in the units of the first input."""
     facts = volume.facts
     size, offset = (
@@ -75,7 +75,7 @@ def _placed(volume: Volume, setting: VolumeConfig, first: VolumeFacts) -> Layer:
         factors: functools.partial(level.read_padded, pad="edge")
         for factors, level in [*_coarser_levels(volume, setting), ((1, 1, 1), volume)]
     }
-    return Layer(
+    return ViewerLayer(
         name=volume.key,
         kind="input",
         shape=facts.shape,
@@ -96,7 +96,7 @@ def _coarser_levels(volume: Volume, setting: VolumeConfig) -> Iterator[tuple[Tri
             yield factors, level
 
 
-def output_layers(record: JobRecord) -> Iterator[Layer]:
+def output_layers(record: JobRecord) -> Iterator[ViewerLayer]:
     """Yield a layer for each output. A coarser level is left out until it is complete."""
     plan = record.plan
     done = np.flatnonzero(record.done("s0")[: len(plan.grid())])
@@ -107,7 +107,7 @@ def output_layers(record: JobRecord) -> Iterator[Layer]:
             factors = np.prod([each.factors for each in plan.levels[: level + 1]], axis=0)
             if level == 0 or not record.left(f"s{level}").any():
                 levels[triple(factors.tolist())] = OutputArray(plan, output, level).read
-        yield Layer(
+        yield ViewerLayer(
             name=f"{key_of('output', index, len(plan.outputs))} {output.path.rpartition('/')[2]}",
             kind="classes" if output.is_labels else "values",
             shape=plan.shape,

@@ -12,7 +12,7 @@ import numpy as np
 from blockpredict.errors import RefusedError, VolumeError, describe
 from blockpredict.geometry.blocks import Flags
 from blockpredict.jobs import migrations
-from blockpredict.jobs.block_inputs import BlockInput, block_inputs
+from blockpredict.jobs.block_inputs import BlockSource, block_inputs
 from blockpredict.jobs.chain import config_of
 from blockpredict.jobs.changes import Changes
 from blockpredict.jobs.job import Job, Jobs
@@ -211,7 +211,7 @@ class _Verifier:
         found = task_named(plan.task).recheck(plan, sources, sound, devices)
         yield from zip(itertools.repeat(main.name), sound, found)
 
-    def _other_input(self, index: int, made_from: dict[BlockInput, Hashes]) -> str | None:
+    def _other_input(self, index: int, made_from: dict[BlockSource, Hashes]) -> str | None:
         """Find an edit that the times of files do not show, as in an object store."""
         main = self._record.main
         for source, hashes in made_from.items():

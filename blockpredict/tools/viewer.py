@@ -19,7 +19,7 @@ from blockpredict.geometry.units import KNOWN_UNITS, convert
 from blockpredict.jobs.stored import Stored
 from blockpredict.plans import Plan
 from blockpredict.tasks.task import record_of
-from blockpredict.tools.layers import Layer, output_layers, source_layers
+from blockpredict.tools.layers import ViewerLayer, output_layers, source_layers
 from blockpredict.volumes.sources import Sources
 
 _SHOWN_DTYPES = ("uint8", "int8", "uint16", "int16", "uint32", "float32")
@@ -38,7 +38,7 @@ class _ShownJob:
     config: Config
     run_id: str = ""
     done: NDArray[np.bool_] = field(default_factory=lambda: np.zeros(0, bool))
-    layers: list[Layer] = field(default_factory=list)
+    layers: list[ViewerLayer] = field(default_factory=list)
     volumes: list["_LazyVolume"] = field(default_factory=list)
 
 
@@ -53,7 +53,7 @@ class Viewer:
         sources: Sources,
         port: int | None = None,
         jobs: Mapping[str, Config] | None = None,
-        more_layers: Sequence[Layer] = (),
+        more_layers: Sequence[ViewerLayer] = (),
     ) -> None:
         """`jobs` are those whose outputs to show, by name, if not just that of `sources`."""
         config = sources.config
@@ -89,7 +89,7 @@ class Viewer:
         neuroglancer.stop()
 
     @property
-    def output_layers(self) -> list[Layer]:
+    def output_layers(self) -> list[ViewerLayer]:
         return [layer for job in self._jobs for layer in job.layers]
 
     def refresh(self) -> None:
@@ -108,7 +108,7 @@ class Viewer:
                     volume.invalidate()
             job.run_id, job.done = plan.run_id, done
 
-    def _in_our_space(self, job: _ShownJob, plan: Plan, layer: Layer) -> Layer:
+    def _in_our_space(self, job: _ShownJob, plan: Plan, layer: ViewerLayer) -> ViewerLayer:
         size, offset = (
             tuple(convert(value, plan.units, self._first.units) for value in values)
             for values in (layer.voxel_size, layer.offset)
@@ -116,7 +116,7 @@ class Viewer:
         name = f"{job.name} {layer.name}".strip()
         return replace(layer, name=name, voxel_size=size, offset=offset)  # type: ignore[arg-type]
 
-    def _replace_outputs(self, job: _ShownJob, layers: list[Layer]) -> None:
+    def _replace_outputs(self, job: _ShownJob, layers: list[ViewerLayer]) -> None:
         is_first = not any(other.layers for other in self._jobs if other is not job)
         # The browser may change the state at the same moment; this one then wins.
         with self.neuroglancer.txn(overwrite=True) as state:
@@ -130,7 +130,7 @@ class Viewer:
                 self._look_at(state, layers[0])
         job.layers = layers
 
-    def _add(self, state: Any, layer: Layer, visible: bool) -> "_LazyVolume":
+    def _add(self, state: Any, layer: ViewerLayer, visible: bool) -> "_LazyVolume":
         space = self._space(layer.voxel_size, with_channels=layer.channels > 1)
         volume = _LazyVolume(layer, space)
         # A volume's own offset is in whole voxels, and a transform's need not be.
@@ -159,7 +159,7 @@ class Viewer:
             scales=[size * self._per_unit for size in voxel_size[::-1]] + [1] * with_channels,
         )
 
-    def _look_at(self, state: Any, layer: Layer) -> None:
+    def _look_at(self, state: Any, layer: ViewerLayer) -> None:
         centre = layer.offset + (np.floor_divide(layer.shape, 2) + 0.5) * layer.voxel_size
         state.position = (centre / self._first.voxel_size)[::-1]
         widest = np.multiply(layer.shape, layer.voxel_size)[1:].max() / min(self._first.voxel_size)
@@ -172,7 +172,7 @@ class _LazyVolume(neuroglancer.LocalVolume):  # type: ignore[misc]
     Its axes are x, y, z, and then channels if there are several.
     """
 
-    def __init__(self, layer: Layer, space: Any) -> None:
+    def __init__(self, layer: ViewerLayer, space: Any) -> None:
         self._layer = layer
         whole_numbers = {
             "mask": "uint8",
@@ -216,7 +216,7 @@ class _LazyVolume(neuroglancer.LocalVolume):  # type: ignore[misc]
         return np.asarray(downsample.downsample_with_averaging(values, (1, *rest)))
 
 
-def _shader(layer: Layer) -> str:
+def _shader(layer: ViewerLayer) -> str:
     """Write a layer's shader. It draws up to three channels as red, green and blue.
 
     The layer's controls can choose other channels.

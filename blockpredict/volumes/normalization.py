@@ -10,7 +10,7 @@ from blockpredict.config.quantities import format_list
 from blockpredict.errors import VolumeError
 from blockpredict.geometry.distribution import AGREEMENT, Distribution
 from blockpredict.geometry.volume_info import Normalization
-from blockpredict.volumes.value_sample import Sample
+from blockpredict.volumes.value_sample import ValueSample
 from blockpredict.volumes.volume import Volume
 
 Setting = NormalizeConfig | Literal["zscore", "none"] | None
@@ -29,7 +29,11 @@ def is_mapped(setting: Setting) -> bool:
 
 
 def resolve_normalization(
-    volume: Volume, setting: Setting, key: str, keep_raw: bool = False, values: Sample | None = None
+    volume: Volume,
+    setting: Setting,
+    key: str,
+    keep_raw: bool = False,
+    values: ValueSample | None = None,
 ) -> Normalization:
     """Turn an input's `normalize` setting into a scale and a shift for each channel.
 
@@ -38,7 +42,7 @@ def resolve_normalization(
     """
     linear = volume.own_normalization()
     if linear is None and is_measured(setting) and not keep_raw and volume.is_written:
-        values = values or Sample.of(volume, clip_of(setting))
+        values = values or ValueSample.of(volume, clip_of(setting))
         linear = _from_statistics(values, setting, key)
     linear = linear or _linear_map(volume, "none" if keep_raw else setting, key)
     return with_clip(linear, clip_of(setting))
@@ -106,7 +110,7 @@ def _from_mean_and_std(volume: Volume, setting: NormalizeConfig, key: str) -> No
     )
 
 
-def _from_statistics(sample: Sample, setting: Setting, key: str) -> Normalization:
+def _from_statistics(sample: ValueSample, setting: Setting, key: str) -> Normalization:
     """The result is provisional if the two halves of a sample disagree on it."""
     ranks = setting.percentiles if isinstance(setting, NormalizeConfig) else None
     name = f"percentiles {format_list(ranks)}" if ranks else "zscore"

@@ -29,14 +29,14 @@ _CENSUS_BLOCK_BYTES, _COUNTED_AT_ONCE = 128 << 20, 1 << 22
 
 
 @dataclass(frozen=True)
-class Sample:
+class ValueSample:
     """Each channel's raw values. A sample of a large volume also has its two halves."""
 
     whole: Channels
     halves: tuple[Channels, Channels] | None = None
 
     @classmethod
-    def of(cls, volume: Volume, clip: Clip) -> "Sample":
+    def of(cls, volume: Volume, clip: Clip) -> "ValueSample":
         boxes = _boxes(volume)
         stride = -(-sum(box.size for box in boxes) * volume.facts.channels // _MAX_VALUES)
 
@@ -74,13 +74,13 @@ class ValueCensus:
             arrays |= {f"values{number}": found.values, f"counts{number}": np.asarray(found.counts)}
         return arrays
 
-    def join(self, counts: Iterable[dict[str, NDArray[Any]]]) -> Sample:
+    def join(self, counts: Iterable[dict[str, NDArray[Any]]]) -> ValueSample:
         numbers = range(self._volume.facts.channels)
         each = ([Distribution(c[f"values{n}"], c[f"counts{n}"]) for n in numbers] for c in counts)
         joined = next(each)
         while more := list(itertools.islice(each, 16)):
             joined = _pooled([joined, *more])
-        return Sample(joined)
+        return ValueSample(joined)
 
 
 def read_for_statistics(volume: Volume, box: Roi) -> NDArray[Any]:

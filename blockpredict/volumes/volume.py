@@ -195,10 +195,6 @@ class Volume(ABC):
             return covering_boxes(shape, grown(chunk, shape, _DIGEST_PIECE_BYTES), _DIGEST_PIECES)
         return self._sample_of(shape)
 
-    def region_digest(self, roi: Roi) -> list[str | None]:
-        """Hash each of `region_pieces`."""
-        return self.digests(self.region_pieces(roi))
-
     def region_pieces(self, roi: Roi) -> list[Roi]:
         """Return a fixed sample of `roi`, or [] if it would add nothing to `sample_pieces`."""
         roi = roi.intersect(self.roi)

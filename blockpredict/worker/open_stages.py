@@ -11,7 +11,7 @@ from typing import Any
 
 from blockpredict.errors import StopRunError
 from blockpredict.geometry.blocks import Flags
-from blockpredict.jobs.block_inputs import BlockInput, block_inputs
+from blockpredict.jobs.block_inputs import BlockSource, block_inputs
 from blockpredict.machine.devices import Slot
 from blockpredict.plans import Plan
 from blockpredict.runfolder.block_record import counter_part
@@ -36,7 +36,7 @@ class _OpenJob:
     held: ExitStack
 
     @cached_property
-    def inputs(self) -> list[BlockInput]:
+    def inputs(self) -> list[BlockSource]:
         self.sources.check_volumes(self.record.plan)
         return block_inputs(self.record.plan, self.sources)
 
@@ -53,7 +53,7 @@ class OpenStage:
     stage: Stage[Plan]
     processor: BlockProcessor
     record: JobRecord
-    inputs: list[BlockInput]  # those that it reads
+    inputs: list[BlockSource]  # those that it reads
 
     @contextmanager
     def reading(self, index: int) -> Iterator[dict[int, int]]:

@@ -86,7 +86,7 @@ class Pipeline:
         """Do one round. A fault of this worker is raised once its blocks are handed back."""
         self.prepare(listing)
         largest = max(batch.block_bytes for batch in listing.batches)
-        running = set(range(1 if listing.solo else io_thread_count(largest)))
+        running = set(range(1 if listing.isolated else io_thread_count(largest)))
         self._gate.set_closed(False)
         for number in list(running):
             arguments = (feed, listing, functools.partial(running.remove, number))

@@ -22,7 +22,7 @@ from blockpredict.worker.open_stages import OpenStages
 from blockpredict.worker.pacing import Clock
 from blockpredict.worker.pipeline import Pipeline
 
-RETIRED = 1
+WORKER_FAILED = 1
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR2, signal.SIGHUP)
 _ALIVE_SECONDS = 5.0
 _GONE_SECONDS = 2.0
@@ -33,11 +33,12 @@ class Worker:
     """Owns its process: it sets signal handlers, and exits when the scheduler has gone."""
 
     def __init__(
-        self, home: RunFolder, session: str, name: str, cluster_job: str, slot: Slot
+        self, session_folder: RunFolder, session: str, name: str, cluster_job: str, slot: Slot
     ) -> None:
-        """`home` is the folder of the session, and `cluster_job` is empty if started by hand."""
-        self._home, self._session, self._name, self._cluster_job = home, session, name, cluster_job
-        self._journal = Journal(home.journals(session), name)
+        """`cluster_job` is empty if it was started by hand."""
+        self._session_folder, self._session = session_folder, session
+        self._name, self._cluster_job = name, cluster_job
+        self._journal = Journal(session_folder.journals(session), name)
         self._clock = Clock(start_up=max(0, time.time() - psutil.Process().create_time()))
         stages = OpenStages(slot, lambda text: self._report({"kind": "note", "text": text}))
         self._pipeline = Pipeline(stages, self._report, self._clock, _log)
@@ -46,7 +47,7 @@ class Worker:
 
     def work(self) -> int:
         """Work until a signal or a fault, and return the exit code."""
-        if not self._home.journals(self._session).is_dir():
+        if not self._session_folder.journals(self._session).is_dir():
             _log("The run has ended.")
             return 0
         self._report(
@@ -62,8 +63,8 @@ class Worker:
         except Exception as error:
             is_ours = isinstance(error, BlockpredictError)
             _log(describe(error) if is_ours else traceback.format_exc())
-            self._report({"kind": "retired", "text": describe(error)})
-            return RETIRED
+            self._report({"kind": "worker failed", "text": describe(error)})
+            return WORKER_FAILED
         finally:
             self._report({"kind": "bye"})
         return 128 + self._signal
@@ -87,7 +88,9 @@ class Worker:
     def _listing_of(self, address: Address | None) -> RoundListing | None:
         """Return the listing of the round that is served at `address`, or else the latest."""
         if not (self._listing and address and self._listing.number == address.round):
-            self._listing = read_record(self._home.round_file(self._session), RoundListing)
+            self._listing = read_record(
+                self._session_folder.round_file(self._session), RoundListing
+            )
         is_other = self._listing and address and self._listing.number != address.round
         return None if is_other else self._listing
 
@@ -109,7 +112,7 @@ class Worker:
         return error is not None
 
     def _announcement(self) -> Announcement | None:
-        found = read_record(self._home.server_file, Announcement)
+        found = read_record(self._session_folder.server_file, Announcement)
         return found if found and found.session == self._session else None
 
     def _watch_scheduler(self) -> None:
@@ -119,7 +122,7 @@ class Worker:
             found, now = self._announcement(), time.monotonic()
             if found and found != last:
                 last, heard = found, now
-            live = None if found else self._home.live_session()
+            live = None if found else self._session_folder.live_session()
             ended = not found and not (live and live.name == self._session)
             if now - heard > (_GONE_SECONDS if ended else SILENCE_SECONDS):
                 self._leave(ended)

@@ -100,7 +100,8 @@ class Project:
             if "model" in step:
                 step["model"]["args"]["channels"] = self.channels
             for key, source in self.reads.get(name, {}).items():
-                step.setdefault(key, {})["path"] = steps[source]["output"]["path"]
+                path = steps[source]["output"]["path"]  # of an export, a step reads the blocks
+                step.setdefault(key, {})["path"] = path.replace(".tif", ".tif.blockpredict")
                 step[key] |= {"time": "all"} if self.times > 1 else {}
         text = json.dumps(top | ({"steps": steps} if len(steps) > 1 else steps.popitem()[1]))
         text = text if "for_each" in top else text.replace("{crop}", self.crops[0])

@@ -106,7 +106,7 @@ def test_a_worker_hands_back_the_blocks_of_a_job_that_it_cannot_open(job, tmp_pa
         for n, each in enumerate(folders)
     )
     pipeline = Pipeline(OpenStages(Slot("cpu"), print), events.append, Clock(0), print)
-    listing = RoundListing(number=0, batches=batches, solo=True)
+    listing = RoundListing(number=0, batches=batches, isolated=True)
     pipeline.run(lambda _, do: [do(number) for number in (12, 13, 0)], listing)
     outcomes = [event["kind"] for event in events if event["kind"] not in ("ready", "taken")]
     assert outcomes == ["unable", "returned", "returned", "done"]

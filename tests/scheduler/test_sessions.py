@@ -91,7 +91,7 @@ def test_a_worker_that_sees_no_job_retires_before_it_takes_a_block(tmp_path):
     events = []
     pipeline = Pipeline(OpenStages(Slot("cpu"), print), events.append, Clock(0), print)
     with pytest.raises(FileNotFoundError, match="sees that folder"):
-        pipeline.run(lambda _, do: do(0), RoundListing(number=0, batches=batches, solo=True))
+        pipeline.run(lambda _, do: do(0), RoundListing(number=0, batches=batches, isolated=True))
     assert events == []
 
 

@@ -229,9 +229,9 @@ def test_with_no_count_the_tracker_allows_for_a_job_on_each_gpu(job, monkeypatch
     tracker = RetryTracker(record)
     tracker.next_batch()
     for index in range(12):
-        assert not tracker.needs_trial
+        assert not tracker.needs_canary
         tracker.lose(WorkerState(str(index)), [("s0", index)])
-    assert tracker.needs_trial
+    assert tracker.needs_canary
 
 
 def test_a_worker_that_winds_up_does_not_make_polls_frequent(cluster_of):
@@ -298,7 +298,7 @@ def test_a_region_that_kills_workers_leaves_the_rest_of_the_volume_to_be_done(cl
     record.set_outside(np.zeros(300, bool))
     while blocks := tracker.next_batch():
         for index in map(int, np.flatnonzero(blocks.flags)):
-            if tracker.needs_trial and not blocks.trial:
+            if tracker.needs_canary and not blocks.canary:
                 break
             cluster.wait(3)
             cluster.start(worker := cluster.live[0])

@@ -32,7 +32,7 @@ _Hashes = tuple[str | None, ...]  # None where a box could not be read
 
 
 class _Source(Protocol):
-    """A `BlockInput`, whose module needs this one."""
+    """A `BlockSource`, whose module needs this one."""
 
     name: str
     part: int

@@ -35,7 +35,7 @@ from blockpredict.volumes.conditioned import ConditionedVolume
 from blockpredict.volumes.normalization import clip_of, is_mapped, resolve_normalization
 from blockpredict.volumes.sources import Sources, source_plan
 from blockpredict.volumes.turned import Turn
-from blockpredict.volumes.value_sample import Sample
+from blockpredict.volumes.value_sample import ValueSample
 from blockpredict.volumes.volume import Volume
 
 _MOST_CLASSES = {"uint8": 2**8, "float16": 2**11, "uint16": 2**16, "float32": 2**24}
@@ -164,7 +164,7 @@ def _sampled(
     linear = [resolve_normalization(v, s.normalize, v.key, model.normalizes) for v, s in pairs]
     statistics = None
     if model.preprocessing and all(volume.is_written for volume in volumes):
-        samples = [Sample.of(volume, clip_of(setting.normalize)) for volume, setting in pairs]
+        samples = [ValueSample.of(volume, clip_of(setting.normalize)) for volume, setting in pairs]
         statistics = model.preprocessing.measure([sample.whole for sample in samples])
         halves = zip(*(each.halves or (each.whole,) * 2 for each in samples), strict=True)
         if any(each.halves for each in samples) and not model.preprocessing.agrees(*halves):

@@ -1,10 +1,12 @@
 """Compares labels, time and peak memory with nnunetv2's predictor: `python -m benchmarks.nnunet`.
 
 The first run installs nnunetv2 and trains a small net with it. Later runs use that again.
+A row's agreement and speed are against the row above it.
 """
 
 import argparse
 import contextlib
+import functools
 import json
 import os
 import sys
@@ -18,6 +20,7 @@ import numpy as np
 import psutil
 import zarr
 
+import blockpredict
 from benchmarks.environments import ROOT, WORK_FOLDER, peer_python, set_up
 from benchmarks.nnunet import dataset
 
@@ -31,6 +34,7 @@ _NETS = {
     "2d": ("2d", 150, 32, 16),
     "wide": ("3d_fullres", 30, 48, 32),
 }
+_LARGE = (4001, 4001, 4001)  # no multiple of a patch, which would put the windows on a grid
 # The input's spacing. nnU-Net takes the nearest section where z is over 3 times as coarse.
 _SPACINGS = {
     "same": dataset.SPACING,
@@ -62,7 +66,7 @@ def measured(command: list[object], folder: Path) -> Usage:
             with contextlib.suppress(psutil.Error):
                 family = [process, *process.children(recursive=True)]
                 peak = max(peak, sum(each.memory_info().rss for each in family))
-            time.sleep(0.05)
+                process.wait(0.25)  # listing processes takes CPU time from the contestant
         if process.returncode:
             log.seek(0)
             sys.exit(f"{command} failed:\n{log.read().decode(errors='replace')[-3000:]}")
@@ -80,14 +84,18 @@ def trained(net: str) -> Path:
     return results
 
 
-def run_ours(model: Path, image: Path, mirrors: bool) -> tuple[Usage, np.ndarray]:
-    output, config = image.with_suffix(".zarr") / "labels", image.with_suffix(".yaml")
-    settings = {"file": str(model)} | ({} if mirrors else {"flips": []})
-    config.write_text(json.dumps({"model": settings, "input": str(image), "output": str(output)}))
-    usage = measured(
-        [sys.executable, "-m", "blockpredict", "run", "--serial", config], image.parent
-    )
-    return usage, zarr.open_array(output, mode="r")[:]
+def config_for(model: Path, image: Path, **settings: object) -> dict[str, object]:
+    output = image.with_name(f"{settings.get('statistics', 'tile')}.zarr") / "labels"
+    return {"model": {"file": str(model), **settings}, "input": str(image), "output": str(output)}
+
+
+def run_ours(
+    model: Path, image: Path, mirrors: bool, **settings: object
+) -> tuple[Usage, np.ndarray]:
+    config = config_for(model, image, **settings, **{} if mirrors else {"flips": []})
+    (path := image.with_suffix(".yaml")).write_text(json.dumps(config))
+    usage = measured([sys.executable, "-m", "blockpredict", "run", "--serial", path], image.parent)
+    return usage, zarr.open_array(config["output"], mode="r")[:]
 
 
 def run_theirs(model: Path, image: Path, mirrors: bool) -> tuple[Usage, np.ndarray]:
@@ -98,20 +106,49 @@ def run_theirs(model: Path, image: Path, mirrors: bool) -> tuple[Usage, np.ndarr
 
 
 def compare(model: Path, case: str, extent: list[float], mirrors: bool) -> None:
-    """Print one row, for a volume of this physical extent."""
+    """Print a row for each contestant, for a volume of this physical extent."""
     spacing = _SPACINGS[case]
     shape = [round(length / size) for length, size in zip(extent, spacing, strict=True)]
     voxels, truth = dataset.cells(shape, spacing, seed=100)
     with tempfile.TemporaryDirectory(dir=WORK_FOLDER) as folder:
         dataset.save(image := Path(folder, "image.nii"), voxels, spacing)
-        (ours, labels), (theirs, wanted) = (
-            r(model, image, mirrors) for r in (run_ours, run_theirs)
+        before = None
+        for name, run in _CONTESTANTS.items():
+            usage, labels = run(model, image, mirrors)
+            right = np.mean((labels == truth)[truth > 0])
+            cells = [case, shape, "yes" if mirrors else "no", name, usage, f"{right:.1%}", "", ""]
+            if before:
+                same = np.mean((labels == before[1])[(labels > 0) | (before[1] > 0)])
+                cells[-2:] = f"{same:.3%}", f"{before[0].seconds / usage.seconds:.2f}"
+            print("|", " | ".join(map(str, cells)), "|", flush=True)
+            before = usage, labels
+
+
+def plan_large_volume(model: Path) -> None:
+    """Print what a volume of many blocks adds, from its plans. Running it would take weeks."""
+    with tempfile.TemporaryDirectory(dir=WORK_FOLDER) as folder:
+        image, attributes = Path(folder, "image.zarr"), {"resolution": dataset.SPACING}
+        zarr.create_array(image, shape=_LARGE, chunks=(128,) * 3, dtype="u1", attributes=attributes)
+        tile, fixed = (
+            blockpredict.plan(
+                config_for(model, image, statistics=each) | {"workers": {"device": "cpu"}}
+            )
+            for each in ("tile", "fixed")
         )
-    agreement = np.mean((labels == wanted)[(labels > 0) | (wanted > 0)])
-    accuracy = np.mean((wanted == truth)[truth > 0])
-    cells = [case, shape, "yes" if mirrors else "no", f"{accuracy:.1%}", f"{agreement:.3%}"]
-    cells += [ours, theirs, f"{theirs.seconds / ours.seconds:.2f}"]
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
+    in_one_pass = 0.5 ** len([side for side in tile.tile_shape if side > 1])
+    print(
+        f"\nAs planned for {list(_LARGE)}, in {tile.blocks} blocks: "
+        f"{in_one_pass / tile.useful_arithmetic:.2f} times the windows of one pass, and "
+        f"{fixed.useful_arithmetic / tile.useful_arithmetic:.1f} times the arithmetic of `fixed`."
+    )
+
+
+# Each is compared with the one before it.
+_CONTESTANTS = {
+    "nnunetv2": run_theirs,
+    "blockpredict": run_ours,
+    "`statistics: fixed`": functools.partial(run_ours, statistics="fixed"),
+}
 
 
 def main() -> None:
@@ -124,9 +161,7 @@ def main() -> None:
         parser.error(f"no such part: {', '.join(unknown)}")
     set_up()
     model, extent = trained(options.net), [options.side * n for n in dataset.SPACING]
-    print(
-        "| Spacing | Shape | Mirrors | Net is right | Agreement | blockpredict | nnunetv2 | Speed |"
-    )
+    print("| Spacing | Shape | Mirrors | Contestant | Usage | Is right | Agreement | Speed |")
     print("|---" * 8 + "|")
     for part in options.parts or ["finer"]:
         if part == "memory":  # without mirroring, which takes 8 times as long in the same memory
@@ -134,6 +169,7 @@ def main() -> None:
                 compare(model, "finer", [n * factor ** (1 / 3) for n in extent], mirrors=False)
         else:
             compare(model, part, extent, mirrors=True)
+    plan_large_volume(model)
 
 
 if __name__ == "__main__":

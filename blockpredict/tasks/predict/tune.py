@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
 import numpy as np
@@ -219,18 +219,31 @@ class Tuner:
         return Trial(
             precision,
             compiled,
-            voxels_per_second=self._roi.size / float(np.median(times)),
+            voxels_per_second=self._timed_voxels() / float(np.median(times)),
             peak_bytes=peak[0],
             error=self._difference(results),
             set_up_seconds=max(0, first - min(times)) if compiled else 0,
         )
 
+    def _timed_voxels(self) -> float:
+        """Return the voxels that the timed passes stand for. A block has fewer windows for each."""
+        if self._inference.settings.overlap is None:
+            return self._roi.size
+        own = self._inference.on_model_grid
+        timed = replace(self._inference, roi=self._roi + self.plan.corner).on_model_grid.roi
+        flops = cheapest_tiling(own.tilers(), own.model.cost, timed, self._room).flops
+        region, planned = planned_passes(self.plan, max(TILE_BYTES["cpu"]), sweeps=False)
+        return float(flops / planned.flops * region.size * self._inference.roi.size / own.roi.size)
+
     def _one_tile(self, room: int) -> Roi:
         """Return the region to time: the output of the largest tile of a real block."""
         plan, inference = self.plan, self._inference
         block = region_around(plan, self._centre, plan.block_shape) + inference.roi.begin
+        if inference.settings.overlap is not None:  # a block of windows can take hours
+            sides = (max(axis.min_size, _SMALL_SHAPE[0]) for axis in inference.planes.block_axes)
+            return region_around(plan, self._centre, list(map(min, sides, block.shape)))
         if plan.model.inexact:
-            return block - inference.roi.begin  # fixed tiles are small, and batched or blended
+            return block - inference.roi.begin  # fixed tiles are small, and batched
         chooser = TileChooser(inference.on_model_grid, on_cpu=self.device == "cpu")
         tiles = chooser.tiling(inference.computed_for(block), room).tiles
         largest = max((tile.keep for tile in tiles), key=lambda keep: keep.size)

@@ -8,7 +8,7 @@ from blockpredict.tasks.predict import tune
 from blockpredict.tasks.predict.other_statistics import Difference
 from blockpredict.tasks.predict.tune import Trial, Tuner
 from blockpredict.tasks.task import sources_of
-from tests.jobs import files_in
+from tests.jobs import files_in, noise
 from tests.tools.models import model
 
 
@@ -60,3 +60,18 @@ def test_where_compile_cannot_work_it_says_why_and_goes_on(job, monkeypatch):
     assert "model:\n  precision: float32\n  compile: false" in reply.out
     assert ("The workers will use cuda" in reply.out) != torch.cuda.is_available()
     assert files_in(job.folder) == before
+
+
+def test_a_few_windows_stand_for_a_block_of_them(job):
+    job.set_raw(noise((24, 96, 96)))
+    job.settings["model"] = {
+        "factory": "tests.engine.runners.test_windows:Contrast",
+        "input_shape": [16, 16, 16],
+        "overlap": 0.5,
+    }
+    job.settings["blocks"] = {}
+    sources = sources_of(load_config(job.config))
+    tuner = Tuner(Drafts(sources).for_new_run(), sources, np.zeros(1, bool))
+    next(tuner.trials(with_compile=False))
+    assert tuple(tuner._roi.shape) == (16, 16, 16)
+    assert tuner._timed_voxels() == pytest.approx(job.raw.size * (2 * 3 * 3) / (2 * 11 * 11))

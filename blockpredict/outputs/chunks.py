@@ -16,7 +16,7 @@ from blockpredict.outputs.existing import file_shape, read_metadata
 from blockpredict.plans import OutputPlan, Plan
 
 BLANK = 0  # the checksum of a chunk of zeros, which needs no file
-_FILE_NAME = re.compile(r"(?:c\.)?(\d+(?:\.\d+)*)")
+_BATCH = 2**16  # of chunks, to bound the memory
 
 
 class Chunks:
@@ -57,34 +57,49 @@ class Chunks:
         blocks, numbers = blocks[is_own], parts[is_own] // self._outputs
         if not len(blocks):
             return np.empty(0, int)
-        grid, ndim = self._blocks, self._plan.ndim
-        sides = [1, *file_shape(read_metadata(self._path) or {})[-ndim:]][-3:]
+        grid, ndim, shape = (
+            self._blocks,
+            self._plan.ndim,
+            file_shape(read_metadata(self._path) or {}),
+        )
+        sides = [1, *shape[-ndim:]][-3:]
         files = (grid.times, *map(ceil_div, grid.shape, sides))
-        time, *cell = np.unravel_index(blocks, (grid.times, *grid.counts))
-        within = np.unravel_index(numbers, self._counts)
-        rows = zip(cell, grid.block_shape, within, self._shape, sides, strict=True)
-        cells = [(a * block + b * chunk) // side for a, block, b, chunk, side in rows]
+
+        def file_of(blocks: NDArray[Any], numbers: NDArray[Any]) -> Any:
+            time, *cell = np.unravel_index(blocks, (grid.times, *grid.counts))
+            within = np.unravel_index(numbers, self._counts)
+            rows = zip(cell, grid.block_shape, within, self._shape, sides, strict=True)
+            cells = [(a * block + b * chunk) // side for a, block, b, chunk, side in rows]
+            return np.ravel_multi_index((time, *cells), files)
+
         present = [np.zeros(0, np.int64)]
-        for keys in self._stored_keys():
+        for keys in _stored_keys(self._path, len(shape)):
             times = keys[:, 0] if self._plan.time_points else 0
             stored = (times, keys[:, -3] if ndim == 3 else 0, keys[:, -2], keys[:, -1])
             present.append(np.ravel_multi_index(stored, files, "clip"))
-        wanted = np.ravel_multi_index((time, *cells), files)
+        batches = (np.array_split(each, ceil_div(len(each), _BATCH)) for each in (blocks, numbers))
+        wanted = np.concatenate(list(map(file_of, *batches)))
         lacking: NDArray[Any] = blocks[~np.isin(wanted, np.concatenate(present))]
         return lacking
 
-    def _stored_keys(self) -> Iterator[NDArray[np.int64]]:
-        """Yield the keys of the files in each folder of the array, as rows of numbers."""
 
-        def fail(error: OSError) -> None:
-            raise error  # a folder that can't be read has not lost its files
+def _stored_keys(array: str, rank: int) -> Iterator[NDArray[np.int64]]:
+    """Yield the keys of the files in each folder of an array, as rows of numbers."""
 
-        for folder, folders, names in os.walk(self._path, onerror=fail, followlinks=True):
-            folders[:] = [name for name in folders if name.isdecimal() or name == "c"]
-            above = re.findall(r"\d+", folder[len(self._path) :])
-            rows = [above + key[1].split(".") for key in map(_FILE_NAME.fullmatch, names) if key]
-            if rows := [row for row in rows if len(row) == len(rows[0]) >= self._plan.ndim]:
-                yield np.array(rows, np.int64)
+    def fail(error: OSError) -> None:
+        raise error  # a folder that can't be read has not lost its files
+
+    for folder, folders, names in os.walk(array, onerror=fail, followlinks=True):
+        above = [int(number) for number in re.findall(r"\d+", folder[len(array) :])]
+        left = rank - len(above)
+        folders[:] = [name for name in folders if (name.isdecimal() and left > 1) or name == "c"]
+        # All names at once, since there may be millions.
+        pattern = rf"/(?:c\.)?([0-9]+(?:\.[0-9]+){{{left - 1}}})(?=/)"
+        if found := re.findall(pattern, f"/{'/'.join(names)}/"):
+            keys = np.empty((len(found), rank), np.int64)
+            keys[:, :-left] = above
+            keys[:, -left:] = np.fromstring(".".join(found), np.int64, sep=".").reshape(-1, left)
+            yield keys
 
 
 def checksum(values: NDArray[Any]) -> int:

@@ -114,7 +114,10 @@ def holds_data(path: str) -> bool:
     if is_url(path):
         return any(CHUNK_NAME.fullmatch(name) for name in names_in(path))
     entries = (Path(path, name) for name in names_in(path) if CHUNK_NAME.fullmatch(name))
-    return any(e.is_file() or any(files for _, _, files in os.walk(e)) for e in entries)
+    return any(
+        entry.is_file() or any(files for _, _, files in os.walk(entry, followlinks=True))
+        for entry in entries
+    )
 
 
 def writing_fault(path: str, metadata: dict[str, Any]) -> str | None:

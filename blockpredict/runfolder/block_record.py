@@ -99,18 +99,25 @@ class BlockRecord:
 
     def read(self) -> "Entries":
         """Read all entries. Read the marks first, since a live run adds entries before marks."""
-        parts = defaultdict(list)
+        stored: dict[int, bytearray] = defaultdict(bytearray)
         for file in self._folder.glob("*-*-*.bin"):
-            whole = file.stat().st_size // ENTRY.itemsize
-            parts[int(file.name.partition("-")[0])].append(np.fromfile(file, ENTRY, whole))
-        return Entries([np.concatenate(parts[each]) for each in sorted(parts)], self.count)
+            content = stored[int(file.name.partition("-")[0])]
+            content += file.read_bytes()
+            del content[len(content) - len(content) % ENTRY.itemsize :]  # a torn entry
+        return Entries([np.frombuffer(stored[each], ENTRY) for each in sorted(stored)], self.count)
 
 
 class Entries:
-    """The entries of one stage, by generation. A block that was done again has several."""
+    """The entries of one stage, by generation. A block that was done again has several.
+
+    There may be millions, and `compress` picks them several times as fast as an index does.
+    """
 
     def __init__(self, generations: list[NDArray[np.void]], count: int) -> None:
-        self._generations = [each[each["block"] < count] for each in generations]
+        self._generations = [
+            each if each["block"].max(initial=0) < count else each[each["block"] < count]
+            for each in generations
+        ]
         self._count = count
 
     def recorded(self) -> Flags:
@@ -126,7 +133,7 @@ class Entries:
         """Return the hash of an input or of the mask, as each block last saw it."""
         hashes = np.full(self._count, UNKNOWN, np.uint64)
         for entries in self._generations:
-            entries = entries[entries["part"] == part]
+            entries = entries.compress(entries["part"] == part)
             hashes[entries["block"]] = UNKNOWN
             known = entries[entries["hash"] != UNKNOWN]
             hashes[known["block"]] = known["hash"]
@@ -137,7 +144,7 @@ class Entries:
         """Return a counter of each block, from the last time that it was done."""
         counts = np.zeros(self._count, np.int64)
         for entries in self._generations:
-            entries = entries[entries["part"] == part]
+            entries = entries.compress(entries["part"] == part)
             counts[entries["block"]] = entries["hash"]
         return counts
 
@@ -145,9 +152,10 @@ class Entries:
         """Return the entries of the pieces that were not blank when their block was last done."""
         found, is_superseded = [np.empty(0, ENTRY)], np.zeros(self._count, bool)
         for entries in reversed(self._generations):
-            pieces = entries[(entries["part"] >= 0) & ~is_superseded[entries["block"]]]
+            pieces = entries.compress(entries["part"] >= 0)
+            is_current = ~is_superseded[pieces["block"]]
             is_superseded[pieces["block"]] = True
-            found.append(pieces[pieces["hash"] != BLANK])
+            found.append(pieces.compress(is_current & (pieces["hash"] != BLANK)))
         return np.concatenate(found)
 
     def checksums(self, block: int) -> dict[int, set[int]]:

@@ -33,6 +33,21 @@ def test_a_deleted_output_is_made_again_alone(two_outputs):
     assert write_times(job.folder / "a.zarr") == before
 
 
+def test_chunks_that_were_moved_and_linked_back_are_not_lost(job):
+    use(job)
+    job.run()
+    for folder in (job.output / "0").iterdir():
+        folder.symlink_to(folder.rename(job.folder / f"moved-{folder.name}"))
+    assert job.status()["complete"]
+
+
+def test_a_stray_file_among_the_chunks_hides_no_loss(job):
+    use(job)
+    job.run()
+    (job.output / "0/0/1/2").rename(job.output / "0/0/1/2.1")
+    assert job.run().computed == 1
+
+
 def test_a_mistyped_output_is_refused(two_outputs):
     two_outputs.settings["output"][1]["path"] = "bb.zarr"
     with pytest.raises(ResumeError, match=r"is at .*/b\.zarr, not at"):

@@ -1,4 +1,4 @@
-"""Times `blockpredict run` against a bare loop, its peers and its last release.
+"""Times `blockpredict run` against a bare loop, its peers, tuned scripts and its last release.
 
 Each row of its tables is one whole command, start-up included. Run it on an idle machine.
 """
@@ -13,14 +13,15 @@ import torch
 
 from benchmarks import report
 from benchmarks.best_tiles import BEST_TILES
-from benchmarks.entries import PEERS, SETTINGS, Blockpredict, Entry, Script, Tiling
+from benchmarks.entries import PEERS, SETTINGS, TUNED, Blockpredict, Entry, Script, Tiling
 from benchmarks.environments import RELEASE, WORK_FOLDER, set_up
 from benchmarks.jobs import JOBS, Job
 from benchmarks.materials import materials_of
 from benchmarks.measuring import ContestantError, Result, Runner
 from benchmarks.tile_search import search
 
-CONTESTANTS = ("bare", "release", *SETTINGS, *PEERS)
+CONTESTANTS = ("bare", "release", *SETTINGS, *PEERS, *TUNED)
+_WITH_TILES = {*PEERS, *TUNED}
 # volara truncates where the rest round, and sums in another order can tip a rounding.
 _FLOAT32_TOLERANCE = 1
 
@@ -42,7 +43,7 @@ def parse_options() -> argparse.Namespace:
         nargs="+",
         choices=("usual", "best"),
         default=("usual", "best"),
-        help="which rows each peer gets",
+        help="which rows each peer gets, if it is not tuned",
     )
     parser.add_argument(
         "--search", action="store_true", help="find the peers' best tiles anew (slow)"
@@ -65,7 +66,7 @@ def parse_options() -> argparse.Namespace:
     options.jobs = options.jobs or [name for name in JOBS if name != "gpu" or has_gpu]
     for name in options.jobs:
         # A peer with no searched tile would make an unfair row.
-        if unfit := set(options.contestants or ()) & PEERS.keys() - BEST_TILES.get(name, {}).keys():
+        if unfit := set(options.contestants or ()) & _WITH_TILES - BEST_TILES.get(name, {}).keys():
             parser.error(f"{', '.join(sorted(unfit))} can't run the {name} job. Choose --jobs")
     return options
 
@@ -73,21 +74,24 @@ def parse_options() -> argparse.Namespace:
 def entries_for(runner: Runner, options: argparse.Namespace) -> list[Entry]:
     job = runner.materials.job
     names = options.contestants or job.contestants
-    peers = [name for name in names if name in PEERS]
+    peers = [name for name in names if name in _WITH_TILES]
     best = search(runner, peers) if options.search and peers else BEST_TILES.get(job.name, {})
     entries: list[Entry] = []
     for name in names:
-        if name in PEERS:
+        if name in peers:
             tilings = {"usual": Tiling(job.usual_tile), "best": best[name]}
-            entries += [Script(name, f"{kind} tile", tilings[kind]) for kind in options.tiles]
+            kinds = ["best"] if name in TUNED else options.tiles
+            entries += [Script.of(job, name, f"{kind} tile", tilings[kind]) for kind in kinds]
         elif name == "bare":
-            entries.append(Script("bare loop", "float32", Tiling(job.usual_tile)))
+            entries.append(Script.of(job, "bare loop", "float32", Tiling(job.usual_tile)))
         else:
             entries.append(
                 Blockpredict("default", RELEASE) if name == "release" else Blockpredict(name)
             )
     for entry in entries:
         entry.warm_up()  # installs it: a failure should not wait until minutes have been spent
+    if any(name.startswith("openvino") for name in names):
+        _ = runner.materials.onnx_net
     return entries
 
 
@@ -110,7 +114,8 @@ def run_job(job: Job, options: argparse.Namespace) -> bool:
                 sound = False
                 continue
             print(f"{label}: {result.seconds:.1f} s, off by {result.difference}", file=sys.stderr)
-            exact = job.device == "cpu" and entry.is_exact and next(iter(results), entry).is_exact
+            reference = next(iter(results), entry)
+            exact = job.device == "cpu" and entry.is_exact(job) and reference.is_exact(job)
             if exact and result.difference > _FLOAT32_TOLERANCE:
                 print(f"{label} is off by up to {result.difference}", file=sys.stderr)
                 sound = False

@@ -1,5 +1,6 @@
 """A Python environment for each peer, since their pins clash, and one for our last release."""
 
+import compileall
 import os
 import subprocess
 import sys
@@ -17,7 +18,7 @@ REQUIREMENTS = {
     "volara": ("volara-ml==1.1.0", "volara==1.0.2", "gunpowder==1.4.4", *_FUNKE),
     "gunpowder": ("gunpowder==1.4.4", *_FUNKE),
     "dask": ("dask[array]", "zarr==3.1.6", _OPENVINO),
-    "monai": (_OPENVINO,),
+    "monai": ("monai", _OPENVINO),
     "waterz": ("waterz==0.10.1", "scikit-image", "tensorstore", "ml_dtypes!=0.7.0"),
     "nnunetv2": ("nnunetv2==2.8.1",),
 }
@@ -29,6 +30,8 @@ def set_up() -> None:
     """Make the work folder, and let this checkout keep bytecode, as installed packages do."""
     WORK_FOLDER.mkdir(exist_ok=True)
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    for package in ("blockpredict", "workers"):
+        compileall.compile_dir(ROOT / package, quiet=1)
 
 
 def peer_python(peer: str) -> Path:
@@ -45,8 +48,10 @@ def peer_python(peer: str) -> Path:
     if peer in _WITH_OUR_LIBRARIES:
         _lend_libraries(folder)
     # torch first and alone, or a peer's loose range would fetch another, of several GB.
-    for packages in ([torch], [torch, *REQUIREMENTS[peer]]):
+    for packages in ([torch], [torch, *(name for name in REQUIREMENTS[peer] if name != _OPENVINO)]):
         _install(peer, python, *packages)
+    if _OPENVINO in REQUIREMENTS[peer]:  # without its telemetry, which would report each import
+        _install(peer, python, "--no-deps", _OPENVINO)
     receipt.write_text(wanted)
     return python
 
@@ -69,8 +74,7 @@ def _lend_libraries(environment: Path) -> None:
 
 
 def _install(name: str, python: Path, *arguments: str) -> None:
-    # A warm-up compiles the few modules that are used.
-    command = [python, "-m", "pip", "install", "--quiet", "--no-compile", *arguments]
+    command = [python, "-m", "pip", "install", "--quiet", *arguments]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"Installing {name} failed:\n{done.stderr[-2000:]}")

@@ -22,6 +22,12 @@ class Job:
     contestants: tuple[str, ...]  # unless others are chosen
     device: str = "cpu"
     net: str = "UNet"
+    overlap: float | None = None  # for a net that is not local, whose usual tiles are blended
+
+    @property
+    def window(self) -> Shape | None:
+        """The tile on which the result depends, if there is one."""
+        return self.usual_tile if self.overlap else None
 
     @property
     def net_args(self) -> dict[str, Any]:
@@ -43,6 +49,9 @@ class Job:
         return math.prod(math.ceil(n / size) for n, size in zip(self.shape, tile, strict=True))
 
 
+_FLOAT32, _BFLOAT16 = ("torch", "openvino"), ("bfloat16", "torch-bfloat16", "openvino-bfloat16")
+_VALID = ("default", "release", *_FLOAT32, *_BFLOAT16, "int8")
+
 SMALL = Job(
     name="small",
     shape=(340, 340, 340),
@@ -52,7 +61,7 @@ SMALL = Job(
     outputs=3,
     context=(20, 20, 20),
     usual_tile=(68, 68, 68),
-    contestants=("default", "tiles", "bfloat16", "release", "volara", "gunpowder", "dask"),
+    contestants=(*_VALID, "tiles", "volara", "gunpowder", "dask"),
 )
 PRODUCTION = Job(
     name="production",
@@ -69,7 +78,7 @@ PRODUCTION_LARGE = replace(
     PRODUCTION,
     name="production-large",
     shape=(72, 648, 648),
-    contestants=("default", "release", "gunpowder", "dask"),
+    contestants=(*_VALID, "gunpowder", "dask"),
 )
 PADDED = Job(
     name="padded",
@@ -80,8 +89,16 @@ PADDED = Job(
     outputs=2,
     context=(0, 0, 0),
     usual_tile=(96, 96, 96),
-    contestants=("default", "tiles", "release", "monai"),
+    contestants=("default", "release", *_FLOAT32, *_BFLOAT16, "tiles", "monai"),
     net="padded_unet",
+)
+INSTANCE = replace(
+    PADDED,
+    name="instance",
+    shape=(240, 480, 480),
+    contestants=("default", "release", *_FLOAT32, *_BFLOAT16, "fixed", "monai"),
+    net="instance_unet",
+    overlap=0.5,
 )
 GPU = Job(
     name="gpu",
@@ -95,7 +112,7 @@ GPU = Job(
     contestants=("bare", "default", "tiles", "float16", "float16-tiles", "bfloat16"),
     device="cuda",
 )
-JOBS = {job.name: job for job in (SMALL, PRODUCTION, PRODUCTION_LARGE, PADDED, GPU)}
+JOBS = {job.name: job for job in (SMALL, PRODUCTION, PRODUCTION_LARGE, PADDED, INSTANCE, GPU)}
 
 
 def format_shape(shape: Shape) -> str:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,7 +37,22 @@ class Materials:
     def model(self) -> dict[str, Any]:
         """The `model` section of the job's config."""
         factory = f"{nets.__file__}:{self.job.net}"
-        return {"factory": factory, "args": self.job.net_args, "weights": str(self.weights)}
+        model = {"factory": factory, "args": self.job.net_args, "weights": str(self.weights)}
+        windows = {"input_shape": self.job.window, "overlap": self.job.overlap}
+        return model | windows if self.job.window else model
+
+    @property
+    def onnx_net(self) -> Path:
+        """The net as an ONNX file of any shape. It is written on first use, and kept."""
+
+        def export(folder: Path) -> None:
+            net = torch.load(self.pickled_net, weights_only=False)
+            example = torch.zeros(1, 1, *self.job.input_shape([2 * n for n in self.job.step]))
+            names = {"input_names": ["raw"], "dynamic_axes": {"raw": dict(enumerate("nczyx"))}}
+            with warnings.catch_warnings(action="ignore"):  # that the exporter is the older one
+                torch.onnx.export(net, (example,), folder / "net.onnx", dynamo=False, **names)
+
+        return _kept(f"{self.weights.parent.name}-onnx", export) / "net.onnx"
 
     def write_config(self, path: Path, output: Path, **model: Any) -> Path:
         """Write the job's config, with the given `model` keys and defaults for the rest."""

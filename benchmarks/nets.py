@@ -6,6 +6,7 @@ Importing it needs only torch, since the peers load it in their own environments
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -61,14 +62,23 @@ class UNet(nn.Module):
 
 
 def padded_unet(
-    fmaps: int, factor: int, downsampling: Sequence[Sequence[int]], outputs: int
+    fmaps: int,
+    factor: int,
+    downsampling: Sequence[Sequence[int]],
+    outputs: int,
+    norm: str = "batch",
 ) -> nn.Module:
-    """Build MONAI's residual U-Net with BatchNorm, and a sigmoid after it."""
+    """Build MONAI's residual U-Net, with a sigmoid after it."""
     from monai.networks import nets
 
     widths = [fmaps * factor**level for level in range(len(downsampling) + 1)]
-    unet = nets.UNet(3, 1, outputs, widths, downsampling, num_res_units=2, norm="batch")
+    unet = nets.UNet(3, 1, outputs, widths, downsampling, num_res_units=2, norm=norm)
     return nn.Sequential(unet, nn.Sigmoid())
+
+
+def instance_unet(**arguments: Any) -> nn.Module:
+    """Build the same with InstanceNorm, which is MONAI's default."""
+    return padded_unet(**arguments, norm="instance")
 
 
 def _convolutions(inputs: int, outputs: int) -> nn.Sequential:

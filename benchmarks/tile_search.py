@@ -1,22 +1,20 @@
 """Finding the tile at which a peer is fastest.
 
 Whole commands take too long to try many. So each candidate is first judged by its forward pass,
-which is the same for every peer, and only the best few are run in full.
+and only the best few are run in full.
 """
 
+import functools
 import itertools
 import math
 import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
 
 import psutil
-import torch
 
-from benchmarks.entries import Script, Tiling
+from benchmarks.entries import TUNED, Script, Tiling
 from benchmarks.jobs import Job, Shape, format_shape
 from benchmarks.measuring import Runner
-from benchmarks.nets import UNet
+from blockpredict.machine.devices import usable_cores
 
 _FINALISTS = 3
 _BYTES_PER_INPUT_VALUE = 24  # a generous peak for a pass, per voxel and top-level feature map
@@ -55,51 +53,31 @@ def _work(job: Job, tile: Shape, parallel: int) -> int:
     return _voxels(job, tile) * _rounds(job, tile, parallel)
 
 
-def finalists(job: Job, parallel: int) -> list[Tiling]:
-    net = UNet(**job.net_args).eval()
-    estimates = {}
+def finalists(runner: Runner, name: str, parallel: int) -> list[Tiling]:
+    job, estimates = runner.materials.job, {}
     for tiling in candidates(job, parallel):
-        seconds, cpu_seconds = _time_pass(net, job.input_shape(tiling.tile), parallel)
-        rounds = _rounds(job, tiling.tile, parallel)
-        estimates[tiling] = seconds * rounds
-        _note_time("passes alone", tiling, seconds * rounds, cpu_seconds * rounds)
+        first, later = runner.time_passes(Script.of(job, name, "search", tiling))
+        estimates[tiling] = first + later * (_rounds(job, tiling.tile, parallel) - 1)
+        _note_time(f"{name}, passes alone", tiling, estimates[tiling])
     return sorted(estimates, key=estimates.__getitem__)[:_FINALISTS]
 
 
-def _time_pass(net: UNet, shape: Shape, parallel: int) -> tuple[float, float]:
-    """Time a forward pass, and return its wall-clock and CPU seconds."""
-
-    @torch.inference_mode()
-    def forward(_: int) -> None:
-        net(torch.rand(1, 1, *shape))
-
-    threads = torch.get_num_threads()
-    torch.set_num_threads(max(1, threads // parallel))
-    times: list[tuple[float, float]] = []
-    try:
-        with ThreadPoolExecutor(parallel) as pool:
-            while sum(seconds for seconds, _ in times) < 3:  # short passes are noisy
-                start, cpu_start = time.perf_counter(), time.process_time()
-                list(pool.map(forward, range(parallel)))
-                times.append((time.perf_counter() - start, time.process_time() - cpu_start))
-    finally:
-        torch.set_num_threads(threads)
-    return min(times)
-
-
 def search(runner: Runner, peers: list[str]) -> dict[str, Tiling]:
-    job = runner.materials.job
-    serial = _windows(job) if peers == ["monai"] else finalists(job, parallel=1)
-    found = {}
+    job, found = runner.materials.job, {}
+    finalists_of = functools.cache(functools.partial(finalists, runner))
     for peer in peers:
-        tilings = serial
-        if peer == "dask" and torch.get_num_threads() > 1:
-            tilings = serial + finalists(job, parallel=torch.get_num_threads())
+        if any(job.context):
+            counts = {1, usable_cores()} if peer in ("dask", *TUNED) else {1}
+            # The stock peers all have the same forward pass.
+            tilings = [
+                t for n in counts for t in finalists_of(peer if peer in TUNED else "dask", n)
+            ]
+        else:
+            tilings = _windows(job)
         seconds = {}
         for tiling in tilings:
-            result = runner.run(Script(peer, "search", tiling))
-            seconds[tiling] = result.seconds
-            _note_time(peer, tiling, result.seconds, result.cpu_seconds)
+            seconds[tiling] = runner.run(Script.of(job, peer, "search", tiling)).seconds
+            _note_time(peer, tiling, seconds[tiling])
         found[peer] = min(seconds, key=seconds.__getitem__)
     print(f"For best_tiles.py: {job.name!r}: {found}", file=sys.stderr)
     return found
@@ -107,13 +85,12 @@ def search(runner: Runner, peers: list[str]) -> dict[str, Tiling]:
 
 def _windows(job: Job) -> list[Tiling]:
     """List MONAI's windows to try. They overlap, so a pass alone says little about them."""
+    if job.window:
+        return [Tiling(job.window, batch) for batch in (1, 2, 4)]
     cubes = [Tiling((edge,) * 3, batch) for edge, batch in ((96, 4), (160, 1), (256, 1))]
     return [*cubes, Tiling(job.shape)]
 
 
-def _note_time(subject: str, tiling: Tiling, seconds: float, cpu_seconds: float) -> None:
-    print(
-        f"{subject}, output {format_shape(tiling.tile)}, {tiling.parallel} at a time: "
-        f"{seconds:.1f} s, {cpu_seconds:.1f} s of CPU",
-        file=sys.stderr,
-    )
+def _note_time(subject: str, tiling: Tiling, seconds: float) -> None:
+    tiles = f"output {format_shape(tiling.tile)}, {tiling.parallel} at a time"
+    print(f"{subject}, {tiles}: {seconds:.1f} s", file=sys.stderr)

@@ -7,11 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numcodecs
-import numpy as np
-import torch
 import zarr
-
-from benchmarks import nets
 
 CODEC = {"id": "zstd", "level": 1}  # blockpredict's default
 
@@ -24,12 +20,16 @@ class Assignment:
     output: str
     weights: str
     pickled_net: str
+    onnx_net: str | None
     net: str  # its name in `nets`
     net_args: dict[str, Any]
     device: str
+    executor: str  # "stock" torch, tuned "torch", or "openvino"
+    precision: str
     context: list[int]
     tile: list[int]  # of the output
     parallel: int  # tiles in flight, which share the cores
+    overlap: float | None  # of blended windows
 
     @classmethod
     def from_command_line(cls) -> Self:
@@ -43,10 +43,13 @@ class Assignment:
     def input_shape(self) -> list[int]:
         return [size + 2 * side for size, side in zip(self.tile, self.context, strict=True)]
 
-    def load_net(self) -> torch.nn.Module:
-        net = getattr(nets, self.net)(**self.net_args)
-        net.load_state_dict(torch.load(self.weights))
-        return net.to(self.device).eval()
+    def make_executor(self, at_once: int = 1) -> Any:
+        """Import only the one that is asked for, so that no contestant waits for the other."""
+        if self.executor == "openvino":
+            from benchmarks.contestants.openvino_executor import Executor
+        else:
+            from benchmarks.contestants.torch_executor import Executor
+        return Executor(self, at_once)
 
     def create_output(self, shape: tuple[int, ...], chunk: list[int] | None = None) -> Any:
         """Create the output array, by default with a chunk per tile. Works with zarr 2 and 3."""
@@ -61,10 +64,3 @@ class Assignment:
             compressor=numcodecs.get_codec(CODEC),
             **version,
         )
-
-
-@torch.inference_mode()
-def predict(net: torch.nn.Module, raw: np.ndarray, device: str) -> np.ndarray:
-    """Run the net on uint8 z, y, x, and return uint8 c, z, y, x."""
-    probabilities = net(torch.from_numpy(raw).to(device)[None, None] / 255)[0]
-    return (probabilities * 255).round().to(torch.uint8).cpu().numpy()

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 import zarr
 
-from benchmarks.contestants.assignment import Assignment, predict
+from benchmarks.contestants.assignment import Assignment
 
 
 def main(task: Assignment) -> None:
     torch.backends.cudnn.benchmark = True
-    net = task.load_net()
+    executor = task.make_executor()
     volume = zarr.open_array(task.volume, mode="r")
     output = task.create_output(volume.shape)
     shape, tile, context = map(np.array, (volume.shape, task.tile, task.context))
@@ -19,7 +19,7 @@ def main(task: Assignment) -> None:
         begin, end = corner - context, corner + tile + context
         raw = volume[tuple(map(slice, np.maximum(begin, 0), np.minimum(end, shape)))]
         beyond = np.maximum([-begin, end - shape], 0).T
-        values = predict(net, np.pad(raw, beyond), task.device)
+        values = executor.predict(np.pad(raw, beyond))
         kept = np.minimum(tile, shape - corner)
         output[:, *map(slice, corner, corner + kept)] = values[:, *map(slice, kept)]
 

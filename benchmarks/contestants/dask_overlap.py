@@ -2,17 +2,15 @@
 
 import dask.array as da
 import numpy as np
-import torch
 
-from benchmarks.contestants.assignment import Assignment, predict
+from benchmarks.contestants.assignment import Assignment
 
 
 def main(task: Assignment) -> None:
-    torch.set_num_threads(max(1, torch.get_num_threads() // task.parallel))
-    net = task.load_net()
+    executor = task.make_executor(at_once=task.parallel)
     volume = da.from_zarr(task.volume, chunks=tuple(task.tile))
     prediction = da.map_overlap(
-        lambda raw: predict(net, raw, task.device),
+        executor.predict,
         volume,
         depth=tuple(task.context),
         boundary=0,

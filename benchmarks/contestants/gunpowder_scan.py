@@ -7,6 +7,7 @@ import numpy as np
 import zarr
 
 from benchmarks.contestants.assignment import Assignment
+from benchmarks.contestants.torch_executor import load_net
 
 
 class Quantize(gp.BatchFilter):
@@ -45,7 +46,7 @@ def main(task: Assignment) -> None:
         + gp.Unsqueeze([raw])
         + gp.Unsqueeze([raw])
         + gp.torch.Predict(
-            task.load_net(), {0: raw}, {0: prediction}, {prediction: whole}, device=task.device
+            load_net(task), {0: raw}, {0: prediction}, {prediction: whole}, device=task.device
         )
         + gp.Squeeze([prediction])
         + Quantize(prediction)

@@ -1,7 +1,9 @@
 """What planning, records and the search for changes cost, mostly against the last release."""
 
+import json
 import os
 import shutil
+import subprocess
 import sys
 import time
 from collections import defaultdict
@@ -86,7 +88,7 @@ def small_commands(folder: Path, rounds: int = 4) -> Rows:
         yield f"A small job: {label}, against {RELEASE}", _compared(each)
 
 
-def million_blocks(folder: Path, rounds: int = 2) -> Rows:
+def million_blocks(folder: Path, rounds: int = 1) -> Rows:
     np.lib.format.open_memmap(file := folder / "input.npy", "w+", np.uint8, (1000,) * 3)
     trusted = empty_volume(folder / "input.zarr", (1000,) * 3)
     inputs = {
@@ -107,6 +109,8 @@ def million_blocks(folder: Path, rounds: int = 2) -> Rows:
                 scheduler.terminate()
             _link_planes(own / "out.zarr/prediction/0", plane, 100)
             _record_nearly_all(RunFolder(own / "run"), side)
+            status = json.loads(subprocess.check_output([*command, "status", config, "--json"]))
+            assert status["done"] == 10**6 - len(_LEFT), status  # or the resume would take hours
             for label, verb in (("`status`", "status"), ("a resume with 3 left", "run")):
                 usages[label][side].append(measured([*command, verb, config], own))
         for label, each in usages.items():
@@ -128,7 +132,8 @@ def _plane_of_chunks(path: Path) -> Path:
 def _link_planes(array: Path, plane: Path, count: int) -> None:
     """Give an array all its chunks. To a listing, links to one plane are as many files."""
     array.mkdir(exist_ok=True)
-    for z in range(count):
+    shutil.copytree(plane, array / "0", copy_function=os.link)  # links alone look empty to some
+    for z in range(1, count):
         (array / str(z)).symlink_to(plane)
 
 
@@ -145,8 +150,10 @@ def _record_nearly_all(folder: RunFolder, side: str) -> None:
         return
     plan = read_plan(folder)
     assert plan
-    for part, value in ((0, 1), (input_part(0), 1), (counter_part(0), 0)):
-        record_of(plan).of["s0"].add_column(done, part, value, plan.generation)
+    record = record_of(plan)
+    counters = {counter_part(index): 0 for index in range(len(record.main.counters))}
+    for part, value in ({0: 1, input_part(0): 1} | counters).items():
+        record.of["s0"].add_column(done, part, value, plan.generation)
 
 
 def search_for_changes(folder: Path, planes: int = 30, rounds: int = 3) -> Rows:

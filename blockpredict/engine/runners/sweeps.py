@@ -50,7 +50,8 @@ class SweepRunner:
             return self._on_tiles(region)
         rois = [roi for roi in columns.rois if region.wants_any(roi)]
         schedules = [
-            self._model.cutter.schedule(roi, columns.axis, columns.step_size) for roi in rois
+            self._model.cutter.schedule(roi, columns.axis, columns.step_size, columns.usual)
+            for roi in rois
         ]
         inputs = [self._model.input_of(schedule) for schedule in schedules]
         reads = [own.tile(s.input_box) for own, s in zip(inputs, schedules, strict=True)]

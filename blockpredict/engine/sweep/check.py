@@ -1,6 +1,7 @@
 """Checking a sweep on real data against plain passes of the model's own code."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 
 import torch
 from funlib.geometry import Coordinate, Roi
@@ -55,13 +56,16 @@ class SweepCheck:
             start = self._start_of(roi, schedule)
             # First, while the sweep holds no memory.
             if expected := self._plain_passes(start):
-                held = _first_rows(partials, axis, max(part.end[axis] for part, _ in expected))
+                end = max(part.end[axis] for part, _ in expected)
+                # Blank space would keep a GPU's largest calls out of the check.
+                with self._model.computing_all() if self._checks_kernels else nullcontext():
+                    held = _first_rows(partials, axis, end)
                 self._compare(expected, held, roi)
                 self._trust.swept_values = values
                 while held:
                     yield held.pop(0)
             elif not self._trust.swept_values:
-                self._check_middle(roi, axis)
+                self._check_middle(roi, schedule)
         yield from partials
 
     def _start_of(self, roi: Roi, schedule: Schedule) -> Roi:
@@ -73,11 +77,11 @@ class SweepCheck:
         shape[axis] = 2 * schedule.cycle_rows if self._checks_kernels else _SIDE
         return Roi(begin, shape).intersect(roi)
 
-    def _check_middle(self, roi: Roi, axis: int) -> None:
+    def _check_middle(self, roi: Roi, column: Schedule) -> None:
         """Check a small sweep of its own, for a column whose first rows are blank."""
         middle = _middle(roi)
         if expected := self._plain_passes(middle):
-            schedule = self._model.cutter.schedule(middle, axis, THINNEST)
+            schedule = self._model.cutter.schedule(middle, column.axis, THINNEST, column.usual)
             self._compare(expected, list(self._model.sweep(schedule, None, lambda: None)), middle)
             self._trust.swept_values = 1
 

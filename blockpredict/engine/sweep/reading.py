@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from blockpredict.engine.feeding import Feeder, RawInput
 from blockpredict.engine.inference import Inference
-from blockpredict.engine.sweep.schedule import Box, area, with_rows
+from blockpredict.engine.sweep.boxes import Box, area, with_rows
 from blockpredict.geometry.blocks import round_up
 from blockpredict.geometry.receptive_field import Span, Tile
 
@@ -22,7 +22,7 @@ class InputSlabs:
     """The slabs of one column's input. Boxes are in voxels of the padded input."""
 
     def __init__(self, inference: Inference, feeder: Feeder, box: Box, axis: int) -> None:
-        self._feeder, self.axis = feeder, axis
+        self._feeder, self.box, self.axis = feeder, box, axis
         self._pads = [own.pad for own in inference.model.axes]
         row_bytes = inference.input_voxel_bytes * area(box, axis)
         chunk = inference.inputs[0].facts.chunk_shape[axis]
@@ -48,28 +48,46 @@ class InputStream:
     """Hands out the rows of one column's input in order, and drops each slab after its last use."""
 
     def __init__(
-        self, slabs: InputSlabs, first: RawInput | None, readers: int, thread: Executor
+        self,
+        slabs: InputSlabs,
+        first: RawInput | None,
+        readers: int,
+        thread: Executor,
+        scan: Callable[[Box, list[Tensor]], None],
     ) -> None:
-        """`readers` is how many of the model's inputs will be asked for."""
+        """`readers` is how many of the model's inputs will be asked for.
+
+        `scan` is shown each row of all inputs once, before any of them is handed out.
+        """
         self._slabs, self._readers = slabs, readers
+        self._scan, self._scanned = scan, slabs.box[slabs.axis][0]
         self._coming = self._read_ahead(first, thread)
         self._held: list[tuple[Box, RawInput]] = []
         self._done: dict[int, int] = {}  # rows, by input
 
     def take(self, index: int, box: Box) -> Tensor:
         """Return the next rows of one input, normalised, as (1, channel, z, y, x)."""
-        axis, (begin, end) = self._slabs.axis, box[self._slabs.axis]
+        axis, end = self._slabs.axis, box[self._slabs.axis][1]
         while not self._held or self._held[-1][0][axis][1] < end:
             self._held.append(next(self._coming))
-        parts = []
-        for own, raw in self._held:
-            first, stop = max(begin, own[axis][0]), min(end, own[axis][1])
-            if first < stop:
-                parts.append(self._slabs.normalised(raw, with_rows(box, axis, first, stop))[index])
+        inputs = self._normalised(box)
+        if end > self._scanned:
+            new, self._scanned = with_rows(self._slabs.box, axis, self._scanned, end), end
+            self._scan(new, inputs if new == box else self._normalised(new))
         self._done[index] = end
         if len(self._done) == self._readers:
             self._held = [s for s in self._held if s[0][axis][1] > min(self._done.values())]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, 2 + axis)
+        return inputs[index]
+
+    def _normalised(self, box: Box) -> list[Tensor]:
+        axis, (begin, end), parts = self._slabs.axis, box[self._slabs.axis], []
+        for own, raw in self._held:
+            first, stop = max(begin, own[axis][0]), min(end, own[axis][1])
+            if first < stop:
+                parts.append(self._slabs.normalised(raw, with_rows(box, axis, first, stop)))
+        if len(parts) == 1:
+            return parts[0]
+        return [torch.cat(own, 2 + axis) for own in zip(*parts, strict=True)]
 
     def _read_ahead(
         self, first: RawInput | None, thread: Executor

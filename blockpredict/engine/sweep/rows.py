@@ -1,35 +1,33 @@
 """Carrying out a schedule: each layer's rows are computed once, and kept until their last use."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
-from blockpredict.engine.sweep.layers import Layer, Link, Operand
-from blockpredict.engine.sweep.operations import Operation
-from blockpredict.engine.sweep.schedule import Box, Schedule, needed, with_rows
+from blockpredict.engine.sweep.blank_volume import BlankVolume
+from blockpredict.engine.sweep.boxes import Box, corner, intersection, with_rows
+from blockpredict.engine.sweep.calls import Caller, Part, view_of
+from blockpredict.engine.sweep.layers import Layer, Link
+from blockpredict.engine.sweep.schedule import Schedule
 from blockpredict.models.tracing.graph import Node
 
 # Returns a box of one of the model's inputs, normalised.
 ReadInput = Callable[[Node, Box], Tensor]
-PartialResult = tuple[Box, Tensor]
+# Cuts a box of a layer into the boxes to compute, and those that a blank volume has too.
+FindBlank = Callable[[Layer, Box], tuple[list[Box], list[tuple[Box, BlankVolume]]]]
 
 
 class Sweep:
     """The state of one sweep: how far each layer is, and the rows that wait on each link."""
 
     def __init__(
-        self,
-        schedule: Schedule,
-        operations: Mapping[Layer, Operation],
-        read: ReadInput,
-        device: torch.device,
+        self, schedule: Schedule, caller: Caller, read: ReadInput, find_blank: FindBlank
     ) -> None:
-        self._schedule, self._operations, self._read = schedule, operations, read
-        self._axis, self._device = schedule.axis, device
+        self._schedule, self._caller, self._read = schedule, caller, read
+        self._axis, self._find_blank = schedule.axis, find_blank
         self._done = {layer: box[schedule.axis][0] for layer, box in schedule.boxes.items()}
-        self._waiting: dict[Link, list[PartialResult]] = {link: [] for link in schedule.used}
+        self._waiting: dict[Link, list[Part]] = {link: [] for link in schedule.used}
         self._readers: dict[Layer, list[Link]] = {layer: [] for layer in schedule.layers}
         for link in schedule.used:
             self._readers[link.source].append(link)
@@ -39,112 +37,67 @@ class Sweep:
         schedule, end = self._schedule, self._schedule.layers[-1]
         for layer in schedule.layers:
             begin, self._done[layer] = self._done[layer], schedule.rows_done(layer, step)
-            if begin < self._done[layer]:
-                box = with_rows(schedule.boxes[layer], self._axis, begin, self._done[layer])
-                if layer is end:
-                    return box, self._take_inputs(layer, box, None)
-                self._hand_on(layer, box, self._compute(layer, box))
+            if begin >= self._done[layer]:
+                continue
+            box = with_rows(schedule.boxes[layer], self._axis, begin, self._done[layer])
+            if layer is end:
+                outputs = self._caller.inputs(layer, box, self._waiting.__getitem__)
+                self._drop_used(layer)
+                return box, outputs
+            if layer.first.kind == "input":
+                finish = self._caller.operations[layer].finish
+                self._hand_on(layer, Part(box, finish(self._read(layer.first, box))))
+            else:
+                self._compute(layer, box)
         return None
 
-    def _compute(self, layer: Layer, box: Box) -> Tensor:
-        operation, node = self._operations[layer], layer.first
-        if node.kind == "input":
-            return operation.finish(self._read(node, box))
-        result = operation.start(self._take_inputs(layer, box, operation.dtype))
-        need = needed(layer, layer.operands[0], box, self._schedule.sizes)
-        origin = [
-            receptive_field.origin(first)
-            for receptive_field, (first, _) in zip(node.receptive_fields, need, strict=True)
-        ]
-        return operation.finish(_part(result, node.dims, origin, box))
+    def _compute(self, layer: Layer, box: Box) -> None:
+        computed, blank = self._find_blank(layer, box)
+        for own, volume in blank:
+            self._hand_on(layer, Part(own, functools.partial(volume.pieces, layer)))
+        calls = [call for own in computed for call in self._schedule.calls(layer, own)]
+        if not calls:
+            self._drop_used(layer)
+        for number, (own, shape) in enumerate(calls, 1):
+            inputs = self._caller.inputs(layer, own, self._waiting.__getitem__, shape)
+            if number == len(calls):
+                self._drop_used(layer)
+            self._hand_on(layer, Part(own, self._caller.run(layer, own, inputs)))
 
-    def _hand_on(self, layer: Layer, box: Box, result: Tensor) -> None:
+    def _hand_on(self, layer: Layer, part: Part) -> None:
         for link in self._readers[layer]:
-            if shared := _intersection(box, self._schedule.used[link]):
-                part = _part(result, layer.last.dims, _corner(box), shared)
-                self._waiting[link].append((_shifted(shared, link.offset), part))
+            if shared := intersection(part.box, self._schedule.used[link]):
+                self._waiting[link].append(_cropped(part, layer, shared))
 
-    def _take_inputs(self, layer: Layer, box: Box, dtype: torch.dtype | None) -> list[Tensor]:
-        """Return a layer's inputs for some rows, and drop the rows that it will not need again."""
-        sizes, axis, inputs = self._schedule.sizes, self._axis, []
-        done, end = box[axis][1], self._schedule.boxes[layer][axis][1]
+    def _drop_used(self, layer: Layer) -> None:
+        """Drop the rows that a layer will not need again."""
+        axis, done = self._axis, self._done[layer]
         for operand in layer.operands:
-            need = needed(layer, operand, box, sizes)
-            inputs.append(self._gather(operand, need, layer.first.fill, dtype))
-            size = sizes[operand.node][axis]
-            first = (
-                layer.first.receptive_fields[axis].needs(done, done + 1, size)[0]
-                if done < end
-                else size
-            )
+            first = size = self._schedule.sizes[operand.node][axis]
+            if done < self._schedule.boxes[layer][axis][1]:
+                first = layer.first.receptive_fields[axis].needs(done, done + 1, size)[0]
             for link in operand.links:
-                self._drop_before(link, first)
-        return inputs
-
-    def _gather(self, operand: Operand, box: Box, fill: float, dtype: torch.dtype | None) -> Tensor:
-        """Return a box of an operand. One copy joins its rows and channels, crops and pads it."""
-        node = operand.node
-        parts = [
-            (link, shared, _part(partial, node.dims, _corner(own), shared))
-            for link in operand.links
-            for own, partial in self._waiting[link]
-            if (shared := _intersection(own, box))
-        ]
-        if len(parts) == len(operand.links) == 1 and parts[0][1] == box:
-            return parts[0][2].to(dtype or parts[0][2].dtype)
-        dtypes = [part.dtype for _, _, part in parts] or [node.dtype]
-        window = self._allocate(node, box, dtype or functools.reduce(torch.promote_types, dtypes))
-        sizes = self._schedule.sizes[node]
-        for dim, (begin, end), size in zip(node.dims, box, sizes, strict=True):
-            if begin < 0:
-                window.narrow(dim, 0, min(end, 0) - begin).fill_(fill)
-            if end > size:
-                window.narrow(dim, max(begin, size) - begin, end - max(begin, size)).fill_(fill)
-        for link, shared, part in parts:
-            place = _part(window, node.dims, _corner(box), shared)
-            if len(operand.links) > 1:
-                place = place.narrow(1, link.channel, part.shape[1])
-            place.copy_(part)
-        return window
-
-    def _allocate(self, node: Node, box: Box, dtype: torch.dtype) -> Tensor:
-        shape = [1, *node.shape[1:]]
-        for dim, (begin, end) in zip(node.dims, box, strict=True):
-            shape[dim] = end - begin
-        if not node.is_standard:
-            return torch.empty(shape, dtype=dtype, device=self._device)
-        shape.append(shape.pop(1))
-        return torch.empty(shape, dtype=dtype, device=self._device).movedim(-1, 1)
+                self._drop_before(link, first + link.offset[axis])
 
     def _drop_before(self, link: Link, first: int) -> None:
         kept, axis = [], self._axis
-        for box, partial in self._waiting[link]:
-            begin, end = box[axis]
+        for part in self._waiting[link]:
+            begin, end = part.box[axis]
             if end > first:
-                rest = with_rows(box, axis, max(begin, first), end)
-                part = _part(partial, link.source.last.dims, _corner(box), rest)
+                rest = with_rows(part.box, axis, max(begin, first), end)
+                values = _cropped(part, link.source, rest).values
                 # A view would keep all of its part in memory.
-                is_small = 2 * part.nbytes <= part.untyped_storage().nbytes()
-                kept.append((rest, part.clone() if is_small else part))
+                if isinstance(values, Tensor) and _is_small_view(values):
+                    values = values.clone()
+                kept.append(Part(rest, values))
         self._waiting[link] = kept
 
 
-def _part(tensor: Tensor, dims: Sequence[int], corner: Sequence[int], box: Box) -> Tensor:
-    """Return a view of `box` in a tensor that starts at `corner`."""
-    for dim, first, (begin, end) in zip(dims, corner, box, strict=True):
-        if begin != first or end - begin != tensor.shape[dim]:
-            tensor = tensor.narrow(dim, begin - first, end - begin)
-    return tensor
+def _cropped(part: Part, layer: Layer, box: Box) -> Part:
+    if isinstance(part.values, Tensor):
+        return Part(box, view_of(part.values, layer.last.dims, corner(part.box), box))
+    return Part(box, part.values)
 
 
-def _corner(box: Box) -> list[int]:
-    return [begin for begin, _ in box]
-
-
-def _shifted(box: Box, offset: Sequence[int]) -> Box:
-    return tuple((begin - n, end - n) for (begin, end), n in zip(box, offset, strict=True))
-
-
-def _intersection(first: Box, second: Box) -> Box | None:
-    shared = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(first, second, strict=True))
-    return shared if all(begin < end for begin, end in shared) else None
+def _is_small_view(values: Tensor) -> bool:
+    return 2 * values.nbytes <= values.untyped_storage().nbytes()

@@ -184,7 +184,8 @@ def test_a_longer_region_holds_no_more_rows_and_reads_each_once(job, monkeypatch
     reads, held = [], []
 
     def watched(self, step):
-        pieces = [piece for waiting in self._waiting.values() for _, piece in waiting]
+        parts = [part.values for waiting in self._waiting.values() for part in waiting]
+        pieces = [values for values in parts if torch.is_tensor(values)]
         held.append(sum(piece.untyped_storage().nbytes() for piece in pieces))
         return advance(self, step)
 

@@ -11,6 +11,7 @@ from blockpredict.engine.feeding import Feeder, RawInput
 from blockpredict.engine.inference import Inference
 from blockpredict.engine.memory import Demand, Memory
 from blockpredict.engine.network import Network
+from blockpredict.engine.runners.blank_tiles import BlankTiles
 from blockpredict.engine.runners.interface import BeforePass, Region, TakePartial
 from blockpredict.engine.runners.tile_choice import TileChooser
 from blockpredict.geometry.blocks import ceil_div
@@ -40,7 +41,7 @@ class TileRunner:
     ) -> None:
         self._inference, self._network, self._feeder = inference, network, feeder
         self._memory, self._chooser = memory, chooser
-        self._check = SelfCheck(inference, network, feeder)
+        self._check, self._run = SelfCheck(inference, network, feeder), BlankTiles(network)
 
     def prepare(self, region: Region) -> "TilePasses":
         room = self._memory.voxels
@@ -72,7 +73,7 @@ class TileRunner:
         for number, tiles in enumerate(batches):
             before_pass(len(batches) - 1 - number)
             with self._network.tuned():
-                results = self._network(self._feeder.tiles(passes.raw, tiles))
+                results = self._run(self._feeder.tiles(passes.raw, tiles))
             for index, tile in enumerate(tiles):
                 is_middle = (number, index) == (len(batches) // 2, 0)
                 self._check.check_model(tile, [result[index] for result in results], is_middle)

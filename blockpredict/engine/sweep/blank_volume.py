@@ -56,22 +56,26 @@ class BlankVolume:
             grids[layer] = list(map(math.lcm, (n.numerator for n in strides), *sources))
             self._periods[layer] = [int(n / s) for n, s in zip(grids[layer], strides, strict=True)]
             self.middles[layer] = tuple(self._middle(layer, axis) for axis in range(3))
+        self._ranges = {layer: self._ranges_of(layer) for layer in self.middles}
         self._zones: dict[_Zone, dict[Layer, Tensor | None]] = {}
 
     def pieces(self, layer: Layer, box: Box) -> Iterator[tuple[Box, Tensor]]:
         """Yield the tensors that make up a box of a layer's result."""
-        dims, axes = layer.last.dims, []
-        for ranges, (begin, end) in zip(self._ranges(layer), box, strict=True):
-            shared = [(i, (max(a, begin), min(b, end))) for i, (a, b) in enumerate(ranges)]
-            axes.append([(i, own) for i, own in shared if own[0] < own[1]])
+        axes = [
+            [
+                (index, (max(first, begin), min(stop, end)), max(first, begin) - first)
+                for index, (first, stop) in enumerate(ranges)
+                if max(first, begin) < min(stop, end)
+            ]
+            for ranges, (begin, end) in zip(self._ranges[layer], box, strict=True)
+        ]
         for choice in itertools.product(*axes):
-            zone, own = tuple(i for i, _ in choice), tuple(each for _, each in choice)
-            values, firsts = self._zone(layer, zone), corner(self._box_of(layer, zone))
-            # Heads and tails first, which shrink it, and then from x to z.
-            for axis in sorted(range(3), key=lambda axis: (zone[axis] == _MIDDLE, -axis)):
-                first, length = own[axis][0] - firsts[axis], own[axis][1] - own[axis][0]
-                values = _repeated(values, axis, first, length)
-            yield own, values.movedim((0, 1, 2), dims)
+            zone, own, firsts = zip(*choice, strict=True)
+            values, sides = self._zone(layer, zone), lengths(own)
+            # Heads and tails first, which shrink it. Then x, whose voxels are the slowest to copy.
+            for axis in sorted((2, 1, 0), key=lambda i: zone[i] == _MIDDLE):
+                values = _repeated(values, axis, firsts[axis], sides[axis])
+            yield own, values.movedim((0, 1, 2), layer.last.dims)
 
     def _middle(self, layer: Layer, axis: int) -> tuple[int, int]:
         """Return the range in which a layer repeats. If that is under a period, all is head."""
@@ -86,7 +90,7 @@ class BlankVolume:
                 first, stop = max(first, own[0]), min(stop, own[1])
         return (first, stop) if stop - first >= self._periods[layer][axis] else (size, size)
 
-    def _ranges(self, layer: Layer) -> list[Box]:
+    def _ranges_of(self, layer: Layer) -> list[Box]:
         """Return the head, middle and tail of each axis."""
         axes = zip(self.middles[layer], self._caller.sizes[layer.last], strict=True)
         return [((0, first), (first, stop), (stop, size)) for (first, stop), size in axes]
@@ -95,7 +99,7 @@ class BlankVolume:
         """Return the box that stands for a zone."""
         box = []
         for ranges, index, period in zip(
-            self._ranges(layer), zone, self._periods[layer], strict=True
+            self._ranges[layer], zone, self._periods[layer], strict=True
         ):
             begin, end = ranges[index]
             box.append((begin, min(end, begin + period) if index == _MIDDLE else end))
@@ -148,9 +152,13 @@ def _made_from(field: ReceptiveField, begin: int, end: int, size: int) -> tuple[
 def _repeated(values: Tensor, axis: int, first: int, length: int) -> Tensor:
     """Return a range of a tensor that repeats without end along an axis."""
     period = values.shape[axis]
-    if first % period + length <= period:
-        return values.narrow(axis, first % period, length)
+    if (first := first % period) + length <= period:
+        return values if length == period else values.narrow(axis, first, length)
     if period == 1 and axis < 2:  # along x, that would make a slow copy
         return values.expand([length if own == axis else -1 for own in range(values.ndim)])
-    indices = torch.arange(first, first + length, device=values.device) % period
-    return values.index_select(axis, indices)
+    return values.index_select(axis, _cycle(first, length, period, values.device))
+
+
+@functools.lru_cache(1024)
+def _cycle(first: int, length: int, period: int, device: torch.device) -> Tensor:
+    return torch.arange(first, first + length, device=device) % period

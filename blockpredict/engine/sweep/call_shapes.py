@@ -22,7 +22,7 @@ _VOXELS_FOR_THE_WEIGHTS = 256  # to read them and lay them out
 
 def overhead_voxels(layer: Layer, call_flops: float) -> float:
     """Return the number of voxels that take as long as a call does by itself."""
-    flops = layer.first.flops_per_voxel + _FLOPS_FOR_A_VALUE * layer.last.channels
+    flops = layer.flops_per_voxel + _FLOPS_FOR_A_VALUE * layer.last.channels
     return call_flops / flops + _VOXELS_FOR_THE_WEIGHTS
 
 

@@ -93,14 +93,16 @@ class Occupancy:
             return [box], []
         firsts, stops = self._sources_of(layer, box, self._axis)
         value, occupied = self._occupied(firsts[0], stops[-1])
-        if not value or occupied.all():
+        if not value:
             return [box], []
         firsts, stops = firsts - firsts[0], stops - firsts[0]
         volume = self._volume_for(Blank(self._volume, value, self._outside or value))
         # The volume's corners occur once each, so they are computed in place.
         rim = [_beyond(volume.middles[layer][axis], box[axis]) for axis in self._order]
         corner_rows = rim[0] & rim[1].any() & rim[2].any()
-        rows = np.flatnonzero(_any_within(occupied.any((1, 2)), firsts, stops) | corner_rows)
+        rows = np.flatnonzero(
+            _any_within(occupied.reshape(len(occupied), -1).any(1), firsts, stops) | corner_rows
+        )
         if not len(rows):
             return [], [(box, volume)]
         active = occupied[firsts[rows[0]] : stops[rows[-1]]].any(0)

@@ -73,6 +73,7 @@ class Schedule:
         self._period: Mapping[Layer, int] = (
             usual._period if usual else {layer: self._period_for(layer) for layer in layers}
         )
+        self._overheads = {k: call_shapes.overhead_voxels(k, step_size.call_flops) for k in layers}
         self._shapes = {
             layer: call_shapes.shapes_from(lengths(usual._full_call(layer)), axis)
             for layer in layers
@@ -145,11 +146,9 @@ class Schedule:
         return _SLACK_IN_KEPT_ROWS * kept + _COPIES_IN_A_CALL * max(map(sum, self._largest_calls()))
 
     def _cheapest_shape(self, layer: Layer, box: Box) -> tuple[float, tuple[int, ...]]:
-        sides, overhead = (
-            lengths(box),
-            call_shapes.overhead_voxels(layer, self.step_size.call_flops),
-        )
-        shapes = self._shapes.get(layer, [sides])
+        sides, overhead = lengths(box), self._overheads[layer]
+        if not (shapes := self._shapes.get(layer)):
+            return math.prod(sides) + overhead, sides
         return min((call_shapes.cost_in(shape, sides, overhead), shape) for shape in shapes)
 
     def _full_call(self, layer: Layer) -> Box:

@@ -11,7 +11,7 @@ from blockpredict.engine.sweep.layers import Layer
 from blockpredict.geometry.blocks import ceil_div
 
 # What the rows and the two other sides are divided by.
-_DIVISORS = ((1, 1, 1), (4, 1, 1), (1, 4, 1), (1, 1, 4), (1, 4, 4))
+_DIVISORS = ((1, 1, 1), (4, 1, 1), (1, 8, 1), (1, 1, 8), (1, 4, 4))
 SHAPES_FOR_A_LAYER = len(_DIVISORS)
 
 # The arithmetic that takes as long as gathering a call's input and starting its kernels.

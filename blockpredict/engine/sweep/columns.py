@@ -65,7 +65,8 @@ class ColumnCutter:
         # Off the model's grid, a column of the same shape needs more of each layer.
         margin = Coordinate(n * (index != axis) for index, n in enumerate(self._step))
         while not usual.is_as_wide_as(own):
-            wider = self.roi_of(usual.box).grow(margin, margin).intersect(self._whole)
+            shape = Coordinate(map(min, self.roi_of(usual.box).shape + margin, self._whole.shape))
+            wider = self._in_the_middle(shape)
             usual, margin = self.schedule(wider, axis, usual.step_size), margin * 2
         shaped = Schedule(self._layers, self.sizes, box, axis, usual.step_size, usual)
         return shaped if shaped.largest_tensor() <= MOST_ELEMENTS else own

@@ -13,15 +13,15 @@ from tests.jobs import noise
 
 @pytest.mark.parametrize("overlap", [None, 0.5])
 def test_blank_tiles_take_no_passes_and_give_the_same_bytes(job, monkeypatch, overlap):
-    raw = noise((12, 24, 120))
-    raw[..., 20:70], raw[..., 70:], raw[5, 7, 101] = 0, 90, 91
+    raw = noise((12, 24, 200))
+    raw[..., 20:110], raw[..., 110:], raw[5, 7, 181] = 0, 90, 91
     job.set_raw(raw)
     job.settings["input"]["pad"] = "edge"
     job.settings["output"] |= {"dtype": "uint8", "range": [-2, 2]}
     job.settings["model"] |= {"args": {"padded": True}, "sweep": False}
     if overlap:
         job.settings["model"] |= {"input_shape": [8, 16, 16], "overlap": overlap}
-    job.settings["blocks"]["shape"] = [12, 24, 120 if overlap else 8]
+    job.settings["blocks"]["shape"] = [12, 24, 200 if overlap else 8]
     tiles, call = [], Network.__call__
     monkeypatch.setattr(Network, "__call__", lambda s, x: tiles.append(len(x[0])) or call(s, x))
     job.run()

@@ -11,7 +11,7 @@ from blockpredict.engine.feeding import Feeder
 from blockpredict.engine.predictor import Predictor
 from blockpredict.engine.runners.interface import Region
 from blockpredict.engine.runners.tiles import TileRunner
-from blockpredict.engine.sweep import columns, operations, reading
+from blockpredict.engine.sweep import columns, occupancy, operations, reading
 from blockpredict.engine.sweep.rows import Sweep
 from blockpredict.engine.sweep.schedule import THINNEST
 from blockpredict.errors import StopRunError
@@ -164,6 +164,7 @@ def test_a_sweep_that_runs_out_of_memory_goes_on_in_columns(job, monkeypatch, ti
 @torch.no_grad()
 def test_a_sweep_in_thin_steps_computes_no_more_than_one_pass(job, monkeypatch):
     swept, whole, pieces = [], [], []
+    monkeypatch.setattr(occupancy.Occupancy, "scan", lambda *_: None)  # padding is blank space
     spoil_convolutions(monkeypatch, lambda y: swept.append(y.numel()) or y)
     passes = placed(job).prepare(Region(Roi((0, 0, 0), job.raw.shape)))
     passes(lambda roi, _: pieces.append(roi), lambda _: None)

@@ -5,6 +5,7 @@ import pytest
 import torch
 from funlib.geometry import Roi
 
+from blockpredict.engine import slabs
 from blockpredict.engine.sweep import call_shapes, columns, model
 from blockpredict.engine.sweep.calls import Caller
 from blockpredict.engine.sweep.schedule import StepSize
@@ -89,12 +90,14 @@ def ball(shape, value):
 
 def with_and_without(job, monkeypatch, flops):
     """The output, the clip counts and the arithmetic: with the shortcut, and with none."""
-    results = []
+    results, clipped, encode = [], [], slabs.encode
+    monkeypatch.setattr(slabs, "encode", lambda *a: clipped.append(encode(*a)) or clipped[-1])
     for least in (0, np.inf):
         monkeypatch.setattr(model, "_LEAST_FLOPS_FOR_BLANK", least)
         flops.clear()
+        clipped.clear()
         job.run(overwrite=True)
-        results.append((job.stored(), job.status()["clipped"], sum(flops)))
+        results.append((job.stored(), sum(clipped), sum(flops)))
     return zip(*results, strict=True)
 
 
@@ -110,7 +113,7 @@ def test_three_blank_quarters_take_a_third_of_the_arithmetic_and_give_the_same_b
     del job.settings["blocks"]
     stored, clipped, (fewer, all_flops) = with_and_without(job, monkeypatch, flops)
     np.testing.assert_array_equal(*stored)
-    assert clipped[0] == clipped[1]
+    assert clipped[0] == clipped[1] > 0
     assert fewer < 0.35 * all_flops
 
 

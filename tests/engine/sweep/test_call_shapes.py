@@ -45,6 +45,7 @@ def test_any_parts_of_blocks_take_five_shapes_a_layer_and_whole_ones_waste_littl
         begin = random.integers(block.begin, block.end)
         for layer, shape, _ in calls(Roi(begin, random.integers(begin, block.end) + 1 - begin)):
             shapes.setdefault(layer, set()).add(shape)
+    for layer, shape, _ in (whole := calls(block)):
+        shapes[layer].add(shape)
     assert max(map(len, shapes.values())) == SHAPES_FOR_A_LAYER == 5
-    whole = calls(block)
     assert sum(math.prod(shape) for _, shape, _ in whole) < 1.03 * sum(n for *_, n in whole)

@@ -221,7 +221,10 @@ def survey(name: str, form: str, settings: dict[str, Any], folder: Path) -> Find
         model = {"factory": "benchmarks.architectures:build", "args": {"name": name}}
         model |= {"weights": str(weights), **settings}
     else:
-        FORMS[form](net, torch.rand(1, 1, *shape), folder / "model")
+        try:
+            FORMS[form](net, torch.rand(1, 1, *shape), folder / "model")
+        except RuntimeError as error:
+            return Finding(f"torch can't export it ({type(error).__name__})")
         model = {"file": str(folder / "model"), **settings}
     config = {
         "model": model,

@@ -37,6 +37,8 @@ class Original:
 
     translation: torch.nn.Module  # which must compute the same
     load: Callable[[], "LoadedModel"]
+    # How the two have differed, or None, by the input's shapes. Comparing them takes real passes.
+    findings: dict[str, str | None] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)

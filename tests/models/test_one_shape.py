@@ -11,8 +11,9 @@ from torch import nn
 from torch.nn import functional
 
 import blockpredict
+from blockpredict.config import ModelConfig
 from blockpredict.errors import ConfigError
-from blockpredict.models.loaders import any_size
+from blockpredict.models.loaders import any_size, load_model
 from blockpredict.models.loaders.onnx import translation
 from blockpredict.tasks.predict import model_fit
 from tests.jobs import noise
@@ -70,7 +71,8 @@ def assert_whole_pass(job, net):
     ids=["pt2", "decomposed", "ONNX", "ONNX of any batch"],
 )
 def test_frozen_sizes_are_carried_over(job, save):
-    assert use(job, net := seeded(Frozen), save).why_tiles is None
+    net = seeded(Frozen)
+    assert use(job, net, save).why_tiles is None
     assert_whole_pass(job, net)
 
 
@@ -179,3 +181,26 @@ def test_a_view_undoes_the_one_that_made_rows_of_the_voxels():
     joins = {}
     assert any_size.viewed((1, 8, 8, 4), (1, 10, 12, 4), (64, 4), joins) == [120, 4]
     assert any_size.viewed((64, 8), (120, 8), (1, 8, 8, 8), joins) == [1, 10, 12, 8]
+
+
+class Resampling(nn.Module):
+    """A net whose pads and resizes all decompose into indexing."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Conv3d(1, 2, 3, padding=1, padding_mode="reflect")
+
+    def forward(self, x):
+        x = self.first(x)
+        below = functional.avg_pool3d(functional.pad(x, [2, 0, 0, 0, 0, 0], "replicate"), 2)
+        below = below[..., 1:]
+        modes = ("nearest", "trilinear")
+        return x + sum(functional.interpolate(below, scale_factor=2, mode=m) for m in modes)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_decomposed_pads_and_resizes_are_restored(tmp_path):
+    net, x = seeded(Resampling), nets.noise(1, 1, 6, 8, 12)
+    path = decomposed(net, nets.noise(1, 1, 4, 6, 8), tmp_path / "m.pt2")
+    torch.testing.assert_close(load_model(ModelConfig(file=path)).members[0](x), net(x))

@@ -73,13 +73,9 @@ def _in_best_runtime(
             fit = _at_any_size(config, model, inputs, earlier)
         except UnknownOperatorError as node:
             why = f"its {node} has no exact match in torch"
-    original = model.original.load()
-    if fit:
-        channels = [facts.channels for facts in inputs]
-        why = why_unlike(model.original.translation, original, fit.plan, channels)
-        if not why:
-            return fit.with_plan(is_translated=True)
-    settings = config.model
+    if fit and not (why := why_unlike(model.original, fit.plan, [i.channels for i in inputs])):
+        return fit.with_plan(is_translated=True)
+    settings, original = config.model, model.original.load()
     if why and (settings.statistics == "fixed" or original.why_not(settings.precision, False)):
         key = "statistics" if settings.statistics == "fixed" else "precision"
         raise ConfigError(

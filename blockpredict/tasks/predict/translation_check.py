@@ -8,22 +8,28 @@ from torch.utils._pytree import tree_leaves
 from blockpredict.engine.agreement import disagreement, tolerance
 from blockpredict.errors import describe
 from blockpredict.geometry.model_info import ModelInfo
-from blockpredict.models.loaded import LoadedModel
+from blockpredict.models.loaded import LoadedModel, Original
 
 _TOLERANCE = tolerance("float32", "any")  # two runtimes differ as two devices do
 
 
-@torch.no_grad()
-def why_unlike(
-    translation: torch.nn.Module, original: LoadedModel, planned: ModelInfo, channels: Sequence[int]
-) -> str | None:
-    """Run both on one tile of noise. Say how they differ, or return None if they agree."""
+def why_unlike(original: Original, planned: ModelInfo, channels: Sequence[int]) -> str | None:
+    """Run a file and its translation on a tile of noise. Say how they differ, if they do."""
     assert planned.sample_shape
-    shape, generator = planned.sample_shape[-planned.ndim :], torch.Generator().manual_seed(0)
-    batch = original.batch_size or 1
-    inputs = [torch.rand(batch, count, *shape, generator=generator) for count in channels]
+    shapes = [(count, *planned.sample_shape[-planned.ndim :]) for count in channels]
+    if (question := repr(shapes)) not in original.findings:
+        original.findings[question] = _difference(original.load(), original.translation, shapes)
+    return original.findings[question]
+
+
+@torch.no_grad()
+def _difference(
+    model: LoadedModel, translation: torch.nn.Module, shapes: Sequence[Sequence[int]]
+) -> str | None:
+    generator = torch.Generator().manual_seed(0)
+    inputs = [torch.rand(model.batch_size or 1, *shape, generator=generator) for shape in shapes]
     try:
-        results = [tree_leaves(net(*inputs)) for net in (original.members[0], translation)]
+        results = [tree_leaves(net(*inputs)) for net in (model.members[0], translation)]
     except Exception as error:
         return f"comparing it with its translation to torch failed: {describe(error)}"
     for expected, found in zip(*results, strict=True):

@@ -22,6 +22,7 @@ from blockpredict.models.digest import digest_of_files
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.loaders.in_memory import refuse_non_finite
 from blockpredict.models.loaders.pytorch.frozen_sizes import free_sizes
+from blockpredict.models.loaders.pytorch.recomposing import recompose
 from blockpredict.models.loaders.pytorch.training_mode import Call, refuse_training_mode
 from blockpredict.models.loaders.sizes import ShapeGuard, Sizes, spatial_ndim
 
@@ -51,6 +52,8 @@ class Exported(torch.nn.Module):
         for module in list(self.program.modules()):
             if isinstance(module, GraphModule):
                 _register_constants(module)
+                if self.guard.is_lifted:
+                    recompose(module)
                 _follow_input(module, tensors[0].dtype)
                 if self.guard.is_lifted:
                     free_sizes(module)

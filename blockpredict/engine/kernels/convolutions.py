@@ -16,9 +16,11 @@ from blockpredict.engine.kernels.timing import Builders, TimedAlgorithms, Trial
 from blockpredict.engine.kernels.transposed import by_phase, direct_transposed
 from blockpredict.engine.kernels.winograd import Winograd
 
-# A CPU times a corner of the input with about this much arithmetic, but at least so many voxels,
-# and at most so many of the channels.
-_SAMPLE_FLOPS, _LEAST_SAMPLE, _SAMPLE_CHANNELS = 1e9, 2048, 192
+# A CPU times a sample with about this much arithmetic, within these numbers of voxels, and with at
+# most so many of the channels.
+_SAMPLE_FLOPS, _LEAST_SAMPLE, _MOST_SAMPLE, _SAMPLE_CHANNELS = 3e9, 2**11, 2**18, 192
+# Each algorithm holds copies of the weights. So a layer with more has one for calls of any size.
+LARGE_WEIGHT, _SIDES_FOR_LARGE = 2**22, {2: [48, 48], 3: [8, 16, 16]}
 _NARROW_UP_TO, _ALONG_Y_FROM, _ALONG_X_FROM = 20, 12, 24  # channels
 _TENSOR_CORE_CHANNELS = 8
 # Beside a larger value, such as a marker for no data, Winograd's rounding would drown its patch.
@@ -33,22 +35,19 @@ def make_convolution(layer: Convolution, precision: Precision) -> Convolve:
     weight = layer.weight
     work = (weight.shape, weight.dtype, layer.settings, precision)
     algorithms = TimedAlgorithms(algorithms_of(layer, precision), work, weight.device)
-    cuts_corner = weight.device.type == "cpu" and layer.output_padding is None
     flops = 2 * weight.numel()  # for each voxel
 
-    def trial(x: Tensor, voxels: int) -> Trial:
-        if not cuts_corner:
-            return algorithms_of(layer, precision), x
-        timed = _narrowed(layer)
-        x = _corner(layer, x, voxels)[:, : timed.weight.shape[1] * layer.groups]
-        return algorithms_of(timed, precision), x.contiguous(memory_format=layer.layout)
-
     def convolve(x: Tensor) -> Tensor:
-        shape = layer.output_shape(x) if layer.output_padding is None else x.shape[2:]
-        voxels = timed = len(x) * math.prod(shape)
-        if cuts_corner:
-            timed = min(voxels, max(_LEAST_SAMPLE, int(_SAMPLE_FLOPS / flops)))
-        return algorithms.for_call(voxels * flops, timed, lambda: trial(x, timed))(x)
+        if weight.device.type != "cpu" or layer.output_padding is not None:
+            voxels = x[:, 0].numel()
+            chosen = algorithms.for_call(voxels * flops, voxels, lambda: (algorithms.builders, x))
+            return chosen(x)
+        shape = [len(x), *layer.output_shape(x)]
+        timed = min(math.prod(shape), _MOST_SAMPLE, max(_LEAST_SAMPLE, int(_SAMPLE_FLOPS / flops)))
+        if weight.numel() > LARGE_WEIGHT:
+            shape, timed = [1, *_SIDES_FOR_LARGE[x.ndim - 2]], _LEAST_SAMPLE
+        trial = functools.partial(_trial, layer, precision, shape, timed)
+        return algorithms.for_call(math.prod(shape) * flops, timed, trial)(x)
 
     return convolve
 
@@ -105,29 +104,23 @@ def _is_moderate(x: Tensor) -> bool:
     return bool(x.amax() <= _WINOGRAD_UP_TO and x.amin() >= -_WINOGRAD_UP_TO)
 
 
-def _narrowed(layer: Convolution) -> Convolution:
-    """Return a layer's first channels, which are quicker to time and run at the same rate."""
-    if layer.groups > 1:
-        return layer
+def _trial(layer: Convolution, precision: Precision, shape: list[int], voxels: int) -> Trial:
+    """Return a small stand-in for a call whose output is (batch, [z,] y, x), on harmless input.
+
+    It has a layer's first channels, and at most about twice so many voxels.
+    """
+    shape = list(shape)
+    while math.prod(shape) > 2 * voxels and max(shape[0], max(shape) - 4) > 1:
+        if shape[0] > 1:
+            shape[0] //= 2
+        else:  # in whole patches, as most of a large input is
+            shape[shape.index(max(shape))] = 4 * math.ceil(max(shape) / 8)
     bias = None if layer.bias is None else layer.bias[:_SAMPLE_CHANNELS]
-    return replace(layer, weight=layer.weight[:_SAMPLE_CHANNELS, :_SAMPLE_CHANNELS], bias=bias)
-
-
-def _corner(layer: Convolution, x: Tensor, voxels: int) -> Tensor:
-    """Return a part of `x` that has at most about twice so many output voxels."""
-    while len(x) * math.prod(shape := layer.output_shape(x)) > 2 * voxels:
-        if len(x) > 1:
-            x = x[: len(x) // 2]
-            continue
-        axis = shape.index(max(shape))
-        kept = 4 * math.ceil(shape[axis] / 8)  # whole patches, as most of a large input is
-        if kept >= shape[axis]:
-            break
-        dropped = (shape[axis] - kept) * layer.stride[axis]
-        if dropped >= x.shape[2 + axis]:
-            break
-        x = x.narrow(2 + axis, 0, x.shape[2 + axis] - dropped)
-    return x
+    weight = layer.weight[:_SAMPLE_CHANNELS, :_SAMPLE_CHANNELS]
+    axes = zip(shape[1:], weight.shape[2:], layer.padding, strict=True)
+    sides = [max(1, n + side - 1 - 2 * padding) for n, side, padding in axes]
+    x = weight.new_ones(shape[0], *sides, weight.shape[1]).movedim(-1, 1)
+    return algorithms_of(replace(layer, weight=weight, bias=bias), precision), x
 
 
 def _side_by_side(layer: Convolution, count: int) -> Convolve:

@@ -22,7 +22,7 @@ class TimedAlgorithms:
     """Runs a layer by the algorithm that was fastest on inputs of about that size."""
 
     def __init__(self, builders: Builders, work: object, device: torch.device) -> None:
-        self._builders, self._work, self._device = builders, work, device  # `work` names the layer
+        self.builders, self._work, self._device = builders, work, device  # `work` names the layer
         self._built: dict[str, Convolve] = {}
         self._chosen: dict[int, str] = {}  # by size class
         self._run = run_choices.get()
@@ -32,12 +32,12 @@ class TimedAlgorithms:
         if self._run != run_choices.get():  # the model has gone on to another job
             self._run, self._chosen = run_choices.get(), {}
         name, size_class = "direct", voxels.bit_length() // 2
-        if len(self._builders) > 1 and flops >= _LEAST_FLOPS:
+        if len(self.builders) > 1 and flops >= _LEAST_FLOPS:
             if size_class not in self._chosen:
                 self._chosen[size_class] = self._choose(trial, size_class)
             name = self._chosen[size_class]
         if name not in self._built:
-            self._built[name] = self._builders[name]()
+            self._built[name] = self.builders[name]()
         return self._built[name]
 
     def _choose(self, trial: Callable[[], Trial], size_class: int) -> str:
@@ -46,7 +46,7 @@ class TimedAlgorithms:
             convolve = builders[name]()
             return seconds_for(lambda: convolve(sample), self._device)
 
-        return fastest(repr((self._work, size_class)), self._device, self._builders, seconds)
+        return fastest(repr((self._work, size_class)), self._device, self.builders, seconds)
 
 
 def seconds_for(work: Callable[[], object], device: torch.device) -> float:

@@ -9,11 +9,8 @@ from torch.overrides import TorchFunctionMode
 
 from blockpredict.config import Precision
 from blockpredict.engine.kernels.calls import convolution_in
-from blockpredict.engine.kernels.convolutions import make_convolution
+from blockpredict.engine.kernels.convolutions import LARGE_WEIGHT, make_convolution
 from blockpredict.engine.kernels.direct import Convolve
-
-# Winograd's algorithm holds four more copies of a weight, which the tiles' budget does not count.
-_LARGEST_WEIGHT = 2**22  # values
 
 
 class TunedLayers(TorchFunctionMode):
@@ -36,7 +33,7 @@ class TunedLayers(TorchFunctionMode):
             if (
                 all(type(p) is Parameter and not p.is_inference() for p in owned)
                 and (x.device == weight.device and (casts or x.dtype == weight.dtype))
-                and weight.numel() <= _LARGEST_WEIGHT
+                and weight.numel() <= LARGE_WEIGHT  # the tiles' budget counts no copies
             ):
                 dtype = torch.get_autocast_dtype(device) if casts else weight.dtype
                 key = repr((id(weight), id(bias), layer.settings, dtype))

@@ -1,8 +1,9 @@
 """Convolutions in 8-bit integers on a CPU, with float32 going in and coming out.
 
 Weights have a scale for each output channel, and the input has one for its calibrated range.
-Nothing is clipped: a value beyond that range, or NaN, is taken out and convolved in float32.
-Sums of integers are exact, so a result does not depend on the tile or on the number of threads.
+Nothing is clipped: an outlier, which is a value beyond that range or NaN, is taken out, rounded to
+the same steps, and convolved apart. All sums are of whole numbers, which are exact in any order. So
+a result does not depend on the tile or on the number of threads.
 """
 
 import functools
@@ -20,10 +21,10 @@ Range = tuple[float, float]
 _TOP = 255
 # Adding this to a float32 rounds it to an integer, which is then in its lowest bits.
 _ROUNDER = 1.5 * 2**23
-_CHUNK, _RUN = 2**17, 512  # values that a thread quantises at once, and that are searched as one
+_CHUNK, _RUN = 2**18, 512  # values that a thread quantises at once, and that are searched as one
 # With more outliers than this share of the values, a float32 convolution of them all is faster.
 _MANY_OUTLIERS = 1 / 256
-_MOST_PRODUCTS = 2**22  # of outliers and weights, at once
+_MOST_PRODUCTS = 2**24  # of outliers and weights, which are all held at once
 
 
 class Int8Convolution:
@@ -31,27 +32,29 @@ class Int8Convolution:
 
     def __init__(self, layer: Convolution, usual: Range) -> None:
         low, high = min(usual[0], 0), max(usual[1], 0)
-        self._layer, self._scale = layer, (high - low) / _TOP
-        self._zero = round(-low / self._scale)
+        self._step = (high - low) / _TOP
+        self._zero = round(-low / self._step)
         largest = layer.weight.flatten(1).abs().amax(1)
-        scales = torch.where(largest > 0, largest / 127, 1)
-        weight = (layer.weight / scales.view(-1, *[1] * (layer.weight.ndim - 1))).round_()
+        steps = torch.where(largest > 0, largest / 127, 1)
+        weight = (layer.weight / steps.view(-1, *[1] * (layer.weight.ndim - 1))).round_()
+        self._layer = replace(layer, weight=weight.to(torch.int8))
+        self._scales = steps * self._step  # of each output channel's sums
         build = _in_onednn if has_int8_arithmetic() else _in_float32
-        self._convolve = build(replace(layer, weight=weight), scales, self._scale, self._zero)
+        self._convolve = build(self._layer, self._scales, self._zero)
 
     def __call__(self, x: Tensor) -> Tensor:
         voxels = x.movedim(1, -1).contiguous()
-        values = voxels.view(-1)
-        codes, outliers = self._quantized(values)
-        result = self._convolve(codes.view(voxels.shape).movedim(-1, 1))
-        result = result.movedim(1, -1).contiguous()
-        if len(outliers) > _MANY_OUTLIERS * len(values):
-            rest = torch.zeros_like(values).index_copy_(0, outliers, values[outliers])
-            convolve = direct(replace(self._layer, bias=None))
-            result += convolve(rest.view(voxels.shape).movedim(-1, 1)).movedim(1, -1)
-        elif len(outliers):
-            for some in outliers.split(max(1, _MOST_PRODUCTS // self._layer.weight[:, 0].numel())):
-                self._add_outliers(result, voxels, some)
+        codes, places = self._quantized(voxels.view(-1))
+        result = self._convolve(codes.view(voxels.shape).movedim(-1, 1)).movedim(1, -1).contiguous()
+        outliers = voxels.view(-1)[places].mul_(1 / self._step).round_()
+        products = len(places) * self._layer.weight[:, 0].numel()
+        if len(places) > _MANY_OUTLIERS * len(codes) or products > _MOST_PRODUCTS:
+            rest = voxels.new_zeros(len(codes)).index_copy_(0, places, outliers).view(voxels.shape)
+            sums = _sums_in_float32(self._layer)(rest.movedim(-1, 1))
+            result += sums.movedim(1, -1).mul_(self._scales)
+        elif len(places):
+            rows, sums = self._sparse_sums(outliers, places, voxels.shape, result.shape)
+            result.view(-1, len(self._scales)).index_add_(0, rows, sums.mul_(self._scales))
         return result.movedim(-1, 1)
 
     def _quantized(self, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -67,7 +70,7 @@ class Int8Convolution:
                 buffer = buffer[: math.ceil(len(part) / _RUN)]
                 buffer[-1] = offset
             rounded = buffer.view(-1)[: len(part)]
-            torch.add(offset, part, alpha=1 / self._scale, out=rounded)
+            torch.add(offset, part, alpha=1 / self._step, out=rounded)
             codes[start : start + chunk] = rounded.view(torch.int32)
             found.append((buffer.amin(1), buffer.amax(1)))
         lowest, highest = (torch.cat(each) for each in zip(*found, strict=True))
@@ -78,40 +81,48 @@ class Int8Convolution:
             places = (
                 places[: len(places) - max(0, int(places[-1]) + 1 - count)] if len(some) else places
             )
-            rounded = torch.add(offset, values[places], alpha=1 / self._scale)
+            rounded = torch.add(offset, values[places], alpha=1 / self._step)
             outliers.append(places[~_is_code(rounded)])
         return codes.index_fill_(0, every := torch.cat(outliers), self._zero), every
 
-    def _add_outliers(self, result: Tensor, voxels: Tensor, places: Tensor) -> None:
-        """Add some values, times their weights, to the voxels that they reach (channels last)."""
+    def _sparse_sums(
+        self, values: Tensor, places: Tensor, shape: torch.Size, output_shape: torch.Size
+    ) -> tuple[Tensor, Tensor]:
+        """Convolve a few values. Return the voxels that they reach, and the sums there.
+
+        Shapes are (batch, [z,] y, x, channel), and places and voxels count through them.
+        """
         layer, rest, coordinates = self._layer, places, []
-        for size in reversed(voxels.shape):
+        for size in reversed(shape):
             coordinates.insert(0, rest % size)
             rest = rest // size
         rows, *axes, channel = coordinates
         rows, reaches = rows[:, None], torch.ones(len(places), 1, dtype=torch.bool)
         settings = (layer.weight.shape[2:], layer.stride, layer.padding, layer.dilation)
         for at, size, (side, stride, padding, dilation) in zip(
-            axes, result.shape[1:-1], zip(*settings, strict=True), strict=True
+            axes, output_shape[1:-1], zip(*settings, strict=True), strict=True
         ):
             start = at[:, None, None] + padding - dilation * torch.arange(side)
             is_output = (start % stride == 0) & (start >= 0) & (start < size * stride)
             rows = (rows[..., None] * size + start // stride).flatten(1)
             reaches = (reaches[..., None] & is_output).flatten(1)
         weights = layer.weight.movedim(0, -1)[channel].flatten(1, -2)
-        products = (weights * voxels.view(-1)[places, None, None])[reaches]
-        result.view(-1, result.shape[-1]).index_add_(0, rows[reaches], products)
+        products = (weights * values[:, None, None])[reaches]
+        reached, which = rows[reaches].unique(return_inverse=True)
+        return reached, values.new_zeros(len(reached), len(layer.weight)).index_add_(
+            0, which, products
+        )
 
 
 def _is_code(rounded: Tensor) -> Tensor:
     return (rounded >= _ROUNDER) & (rounded <= _ROUNDER + _TOP)
 
 
-def _in_onednn(layer: Convolution, scales: Tensor, scale: float, zero: int) -> Convolve:
-    """Return the convolution of uint8 codes, for a layer whose weights are whole numbers."""
+def _in_onednn(layer: Convolution, scales: Tensor, zero: int) -> Convolve:
+    """Return the convolution of uint8 codes, for a layer with int8 weights."""
     onednn = torch.ops.onednn
     settings = (layer.stride, layer.padding, layer.dilation, 1)
-    weight, is_packed = layer.weight.to(torch.int8).contiguous(), False
+    weight, is_packed = layer.weight.contiguous(), False
     zeros = torch.zeros(len(weight), dtype=torch.int64)
     name = (
         "qconv_pointwise"
@@ -123,27 +134,30 @@ def _in_onednn(layer: Convolution, scales: Tensor, scale: float, zero: int) -> C
     def convolve(codes: Tensor) -> Tensor:
         nonlocal weight, is_packed
         if not is_packed:
-            weight = onednn.qconv_prepack(weight, scales, scale, zero, *settings, codes.shape)
+            weight = onednn.qconv_prepack(weight, scales, 1.0, zero, *settings, codes.shape)
             is_packed = True
         output = (1.0, 0, torch.float32, "none", [], "")
         result: Tensor = operator(
-            codes, scale, zero, weight, scales, zeros, bias, *settings, *output
+            codes, 1.0, zero, weight, scales, zeros, layer.bias, *settings, *output
         )
         return result
 
-    bias = layer.bias
     return convolve
 
 
-def _in_float32(layer: Convolution, scales: Tensor, scale: float, zero: int) -> Convolve:
+def _in_float32(layer: Convolution, scales: Tensor, zero: int) -> Convolve:
     """Return the same as `_in_onednn`, for any CPU, and no faster than float32."""
-    summed = direct(replace(layer, bias=None))
+    summed = _sums_in_float32(layer)
 
     def convolve(codes: Tensor) -> Tensor:
-        result = summed(codes.float().sub_(zero)).movedim(1, -1).mul_(scales * scale)
+        result = summed(codes.float().sub_(zero)).movedim(1, -1).mul_(scales)
         return (result if layer.bias is None else result.add_(layer.bias)).movedim(-1, 1)
 
     return convolve
+
+
+def _sums_in_float32(layer: Convolution) -> Convolve:
+    return direct(replace(layer, weight=layer.weight.float(), bias=None))
 
 
 @functools.cache
@@ -151,10 +165,11 @@ def has_int8_arithmetic() -> bool:
     """Whether oneDNN sums 8-bit products exactly here. Without VNNI it saturates at 16 bits."""
     if not (is_x86() and onednn_computes(torch.float32)):
         return False
-    layer = Convolution(torch.full((16, 16, 3, 3, 3), 127.0), None, [1] * 3, [0] * 3, [1] * 3, 1)
+    weight = torch.full((16, 16, 3, 3, 3), 127, dtype=torch.int8)
+    layer = Convolution(weight, None, [1] * 3, [0] * 3, [1] * 3, 1)
     codes = torch.full((1, 16, 4, 4, 8), _TOP, dtype=torch.uint8)
     try:
-        sums = _in_onednn(layer, torch.ones(16), 1, 0)(codes.contiguous(memory_format=layer.layout))
+        sums = _in_onednn(layer, torch.ones(16), 0)(codes.contiguous(memory_format=layer.layout))
     except (AttributeError, RuntimeError):  # these operators are not public
         return False
     return bool((sums == _TOP * 127 * layer.weight[0].numel()).all())

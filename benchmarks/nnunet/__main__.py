@@ -49,17 +49,18 @@ class Usage:
     """What a whole command took."""
 
     seconds: float
+    cpu_seconds: float
     peak_bytes: int  # of all its processes together
 
     def __str__(self) -> str:
-        return f"{self.seconds:.1f} s, {self.peak_bytes / 1e6:.0f} MB"
+        return f"{self.seconds:.1f} s ({self.cpu_seconds:.1f} of CPU), {self.peak_bytes / 1e6:.0f} MB"
 
 
 def measured(command: list[object], folder: Path) -> Usage:
     names = ("raw", "preprocessed", "results")
     environment = os.environ | {f"nnUNet_{name}": str(folder / name) for name in names}
     environment |= {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
-    start, peak = time.perf_counter(), 0
+    start, cpu_start, peak = time.perf_counter(), sum(os.times()[2:4]), 0
     with tempfile.TemporaryFile() as log:
         process = psutil.Popen(list(map(str, command)), env=environment, stdout=log, stderr=log)
         while process.poll() is None:
@@ -70,7 +71,7 @@ def measured(command: list[object], folder: Path) -> Usage:
         if process.returncode:
             log.seek(0)
             sys.exit(f"{command} failed:\n{log.read().decode(errors='replace')[-3000:]}")
-    return Usage(time.perf_counter() - start, peak)
+    return Usage(time.perf_counter() - start, sum(os.times()[2:4]) - cpu_start, peak)
 
 
 def trained(net: str) -> Path:

@@ -214,7 +214,8 @@ def survey(name: str, form: str, settings: dict[str, Any], folder: Path) -> Find
     """Plan a job for a net. If it is swept, run it, and compare the result."""
     architecture, net = ARCHITECTURES[name], build(name)
     shape = architecture.shape
-    raw = np.random.default_rng(0).random(shape, np.float32)
+    # Sections for a 2D net, since one small image is never swept.
+    raw = np.random.default_rng(0).random((2, *shape)[-3:], np.float32)
     zarr.create_array(folder / "raw.zarr", data=raw)
     if form == "factory":
         torch.save(net.state_dict(), weights := folder / "weights.pt")
@@ -252,7 +253,7 @@ def survey(name: str, form: str, settings: dict[str, Any], folder: Path) -> Find
         output = config["output"] | {"path": str(folder / "tiles.zarr")}
         expected = _predicted(config | {"model": model | {"sweep": False}, "output": output})
     else:
-        expected = _plain_pass(net, raw, architecture.select)
+        expected = _plain_pass(net, raw, architecture)
     margins = [(a - b) // 2 for a, b in zip(swept.shape, expected.shape, strict=True)]
     inside = tuple(slice(m, m + n) for m, n in zip(margins, expected.shape, strict=True))
     error = float(np.abs(swept[inside] - expected).max() / np.abs(expected).max())
@@ -272,9 +273,11 @@ def _why_given_up(run_folder: Path) -> str | None:
 
 
 @torch.no_grad()
-def _plain_pass(net: nn.Module, raw: np.ndarray, select: int | None) -> np.ndarray:
-    result = net(torch.from_numpy(raw)[None, None])
-    values: np.ndarray = (result if torch.is_tensor(result) else result[select or 0])[0].numpy()
+def _plain_pass(net: nn.Module, raw: np.ndarray, architecture: Architecture) -> np.ndarray:
+    x, is_2d = torch.from_numpy(raw), len(architecture.shape) == 2
+    result = net(x[:, None] if is_2d else x[None, None])
+    result = result if torch.is_tensor(result) else result[architecture.select or 0]
+    values: np.ndarray = (result.movedim(0, 1) if is_2d else result[0]).numpy()
     return values
 
 

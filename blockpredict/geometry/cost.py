@@ -10,10 +10,6 @@ from numpy.typing import NDArray
 
 from blockpredict.storage.records import Record
 
-_ALL_BUT_ONE_ROW = 2**40  # a shrink that leaves one row of any length
-_STEPS_HELD = 2  # the rows being computed, and as many for those that each layer keeps
-_KERNEL_ROWS = 2
-
 
 class Term(Record):
     """An amount per input voxel, of feature maps that are smaller than the input by `shrink`."""
@@ -46,28 +42,6 @@ class Cost(Record):
     def widest(self, shape: Sequence[Any]) -> NDArray[np.float64]:
         """Return the number of values in the largest tensor of a pass."""
         return functools.reduce(np.maximum, (_total([term], shape) for term in self.tensors))
-
-    def swept(self, axis: int, step: int) -> "Cost":
-        """Return the cost of a sweep along an axis, `step` input rows at a time.
-
-        Its arithmetic is that of one pass, and its memory does not grow along the axis. The memory
-        is an estimate: a feature map waits, at worst, until the output has caught up with it.
-        """
-        shrink = max(term.shrink[axis] for term in self.work)
-
-        def holding(term: Term, rows: float) -> Term:
-            lost = list(term.shrink)
-            lost[axis] = _ALL_BUT_ONE_ROW
-            return Term(per_voxel=term.per_voxel * rows, shrink=(lost[0], lost[1], lost[2]))
-
-        def waiting(term: Term) -> Term:
-            return holding(term, _STEPS_HELD * step + max(0, shrink - term.shrink[axis]) / 2)
-
-        return Cost(
-            work=self.work,
-            peaks=tuple(tuple(map(waiting, peak)) for peak in self.peaks),
-            tensors=tuple(holding(term, step + _KERNEL_ROWS) for term in self.tensors),
-        )
 
     @property
     def flops_per_voxel(self) -> float:

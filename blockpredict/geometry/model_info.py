@@ -24,6 +24,8 @@ class ModelInfo(Record):
     statistics: dict[str, list[float]] | None = None
     # None if it can be swept. Earlier releases did not look, so there the worker finds out.
     why_no_sweep: str | None = None
+    # See `Graph.outline`. Without it, a sweep's cost is taken to be that of tiles.
+    outline: tuple[str, ...] = ()
     is_translated: bool = False  # to torch, from a format that has a runtime of its own
     why_untranslated: str | None = None
     why_one_size: str | None = None  # of a local model whose file has one shape

@@ -27,6 +27,7 @@ class AxisMapping:
     axes: tuple[Axis | None, ...]
     not_local: str | None = None  # the first operator on the way here that is not local
     unknown: str | None = None  # the first one that has no rule
+    is_stack: bool = False  # along a new first dimension, which a sweep puts behind the batch
     # Where all but the channels became the rows of a matrix: the shape and mapping before that.
     unfolded: "tuple[tuple[int, ...], AxisMapping] | None" = None
 

@@ -51,6 +51,7 @@ class Call:
     kind: Kind | None = "other"  # None if it can't
     receptive_fields: dict[int, ReceptiveField] = field(default_factory=dict)  # by output dim
     fill: float = 0
+    unstacks: bool = False  # whether it takes a stack as a sweep lays that out
     on_parts: tuple[Any, ...] = ()  # an operator and its arguments, to call in place of this one
 
     @cached_property

@@ -53,13 +53,10 @@ def graph_of(
         raise CaptureError("the members of the ensemble differ in geometry")
     graphs = [own.graph for own in passes if own.graph]
     nodes = list(dict.fromkeys(node for graph in graphs for node in graph.nodes))
-    outputs = [graph.outputs[0] for graph in graphs]
-    used = {node for own in outputs for node in own}
-    for node in reversed(nodes):
-        used.update(node.inputs if node in used else ())
-    if not used <= set(nodes):
+    whole = Graph.leading_to([graph.outputs[0] for graph in graphs], nodes, graphs[0].inputs)
+    if not {source for node in whole.nodes for source in node.inputs} <= set(nodes):
         raise CaptureError("it reads what an earlier pass left")
-    return Graph([node for node in nodes if node in used], graphs[0].inputs, outputs)
+    return whole
 
 
 def _traced(model: LoadedModel, tracing: Tracing, shape: Shape, member: int) -> Pass:

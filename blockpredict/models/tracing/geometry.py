@@ -53,6 +53,7 @@ class ModelGeometry:
     state: str | None = None  # how a pass depends on the passes before it
     needs_plain_layout: bool = False
     why_no_sweep: str | None = None  # of a local model
+    outline: tuple[str, ...] = ()  # of its graph, if it can be swept
 
 
 def survey_model(
@@ -198,10 +199,10 @@ def _with_sweep(
 ) -> ModelGeometry:
     """Add what the graph of the pass that gave the geometry says of a sweep."""
     try:
-        graph_of(model, tracing, traced.shape, traced)
+        graph = graph_of(model, tracing, traced.shape, traced)
     except CaptureError as error:
         return replace(geometry, why_no_sweep=str(error))
-    return geometry
+    return replace(geometry, outline=graph.outline())
 
 
 def _local_axes(

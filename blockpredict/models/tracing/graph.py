@@ -1,11 +1,14 @@
-"""A model's operators as a graph, with the input voxels that each needs for a range of its own."""
+"""A model's operators as a graph, with the input voxels that each needs for a range of its own.
 
+This module does not import torch.
+"""
+
+import json
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from fractions import Fraction
 from typing import Any, Literal
-
-import torch
 
 from blockpredict.geometry.blocks import ceil_div
 from blockpredict.models.tracing.axis_mapping import Window
@@ -77,7 +80,7 @@ class Node:
 
     kind: Kind
     shape: tuple[int, ...]  # in the captured pass
-    dtype: torch.dtype
+    dtype: Any  # torch's
     dims: tuple[int, ...]
     strides: tuple[Fraction, ...]  # input voxels from one element to the next
     inputs: Sequence["Node"] = ()
@@ -100,7 +103,7 @@ class Node:
     @property
     def channels(self) -> int:
         """The number of values in each voxel."""
-        return torch.Size(n for d, n in enumerate(self.shape) if d and d not in self.dims).numel()
+        return math.prod(n for d, n in enumerate(self.shape) if d and d not in self.dims)
 
     @property
     def is_standard(self) -> bool:
@@ -115,6 +118,51 @@ class Graph:
     nodes: Sequence[Node]
     inputs: Sequence[Node]
     outputs: Sequence[Sequence[Node]]  # for each member of the ensemble
+
+    @classmethod
+    def leading_to(
+        cls, outputs: Sequence[Sequence[Node]], nodes: Sequence[Node], inputs: Sequence[Node]
+    ) -> "Graph":
+        """Return the graph of those nodes that the outputs depend on."""
+        used = {node for own in outputs for node in own}
+        for node in reversed(nodes):
+            used.update(node.inputs if node in used else ())
+        return cls([node for node in nodes if node in used], inputs, outputs)
+
+    def outline(self) -> tuple[str, ...]:
+        """Return the first member's graph as text, with no operators: enough to schedule a sweep.
+
+        There is a line of JSON for each node, and a last one that lists the outputs.
+        """
+        nodes = Graph.leading_to(self.outputs[:1], self.nodes, self.inputs).nodes
+        number = {node: index for index, node in enumerate(nodes)}
+        lines: list[object] = []
+        for node in nodes:
+            windows = () if node.receptive_fields == VOXEL_BY_VOXEL else node.receptive_fields
+            tensor = node.shape, node.dims, [stride.as_integer_ratio() for stride in node.strides]
+            inputs, fields = [number[n] for n in node.inputs], list(map(astuple, windows))
+            lines.append([node.kind, *tensor, inputs, fields, node.flops_per_voxel])
+        lines.append([number[node] for node in self.outputs[0]])
+        return tuple(json.dumps(line, separators=(",", ":")) for line in lines)
+
+    @classmethod
+    def from_outline(cls, outline: Sequence[str], members: int = 1) -> "Graph":
+        """Return a graph that can't be run, of so many members like the outlined one."""
+        *lines, ends = map(json.loads, outline)
+        nodes, outputs = list[Node](), []
+        for member in range(members):
+            own: list[Node] = []
+            for kind, shape, dims, ratios, inputs, windows, flops in lines:
+                strides = tuple(Fraction(*ratio) for ratio in ratios)
+                node = Node(
+                    kind, tuple(shape), None, tuple(dims), strides, [own[i] for i in inputs]
+                )
+                fields = tuple(ReceptiveField(Window(*window), *rest) for window, *rest in windows)
+                node.receptive_fields, node.flops_per_voxel = fields or VOXEL_BY_VOXEL, flops
+                own.append(nodes[len(own)] if member and kind == "input" else node)
+            nodes += [node for node in own if not member or node.kind != "input"]
+            outputs.append([own[index] for index in ends])
+        return cls(nodes, [node for node in nodes if node.kind == "input"], outputs)
 
     def size(self, node: Node, input_shape: Sequence[int]) -> tuple[int, ...]:
         """Return a node's size in a pass on an input of another shape that the model accepts."""

@@ -20,6 +20,7 @@ Rule = Callable[[Call], AxisMapping]
 WHOLE_TILE = "takes statistics over the whole tile"
 RANDOM = "draws random numbers"
 _aten = torch.ops.aten
+_OVER_A_STACK = {"mean": _aten.mean.dim, "sum": _aten.sum.dim_IntList, "amax": _aten.amax.default}
 
 
 def elementwise(call: Call) -> AxisMapping:
@@ -96,6 +97,10 @@ def along_dims(call: Call) -> AxisMapping:
         return call.not_local(WHOLE_TILE)
     if call.output.ndim == call.input.ndim:
         return call.mapping
+    is_plain = call.name in _OVER_A_STACK and not call.arguments.get("dtype")
+    if call.tracked[0][1].is_stack and dims == {0} and is_plain:
+        call.kind, call.unstacks = "other", True
+        call.on_parts = _OVER_A_STACK[call.name], call.input, [1]
     return call.moved(lambda _, a: replace(a, dim=a.dim - sum(dim < a.dim for dim in dims)))
 
 
@@ -158,8 +163,10 @@ def concatenate(call: Call) -> AxisMapping:
     if not stacks and any(dim in mapping.dims for _, mapping in call.tracked):
         return call.unknown()
     mapping = _joined(call, tensors)
-    if not dim or len(call.tracked) < len(tensors):
+    if not (dim or stacks) or len(call.tracked) < len(tensors):
         call.kind = None
+    elif not dim:
+        mapping, call.on_parts = replace(mapping, is_stack=True), (_aten.stack.default, tensors, 1)
     elif not stacks and dim == 1 and mapping.is_standard and len({t.dtype for t in tensors}) == 1:
         call.kind = "concatenate" if call.input.ndim == 2 + len(mapping.axes) else "other"
     axes = (a and replace(a, dim=a.dim + (stacks and a.dim >= dim)) for a in mapping.axes)

@@ -215,6 +215,8 @@ class Tracer(TorchDispatchMode):
         if mapping.unfolded:  # a sweep leaves the rows of such a matrix as they were
             rows, mapping = mapping.unfolded
             shape = (*rows, shape[-1])
+        if mapping.is_stack:
+            shape = (*shape[1::-1], *shape[2:])
         problem = next((v.node.problem for v in values.values() if v.node.problem), None)
         if problem or not _runs_on_parts(call, mapping, shape, index, values):
             return _unswept(output.dtype, problem or f"a sweep has no rule for {call.where()}")
@@ -345,6 +347,8 @@ def _runs_on_parts(
     if not call.kind or mapping.unknown or mapping.not_local or None in mapping.axes:
         return False
     if index and (call.receptive_fields or call.kind != "other"):  # such as a pool's indices
+        return False
+    if any(own.is_stack for _, own in call.tracked) and not call.unstacks:
         return False
     has_axes = all(0 < dim < len(shape) and shape[dim] for dim in mapping.dims)
     return has_axes and shape[0] == values[id(call.input)].node.shape[0]

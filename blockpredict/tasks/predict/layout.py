@@ -10,7 +10,6 @@ from blockpredict.errors import ConfigError
 from blockpredict.geometry.blocks import Triple, ceil_div, round_up, triple
 from blockpredict.geometry.wide_pieces import WidePieces
 from blockpredict.machine.devices import worker_count
-from blockpredict.tasks.predict.block_time import swept_axes
 from blockpredict.tasks.predict.default_block import default_block
 from blockpredict.tasks.predict.inference import inference_of
 from blockpredict.tasks.predict.plan import PredictPlan
@@ -47,8 +46,7 @@ def choose_layout(
 ) -> Layout:
     """Choose the shapes that the config leaves open. A given block grows to whole chunks."""
     given_sides = triple([math.lcm(*(c[i] for c in given_chunks if c)) for i in range(3)])
-    axes = swept_axes(work.axes) if work.sweeps else work.axes
-    work = replace(work, axes=axes, given_sides=given_sides)
+    work = replace(work, given_sides=given_sides)
     target = triple(list(map(min, given_block or default_block(work), work.shape)))
     axis = work.slab_axis(target)
     is_large = work.is_large(target)

@@ -147,6 +147,7 @@ def _traced(config: Config, model: LoadedModel, inputs: Sequence[VolumeFacts]) -
         measured=geometry.measured,
         cost=geometry.cost,
         why_no_sweep=geometry.why_no_sweep,
+        outline=() if inexact else geometry.outline,
         needs_plain_layout=geometry.needs_plain_layout,
         neighborhoods=neighborhoods(config, ndim, geometry.channels),
         voxel_sides=model.recipe.voxel_sides,

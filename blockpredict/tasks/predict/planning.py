@@ -32,6 +32,7 @@ from blockpredict.tasks.predict.output_grid import output_grid
 from blockpredict.tasks.predict.plan import PredictOutput, PredictPlan, PredictTimePoint
 from blockpredict.tasks.predict.planes import check_planes
 from blockpredict.tasks.predict.recipe import with_recipe
+from blockpredict.tasks.predict.sweep_cost import SweepCost
 from blockpredict.tasks.predict.vectors import check_vectors
 from blockpredict.tasks.predict.workload import Workload
 from blockpredict.tasks.time_points import input_times, measured_points
@@ -102,12 +103,15 @@ def draft_plan(
     computed_per_output = float(math.prod(each.ratio for each in grid.regridding or ()))
     volume = sources.inputs[0]
     turn = volume.turn if isinstance(volume, ConditionedVolume) else Turn()
+    orders = [in_order(turn.order, order) for order in planes.orders]
+    sweeps = fit.plan.why_tiles(config.model) is None
+    swept_shapes = [in_order(first.shape, o) for o in orders] if sweeps and fit.plan.outline else []
     workload = Workload(
         shape=grid.shape,
         begin=grid.begin,
         regridding=grid.regridding,
         axes=axes,
-        orders=[in_order(turn.order, order) for order in planes.orders],
+        orders=orders,
         averages=planes.averages,
         overlap=config.model.overlap,
         cost=fit.plan.cost,
@@ -123,7 +127,8 @@ def draft_plan(
         on_cpu=planned_device(config.workers) == "cpu",
         precision=config.model.precision,
         pieces=[WidePieces(i.facts, planes.block_axes, grid.computed[1]) for i in inputs],
-        sweeps=fit.plan.why_tiles(config.model) is None,
+        sweeps=sweeps,
+        sweep_costs=[SweepCost(fit.plan, shape) for shape in swept_shapes],
         masked=config.mask is not None,
     )
     given_chunks = chunks_asked_for(config, outputs, adopted, first.ndim)

@@ -14,10 +14,11 @@ from blockpredict.geometry.cost import Cost
 from blockpredict.geometry.planes import ORDERS, carry_axis, in_order, widest
 from blockpredict.geometry.receptive_field import AxisGeometry, AxisTiler
 from blockpredict.geometry.regridding import AxisMap
-from blockpredict.geometry.tiling import MOST_ELEMENTS, cheapest_tiling
+from blockpredict.geometry.tiling import cheapest_tiling
 from blockpredict.geometry.wide_pieces import WidePieces
 from blockpredict.machine.devices import most_tile_voxels
 from blockpredict.tasks.predict.block_time import TILE_BYTES
+from blockpredict.tasks.predict.sweep_cost import SweepCost
 
 # A worker holds about three slabs, with their input.
 _SLAB_BYTES = 1e9
@@ -60,6 +61,7 @@ class Workload:
     regridding: Sequence[AxisMap] | None = None  # as in `Plan`; costs need `on_model_grid`
     orders: Sequence[Triple] = (ORDERS["yx"],)  # as in `Planes`. FLOPs are the mean over them.
     averages: bool = False  # as in `Planes`
+    sweep_costs: Sequence[SweepCost] = ()  # for each of `orders`, if the model is swept
 
     @property
     def blends(self) -> bool:
@@ -145,19 +147,15 @@ class Workload:
             ),
         )
 
-    def block_cost(self, block: Sequence[int]) -> Cost:
-        """Return the cost of the form that will run on a block: a sweep, or tiles."""
-        axis = self.slab_axis(block)
-        return self.cost.swept(axis, self.axes[axis].step) if self.sweeps else self.cost
-
     def is_one_column(self, block: Sequence[int]) -> bool:
         """Whether a small device sweeps a block whole. Columns make a worker hold all its slabs."""
-        cost = self.block_cost(block)
-        # A block that starts between two steps of the grid needs one step more.
-        pairs = list(zip(self.axes, block, strict=True))
-        sizes = [axis.size_for(n + sum(axis.halo) + axis.output_step) for axis, n in pairs]
-        limit = most_tile_voxels(cost, self.precision, _COLUMN_BYTES[self.device])
-        return bool(cost.footprint(sizes) <= limit and cost.widest(sizes) <= MOST_ELEMENTS)
+        room = most_tile_voxels(self.cost, self.precision, _COLUMN_BYTES[self.device])
+        return all(sweep.fits(shape, axis, room) for sweep, shape, axis in self._swept(block))
+
+    def _swept(self, block: Sequence[int]) -> list[tuple[SweepCost, Triple, int]]:
+        """Return each plane's sweep, with the block's shape and its slab axis there."""
+        axis, planes = self.slab_axis(block), zip(self.sweep_costs, self.orders, strict=False)
+        return [(sweep, in_order(block, order), order.index(axis)) for sweep, order in planes]
 
     def rereading_flops(self, block: Sequence[int]) -> float:
         """Return a block's share of repeated decoding, as the FLOPs that take as long."""
@@ -167,7 +165,8 @@ class Workload:
     def flops(self, block: Sequence[int]) -> float:
         """Return the FLOPs of a block inside the volume, if it fits the device in one tile."""
         if (shape := tuple(block)) not in self._known_flops:
-            each = (self._flops_on_plane(shape, order) for order in self.orders)
+            each = [sweep.flops(own, axis) for sweep, own, axis in self._swept(shape)]
+            each = each or [self._flops_on_plane(shape, order) for order in self.orders]
             self._known_flops[shape] = statistics.fmean(each)
         return self._known_flops[shape]
 
@@ -218,18 +217,22 @@ class Workload:
 
     def tiled_flops(self, block: Sequence[int]) -> float:
         """Return a block's FLOPs in tiles or columns: the mean for a small and a large device."""
-        if any(axis.is_fixed for axis in self.axes) or (self.sweeps and self.is_one_column(block)):
+        if any(axis.is_fixed for axis in self.axes):
             return self.flops(block)
-        cost = self.block_cost(block)
-        return statistics.fmean(self._tiled_on_plane(own, cost) for own in self._on_planes(block))
+        rooms = [most_tile_voxels(self.cost, self.precision, n) for n in TILE_BYTES[self.device]]
+        if planes := self._swept(block):
+            return statistics.fmean(
+                sweep.flops_in_columns(own, axis, room)
+                for sweep, own, axis in planes
+                for room in rooms
+            )
+        return statistics.fmean(self._tiled_on_plane(own, rooms) for own in self._on_planes(block))
 
-    def _tiled_on_plane(self, whole: Triple, cost: Cost) -> float:
+    def _tiled_on_plane(self, whole: Triple, rooms: Sequence[int]) -> float:
         tilers = [AxisTiler(axis, 2**40) for axis in self.axes]
         part = [min(length, _LONGEST_TILED) for length in whole]
         roi = Roi([2**20 * axis.output_step for axis in self.axes], part)
-        memories = TILE_BYTES[self.device]
-        limits = [most_tile_voxels(cost, self.precision, memory) for memory in memories]
-        flops = statistics.fmean(cheapest_tiling(tilers, cost, roi, n).flops for n in limits)
+        flops = statistics.fmean(cheapest_tiling(tilers, self.cost, roi, n).flops for n in rooms)
         return flops * (math.prod(whole) / math.prod(part))
 
     def useful_share(self, block: Sequence[int]) -> float:

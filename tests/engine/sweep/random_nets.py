@@ -205,7 +205,8 @@ def frozen_linear(x, layer):
 
 
 def reordering(x):
-    return x[:, [2, 1, 0, 0]] + x.flip(1) * x.roll(1, 1) + x[:, (3, 1, 1, 0), ...]
+    stack = torch.stack([x[:, [2, 1, 0, 0]], x.flip(1), x.roll(1, 1), x[:, (3, 1, 1, 0), ...]])
+    return stack.mean(0) * stack.amax(0) + torch.stack([x]).sum(0)
 
 
 def assigning(x, layer):

@@ -1,6 +1,6 @@
 """Times one window of an nnU-Net on a CPU: plain torch against blockpredict's kernels.
 
-    python -m benchmarks.window
+python -m benchmarks.window
 """
 
 import argparse

@@ -53,7 +53,9 @@ class Usage:
     peak_bytes: int  # of all its processes together
 
     def __str__(self) -> str:
-        return f"{self.seconds:.1f} s ({self.cpu_seconds:.1f} of CPU), {self.peak_bytes / 1e6:.0f} MB"
+        return (
+            f"{self.seconds:.1f} s ({self.cpu_seconds:.1f} of CPU), {self.peak_bytes / 1e6:.0f} MB"
+        )
 
 
 def measured(command: list[object], folder: Path) -> Usage:

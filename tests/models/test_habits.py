@@ -94,6 +94,19 @@ class Habit(nn.Module):
         y = y * gain
         return self.second(y) * gain.add_(1)
 
+    def zeroes_a_face(self, y):
+        y[..., 0] = 0
+        return self.second(y)
+
+    def changes_a_crop(self, y):
+        y.mT[..., 1:].relu_()
+        return self.second(y)
+
+    def changes_a_base(self, y):
+        view = y.mT
+        y += self.second(y)
+        return view.mT
+
     def decays(self, y):
         self.second.weight.data *= 0.9
         return self.second(y)
@@ -118,11 +131,11 @@ def assert_one_pass(job, net):
     np.testing.assert_allclose(job.stored(), expected, rtol=0, atol=1e-5)
 
 
-SWEPT = ["moves_itself", "hooked", "assigns_data", "clamps_data", "copies"]
+SWEPT = ["moves_itself", "hooked", "assigns_data", "clamps_data", "copies", "changes_a_base"]
 TILED = [
     *("after_contiguous", "before_contiguous", "after_a_real_copy", "after_reshape", "after_float"),
     *("adds_neighbours_to_an_alias", "sets", "writes_out"),
-    *("reshapes_in_place", "accumulates", "changes_a_constant"),
+    *("reshapes_in_place", "accumulates", "changes_a_constant", "zeroes_a_face", "changes_a_crop"),
 ]
 
 

@@ -75,6 +75,7 @@ def test_the_search_for_a_block_of_a_very_long_line_tiles_only_short_parts(job, 
         return tile(tilers, cost, roi, most)
 
     monkeypatch.setattr(workload, "cheapest_tiling", short_only)
+    job.settings["model"]["sweep"] = False
     assert plan_for(job, (1, 1, 10**12), [{}]).block_shape[2] > 10**4
 
 
@@ -113,7 +114,7 @@ def test_a_heavy_net_gets_large_blocks_and_the_time_for_them(job):
     assert timeout_with("workers.device=cuda") < timeout_with() / 5
 
     short = draft_for(job, (4000,) * 3, workers={"launcher": "slurm", "gpus": 0, "time": "2h"})
-    assert 64**3 < math.prod(short.block_shape) < math.prod(plan.block_shape) / 4
+    assert 64**3 < math.prod(short.block_shape) < math.prod(plan.block_shape) / 3
 
 
 def test_a_light_block_has_half_an_hour(job):

@@ -9,12 +9,18 @@ import zarr
 from torch.utils.flop_counter import FlopCounterMode
 
 import blockpredict
+from blockpredict.config.loading import load_config
+from blockpredict.engine import memory
 from blockpredict.geometry.tiling import useful_share
+from blockpredict.tasks.predict import block_time
 from blockpredict.tasks.predict.block_time import block_timeout_seconds, planned_passes
 from blockpredict.tasks.predict.inference import inference_of
 from blockpredict.tasks.task import sources_of
 from tests import nets
+from tests.engine.sweep import random_nets
 from tests.engines import Engine
+from tests.jobs import draft_of, noise
+from tests.models import zoo
 from tests.planning.test_layout import draft_for
 
 HUGE = (4000, 20000, 20000)
@@ -34,7 +40,7 @@ def huge_plan(job, sweep=True, **settings):
 
 
 def useful(plan):
-    region, passes = planned_passes(plan, 17e9, plan.sweeps)
+    region, passes = planned_passes(plan, 17e9, inference_of(plan).sweeps)
     return useful_share(inference_of(plan).tilers(), plan.model.cost, region, passes)
 
 
@@ -112,3 +118,34 @@ def test_planned_useful_arithmetic_is_what_is_counted(job, monkeypatch, sweep):
     needed = counter.get_total_flops() / math.prod(size) * np.prod(blocks["shape"])
     planned = blockpredict.plan(job.config).useful_arithmetic
     assert planned == pytest.approx(needed / counted_flops(), rel=0.02)
+
+
+def deep_and_padded():
+    """A padded 2D U-Net of four levels, whose context is most of a block, and a `Linear`."""
+    torch.manual_seed(0)
+    body, head = zoo.same(), torch.nn.Linear(3, 9)
+    for inputs in (3, 3, 1):
+        body = zoo.level(body, zoo.same, inputs)
+    return zoo.chain(body, random_nets.Apply(lambda x, f: f(x.movedim(1, -1)).movedim(-1, 1), head))
+
+
+@pytest.mark.parametrize(("room", "columns"), [(10**6, False), (1500, True)])
+def test_a_padded_nets_planned_arithmetic_is_that_of_its_run(job, monkeypatch, room, columns):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    for module in (memory, block_time):
+        monkeypatch.setattr(module, "most_tile_voxels", lambda *_: room)
+    job.set_raw(noise((1, 192, 192)))
+    job.settings |= {"model": {"factory": f"{__name__}:deep_and_padded"}}
+    job.settings["blocks"]["shape"] = [1, 64, 64]
+    engine = Engine.of(job.config)
+    predictor, middle = engine.predictor(), engine.inference.blocks.roi(4)
+    for _ in range(2):  # the first block is checked, which costs more
+        with FlopCounterMode(display=False) as in_run:
+            predictor.compute(predictor.read(middle), store=lambda slab: None)
+    with FlopCounterMode(display=False) as with_no_context:
+        deep_and_padded()(torch.rand(1, 1, 64, 64))
+    counted = with_no_context.get_total_flops() / in_run.get_total_flops()
+    assert blockpredict.plan(job.config).useful_arithmetic == pytest.approx(counted, rel=0.02)
+    plan = draft_of(load_config(job.config))
+    assert (len(planned_passes(plan, 0, sweeps=True)[1].tiles) > 1) == columns
+    assert planned_passes(plan, 0, True)[1].flops < 0.7 * planned_passes(plan, 0, False)[1].flops

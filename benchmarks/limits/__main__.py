@@ -7,6 +7,7 @@ from pathlib import Path
 from benchmarks import report
 from benchmarks.environments import WORK_FOLDER, set_up
 from benchmarks.limits import (
+    blank_space,
     bookkeeping,
     flips,
     many_jobs,
@@ -23,6 +24,7 @@ MEASURES = {
     "channels": overheads.free_channels,
     "sections": overheads.by_section,
     "mask": overheads.masked_share,
+    "blank": blank_space.three_quarters_blank,
     "useful": overheads.useful_arithmetic,
     "flips": flips.four_against_one,
     "resample": resampling.against_a_copy,

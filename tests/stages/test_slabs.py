@@ -17,10 +17,10 @@ from blockpredict.errors import StopRunError
 from blockpredict.jobs.drafts import Drafts
 from blockpredict.outputs.arrays import Outputs
 from blockpredict.outputs.chunks import checksum
-from blockpredict.plans import Plan
 from blockpredict.stages.output_stage import WritesBehind
 from blockpredict.tasks.predict import planning as drafting
 from blockpredict.tasks.predict.inference import inference_of
+from blockpredict.tasks.predict.plan import PredictPlan
 from blockpredict.tasks.task import sources_of
 from tests.engines import predictor_of
 from tests.jobs import Job, write_volume
@@ -35,7 +35,7 @@ def in_slabs(job, monkeypatch, axis=0, rows=2, **output):
     job.settings["blocks"]["shape"] = [12, 32, 24]
     job.settings["output"] |= {"chunks": [2, 8, 8], **output}
     cut = {"slab_axis": axis, "slab_rows": rows}
-    monkeypatch.setattr(drafting, "Plan", lambda **fields: Plan(**fields | cut))
+    monkeypatch.setattr(drafting, "PredictPlan", lambda **fields: PredictPlan(**fields | cut))
 
 
 def gappy_mask():

@@ -9,11 +9,11 @@ from blockpredict.engine import transfer
 from blockpredict.engine.network import Network
 from blockpredict.engine.runners.tiles import TileRunner
 from blockpredict.engine.sweep import columns, operations, reading
-from blockpredict.engine.sweep.schedule import THINNEST
+from blockpredict.engine.sweep.schedule import THINNEST, StepSize
 from blockpredict.errors import StopRunError
 from tests.engine.gpu import nets
 from tests.engines import Engine
-from tests.jobs import noise
+from tests.jobs import noise, write_volume
 from tests.reference import whole_pass
 from tests.stages.test_slabs import in_slabs
 
@@ -154,6 +154,26 @@ def test_a_sweep_in_many_steps_and_slabs_needs_no_tiles(job, monkeypatch, precis
     monkeypatch.delattr(TileRunner, "run_tiles")
     job.run()
     np.testing.assert_allclose(job.stored(), job.expected(), rtol=0, atol=bound)
+
+
+def test_a_mask_and_blank_space_leave_each_convolution_five_shapes(job, monkeypatch):
+    make, shapes = operations.make_convolution, []
+
+    def watched(*arguments):
+        convolve, own = make(*arguments), set()
+        shapes.append(own)
+        return lambda x: own.add(x.shape) or convolve(x)
+
+    z, y, x = np.ogrid[-1:1:8j, -1:1:64j, -1:1:64j]
+    job.set_raw(np.where(z + y + x < -1, noise((8, 64, 64)), 9).astype(np.uint8))
+    inside = z**2 + y**2 + x**2 < 1
+    job.settings["mask"] = write_volume(job.folder / "mask.zarr", inside.astype(np.uint8))
+    job.settings["blocks"]["shape"] = [8, 24, 24]
+    monkeypatch.setattr(columns, "GPU_STEP_SIZES", [StepSize(1, 8, 1, 0)])
+    monkeypatch.setattr(operations, "make_convolution", watched)
+    job.run()
+    np.testing.assert_allclose(job.stored(), job.expected() * inside, rtol=0, atol=1e-5)
+    assert 1 < max(map(len, shapes)) <= 5
 
 
 def test_tiles_grow_once_another_program_has_left(job, monkeypatch):

@@ -82,7 +82,7 @@ class NodeCall:
     def numbers(self, index: int, attribute: str = "") -> list[Any]:
         """Return a constant input as a list, or the attribute that older opsets have instead."""
         value = self.constant(index)
-        return np.ravel(self.take(attribute, []) if value is None else value).tolist()
+        return list(np.ravel(self.take(attribute, []) if value is None else value).tolist())
 
 
 Operator = Callable[[NodeCall], torch.Tensor | Sequence[torch.Tensor]]

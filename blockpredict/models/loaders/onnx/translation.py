@@ -92,7 +92,7 @@ class Translation(torch.nn.Module):
             is_weight = name in constants and constants[name].dtype.kind == "f"
             if is_weight and constants[name].ndim and name not in self._places:
                 self._places[name] = len(self.weights)
-                values = torch.from_numpy(np.require(constants[name], np.float32, "CW"))
+                values = torch.from_numpy(np.require(constants[name], np.float32, ["C", "W"]))
                 self.weights.append(torch.nn.Parameter(values, requires_grad=False))
 
     def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:

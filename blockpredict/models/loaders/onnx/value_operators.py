@@ -143,7 +143,7 @@ def _layer_norm(call: NodeCall) -> Tensor:
     call.ignore("stash_type")
     x, scale, *bias = call.tensors()
     shape, epsilon = x.shape[call.take("axis", -1) :], call.take("epsilon", _EPSILON)
-    return sum(bias, functional.layer_norm(x, shape, eps=epsilon) * scale)
+    return functools.reduce(torch.add, bias, functional.layer_norm(x, shape, eps=epsilon) * scale)
 
 
 def _softmax(call: NodeCall, is_log: bool = False) -> Tensor:
@@ -187,7 +187,7 @@ def _gemm(call: NodeCall) -> Tensor:
     alpha, beta = call.take("alpha", 1), call.take("beta", 1)
     if bias:
         return torch.addmm(bias[0], left, right, alpha=alpha, beta=beta)
-    return left @ right * alpha
+    return torch.mm(left, right).mul(alpha)
 
 
 def _with_other_values(stand_in: Operator, *ignored: str) -> Operator:

@@ -29,7 +29,10 @@ class Span(NamedTuple):
 
 
 class AxisGeometry(Record):
-    """How the model maps one axis. The defaults are a model that works section by section."""
+    """How the model maps one axis. The defaults are a model that works section by section.
+
+    Planning asks it thousands of times, so it reckons in integers: fractions are far slower.
+    """
 
     scale: Fraction = Fraction(1)
     shrink: Fraction = Fraction(0)  # input voxels by which the output is smaller than the input
@@ -51,35 +54,44 @@ class AxisGeometry(Record):
     @property
     def pad(self) -> int:
         """The padding in front: half the shrink, grown to end on an output voxel's edge."""
-        pad = math.ceil(self._lost_in_front)
-        while ((pad - self._lost_in_front) * self.scale).denominator != 1:
+        (up, down), lost = self.scale.as_integer_ratio(), self._lost_in_front
+        pad = ceil_div(lost, up)
+        while (pad * up - lost) % down:
             pad += 1
         return pad
 
     @property
     def skip(self) -> int:
         """Output voxels of the whole pass that lie in front of the volume."""
-        return int((self.pad - self._lost_in_front) * self.scale)
+        return (self.pad * self.scale.numerator - self._lost_in_front) // self.scale.denominator
 
     @property
-    def _lost_in_front(self) -> Fraction:
-        fine = self.scale.numerator
-        return Fraction(self.shrink * fine // 2, fine)
+    def _lost(self) -> tuple[int, int]:
+        """The shrink as a ratio, in fine voxels. An input voxel has `scale.numerator` of those."""
+        return self.shrink.numerator * self.scale.numerator, self.shrink.denominator
+
+    @property
+    def _lost_in_front(self) -> int:
+        """Half of that, in whole fine voxels."""
+        lost, per = self._lost
+        return lost // (2 * per)
 
     @property
     def context(self) -> tuple[int, int]:
         """The input voxels that an output voxel depends on, before and after its own."""
-        behind = math.ceil(self.shrink - self._lost_in_front)
-        before, after = (math.ceil(halo / self.scale) for halo in self.halo)
+        (up, down), (lost, per) = self.scale.as_integer_ratio(), self._lost
+        behind = ceil_div(lost - self._lost_in_front * per, up * per)
+        before, after = (ceil_div(halo * down, up) for halo in self.halo)
         return self.pad + before, behind + after
 
     @property
     def output_step(self) -> int:
-        return int(self.step * self.scale)
+        return self.step * self.scale.numerator // self.scale.denominator
 
     def output_size(self, size: int) -> int:
         """Return the size of the model's result for a tile of this size."""
-        return int((size - self.shrink) * self.scale)
+        (up, down), (lost, per) = self.scale.as_integer_ratio(), self._lost
+        return (size * up * per - lost) // (down * per)
 
     def output_length(self, length: int) -> int:
         """Return the output's length for a volume of this length."""
@@ -87,7 +99,8 @@ class AxisGeometry(Record):
 
     def size_for(self, outputs: int) -> int:
         """Return the least accepted size with so many output voxels. It may exceed `max_size`."""
-        needed = math.ceil(outputs / self.scale + self.shrink)
+        (up, down), (lost, per) = self.scale.as_integer_ratio(), self._lost
+        needed = ceil_div(outputs * down * per + lost, up * per)
         return self.min_size + round_up(max(0, needed - self.min_size), self.size_step)
 
     def advance(self, size: int) -> int:

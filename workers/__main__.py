@@ -23,10 +23,7 @@ def _stand_by() -> tuple[str, int]:
     """Do what takes long, and then wait for a label and a slot."""
     orders: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
     threading.Thread(target=_read_orders, args=(orders,), daemon=True).start()
-    with (
-        contextlib.suppress(Exception),
-        lasting_objects(),
-    ):  # it is raised again once there is a log
+    with contextlib.suppress(Exception), lasting_objects():  # raised again once there is a log
         for module in _SLOW_IMPORTS:
             importlib.import_module(f"blockpredict.{module}")
     while True:

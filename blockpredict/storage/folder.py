@@ -1,11 +1,13 @@
 """A folder on disk or in an object store, with the JSON and zarr metadata in it."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 import tensorstore as ts
 
 from blockpredict.storage.kvstores import kvstore_spec, storage_context
+from blockpredict.storage.locations import is_url
 
 
 class DamagedMetadataError(ValueError):
@@ -34,6 +36,13 @@ class Folder:
         return ts.open(spec, context=self.context).result()
 
     def read(self, name: str) -> bytes | None:
+        if not is_url(self.location):  # many times as fast as tensorstore
+            try:
+                return Path(self.location, name).read_bytes()
+            except FileNotFoundError:
+                return None
+            except OSError:
+                pass  # tensorstore says what is wrong, as it does for a URL
         found = self.store.read(name).result()
         return found.value if found.state == "value" else None
 

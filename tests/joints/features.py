@@ -53,6 +53,12 @@ def _time(project):
     project.times = 2
 
 
+def _fixed_statistics(project):
+    for model in (step["model"] for step in project.steps.values() if "model" in step):
+        model |= {"statistics": "fixed", "input_shape": [4, 6, 6]}
+        model["args"]["has_norm"] = True
+
+
 def _input(**keys):
     return lambda project: project.top["input"].update(keys)
 
@@ -92,6 +98,7 @@ FEATURES = [
     {"roi": _top(roi={"offset": [2, 2, 4], "shape": [4, 12, 18], "units": "voxels"})},
     {"time": _time},
     {"zscore": _input(normalize="zscore")},
+    {"fixed statistics": _fixed_statistics},
     {"from TIFF": _input(path="in/{crop}.tif"), "from HDF5": _input(path="in/{crop}.h5/raw")},
     {"through TIFF": _first_output(path="out/first-{crop}.tif")},
     {
@@ -113,6 +120,7 @@ NEEDS = {
 EXCLUDES = {
     "time": {"masked by a step"},  # a mask has one time point
     "zscore": {"agglomerate", "seeded"},  # they take probabilities
+    "fixed statistics": {"segment"},
     "to precomputed": {"time"},
     "levels": {"to TIFF"},
 }

@@ -72,6 +72,11 @@ class Project:
         return len(self.steps) > 1 or "for_each" in self.top
 
     @property
+    def is_calibrated(self):
+        """Whether an edit anywhere, of the mask too, may change every block."""
+        return any("statistics" in step.get("model", {}) for step in self.steps.values())
+
+    @property
     def jobs(self):
         jobs = {}
         for crop in self.crops:

@@ -78,6 +78,7 @@ class History(RuleBasedStateMachine):
 
     # Such a run keeps the statistics that it began with, and so differs from a fresh one.
     @precondition(lambda self: "normalize" not in self.project.top["input"])
+    @precondition(lambda self: not self.project.is_calibrated)
     @rule(corner=corners, is_edited=st.booleans(), only=only, kill=kills)
     def redo_region(self, corner, is_edited, only, kill):
         was_unedited = not self.edited
@@ -95,9 +96,8 @@ class History(RuleBasedStateMachine):
         values[-1, :, *(slice(begin, begin + 2) for begin in corner)] ^= 1 if is_mask else 128
         self.project.write_volume(path, values)
         jobs = [job for job in self.project.jobs if is_mask or job.crop == Path(path).parts[1][0]]
-        self.work.outdate(
-            jobs, corner if is_mask or "normalize" not in self.project.top["input"] else None
-        )
+        is_local = is_mask or "normalize" not in self.project.top["input"]
+        self.work.outdate(jobs, corner if is_local and not self.project.is_calibrated else None)
         self.edited.update(jobs)
         self.expected = None
         self.look()

@@ -8,6 +8,7 @@ from blockpredict.engine import memory
 from tests import nets
 from tests.jobs import noise, write_volume
 from tests.reference import whole_pass
+from tests.tasks.predict import normed_nets
 
 pytestmark = pytest.mark.gpu
 
@@ -78,3 +79,14 @@ def test_tune_times_tf32_and_both_16_bit_precisions(job):
     rows = [line.split() for line in job.cli("tune", "--no-compile").out.splitlines()]
     timed = [row[0] for row in rows if any("voxel/s" in word for word in row)]
     assert timed == ["float32", "tf32", "float16", "bfloat16"]
+
+
+@pytest.mark.parametrize("sweep", [True, False])
+def test_fixed_statistics_equal_those_of_the_cpu(job, sweep):
+    model = {"factory": f"{normed_nets.__file__}:normed", "input_shape": [8, 16, 16]}
+    job.settings["model"] |= model | {"statistics": "fixed", "sweep": sweep}
+    job.run()
+    on_gpu = job.stored()
+    job.settings["workers"]["device"] = "cpu"
+    job.run(overwrite=True)
+    np.testing.assert_allclose(on_gpu, job.stored(), rtol=0, atol=1e-4)

@@ -163,10 +163,11 @@ def fold_batch_norm(
     gamma: Tensor | None,
     beta: Tensor | None,
     eps: float,
+    is_transposed: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Return the weight and bias of one convolution that equals this one and then a BatchNorm."""
     bias, gamma, beta = (None if t is None else t.float() for t in (bias, gamma, beta))
     folded = torch.nn.utils.fuse_conv_bn_weights(
-        weight.float(), bias, mean.float(), var.float(), eps, gamma, beta
+        weight.float(), bias, mean.float(), var.float(), eps, gamma, beta, is_transposed
     )
     return folded[0].detach().to(weight.dtype), folded[1].detach().to(weight.dtype)

@@ -62,7 +62,8 @@ def operation_of(
     dtype = None
     if node.kind == "convolution":
         dtype = _HALVES.get(precision, node.dtype)
-        folds = following and following[0].kind == "batch_norm" and not node.named["transposed"]
+        is_foldable = node.named["groups"] == 1 or not node.named["transposed"]
+        folds = following and following[0].kind == "batch_norm" and is_foldable
         plain = _convolution(node, following.pop(0) if folds else None, device).to(dtype)
         quantized = int8.make(plain, node.named["weight"]) if int8 else None
         first = functools.partial(_on_first, quantized or make_convolution(plain, precision))
@@ -98,7 +99,8 @@ def _convolution(node: Node, norm: Node | None, device: torch.device) -> Convolu
     if norm:
         names = ("running_mean", "running_var", "weight", "bias")
         mean, var, gamma, beta = (_moved(norm.named[name], device) for name in names)
-        weight, bias = fold_batch_norm(weight, bias, mean, var, gamma, beta, norm.named["eps"])
+        eps, is_transposed = norm.named["eps"], named["transposed"]
+        weight, bias = fold_batch_norm(weight, bias, mean, var, gamma, beta, eps, is_transposed)
     windows = [node.receptive_fields[node.dims.index(2 + i)].window for i in range(ndim)]
     stride, none, groups = [window.stride for window in windows], [0] * ndim, named["groups"]
     dilation = (list(named["dilation"]) * ndim)[:ndim]

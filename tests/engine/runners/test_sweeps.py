@@ -201,3 +201,16 @@ def test_a_longer_region_holds_no_more_rows_and_reads_each_once(job, monkeypatch
     monkeypatch.setattr(Feeder, "read", lambda *a: reads.append(read(*a)) or reads[-1])
     assert 0 < most_held(20) == most_held(100)
     assert [raw.roi.shape[0] for raw in reads] == [20, 16, 16, 16, 16, 16, 8]
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_batch_norm_after_a_transposed_convolution_is_swept(job, tiled, groups):
+    job.settings["model"] = {
+        "factory": f"{odd_nets.__file__}:spreading",
+        "args": {"groups": groups},
+    }
+    job.run()
+    with torch.no_grad():
+        expected = odd_nets.spreading(groups)(torch.from_numpy(job.raw)[None, None] / 255)[0]
+    np.testing.assert_allclose(job.stored(), expected, rtol=0, atol=1e-5)
+    assert not tiled

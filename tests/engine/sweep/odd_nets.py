@@ -12,6 +12,16 @@ def plain():
     return net.eval()
 
 
+def spreading(groups):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        up = nn.ConvTranspose3d(4, 4, 3, 2, 1, 1, groups)
+        net = nn.Sequential(nn.Conv3d(1, 4, 2, 2), up, nn.BatchNorm3d(4))
+        net[2].running_mean.normal_(0, 0.1)
+        net[2].running_var.uniform_(0.5, 2)
+    return net.eval()
+
+
 class Base(nn.Module):
     """`plain`, and a pooling over its channels."""
 

@@ -59,8 +59,8 @@ class Predict(Task[PredictPlan, PredictSources]):
 
         if not will_run and fixing_would_help(plan, sources):  # it takes a second trace
             yield (
-                "`model.statistics: fixed` would make this model local: no seams, and no overlap "
-                "to compute. It changes the result, and `tune` shows by how much."
+                "`model.statistics: fixed` would make this model local, with no seams and no "
+                "overlap. It changes the result: `tune` shows by how much, and its speed."
             )
         asked = sources.model.recipe.pads(len(plan.inputs))
         for setting, used, own in zip(sources.config.input, plan.config.input, asked, strict=True):

@@ -2,6 +2,7 @@
 
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -9,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 _CPU = torch.device("cpu")
 _DEVICE_TESTS = {"is_meta", "is_cuda", "is_cpu", "is_mps"}
 _CASTS = {"float", "half", "bfloat16", "type"}
+_LISTS = (list, tuple, range, np.ndarray)
 _PRODUCTS = {"linear", "matmul", "__matmul__"}
 _MAY_COPY = {"contiguous", "reshape", "reshape_as", "flatten", "ravel", "to", *_CASTS}
 
@@ -92,7 +94,7 @@ def _with_values(index: Any) -> Any:
     """Return an index whose lists are tensors on the CPU. torch would make them meta tensors."""
     if not isinstance(index, tuple):
         return index
-    return tuple(torch.tensor(i) if isinstance(i, list | range | tuple) and i else i for i in index)
+    return tuple(torch.tensor(i) if isinstance(i, _LISTS) and np.size(i) else i for i in index)
 
 
 def _as_meta(target: Any) -> Any:

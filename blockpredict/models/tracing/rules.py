@@ -121,7 +121,7 @@ def index(call: Call) -> AxisMapping:
 
 
 def assign_by_index(call: Call) -> AxisMapping:
-    """The rule for `y[:, [2, 0]] = values` and `y[mask] = number`."""
+    """The rule for `y[:, [2, 0]] = number` and `y[mask] = number`."""
     tensor, values = call.arguments["self"], call.arguments["values"]
     mask, *others = call.arguments["indices"]
     is_number = not values.ndim and not values.is_meta and not call.arguments["accumulate"]
@@ -130,7 +130,11 @@ def assign_by_index(call: Call) -> AxisMapping:
         return _joined(call, [tensor, mask])
     if not _indexes_channels(call):
         return call.unknown()
-    if any(own.ndim != tensor.ndim for own, _ in call.tracked):
+    *whole, channels = call.arguments["indices"]
+    if is_number and channels is not None and channels.dtype == torch.int64:
+        # Unlike the model's own operator, this takes a tensor of any precision.
+        call.on_parts = _aten.index_fill.int_Scalar, tensor, len(whole), channels, values.item()
+    else:
         call.kind = None
     return _joined(call, [tensor, values])
 

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
@@ -205,7 +206,7 @@ def frozen_linear(x, layer):
 
 
 def reordering(x):
-    stack = torch.stack([x[:, [2, 1, 0, 0]], x.flip(1), x.roll(1, 1), x[:, (3, 1, 1, 0), ...]])
+    stack = torch.stack([x[:, [2, 1, 0, 0]], x.flip(1), x.roll(1, 1), x[:, np.array([3, 1, 1, 0])]])
     return stack.mean(0) * stack.amax(0) + torch.stack([x]).sum(0)
 
 

@@ -60,7 +60,7 @@ def contestants(net: nn.Module, x: Tensor) -> dict[str, Callable[[], Tensor]]:
         "torch, bfloat16": within(torch.bfloat16, first),
         "blockpredict": within(torch.float32, last, [cpu, TunedLayers("tf32")]),
         "blockpredict, bfloat16": within(torch.bfloat16, last, [cpu, TunedLayers("bfloat16")]),
-        "blockpredict, int8": within(torch.float32, last, [cpu, int8.applied()]),
+        "blockpredict, int8": within(torch.float32, last, [cpu, int8.applied(True)]),
     }
 
 

@@ -227,7 +227,7 @@ class Network:
             if self._members is self._modules and self.device.type == "cpu":
                 stack.enter_context(fast_convolutions(self.device))
                 if self._int8:
-                    stack.enter_context(self._int8.applied())
+                    stack.enter_context(self._int8.applied(self._channels_last))
                 elif self._tuned and self._channels_last:
                     stack.enter_context(self._tuned_layers)
             yield

@@ -6,7 +6,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from blockpredict.engine.kernels.onednn import fast_convolutions, is_x86, onednn_computes
+from blockpredict.engine.kernels.onednn import (
+    fast_convolutions,
+    in_float64,
+    is_miscomputed,
+    is_x86,
+    onednn_computes,
+)
 
 Convolve = Callable[[Tensor], Tensor]
 
@@ -70,9 +76,14 @@ def _packed(layer: Convolution) -> Convolve:
     """Return oneDNN's convolution, with the weights kept in the layout that its kernel reads."""
     onednn, weight, bias, layout = torch.ops.mkldnn, layer.weight, layer.bias, layer.layout
     settings = (layer.padding, layer.stride, layer.dilation, layer.groups)
+    narrow = layer if weight.shape[1] == 1 else None  # others need not keep their plain weights
 
     def run(x: Tensor) -> Tensor:
         nonlocal weight
+        if narrow and is_miscomputed(
+            x, narrow.weight, narrow.stride, narrow.padding, narrow.dilation
+        ):
+            return in_float64(x, narrow.weight, bias, *narrow.settings[:4])
         if not weight.is_mkldnn:
             weight = onednn._reorder_convolution_weight(weight, *settings, x.shape)
         x = x.contiguous(memory_format=layout)

@@ -12,6 +12,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from blockpredict.engine.kernels.direct import Convolution, Convolve, direct
 from blockpredict.engine.kernels.onednn import is_x86, onednn_computes
@@ -92,7 +93,7 @@ class Int8Convolution:
 
         Shapes are (batch, [z,] y, x, channel), and places and voxels count through them.
         """
-        layer, rest, coordinates = self._layer, places, []
+        layer, rest, coordinates = self._layer, places, list[Tensor]()
         for size in reversed(shape):
             coordinates.insert(0, rest % size)
             rest = rest // size
@@ -121,7 +122,9 @@ def _is_code(rounded: Tensor) -> Tensor:
 def _in_onednn(layer: Convolution, scales: Tensor, zero: int) -> Convolve:
     """Return the convolution of uint8 codes, for a layer with int8 weights."""
     onednn = torch.ops.onednn
-    settings = (layer.stride, layer.padding, layer.dilation, 1)
+    # With a zero point, oneDNN's own padding is wrong for some thin inputs.
+    padding = [n if zero else 0 for n in reversed(layer.padding) for _ in range(2)]
+    settings = (layer.stride, [0 if zero else n for n in layer.padding], layer.dilation, 1)
     weight, is_packed = layer.weight.contiguous(), False
     zeros = torch.zeros(len(weight), dtype=torch.int64)
     name = (
@@ -133,10 +136,12 @@ def _in_onednn(layer: Convolution, scales: Tensor, zero: int) -> Convolve:
 
     def convolve(codes: Tensor) -> Tensor:
         nonlocal weight, is_packed
+        if any(padding):
+            codes = pad(codes.movedim(1, -1), (0, 0, *padding), value=zero).movedim(-1, 1)
         if not is_packed:
             weight = onednn.qconv_prepack(weight, scales, 1.0, zero, *settings, codes.shape)
             is_packed = True
-        output = (1.0, 0, torch.float32, "none", [], "")
+        output = (1.0, 0, torch.float32, "none", list[float](), "")
         result: Tensor = operator(
             codes, 1.0, zero, weight, scales, zeros, layer.bias, *settings, *output
         )

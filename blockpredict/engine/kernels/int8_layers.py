@@ -1,5 +1,6 @@
 """`precision: int8` for a whole model: measuring each convolution's range, and applying it."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 import xxhash
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -70,10 +72,14 @@ def measure_ranges(member: Callable[..., Any], tiles: Iterable[Sequence[Tensor]]
     for inputs in tiles:
         with _Intercepting(note):
             member(*inputs)
-    return {
-        name: np.quantile(np.abs(ranges), 1 - _RARE_TILES, axis=0) * (-1, 1)
-        for name, ranges in found.items()
-    }
+    return {name: _most_of(ranges) for name, ranges in found.items()}
+
+
+def _most_of(ranges: Sequence[Range]) -> NDArray[np.float64]:
+    """Return a range that holds most of these, in few digits, which rounding seldom changes."""
+    digits, exponents = np.frexp(np.quantile(np.abs(ranges), 1 - _RARE_TILES, axis=0))
+    widest: NDArray[np.float64] = np.ldexp(np.ceil(digits * 64) / 64, exponents)
+    return widest * (-1, 1)
 
 
 def _usual_range(x: Tensor) -> Range:
@@ -110,15 +116,16 @@ class Int8Layers:
             return Int8Convolution(layer, usual)
         return by_phase(layer, lambda plain: Int8Convolution(plain, usual))
 
-    def applied(self) -> TorchDispatchMode:
+    def applied(self, channels_last: bool) -> TorchDispatchMode:
         """Return a context in which the model's own code convolves in int8."""
-        return _Intercepting(self._convolve)
+        return _Intercepting(functools.partial(self._convolve, channels_last))
 
-    def _convolve(self, x: Tensor, layer: Convolution) -> Tensor | None:
+    def _convolve(self, channels_last: bool, x: Tensor, layer: Convolution) -> Tensor | None:
         key, owned = f"{_name_of(layer.weight)} {layer.settings}", (layer.weight, layer.bias)
         state = [(t.data_ptr(), t.is_inference() or t._version) for t in owned if t is not None]
         if key not in self._known or self._known[key][0] != state:
             # The layer is kept, so that no other tensor can get the address of its weight.
             self._known[key] = (state, self.make(layer, layer.weight), layer)
         convolve = self._known[key][1]
-        return convolve(x) if convolve else None
+        layout = layer.layout if channels_last else torch.contiguous_format
+        return convolve(x).contiguous(memory_format=layout) if convolve else None

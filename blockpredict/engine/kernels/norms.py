@@ -105,7 +105,8 @@ def _statistics(voxels: Tensor, groups: int) -> tuple[Tensor, Tensor]:
     parts += voxels[whole:].split(_ROWS) if whole < len(voxels) else ()
     # Running statistics in float32 make torch return float32 for 16 bits too. They are not used.
     unused = torch.zeros(beside * channels, dtype=torch.float32)
-    found = [torch.batch_norm_update_stats(p, *[unused[: p.shape[1]]] * 2, 0) for p in parts]
+    running = [unused[: part.shape[1]] for part in parts]
+    found = map(torch.batch_norm_update_stats, parts, running, running, [0.0] * len(parts))
     means, variances = (
         torch.cat(each).double().view(-1, groups, channels // groups)
         for each in zip(*found, strict=True)

@@ -163,7 +163,7 @@ class _AlongX:
         return result.view(1, planes - self._reach, height, -1, outputs).movedim(-1, 1)
 
 
-@functools.lru_cache(128)
+@functools.lru_cache(64)
 def _along_x(planes: int, height: int, width: int, padding: int, reach: int) -> tuple[_Sums, _Sums]:
     voxels = pad(torch.arange(planes * height * width).view(-1, width), (padding,) * 2, value=-1)
     length, lines = voxels.shape[1] - 2, (planes - reach) * height

@@ -1,5 +1,7 @@
 """Each algorithm of a convolution against torch's in float64, and the choice between algorithms."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -11,6 +13,7 @@ from blockpredict.engine.kernels.convolutions import (
     make_convolution,
 )
 from blockpredict.engine.kernels.direct import Convolution, direct
+from blockpredict.engine.kernels.onednn import fast_convolutions
 from blockpredict.engine.kernels.transposed import by_phase
 from blockpredict.engine.kernels.tuned_layers import TunedLayers
 from blockpredict.engine.runners.tiles import _in_powers_of_two
@@ -138,6 +141,24 @@ def test_tuned_layers_follow_autocast():
         found = net(x)
     assert found.dtype == torch.bfloat16
     torch.testing.assert_close(found.float(), net(x), rtol=0, atol=0.02)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("is_tuned", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "settings", "shape"),
+    [
+        (torch.bfloat16, {"padding": 1}, (1, 8, 17)),
+        (torch.float32, {"stride": (1, 1, 2)}, (5, 9, 3)),
+    ],
+)
+def test_the_shapes_that_onednn_gets_wrong_are_right(is_tuned, dtype, settings, shape):
+    module, x = torch.nn.Conv3d(1, 32, 3, **settings).double(), torch.randn(1, 1, *shape).double()
+    expected = module(x)
+    module.to(dtype, memory_format=torch.channels_last_3d)
+    with fast_convolutions(CPU), TunedLayers("tf32") if is_tuned else contextlib.nullcontext():
+        found = module(x.to(dtype, memory_format=torch.channels_last_3d))
+    torch.testing.assert_close(found.double(), expected, rtol=0, atol=0.03)
 
 
 def test_a_gpu_gets_batches_in_powers_of_two():

@@ -14,6 +14,7 @@ from tests.jobs import noise
 GEOMETRIES = {  # kernel, stride, padding, dilation
     "valid": ((3, 3, 3), [1] * 3, [0] * 3, [1] * 3),
     "strided": ((1, 3, 4), [1, 2, 3], [0, 1, 2], [1] * 3),
+    "dilated": ((5, 1, 2), [3, 1, 1], [2, 0, 1], [2, 1, 14]),
     "flat": ((3, 3), [1, 2], [2, 1], [2, 1]),
 }
 
@@ -75,7 +76,7 @@ def test_a_range_leaves_out_a_hot_tile_and_nan():
     tiles = [[torch.rand(1, 8, 16, 16) * top] for top in (1, 1, 1, 1, 1000)]
     tiles[0][0][0, 0, 0, 0] = torch.nan
     ranges = measure_ranges(torch.jit.script(nn.Conv2d(8, 2, 1)), tiles)
-    np.testing.assert_allclose(*ranges.values(), [0, 1], atol=0.01)
+    np.testing.assert_allclose(*ranges.values(), [0, 1], atol=0.04)
 
 
 def net():
@@ -112,7 +113,7 @@ def test_int8_is_near_float32_whatever_the_blocks_and_the_runner(quantized):
     exact, first, *others = results
     assert 1e-5 < np.abs(first - exact).max() < 0.03 * np.abs(exact).max()
     for other in others:
-        assert np.mean(np.abs(other - first) > 1e-6) < 0.01
+        np.testing.assert_allclose(other, first, rtol=0, atol=1e-6)
     assert quantized.cli("verify").code == 0
 
 

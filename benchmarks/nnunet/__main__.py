@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import functools
 import json
+import math
 import os
 import sys
 import tempfile
@@ -23,6 +24,7 @@ import zarr
 import blockpredict
 from benchmarks.environments import ROOT, WORK_FOLDER, peer_python, set_up
 from benchmarks.nnunet import dataset
+from blockpredict.geometry.receptive_field import AxisGeometry, AxisTiler
 
 PEER = Path(__file__).with_name("peer.py")
 # The configuration, the training steps, the patch's side and the first stage's features.
@@ -138,12 +140,19 @@ def plan_large_volume(model: Path) -> None:
             )
             for each in ("tile", "fixed")
         )
-    in_one_pass = 0.5 ** len([side for side in tile.tile_shape if side > 1])
+    repeats = math.prod(map(_repeats, tile.tile_shape, tile.block_shape, _LARGE))
     print(
         f"\nAs planned for {list(_LARGE)}, in {tile.blocks} blocks: "
-        f"{in_one_pass / tile.useful_arithmetic:.2f} times the windows of one pass, and "
+        f"{repeats:.2f} times the windows of one pass, and "
         f"{fixed.useful_arithmetic / tile.useful_arithmetic:.1f} times the arithmetic of `fixed`."
     )
+
+
+def _repeats(patch: int, block: int, length: int) -> float:
+    """Return the windows of all blocks along one axis, over those of one pass."""
+    tiler = AxisTiler(AxisGeometry(min_size=patch, max_size=patch, spreads=True), length, 0.5)
+    each = (tiler.spans(at, min(at + block, length), patch) for at in range(0, length, block))
+    return sum(map(len, each)) / len(tiler.spans(0, length, patch))
 
 
 # Each is compared with the one before it.

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from blockpredict.engine import memory
+from blockpredict.tasks.predict import layout
 from tests import nets
 from tests.jobs import noise, write_volume
 from tests.reference import whole_pass
@@ -41,7 +42,9 @@ def test_uint16_is_normalised_masked_and_quantised_on_the_device(job):
     assert np.abs(job.stored() - expected * mask * 65535).max() < 1.2
 
 
-def test_batched_and_blended_tiles_equal_those_of_the_cpu(job):
+def test_batched_and_blended_tiles_equal_those_of_the_cpu(job, monkeypatch):
+    monkeypatch.setattr(layout, "_slab_rows", lambda *_, **__: 2)
+    job.settings["output"]["chunks"] = [2, 16, 16]
     job.settings["model"] |= {"args": {"padded": True}, "input_shape": [8, 16, 16], "overlap": 0.5}
     job.run()
     on_gpu = job.stored()

@@ -58,8 +58,8 @@ def contestants(net: nn.Module, x: Tensor) -> dict[str, Callable[[], Tensor]]:
         "torch": within(torch.float32, first),
         "torch, channels-last": within(torch.float32, last),
         "torch, bfloat16": within(torch.bfloat16, first),
-        "blockpredict": within(torch.float32, last, [cpu, TunedLayers("tf32")]),
-        "blockpredict, bfloat16": within(torch.bfloat16, last, [cpu, TunedLayers("bfloat16")]),
+        "blockpredict": within(torch.float32, last, [TunedLayers("tf32")]),
+        "blockpredict, bfloat16": within(torch.bfloat16, last, [TunedLayers("bfloat16")]),
         "blockpredict, int8": within(torch.float32, last, [cpu, int8.applied(True)]),
     }
 

@@ -225,11 +225,12 @@ class Network:
             if self._half and not self._casts_weights:
                 stack.enter_context(torch.autocast(self.device.type, self._half))
             if self._members is self._modules and self.device.type == "cpu":
-                stack.enter_context(fast_convolutions(self.device))
+                is_tuned = self._tuned and self._channels_last and not self._int8
+                stack.enter_context(
+                    self._tuned_layers if is_tuned else fast_convolutions(self.device)
+                )
                 if self._int8:
                     stack.enter_context(self._int8.applied(self._channels_last))
-                elif self._tuned and self._channels_last:
-                    stack.enter_context(self._tuned_layers)
             yield
 
     def _warm_up(self, members: list[torch.nn.Module], takes_raw_values: bool) -> None:

@@ -13,7 +13,7 @@ from blockpredict.engine.kernels.norms import NORMS, call_norm
 _CONVOLUTIONS = {torch.conv2d: 2, torch.conv3d: 3}
 
 
-class _CpuKernels(TorchFunctionMode):
+class CpuKernels(TorchFunctionMode):
     """Sends every convolution that oneDNN supports to oneDNN, and norms to `call_norm`.
 
     torch leaves the last axis out when it judges whether a convolution is worth that, so thin
@@ -73,4 +73,4 @@ def is_x86() -> bool:
 
 def fast_convolutions(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Return a context in which a CPU's convolutions use oneDNN. Other devices need none."""
-    return _CpuKernels() if device.type == "cpu" else contextlib.nullcontext()
+    return CpuKernels() if device.type == "cpu" else contextlib.nullcontext()

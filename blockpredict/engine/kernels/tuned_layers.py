@@ -5,16 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Parameter
-from torch.overrides import TorchFunctionMode
 
 from blockpredict.config import Precision
 from blockpredict.engine.kernels.calls import convolution_in
 from blockpredict.engine.kernels.convolutions import LARGE_WEIGHT, make_convolution
 from blockpredict.engine.kernels.direct import Convolve
+from blockpredict.engine.kernels.onednn import CpuKernels
 
 
-class TunedLayers(TorchFunctionMode):
-    """A context in which convolutions with a model's own parameters use the fastest algorithm."""
+class TunedLayers(CpuKernels):
+    """A context in which convolutions with a model's own parameters use the fastest algorithm.
+
+    It takes the place of `CpuKernels`, which would intercept each small step of an algorithm.
+    """
 
     def __init__(self, precision: Precision) -> None:
         super().__init__()
@@ -43,4 +46,4 @@ class TunedLayers(TorchFunctionMode):
                         convolve = make_convolution(layer.to(dtype), self._precision)
                         self._known[key] = (state, convolve, owned)
                     return self._known[key][1](x.to(dtype))
-        return function(*args, **kwargs or {})
+        return super().__torch_function__(function, types, args, kwargs)

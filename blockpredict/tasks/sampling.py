@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from blockpredict.geometry.blocks import Triple, triple
 from blockpredict.plans import Plan
+from blockpredict.volumes.mask import Mask
 from blockpredict.volumes.sources import Sources
 
 
@@ -17,9 +18,16 @@ def centre_of_work(plan: Plan, sources: Sources, masked: NDArray[np.bool_]) -> T
     if mask is None:
         return triple([length // 2 for length in plan.shape])
     cell = _most_central(~masked.reshape(grid.counts))
-    block = grid.roi(int(np.ravel_multi_index(cell, grid.counts)))
-    inside = mask.read(block + plan.corner)  # may be empty, as `masked` may be an estimate
-    return triple(block.offset + Coordinate(_most_central(inside if inside.any() else ~inside)))
+    return centre_of_block(plan, mask, grid.roi(int(np.ravel_multi_index(cell, grid.counts))))
+
+
+def centre_of_block(plan: Plan, mask: Mask | None, block: Roi) -> Triple:
+    """Return a voxel in the middle of what a block has of the mask, which may be nothing."""
+    slabs = plan.slabs(block)
+    for number in sorted(range(len(slabs)), key=lambda number: abs(number - len(slabs) // 2)):
+        if mask and (inside := mask.read(slabs[number] + plan.corner)).any():
+            return triple(slabs[number].offset + Coordinate(_most_central(inside)))
+    return triple(block.offset + block.shape // 2)
 
 
 def _most_central(flags: NDArray[np.bool_]) -> tuple[int, ...]:

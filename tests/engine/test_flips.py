@@ -50,8 +50,8 @@ def _subject(place, offsets, signs):
 
 def collect_sweep_failures(monkeypatch):
     """A wrong sweep falls back to tiles, which would hide it."""
-    reasons, give_up = [], SweepRunner._give_up
-    monkeypatch.setattr(SweepRunner, "_give_up", lambda *g: reasons.append(g[1]) or give_up(*g))
+    reasons, init = [], SweepRunner.__init__
+    monkeypatch.setattr(SweepRunner, "__init__", lambda *given: init(*given[:-1], reasons.append))
     return reasons
 
 

@@ -83,6 +83,20 @@ def test_a_worker_that_computed_wrongly_is_found_by_the_model_alone(job, monkeyp
     assert ("another class" if "argmax" in output else "is off by up to") in reply.out
 
 
+def test_a_block_of_many_windows_is_recomputed_in_the_middle_of_its_mask(job, monkeypatch):
+    job.set_raw(noise((6, 20, 700)))
+    mask = np.zeros(job.raw.shape, np.uint8)
+    mask[:, :, 600:690] = 1
+    placing = {"resolution": [40, 4, 4], "offset": [80, 8, 12]}
+    job.settings["mask"] = write_volume(job.folder / "mask.zarr/mask", mask, **placing)
+    job.settings["model"] |= SOUND_JOBS["blended"][0]
+    job.settings["blocks"]["shape"] = list(job.raw.shape)
+    with monkeypatch.context() as patch:
+        patch.setattr(slabs, "encode", lambda values, *others: encode(values + 1, *others))
+        job.run()
+    assert "in 7,680 of 7,680 voxels" in job.cli("verify").out
+
+
 def alter_one_voxel(array, _):
     opened = zarr.open_array(array, mode="r+")
     opened[0, 2, 17, 20] = np.nextafter(opened[0, 2, 17, 20], np.float32(9))

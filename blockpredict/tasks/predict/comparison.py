@@ -1,6 +1,7 @@
 """Comparing a stored block with a new prediction, to the rounding of precision and dtype."""
 
 import itertools
+import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +13,16 @@ from numpy.typing import NDArray
 from blockpredict.engine.agreement import allowed_strays, strict_scale, tolerance
 from blockpredict.geometry.blocks import slices_of
 from blockpredict.outputs.arrays import Outputs
+from blockpredict.tasks.predict.inference import inference_of
 from blockpredict.tasks.predict.plain_predictions import Predict, device_here, plain_predictions
 from blockpredict.tasks.predict.plan import PredictOutput, PredictPlan
 from blockpredict.tasks.predict.sources import PredictSources
+from blockpredict.tasks.sampling import centre_of_block, region_around
 from blockpredict.volumes.mask import Mask
 
 _MOST_VALUES = 1 << 26  # recomputed at once
+# A block with over so many times a sample of so many windows on a side can take hours.
+_MOST_SAMPLES, _SAMPLE_WINDOWS, _LEAST_SIDE = 8, 3, 64
 
 
 def compare_with_model(
@@ -33,9 +38,19 @@ def compare_with_model(
             for index in indices:
                 differences = (
                     comparison.difference(roi, [array.read(roi) for array in arrays])
-                    for roi in plan.slabs(plan.blocks().roi(index))
+                    for roi in _parts_to_compare(plan, comparison.mask, plan.blocks().roi(index))
                 )
                 yield next(filter(None, differences), None)
+
+
+def _parts_to_compare(plan: PredictPlan, mask: Mask | None, block: Roi) -> list[Roi]:
+    """Return a block's slabs, or only its middle if it has very many blended windows."""
+    if plan.config.model.overlap is not None:
+        axes = inference_of(plan).planes.block_axes
+        shape = [max(_LEAST_SIDE, _SAMPLE_WINDOWS * axis.min_size) for axis in axes]
+        if block.size > _MOST_SAMPLES * math.prod(map(min, shape, block.shape)):
+            return [region_around(plan, centre_of_block(plan, mask, block), shape).intersect(block)]
+    return plan.slabs(block)
 
 
 @dataclass(frozen=True)

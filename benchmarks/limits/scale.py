@@ -39,7 +39,7 @@ def ten_times_the_volume(folder: Path) -> Rows:
     yield (
         "Ten times the volume, in blocks of one shape",
         f"{large.seconds / small.seconds:.1f} times the time, "
-        f"{large.all_bytes / small.all_bytes:.2f} times the peak memory",
+        f"{large.child_bytes / small.child_bytes:.2f} times a worker's peak memory",
     )
 
 

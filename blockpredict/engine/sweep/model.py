@@ -111,9 +111,9 @@ class SweptModel:
     def _blank_volume(self, caller: Caller, schedule: Schedule, blank: Blank) -> BlankVolume:
         """Return the results for a blank input. They serve every job with a volume of its shape."""
         kept = self._blank_volumes
-        kept[blank] = kept.pop(blank, None) or BlankVolume(
-            blank, self._layers, self._inputs, caller, schedule.calls
-        )
+        if blank not in kept:
+            kept[blank] = BlankVolume(blank, self._layers, self._inputs, caller, schedule.calls)
+        kept[blank] = kept.pop(blank)
         if len(kept) > _BLANK_VOLUMES_KEPT:
             del kept[next(iter(kept))]
         return kept[blank]

@@ -99,13 +99,12 @@ class Occupancy:
         volume = self._volume_for(Blank(self._volume, value, self._outside or value))
         # The volume's corners occur once each, so they are computed in place.
         rim = [_beyond(volume.middles[layer][axis], box[axis]) for axis in self._order]
+        by_row = np.asarray(occupied.reshape(len(occupied), -1).any(1))
         corner_rows = rim[0] & rim[1].any() & rim[2].any()
-        rows = np.flatnonzero(
-            _any_within(occupied.reshape(len(occupied), -1).any(1), firsts, stops) | corner_rows
-        )
+        rows = np.flatnonzero(_any_within(by_row, firsts, stops) | corner_rows)
         if not len(rows):
             return [], [(box, volume)]
-        active = occupied[firsts[rows[0]] : stops[rows[-1]]].any(0)
+        active = np.asarray(occupied[firsts[rows[0]] : stops[rows[-1]]].any(0))
         for axis in self._order[1:]:
             active = _any_within(active, *self._cells_under(layer, box, axis)).T
         if corner_rows.any():

@@ -59,6 +59,7 @@ def operation_of(
 ) -> Operation:
     """Prepare a layer. In 16 bits, convolutions cast their input, and the rest follows suit."""
     node, *following = layer.nodes
+    first: Function
     dtype = None
     if node.kind == "convolution":
         dtype = _HALVES.get(precision, node.dtype)

@@ -159,6 +159,13 @@ class TestEdits:
         assert fixed.run(redo="changed").computed == 1
         assert_close(fixed.stored(), self.fresh(fixed))
 
+    def test_a_lost_calibration_counts_once_a_block_needs_it(self, fixed):
+        next(fixed.run_folder.glob("*/calibration/0.npz")).unlink()
+        assert fixed.run().computed == 0
+        self.edit(fixed, 3)
+        fixed.run(redo="changed")
+        assert_close(fixed.stored(), self.fresh(fixed))
+
     def test_one_under_it_is_refused_and_then_changes_every_block(self, fixed):
         self.edit(fixed, 3)
         assert "sample tiles have changed" in fixed.cli("run", "--serial").err

@@ -20,7 +20,6 @@ from torch.overrides import TorchFunctionMode
 
 from blockpredict.errors import StopRunError
 from blockpredict.models.loaded import LoadedModel
-from blockpredict.models.loaders.pytorch.torchscript import Scripted
 
 _KEY = "norm{}"
 _aten = torch.ops.aten
@@ -105,8 +104,8 @@ class FixedNorms(torch.nn.Module):
         # Only holders, of a class whose buffers stay in float32 when a net is cast.
         self.fixed = torch.nn.ModuleList()
         for layer in net.modules():
-            if isinstance(layer, Scripted):
-                _call_norms_from_python(layer.script.graph)
+            if hasattr(type(layer), "editable_graph"):  # of a TorchScript file
+                _call_norms_from_python(layer.editable_graph)
 
     def forward(self, *inputs: Tensor) -> Any:
         with _Replacing(self._normalised):
@@ -190,10 +189,10 @@ def _call_norms_from_python(graph: Any) -> None:
 @functools.cache
 def _python_norms() -> torch.library.Library:
     """Define operators that only call torch's norms. They last as long as the result does."""
-    library = torch.library.Library("blockpredict", "FRAGMENT")  # type: ignore[no-untyped-call]
+    library = torch.library.Library("blockpredict", "FRAGMENT")
     for name in _SCRIPTED:
-        library.define(str(getattr(_aten, name).default._schema).removeprefix("aten::"))  # type: ignore[no-untyped-call]
-        library.impl(name, getattr(torch, name), "CompositeImplicitAutograd")  # type: ignore[no-untyped-call]
+        library.define(str(getattr(_aten, name).default._schema).removeprefix("aten::"))
+        library.impl(name, getattr(torch, name), "CompositeImplicitAutograd")
     return library
 
 

@@ -89,7 +89,7 @@ class CalibrationStage(Stage[PredictPlan]):
         return calibrate(inference, model, sample, torch.device(device), before_pass)
 
     def open(self, context: StageContext) -> BlockProcessor:
-        from blockpredict.tasks.predict.processor import limit_threads  # torch takes seconds
+        from blockpredict.tasks.predict.threads import limit_threads  # torch takes seconds
 
         sources = cast(PredictSources, context.sources)
         sources.check_volumes(self.plan)

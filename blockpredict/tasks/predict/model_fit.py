@@ -191,7 +191,7 @@ def _fixes_norms(
 def _sample_shape(axes: Sequence[AxisGeometry], trained: Sequence[int] | None, ndim: int) -> Triple:
     """Return the least accepted shape that holds the one that it was trained on, or a usual one."""
     sides = [1] * (3 - ndim)
-    for axis, side in zip(axes[-ndim:], trained or [None] * ndim, strict=True):
+    for axis, side in zip(axes[-ndim:], trained or [0] * ndim, strict=True):
         outputs = axis.output_size(side) if side else _USUAL_SAMPLE_OUTPUTS[ndim]
         sides.append(min(axis.size_for(outputs), axis.largest_size))
     return triple(sides)

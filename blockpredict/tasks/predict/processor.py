@@ -1,7 +1,6 @@
 """The predict stage in a worker: the model on its device, between the inputs and the outputs."""
 
 import functools
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import cast
@@ -14,7 +13,7 @@ from blockpredict.engine.model_cache import CachedModel
 from blockpredict.engine.predictor import Prepared
 from blockpredict.engine.slabs import Computed
 from blockpredict.engine.torch_flags import computing
-from blockpredict.machine.devices import Slot, take_device
+from blockpredict.machine.devices import take_device
 from blockpredict.outputs.arrays import Outputs
 from blockpredict.runfolder.folder import state_folder
 from blockpredict.stages.output_stage import OutputStage, WritesBehind, clipped_counter
@@ -22,10 +21,7 @@ from blockpredict.stages.stage import BlockProcessor, StageContext, Written
 from blockpredict.tasks.predict.calibration import calibrated_inference
 from blockpredict.tasks.predict.plan import PredictPlan
 from blockpredict.tasks.predict.sources import PredictSources
-
-# Per voxel. Beside so light a model, compression needs half of the cores.
-_LIGHT_FLOPS = 100
-_TORCH_THREADS = torch.get_num_threads()  # before any job has lowered it
+from blockpredict.tasks.predict.threads import limit_threads
 
 
 @dataclass(frozen=True)
@@ -126,11 +122,3 @@ class PredictProcessor(BlockProcessor):
 
     def recovered_from(self, error: Exception) -> bool:
         return self._predictor.made_room_after(error)
-
-
-def limit_threads(plan: PredictPlan, slot: Slot) -> None:
-    """Give torch this worker's share of the cores."""
-    if slot.threads and "OMP_NUM_THREADS" not in os.environ:
-        threads = min(slot.threads, _TORCH_THREADS)
-        light = plan.model.cost.flops_per_voxel < _LIGHT_FLOPS
-        torch.set_num_threads(max(1, threads // 2) if light else threads)

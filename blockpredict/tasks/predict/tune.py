@@ -228,7 +228,7 @@ class Tuner:
     def _timed_voxels(self) -> float:
         """Return the voxels that the timed passes stand for. A block has fewer windows for each."""
         if self._inference.settings.overlap is None:
-            return self._roi.size
+            return float(self._roi.size)
         own = self._inference.on_model_grid
         timed = replace(self._inference, roi=self._roi + self.plan.corner).on_model_grid.roi
         flops = cheapest_tiling(own.tilers(), own.model.cost, timed, self._room).flops

@@ -28,6 +28,11 @@ class Scripted(torch.nn.Module):
         super().__init__()
         self.script = script
 
+    @property
+    def editable_graph(self) -> Any:
+        """Its inlined graph, which no user's module shares. Edit it before the first pass."""
+        return self.script.graph
+
     def forward(self, *inputs: torch.Tensor) -> Any:
         with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
             return self.script(*inputs)

@@ -13,7 +13,7 @@ from blockpredict.config import Config, VolumeConfig, key_of
 from blockpredict.geometry.blocks import Triple, ceil_div, triple
 from blockpredict.geometry.units import convert
 from blockpredict.geometry.volume_info import VolumeFacts
-from blockpredict.outputs.arrays import OutputArray
+from blockpredict.outputs.reading import open_to_read
 from blockpredict.plans import Floats, OutputPlan
 from blockpredict.stages.job_record import JobRecord
 from blockpredict.volumes.pyramid import other_levels
@@ -106,7 +106,7 @@ def output_layers(record: JobRecord) -> Iterator[ViewerLayer]:
         for level in range(output.levels):
             factors = np.prod([each.factors for each in plan.levels[: level + 1]], axis=0)
             if level == 0 or not record.left(f"s{level}").any():
-                levels[triple(factors.tolist())] = OutputArray(plan, output, level).read
+                levels[triple(factors.tolist())] = open_to_read(plan, output, level).read
         yield ViewerLayer(
             name=f"{key_of('output', index, len(plan.outputs))} {output.path.rpartition('/')[2]}",
             kind="classes" if output.is_labels else "values",

@@ -15,7 +15,7 @@ from blockpredict.errors import RefusedError, describe
 from blockpredict.jobs import migrations
 from blockpredict.jobs.changes import Changes
 from blockpredict.machine.devices import usable_cores
-from blockpredict.outputs.arrays import OutputArray
+from blockpredict.outputs.reading import Readable, open_to_read
 from blockpredict.plans import OutputPlan, Plan
 from blockpredict.storage.records import Record
 from blockpredict.tasks.task import sources_of
@@ -176,7 +176,7 @@ class _Scorer:
         side = Coordinate(grown(self._output.chunks, plan.shape, _PIECE_VOXELS))
         covered, threads = overlap.snap_to_grid(side), min(usable_cores(), _MOST_THREADS)
 
-        def compare(array: OutputArray, time: int, corner: tuple[int, ...]) -> tuple[int, Counted]:
+        def compare(array: Readable, time: int, corner: tuple[int, ...]) -> tuple[int, Counted]:
             roi = Roi(corner, side).intersect(overlap)
             true = self._truth.read(roi, time).reshape(-1, roi.size)
             try:
@@ -192,7 +192,7 @@ class _Scorer:
 
         with ThreadPoolExecutor(threads) as pool:
             for time in range(plan.time_count):
-                array = OutputArray(plan, self._output, 0, time)
+                array = open_to_read(plan, self._output, 0, time)
                 corners = itertools.product(*map(range, covered.begin, covered.end, side))
                 while batch := list(itertools.islice(corners, 8 * threads)):
                     for voxels, counted in pool.map(

@@ -169,16 +169,11 @@ class _Verifier:
         self.rows.append(("Checked", f"{total:,} block(s) against {against}"))
 
     def _with_checksums(self, blocks: dict[str, Flags]) -> dict[str, list[int]]:
-        """Return those of the blocks that have checksums, less scratch files that nothing needs."""
-        products = {name: self._record.stages[name].product for name in blocks}
+        """Return those of the blocks that have checksums, and are not yet known to be damaged."""
         return {
-            name: np.flatnonzero(
-                blocks[name]
-                & ~self._damaged[name]
-                & (self._record.needed(name) if product.is_scratch else True)
-            ).tolist()
-            for name, product in products.items()
-            if product.has_checksums
+            name: np.flatnonzero(flags & ~self._damaged[name]).tolist()
+            for name, flags in blocks.items()
+            if self._record.stages[name].product.has_checksums
         }
 
     def _against_checksums(self, blocks: dict[str, list[int]]) -> Iterator[Finding]:

@@ -52,7 +52,8 @@ class VolumeFiles:
         paths = {}
         for number, root in enumerate(self._roots):
             volumes = [root.volume if t is None else root.volume.at_time(t) for t in self._times]
-            boxes = [box for volume in volumes for box in volume.stored_boxes(root.needed)]
+            needing = () if root.needed.empty else volumes
+            boxes = [box for volume in needing for box in volume.stored_boxes(root.needed)]
             if (found := root.files.paths_under(boxes)) is not None:
                 paths[number] = found
         return Listing.of([*self.roots, *self.metadata_files], paths, counted)

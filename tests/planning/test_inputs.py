@@ -58,10 +58,15 @@ def test_auto_context_reads_an_earlier_run_once_that_is_complete(job, layout):
     job.settings = first
     job.run(overwrite=True)
     job.settings = second
-    with pytest.raises(ResumeError, match=r"input\.1\.run_id was"):
+    assert job.run().computed == 0  # it was made again alike
+
+    job.settings = {**first, "output": first["output"] | {"range": [0, 2]}}
+    job.run(overwrite=True)
+    job.settings = second
+    with pytest.raises(ResumeError, match=r"the voxels of .* have changed"):
         job.run()
 
-    job.settings = first
+    job.settings = {**first, "output": first["output"] | {"range": [0, 2]}}
     unfinish(job, [0])
     job.settings = second
     with pytest.raises(VolumeError, match="not complete"):

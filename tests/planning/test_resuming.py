@@ -79,8 +79,10 @@ def test_another_class_of_the_same_file_is_refused(stopped):
         stopped.run()
 
 
-def test_changed_voxels_are_refused(stopped):
-    zarr.open_array(stopped.input)[11, 29, 39] = 255
+def test_changed_voxels_are_refused_only_under_a_finished_block(stopped):
+    zarr.open_array(stopped.input)[11, 29, 39] ^= 128
+    assert stopped.cli("plan").code == 0
+    zarr.open_array(stopped.input)[0, 0, 0] ^= 128
     with pytest.raises(ResumeError, match=r"the voxels of .* have changed"):
         stopped.run()
 

@@ -69,7 +69,7 @@ def test_an_edit_of_a_later_point_is_noticed(series):
     series.run()
     unfinish(series, [8])
     series.raw[2, 0, 0, 0] = zarr.open_array(series.input)[2, 0, 0, 0] = 200
-    with pytest.raises(blockpredict.ResumeError, match="changed at time 2"):
+    with pytest.raises(blockpredict.ResumeError, match=r"changed under .*\(t 2, z 0"):
         series.run()
     assert series.run(redo="0:1,0:1,0:1").computed == 4
     last = whole_pass(nets.unet(), series.raw[2], (4, 6, 6), (1, 2, 2))

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from blockpredict.engine.agreement import allowed_strays, strict_scale, tolerance
 from blockpredict.geometry.blocks import slices_of
-from blockpredict.outputs.arrays import Outputs
+from blockpredict.outputs.reading import open_to_read
 from blockpredict.tasks.predict.inference import inference_of
 from blockpredict.tasks.predict.plain_predictions import Predict, device_here, plain_predictions
 from blockpredict.tasks.predict.plan import PredictOutput, PredictPlan
@@ -32,7 +32,7 @@ def compare_with_model(
     used = {device_here(sources.config.workers), *devices}
     relative = max(tolerance(plan.config.model.precision, device) for device in used)
     for time, indices in itertools.groupby(blocks, plan.blocks().time):
-        arrays = Outputs(plan, 0, time).arrays
+        arrays = [open_to_read(plan, output, 0, time) for output in plan.outputs]
         with plain_predictions(plan, sources, time) as predict:
             comparison = Comparison(plan, predict, sources.mask_on(plan), relative)
             for index in indices:

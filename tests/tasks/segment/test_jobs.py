@@ -205,13 +205,13 @@ def test_a_stopped_run_resumes_and_remakes_only_lost_fragments(
     assert len(cuts) == 12 + (harm != "none")
 
 
-def test_verify_finds_a_lost_chunk_and_damaged_fragments(affinity_job):
+def test_verify_finds_a_lost_chunk_and_ignores_fragments_that_nothing_needs(affinity_job):
     job = affinity_job
     run(job)
     assert job.cli("verify", "--all").code == 0
     (job.output / "0/0/0").unlink()
     next(job.run_folder.glob("pieces/*/0/5.zip")).write_bytes(b"")
-    assert "2 block(s) are damaged" in job.cli("verify", "--sample", 12).out
+    assert "1 block(s) are damaged" in job.cli("verify", "--all").out
     assert job.cli("verify", "--repair", "--sample", 1).code == 1
     run(job)
     assert_right(job)

@@ -1,5 +1,6 @@
 """Blended windows: each is computed once in a block, and no cut changes a bit of the result."""
 
+import functools
 import gc
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from torch import nn
 from blockpredict.engine.runners import blending
 from blockpredict.engine.runners.blending import Blender
 from tests.engines import Engine
-from tests.jobs import noise, write_volume
+from tests.jobs import Job, noise, write_volume
 from tests.models.loaders.test_nnunet import OTHER, SPACING, set_up
 from tests.models.loaders.test_nnunet_inputs import use_nifti
 
@@ -43,13 +44,13 @@ def blended(job, shape=(8, 8, 8), overlap=0.5, crop=0, **model):
 
 
 def resampled(job):
-    blended(job, voxel_size=[5, 3, 4.5])
+    blended(job, (8, 12, 10), voxel_size=[5, 3, 4.5])
     job.settings["output"]["grid"] = "input"
 
 
 def turned(codes, spacing):
     def use(job):
-        set_up(job, reader="NibabelIOWithReorient", shape=(14, 19, 22), patch=(8, 12, 12))
+        set_up(job, reader="NibabelIOWithReorient", shape=(14, 15, 16), patch=(8, 12, 12))
         job.settings["output"] |= {"activation": "none"}
         use_nifti(job, np.pad(job.raw[0], [(5, 1), (0, 3), (2, 6)]), spacing, codes)
 
@@ -59,13 +60,40 @@ def turned(codes, spacing):
 CASES = {
     "plain": blended,
     "cropping": lambda job: blended(job, (10, 9, 9), 0.25, crop=1),
-    "flips": lambda job: blended(job, (12, 12, 12), 0.6, flips=["z"], vectors={}),
-    "2d": lambda job: blended(job, (8, 8)),
-    "planes": lambda job: blended(job, (8, 10), planes=["yx", "zx", "zy"], vectors={}),
+    "flips": lambda job: blended(job, (12, 16, 16), 0.6, flips=["z"], vectors={}),
+    "2d": lambda job: blended(job, (10, 12)),
+    "planes": lambda job: blended(job, (12, 14), planes=["yx", "zx", "zy"], vectors={}),
     "resampled": resampled,
     "nnU-Net, backward": turned("LPI", SPACING),
     "nnU-Net, turned and resampled": turned("SLP", OTHER),
 }
+
+
+MASK = np.zeros(SHAPE, np.uint8)
+for z in [*range(12), 16, 20, 21]:  # a slanting line, and then gaps
+    MASK[z, z * 7 // 9, 20 - z * 4 // 5] = 1
+
+
+@pytest.fixture(scope="module")
+def engine_of(tmp_path_factory):
+    """Returns a case's engine and model, which are made once."""
+
+    @functools.cache
+    def made(case):
+        job = Job(tmp_path_factory.mktemp("windows"), None)
+        CASES[case](job)
+        if "nnU-Net" not in case:
+            placed = {"resolution": [4, 4, 4], "offset": [80, 8, 12]}
+            job.settings["mask"] = write_volume(job.folder / "mask.zarr", MASK, **placed)
+        engine = Engine.of(job.config)
+        model = engine.model()
+        model.network._batch_size = 1  # a convolution may round by the size of its batch
+        return engine, model
+
+    return lambda case, masks=False: (
+        made(case)[0] if masks else replace(made(case)[0], mask=None),
+        made(case)[1],
+    )
 
 
 @pytest.fixture
@@ -102,11 +130,8 @@ def predicted(engine, model, block=None, axis=0, rows=None):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_slabs_repeat_no_window_and_no_cut_changes_a_bit(job, windows, case):
-    CASES[case](job)
-    engine = Engine.of(job.config)
-    model = engine.model()
-    model.network._batch_size = 1  # a convolution may round by the size of its batch
+def test_slabs_repeat_no_window_and_no_cut_changes_a_bit(engine_of, windows, case):
+    engine, model = engine_of(case)
     whole, once = predicted(engine, model), len(windows)
     assert np.isfinite(whole).all()
     for axis in range(1 + (case == "2d")):
@@ -118,28 +143,22 @@ def test_slabs_repeat_no_window_and_no_cut_changes_a_bit(job, windows, case):
 
 
 @pytest.mark.parametrize("case", ["plain", "2d", "planes", "resampled"])
-def test_a_mask_skips_each_window_that_it_does_not_meet_and_changes_no_bit(job, windows, case):
-    CASES[case](job)
-    mask = np.zeros(SHAPE, np.uint8)
-    for z in [*range(12), 16, 20, 21]:  # a slanting line, and then gaps
-        mask[z, z * 7 // 9, 20 - z * 4 // 5] = 1
-    placed = {"resolution": [4, 4, 4], "offset": [80, 8, 12]}
-    job.settings["mask"] = write_volume(job.folder / "mask.zarr", mask, **placed)
-    engine = Engine.of(job.config)
-    model = engine.model()
+def test_a_mask_skips_each_window_that_it_does_not_meet_and_changes_no_bit(
+    engine_of, windows, case
+):
+    engine, model = engine_of(case, masks=True)
     whole = predicted(replace(engine, mask=None), model)
     everywhere = len(windows)
     windows.clear()
-    np.testing.assert_array_equal(predicted(engine, model, rows=3), whole * mask)
+    np.testing.assert_array_equal(predicted(engine, model, rows=3), whole * MASK)
     assert len(windows) < everywhere
     if case == "plain":
-        assert all(mask[Roi(corner, (8, 8, 8)).to_slices()].any() for corner in windows)
+        assert all(MASK[Roi(corner, (8, 8, 8)).to_slices()].any() for corner in windows)
 
 
 @pytest.mark.parametrize("case", ["plain", "planes", "resampled", "nnU-Net, backward"])
-def test_the_sums_stay_within_the_estimate_however_long_the_block(job, monkeypatch, case):
-    CASES[case](job)
-    engine, held, blenders, add = Engine.of(job.config), [], set(), Blender.add
+def test_the_sums_stay_within_the_estimate_however_long_the_block(engine_of, monkeypatch, case):
+    (engine, model), held, blenders, add = engine_of(case), [], set(), Blender.add
 
     def watched(self, tile, kept):
         add(self, tile, kept)
@@ -148,15 +167,13 @@ def test_the_sums_stay_within_the_estimate_however_long_the_block(job, monkeypat
         held.append(sum(4 * layer.roi.size * (1 + len(layer.sums[0])) for layer in layers))
 
     monkeypatch.setattr(Blender, "add", watched)
-    predicted(engine, engine.model(), rows=2)
+    predicted(engine, model, rows=2)
     whole = replace(engine.inference, block_shape=tuple(engine.inference.roi.shape), slab_rows=2)
     assert whole.sum_bytes / 2 < max(held) <= whole.sum_bytes
 
 
-def test_after_a_lack_of_memory_the_sums_are_freed_and_made_again(job, monkeypatch):
-    blended(job)
-    engine, calls, add = Engine.of(job.config), iter(range(10**6)), Blender.add
-    model = engine.model()
+def test_after_a_lack_of_memory_the_sums_are_freed_and_made_again(engine_of, monkeypatch):
+    (engine, model), calls, add = engine_of("plain"), iter(range(10**6)), Blender.add
     whole = predicted(engine, model)
 
     def failing(self, tile, kept):

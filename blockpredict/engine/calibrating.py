@@ -13,14 +13,15 @@ from blockpredict.engine.kernels.int8_layers import measure_ranges
 from blockpredict.engine.kernels.onednn import fast_convolutions
 from blockpredict.engine.sample_tiles import Sample
 from blockpredict.engine.torch_flags import rounding_as
+from blockpredict.geometry.model_info import ModelInfo
 from blockpredict.models.attributes import move_attributes
 from blockpredict.models.fixed_norms import FixedNorms
 from blockpredict.models.loaded import LoadedModel
 
 # Yields the inputs of a member for each sample tile, on its device. It may be called again.
 Tiles = Callable[[], Iterator[list[Tensor]]]
-# Of costlier tiles, only some are used for int8's ranges: one that is too narrow only costs time.
-_FLOPS_OF_A_RANGE_TILE, _MOST_SKIPPED = 2e10, 8
+# A small sample will do for int8, since a range that is too narrow only costs time.
+_COSTLY_FLOPS, _MOST_SKIPPED, _LEAST_OUTPUTS = 2e10, 8, 16
 
 
 def calibrate(
@@ -65,10 +66,21 @@ def _measured(
         member.fix(measured)
         member.to(device)
     if inference.settings.precision == "int8":
-        flops = inference.model.cost.flops(inference.model.sample_shape or ())
-        every = min(1 + int(flops / _FLOPS_OF_A_RANGE_TILE), _MOST_SKIPPED)
-        measured |= measure_ranges(member, itertools.islice(tiles(), 0, None, every))
+        measured |= measure_ranges(member, _for_ranges(inference.model, tiles()))
     return measured
+
+
+def _for_ranges(model: ModelInfo, tiles: Iterator[list[Tensor]]) -> Iterator[list[Tensor]]:
+    """Yield the tiles on which int8's ranges are measured: of costly ones, the middles of a few."""
+    assert model.sample_shape
+    every = min(1 + int(model.cost.flops(model.sample_shape) / _COSTLY_FLOPS), _MOST_SKIPPED)
+    middle = []
+    for axis, side in zip(model.axes, model.sample_shape, strict=True):
+        is_cut = every == _MOST_SKIPPED and axis.shrink
+        kept = min(side, axis.size_for(_LEAST_OUTPUTS)) if is_cut else side
+        middle.append(slice((side - kept) // 2, (side + kept) // 2))
+    for inputs in itertools.islice(tiles, 0, None, every):
+        yield [x[..., *middle[-model.ndim :]].contiguous() for x in inputs]
 
 
 def apply_calibration(model: LoadedModel, calibration: Calibration | None) -> None:

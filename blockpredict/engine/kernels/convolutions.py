@@ -38,11 +38,11 @@ def make_convolution(layer: Convolution, precision: Precision) -> Convolve:
     flops = 2 * weight.numel()  # for each voxel
 
     def convolve(x: Tensor) -> Tensor:
-        if weight.device.type != "cpu" or layer.output_padding is not None:
+        if weight.device.type != "cpu":
             voxels = x[:, 0].numel()
             chosen = algorithms.for_call(voxels * flops, voxels, lambda: (algorithms.builders, x))
             return chosen(x)
-        shape = [len(x), *layer.output_shape(x)]
+        shape = [len(x), *(layer.output_shape(x) if layer.output_padding is None else x.shape[2:])]
         timed = min(math.prod(shape), _MOST_SAMPLE, max(_LEAST_SAMPLE, int(_SAMPLE_FLOPS / flops)))
         if weight.numel() > LARGE_WEIGHT:
             shape, timed = [1, *_SIDES_FOR_LARGE[x.ndim - 2]], _LEAST_SAMPLE
@@ -105,9 +105,10 @@ def _is_moderate(x: Tensor) -> bool:
 
 
 def _trial(layer: Convolution, precision: Precision, shape: list[int], voxels: int) -> Trial:
-    """Return a small stand-in for a call whose output is (batch, [z,] y, x), on harmless input.
+    """Return a small stand-in for a call, on harmless input.
 
-    It has a layer's first channels, and at most about twice so many voxels.
+    `shape` is (batch, [z,] y, x) of the output, or of the input if the layer is transposed. The
+    stand-in has a layer's first channels, and at most about twice so many voxels.
     """
     shape = list(shape)
     while math.prod(shape) > 2 * voxels and max(shape[0], max(shape) - 4) > 1:
@@ -119,7 +120,8 @@ def _trial(layer: Convolution, precision: Precision, shape: list[int], voxels: i
     weight = layer.weight[:_SAMPLE_CHANNELS, :_SAMPLE_CHANNELS]
     axes = zip(shape[1:], weight.shape[2:], layer.padding, strict=True)
     sides = [max(1, n + side - 1 - 2 * padding) for n, side, padding in axes]
-    x = weight.new_ones(shape[0], *sides, weight.shape[1]).movedim(-1, 1)
+    sizes = (*sides, weight.shape[1]) if layer.output_padding is None else (*shape[1:], len(weight))
+    x = weight.new_ones(shape[0], *sizes).movedim(-1, 1)
     return algorithms_of(replace(layer, weight=weight, bias=bias), precision), x
 
 

@@ -84,11 +84,12 @@ def _most_of(ranges: Sequence[Range]) -> NDArray[np.float64]:
 
 def _usual_range(x: Tensor) -> Range:
     """Return a range that holds 0 and nearly all of the finite values."""
-    values = x.movedim(1, -1).flatten().nan_to_num(0, 0, 0)
+    values = x.flatten() if x.is_contiguous() else x.movedim(1, -1).flatten()
     runs = values[: len(values) - len(values) % _RUN].view(-1, _RUN)
     runs = runs if len(runs) else values[None]
     rank = 1 + int(_RARE_VALUES * len(values))
-    low, high = runs.amin(1).topk(rank, largest=False)[0][-1], runs.amax(1).topk(rank)[0][-1]
+    low = runs.amin(1).nan_to_num(0, 0, 0).topk(rank, largest=False)[0][-1]
+    high = runs.amax(1).nan_to_num(0, 0, 0).topk(rank)[0][-1]
     return min(float(low), 0), max(float(high), 0)
 
 

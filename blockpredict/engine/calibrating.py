@@ -74,13 +74,13 @@ def _for_ranges(model: ModelInfo, tiles: Iterator[list[Tensor]]) -> Iterator[lis
     """Yield the tiles on which int8's ranges are measured: of costly ones, the middles of a few."""
     assert model.sample_shape
     every = min(1 + int(model.cost.flops(model.sample_shape) / _COSTLY_FLOPS), _MOST_SKIPPED)
-    middle = []
+    middle: list[slice] = []
     for axis, side in zip(model.axes, model.sample_shape, strict=True):
         is_cut = every == _MOST_SKIPPED and axis.shrink
         kept = min(side, axis.size_for(_LEAST_OUTPUTS)) if is_cut else side
         middle.append(slice((side - kept) // 2, (side + kept) // 2))
     for inputs in itertools.islice(tiles, 0, None, every):
-        yield [x[..., *middle[-model.ndim :]].contiguous() for x in inputs]
+        yield [x[:, :, *middle[-model.ndim :]].contiguous() for x in inputs]
 
 
 def apply_calibration(model: LoadedModel, calibration: Calibration | None) -> None:

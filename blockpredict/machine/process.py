@@ -34,6 +34,9 @@ def set_up_for_tiles() -> None:
     gc.set_threshold(*_USUAL_THRESHOLDS)  # a few objects in a cycle can hold gigabytes
     # Idle OpenMP threads would spin on cores that compression needs.
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+    # oneDNN keeps a kernel for each shape, and blank space brings ever new ones.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "256")
     if platform.libc_ver()[0] == "glibc":
         # It would give each large tensor back to the kernel, which zeroes it again for the next.
         libc = ctypes.CDLL(None)

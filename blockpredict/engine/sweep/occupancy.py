@@ -27,6 +27,7 @@ _LEAST_BLANK_SHARE, _LEAST_PADDING_SHARE = 1 / 32, 1 / 4
 _Bits = tuple[int, ...]  # a float32 for each channel. As bits, NaN equals itself.
 _Flags = NDArray[np.bool_]
 _Indices = NDArray[np.int64]
+_Ranges = tuple[_Indices, _Indices]  # begins and ends
 
 
 @dataclass(frozen=True)
@@ -91,25 +92,24 @@ class Occupancy:
         self._next[layer] = box[self._axis][1]
         if not self._rows:
             return [box], []
-        firsts, stops = self._sources_of(layer, box, self._axis)
+        begin, end = (n - self._schedule.boxes[layer][self._axis][0] for n in box[self._axis])
+        firsts, stops = (own[begin:end] for own in self._sources[layer][self._axis])
         value, occupied = self._occupied(firsts[0], stops[-1])
         if not value:
             return [box], []
         firsts, stops = firsts - firsts[0], stops - firsts[0]
         volume = self._volume_for(Blank(self._volume, value, self._outside or value))
         # The volume's corners occur once each, so they are computed in place.
-        rim = [_beyond(volume.middles[layer][axis], box[axis]) for axis in self._order]
-        by_row = np.asarray(occupied.reshape(len(occupied), -1).any(1))
-        corner_rows = rim[0] & rim[1].any() & rim[2].any()
-        rows = np.flatnonzero(_any_within(by_row, firsts, stops) | corner_rows)
+        corners = self._corners(box, volume.middles[layer])
+        by_row = _any_within(np.asarray(occupied.reshape(len(occupied), -1).any(1)), firsts, stops)
+        rows = np.flatnonzero(by_row | corners[0] if corners else by_row)
         if not len(rows):
             return [], [(box, volume)]
         active = np.asarray(occupied[firsts[rows[0]] : stops[rows[-1]]].any(0))
-        for axis in self._order[1:]:
-            active = _any_within(active, *self._cells_under(layer, box, axis)).T
-        if corner_rows.any():
-            edges = (np.logical_or.reduceat(own, range(0, len(own), _CELL)) for own in rim[1:])
-            active |= np.outer(*edges)
+        for cells in self._cells[layer]:
+            active = _any_within(active, *cells).T
+        if corners:
+            active |= corners[1]
         begin = box[self._axis][0]
         trimmed = with_rows(box, self._axis, begin + int(rows[0]), begin + int(rows[-1]) + 1)
         cost = functools.partial(self._schedule.cost, layer)
@@ -117,6 +117,14 @@ class Occupancy:
         if sum(map(cost, computed)) >= cost(box):
             return [box], []
         return computed, [(own, volume) for own in (*around(trimmed, box), *blank)]
+
+    def _corners(self, box: Box, middle: Box) -> tuple[_Flags, _Flags] | None:
+        """Return the rows and the cells of a box that are outside the middle along all axes."""
+        if any(a <= begin and end <= b for (a, b), (begin, end) in zip(middle, box, strict=True)):
+            return None
+        rows, *sides = (_beyond(middle[axis], box[axis]) for axis in self._order)
+        cells = (np.logical_or.reduceat(own, range(0, len(own), _CELL)) for own in sides)
+        return rows, np.outer(*cells)
 
     def _occupied(self, begin: int, end: int) -> tuple[_Bits | None, _Flags]:
         """Return the latest blank value of some input rows, and the cells that differ from it."""
@@ -137,30 +145,32 @@ class Occupancy:
                     first = min(first, self._sources[layer][axis][0][row - boxes[layer][axis][0]])
             self._rows = [rows for rows in self._rows if rows.begin + len(rows.occupied) > first]
 
-    def _cells_under(self, layer: Layer, box: Box, axis: int) -> tuple[_Indices, _Indices]:
-        """Return the range of the input's cells on which each cell of a box depends."""
-        firsts, stops = self._sources_of(layer, box, axis)
-        begin = self._schedule.input_box[axis][0]
-        stops = np.maximum.reduceat(stops, range(0, len(stops), _CELL))
-        return (firsts[::_CELL] - begin) // _CELL, -((begin - stops) // _CELL)
+    @functools.cached_property
+    def _cells(self) -> dict[Layer, list[_Ranges]]:
+        """For each layer and side of a row, the input's cells on which each cell depends."""
 
-    def _sources_of(self, layer: Layer, box: Box, axis: int) -> tuple[_Indices, _Indices]:
-        begin, end = (n - self._schedule.boxes[layer][axis][0] for n in box[axis])
-        firsts, stops = self._sources[layer][axis]
-        return firsts[begin:end], stops[begin:end]
+        def under(firsts: _Indices, stops: _Indices, begin: int) -> _Ranges:
+            stops = np.maximum.reduceat(stops, range(0, len(stops), _CELL))
+            return (firsts[::_CELL] - begin) // _CELL, -((begin - stops) // _CELL)
+
+        begins = corner(self._schedule.input_box)
+        return {
+            layer: [under(*own[axis], begins[axis]) for axis in self._order[1:]]
+            for layer, own in self._sources.items()
+        }
 
     @functools.cached_property
-    def _sources(self) -> dict[Layer, list[tuple[_Indices, _Indices]]]:
+    def _sources(self) -> dict[Layer, list[_Ranges]]:
         """For each layer and axis, the range of the input on which each voxel depends."""
-        found: dict[Layer, list[tuple[_Indices, _Indices]]] = {}
+        found: dict[Layer, list[_Ranges]] = {}
         for layer in self._schedule.layers[:-1]:
             found[layer] = [_input_ranges(self._schedule, layer, axis, found) for axis in range(3)]
         return found
 
 
 def _input_ranges(
-    schedule: Schedule, layer: Layer, axis: int, known: dict[Layer, list[tuple[_Indices, _Indices]]]
-) -> tuple[_Indices, _Indices]:
+    schedule: Schedule, layer: Layer, axis: int, known: dict[Layer, list[_Ranges]]
+) -> _Ranges:
     voxels: Any = np.arange(*schedule.boxes[layer][axis])
     if not layer.operands:
         return voxels, voxels + 1

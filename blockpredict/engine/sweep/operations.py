@@ -67,9 +67,7 @@ def operation_of(
         folds = following and following[0].kind == "batch_norm" and is_foldable
         plain = _convolution(node, following.pop(0) if folds else None, device).to(dtype)
         quantized = int8.make(plain, node.named["weight"]) if int8 else None
-        first: Function = functools.partial(
-            _on_first, quantized or make_convolution(plain, precision)
-        )
+        first = functools.partial(_on_first, quantized or make_convolution(plain, precision))
     elif node.kind == "input" or (node.kind == "pad" and not any(node.args[1])):
         first = _unchanged
     else:

@@ -47,6 +47,8 @@ def computed(results):
 
 
 def test_each_job_gives_what_it_would_alone_after_one_probe(crops, monkeypatch):
+    # As with a large model, the first job takes the model before the others are planned.
+    monkeypatch.setattr("blockpredict.scheduler.job_queue._PLANNING_SECONDS", 0)
     probes, survey = [], model_fit.survey_model
     monkeypatch.setattr(model_fit, "survey_model", lambda *a: probes.append(1) or survey(*a))
     for seed, result in enumerate(crops.run()):

@@ -1,6 +1,7 @@
 """A prediction's inputs as its model takes them, and the model."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from blockpredict.errors import RefusedError, StopRunError
@@ -70,7 +71,11 @@ class PredictSources(Sources):
             model = wrap_module(self.kept["module"])
         else:
             model = load_model(self.config.model, device)
-        return with_fixed_norms(model) if self.config.model.statistics == "fixed" else model
+        if self.config.model.statistics == "fixed":
+            model = with_fixed_norms(model)
+        # They outlast a model that the engine has taken, so that later jobs need no second trace.
+        findings = self.kept.setdefault("findings", {})
+        return replace(model, findings=findings.setdefault((self._key, model.digest), {}))
 
     @property
     def _models(self) -> "dict[str, LoadedModel | RefusedError]":

@@ -30,11 +30,14 @@ def test_configs_are_valid(blocks):
     for block in blocks:
         fragment = YAML(typ="safe").load(block)
         if {"for_each", "steps"} & set(fragment):
-            assert jobs_of(fragment).entries
+            assert jobs_of(fragment).selected
             continue
         if not {"file", "factory"} & set(fragment.get("model", {"file"})):
             fragment["model"] |= least["model"]
-        assert load_config(least | fragment).input
+        config = least | fragment
+        if "segment" in fragment and "model" not in fragment:
+            del config["model"]
+        assert load_config(config).input
 
 
 @pytest.mark.slow

@@ -27,7 +27,7 @@ def join(run_folder: Path, device: str, is_complete: Callable[[], bool]) -> int:
         if time.monotonic() > deadline:
             raise RefusedError(
                 f"No scheduler is running in {folder.path}. Start `blockpredict run` first, with "
-                "the same output and run_dir."
+                "the same output and run_dir, and wait until it has shown its plan."
             )
         time.sleep(0.5)
     _check_open(session, folder.session_folder())

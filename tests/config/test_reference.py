@@ -64,6 +64,6 @@ def test_the_reference_lists_every_example():
 def test_an_example_is_valid(example):
     settings = parse_yaml(example.read_bytes(), example.name)[0]
     is_many = {"for_each", "steps"} & set(settings)
-    config = jobs_of(settings).entries[0].config if is_many else load_config(example)
+    config = jobs_of(settings).selected[0].config if is_many else load_config(example)
     assert config.run_folder.is_absolute()
     assert example.read_text(encoding="utf-8").startswith("# ")

@@ -14,8 +14,8 @@ def test_overwrite_waits_for_a_worker_that_may_still_write(job, monkeypatch):
     monkeypatch.setattr(locks, "_WORKERS_EXIT_SECONDS", 0.1)
     job.run()
     run_id = read_plan(RunFolder(job.run_folder)).run_id
-    batch = ListedBatch.model_construct(
-        job=0, stage=0, point=0, run_folder=str(job.run_folder), run_id=run_id
+    batch = ListedBatch(
+        job=0, run_folder=str(job.run_folder), run_id=run_id, stage="s0", first=0, block_bytes=1
     )
     stages = OpenStages(Slot("cpu", threads=1), print)
     stages.open(batch)

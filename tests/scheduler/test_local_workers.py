@@ -230,10 +230,19 @@ def test_weights_that_change_after_planning_stop_the_run(job, monkeypatch):
     assert job.status()["done"] == 0
 
 
-def test_a_worker_started_by_hand_that_wakes_after_an_overwrite_writes_nothing(job, faults):
+def start_run_and_worker(job):
+    """In this order, since a worker waits only so long for its scheduler."""
     job.settings["workers"]["launcher"] = "none"
-    worker = job.start("worker")
-    scheduler, _ = faults.start_and_hold()
+    scheduler = job.start("run")
+    wait_until(run_folder.RunFolder(job.run_folder).live_session)
+    return scheduler, job.start("worker")
+
+
+def test_a_worker_started_by_hand_that_wakes_after_an_overwrite_writes_nothing(job, faults):
+    faults.set(poison="wait")
+    scheduler, worker = start_run_and_worker(job)
+    faults.waiting_worker()
+    wait_until(lambda: job.status()["done"])
     worker.send_signal(signal.SIGSTOP)
     kill_tree(scheduler)
     faults.set(poison="")
@@ -247,9 +256,8 @@ def test_a_worker_started_by_hand_that_wakes_after_an_overwrite_writes_nothing(j
 
 
 def test_workers_started_by_hand_do_the_run_and_leave_at_its_end(job):
-    job.settings["workers"]["launcher"] = "none"
-    worker = job.start("worker")
-    job.run(serial=False)
+    scheduler, worker = start_run_and_worker(job)
+    finish(scheduler)
     job.assert_exact()
     assert "The run has ended" in finish(worker)
 

@@ -1,21 +1,29 @@
 """Sessions in this process, with mocks for the workers and the cluster."""
 
+from contextlib import ExitStack
+from pathlib import Path
+from unittest.mock import Mock
+
 import pytest
 
-from blockpredict import stages
+from blockpredict import tables
+from blockpredict.config.fields import Location
 from blockpredict.errors import LauncherError
 from blockpredict.jobs.job import Jobs
 from blockpredict.launchers.base import Launcher
 from blockpredict.machine.devices import Slot
-from blockpredict.runfolder.folder import RunFolder
+from blockpredict.runfolder.folder import RunFolder, Session
+from blockpredict.runfolder.heartbeat import Heartbeat
 from blockpredict.runfolder.round_listing import ListedBatch, RoundListing
-from blockpredict.scheduler import cancelling, scheduler, session
+from blockpredict.scheduler import cancelling, joining, scheduler, session
 from blockpredict.scheduler.observer import Observer
+from blockpredict.stages.extra import Extra
+from blockpredict.stages.product import Product
+from blockpredict.stages.stage import BlockProcessor, Stage, Written, same_blocks
 from blockpredict.worker.open_stages import OpenStages
 from blockpredict.worker.pacing import Clock
 from blockpredict.worker.pipeline import Pipeline
 from tests.scheduler.test_many_jobs import job_for, run
-from tests.stages.block_sums import BlockSums
 
 
 class Unreachable(Launcher):
@@ -92,13 +100,64 @@ def test_a_worker_that_sees_no_job_retires_before_it_takes_a_block(tmp_path):
     pipeline = Pipeline(OpenStages(Slot("cpu"), print), events.append, Clock(0), print)
     with pytest.raises(FileNotFoundError, match="sees that folder"):
         pipeline.run(lambda _, do: do(0), RoundListing(number=0, batches=batches, isolated=True))
-    assert events == []
+    assert [event["kind"] for event in events] == ["unable"]  # the second job ends the worker
+
+
+def test_a_worker_started_by_hand_waits_for_a_scheduler_that_is_still_planning(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(joining, "_PATIENCE_SECONDS", 1e9)
+    monkeypatch.setattr(joining, "Worker", worker := Mock())
+    folder, planned = RunFolder(tmp_path), Session.of_this_process("blockpredict-a", "none")
+    with ExitStack() as stack:
+
+        def is_complete():  # only asked while no session is live
+            stack.enter_context(Heartbeat(folder, planned))
+            return False
+
+        joining.join(tmp_path, "cpu", is_complete)
+    assert worker.call_args.args[1] == planned.name
+    worker.return_value.work.assert_called_once()
+
+
+class Touches(Extra):
+    """A toy key of `output`: a folder with an empty file for each block."""
+
+    Setting, task, purpose = Location, "model", "names blocks"
+
+    def stages(self, setting, earlier):
+        first = earlier["s0"]
+        own = {"product": Touched(setting), "needs": (same_blocks(first),)}
+        return [Touch(plan=first.plan, name="touch", title="Touch", blocks=first.blocks, **own)]
+
+
+class Touch(Stage):
+    """Makes the files."""
+
+    def open(self, context):
+        return self.product
+
+
+class Touched(Product, BlockProcessor):
+    """The folder. It misses nothing, so only the stage's marks say that there is work."""
+
+    path = None
+
+    def __init__(self, path):
+        self.path = path
+
+    def missing(self, record, thorough):
+        return False
+
+    def write(self, index, result):
+        Path(self.path).mkdir(exist_ok=True)
+        Path(self.path, str(index)).touch()
+        return Written()
 
 
 def test_complete_outputs_do_not_mark_a_stage_done_that_never_ran(job, monkeypatch):
     job.run()
-    (sums := job.folder / "sums").mkdir()
-    monkeypatch.setenv("SUMS", str(sums))
-    monkeypatch.setattr(stages, "STAGE_KINDS", [*stages.STAGE_KINDS, BlockSums])
+    monkeypatch.setitem(tables.EXTRA_STAGES, "touches", f"{__name__}:Touches")
+    job.settings["output"]["touches"] = "touched"
     job.run()
-    assert len(list(sums.glob("*.txt"))) == 12
+    assert len(list((job.folder / "touched").iterdir())) == 12

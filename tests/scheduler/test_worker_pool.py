@@ -1,6 +1,5 @@
 """The policy for replacing jobs, against a launcher and a clock that the test controls."""
 
-import time
 from pathlib import Path
 
 import numpy as np
@@ -27,9 +26,11 @@ class Cluster:
 
     is_remote = True
 
-    def __init__(self, config):
+    def __init__(self, config, monkeypatch):
         self.jobs, self.polls, self.down, self.quota = {}, 0, False, 10**6
-        self.now = time.monotonic()
+        self.now = 1000.0
+        for module in (worker_pool, worker_registry):  # first, as a new pool reads the clock
+            monkeypatch.setattr(module, "time", self)
         plan = draft_of(config)
         self.record, self.registry = record_of(plan), WorkerRegistry()
         self.tracker = self.registry.retry_trackers[0] = RetryTracker(self.record)
@@ -86,10 +87,7 @@ class Cluster:
 def cluster_of(job, monkeypatch):
     def make(count):
         job.settings["workers"] |= {"launcher": "slurm", "count": count}
-        cluster = Cluster(load_config(job.config))
-        monkeypatch.setattr(worker_pool, "time", cluster)
-        monkeypatch.setattr(worker_registry, "time", cluster)
-        return cluster
+        return Cluster(load_config(job.config), monkeypatch)
 
     return make
 

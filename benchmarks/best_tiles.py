@@ -4,26 +4,31 @@ Caches and core counts move the best tile. `python -m benchmarks --search` finds
 machine, uses it, and prints the lines for this file.
 """
 
-from benchmarks.entries import Tiling
+from benchmarks.entries import TUNED, Tiling
 
+_STOCK = ("volara", "gunpowder", "dask")
 BEST_TILES = {
     "small": {
         "volara": Tiling((68, 68, 88)),
         "gunpowder": Tiling((68, 68, 88)),
         "dask": Tiling((68, 68, 88), parallel=2),
+        # By timed passes over three sizes, of which this is the largest. Still larger ones would
+        # save at most 9% of the arithmetic, and lose that to fresh memory.
+        **dict.fromkeys(TUNED, Tiling((116, 172, 172), parallel=2)),
     },
     # With this much context, nothing beats one pass over the whole volume.
-    "production": {
-        "volara": Tiling((36, 324, 324)),
-        "gunpowder": Tiling((36, 324, 324)),
-        "dask": Tiling((36, 324, 324)),
-    },
-    # Not searched: the tiles with the least context that fit in 24 GB.
+    "production": dict.fromkeys((*_STOCK, *TUNED), Tiling((36, 324, 324))),
+    # Not searched: the tiles with the least context that fit in 24 GB. A pass takes about 230 bytes
+    # for each input voxel in float32, and 120 in bfloat16.
     "production-large": {
-        "volara": Tiling((72, 324, 648)),
-        "gunpowder": Tiling((72, 324, 648)),
-        "dask": Tiling((72, 324, 648)),
+        **dict.fromkeys((*_STOCK, "torch", "openvino"), Tiling((72, 324, 648))),
+        **dict.fromkeys(("torch-bfloat16", "openvino-bfloat16"), Tiling((72, 648, 648))),
     },
     # Not searched: a single window is the only one that has no overlap to compute twice.
-    "padded": {"monai": Tiling((256, 512, 512))},
+    "padded": dict.fromkeys(("monai", *TUNED), Tiling((256, 512, 512))),
+    # The window is part of the model, so only the batch is free. By timed passes over 1 and 2.
+    "instance": {
+        **dict.fromkeys(("monai", "torch", "torch-bfloat16"), Tiling((96, 96, 96), parallel=2)),
+        **dict.fromkeys(("openvino", "openvino-bfloat16"), Tiling((96, 96, 96))),
+    },
 }

@@ -164,6 +164,11 @@ class Plan(Record):
         rows = zip(self.config.input, self.normalizations(time), strict=True)
         return [(n.scale, n.shift) for i, n in rows if i.is_measured or n.is_measured] or None
 
+    @property
+    def crops_by_statistics(self) -> bool:
+        """Whether they say which voxels are read, so that stale ones could hide an edit."""
+        return False
+
     def point(self, time: int) -> TimePoint:
         """Return the statistics of a time point, also in a job that has no time axis."""
         if self.time_points:

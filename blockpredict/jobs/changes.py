@@ -228,6 +228,8 @@ class _Search:
         self._changes, self._old, self._drafts = changes, old, drafts
         self._effort, self._redo = effort, redo
         self._pace, self._asked = Pace(drafts.report, effort.seconds), redo.regions(changes.plan)
+        # A region that is named by hand keeps the statistics, or all would be done again.
+        self._may_keep = bool(self._asked) and not redo.changed
         self._follows: list[bool] = []  # for each input that was touched
         self._mask_follows: list[bool] = []  # the same for the mask
 
@@ -239,7 +241,8 @@ class _Search:
             changes.found += self._of_volume(
                 WatchedVolume(source, changes.record, self._pace), was, number
             )
-        if self._follows and changes.plan.statistics(0) and not changes.plan.censuses:
+        is_doubted = self._follows or (self._asked and changes.plan.crops_by_statistics)
+        if is_doubted and changes.plan.statistics(0) and not changes.plan.censuses:
             self._compare_statistics()
         is_touched = self._follows or self._mask_follows or self._redo.changed
         if is_touched and all(source.volume.is_written for source in sources):
@@ -275,8 +278,8 @@ class _Search:
                 f"{location} may have changed. `run` searches {edits.unread:,} more block(s) of it."
             )
         by_hand = watched.blocks_reaching([(None, box) for box in asked]) if asked else {}
-        if by_hand and not number:
-            yield Change(kind, "--redo names a region", by_hand, is_accepted=True)
+        if by_hand:
+            yield Change(kind, f"--redo names a region of {location}", by_hand, is_accepted=True)
         blocks = {
             name: flags & ~by_hand.get(name, np.False_) for name, flags in edits.blocks.items()
         }
@@ -303,14 +306,13 @@ class _Search:
         seen = plan.statistics_seen or statistics_hashes(plan if is_edited else fresh)
         differs = np.not_equal(seen, fresh.statistics_seen)
         plan = plan.model_copy(update={"statistics_seen": fresh.statistics_seen})
-        # A region that is named by hand keeps the statistics, or all would be done again.
-        if differs.any() and (redo.changed or not self._asked):
+        if differs.any() and (plan.crops_by_statistics or not self._may_keep):
             differs = np.not_equal(statistics_hashes(plan), fresh.statistics_seen)
             blocks = changes.record.made_from_statistics(differs | bool(fresh.censuses))
             plan = plan.with_points(list(map(fresh.point, range(plan.time_count))))
             plan = plan.model_copy(update={"censuses": fresh.censuses})
             is_unused = not (blocks[main.name] & changes.record.done(main.name)).any()
-            is_accepted = redo.changed or is_unused or all(self._follows)
+            is_accepted = redo.changed or bool(self._asked) or is_unused or all(self._follows)
             changes.found.append(Change("input", _NEW_STATISTICS, blocks, is_accepted))
         changes.record = record_of(plan)
 
@@ -326,7 +328,7 @@ class _Search:
             if stored := stage.stored_sample(time):
                 present = stage.present_sample(self._drafts.sources, time)
                 if present not in (stored, *seen):
-                    differs[time] = redo.changed or not self._asked
+                    differs[time] = not self._may_keep
                     seen += [] if differs[time] else [present]
         changes.record = record_of(changes.plan.model_copy(update={"samples_seen": tuple(seen)}))
         if differs.any():

@@ -151,3 +151,16 @@ def test_no_sample_gives_a_package_its_extremes(job, large, ranks, agrees):
     wanted = net(torch.from_numpy(raw / (100 if agrees else 400)).float()).detach()
     np.testing.assert_allclose(job.stored()[0], wanted, rtol=0, atol=1e-5)
     assert len(job.status()["stages"]) == (1 if agrees else 3)
+
+
+def test_a_named_region_has_workers_count_every_input_again(job, large):
+    use(job, sparse())
+    other = write_volume(job.folder / "other.zarr", sparse(1), (2, 8, 8), axes=list("zyx"))
+    job.settings["model"] = {"factory": "tests.outputs.models:Difference"}
+    job.settings["input"] = [job.settings["input"], job.settings["input"] | {"path": other}]
+    job.run()
+    zarr.open_array(other)[:2, :8, 80:] = 3000
+    job.run(redo="0:2,0:8,80:96")
+    redone = job.stored()
+    job.run(overwrite=True)
+    np.testing.assert_allclose(redone, job.stored(), rtol=0, atol=1e-5)

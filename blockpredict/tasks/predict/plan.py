@@ -75,6 +75,10 @@ class PredictPlan(Plan):
         found = super().statistics(time), point.statistics, point.conditioning
         return [each for each in found if each] or None
 
+    @property
+    def crops_by_statistics(self) -> bool:
+        return self.conditioning is not None
+
     def point(self, time: int) -> PredictTimePoint:
         if self.time_points:
             return self.time_points[time]

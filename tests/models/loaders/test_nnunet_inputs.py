@@ -193,11 +193,17 @@ def test_a_resume_and_the_tools_use_the_stored_pass(job, counted):
 
 
 @pytest.mark.parametrize(
-    "scheme, ranges",
-    [("CT", "4:5,20:22,24:26"), ("ZScore", "4:5,20:22,24:26"), ("CT", "0:1,3:4,3:4")],
+    "scheme, ranges, trusted",
+    [
+        ("CT", "4:5,20:22,24:26", False),
+        ("ZScore", "4:8,20:30,14:26", False),
+        ("CT", "0:1,3:4,3:4", False),
+        ("CT", "0:1,3:4,3:4", True),
+    ],
 )
-def test_an_edit_is_redone_with_the_box_and_statistics_that_it_gives(job, scheme, ranges):
+def test_an_edit_is_redone_with_the_box_and_statistics_that_it_gives(job, scheme, ranges, trusted):
     folder = with_border(job, voxel_size=OTHER, schemes=(f"{scheme}Normalization",))
+    job.settings["input"]["assume_unchanged"] = trusted
     job.settings["output"]["activation"] = "none"
     job.run()
     job.raw[:, *(slice(*map(int, each.split(":"))) for each in ranges.split(","))] = 100

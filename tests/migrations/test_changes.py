@@ -30,10 +30,11 @@ def test_an_edit_is_refused_until_it_is_redone(tmp_path, name, array, place):
     run = StoredRun(tmp_path, name)
     run.edit(array, place, 0)
     before = files_in(run.folder / "out.zarr")
-    with pytest.raises(RefusedError, match=r"(?s)changed.*--redo changed"):
+    word = "mask" if array.endswith("mask") else "changed"
+    with pytest.raises(RefusedError, match=rf"(?s)changed.*--redo {word}"):
         run.run()
     assert files_in(run.folder / "out.zarr") == before
-    assert run.cli("run", "--redo", "changed").code == 0
+    assert run.cli("run", "--redo", word).code == 0
     run.assert_equals_a_fresh_run()
 
 
@@ -127,9 +128,11 @@ def test_the_samples_of_a_large_volume_are_those_of_version_2(tmp_path):
     whole = ["0ad64125f2cc896eae1387dbc17e8430", *[None] * 62, "75e65415159022ecb0a533baf884c36f"]
     part, box = ["d8c4761b29a502417088ff8fdc759ddb"], ((101, 200, 300), (2, 8, 8))
     sample = Sample(whole=whole, part=part, part_box=box)
-    with open_volume(VolumeConfig(path=str(tmp_path / "a.npy")), "input") as volume:
+    config = VolumeConfig(path=str(tmp_path / "a.npy"))
+    with open_volume(config, "input") as volume:
         assert not list(sample.edits(volume))
-        voxels += 1
-        voxels.flush()
+    voxels += 1
+    voxels.flush()
+    with open_volume(config, "input") as volume:
         first, last, of_roi = sample.edits(volume)
     assert not first.intersects(last) and of_roi == Roi(*box)

@@ -23,9 +23,13 @@ OLD = sorted(folder.name for folder in STORED.glob("version-[12]*"))
 def test_commands_that_only_read_leave_an_old_folder_as_it_is(tmp_path, name):
     run = StoredRun(tmp_path, name)
     before = files_in(run.folder)
-    for command in (["plan"], ["status"], ["status", "--json"], ["verify", "--all"]):
+    for command in (["plan"], ["status"], ["status", "--json"]):
         reply = run.cli(*command)
         assert reply.code == 0, reply.text
+    reply, is_finished = run.cli("verify", "--all"), "finished" in name
+    assert reply.code == (0 if is_finished else 1), reply.text
+    why = "by another rule" if name == "version-2-agglomeration" else "No damage was found, but"
+    assert is_finished or why in reply.text
     assert files_in(run.folder) == before
 
 

@@ -247,9 +247,13 @@ def test_a_run_that_ignored_a_packages_pad_resumes_with_zeros(job, package, monk
     package.content["inputs"][0]["pad"] = pad
     package.save()
     load = bioimageio_model.load
-    monkeypatch.setattr(
-        bioimageio_model, "load", lambda *a: dataclasses.replace(load(*a), pads=lambda _: [None])
-    )
+
+    def load_without_pads(*arguments):
+        model = load(*arguments)
+        recipe = dataclasses.replace(model.recipe, pads=lambda _: [None])
+        return dataclasses.replace(model, recipe=recipe)
+
+    monkeypatch.setattr(bioimageio_model, "load", load_without_pads)
     run_half(job, monkeypatch)
     assert "this run began with zeros" in job.cli("plan").out
     assert job.run().computed == 4

@@ -51,7 +51,7 @@ def test_all_commands_agree_that_it_is_complete_in_a_copy_too(job, capsys, outpu
     assert_complete(job)
     labels = shades(job.raw).argmax(0).astype(np.uint8)
     truth = write_volume(job.folder / "truth.zarr/t", labels, resolution=[40, 4, 4])
-    assert json.loads(job.cli("score", "--truth", truth, "--json").out)[0]["dice"] == 1
+    assert json.loads(job.cli("score", "--truth", truth, "--json").out)["outputs"][0]["dice"] == 1
     copy = job.folder.with_name("copy")
     job.folder = shutil.copytree(job.folder, copy, copy_function=shutil.copy)
     shutil.rmtree(copy.with_name("first"))

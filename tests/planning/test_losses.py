@@ -55,11 +55,11 @@ def test_a_mistyped_output_is_refused(two_outputs):
 
 
 @pytest.mark.parametrize("level", [1, 2])
-def test_a_deleted_level_is_made_again_alone(job, level):
+def test_a_deleted_level_is_made_again_with_those_below_it(job, level):
     use(job, layout="ome", levels=3)
     job.run()
     before, values = write_times(job.output / "s0"), job.stored(job.output / f"s{level}")
-    blocks = job.status()["levels"][level]["total"]
+    blocks = sum(each["total"] for each in job.status()["levels"][level:])
     shutil.rmtree(job.output / f"s{level}")
     assert job.status()["done"] == 12 and not job.status()["complete"]
     assert job.run().computed == blocks

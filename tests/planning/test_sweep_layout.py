@@ -102,6 +102,7 @@ def test_planned_useful_arithmetic_is_what_is_counted(job, monkeypatch, sweep):
     output = {"path": "o.zarr/a", "chunks": [8, 16, 16]}
     blocks = {"shape": [96, 16, 16]}
     plan = draft_for(job, (288, 48, 48), model=model, output=output, blocks=blocks)
+    zarr.open_array(job.input)[:] = noise((288, 48, 48))  # blank space would cost nothing
     slabs = plan.slabs(plan.grid().roi(13))
     assert len(slabs) >= 3
 

@@ -58,7 +58,7 @@ class Format:
     reader: str | None = None
     suffixes: tuple[str, ...] = ()
     section_reader: str | None = None  # opens one file of a folder of sections
-    exporter: str | None = None  # writes it from zarr blocks
+    exporter: str | None = None  # a `stages.exporter.Exporter`, which writes it from zarr blocks
     scheme: str | None = None  # that an output's path begins with
     output_suffixes: tuple[str, ...] | None = None  # that it ends with; by default `suffixes`
     blocks_suffix: str = ".blockpredict"  # turns its path into that of its blocks

@@ -180,3 +180,9 @@ def test_chunks_that_many_blocks_share_are_named(job, chunks, warns):
     warnings = " ".join(blockpredict.plan(job.config).warnings)
     assert (f"stored in chunks of {list(chunks)}" in warnings) == warns
     assert ("about 128 times" in warnings) == warns
+
+
+def test_a_default_block_of_very_heavy_windows_is_hours_of_work_and_not_days(job, monkeypatch):
+    monkeypatch.setitem(USUAL_BLOCK_FLOPS, "cpu", 2e12)
+    plan = blended_plan(job, 6000, "Heavy")
+    assert 100 < block_timeout_seconds(plan) / 1800 <= 200

@@ -15,6 +15,7 @@ _USUAL_BLOCKS_PER_SWEEP = 4  # still minutes of work
 # While less than this share of its arithmetic is useful, a block may cost more than usual:
 _POOR_USEFUL_SHARE = 0.5
 _MOST_USUAL_BLOCKS = 20  # an hour or two, which an interruption loses
+_MOST_USUAL_BLOCKS_OF_WINDOWS = 200  # hours: every cut between blocks repeats a layer of windows
 _MOST_SMALLEST_BLOCKS = 8  # for a net whose context alone costs nearly that
 _LEAST_MASKED_BLOCKS = 4000  # a mask skips whole blocks and slabs, so they must follow its outline
 _ENOUGH_USEFUL_SHARE = 0.93
@@ -88,11 +89,11 @@ class _BlockGrowth:
         ]
         self._usual_flops = USUAL_BLOCK_FLOPS[work.device]
         smallest_flops = work.flops(self._block_for(self._most_counts))
-        most = max(_MOST_USUAL_BLOCKS * self._usual_flops, _MOST_SMALLEST_BLOCKS * smallest_flops)
+        usual_blocks = _MOST_USUAL_BLOCKS_OF_WINDOWS if work.blends else _MOST_USUAL_BLOCKS
         self._poor_share = _ENOUGH_WINDOW_SHARE if work.blends else _POOR_USEFUL_SHARE
         self._enough_share = _ENOUGH_WINDOW_SHARE if work.blends else _ENOUGH_USEFUL_SHARE
         self._most_flops = min(
-            math.inf if work.blends else most,  # enough windows, however heavy one is
+            max(usual_blocks * self._usual_flops, _MOST_SMALLEST_BLOCKS * smallest_flops),
             # A cluster job must outlast its blocks, by the same margin as the timeout.
             self._usual_flops * work.job_seconds / DEFAULT_TIMEOUT_SECONDS,
         )

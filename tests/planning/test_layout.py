@@ -184,5 +184,5 @@ def test_chunks_that_many_blocks_share_are_named(job, chunks, warns):
 
 def test_a_default_block_of_very_heavy_windows_is_hours_of_work_and_not_days(job, monkeypatch):
     monkeypatch.setitem(USUAL_BLOCK_FLOPS, "cpu", 2e12)
-    plan = blended_plan(job, 6000, "Heavy")
+    plan = blended_plan(job, 6000, "Heavy", argmax=False)
     assert 100 < block_timeout_seconds(plan) / 1800 <= 200

@@ -132,9 +132,9 @@ def predict(
         for index, (each, setting) in enumerate(zip(arrays, config.input, strict=True))
     ]
     further = zip(others, config.input[1:], strict=True)
-    sources.inputs = [first, *(aligned(each, first.facts, setting) for each, setting in further)]
+    sources.inputs = [first, *(aligned(each, first.info, setting) for each, setting in further)]
     if config.mask:
-        sources.mask = aligned(wrap_array(mask, config.mask, "mask"), first.facts, config.mask)
+        sources.mask = aligned(wrap_array(mask, config.mask, "mask"), first.info, config.mask)
     return _run(Jobs.of_one(config, sources), overwrite, serial=True, progress=progress)[0][0]
 
 

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from funlib.geometry import Coordinate, Roi
@@ -13,7 +13,7 @@ from blockpredict.config import Config
 from blockpredict.config.credentials import without_credentials
 from blockpredict.geometry.affinities import Offsets
 from blockpredict.geometry.blocks import BlockGrid, Triple, triple
-from blockpredict.geometry.volume_info import Normalization, VolumeFacts
+from blockpredict.geometry.volume_info import Normalization, VolumeInfo
 from blockpredict.storage.records import Record
 
 RUN_FOLDER_VERSION = 3
@@ -23,7 +23,7 @@ Floats = tuple[float, float, float]
 class SourcePlan(Record):
     """An input or a mask."""
 
-    facts: VolumeFacts
+    info: Annotated[VolumeInfo, Field(alias="facts")]
     # Hashes of a few boxes, by which a worker knows that its host sees the same volume.
     sample: tuple[str | None, ...] = ()
     recipe: str | None = None  # if it is a job's output, that job's
@@ -194,9 +194,9 @@ class Plan(Record):
         return len(self.time_points) or 1
 
     @property
-    def base(self) -> VolumeFacts:
+    def base(self) -> VolumeInfo:
         """The form of the first input from whose corner the output voxels count."""
-        return self.inputs[0].facts
+        return self.inputs[0].info
 
     @property
     def corner(self) -> Coordinate:
@@ -210,11 +210,11 @@ class Plan(Record):
 
     @property
     def ndim(self) -> int:
-        return self.inputs[0].facts.ndim
+        return self.inputs[0].info.ndim
 
     @property
     def units(self) -> str | None:
-        return self.inputs[0].facts.units
+        return self.inputs[0].info.units
 
     @property
     def shape(self) -> Triple:

@@ -38,7 +38,7 @@ def _preview_of(jobs: Jobs, job: Job, at: Sequence[int] | None) -> Preview:
 def _show_in_full(preview: Preview, picture: Path) -> None:
     _save(draw_preview(preview), picture)
     captions = [
-        f"{panel.title}: {panel.facts}" + (f"; {panel.alarm}" if panel.alarm else "")
+        f"{panel.title}: {panel.caption}" + (f"; {panel.alarm}" if panel.alarm else "")
         for panel in preview.panels
     ]
     rows = [("At", f"voxel {list(preview.at)} of the input"), ("Values", "\n".join(captions))]

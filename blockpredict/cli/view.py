@@ -31,7 +31,7 @@ def show_view(jobs: Jobs, port: int | None, paths: tuple[str, ...]) -> int:
         for path in paths:
             setting = _setting_of(path)
             volume = stack.enter_context(open_volume(setting, f"layer {path}"))
-            first = sources.inputs[0].facts
+            first = sources.inputs[0].info
             more.append(further_layer(oriented(volume, first.as_given), setting, first))
         viewer = stack.enter_context(Viewer(sources, port, shown, more))
         names = [layer.name for layer in viewer.source_layers + viewer.output_layers]

@@ -29,7 +29,7 @@ def as_fed(inference: Inference, volumes: Sequence[Volume]) -> Sequence[Volume]:
     """Return a job's inputs as the volumes that `inference.on_model_grid` reads."""
     if isinstance(first := volumes[0], ConditionedVolume):
         fed = inference.framed.inputs[0]
-        return [first.as_planned(fed.facts, inference.conditioning, fed.normalization)]
+        return [first.as_planned(fed.info, inference.conditioning, fed.normalization)]
     return volumes
 
 
@@ -40,14 +40,14 @@ class Feeder:
         self._inference, self._transfer = inference, transfer
         for volume, source in zip(volumes, inference.inputs, strict=True):
             pieces = WidePieces(
-                source.facts, inference.planes.block_axes, triple(inference.roi.shape)
+                source.info, inference.planes.block_axes, triple(inference.roi.shape)
             )
             volume.cache_pieces(pieces.cache_bytes(inference.block_shape))
         self._volumes = volumes
         self._linear = []
         for source in inference.inputs:
             # float32 can't hold every value of a wider type.
-            dtype = np.result_type(source.facts.dtype, np.float32)
+            dtype = np.result_type(source.info.dtype, np.float32)
             pair = np.array([source.normalization.scale, source.normalization.shift], dtype)
             self._linear.append(transfer.upload(pair.reshape(2, -1, 1, 1, 1)))
         axes = inference.model.axes

@@ -15,14 +15,14 @@ from blockpredict.geometry.model_info import ModelInfo
 from blockpredict.geometry.planes import AS_STORED, Planes, View, carry_axis, in_order
 from blockpredict.geometry.receptive_field import AxisTiler
 from blockpredict.geometry.regridding import AxisMap, source_of
-from blockpredict.geometry.volume_info import Normalization, VolumeFacts
+from blockpredict.geometry.volume_info import Normalization, VolumeInfo
 
 
 @dataclass(frozen=True)
 class InputFeed:
     """How one input volume is fed to the model."""
 
-    facts: VolumeFacts
+    info: VolumeInfo
     normalization: Normalization
     origin: Triple  # where voxel 0 of the first input is in this one
     pad: Padding
@@ -92,7 +92,7 @@ class Inference:
     @property
     def frame(self) -> Frame | None:
         """Where the box that the model sees lies, unless it is the whole input as it is stored."""
-        how, first = self.conditioning, self.inputs[0].facts
+        how, first = self.conditioning, self.inputs[0].info
         given = first.as_given
         if how is None or (how.shape == given.shape and not how.turns):
             return None
@@ -108,7 +108,7 @@ class Inference:
         return replace(
             self,
             conditioning=None,
-            inputs=(replace(first, facts=frame.how.fed(first.facts)),),
+            inputs=(replace(first, info=frame.how.fed(first.info)),),
             regridding=None if all(m.copies and not m.start for m in maps) else maps,
             roi=Roi((0, 0, 0), (1, 1, 1)) if inside.empty else frame.from_output(inside),
             block_shape=in_order(self.block_shape, order),
@@ -145,8 +145,8 @@ class Inference:
         """Return the inference on the inputs with their axes in this order, a slab at a time."""
 
         def turned(feed: InputFeed) -> InputFeed:
-            shape = in_order(feed.facts.shape, order)
-            return replace(feed, facts=feed.facts.model_copy(update={"shape": shape}))
+            shape = in_order(feed.info.shape, order)
+            return replace(feed, info=feed.info.model_copy(update={"shape": shape}))
 
         return replace(
             self,
@@ -166,7 +166,7 @@ class Inference:
         heads = tuple(output.head for output in self.outputs)
         if self.model.logits:
             heads = (Head(None, "none", tuple(range(self.model.logits))),)
-        channels = tuple(feed.facts.channels for feed in self.inputs)
+        channels = tuple(feed.info.channels for feed in self.inputs)
         settings = self.settings
         return NetworkSpec(
             self.model, settings.precision, settings.compile, channels, heads, self.calibration
@@ -179,11 +179,11 @@ class Inference:
 
     @property
     def ndim(self) -> int:
-        return self.inputs[0].facts.ndim
+        return self.inputs[0].info.ndim
 
     @property
     def input_shape(self) -> Triple:
-        return self.inputs[0].facts.shape
+        return self.inputs[0].info.shape
 
     @property
     def mirroring(self) -> Mirroring:
@@ -242,7 +242,7 @@ class Inference:
 
     @property
     def input_voxel_bytes(self) -> int:
-        return sum(i.facts.channels * np.dtype(i.facts.dtype).itemsize for i in self.inputs)
+        return sum(i.info.channels * np.dtype(i.info.dtype).itemsize for i in self.inputs)
 
     @property
     def slab_input_bytes(self) -> int:

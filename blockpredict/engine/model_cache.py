@@ -47,7 +47,7 @@ def _key(inference: Inference, device: torch.device) -> object:
 def _graph_of(model: LoadedModel, inference: Inference) -> Graph | None:
     """Capture the model. Return None if that fails, though the plan names no reason."""
     model.calibrate(inference.model.statistics)
-    channels = [source.facts.channels for source in inference.inputs]
+    channels = [source.info.channels for source in inference.inputs]
     selects = [output.head.select for output in inference.outputs]
     try:
         return capture(model, inference.model, channels, selects)

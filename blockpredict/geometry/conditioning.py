@@ -9,7 +9,7 @@ from blockpredict.geometry.blocks import Triple
 from blockpredict.geometry.mirroring import Mirror, mirrored
 from blockpredict.geometry.planes import in_order, inverse, transposed
 from blockpredict.geometry.regridding import AxisMap
-from blockpredict.geometry.volume_info import Resampling, VolumeFacts
+from blockpredict.geometry.volume_info import Resampling, VolumeInfo
 from blockpredict.storage.records import Record
 
 
@@ -48,8 +48,8 @@ class Conditioning(Record):
     def turns(self) -> bool:
         return bool(self.mirror) or self.order != (0, 1, 2)
 
-    def fed(self, whole: VolumeFacts) -> VolumeFacts:
-        """Return the facts of the box, given those of the whole input at the net's spacing."""
+    def fed(self, whole: VolumeInfo) -> VolumeInfo:
+        """Return the info of the box, given that of the whole input at the net's spacing."""
         given = whole.as_given
         sizes = [given.voxel_size[axis] for axis in self.order]
         box = given.model_copy(

@@ -2,7 +2,7 @@
 
 Along one axis, the whole-volume pass pads the input by `pad` voxels in front, and behind up to an
 accepted size. A tile is a window of that padded input which starts at a multiple of `step`, so
-that it meets the same pooling grid. Its output is that of the whole pass, but for the `halo` at
+that it meets the same pooling grid. Its output is that of the whole pass, but for the `border` at
 each end that does not touch a face of the padded input.
 """
 
@@ -10,9 +10,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from funlib.geometry import Roi
+from pydantic import Field
 
 from blockpredict.geometry.blocks import ceil_div, round_up
 from blockpredict.storage.records import Record
@@ -36,7 +37,8 @@ class AxisGeometry(Record):
 
     scale: Fraction = Fraction(1)
     shrink: Fraction = Fraction(0)  # input voxels by which the output is smaller than the input
-    halo: tuple[int, int] = (0, 0)  # output voxels that depend on the model's own padding
+    # The output voxels that depend on the model's own padding.
+    border: Annotated[tuple[int, int], Field(alias="halo")] = (0, 0)
     step: int = 1
     min_size: int = 1
     max_size: int = 2**16
@@ -81,7 +83,7 @@ class AxisGeometry(Record):
         """The input voxels that an output voxel depends on, before and after its own."""
         (up, down), (lost, per) = self.scale.as_integer_ratio(), self._lost
         behind = ceil_div(lost - self._lost_in_front * per, up * per)
-        before, after = (ceil_div(halo * down, up) for halo in self.halo)
+        before, after = (ceil_div(border * down, up) for border in self.border)
         return self.pad + before, behind + after
 
     @property
@@ -105,9 +107,9 @@ class AxisGeometry(Record):
 
     def advance(self, size: int) -> int:
         """Return the distance from one tile of this size to the next, in output voxels."""
-        trusted = self.output_size(size) - sum(self.halo)
+        trusted = self.output_size(size) - sum(self.border)
         if self.is_fixed:
-            trusted -= (self.skip - self.halo[0]) % self.output_step
+            trusted -= (self.skip - self.border[0]) % self.output_step
         return trusted // self.output_step * self.output_step
 
     def period(self, overlap: float | None) -> int:
@@ -180,8 +182,8 @@ class AxisTiler:
     def trusted(self, start: int, size: int) -> tuple[int, int]:
         """Return the output range where a tile at padded `start` equals the whole pass."""
         first = int(start * self.axis.scale) - self._skip
-        before = self.axis.halo[0] if start > 0 else 0
-        after = self.axis.halo[1] if start + size < self._padded else 0
+        before = self.axis.border[0] if start > 0 else 0
+        after = self.axis.border[1] if start + size < self._padded else 0
         last = first + self.axis.output_size(size)
         return max(0, first + before), min(self._outputs, last - after)
 
@@ -191,7 +193,7 @@ class AxisTiler:
         Return `span` itself where the volume has room for no other.
         """
         axis, here = self.axis, span.start + self._pad
-        size = min(span.size, axis.size_for(sum(axis.halo) + max(4, axis.output_step)))
+        size = min(span.size, axis.size_for(sum(axis.border) + max(4, axis.output_step)))
         middle = min(self._start_for((span.keep_from + span.keep_to) // 2), self._padded - size)
         own = self.trusted(here, span.size)
         # A shift by a multiple of 2 or 3 steps would hide a step that is really that much larger.
@@ -216,10 +218,10 @@ class AxisTiler:
         return 1 if left <= 0 else math.inf if advance <= 0 else 1 + ceil_div(left, advance)
 
     def _reach(self, end: int) -> int:
-        return min(end + self._skip + self.axis.halo[1], self.axis.output_size(self._padded))
+        return min(end + self._skip + self.axis.border[1], self.axis.output_size(self._padded))
 
     def _start_for(self, begin: int) -> int:
-        steps = (begin + self._skip - self.axis.halo[0]) // self.axis.output_step
+        steps = (begin + self._skip - self.axis.border[0]) // self.axis.output_step
         return max(0, steps * self.axis.step)
 
     def _span(self, start: int, size: int, begin: int, end: int) -> Span:

@@ -32,7 +32,7 @@ class TimeAxis(Record):
     units: str | None = None  # as a symbol: ms, s, min
 
 
-class VolumeFacts(Grid):
+class VolumeInfo(Grid):
     """A volume's grid, its dtype and its direction, and where those are known from."""
 
     location: str
@@ -55,8 +55,8 @@ class VolumeFacts(Grid):
     def grid(self) -> Grid:
         return Grid(**{name: getattr(self, name) for name in Grid.model_fields})
 
-    def placed_as(self, other: "VolumeFacts") -> "VolumeFacts":
-        """Return these facts with the place in the world that `other` has."""
+    def placed_as(self, other: "VolumeInfo") -> "VolumeInfo":
+        """Return this info with the place in the world that `other` has."""
         update = {name: getattr(other, name) for name in (*_PLACEMENT, "anchor", "raw_grid")}
         update["origins"] = other.origins
         if self.resampled:
@@ -67,12 +67,12 @@ class VolumeFacts(Grid):
         return self.model_copy(update=update)
 
     @property
-    def as_given(self) -> "VolumeFacts":
+    def as_given(self) -> "VolumeInfo":
         """The volume that the config names, before any resampling."""
         return self.resampled.given if self.resampled else self
 
     @property
-    def as_read(self) -> "VolumeFacts":
+    def as_read(self) -> "VolumeInfo":
         """The stored array that is read: that volume, or a coarser level of its pyramid."""
         return self.resampled.level if self.resampled else self
 
@@ -86,8 +86,8 @@ class VolumeFacts(Grid):
 class Resampling(Record):
     """How an input is brought to the model's voxel size."""
 
-    given: VolumeFacts
-    level: VolumeFacts
+    given: VolumeInfo
+    level: VolumeInfo
     method: Literal["linear", "nearest", "spline"]
     # Of the splines along each axis: for the input, and for a result on its way back.
     orders: tuple[int, int, int] | None = None
@@ -105,13 +105,13 @@ class Normalization(Record):
     is_measured: bool = False  # from the volume, because the model's folder asks for that
 
 
-def maps_to_model(fed: VolumeFacts) -> list[AxisMap]:
+def maps_to_model(fed: VolumeInfo) -> list[AxisMap]:
     """Return where the voxels that a model is fed lie in the level that is read."""
     orders = fed.resampled and fed.resampled.orders
     return _stretched(fed.as_read, fed, orders) if orders else axis_maps(fed.as_read, fed)
 
 
-def maps_to_given(fed: VolumeFacts) -> list[AxisMap]:
+def maps_to_given(fed: VolumeInfo) -> list[AxisMap]:
     """Return where the voxels of an input, as it is given, lie in those that a model is fed."""
     orders = fed.resampled and fed.resampled.orders_back
     return _stretched(fed, fed.as_given, orders) if orders else axis_maps(fed, fed.as_given)

@@ -8,7 +8,7 @@ import numpy as np
 
 from blockpredict.geometry.blocks import Triple, ceil_div
 from blockpredict.geometry.receptive_field import AxisGeometry
-from blockpredict.geometry.volume_info import VolumeFacts
+from blockpredict.geometry.volume_info import VolumeInfo
 
 # Narrower pieces are left to each format's own small cache.
 _WIDE_SIDE = 1024
@@ -24,27 +24,27 @@ class WidePieces:
     those that share a section follow each other, and a worker's cache can serve them all.
     """
 
-    facts: VolumeFacts
+    info: VolumeInfo
     axes: Sequence[AxisGeometry]
     shape: Triple
 
     @property
     def wide_axes(self) -> list[int]:
-        stored = self.facts.as_read.chunk_shape
+        stored = self.info.as_read.chunk_shape
         return [axis for axis, side in enumerate(stored) if side >= _WIDE_SIDE]
 
     @property
     def voxel_bytes(self) -> float:
         """The bytes that are decoded for each voxel that the model is fed."""
-        stored = self.facts.as_read
-        voxels = math.prod(stored.shape) / math.prod(self.facts.shape)
+        stored = self.info.as_read
+        voxels = math.prod(stored.shape) / math.prod(self.info.shape)
         return voxels * stored.channels * np.dtype(stored.dtype).itemsize
 
     def sharers(self, block: Sequence[int]) -> list[float]:
         """Return how many blocks share a piece, along each axis."""
         counts = [1.0] * 3
         for i in self.wide_axes:
-            side = float(self.facts.chunk_shape[i] * self.axes[i].scale)
+            side = float(self.info.chunk_shape[i] * self.axes[i].scale)
             counts[i] = min(ceil_div(self.shape[i], block[i]), 1 + (side - 1) / block[i])
         return counts
 
@@ -58,11 +58,11 @@ class WidePieces:
         if not (shared or (self.wide_axes and any(sum(axis.context) for axis in self.axes))):
             return 0
         voxels = 1
-        for i, (axis, side) in enumerate(zip(self.axes, self.facts.chunk_shape, strict=True)):
+        for i, (axis, side) in enumerate(zip(self.axes, self.info.chunk_shape, strict=True)):
             # Between two neighbours along an axis come all the blocks along the later axes.
             outputs = self.shape[i] if i > min(shared, default=2) else block[i]
             length = math.ceil(outputs / axis.scale) + sum(axis.context) + axis.step - 1
-            voxels *= min(self.facts.shape[i], (ceil_div(length - 1, side) + 1) * side)
+            voxels *= min(self.info.shape[i], (ceil_div(length - 1, side) + 1) * side)
         size = int(_CACHE_SLACK * voxels * self.voxel_bytes)
         return size if size <= MOST_CACHE_BYTES else 0
 

@@ -52,7 +52,7 @@ class BlockSource(ABC):
     def earlier_outputs(self) -> dict[str, EarlierOutput]:
         """Those of its stored arrays that other jobs have written, by location."""
         parts = (part for part, _ in self.volume.stored_parts(self.volume.roi))
-        return {p.facts.location: found for p in parts if (found := EarlierOutput.of(p))}
+        return {p.info.location: found for p in parts if (found := EarlierOutput.of(p))}
 
     def refuse_lost_chunks(self) -> None:
         for earlier in self.earlier_outputs.values():
@@ -70,8 +70,8 @@ class BlockSource(ABC):
         fits = sum(box.size * part.voxel_bytes for part, box in parts) <= _MOST_HELD_BYTES
         with ExitStack() as held:
             for part, box in parts:
-                if earlier := self.earlier_outputs.get(part.facts.location):
-                    shape = (part.facts.channels, *box.shape)
+                if earlier := self.earlier_outputs.get(part.info.location):
+                    shape = (part.info.channels, *box.shape)
                     voxels = np.empty(shape, part.dtype) if fits else None
                     earlier.check(part, box, voxels)
                 else:

@@ -56,7 +56,7 @@ def _is_near(job: Job, reading: Reading, top: MaskConfig, plans: WholePlans) -> 
     if reading.needs_all or not (mask and theirs and _is_same(mask, top)):
         return False
     # Each step lays the mask on its own first input.
-    maps = axis_maps(own.facts, theirs.facts) if own and job.shares_mask else []
+    maps = axis_maps(own.info, theirs.info) if own and job.shares_mask else []
     return task_named(job.config.task).is_local and all(m.copies and not m.start for m in maps)
 
 
@@ -70,7 +70,7 @@ def _distance(plan: Plan, reading: Reading, axis: int, margin: int) -> int:
     if axis < 3 - plan.ndim:
         return 0
     reader = reading.plan
-    volumes = [reader.inputs[0].facts, *(facts.as_given for facts in reading.volumes)]
+    volumes = [reader.inputs[0].info, *(info.as_given for info in reading.volumes)]
     grids: list[Placed] = [reader, *volumes]
     maps = [axis_maps(plan, grid)[axis] for grid in grids]
     made, fed, *given = (each.ratio for each in maps)

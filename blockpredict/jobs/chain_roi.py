@@ -13,7 +13,7 @@ from blockpredict.errors import ConfigError
 from blockpredict.geometry.blocks import Triple
 from blockpredict.geometry.grid import axis_maps
 from blockpredict.geometry.regridding import source_of
-from blockpredict.geometry.volume_info import VolumeFacts
+from blockpredict.geometry.volume_info import VolumeInfo
 from blockpredict.jobs.job import Job
 from blockpredict.jobs.migrations.chains import roi_as_placed
 from blockpredict.jobs.whole_plans import WholePlans, in_world, voxels_covering
@@ -31,7 +31,7 @@ def grown_roi(job: Job, plans: WholePlans) -> RoiConfig:
 
 def _first_step_behind(job: Job, plans: WholePlans) -> Job:
     """Follow a step's first input back to the step that reads raw data."""
-    location = plans.of(job).inputs[0].facts.location
+    location = plans.of(job).inputs[0].info.location
     for earlier in job.earlier:
         if location in expected_arrays(plans.of(earlier)):
             return _first_step_behind(earlier, plans)
@@ -50,17 +50,17 @@ def _region(job: Job, plans: WholePlans) -> Roi:
         plan, own = reading.plan, reading.volumes
         if reading.is_moved:
             return whole
-        first = plan.inputs[0].facts
+        first = plan.inputs[0].info
         if reading.needs_all:
             seen = Roi((0, 0, 0), first.shape)
         else:
             _refuse_coarser_levels(job, grid, reader, own)
             seen = task_named(plan.task).needed_input(plan, _region(reader, plans) + plan.corner)
         needed = needed.union(voxels_covering(grid, seen, first))
-        if any(facts.resampled for facts in own):
+        if any(info.resampled for info in own):
             needed = needed.union(source_of(axis_maps(grid, first), seen))
-        for facts in own:
-            period = list(map(math.lcm, period, _period(reading.reach.period, facts, grid)))
+        for info in own:
+            period = list(map(math.lcm, period, _period(reading.reach.period, info, grid)))
     step = Coordinate(period)
     # The far end too, since a mirrored pass counts from there.
     begin = needed.begin - needed.begin % step
@@ -68,10 +68,10 @@ def _region(job: Job, plans: WholePlans) -> Roi:
     return Roi(begin, end - begin)
 
 
-def _refuse_coarser_levels(job: Job, plan: Plan, reader: Job, read: list[VolumeFacts]) -> None:
+def _refuse_coarser_levels(job: Job, plan: Plan, reader: Job, read: list[VolumeInfo]) -> None:
     """Refuse a reader that may take a level of a pyramid, since the levels start at the ROI."""
     pyramids = {output.blocks_path for output in plan.outputs if output.levels > 1}
-    if any(facts.resampled and facts.location.startswith(tuple(pyramids)) for facts in read):
+    if any(info.resampled and info.location.startswith(tuple(pyramids)) for info in read):
         raise ConfigError(
             f"{reader.name} has model.voxel_size, and may read a coarser level of "
             f"{job.name}, so the two can't share the roi at the top. Remove "
@@ -79,7 +79,7 @@ def _refuse_coarser_levels(job: Job, plan: Plan, reader: Job, read: list[VolumeF
         )
 
 
-def _period(own: Triple, volume: VolumeFacts, grid: Plan) -> list[int]:
+def _period(own: Triple, volume: VolumeInfo, grid: Plan) -> list[int]:
     """Return a reader's period on one of its volumes in voxels of `grid`."""
     periods = []
     for step, each in zip(own, axis_maps(grid, volume), strict=True):

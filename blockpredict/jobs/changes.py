@@ -198,7 +198,7 @@ def _needs_no_draft(old: Plan, drafts: Drafts, effort: Effort) -> bool:
     if not (effort.is_lenient and is_plainly_unchanged(old, drafts.config)):
         return False
     volumes = zip([*drafts.sources.inputs, drafts.sources.mask], _sources_of(old), strict=True)
-    return all(place_and_type(v.facts) == place_and_type(s.facts) for v, s in volumes if v and s)
+    return all(place_and_type(v.info) == place_and_type(s.info) for v, s in volumes if v and s)
 
 
 def _resumed(plan: Plan, drafts: Drafts, effort: Effort) -> Plan:
@@ -253,7 +253,7 @@ class _Search:
     def _of_volume(self, watched: WatchedVolume, was: SourcePlan, number: int) -> Iterator[Change]:
         source, changes, redo = watched.source, self._changes, self._redo
         is_mask = source.part == MASK_PART
-        location = without_credentials(source.volume.facts.location)
+        location = without_credentials(source.volume.info.location)
         is_asked = redo.changed or (redo.mask and is_mask)
         follows = _follows(was, source.volume)
         kind: Literal["input", "mask"] = "mask" if is_mask else "input"
@@ -265,7 +265,7 @@ class _Search:
             return
         origin = Coordinate((0, 0, 0) if is_mask else changes.plan.inputs[number].origin)
         asked = [] if is_mask else [region + origin for region in self._asked]
-        edits = watched.search(was.facts, changes.is_finished, is_asked, self._effort, asked)
+        edits = watched.search(was.info, changes.is_finished, is_asked, self._effort, asked)
         if edits.is_touched:
             source.refuse_lost_chunks()
         changes.searches.append((watched, edits))
@@ -341,7 +341,7 @@ class _Search:
 
 def _follows(was: SourcePlan, volume: Volume) -> bool:
     """Whether a volume is another job's output, which that job has redone or made alike again."""
-    before, now = was.facts.as_read, volume.facts.as_read
+    before, now = was.info.as_read, volume.info.as_read
     if before.run_id == now.run_id:
         return not volume.is_written or bool(set(now.redone) - set(before.redone))
     return was.recipe is not None and was.recipe == recipe_in(volume)

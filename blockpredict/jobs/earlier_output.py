@@ -34,21 +34,21 @@ class EarlierOutput:
     @classmethod
     def of(cls, volume: StoredVolume) -> "EarlierOutput | None":
         """Return None unless the volume is an output whose run folder is at hand."""
-        facts = volume.facts
-        if not (facts.run_id and volume.is_written and facts.axes_as_guessed):
+        info = volume.info
+        if not (info.run_id and volume.is_written and info.axes_as_guessed):
             return None
         try:
-            config = config_of_output(facts.location)
+            config = config_of_output(info.location)
             plan = Stored.read(config).surviving_plan(config)
         except RefusedError:
             return None
-        if plan is None or plan.run_id != facts.run_id:
+        if plan is None or plan.run_id != info.run_id:
             return None
         for number, output in enumerate(plan.outputs):
             for level in range(output.levels):
                 places = (output.blocks_path, output.array_path(level))
-                is_there = any(is_same_place(facts.location, place) for place in places)
-                if is_there and plan.levels[level].shape == facts.shape:
+                is_there = any(is_same_place(info.location, place) for place in places)
+                if is_there and plan.levels[level].shape == info.shape:
                     return cls(plan, number, level)
         return None
 

@@ -18,7 +18,7 @@ import numpy as np
 from funlib.geometry import Coordinate, Roi
 
 from blockpredict.geometry.blocks import Flags
-from blockpredict.geometry.volume_info import VolumeFacts
+from blockpredict.geometry.volume_info import VolumeInfo
 from blockpredict.jobs import migrations
 from blockpredict.jobs.block_inputs import BlockSource
 from blockpredict.jobs.effort import Effort
@@ -111,7 +111,7 @@ class WatchedVolume:
 
     def search(
         self,
-        was: VolumeFacts,
+        was: VolumeInfo,
         is_finished: bool,
         insists: bool,
         effort: Effort,
@@ -122,7 +122,7 @@ class WatchedVolume:
         `was` is the volume as the stored plan has it. With `insists`, `assume_unchanged` does not
         count. `asked` has the boxes that will be done again anyway.
         """
-        source, now = self.source, self.source.volume.facts
+        source, now = self.source, self.source.volume.info
         redone = [changed_with_level(now, box) for box in _newly_redone(was.as_read, now.as_read)]
         is_replaced = was.as_read.run_id != now.as_read.run_id
         stored = Listing.read(self._record.folder / f"{source.name}.listing")
@@ -150,7 +150,7 @@ class WatchedVolume:
         self, stored: Listing | None, redone: Sequence[Roi], insists: bool
     ) -> list[Place] | None:
         """Return where the volume may differ from what done blocks saw, or None for anywhere."""
-        is_output = self.source.volume.facts.as_read.run_id
+        is_output = self.source.volume.info.as_read.run_id
         if self.listing and self.files:
             if stored is None:
                 return None
@@ -216,7 +216,7 @@ def _in_batches(indices: np.ndarray) -> Iterator[tuple[list[int], float]]:
         yield batch, (start + len(batch)) / len(indices)
 
 
-def _newly_redone(before: VolumeFacts, after: VolumeFacts) -> list[Roi]:
+def _newly_redone(before: VolumeInfo, after: VolumeInfo) -> list[Roi]:
     """Return where the job that wrote a volume has redone it since, in the volume's voxels."""
     regions = []
     for box in set(after.redone) - set(before.redone):

@@ -92,11 +92,11 @@ class MaskScan:
         plan = self._plan
         if plan.mask is None or (digests != EMPTY).any():
             return
-        facts = plan.mask.facts
+        info = plan.mask.info
         raise VolumeError(
             "The mask is 0 or absent in the whole region to predict.\n"
-            f"  mask:   shape {list(facts.shape)}, voxel size {format_list(facts.voxel_size)}, "
-            f"offset {format_list(facts.offset)} {facts.units or ''}\n"
+            f"  mask:   shape {list(info.shape)}, voxel size {format_list(info.voxel_size)}, "
+            f"offset {format_list(info.offset)} {info.units or ''}\n"
             f"  output: shape {list(plan.shape)}, voxel size {format_list(plan.voxel_size)}, "
             f"offset {format_list(plan.offset)} {plan.units or ''}\n"
             "Check roi and mask.threshold, or correct mask.voxel_size, mask.offset and mask.units."

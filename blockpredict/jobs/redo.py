@@ -10,7 +10,7 @@ from funlib.geometry import Coordinate, Roi
 from blockpredict.errors import ConfigError
 from blockpredict.geometry.grid import axis_maps
 from blockpredict.geometry.regridding import covering
-from blockpredict.geometry.volume_info import VolumeFacts
+from blockpredict.geometry.volume_info import VolumeInfo
 from blockpredict.plans import InputPlan, Plan
 from blockpredict.volumes.resampled import changed_with_given
 
@@ -49,8 +49,8 @@ class Redo:
 
     def regions(self, plan: Plan) -> list[Roi]:
         """Return the first input's voxels that the ranges may reach."""
-        named = [each for each in plan.inputs if self.path in (None, each.facts.location)]
-        typed = (_as_roi(each, named[0].facts.as_given) for each in self.ranges if named)
+        named = [each for each in plan.inputs if self.path in (None, each.info.location)]
+        typed = (_as_roi(each, named[0].info.as_given) for each in self.ranges if named)
         return [*self.boxes, *(_changed(named[0], roi, named) for roi in typed)]
 
 
@@ -59,23 +59,23 @@ NO_REDO = Redo()
 
 def _changed(counted: InputPlan, roi: Roi, edited: Sequence[InputPlan]) -> Roi:
     """Return the first input's voxels that an edit may reach. `roi` is in voxels of `counted`."""
-    if not any(each.facts.resampled for each in edited):
+    if not any(each.info.resampled for each in edited):
         return roi - Coordinate(counted.origin)
     reached = []
     for each in edited:
-        own = covering(axis_maps(counted.facts.as_given, each.facts.as_given), roi)
-        reached.append(changed_with_given(each.facts, own) - Coordinate(each.origin))
+        own = covering(axis_maps(counted.info.as_given, each.info.as_given), roi)
+        reached.append(changed_with_given(each.info, own) - Coordinate(each.origin))
     return functools.reduce(Roi.union, reached)
 
 
-def _as_roi(ranges: tuple[tuple[int, int | None], ...], facts: VolumeFacts) -> Roi:
-    shape = facts.shape[-facts.ndim :]
+def _as_roi(ranges: tuple[tuple[int, int | None], ...], info: VolumeInfo) -> Roi:
+    shape = info.shape[-info.ndim :]
     whole = [(b, n if e is None else e) for (b, e), n in zip(ranges, shape, strict=False)]
     inside = all(b < e <= n for (b, e), n in zip(whole, shape, strict=False))
-    if len(ranges) != facts.ndim or not inside:
+    if len(ranges) != info.ndim or not inside:
         typed = ",".join(f"{b}:{'' if e is None else e}" for b, e in ranges)
         raise ConfigError(
-            f"--redo {typed} is not a region of {facts.location}, whose shape is {list(shape)}. "
+            f"--redo {typed} is not a region of {info.location}, whose shape is {list(shape)}. "
             "Give a range of its voxels for each axis; the end is not included."
         )
     begin, end = (Coordinate(side) for side in zip(*[(0, 1), *whole][-3:], strict=True))

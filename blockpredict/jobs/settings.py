@@ -11,7 +11,7 @@ import xxhash
 from blockpredict import tables
 from blockpredict.config import Config, NormalizeConfig, OutputConfig, key_of
 from blockpredict.config.credentials import without_credentials
-from blockpredict.geometry.volume_info import VolumeFacts
+from blockpredict.geometry.volume_info import VolumeInfo
 from blockpredict.outputs.existing import is_same_place
 from blockpredict.plans import Code, Plan, SourcePlan
 from blockpredict.storage.listing import Listing
@@ -180,12 +180,12 @@ def _settled_as_run(stored: Plan, fresh: Plan) -> Iterator[str]:
         strict=False,
     ):
         if was and now and source:
-            facts = source.facts.as_given
+            info = source.info.as_given
             is_same = {
                 "time": now.time == 0,
                 "gaps": now.gaps == "ignore",
-                "axes": facts.axes_as_guessed,
-                "channels": now.channels == tuple(range(facts.channels)),  # their count is compared
+                "axes": info.axes_as_guessed,
+                "channels": now.channels == tuple(range(info.channels)),  # their count is compared
             }
             yield from (f"{key}.{n}" for n in is_same if is_same[n] and getattr(was, n) is None)
 
@@ -195,23 +195,23 @@ def _seen_from_run(location: str, plan: Plan) -> str:
     return os.path.relpath(location, plan.config.run_folder) if location[0] == "/" else location
 
 
-def place_and_type(facts: VolumeFacts) -> dict[str, Any]:
+def place_and_type(info: VolumeInfo) -> dict[str, Any]:
     """Return a volume's identity without the run that wrote it: its voxels say if that matters."""
-    values: dict[str, Any] = facts.identity
+    values: dict[str, Any] = info.identity
     for each in (values, values.get("resampled_from", {})):
         each.pop("run_id", None)
     return values
 
 
 def _source(key: str, source: SourcePlan) -> dict[str, Any]:
-    values = place_and_type(source.facts)
+    values = place_and_type(source.info)
     del values["channels"]  # their number; the key of that name says which
-    values["channel count"] = source.facts.channels
+    values["channel count"] = source.info.channels
     values["order of sections"] = (
-        "by position" if "by position" in source.facts.as_read.format else "by name"
+        "by position" if "by position" in source.info.as_read.format else "by name"
     )
     # A signed URL is signed again for a resume.
-    return _prefixed(key, {"path": without_credentials(source.facts.location), **values})
+    return _prefixed(key, {"path": without_credentials(source.info.location), **values})
 
 
 def _prefixed(key: str, values: dict[str, Any]) -> dict[str, Any]:

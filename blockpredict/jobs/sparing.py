@@ -159,7 +159,7 @@ def _has_same_input(old: Config, new: Config) -> bool:
 def _factory_returns_output(plan: Plan, stored: Stored) -> bool:
     runs = {found.run_id for found in stored.outputs if found.run_id}
     sources = zip(_volumes(plan.config), [*plan.inputs, plan.mask], strict=False)
-    return any(source and _is_hidden(v) and source.facts.run_id in runs for v, source in sources)
+    return any(source and _is_hidden(v) and source.info.run_id in runs for v, source in sources)
 
 
 def _tiff_set_beside(path: str, configs: Sequence[Config]) -> str | None:

@@ -10,7 +10,7 @@ from blockpredict.errors import ConfigError
 from blockpredict.geometry.grid import Placed, axis_maps
 from blockpredict.geometry.receptive_field import AxisGeometry
 from blockpredict.geometry.regridding import covering
-from blockpredict.geometry.volume_info import VolumeFacts
+from blockpredict.geometry.volume_info import VolumeInfo
 from blockpredict.jobs.drafts import Drafts
 from blockpredict.jobs.job import Job, Jobs
 from blockpredict.outputs.expected import expected_arrays
@@ -28,13 +28,13 @@ class Reading:
 
     plan: Plan  # of the reader
     reach: Reach
-    inputs: list[VolumeFacts]  # those outputs, as its inputs
-    mask: VolumeFacts | None  # and as its mask
+    inputs: list[VolumeInfo]  # those outputs, as its inputs
+    mask: VolumeInfo | None  # and as its mask
     is_measured: bool  # whether it normalises one of them by its statistics
     is_moved: bool  # whether it takes one to lie elsewhere, so that the two share no coordinates
 
     @property
-    def volumes(self) -> list[VolumeFacts]:
+    def volumes(self) -> list[VolumeInfo]:
         return [*self.inputs, *filter(None, [self.mask])]
 
     @property
@@ -57,25 +57,25 @@ class WholePlans:
     def reading(self, reader: Job, earlier: Job) -> Reading:
         plan, arrays = self.of(reader), expected_arrays(self.of(earlier))
         rows = zip(plan.config.input, plan.inputs, strict=True)
-        inputs = [(setting, source) for setting, source in rows if source.facts.location in arrays]
-        read: list[tuple[VolumeConfig, VolumeFacts]] = [(s, each.facts) for s, each in inputs]
-        mask = plan.mask.facts if plan.mask and plan.mask.facts.location in arrays else None
+        inputs = [(setting, source) for setting, source in rows if source.info.location in arrays]
+        read: list[tuple[VolumeConfig, VolumeInfo]] = [(s, each.info) for s, each in inputs]
+        mask = plan.mask.info if plan.mask and plan.mask.info.location in arrays else None
         read += [(plan.config.mask, mask)] if mask and plan.config.mask else []
         return Reading(
             plan,
             self._planned[reader][1],
-            [source.facts for _, source in inputs],
+            [source.info for _, source in inputs],
             mask,
             any(s.is_measured or source.normalization.is_measured for s, source in inputs),
-            any(_is_moved(setting, facts, arrays[facts.location]) for setting, facts in read),
+            any(_is_moved(setting, info, arrays[info.location]) for setting, info in read),
         )
 
     def top_roi(self, job: Job, grid: Placed) -> Roi:
         """Return the voxels of a grid that cover the ROI at the top of the config."""
         with contextlib.closing(self._jobs.sources(job, job.first_step or job.config)) as sources:
-            facts = sources.inputs[0].facts.as_given
-        begin, shape = region.output_region(job.config.roi, facts, [AxisGeometry()] * 3)
-        covered = voxels_covering(grid, Roi(begin, shape), facts)
+            info = sources.inputs[0].info.as_given
+        begin, shape = region.output_region(job.config.roi, info, [AxisGeometry()] * 3)
+        covered = voxels_covering(grid, Roi(begin, shape), info)
         if covered.empty:
             raise ConfigError(f"roi lies outside the first input of {job.name}. Correct it.")
         return covered
@@ -86,7 +86,7 @@ class WholePlans:
             expected |= expected_arrays(self.of(earlier))
         with contextlib.closing(self._jobs.sources(job, job.config, expected)) as sources:
             if job.shares_roi:  # another input need not cover more than the ROI
-                first = sources.inputs[0].facts.as_given
+                first = sources.inputs[0].info.as_given
                 roi = in_world(self.top_roi(job, first), first, first)
                 sources.config = job.config.model_copy(update={"roi": roi})
             drafts = Drafts(sources)
@@ -99,7 +99,7 @@ def voxels_covering(grid: Placed, roi: Roi, other: Placed) -> Roi:
     return covering(axis_maps(other, grid), roi).intersect(Roi((0, 0, 0), grid.shape))
 
 
-def in_world(roi: Roi, grid: Placed, first: VolumeFacts) -> RoiConfig:
+def in_world(roi: Roi, grid: Placed, first: VolumeInfo) -> RoiConfig:
     """Return voxels of a grid as a config's `roi`, cut off where the first input ends."""
     offset, shape = [], []
     for axis in range(3 - first.ndim, 3):
@@ -118,9 +118,9 @@ def _on_whole_input(plan: Plan) -> Plan:
     return plan.model_copy(update={"levels": levels})
 
 
-def _is_moved(setting: VolumeConfig, facts: VolumeFacts, array: StoredArray) -> bool:
+def _is_moved(setting: VolumeConfig, info: VolumeInfo, array: StoredArray) -> bool:
     """Whether a step reads an output in another place than that in which it was written."""
     plain = VolumeConfig(path=setting.path, time=0)
-    maps = axis_maps(wrap_stored(array, plain, "input").facts, facts.as_given)
+    maps = axis_maps(wrap_stored(array, plain, "input").info, info.as_given)
     is_shifted = not all(each.copies and not each.start for each in maps)
-    return is_shifted or was_moved(facts.as_given) or not facts.as_given.axes_as_guessed
+    return is_shifted or was_moved(info.as_given) or not info.as_given.axes_as_guessed

@@ -12,18 +12,18 @@ _DEFAULT_TILE_OUTPUT = 128
 
 
 def settle_axes(
-    geometry: ModelGeometry, config: ModelConfig, own_halo: Sequence[int] | None
+    geometry: ModelGeometry, config: ModelConfig, own_border: Sequence[int] | None
 ) -> tuple[tuple[AxisGeometry, ...], tuple[str, ...]]:
     """Return the geometry of z, y and x that a run uses, and any reasons why it is not exact.
 
-    `own_halo` is the halo that the model's file declares, in input voxels.
+    `own_border` is the border that the model's file declares, in input voxels.
     """
     axes, ndim = list(geometry.axes), len(geometry.axes)
     _check(axes, config)
     reasons = [geometry.not_local] if geometry.not_local else []
     if config.overlap is not None:
         reasons.append(f"model.overlap is {config.overlap}, so tiles are blended")
-        axes = [axis.model_copy(update={"halo": (0, 0)}) for axis in axes]
+        axes = [axis.model_copy(update={"border": (0, 0)}) for axis in axes]
         return _in_3d(axes), tuple(reasons)
 
     if config.context:
@@ -34,7 +34,7 @@ def settle_axes(
             reasons.append(
                 f"model.context {list(config.context)} is below the receptive field, {needed}"
             )
-        axes = [_with_halo(a, c - a.pad) for a, c in zip(axes, config.context, strict=True)]
+        axes = [_with_border(a, c - a.pad) for a, c in zip(axes, config.context, strict=True)]
     if config.step:
         own = [axis.step for axis in axes]
         if any(step % n for step, n in zip(config.step, own, strict=True)):
@@ -53,8 +53,8 @@ def settle_axes(
     for index, axis in enumerate(axes):
         if reasons:
             size = config.input_shape[index] if config.input_shape else _default_size(axis)
-            halo = own_halo[index] if own_halo else None
-            axes[index] = _fit_into_tile(_fixed(axis, size), config, halo)
+            border = own_border[index] if own_border else None
+            axes[index] = _fit_into_tile(_fixed(axis, size), config, border)
     return _in_3d(axes), tuple(reasons)
 
 
@@ -80,15 +80,15 @@ def _check(axes: Sequence[AxisGeometry], config: ModelConfig) -> None:
 
 def _least_context(axis: AxisGeometry) -> int:
     return (
-        axis.pad + math.ceil(max(axis.halo) / axis.scale)
-        if any(axis.halo)
+        axis.pad + math.ceil(max(axis.border) / axis.scale)
+        if any(axis.border)
         else int(axis.shrink // 2)
     )
 
 
-def _with_halo(axis: AxisGeometry, input_voxels: int) -> AxisGeometry:
-    halo = max(0, math.ceil(input_voxels * axis.scale))
-    return axis.model_copy(update={"halo": (halo, halo)})
+def _with_border(axis: AxisGeometry, input_voxels: int) -> AxisGeometry:
+    border = max(0, math.ceil(input_voxels * axis.scale))
+    return axis.model_copy(update={"border": (border, border)})
 
 
 def _with_step(axis: AxisGeometry, step: int) -> AxisGeometry:
@@ -97,7 +97,7 @@ def _with_step(axis: AxisGeometry, step: int) -> AxisGeometry:
 
 
 def _default_size(axis: AxisGeometry) -> int:
-    size = axis.size_for(max(_DEFAULT_TILE_OUTPUT, 2 * sum(axis.halo) + 2 * axis.output_step))
+    size = axis.size_for(max(_DEFAULT_TILE_OUTPUT, 2 * sum(axis.border) + 2 * axis.output_step))
     return min(size, axis.largest_size)
 
 
@@ -105,17 +105,17 @@ def _fixed(axis: AxisGeometry, size: int) -> AxisGeometry:
     return axis.model_copy(update={"min_size": size, "max_size": size})
 
 
-def _fit_into_tile(axis: AxisGeometry, config: ModelConfig, own_halo: int | None) -> AxisGeometry:
-    """Reduce the halo and the step so that a fixed tile keeps some output.
+def _fit_into_tile(axis: AxisGeometry, config: ModelConfig, own_border: int | None) -> AxisGeometry:
+    """Reduce the border and the step so that a fixed tile keeps some output.
 
     This is only for plans that are already not exact.
     """
     outputs = axis.output_size(axis.min_size)
-    if config.context is None and own_halo is not None:
-        axis = _with_halo(axis, own_halo)
+    if config.context is None and own_border is not None:
+        axis = _with_border(axis, own_border)
     elif config.context is None:
-        axis = axis.model_copy(update={"halo": tuple(min(h, outputs // 4) for h in axis.halo)})
-    if axis.advance(axis.min_size) < (outputs - sum(axis.halo)) / 2:
+        axis = axis.model_copy(update={"border": tuple(min(h, outputs // 4) for h in axis.border)})
+    if axis.advance(axis.min_size) < (outputs - sum(axis.border)) / 2:
         axis = _with_step(axis, 1)
     if axis.advance(axis.min_size) <= 0:
         raise ConfigError(

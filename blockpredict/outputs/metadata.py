@@ -59,7 +59,7 @@ def time_axis(plan: Plan) -> TimeAxis:
         return TimeAxis()
     series = list(zip(*(point.times for point in plan.time_points), strict=True))
     first = next((index for index, points in enumerate(series) if len(set(points)) > 1), 0)
-    return of_points(plan.inputs[first].facts.as_given.time_axis, series[first])
+    return of_points(plan.inputs[first].info.as_given.time_axis, series[first])
 
 
 def placement(plan: Plan, output: OutputPlan, level: int) -> dict[str, Any]:

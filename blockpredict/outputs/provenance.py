@@ -22,7 +22,7 @@ def level_record(plan: Plan, output: OutputPlan, level: int) -> dict[str, Any]:
 
 def raw_grid(plan: Plan) -> dict[str, Any]:
     """Describe the grid of the raw data, by which later jobs place volumes with no origin."""
-    first = plan.inputs[0].facts.as_given
+    first = plan.inputs[0].info.as_given
     return (first.raw_grid or first.grid).model_dump(mode="json")
 
 
@@ -48,7 +48,7 @@ def provenance(plan: Plan, output: OutputPlan) -> dict[str, Any]:
             "recipe": plan.recipe,
             **plan.provenance(),
             "inputs": [
-                {"path": source.facts.location, **source.facts.identity}
+                {"path": source.info.location, **source.info.identity}
                 | {"normalization": source.normalization.model_dump()}
                 for source in plan.inputs
             ],

@@ -13,7 +13,9 @@ AnyRecord = TypeVar("AnyRecord", bound=BaseModel)
 class Record(BaseModel):
     """The base of all that is stored as JSON: immutable, and with no unknown fields."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, validate_by_name=True, serialize_by_alias=True
+    )
 
 
 def read_record(path: Path, kind: type[AnyRecord]) -> AnyRecord | None:

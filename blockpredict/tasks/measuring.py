@@ -45,7 +45,7 @@ class Measuring(Generic[OwnPlan, OwnSources]):
             for number, volume in enumerate(self.sources.inputs):
                 if self.takes_values_of(number):
                     shapes = {
-                        "shape": volume.facts.shape,
+                        "shape": volume.info.shape,
                         "block_shape": ValueCensus.block_shape(volume),
                     }
                     yield CensusPlan(input=number, kind="values", **shapes)

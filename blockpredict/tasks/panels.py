@@ -26,7 +26,7 @@ class Panel:
     """One channel of a preview. `window` has the values at the two ends of its colour scale."""
 
     title: str
-    facts: str
+    caption: str
     alarm: str | None
     sections: Sections
     window: Window

@@ -15,7 +15,7 @@ from blockpredict.geometry.grid import axis_maps
 from blockpredict.geometry.planes import Planes
 from blockpredict.geometry.receptive_field import AxisGeometry
 from blockpredict.geometry.units import convert, exact
-from blockpredict.geometry.volume_info import VolumeFacts
+from blockpredict.geometry.volume_info import VolumeInfo
 from blockpredict.plans import Floats, Level
 
 _SLACK = Fraction(1, 1000)  # of a voxel: metadata is often rounded
@@ -27,7 +27,7 @@ def _floats(values: Sequence[Fraction | float]) -> Floats:
 
 
 def output_region(
-    roi: RoiConfig | None, source: VolumeFacts, axes: Sequence[AxisGeometry]
+    roi: RoiConfig | None, source: VolumeInfo, axes: Sequence[AxisGeometry]
 ) -> tuple[Triple, Triple]:
     """Return the ROI's begin and shape, in output voxels."""
     begin, end = [Fraction(0)] * 3, [Fraction(n) for n in source.shape]
@@ -41,7 +41,7 @@ def output_region(
 
 
 def _in_resampled_voxels(
-    roi: RoiConfig, source: VolumeFacts, axes: Sequence[AxisGeometry]
+    roi: RoiConfig, source: VolumeInfo, axes: Sequence[AxisGeometry]
 ) -> tuple[list[Fraction], list[Fraction]]:
     """Return the begin and end of a resampled input's voxels that cover the ROI.
 
@@ -63,7 +63,7 @@ def _in_resampled_voxels(
 
 
 def _in_input_voxels(
-    roi: RoiConfig, source: VolumeFacts, axes: Sequence[AxisGeometry]
+    roi: RoiConfig, source: VolumeInfo, axes: Sequence[AxisGeometry]
 ) -> tuple[list[Fraction], list[Fraction]]:
     """Return the ROI's begin and end in input voxels. Refuse one that is outside or off grid."""
     ndim, world = source.ndim, roi.units == "world"
@@ -100,7 +100,7 @@ def _in_input_voxels(
 
 
 def output_placement(
-    source: VolumeFacts, axes: Sequence[AxisGeometry], begin: Triple
+    source: VolumeInfo, axes: Sequence[AxisGeometry], begin: Triple
 ) -> tuple[Floats, Floats]:
     """Return the output's voxel size and offset, in the input's units."""
     sizes = [exact(n) / axis.scale for n, axis in zip(source.voxel_size, axes, strict=True)]
@@ -132,7 +132,7 @@ def pyramid(shape: Triple, voxel_size: Floats, count: int) -> tuple[Level, ...]:
 
 
 def align_input(
-    other: VolumeFacts, first: VolumeFacts, key: str, needed: tuple[Sequence[int], Sequence[int]]
+    other: VolumeInfo, first: VolumeInfo, key: str, needed: tuple[Sequence[int], Sequence[int]]
 ) -> Triple:
     """Return where voxel 0 of the first input is in `other`, which must cover `needed`."""
     ndim = first.ndim
@@ -166,7 +166,7 @@ def align_input(
     return whole
 
 
-def _as_roi_setting(offset: Sequence[int], shape: Sequence[int], first: VolumeFacts) -> str:
+def _as_roi_setting(offset: Sequence[int], shape: Sequence[int], first: VolumeInfo) -> str:
     if not first.resampled:
         return f"{{offset: {list(offset)}, shape: {list(shape)}, units: voxels}}"
     sizes, corners = first.voxel_size[-first.ndim :], first.offset[-first.ndim :]
@@ -176,7 +176,7 @@ def _as_roi_setting(offset: Sequence[int], shape: Sequence[int], first: VolumeFa
 
 
 def under_output(
-    begin: Triple, shape: Triple, axes: Sequence[AxisGeometry], first: VolumeFacts
+    begin: Triple, shape: Triple, axes: Sequence[AxisGeometry], first: VolumeInfo
 ) -> tuple[list[int], list[int]]:
     """Return the begin and end of the first input's voxels that lie under the output."""
     rows = list(zip(begin, shape, axes, first.shape, strict=True))
@@ -189,7 +189,7 @@ def under_output(
 def with_context(
     needed: tuple[Sequence[int], Sequence[int]],
     axes: Sequence[AxisGeometry],
-    first: VolumeFacts,
+    first: VolumeInfo,
     planes: Planes,
 ) -> Roi:
     """Return the voxels of the first input on which the output depends."""
@@ -203,7 +203,7 @@ def with_context(
     return Roi(begin, end - begin).intersect(Roi((0, 0, 0), first.shape))
 
 
-def shortfall(other: VolumeFacts, key: str, origin: Triple, seen: Roi) -> str | None:
+def shortfall(other: VolumeInfo, key: str, origin: Triple, seen: Roi) -> str | None:
     """Explain that the output is inexact if an input ends inside `seen`. Otherwise return None."""
     if Roi(-Coordinate(origin), other.shape).contains(seen):
         return None
@@ -214,6 +214,6 @@ def shortfall(other: VolumeFacts, key: str, origin: Triple, seen: Roi) -> str | 
     )
 
 
-def _grid(facts: VolumeFacts) -> str:
-    size, offset = (format_list(v[-facts.ndim :]) for v in (facts.voxel_size, facts.offset))
-    return f"voxel size {size}, offset {offset}, in {facts.units or 'unknown units'}"
+def _grid(info: VolumeInfo) -> str:
+    size, offset = (format_list(v[-info.ndim :]) for v in (info.voxel_size, info.offset))
+    return f"voxel size {size}, offset {offset}, in {info.units or 'unknown units'}"

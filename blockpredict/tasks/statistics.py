@@ -73,7 +73,7 @@ class CensusStage(Stage[Plan]):
         if self.planned.kind == "box":  # it counts the input before that is resampled
             shape = in_order(self.planned.shape, back)
             given = mirrored(transposed(block, back), self.planned.mirror, shape)
-            block = changed_with_given(source.facts, given)
+            block = changed_with_given(source.info, given)
         return block - Coordinate(source.origin)
 
     def mask_region(self, block: Roi) -> None:
@@ -81,8 +81,8 @@ class CensusStage(Stage[Plan]):
 
     @property
     def block_bytes(self) -> int:
-        facts = self.plan.inputs[self.planned.input].facts
-        return int(self.blocks.roi(0).size) * facts.channels * np.dtype(facts.dtype).itemsize
+        info = self.plan.inputs[self.planned.input].info
+        return int(self.blocks.roi(0).size) * info.channels * np.dtype(info.dtype).itemsize
 
     def describe_block(self, index: int) -> str:
         time = f"t {self.blocks.time(index)}, " if self.plan.time_points else ""

@@ -38,10 +38,10 @@ def input_panels(
             if np.ptp(values) == 0:
                 fix = "Look elsewhere with --at."
             remarks.append(("Warning", f"{title} is fed as {span(values)}: {alarm}. {fix}"))
-        facts = f"raw {span(_pooled(own))}, fed as {span(values)}"
+        caption = f"raw {span(_pooled(own))}, fed as {span(values)}"
         window = usual or window_of(values)
         panels.append(
-            Panel(title, facts, alarm, fed, window, "suspect" if alarm and not usual else "grey")
+            Panel(title, caption, alarm, fed, window, "suspect" if alarm and not usual else "grey")
         )
     return panels[:_MOST_INPUT_CHANNELS], remarks
 

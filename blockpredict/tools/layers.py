@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from blockpredict.config import Config, VolumeConfig, key_of
 from blockpredict.geometry.blocks import Triple, ceil_div, triple
 from blockpredict.geometry.units import convert
-from blockpredict.geometry.volume_info import VolumeFacts
+from blockpredict.geometry.volume_info import VolumeInfo
 from blockpredict.outputs.reading import open_to_read
 from blockpredict.plans import Floats, OutputPlan
 from blockpredict.stages.job_record import JobRecord
@@ -43,7 +43,7 @@ class ViewerLayer:
 
 def source_layers(config: Config, sources: Sources) -> Iterator[ViewerLayer]:
     """Yield a layer for each input, and one for the mask."""
-    first = sources.inputs[0].facts.as_given
+    first = sources.inputs[0].info.as_given
     for fed, setting in zip(sources.inputs, config.input, strict=True):
         volume = fed.given if isinstance(fed, ResampledVolume) else fed
         layer = _placed(volume, setting, first)
@@ -54,7 +54,7 @@ def source_layers(config: Config, sources: Sources) -> Iterator[ViewerLayer]:
         yield replace(_placed(sources.mask, config.mask, first), kind="mask")
 
 
-def further_layer(volume: Volume, setting: VolumeConfig, first: VolumeFacts) -> ViewerLayer:
+def further_layer(volume: Volume, setting: VolumeConfig, first: VolumeInfo) -> ViewerLayer:
     """Make a layer of any volume. Integers of 32 bits or more are taken for labels."""
     layer = _placed(volume, setting, first)
     if volume.dtype.kind in "iu" and volume.dtype.itemsize >= 4 and layer.channels == 1:
@@ -62,14 +62,14 @@ def further_layer(volume: Volume, setting: VolumeConfig, first: VolumeFacts) -> 
     return replace(layer, window=_contrast(volume.read, Roi((0, 0, 0), layer.shape)))
 
 
-def _placed(volume: Volume, setting: VolumeConfig, first: VolumeFacts) -> ViewerLayer:
+def _placed(volume: Volume, setting: VolumeConfig, first: VolumeInfo) -> ViewerLayer:
     """Make a layer of a volume, in the units of the first input."""
-    facts = volume.facts
+    info = volume.info
     size, offset = (
-        [convert(value, facts.units, first.units) for value in values]
-        for values in (facts.voxel_size, facts.offset)
+        [convert(value, info.units, first.units) for value in values]
+        for values in (info.voxel_size, info.offset)
     )
-    if 2 in (facts.ndim, first.ndim):  # it applies to every section
+    if 2 in (info.ndim, first.ndim):  # it applies to every section
         size[0], offset[0] = first.shape[0] * first.voxel_size[0], first.offset[0]
     levels: dict[Triple, Read] = {
         factors: functools.partial(level.read_padded, pad="edge")
@@ -78,9 +78,9 @@ def _placed(volume: Volume, setting: VolumeConfig, first: VolumeFacts) -> Viewer
     return ViewerLayer(
         name=volume.key,
         kind="input",
-        shape=facts.shape,
-        channels=facts.channels,
-        dtype=facts.dtype,
+        shape=info.shape,
+        channels=info.channels,
+        dtype=info.dtype,
         voxel_size=(size[0], size[1], size[2]),
         offset=(offset[0], offset[1], offset[2]),
         levels=levels,
@@ -90,7 +90,7 @@ def _placed(volume: Volume, setting: VolumeConfig, first: VolumeFacts) -> Viewer
 def _coarser_levels(volume: Volume, setting: VolumeConfig) -> Iterator[tuple[Triple, Volume]]:
     """Yield the pyramid's levels that are coarser than `volume` by whole factors."""
     for level in other_levels(volume, setting):
-        pairs = list(zip(volume.facts.shape, level.facts.shape, strict=True))
+        pairs = list(zip(volume.info.shape, level.info.shape, strict=True))
         factors = triple([max(1, round(fine / coarse)) for fine, coarse in pairs])
         if all(n in (m // f, ceil_div(m, f)) for (m, n), f in zip(pairs, factors, strict=True)):
             yield factors, level

@@ -60,7 +60,7 @@ class _Sheet:
         self._footer(size[1] - _MARGIN - _LINE + _GAP)
 
     def _panel(self, panel: Panel, left: int, top: int) -> None:
-        lines = (panel.title, INK), (panel.facts, FAINT_INK), (panel.alarm or "", TOO_HIGH)
+        lines = (panel.title, INK), (panel.caption, FAINT_INK), (panel.alarm or "", TOO_HIGH)
         for number, (text, colour) in enumerate(lines):
             self._pen.text(
                 (left, top + number * _LINE),

@@ -72,7 +72,7 @@ def make_preview(sources: Sources, at: Sequence[int] | None) -> Preview:
     return Preview(
         at=tuple(at or _input_voxel(plan, centre)),
         extents=[(height, width), (depth, width)][: len(rois)],
-        finest=min(*plan.voxel_size[1:], *plan.inputs[0].facts.voxel_size[1:]),
+        finest=min(*plan.voxel_size[1:], *plan.inputs[0].info.voxel_size[1:]),
         crossing=(y, z),
         units=plan.units,
         panels=[*panels, *own.panels],
@@ -82,12 +82,12 @@ def make_preview(sources: Sources, at: Sequence[int] | None) -> Preview:
 
 def _reading_warnings(plan: Plan) -> Iterator[str]:
     for source in filter(None, [*plan.inputs, plan.mask]):
-        yield from source.facts.warnings
+        yield from source.info.warnings
 
 
 def _input_voxel(plan: Plan, voxel: Sequence[int]) -> list[int]:
     """Return the voxel of the first input, as it is given, under an output voxel's centre."""
-    rows = zip(voxel, axis_maps(plan.inputs[0].facts.as_given, plan), strict=True)
+    rows = zip(voxel, axis_maps(plan.inputs[0].info.as_given, plan), strict=True)
     found = [min(max(int(m.start + (2 * v + 1) * m.ratio / 2), 0), m.length - 1) for v, m in rows]
     return found[-plan.ndim :]
 
@@ -96,7 +96,7 @@ def _output_voxel(plan: Plan, at: Sequence[int]) -> Triple:
     names = ",".join("zyx"[-plan.ndim :])
     if len(at) != plan.ndim:
         raise RefusedError(f"--at is {list(at)}, but the input is {plan.ndim}D. Give {names}.")
-    maps = axis_maps(plan.inputs[0].facts.as_given, plan)
+    maps = axis_maps(plan.inputs[0].info.as_given, plan)
     rows = list(zip(maps, plan.shape, strict=True))[-plan.ndim :]
     first = [max(math.floor(m.start), 0) for m, _ in rows]
     last = [min(math.ceil(m.start + size * m.ratio), m.length) - 1 for m, size in rows]
@@ -114,7 +114,7 @@ def _output_voxel(plan: Plan, at: Sequence[int]) -> Triple:
 
 def _box(plan: Plan, centre: Triple) -> Roi:
     """Return the region of the output that the two sections are cut from."""
-    sides = [round(_SIDE / each.ratio) for each in axis_maps(plan.inputs[0].facts, plan)]
+    sides = [round(_SIDE / each.ratio) for each in axis_maps(plan.inputs[0].info, plan)]
     shape = [min(max(side, _FEWEST_OUTPUTS), _SIDE) for side in sides]
     width = min(shape[2], plan.shape[2]) * plan.voxel_size[2]
     shape[0] = min(max(round(width * _STRIP_SHARE / plan.voxel_size[0]), 3), shape[0])
@@ -129,7 +129,7 @@ def _flattened(box: Roi, axis: int, centre: Triple) -> Roi:
 
 def _input_under(plan: Plan, sources: Sources, index: int, roi: Roi) -> NDArray[Any]:
     """Read the raw values that cover `roi` of the output, on the finer of the two grids."""
-    indices, maps = [], axis_maps(plan.inputs[0].facts, plan)
+    indices, maps = [], axis_maps(plan.inputs[0].info, plan)
     for begin, size, each in zip(roi.offset, roi.shape, maps, strict=True):
         parts = math.ceil(each.ratio) if size > 1 else 1
         centres = begin + (np.arange(size * parts) + 0.5) / parts

@@ -80,7 +80,7 @@ def score_job(
         contextlib.closing(sources_of(config)) as sources,
     ):
         inputs = sources.inputs if migrations.keeps_its_placement(plan) else plan.inputs
-        first = inputs[0].facts.as_given
+        first = inputs[0].info.as_given
         truth, mask = Truth(as_labels(volume), plan, first), sources.mask_on(plan)
         for output in plan.outputs:
             try:
@@ -97,7 +97,7 @@ class _Scorer:
 
     def __init__(self, plan: Plan, output: OutputPlan, truth: Truth, mask: Mask | None) -> None:
         self._plan, self._output, self._truth, self._mask = plan, output, truth, mask
-        self._voxels, self._channels = 0, truth.volume.facts.channels
+        self._voxels, self._channels = 0, truth.volume.info.channels
 
     def score(self, warnings: Sequence[str]) -> Score:
         own = 1 if self._output.is_labels else len(self._output.channels)

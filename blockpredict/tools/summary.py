@@ -11,7 +11,7 @@ from blockpredict.config import key_of
 from blockpredict.config.credentials import without_credentials
 from blockpredict.config.quantities import format_list
 from blockpredict.geometry.regridding import describe_maps
-from blockpredict.geometry.volume_info import VolumeFacts, maps_to_model
+from blockpredict.geometry.volume_info import VolumeInfo, maps_to_model
 from blockpredict.jobs.planner import Decision
 from blockpredict.launchers import allocation_spec, make_launcher
 from blockpredict.machine.devices import device_notes, job_count, memory_warning, planned_device
@@ -112,7 +112,7 @@ class JobSummary(PlanSummary):
 def summarize(decision: Decision) -> PlanSummary:
     plan, record, config = decision.plan, decision.record, decision.plan.config
     own, workers, main = task_named(plan.task).summary(plan), config.workers, record.main.name
-    inputs = tuple(_volume(i.facts, i.normalization.description) for i in plan.inputs)
+    inputs = tuple(_volume(i.info, i.normalization.description) for i in plan.inputs)
     outputs = tuple(map(_output, repeat(plan), plan.outputs, chain(own.output_fields, repeat({}))))
     launcher = make_launcher(allocation_spec("blockpredict-RUN", workers, config.run_folder))
     changes = decision.changes
@@ -123,7 +123,7 @@ def summarize(decision: Decision) -> PlanSummary:
         why_inexact=plan.why_inexact,
         input=inputs[0],
         inputs=inputs,
-        mask=_volume(plan.mask.facts) if plan.mask else None,
+        mask=_volume(plan.mask.info) if plan.mask else None,
         output=outputs[0],
         outputs=outputs,
         block_shape=plan.block_shape[-plan.ndim :],
@@ -141,30 +141,30 @@ def summarize(decision: Decision) -> PlanSummary:
     )
 
 
-def _volume(facts: VolumeFacts, normalization: str | None = None) -> VolumeSummary:
-    resampling, facts = _resampling(facts), facts.as_given
-    per_axis = {n: getattr(facts, n)[-facts.ndim :] for n in ("shape", "voxel_size", "offset")}
+def _volume(info: VolumeInfo, normalization: str | None = None) -> VolumeSummary:
+    resampling, info = _resampling(info), info.as_given
+    per_axis = {n: getattr(info, n)[-info.ndim :] for n in ("shape", "voxel_size", "offset")}
     return VolumeSummary(
-        path=without_credentials(facts.location),
+        path=without_credentials(info.location),
         normalization=normalization,
         resampling=resampling,
         **per_axis,
-        **facts.model_dump(include={"format", "channels", "dtype", "units", "origins"}),
+        **info.model_dump(include={"format", "channels", "dtype", "units", "origins"}),
     )
 
 
-def _resampling(facts: VolumeFacts) -> str | None:
-    if not facts.resampled:
+def _resampling(info: VolumeInfo) -> str | None:
+    if not info.resampled:
         return None
-    level, ndim, steps = facts.as_read, facts.ndim, []
-    if level.location != facts.location:
+    level, ndim, steps = info.as_read, info.ndim, []
+    if level.location != info.location:
         name = without_credentials(level.location).rpartition("/")[2]
         steps.append(
             f"level {name} is read, with voxel size {format_list(level.voxel_size[-ndim:])}"
         )
-    steps += describe_maps(maps_to_model(facts)[-ndim:], facts.resampled.method)
-    size = f"{format_list(facts.voxel_size[-ndim:])} {facts.units or ''}".strip()
-    return f"{', '.join(steps)}: the model sees {list(facts.shape[-ndim:])} at {size}"
+    steps += describe_maps(maps_to_model(info)[-ndim:], info.resampled.method)
+    size = f"{format_list(info.voxel_size[-ndim:])} {info.units or ''}".strip()
+    return f"{', '.join(steps)}: the model sees {list(info.shape[-ndim:])} at {size}"
 
 
 def _output(plan: Plan, output: OutputPlan, of_task: Mapping[str, Any]) -> OutputSummary:
@@ -195,13 +195,13 @@ def _notes(plan: Plan) -> Iterator[str]:
 
 def job_warnings(decision: Decision) -> Iterator[str]:
     plan = decision.plan
-    volumes = {key_of("input", i, len(plan.inputs)): s.facts for i, s in enumerate(plan.inputs)}
-    volumes |= {"mask": plan.mask.facts} if plan.mask else {}
-    for facts in volumes.values():
-        yield from facts.warnings
-    known = next(filter(None, (facts.units for facts in volumes.values())), None)
-    for key, facts in volumes.items():
-        if known and not facts.units:
+    volumes = {key_of("input", i, len(plan.inputs)): s.info for i, s in enumerate(plan.inputs)}
+    volumes |= {"mask": plan.mask.info} if plan.mask else {}
+    for info in volumes.values():
+        yield from info.warnings
+    known = next(filter(None, (info.units for info in volumes.values())), None)
+    for key, info in volumes.items():
+        if known and not info.units:
             yield f"{key} has no units, and is taken to be in {known}. If not, set {key}.units."
     yield from task_named(plan.task).warnings(plan)
     yield from label_warnings(plan)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from blockpredict.config.quantities import format_list
 from blockpredict.errors import VolumeError, describe
 from blockpredict.geometry.units import convert
-from blockpredict.geometry.volume_info import VolumeFacts
+from blockpredict.geometry.volume_info import VolumeInfo
 from blockpredict.plans import Plan
 from blockpredict.volumes.alignment import aligned
 from blockpredict.volumes.volume import Volume
@@ -20,20 +20,20 @@ _SLACK = 1e-6  # of a voxel
 class Truth:
     """Gives each output voxel the true label under its centre. `overlap` has those with one."""
 
-    def __init__(self, volume: Volume, plan: Plan, first: VolumeFacts) -> None:
+    def __init__(self, volume: Volume, plan: Plan, first: VolumeInfo) -> None:
         """`first` is the first input as it is read now, which an old plan may place elsewhere."""
-        facts, planned = volume.facts, plan.inputs[0].facts.as_given
-        if facts.ndim != plan.ndim or plan.time_count not in (1, volume.time_count):
+        info, planned = volume.info, plan.inputs[0].info.as_given
+        if info.ndim != plan.ndim or plan.time_count not in (1, volume.time_count):
             raise VolumeError(
-                f"The truth is {facts.ndim}D with {volume.time_count} time point(s), and the "
+                f"The truth is {info.ndim}D with {volume.time_count} time point(s), and the "
                 f"output {plan.ndim}D with {plan.time_count}. Give labels of the same kind."
             )
-        if plan.shape != first.shape and _lies_on_output(facts, plan):
+        if plan.shape != first.shape and _lies_on_output(info, plan):
             own = {"voxel_size": plan.voxel_size, "offset": plan.offset, "units": plan.units}
-            self.volume, first = volume.with_facts(facts.model_copy(update=own)), planned
+            self.volume, first = volume.with_info(info.model_copy(update=own)), planned
         else:
             self.volume = aligned(volume, first, None)
-        place = facts = self.volume.facts
+        place = info = self.volume.info
         self._indices, begin = [], []
         for axis, length in enumerate(plan.shape):
             size, offset = (
@@ -46,7 +46,7 @@ class Truth:
             indices = np.floor((centres - offset) / size + _SLACK).astype(np.int64)
             indices *= axis >= 3 - plan.ndim  # a 2D image's one section has no place
             begin.append(np.count_nonzero(indices < 0))
-            self._indices.append(indices[indices < facts.shape[axis]])
+            self._indices.append(indices[indices < info.shape[axis]])
         self.overlap = Roi(begin, Coordinate(map(len, self._indices)) - Coordinate(begin))
         if self.overlap.empty:
             raise VolumeError(
@@ -70,16 +70,16 @@ class Truth:
         return labels
 
 
-def _lies_on_output(facts: VolumeFacts, plan: Plan) -> bool:
+def _lies_on_output(info: VolumeInfo, plan: Plan) -> bool:
     """Whether a truth with no origin has the output's shape, and no other voxel size."""
-    if facts.anchor == "stated" or facts.raw_grid or facts.shape != plan.shape:
+    if info.anchor == "stated" or info.raw_grid or info.shape != plan.shape:
         return False
-    size = [convert(side, facts.units, plan.units) for side in facts.voxel_size[-plan.ndim :]]
+    size = [convert(side, info.units, plan.units) for side in info.voxel_size[-plan.ndim :]]
     is_same = np.allclose(size, plan.voxel_size[-plan.ndim :], rtol=1e-5, atol=0)
-    return is_same or facts.origins["voxel_size"] == "default"
+    return is_same or info.origins["voxel_size"] == "default"
 
 
-def _where(grid: VolumeFacts | Plan) -> str:
+def _where(grid: VolumeInfo | Plan) -> str:
     return (
         f"shape {list(grid.shape)}, voxel size {format_list(grid.voxel_size)}, "
         f"offset {format_list(grid.offset)} {grid.units or ''}"

@@ -57,7 +57,7 @@ class Viewer:
     ) -> None:
         """`jobs` are those whose outputs to show, by name, if not just that of `sources`."""
         config = sources.config
-        self._first = sources.inputs[0].facts.as_given
+        self._first = sources.inputs[0].info.as_given
         self._jobs = [_ShownJob(name, each) for name, each in (jobs or {"": config}).items()]
         known = self._first.units in KNOWN_UNITS
         self._unit = "nm" if known else ""

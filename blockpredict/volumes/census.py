@@ -85,7 +85,7 @@ class Census:
 
 def blocks_of(volume: Volume) -> BlockGrid:
     """Cut a volume into blocks of whole chunks, as far as those fit in memory."""
-    shape, chunk = volume.facts.shape, volume.facts.chunk_shape
+    shape, chunk = volume.info.shape, volume.info.chunk_shape
     voxels = max(_BLOCK_VOXELS, min(math.prod(chunk), _MOST_BLOCK_VOXELS))
     return BlockGrid(shape, triple(grown(chunk, shape, voxels)))
 
@@ -166,7 +166,7 @@ class BoxCensus:
 
     def join(self, counts: Iterable[dict[str, np.ndarray]]) -> Census:
         blocks = itertools.starmap(_unpacked, enumerate(counts))
-        return join(blocks, self._request, self._volume.facts.channels)
+        return join(blocks, self._request, self._volume.info.channels)
 
 
 def _unpacked(number: int, arrays: dict[str, np.ndarray]) -> BlockCount:

@@ -22,26 +22,26 @@ def joined(parts: Sequence[Volume], config: VolumeConfig, key: str) -> Volume:
     result closes them.
     """
     first = parts[0]
-    parts = [first, *(oriented(part, first.facts) for part in parts[1:])]
+    parts = [first, *(oriented(part, first.info) for part in parts[1:])]
     for part in parts[1:]:
         _check_same_grid(first, part, config, key)
-    every = [part.facts for part in parts]
+    every = [part.info for part in parts]
     changed = {
-        "location": " + ".join(facts.location for facts in every),
-        "format": " + ".join(facts.format for facts in every),
-        "channels": sum(facts.channels for facts in every),
-        "chunk_shape": tuple(map(max, zip(*(facts.chunk_shape for facts in every), strict=True))),
-        "warnings": tuple(dict.fromkeys(text for facts in every for text in facts.warnings)),
-        "run_id": "+".join(facts.run_id for facts in every if facts.run_id) or None,
-        "redone": tuple(box for facts in every for box in facts.redone),
+        "location": " + ".join(info.location for info in every),
+        "format": " + ".join(info.format for info in every),
+        "channels": sum(info.channels for info in every),
+        "chunk_shape": tuple(map(max, zip(*(info.chunk_shape for info in every), strict=True))),
+        "warnings": tuple(dict.fromkeys(text for info in every for text in info.warnings)),
+        "run_id": "+".join(info.run_id for info in every if info.run_id) or None,
+        "redone": tuple(box for info in every for box in info.redone),
     }
-    whole = DerivedVolume(first.facts.model_copy(update=changed), list(map(Source, parts)))
+    whole = DerivedVolume(first.info.model_copy(update=changed), list(map(Source, parts)))
     whole.attributes, whole.ancestors = {}, ()  # the first file's say nothing of the others
     return whole
 
 
 def _check_same_grid(first: Volume, other: Volume, config: VolumeConfig, key: str) -> None:
-    one, two = first.facts, other.facts
+    one, two = first.info, other.info
 
     def check(is_same: bool, name: str, its: object, own: object, fix: str) -> None:
         if not is_same:

@@ -17,7 +17,7 @@ from blockpredict.geometry.conditioning import Conditioning
 from blockpredict.geometry.planes import in_order, inverse
 from blockpredict.geometry.regridding import AxisMap, Regridding
 from blockpredict.geometry.trained_input import TrainedInput
-from blockpredict.geometry.volume_info import Normalization, Resampling, VolumeFacts, maps_to_model
+from blockpredict.geometry.volume_info import Normalization, Resampling, VolumeInfo, maps_to_model
 from blockpredict.volumes.census import BoxCensus, Census, Request, blocks_of
 from blockpredict.volumes.holes import Outside
 from blockpredict.volumes.normalization import is_mapped
@@ -39,9 +39,9 @@ class ConditionedVolume(ResampledVolume):
 
     def __init__(self, given: Volume, config: Config, trained: TrainedInput) -> None:
         setting, self._trained = config.input[0], trained
-        self.turn = reader_turn(given.facts, setting, trained)
+        self.turn = reader_turn(given.info, setting, trained)
         self._old, self._new = reader_spacings(given, self.turn, setting, config.model, trained)
-        super().__init__(given, given, self._whole_facts(given.facts))
+        super().__init__(given, given, self._whole_info(given.info))
         how = setting.normalize
         self._rules = () if how == "none" or is_mapped(how) else trained.channels
         self._clip = (isinstance(how, NormalizeConfig) and how.clip) or _UNLIMITED
@@ -71,7 +71,7 @@ class ConditionedVolume(ResampledVolume):
     def census(self, block_shape: Triple | None = None) -> BoxCensus:
         """Return the pass over the turned input, before it is resampled."""
         seen = turned(self._level, self.turn)
-        grid = BlockGrid(seen.facts.shape, block_shape) if block_shape else blocks_of(seen)
+        grid = BlockGrid(seen.info.shape, block_shape) if block_shape else blocks_of(seen)
         section_axis = self._trained.of_input.section_axis(self._old, self._new)
         finds_holes = any(rule.is_masked for rule in self._rules)
         return BoxCensus(seen, Request(grid, section_axis or 0, self._clip, finds_holes))
@@ -100,13 +100,11 @@ class ConditionedVolume(ResampledVolume):
         )
         return conditioning, normalization_of(self._rules, found.pairs()) if self._rules else None
 
-    def as_planned(
-        self, facts: VolumeFacts, how: Conditioning | None, linear: Normalization
-    ) -> Self:
-        """Return the volume that the net is fed. `facts` describe the box that it sees."""
+    def as_planned(self, info: VolumeInfo, how: Conditioning | None, linear: Normalization) -> Self:
+        """Return the volume that the net is fed. `info` describes the box that it sees."""
         other = copy.copy(self)
-        other.facts = facts
-        other.roi, other._maps = Roi((0, 0, 0), other.facts.shape), maps_to_model(other.facts)
+        other.info = info
+        other.roi, other._maps = Roi((0, 0, 0), other.info.shape), maps_to_model(other.info)
         other._stand_ins = {
             channel: -linear.shift[channel] / linear.scale[channel]
             for channel, rule in enumerate(self._rules)
@@ -162,26 +160,26 @@ class ConditionedVolume(ResampledVolume):
         rows = zip(self._old, self._new, turned_shape, strict=True)
         return triple([max(1, round(a / b * n)) for a, b, n in rows])
 
-    def _whole_facts(self, facts: VolumeFacts) -> VolumeFacts:
+    def _whole_info(self, info: VolumeInfo) -> VolumeInfo:
         order, old, new = triple(self.turn.order), self._old, self._new
         back = inverse(order)
-        shape = in_order(self._fed_shape(in_order(facts.shape, order)), back)
-        update: dict[str, object] = {"dtype": np.result_type(facts.dtype, np.float32).name}
-        if shape != facts.shape:
-            rows = list(zip(facts.voxel_size, facts.chunk_shape, facts.shape, shape, strict=True))
+        shape = in_order(self._fed_shape(in_order(info.shape, order)), back)
+        update: dict[str, object] = {"dtype": np.result_type(info.dtype, np.float32).name}
+        if shape != info.shape:
+            rows = list(zip(info.voxel_size, info.chunk_shape, info.shape, shape, strict=True))
             update |= {
                 "shape": shape,
                 "voxel_size": tuple(size * (n / m) for size, _, n, m in rows),
                 "chunk_shape": tuple(min(math.ceil(side * m / n), m) for _, side, n, m in rows),
                 "resampled": Resampling(
-                    given=facts,
-                    level=facts,
+                    given=info,
+                    level=info,
                     method="spline",
                     orders=in_order(self._trained.of_input.orders(old, new), back),
                     orders_back=in_order(self._trained.of_result.orders(new, old), back),
                 ),
             }
-        return facts.model_copy(update=update)
+        return info.model_copy(update=update)
 
 
 def as_trained(volumes: Sequence[Volume], config: Config, trained: TrainedInput) -> list[Volume]:
@@ -201,7 +199,7 @@ def _check_inputs(volumes: Sequence[Volume], setting: InputConfig, trained: Trai
             f"An nnU-Net takes one input, but there are {len(volumes)}. Give the files of its "
             "channels as one: `input: {path: [a_0000.nii, a_0001.nii]}`."
         )
-    if (count := volumes[0].facts.channels) != len(trained.channels):
+    if (count := volumes[0].info.channels) != len(trained.channels):
         raise ConfigError(
             f"The nnU-Net takes {len(trained.channels)} channel(s), but the input has {count}. "
             "Choose them with input.channels, or list a file for each as input.path."

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 from funlib.geometry import Roi
 
-from blockpredict.geometry.volume_info import VolumeFacts
+from blockpredict.geometry.volume_info import VolumeInfo
 from blockpredict.volumes.volume import Source, Volume
 
 
@@ -17,12 +17,12 @@ class DerivedVolume(Volume):
 
     def __init__(
         self,
-        facts: VolumeFacts,
+        info: VolumeInfo,
         sources: Sequence[Source],
         convert: Callable[[np.ndarray], np.ndarray] = lambda voxels: voxels,
     ) -> None:
         first = sources[0].volume
-        super().__init__(facts, first.key, first.time, first.time_count, like=first)
+        super().__init__(info, first.key, first.time, first.time_count, like=first)
         self._opened, self._sources, self._convert = sources, sources, convert
 
     def close(self) -> None:
@@ -33,7 +33,7 @@ class DerivedVolume(Volume):
         return [replace(each, volume=each.volume.at_time(self.time)) for each in self._sources]
 
     def with_channels(self, channels: Sequence[int]) -> Self:
-        owners = [(each, c) for each in self._sources for c in range(each.volume.facts.channels)]
+        owners = [(each, c) for each in self._sources for c in range(each.volume.info.channels)]
         runs = itertools.groupby((owners[c] for c in channels), key=lambda pair: pair[0])
         other = super().with_channels(channels)
         other._sources = [

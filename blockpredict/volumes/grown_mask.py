@@ -90,11 +90,11 @@ class GrownMask(Mask):
         return [[] if roi.empty else list(self._ranges_along(*row)) for row in rows]
 
     def _ranges_along(self, axis: int, begin: int, end: int, side: int) -> Iterator[_Ranges]:
-        facts, margin, step = self.volume.facts, self._margin[axis], self._box[axis]
+        info, margin, step = self.volume.info, self._margin[axis], self._box[axis]
         firsts = np.arange(begin, end, side)
-        begins = facts.nearest(self._output, axis, firsts - margin)
-        ends = facts.nearest(self._output, axis, np.minimum(firsts + side, end) - 1 + margin) + 1
-        low, high = max(0, int(begins[0])), min(facts.shape[axis], int(ends[-1]))
+        begins = info.nearest(self._output, axis, firsts - margin)
+        ends = info.nearest(self._output, axis, np.minimum(firsts + side, end) - 1 + margin) + 1
+        low, high = max(0, int(begins[0])), min(info.shape[axis], int(ends[-1]))
         for corner in range(low // step * step, high, step):
             voxels = range(max(corner, low), min(corner + step, high))
             first, last = ends.searchsorted(voxels.start, "right"), begins.searchsorted(voxels.stop)

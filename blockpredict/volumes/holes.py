@@ -116,7 +116,7 @@ class Outside:
     def __init__(self, volume: Volume, holes: Holes) -> None:
         self._volume, self._blocks = volume, holes.pieces
         self.box_shape = Coordinate(holes.piece_shape)
-        self._grid = BlockGrid(volume.facts.shape, holes.piece_shape)
+        self._grid = BlockGrid(volume.info.shape, holes.piece_shape)
         self._packed = functools.lru_cache(_CACHED_BLOCKS)(self._pack)
 
     def among(self, is_zero: np.ndarray, roi: Roi) -> np.ndarray:

@@ -83,24 +83,24 @@ class Mask:
         ndim: int = 3,
         threshold: float | None = None,
     ) -> None:
-        facts, key = volume.facts, volume.key
-        if facts.channels != 1:
+        info, key = volume.info, volume.key
+        if info.channels != 1:
             raise VolumeError(
-                f"{key}: {facts.location} has {facts.channels} channels. "
+                f"{key}: {info.location} has {info.channels} channels. "
                 f"Set {key}.channels to the one that is the mask, such as [0]."
             )
-        if ndim == 2 and facts.shape[0] > 1:
+        if ndim == 2 and info.shape[0] > 1:
             raise VolumeError(
-                f"{key}: {facts.location} has {facts.shape[0]} sections, but the input is 2D. "
+                f"{key}: {info.location} has {info.shape[0]} sections, but the input is 2D. "
                 "Give a 2D mask."
             )
         self.volume, self.values = volume, MaskValues(volume, threshold)
         place = {"voxel_size": voxel_size, "offset": offset, "units": units, "ndim": ndim}
         self._output = Grid.model_validate({"shape": (0, 0, 0), **place})  # of any extent
-        self._ratio = np.divide(voxel_size, facts.in_units(units).voxel_size)
-        if 2 in (facts.ndim, ndim):
+        self._ratio = np.divide(voxel_size, info.in_units(units).voxel_size)
+        if 2 in (info.ndim, ndim):
             self._ratio[0] = 0
-        self._box = grown(facts.chunk_shape, facts.shape, _PIECE_BYTES // volume.voxel_bytes)
+        self._box = grown(info.chunk_shape, info.shape, _PIECE_BYTES // volume.voxel_bytes)
 
     def read(self, roi: Roi) -> np.ndarray:
         """Return whether the centre of each output voxel of `roi` is inside the mask."""
@@ -138,7 +138,7 @@ class Mask:
         return Roi(begin, Coordinate(s[-1].begin + s[-1].length for s in per_axis) - begin)
 
     def bytes_under(self, roi: Roi) -> float:
-        lengths = np.clip(np.array(roi.shape) * self._ratio, 1, self.volume.facts.shape)
+        lengths = np.clip(np.array(roi.shape) * self._ratio, 1, self.volume.info.shape)
         return float(math.prod(lengths)) * self.volume.voxel_bytes
 
     def blocks_per_piece(self, block_shape: Sequence[int]) -> Shape:
@@ -159,9 +159,9 @@ class Mask:
 
     def _spans(self, axis: int, begin: int, length: int, block_side: int) -> list[_Span]:
         steps = np.arange(length)
-        voxels = self.volume.facts.nearest(self._output, axis, begin + steps)
+        voxels = self.volume.info.nearest(self._output, axis, begin + steps)
         blocks = steps // block_side
-        keep = (voxels >= 0) & (voxels < self.volume.facts.shape[axis])
+        keep = (voxels >= 0) & (voxels < self.volume.info.shape[axis])
         keep[1:] &= (np.diff(voxels) > 0) | (np.diff(blocks) > 0)
         voxels, blocks = voxels[keep], blocks[keep]
         if not len(voxels):

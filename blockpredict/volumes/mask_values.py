@@ -20,8 +20,8 @@ def as_labels(volume: Volume) -> Volume:
     """Return a mask or truth with the values that its writer meant: IMOD stores them 128 lower."""
     if not volume.attributes.get("bytes_are_128_lower"):
         return volume
-    facts = volume.facts.model_copy(update={"dtype": "uint8"})
-    return DerivedVolume(facts, [Source(volume)], lambda signed: signed.view(np.uint8) ^ 128)
+    info = volume.info.model_copy(update={"dtype": "uint8"})
+    return DerivedVolume(info, [Source(volume)], lambda signed: signed.view(np.uint8) ^ 128)
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class MaskValues:
         return bool((abs(finite - np.rint(finite)) > _ROUNDING * abs(finite)).any())
 
     def _needs_threshold(self, holds: str, example: float) -> VolumeError:
-        key, location = self.volume.key, without_credentials(self.volume.facts.location)
+        key, location = self.volume.key, without_credentials(self.volume.info.location)
         return VolumeError(
             f"{key}: {location} holds {holds}, so it is unclear what is inside. Set "
             f"{key}.threshold to the value above which it is, such as {example:g}."

@@ -26,7 +26,7 @@ class ParsedMetadata:
     units: Sequence[str | None] | str | None = None
     zyx: bool = False  # sizes, offsets and units are in z, y, x, however the axes are stored
     centred: bool = False  # the offset is of the first voxel's centre, not its corner
-    direction: Sequence[Numbers] | None = None  # as in `VolumeFacts`; listed like the sizes
+    direction: Sequence[Numbers] | None = None  # as in `VolumeInfo`; listed like the sizes
     disputed_offset: bool = False  # programs disagree on what it means
     # An implied value is the convention's default. A value that another one states overrides it.
     implied_size: bool = False

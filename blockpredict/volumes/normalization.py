@@ -66,7 +66,7 @@ def _linear_map(volume: Volume, setting: Setting, key: str) -> Normalization:
         if setting.from_ and setting.to:
             return _from_ranges(volume, setting.from_, setting.to)
         return _from_mean_and_std(volume, setting, key)
-    dtype = np.dtype(volume.facts.as_read.dtype)  # resampling makes floats of any type
+    dtype = np.dtype(volume.info.as_read.dtype)  # resampling makes floats of any type
     if setting == "none" or dtype.kind in "fb":
         return _uniform(volume, 1.0, 0.0, "none")
     limits = np.iinfo(dtype)
@@ -79,7 +79,7 @@ def _linear_map(volume: Volume, setting: Setting, key: str) -> Normalization:
 
 
 def _uniform(volume: Volume, scale: float, shift: float, description: str) -> Normalization:
-    count = volume.facts.channels
+    count = volume.info.channels
     return Normalization(scale=(scale,) * count, shift=(shift,) * count, description=description)
 
 
@@ -92,7 +92,7 @@ def _from_ranges(
 
 
 def _from_mean_and_std(volume: Volume, setting: NormalizeConfig, key: str) -> Normalization:
-    count, each, shown = volume.facts.channels, {}, []
+    count, each, shown = volume.info.channels, {}, []
     for name in ("mean", "std"):
         given = getattr(setting, name)
         is_list = isinstance(given, tuple)

@@ -14,7 +14,7 @@ from blockpredict.errors import (
     VolumeError,
     describe,
 )
-from blockpredict.geometry.volume_info import VolumeFacts
+from blockpredict.geometry.volume_info import VolumeInfo
 from blockpredict.storage.locations import is_pattern, split_at_file
 from blockpredict.storage.zarr import multiscales_of
 from blockpredict.volumes.array_like import from_factory, from_object
@@ -68,7 +68,7 @@ def _open_channels(config: VolumeConfig, key: str) -> Volume:
         parts = [opened.enter_context(open_volume(part, key)) for part in each]
         whole = joined(parts, config, key)
         try:
-            channels = _channels(whole.facts.channels, config, key)
+            channels = _channels(whole.info.channels, config, key)
         except VolumeError as error:
             raise VolumeError(f"{key}: {without_credentials(config.location)} {error}") from error
         opened.pop_all()
@@ -121,7 +121,7 @@ def _interpret(stored: StoredArray, location: str, config: VolumeConfig, key: st
     chunk = {"z": 1} | {role: min(chunks[i], lengths[role]) for role, i in positions.items()}
     warnings = [*stored.warnings, *placement.warnings]
     raw_grid = None if config.voxel_size or config.offset else _raw_grid(record)
-    facts = VolumeFacts.model_validate(
+    info = VolumeInfo.model_validate(
         {
             "location": location,
             "format": stored.format,
@@ -146,7 +146,7 @@ def _interpret(stored: StoredArray, location: str, config: VolumeConfig, key: st
             "redone": run.get("redone", ()),
         }
     )
-    return StoredVolume(stored, facts, key, positions, channels, time)
+    return StoredVolume(stored, info, key, positions, channels, time)
 
 
 def _check_voxels(stored: StoredArray) -> None:

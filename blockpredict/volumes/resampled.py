@@ -15,7 +15,7 @@ from blockpredict.geometry.blocks import slices_of
 from blockpredict.geometry.grid import axis_maps
 from blockpredict.geometry.regridding import Regridding, affected_by, covering
 from blockpredict.geometry.units import KNOWN_UNITS, canonical_unit, convert, exact
-from blockpredict.geometry.volume_info import Resampling, VolumeFacts, maps_to_model
+from blockpredict.geometry.volume_info import Resampling, VolumeInfo, maps_to_model
 from blockpredict.volumes.pyramid import level_for
 from blockpredict.volumes.volume import Source, Volume
 
@@ -30,11 +30,11 @@ class ResampledVolume(Volume):
     whether the data has changed, so their pieces are voxels of `level`.
     """
 
-    def __init__(self, given: Volume, level: Volume, facts: VolumeFacts) -> None:
-        super().__init__(facts, given.key, level.time, level.time_count, like=level)
+    def __init__(self, given: Volume, level: Volume, info: VolumeInfo) -> None:
+        super().__init__(info, given.key, level.time, level.time_count, like=level)
         self.given, self._level = given, level
-        self._maps = maps_to_model(facts)
-        self._nearest = facts.resampled is not None and facts.resampled.method == "nearest"
+        self._maps = maps_to_model(info)
+        self._nearest = info.resampled is not None and info.resampled.method == "nearest"
 
     def close(self) -> None:
         self._level.close()
@@ -66,11 +66,11 @@ class ResampledVolume(Volume):
 
     def _read(self, roi: Roi) -> np.ndarray:
         regridding = Regridding(self._maps, roi, self._nearest)
-        if regridding.source.size * self.facts.channels <= _MOST_VALUES_AT_ONCE or roi.size == 1:
+        if regridding.source.size * self.info.channels <= _MOST_VALUES_AT_ONCE or roi.size == 1:
             return self._resampled(roi, regridding)
-        voxels = np.empty((self.facts.channels, *roi.shape), self.dtype)
+        voxels = np.empty((self.info.channels, *roi.shape), self.dtype)
         # Cut where there are most chunks, so that few are decoded twice.
-        chunks = np.divide(roi.shape, self.facts.chunk_shape) * np.greater(roi.shape, 1)
+        chunks = np.divide(roi.shape, self.info.chunk_shape) * np.greater(roi.shape, 1)
         cut = Coordinate(n // 2 * (axis == chunks.argmax()) for axis, n in enumerate(roi.shape))
         front = Roi(roi.begin, [half or n for half, n in zip(cut, roi.shape, strict=True)])
         for part in (front, (roi + cut).intersect(roi)):
@@ -106,27 +106,27 @@ def at_model_voxel_size(volumes: Sequence[Volume], config: Config) -> list[Volum
         grid = model_grid(config.model, volumes[0])
         first = _on_grid(volumes[0], config.input[0], grid, is_first=True)
         others = zip(volumes[1:], config.input[1:], strict=True)
-        return [first, *(_on_grid(v, setting, first.facts, False) for v, setting in others)]
+        return [first, *(_on_grid(v, setting, first.info, False) for v, setting in others)]
     except BaseException:
         for volume in volumes:
             volume.close()
         raise
 
 
-def changed_with_level(facts: VolumeFacts, roi: Roi) -> Roi:
+def changed_with_level(info: VolumeInfo, roi: Roi) -> Roi:
     """Return the voxels of an input that change with a region of the level that is read."""
-    return affected_by(maps_to_model(facts), roi) if facts.resampled else roi
+    return affected_by(maps_to_model(info), roi) if info.resampled else roi
 
 
-def changed_with_given(facts: VolumeFacts, roi: Roi) -> Roi:
+def changed_with_given(info: VolumeInfo, roi: Roi) -> Roi:
     """Return the voxels of an input that change with a region of what the config names."""
-    return changed_with_level(facts, covering(axis_maps(facts.as_given, facts.as_read), roi))
+    return changed_with_level(info, covering(axis_maps(info.as_given, info.as_read), roi))
 
 
-def model_grid(model: ModelConfig, first: Volume) -> VolumeFacts:
-    """Return the first input's facts with the model's voxel size, in that input's units."""
-    facts, asked = first.facts, model.voxel_size or ()
-    if len(asked) > facts.ndim:
+def model_grid(model: ModelConfig, first: Volume) -> VolumeInfo:
+    """Return the first input's info with the model's voxel size, in that input's units."""
+    info, asked = first.info, model.voxel_size or ()
+    if len(asked) > info.ndim:
         raise ConfigError(
             f"model.voxel_size is {format_list(asked)}, but {first.key} is 2D. Give y and x."
         )
@@ -135,36 +135,36 @@ def model_grid(model: ModelConfig, first: Volume) -> VolumeFacts:
         raise ConfigError(f"model.units is `{model.units}`. Give one of {', '.join(KNOWN_UNITS)}.")
     _check_has_size(first)
     # With a unit, what is in doubt is the spacing of sections, which y and x alone don't need.
-    if facts.size_doubt and (len(asked) == facts.ndim or not facts.units):
+    if info.size_doubt and (len(asked) == info.ndim or not info.units):
         raise ConfigError(
-            f"The model has a voxel size, but {first.key} {facts.size_doubt}. "
+            f"The model has a voxel size, but {first.key} {info.size_doubt}. "
             f"Set {first.key}.voxel_size."
         )
-    if units and not facts.units:
+    if units and not info.units:
         raise ConfigError(
             f"model.voxel_size is in {units}, but {first.key} has no units. Set {first.key}.units."
         )
-    size = [*facts.voxel_size[: 3 - len(asked)], *(convert(n, units, facts.units) for n in asked)]
-    return facts.model_copy(update={"voxel_size": tuple(size)})
+    size = [*info.voxel_size[: 3 - len(asked)], *(convert(n, units, info.units) for n in asked)]
+    return info.model_copy(update={"voxel_size": tuple(size)})
 
 
 def _check_has_size(volume: Volume) -> None:
-    if volume.facts.origins["voxel_size"] == "default":
+    if volume.info.origins["voxel_size"] == "default":
         raise ConfigError(
             f"The model has a voxel size, but {volume.key} has no voxel size in its metadata. "
             f"Set {volume.key}.voxel_size."
         )
 
 
-def _on_grid(given: Volume, setting: InputConfig, grid: VolumeFacts, is_first: bool) -> Volume:
+def _on_grid(given: Volume, setting: InputConfig, grid: VolumeInfo, is_first: bool) -> Volume:
     """Resample a volume to the voxels of `grid` that cover it. The first keeps its own corner."""
     _check_has_size(given)
-    if given.facts.ndim != grid.ndim:
+    if given.info.ndim != grid.ndim:
         return given  # planning refuses it
-    if grid.ndim == 2 and given.facts.units and grid.units:  # a section is 1 thick in any unit
-        grid = grid.in_units(given.facts.units)
+    if grid.ndim == 2 and given.info.units and grid.units:  # a section is 1 thick in any unit
+        grid = grid.in_units(given.info.units)
     level = level_for(given, setting, grid)
-    stored = level.facts
+    stored = level.info
     if is_first:
         grid = grid.model_copy(update={"offset": stored.offset})
     maps = axis_maps(stored, grid)
@@ -183,20 +183,20 @@ def _on_grid(given: Volume, setting: InputConfig, grid: VolumeFacts, is_first: b
         "chunk_shape": tuple(min(math.ceil(side / m.ratio), n) for side, m, n in chunks),
         "dtype": stored.dtype if keeps_values else np.result_type(stored.dtype, np.float32).name,
         "resampled": Resampling(
-            given=given.facts, level=stored, method="nearest" if keeps_values else "linear"
+            given=given.info, level=stored, method="nearest" if keeps_values else "linear"
         ),
     }
-    return ResampledVolume(given, level, given.facts.model_copy(update=update))
+    return ResampledVolume(given, level, given.info.model_copy(update=update))
 
 
-def check_factor(factor: float, volume: Volume, grid: VolumeFacts) -> None:
+def check_factor(factor: float, volume: Volume, grid: VolumeInfo) -> None:
     if factor > _LARGEST_FACTOR:
         raise ConfigError(
-            f"{volume.key} has voxels of {_size(volume.facts)}, and the model takes {_size(grid)}: "
+            f"{volume.key} has voxels of {_size(volume.info)}, and the model takes {_size(grid)}: "
             f"a factor of {factor:.4g}, where the limit is {_LARGEST_FACTOR}. Check "
             "model.voxel_size and model.units."
         )
 
 
-def _size(facts: VolumeFacts) -> str:
-    return f"{format_list(facts.shown(facts.voxel_size))} {facts.units or ''}".strip()
+def _size(info: VolumeInfo) -> str:
+    return f"{format_list(info.shown(info.voxel_size))} {info.units or ''}".strip()

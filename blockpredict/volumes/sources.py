@@ -38,7 +38,7 @@ class Sources:
     def inputs(self) -> Sequence[Volume]:
         inputs = self.config.input
         given = [self._open(c, key_of("input", i, len(inputs))) for i, c in enumerate(inputs)]
-        given[1:] = map(aligned, given[1:], repeat(given[0].facts), inputs[1:])
+        given[1:] = map(aligned, given[1:], repeat(given[0].info), inputs[1:])
         return self._as_fed(given)
 
     def _as_fed(self, inputs: Sequence[Volume]) -> Sequence[Volume]:
@@ -49,7 +49,7 @@ class Sources:
     def mask(self) -> Volume | None:
         if not (setting := self.config.mask):
             return None
-        first = self.inputs[0].facts.as_given
+        first = self.inputs[0].info.as_given
         return aligned(as_labels(self._open(setting, "mask")), first, setting)
 
     def at(self, plan: Plan, time: int) -> Self:
@@ -85,7 +85,7 @@ class Sources:
         for volume, planned in volumes:
             if volume and planned and not _is_same(_as_planned(volume, planned), planned):
                 raise StopRunError(
-                    f"{planned.facts.location} was replaced after the run was planned. Restore it."
+                    f"{planned.info.location} was replaced after the run was planned. Restore it."
                 )
 
     def close(self) -> None:
@@ -101,13 +101,13 @@ class Sources:
 
 def source_plan(volume: Volume) -> SourcePlan:
     """Return what a plan holds of any input or mask."""
-    return SourcePlan(facts=volume.facts, sample=_sample(volume), recipe=recipe_in(volume))
+    return SourcePlan(info=volume.info, sample=_sample(volume), recipe=recipe_in(volume))
 
 
 def recipe_in(volume: Volume) -> str | None:
     """Return the recipe of the job whose output a volume is."""
     holders = [volume.attributes, *(ancestor.attributes for ancestor in volume.ancestors[:1])]
-    records = (holder.get("blockpredict") for holder in holders if volume.facts.run_id)
+    records = (holder.get("blockpredict") for holder in holders if volume.info.run_id)
     return next((r["recipe"] for r in records if isinstance(r, dict) and "recipe" in r), None)
 
 
@@ -116,7 +116,7 @@ def _sample(volume: Volume) -> tuple[str | None, ...]:
 
 
 def _as_planned(volume: Volume, planned: SourcePlan) -> Volume:
-    return volume.with_facts(volume.facts.placed_as(planned.facts))
+    return volume.with_info(volume.info.placed_as(planned.info))
 
 
 def _on_output_grid(volume: Volume | None, plan: Plan, threshold: float | None) -> Mask | None:
@@ -129,6 +129,6 @@ def _on_output_grid(volume: Volume | None, plan: Plan, threshold: float | None) 
 
 def _is_same(volume: Volume, planned: SourcePlan) -> bool:
     pairs = zip(planned.sample, _sample(volume), strict=False)
-    return volume.facts.identity == planned.facts.identity and not any(
+    return volume.info.identity == planned.info.identity and not any(
         old and new and old != new for old, new in pairs
     )

@@ -12,7 +12,7 @@ from blockpredict.config import InputConfig, ModelConfig
 from blockpredict.config.quantities import format_list
 from blockpredict.errors import ConfigError, VolumeError, describe
 from blockpredict.geometry.trained_input import TrainedInput
-from blockpredict.geometry.volume_info import VolumeFacts
+from blockpredict.geometry.volume_info import VolumeInfo
 from blockpredict.volumes.resampled import check_factor, model_grid
 from blockpredict.volumes.turned import RAS, Turn, turned
 from blockpredict.volumes.volume import Volume
@@ -24,13 +24,13 @@ _MILLIMETRES = {"meter": 1e3, "micron": 1e-3}  # to which ITK converts
 _IMAGE_THICKNESS = 999  # what nnU-Net gives a 2D image, in its longest pixel sides
 
 
-def reader_turn(facts: VolumeFacts, setting: InputConfig, trained: TrainedInput) -> Turn:
+def reader_turn(info: VolumeInfo, setting: InputConfig, trained: TrainedInput) -> Turn:
     """Return the turn to RAS of a reader that reorients. An array with no direction has none."""
-    if not trained.reorients or facts.ndim == 2:
+    if not trained.reorients or info.ndim == 2:
         return Turn()
-    header, is_itk = _nifti_header(facts, setting), trained.reader.startswith("SimpleITK")
+    header, is_itk = _nifti_header(info, setting), trained.reader.startswith("SimpleITK")
     if header is None:
-        return _turn(np.flip(facts.direction).T, is_itk) if facts.direction else Turn()
+        return _turn(np.flip(info.direction).T, is_itk) if info.direction else Turn()
     steps = header.get_best_affine()[:3, :3]  # with neither form, it is LAS
     if is_itk and not (header["sform_code"] or header["qform_code"]):
         steps = np.diag([-1.0, -1.0, 1.0])
@@ -40,7 +40,7 @@ def reader_turn(facts: VolumeFacts, setting: InputConfig, trained: TrainedInput)
     may_take_qform = is_itk and header["qform_code"] and not takes_sform
     if may_take_qform and _turn(header.get_qform()[:3, :3], is_itk) != turn:
         raise VolumeError(
-            f"The nnU-Net turns its input to RAS, but the sform and the qform of {facts.location} "
+            f"The nnU-Net turns its input to RAS, but the sform and the qform of {info.location} "
             "have different orientations. Save the file with the right affine in both."
         )
     return turn
@@ -62,9 +62,9 @@ def reader_spacings(
     volume: Volume, turn: Turn, setting: InputConfig, model: ModelConfig, trained: TrainedInput
 ) -> Spacings:
     """Return the spacings along the turned axes."""
-    read = _as_its_reader_has_it(volume.facts, turn, setting, model, trained)
+    read = _as_its_reader_has_it(volume.info, turn, setting, model, trained)
     old, new = _spacings(turned(volume, turn), read, model, trained)
-    if volume.facts.ndim == 2:
+    if volume.info.ndim == 2:
         old[0] = new[0] = _IMAGE_THICKNESS * max(old[1:])
     return old, new
 
@@ -72,9 +72,9 @@ def reader_spacings(
 def _spacings(
     volume: Volume, read: list[float] | None, model: ModelConfig, trained: TrainedInput
 ) -> Spacings:
-    facts, first = volume.facts, 3 - volume.facts.ndim
+    info, first = volume.info, 3 - volume.info.ndim
     usual, asked = trained.usual_spacing, trained.spacing
-    has_none = facts.origins["voxel_size"] == "default" and set(usual[first:]) == {1}
+    has_none = info.origins["voxel_size"] == "default" and set(usual[first:]) == {1}
     if not (read or model.voxel_size) and (trained.ignores_spacing or has_none):
         if model.units:
             raise ConfigError(
@@ -83,13 +83,13 @@ def _spacings(
             )
         return [1.0] * 3, [n or 1.0 for n in asked]
     # nnU-Net's sizes from a NIfTI header have been through float32, which can decide a rounding.
-    is_nifti = facts.format.startswith("nifti")
-    old = read or [float(np.float32(n)) if is_nifti else n for n in facts.voxel_size]
+    is_nifti = info.format.startswith("nifti")
+    old = read or [float(np.float32(n)) if is_nifti else n for n in info.voxel_size]
     sizes = model.voxel_size or tuple(n or 1.0 for n in asked[first:])
     if read:
         sizes = (1.0, *sizes)[-3:]
-        rows = zip(sizes, facts.voxel_size, old, strict=True)
-        grid = facts.model_copy(update={"voxel_size": tuple(n * own / a for n, own, a in rows)})
+        rows = zip(sizes, info.voxel_size, old, strict=True)
+        grid = info.model_copy(update={"voxel_size": tuple(n * own / a for n, own, a in rows)})
     else:
         grid = model_grid(model.model_copy(update={"voxel_size": sizes}), volume)
         sizes = grid.voxel_size
@@ -109,17 +109,17 @@ def _spacings(
 
 
 def _as_its_reader_has_it(
-    facts: VolumeFacts, turn: Turn, setting: InputConfig, model: ModelConfig, trained: TrainedInput
+    info: VolumeInfo, turn: Turn, setting: InputConfig, model: ModelConfig, trained: TrainedInput
 ) -> list[float] | None:
     """Return the spacing in the net's own units, if the input is a file that its reader takes."""
     if model.voxel_size or setting.voxel_size:
         return None
     if trained.reader == "Tiff3DIO":
-        return _from_spacing_file(setting) if facts.ndim == 3 else None
-    header = _nifti_header(facts, setting)
+        return _from_spacing_file(setting) if info.ndim == 3 else None
+    header = _nifti_header(info, setting)
     if header is None or trained.ignores_spacing or model.units:
         return None
-    sides, factor = [*header.get_zooms()[: facts.ndim], 1][:3], 1.0
+    sides, factor = [*header.get_zooms()[: info.ndim], 1][:3], 1.0
     if trained.reader.startswith("SimpleITK"):  # nibabel keeps the header's numbers
         factor = _MILLIMETRES.get(header.get_xyzt_units()[0], 1.0)
     elif turn != Turn():
@@ -127,9 +127,9 @@ def _as_its_reader_has_it(
     return [float(sides[2 - axis]) * factor for axis in turn.order]
 
 
-def _nifti_header(facts: VolumeFacts, setting: InputConfig) -> Any:
+def _nifti_header(info: VolumeInfo, setting: InputConfig) -> Any:
     """Return the first file's header, if it is a NIfTI whose axes are as the header says."""
-    if not facts.format.startswith("nifti") or setting.axes:
+    if not info.format.startswith("nifti") or setting.axes:
         return None
     import nibabel
 

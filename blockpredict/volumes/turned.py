@@ -8,7 +8,7 @@ from funlib.geometry import Roi
 
 from blockpredict.geometry.grid import Grid
 from blockpredict.geometry.units import exact
-from blockpredict.geometry.volume_info import Box, Direction, VolumeFacts
+from blockpredict.geometry.volume_info import Box, Direction, VolumeInfo
 from blockpredict.volumes.derived import DerivedVolume
 from blockpredict.volumes.volume import Source, Volume
 
@@ -52,14 +52,14 @@ class Turn:
             update={"shape": shape, "voxel_size": sizes, "offset": tuple(corners)}
         )
 
-    def of_facts(self, facts: VolumeFacts) -> VolumeFacts:
-        return self.of_grid(facts).model_copy(
+    def of_info(self, info: VolumeInfo) -> VolumeInfo:
+        return self.of_grid(info).model_copy(
             update={
-                "format": facts.format + TURNED,
-                "chunk_shape": tuple(facts.chunk_shape[old] for old in self.order),
-                "direction": facts.direction and self.of_direction(facts.direction),
-                "redone": tuple(map(self._of_box, facts.redone)),
-                "raw_grid": facts.raw_grid and self.of_grid(facts.raw_grid),
+                "format": info.format + TURNED,
+                "chunk_shape": tuple(info.chunk_shape[old] for old in self.order),
+                "direction": info.direction and self.of_direction(info.direction),
+                "redone": tuple(map(self._of_box, info.redone)),
+                "raw_grid": info.raw_grid and self.of_grid(info.raw_grid),
             }
         )
 
@@ -98,8 +98,8 @@ def turned(volume: Volume, turn: Turn) -> Volume:
     """Wrap a volume so that it is read along the new axes. Closing the result closes it."""
     if turn == Turn():
         return volume
-    shape = volume.facts.shape
+    shape = volume.info.shape
     source = Source(
         volume, lambda roi: turn.source_of(roi, shape), lambda roi: turn.of_roi(roi, shape)
     )
-    return DerivedVolume(turn.of_facts(volume.facts), [source], turn.of_voxels)
+    return DerivedVolume(turn.of_info(volume.info), [source], turn.of_voxels)

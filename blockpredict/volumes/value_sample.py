@@ -38,10 +38,10 @@ class ValueSample:
     @classmethod
     def of(cls, volume: Volume, clip: Clip) -> "ValueSample":
         boxes = _boxes(volume)
-        stride = -(-sum(box.size for box in boxes) * volume.facts.channels // _MAX_VALUES)
+        stride = -(-sum(box.size for box in boxes) * volume.info.channels // _MAX_VALUES)
 
         def read_subsampled(box: Roi) -> list[Distribution]:
-            voxels = read_for_statistics(volume, box).reshape(volume.facts.channels, -1)
+            voxels = read_for_statistics(volume, box).reshape(volume.info.channels, -1)
             # A stride that shared a factor with the rows would sample only some columns.
             step = next(s for s in range(stride, stride + 64) if math.gcd(s, box.shape[2]) == 1)
             return [Distribution.of(channel[::step].copy(), clip) for channel in voxels]
@@ -61,9 +61,9 @@ class ValueCensus:
 
     @staticmethod
     def block_shape(volume: Volume) -> Triple:
-        facts = volume.facts
+        info = volume.info
         return triple(
-            grown(facts.chunk_shape, facts.shape, _CENSUS_BLOCK_BYTES // volume.voxel_bytes)
+            grown(info.chunk_shape, info.shape, _CENSUS_BLOCK_BYTES // volume.voxel_bytes)
         )
 
     def count(self, block: Roi) -> dict[str, NDArray[Any]]:
@@ -75,7 +75,7 @@ class ValueCensus:
         return arrays
 
     def join(self, counts: Iterable[dict[str, NDArray[Any]]]) -> ValueSample:
-        numbers = range(self._volume.facts.channels)
+        numbers = range(self._volume.info.channels)
         each = ([Distribution(c[f"values{n}"], c[f"counts{n}"]) for n in numbers] for c in counts)
         joined = next(each)
         while more := list(itertools.islice(each, 16)):
@@ -98,11 +98,11 @@ def _pooled(parts: Sequence[Channels]) -> list[Distribution]:
 
 
 def _is_small(volume: Volume) -> bool:
-    return math.prod(volume.facts.shape) * volume.facts.channels <= _MAX_VALUES
+    return math.prod(volume.info.shape) * volume.info.channels <= _MAX_VALUES
 
 
 def _boxes(volume: Volume) -> list[Roi]:
-    shape, chunk = volume.facts.shape, volume.facts.chunk_shape
+    shape, chunk = volume.info.shape, volume.info.chunk_shape
     if _is_small(volume):
         return covering_boxes(shape, chunk, 64)
     budget = _FETCHED_BYTES if volume.remote else _DECODED_BYTES

@@ -18,7 +18,7 @@ from funlib.geometry import Roi
 from blockpredict.config import Padding, is_url
 from blockpredict.config.credentials import without_credentials
 from blockpredict.geometry.blocks import slices_of
-from blockpredict.geometry.volume_info import Normalization, VolumeFacts
+from blockpredict.geometry.volume_info import Normalization, VolumeInfo
 from blockpredict.volumes.chunk_cache import ChunkCache
 from blockpredict.volumes.presence import WatchedArray
 from blockpredict.volumes.sampling import capped, covering_boxes, grown, spread_boxes
@@ -57,13 +57,13 @@ class Volume(ABC):
     in_memory = False
 
     def __init__(
-        self, facts: VolumeFacts, key: str, time: int, time_count: int, like: "Volume | StoredArray"
+        self, info: VolumeInfo, key: str, time: int, time_count: int, like: "Volume | StoredArray"
     ) -> None:
         """`like` has its attributes and the groups above it."""
-        self.facts, self.key, self.time, self.time_count = facts, key, time, time_count
-        self.dtype = np.dtype(facts.dtype)
-        self.roi = Roi((0, 0, 0), facts.shape)
-        self.remote = is_url(facts.location)
+        self.info, self.key, self.time, self.time_count = info, key, time, time_count
+        self.dtype = np.dtype(info.dtype)
+        self.roi = Roi((0, 0, 0), info.shape)
+        self.remote = is_url(info.location)
         self.attributes: Attributes = like.attributes
         self.ancestors: tuple[Ancestor, ...] = like.ancestors
         self.is_written: bool = like.is_written
@@ -92,15 +92,15 @@ class Volume(ABC):
         other.time = time
         return other
 
-    def with_facts(self, facts: VolumeFacts) -> Self:
+    def with_info(self, info: VolumeInfo) -> Self:
         """Return the same voxels in another place."""
         other = copy.copy(self)
-        other.facts = facts
+        other.info = info
         return other
 
     def with_channels(self, channels: Sequence[int]) -> Self:
         """Return some of this volume's channels."""
-        return self.with_facts(self.facts.model_copy(update={"channels": len(channels)}))
+        return self.with_info(self.info.model_copy(update={"channels": len(channels)}))
 
     def stored_parts(self, roi: Roi) -> list[tuple["StoredVolume", Roi]]:
         """Return the stored volumes and their boxes on which the voxels in `roi` depend."""
@@ -115,7 +115,7 @@ class Volume(ABC):
         """
         state = xxhash.xxh3_64()
         for part, box in self.stored_parts(roi):
-            state.update(f"{part.dtype.name} {part.facts.channels} {list(box.shape)}".encode())
+            state.update(f"{part.dtype.name} {part.info.channels} {list(box.shape)}".encode())
             sides = capped(box.shape, _HASHED_BYTES // part.voxel_bytes)
             for corner in itertools.product(*map(range, box.begin, box.end, sides)):
                 state.update(part.read(Roi(corner, sides).intersect(box)).data)
@@ -138,19 +138,19 @@ class Volume(ABC):
 
     @property
     def voxel_bytes(self) -> int:
-        return self.facts.channels * self.dtype.itemsize
+        return self.info.channels * self.dtype.itemsize
 
     @property
     def chunk_bytes(self) -> int:
         """The bytes decoded to read one voxel."""
-        return math.prod(self.facts.chunk_shape) * self.voxel_bytes
+        return math.prod(self.info.chunk_shape) * self.voxel_bytes
 
     def read(self, roi: Roi) -> np.ndarray:
         """Read the raw values in `roi`, which lies inside the volume, as a new C-order array."""
         if roi.empty:
-            return np.zeros((self.facts.channels, *roi.shape), self.dtype)
+            return np.zeros((self.info.channels, *roi.shape), self.dtype)
         if not self.roi.contains(roi):
-            raise ValueError(f"{roi} is not inside {self.key}, of shape {self.facts.shape}")
+            raise ValueError(f"{roi} is not inside {self.key}, of shape {self.info.shape}")
         return self._read(roi)
 
     @abstractmethod
@@ -165,7 +165,7 @@ class Volume(ABC):
         return Roi([each.min() for each in indices], [np.ptp(each) + 1 for each in indices])
 
     def _padded_indices(self, roi: Roi, pad: Padding) -> list[np.ndarray]:
-        rows = zip(roi.begin, roi.end, self.facts.shape, strict=True)
+        rows = zip(roi.begin, roi.end, self.info.shape, strict=True)
         return [_source_indices(np.arange(begin, end), length, pad) for begin, end, length in rows]
 
     def read_padded(self, roi: Roi, pad: Padding) -> np.ndarray:
@@ -174,13 +174,13 @@ class Volume(ABC):
             return self.read(roi)
         inside = self.unpadded(roi, pad)
         if pad == "zeros":
-            padded = np.zeros((self.facts.channels, *roi.shape), self.dtype)
+            padded = np.zeros((self.info.channels, *roi.shape), self.dtype)
             if not inside.empty:
                 padded[:, *slices_of(inside, roi)] = self.read(inside)
             return padded
         voxels, indices = self.read(inside), self._padded_indices(roi, pad)
         for axis in (2, 1, 0):
-            if roi.begin[axis] < 0 or roi.end[axis] > self.facts.shape[axis]:
+            if roi.begin[axis] < 0 or roi.end[axis] > self.info.shape[axis]:
                 voxels = voxels.take(indices[axis] - inside.begin[axis], axis + 1)
         return voxels
 
@@ -190,7 +190,7 @@ class Volume(ABC):
 
     def sample_pieces(self) -> list[Roi]:
         """Return a fixed sample. It covers all of a small volume, and all of an array in memory."""
-        shape, chunk = self.facts.shape, self.facts.chunk_shape
+        shape, chunk = self.info.shape, self.info.chunk_shape
         if self.in_memory:
             return covering_boxes(shape, grown(chunk, shape, _DIGEST_PIECE_BYTES), _DIGEST_PIECES)
         return self._sample_of(shape)
@@ -204,7 +204,7 @@ class Volume(ABC):
         return [box + roi.begin for box in self._sample_of(roi.shape)]
 
     def _sample_of(self, shape: Sequence[int]) -> list[Roi]:
-        chunk = self.facts.chunk_shape
+        chunk = self.info.chunk_shape
         if math.prod(shape) * self.voxel_bytes <= _DIGEST_BYTES:
             return covering_boxes(shape, chunk, _DIGEST_PIECES)
         budget = _DIGEST_BYTES // 4 if self.remote else _DIGEST_BYTES
@@ -251,7 +251,7 @@ class StoredVolume(Volume):
     def __init__(
         self,
         stored: StoredArray,
-        facts: VolumeFacts,
+        info: VolumeInfo,
         key: str,
         positions: dict[str, int],
         channels: tuple[int, ...],
@@ -259,10 +259,10 @@ class StoredVolume(Volume):
     ) -> None:
         """`positions` maps each of the array's roles (t, c, z, y, x) to a stored axis."""
         time_count = stored.shape[positions["t"]] if "t" in positions else 1
-        super().__init__(facts, key, time, time_count, like=stored)
+        super().__init__(info, key, time, time_count, like=stored)
         self._stored, self._positions, self._channels = stored, positions, channels
         self.in_memory = stored.in_memory
-        self._watched = WatchedArray(stored, f"{key}: {without_credentials(facts.location)}")
+        self._watched = WatchedArray(stored, f"{key}: {without_credentials(info.location)}")
         self._decoded = _Decoded()
         kept = [positions[role] for role in "czyx" if role in positions]
         self._order = [axis for axis in range(len(stored.shape)) if axis not in kept] + kept
@@ -338,7 +338,7 @@ class StoredVolume(Volume):
     @property
     def chunk_bytes(self) -> int:
         """The bytes decoded to read one voxel, with any channels and times in its chunk."""
-        chunk = self._stored.chunks or self.facts.chunk_shape
+        chunk = self._stored.chunks or self.info.chunk_shape
         stored = math.prod(chunk) * self.dtype.itemsize
         return max(stored, super().chunk_bytes)
 
@@ -351,8 +351,8 @@ class StoredVolume(Volume):
         return self._read_through(cache, roi) if cache else self._read_stored(roi)
 
     def _read_through(self, cache: ChunkCache, roi: Roi) -> np.ndarray:
-        voxels = np.empty((self.facts.channels, *roi.shape), self.dtype)
-        depth, rows, columns = self.facts.chunk_shape
+        voxels = np.empty((self.info.channels, *roi.shape), self.dtype)
+        depth, rows, columns = self.info.chunk_shape
         shape = (depth, rows * max(1, _LEAST_CACHED_VOXELS // (depth * rows * columns)), columns)
 
         def copy(corner: tuple[int, ...]) -> None:

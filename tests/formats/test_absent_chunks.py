@@ -12,7 +12,7 @@ from funlib.geometry import Roi
 
 from blockpredict.formats.common import chunk_files
 from tests.volumes import files
-from tests.volumes.files import facts_of, noise, opened, refusal_of, voxels_of, write_zarr
+from tests.volumes.files import info_of, noise, opened, refusal_of, voxels_of, write_zarr
 
 DATA = noise((3, 20, 30))
 NESTED = {"name": "v2", "separator": "/"}
@@ -36,7 +36,7 @@ def url_of(path, server):
 
 
 def seems_empty(path):
-    return any("has no chunk" in warning for warning in facts_of(path).warnings)
+    return any("has no chunk" in warning for warning in info_of(path).warnings)
 
 
 def dangle(path):
@@ -136,7 +136,7 @@ def test_hdf5_that_was_never_written_or_links_to_nothing(tmp_path, chunks):
         file.create_dataset("empty", DATA.shape, DATA.dtype, chunks=chunks)
         file.create_dataset("full", data=DATA, chunks=chunks)
         file["link"] = h5py.ExternalLink("gone.h5", "/raw")
-    assert "never written" in " ".join(facts_of(tmp_path / "data.h5/empty").warnings)
-    assert "never written" not in " ".join(facts_of(tmp_path / "data.h5/full").warnings)
+    assert "never written" in " ".join(info_of(tmp_path / "data.h5/empty").warnings)
+    assert "never written" not in " ".join(info_of(tmp_path / "data.h5/full").warnings)
     assert "link to gone.h5/raw" in refusal_of(tmp_path / "data.h5/link")
     assert "does not exist" in refusal_of(tmp_path / "data.h5/no/such/path")

@@ -9,7 +9,7 @@ import pytest
 from blockpredict.errors import VolumeError
 from blockpredict.geometry.units import canonical_unit, convert, ome_unit
 from tests.volumes.files import (
-    facts_of,
+    info_of,
     noise,
     placement_of,
     refusal_of,
@@ -101,12 +101,12 @@ def test_dialect(tmp_path, name):
     write, attributes, expected = CASES[name]
     path = write(tmp_path, DATA, attributes)
     assert placement_of(path) == expected
-    assert facts_of(path).warnings == ()
+    assert info_of(path).warnings == ()
     assert np.array_equal(voxels_of(path)[0], DATA)
 
 
 def test_origins_are_named(tmp_path):
-    origins = facts_of(write_n5(tmp_path, DATA, {"transform": CELLMAP}), units="nm").origins
+    origins = info_of(write_n5(tmp_path, DATA, {"transform": CELLMAP}), units="nm").origins
     assert origins == {
         "axes": "attribute `transform`",
         "voxel_size": "attribute `transform`",
@@ -116,9 +116,9 @@ def test_origins_are_named(tmp_path):
 
 
 def test_no_metadata_is_said(tmp_path):
-    facts = facts_of(write_zarr(tmp_path, DATA))
-    assert (facts.voxel_size, facts.offset, facts.origins["offset"]) == ((1, 1, 1), ZERO, "default")
-    assert "no voxel size in its metadata, so 1 is used" in facts.warnings[0]
+    info = info_of(write_zarr(tmp_path, DATA))
+    assert (info.voxel_size, info.offset, info.origins["offset"]) == ((1, 1, 1), ZERO, "default")
+    assert "no voxel size in its metadata, so 1 is used" in info.warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -149,10 +149,10 @@ def test_an_n5_level_without_factors_is_not_taken_for_the_finest(tmp_path):
 def test_doubtful_orders_in_n5(tmp_path):
     unnamed = write_n5(tmp_path, DATA, {"resolution": [40, 4, 4]}, "a")
     assert "may be in z, y, x. Fix it, or set input.voxel_size" in refusal_of(unnamed)
-    assert facts_of(unnamed, voxel_size=[40, 4, 4]).voxel_size == (40, 4, 4)
+    assert info_of(unnamed, voxel_size=[40, 4, 4]).voxel_size == (40, 4, 4)
     named = write_n5(tmp_path, DATA, {"resolution": [40, 4, 4], "axes": list("zyx")}, "b")
     assert "Set input.axes" in refusal_of(named)
-    assert facts_of(named, axes=list("zyx")).voxel_size == (40, 4, 4)
+    assert info_of(named, axes=list("zyx")).voxel_size == (40, 4, 4)
 
 
 def test_precomputed_scales(tmp_path):
@@ -176,7 +176,7 @@ def test_ome_axes_in_any_order(tmp_path, version, axes):
     z, top = (2, 9) if "z" in axes else (1, 0)
     assert placement_of(path, time=0) == ((z, 0.5, 0.1), (top, 19.75, 29.95), "um")
     assert np.array_equal(voxels_of(path, time=len(data) - 1), data[-1])
-    when = facts_of(path, time=0).time_axis
+    when = info_of(path, time=0).time_axis
     assert (when.start, when.step) == (7, 60) if "t" in axes else when is None
 
 
@@ -196,7 +196,7 @@ def test_ome_levels(tmp_path, version):
 
 def test_ome_translation_before_scale_is_composed(tmp_path):
     path = write_ome(tmp_path, {"0": (DATA[0], [translation(10, 10), scale(2, 2)])}, "yx")
-    assert facts_of(path).offset == (0, 19, 19)
+    assert info_of(path).offset == (0, 19, 19)
 
 
 def test_ome_beside_a_corner_that_agrees(tmp_path):
@@ -225,7 +225,7 @@ def test_contradictions_name_both_values_and_the_override(tmp_path, attributes, 
     path = write_zarr(tmp_path, DATA, attributes)
     message = refusal_of(path)
     assert all(part in message for part in [*values, f"Set input.{override}"])
-    assert getattr(facts_of(path, **{override: [5, 6, 7]}), override) == (5, 6, 7)
+    assert getattr(info_of(path, **{override: [5, 6, 7]}), override) == (5, 6, 7)
 
 
 @pytest.mark.parametrize(
@@ -248,7 +248,7 @@ def test_overrides_and_units(tmp_path):
     path = write_zarr(tmp_path, DATA, {"voxel_size": [4, 2, 2], "offset": [8, 0, 0], "units": "um"})
     in_nm = placement_of(path, voxel_size=[40, 4, 4], units="nanometer")
     assert in_nm == ((40, 4, 4), (8000, 0, 0), "nm")
-    relabelled = facts_of(path, units="nm")
+    relabelled = info_of(path, units="nm")
     assert relabelled.voxel_size == (4, 2, 2) and "unconverted" in relabelled.warnings[0]
     assert "Give one number for each" in refusal_of(path, voxel_size=[4, 4])
     assert "unknown unit `furlong`" in refusal_of(path, units="furlong")

@@ -13,7 +13,7 @@ import zarr
 from blockpredict.geometry.units import convert
 from tests.volumes import files
 from tests.volumes.files import (
-    facts_of,
+    info_of,
     noise,
     opened,
     placement_of,
@@ -89,12 +89,12 @@ def test_ome_06_is_placed_in_its_intrinsic_system(tmp_path):
     path = write_ome_06(tmp_path, scale(2, 1, 1), steps, coordinateTransformations=[onward])
     assert placement_of(path) == ((2, 1, 1), (-1, -0.5, -0.5), "um")
     assert placement_of(path / "s1") == ((2, 2, 2), (-1, -0.5, -0.5), "um")
-    assert "coordinate system `own`" in facts_of(path).warnings[0]
+    assert "coordinate system `own`" in info_of(path).warnings[0]
 
 
 def test_a_level_that_is_not_understood_is_not_taken_for_the_finest(tmp_path):
     path = write_ome_06(tmp_path, scale(2, 1, 1), {"type": "affine", "affine": []})
-    assert facts_of(path).shape == DATA.shape
+    assert info_of(path).shape == DATA.shape
     assert "`affine` is not supported" in refusal_of(path / "s1")
 
 
@@ -108,7 +108,7 @@ def test_n5_viewers_affine_transform_is_not_passed_over(tmp_path):
     sheared = {"affineTransform": [[1, -0.3, 0, 0], [0, 1, 0, 0], [0, 0, 1, 0]]}
     path = files.write_n5(tmp_path, DATA, name="s0", group=sheared)
     assert "affineTransform" in refusal_of(path)
-    assert facts_of(path, **BY_HAND).voxel_size == (2, 1, 1)
+    assert info_of(path, **BY_HAND).voxel_size == (2, 1, 1)
 
 
 def test_the_root_of_bioformats2raw(tmp_path):
@@ -176,7 +176,7 @@ def test_micro_manager_stopped_in_a_later_time_point(tmp_path):
     path = write_micro_manager(tmp_path / "a_MMStack.ome.tif", planes, Frames=3)
     assert np.array_equal(voxels_of(path, time=0)[0], DATA)
     with opened(path, time=1) as volume:
-        assert "from time point 1 on" in volume.facts.warnings[0]
+        assert "from time point 1 on" in volume.info.warnings[0]
         with pytest.raises(OSError, match="never written"):
             volume.read(volume.roi)
 

@@ -202,7 +202,7 @@ def test_it_overlays_its_input_when_it_is_read_back(job, volume):
     job.run()
     (volume / "s0/2-10_6-16_3-6_0a1b.__lock").write_bytes(b"of a killed worker")
     back = open_volume(VolumeConfig(path=f"precomputed://{volume}"), "input")
-    assert (back.facts.voxel_size, back.facts.offset) == ((40, 4, 4), (120, 24, 8))
+    assert (back.info.voxel_size, back.info.offset) == ((40, 4, 4), (120, 24, 8))
     assert_close(back.read(Roi((0, 0, 0), (3, 12, 20))), shades(job.raw)[:, 1:4, 4:16, 8:28])
 
 

@@ -105,8 +105,8 @@ def test_any_box_from_any_thread(path):
     corners = np.sort(np.random.default_rng(0).integers(0, DATA.shape, (40, 2, 3)), axis=1)
     boxes = [Roi((0, 0, 0), DATA.shape), *(Roi(low, high - low + 1) for low, high in corners)]
     with opened(path) as volume, ThreadPoolExecutor(4) as pool:
-        facts = volume.facts
-        assert (facts.shape, facts.channels, facts.dtype) == (DATA.shape, 1, "uint16")
+        info = volume.info
+        assert (info.shape, info.channels, info.dtype) == (DATA.shape, 1, "uint16")
         for box, voxels in zip(boxes, pool.map(volume.read, boxes), strict=True):
             assert voxels.dtype == np.dtype("uint16") and voxels.flags.c_contiguous
             assert np.array_equal(voxels, DATA[np.newaxis, *box.to_slices()])

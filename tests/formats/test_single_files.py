@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from blockpredict.formats import nifti
-from tests.volumes.files import facts_of, noise, placement_of, refusal_of, voxels_of
+from tests.volumes.files import info_of, noise, placement_of, refusal_of, voxels_of
 from tests.volumes.single_files import (
     write_bigdataviewer,
     write_imaris,
@@ -36,7 +36,7 @@ def test_a_wrong_path_inside_the_file_and_a_short_file_are_refused(tmp_path, wri
 @pytest.mark.parametrize("write", [write_npy, write_mrc, write_nifti])
 def test_a_2d_image(tmp_path, write):
     path = write(tmp_path, DATA[0])
-    assert facts_of(path).ndim == 2 and np.array_equal(voxels_of(path)[0, 0], DATA[0])
+    assert info_of(path).ndim == 2 and np.array_equal(voxels_of(path)[0, 0], DATA[0])
 
 
 def test_mrc_voxel_size_and_axis_order(tmp_path):
@@ -45,7 +45,7 @@ def test_mrc_voxel_size_and_axis_order(tmp_path):
     assert placement_of(write_mrc(tmp_path, DATA)) == ((1, 1, 1), ORIGIN, None)
     turned = write_mrc(tmp_path, DATA, size, mapc=2, mapr=3, maps=1)  # stored as x, z, y
     assert np.array_equal(voxels_of(turned)[0], DATA.transpose(1, 2, 0))
-    assert facts_of(turned).voxel_size == size
+    assert info_of(turned).voxel_size == size
 
 
 @pytest.mark.parametrize(
@@ -113,5 +113,5 @@ def test_imaris_time_stamps_and_several_images(tmp_path):
         file["DataSet1/ResolutionLevel 0/TimePoint 0/Channel 0/Data"][...] = 7
     assert "Add one of these to the path: DataSet, DataSet1" in refusal_of(path, time=0)
     assert (voxels_of(path / "DataSet1", time=0) == 7).all()
-    when = facts_of(path / "DataSet", time=0).time_axis
+    when = info_of(path / "DataSet", time=0).time_axis
     assert (when.step, when.units) == (90, "s")

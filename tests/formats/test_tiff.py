@@ -7,7 +7,7 @@ from funlib.geometry import Roi
 from PIL import Image
 
 from tests.volumes.files import (
-    facts_of,
+    info_of,
     noise,
     opened,
     placement_of,
@@ -52,7 +52,7 @@ def test_types(tmp_path, dtype):
 @pytest.mark.parametrize(("shape", "ndim"), [((20, 30), 2), ((1, 20, 30), 3), ((5, 1, 30), 3)])
 def test_flat_shapes(tmp_path, shape, ndim):
     path = write_tiff(tmp_path, noise(shape))
-    assert facts_of(path).ndim == ndim
+    assert info_of(path).ndim == ndim
     assert np.array_equal(voxels_of(path).reshape(shape), noise(shape))
 
 
@@ -94,7 +94,7 @@ def test_one_of_several_images(tmp_path):
     assert "holds 2 images. Add one of these to the path: 0 (shape [5, 20, 30])" in refusal_of(path)
     assert "does not exist" in refusal_of(path / "2")
     assert np.array_equal(voxels_of(path / "1")[0], DATA * 3)
-    assert facts_of(path / "1").voxel_size == (3, 3, 3)
+    assert info_of(path / "1").voxel_size == (3, 3, 3)
 
 
 def test_a_pyramid_means_its_finest_level(tmp_path):
@@ -187,8 +187,8 @@ def test_imagej_cuts_its_resolution_to_six_places(tmp_path):
     [((2, 2), "um", (1, 0.5, 0.5), "no `spacing`"), ((72, 72), "inch", (1, 1, 1), "72 dpi")],
 )
 def test_doubtful_imagej_calibration(tmp_path, resolution, unit, size, warning):
-    facts = facts_of(imagej(tmp_path, resolution, unit=unit))
-    assert facts.voxel_size == size and warning in facts.warnings[0]
+    info = info_of(imagej(tmp_path, resolution, unit=unit))
+    assert info.voxel_size == size and warning in info.warnings[0]
 
 
 def test_ome_sizes_in_several_units(tmp_path):

@@ -4,7 +4,7 @@ import tifffile
 
 from blockpredict.config import VolumeConfig
 from blockpredict.volumes.opening import open_volume
-from tests.volumes.files import facts_of, noise, refusal_of, voxels_of, write_sections, write_tiff
+from tests.volumes.files import info_of, noise, refusal_of, voxels_of, write_sections, write_tiff
 
 DATA = noise((5, 32, 48))
 
@@ -24,8 +24,8 @@ DATA = noise((5, 32, 48))
 def test_resolution_tags(tmp_path, resolution, unit, size):
     tags = {"resolution": resolution, "resolutionunit": unit}
     for path in (write_tiff(tmp_path, DATA[0], **tags), write_sections(tmp_path, DATA, **tags)):
-        facts = facts_of(path)
-        assert (facts.voxel_size[1:], facts.units) == ((size, "um") if size else ((1, 1), None))
+        info = info_of(path)
+        assert (info.voxel_size[1:], info.units) == ((size, "um") if size else ((1, 1), None))
 
 
 def test_an_aperio_slide_is_its_largest_image_with_its_own_pixel_size(tmp_path):
@@ -37,7 +37,7 @@ def test_an_aperio_slide_is_its_largest_image_with_its_own_pixel_size(tmp_path):
         file.write(slide[::2, ::2], tile=(32, 32), **options)
         file.write(slide[:9, :9], subfiletype=1, **options)
     assert np.array_equal(voxels_of(path)[:, 0], slide.transpose(2, 0, 1))
-    assert (facts_of(path).voxel_size[1:], facts_of(path).units) == ((0.252, 0.252), "um")
+    assert (info_of(path).voxel_size[1:], info_of(path).units) == ((0.252, 0.252), "um")
 
 
 @pytest.mark.parametrize(
@@ -83,4 +83,4 @@ def test_values_that_may_stand_for_others_need_normalize_except_in_a_mask(tmp_pa
 def test_an_imagej_composite_is_not_taken_for_sections(tmp_path):
     assert "may be sections" in refusal_of(write_tiff(tmp_path, DATA, imagej=True))
     path = write_tiff(tmp_path, DATA, imagej=True, metadata={"mode": "composite"})
-    assert facts_of(path).channels == len(DATA)
+    assert info_of(path).channels == len(DATA)

@@ -12,7 +12,7 @@ from pylibCZIrw import czi
 
 from blockpredict.errors import MissingExtraError
 from tests.formats.vendor_files import write_czi, write_lif, write_nd2
-from tests.volumes.files import facts_of, noise, opened, placement_of, refusal_of, voxels_of
+from tests.volumes.files import info_of, noise, opened, placement_of, refusal_of, voxels_of
 
 DATA = noise((2, 3, 4, 7, 9))  # t, c, z, y, x
 WRITERS = {
@@ -39,17 +39,17 @@ def test_times_channels_and_voxel_size(tmp_path, write):
 @each_format
 def test_a_single_section_is_2d(tmp_path, write):
     path = write(tmp_path, DATA[:, :, :1], voxel_size=(0, 0.5, 0.5))
-    facts = facts_of(path, time=0)
-    assert (facts.ndim, facts.voxel_size[1:]) == (2, (0.5, 0.5))
+    info = info_of(path, time=0)
+    assert (info.ndim, info.voxel_size[1:]) == (2, (0.5, 0.5))
     assert np.array_equal(voxels_of(path, time=1), DATA[1, :, :1])
 
 
 @each_format
 def test_no_voxel_size_is_made_up(tmp_path, write):
-    assert "voxel size" in " ".join(facts_of(write(tmp_path, DATA), time=0).warnings)
+    assert "voxel size" in " ".join(info_of(write(tmp_path, DATA), time=0).warnings)
     path = write(tmp_path, DATA, voxel_size=(0, 0.5, 0.5))
     assert "input.voxel_size" in refusal_of(path, time=0)
-    assert facts_of(path, time=0, voxel_size=[3, 1, 1]).voxel_size == (3, 1, 1)
+    assert info_of(path, time=0, voxel_size=[3, 1, 1]).voxel_size == (3, 1, 1)
 
 
 @each_format
@@ -76,7 +76,7 @@ def test_a_missing_library_names_the_extra(tmp_path, monkeypatch, library):
     path = WRITERS[library](tmp_path, DATA)
     monkeypatch.setitem(sys.modules, library, None)
     with pytest.raises(MissingExtraError, match="`vendors` extra"):
-        facts_of(path)
+        info_of(path)
 
 
 @each_format
@@ -97,7 +97,7 @@ def test_czi_scenes_have_their_own_place_and_planes(tmp_path):
     assert "holds 2 images" in refusal_of(path)
     assert np.array_equal(voxels_of(path / "0")[0], first)
     assert np.array_equal(voxels_of(path / "1")[0], second)
-    assert facts_of(path / "1").voxel_size == (0.3, 0.2, 0.1)
+    assert info_of(path / "1").voxel_size == (0.3, 0.2, 0.1)
 
 
 def test_czi_tiles_that_disagree_are_the_same_in_any_box(tmp_path):
@@ -136,7 +136,7 @@ def test_czi_refusals(tmp_path, monkeypatch):
 
 def test_an_absent_czi_plane_is_not_read_as_zeros(tmp_path):
     path = write_czi(tmp_path, DATA, absent=[(1, 2, 3)])
-    assert "lacks 1 of its planes" in " ".join(facts_of(path, time=0).warnings)
+    assert "lacks 1 of its planes" in " ".join(info_of(path, time=0).warnings)
     assert np.array_equal(voxels_of(path, time=0), DATA[0])
     with pytest.raises(ValueError, match=r"no plane at t, c, z = \[1, 2, 3\]"):
         voxels_of(path, time=1)
@@ -163,7 +163,7 @@ def test_an_absent_nd2_frame_is_not_read_as_zeros(tmp_path, compressed):
 
 
 def test_nd2_time_step(tmp_path):
-    when = facts_of(write_nd2(tmp_path, DATA[:, 0, 0], loops="t"), time=0).time_axis
+    when = info_of(write_nd2(tmp_path, DATA[:, 0, 0], loops="t"), time=0).time_axis
     assert (when.step, when.units) == (0.001, "s")
 
 
@@ -184,7 +184,7 @@ def test_lif_images_in_any_order_of_axes(tmp_path, axes):
     assert np.array_equal(liffile.imread(path, 1), stored)
     assert "1 (Series1)" in refusal_of(path, time=0)
     assert np.array_equal(voxels_of(path / "1", time=1), DATA[1])
-    assert facts_of(path / "1", time=0).voxel_size == (3, 0.2, 0.1)
+    assert info_of(path / "1", time=0).voxel_size == (3, 0.2, 0.1)
 
 
 def test_lif_colours_and_mosaics(tmp_path):

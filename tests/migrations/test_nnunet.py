@@ -14,12 +14,12 @@ from tests.models.loaders.test_nnunet import OTHER, SPACING, set_up, write_input
 from tests.models.loaders.test_nnunet_inputs import counted, use_nifti, with_border  # noqa: F401
 
 
-def as_released(job, finished, **facts):
+def as_released(job, finished, **info):
     """Make the job's stored plan one that version 2 began."""
     file = job.output / ".blockpredict" / "plan.json"
     as_begun_earlier(job.run_folder, conditioning=None)
     plan = json.loads(file.read_text())
-    plan["inputs"][0]["facts"] |= facts
+    plan["inputs"][0]["facts"] |= info
     file.write_text(json.dumps(plan))
     if not finished:
         attributes = job.output / ".zattrs"
@@ -42,7 +42,7 @@ def cavity(job):
 
 
 @pytest.mark.parametrize(
-    "prepare, facts, cause",
+    "prepare, info, cause",
     [
         (with_border, {}, "border of zeros"),
         (turned_scan, {}, "to RAS"),
@@ -50,11 +50,11 @@ def cavity(job):
         (lambda job: set_up(job, OTHER), {"shape": [5, 5, 5]}, "its spacing file"),
     ],
 )
-def test_an_affected_run_of_the_last_release_is_refused_unless_finished(job, prepare, facts, cause):
+def test_an_affected_run_of_the_last_release_is_refused_unless_finished(job, prepare, info, cause):
     prepare(job)
     job.run()
     labels = job.stored()
-    as_released(job, True, **facts)
+    as_released(job, True, **info)
     assert blockpredict.run(job.config, serial=True).computed == 0
     as_released(job, False)
     with pytest.raises(RefusedError, match=f"{cause}.*--overwrite"):

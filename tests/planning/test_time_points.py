@@ -59,8 +59,8 @@ def test_a_list_of_points_with_a_mask_lies_on_its_input(series):
     (output,) = series.run()
     np.testing.assert_allclose(output.array[:], expected(series, (2, 0)) * mask, rtol=0, atol=1e-5)
     assert (series.status()["masked"], series.cli("status").code) == (2, 0)
-    facts = open_volume(InputConfig(path=output.path, time=1), "input").facts
-    assert (facts.voxel_size, facts.offset, facts.units) == ((40, 4, 4), (80, 8, 12), "nm")
+    info = open_volume(InputConfig(path=output.path, time=1), "input").info
+    assert (info.voxel_size, info.offset, info.units) == ((40, 4, 4), (80, 8, 12), "nm")
     assert tuple(output.as_funlib().roi.offset) == (0, 80, 8, 12)
 
 

@@ -19,7 +19,7 @@ def tilings(draw):
     axis = AxisGeometry(
         scale=scale,
         shrink=shrink,
-        halo=(draw(st.integers(0, 7)), draw(st.integers(0, 7))),
+        border=(draw(st.integers(0, 7)), draw(st.integers(0, 7))),
         step=step,
         min_size=int(size),
         max_size=int(size) + step * draw(st.sampled_from([0, 20, 500])),
@@ -41,14 +41,14 @@ def assert_trustworthy(span, axis, length):
     assert span.size in range(axis.min_size, axis.max_size + 1, axis.size_step)
     assert span.first_output == start * axis.scale - axis.skip
     behind = span.first_output + axis.output_size(span.size) - span.keep_to
-    assert span.keep_from - span.first_output >= (axis.halo[0] if start else 0)
-    assert behind >= (axis.halo[1] if start + span.size < padded else 0)
+    assert span.keep_from - span.first_output >= (axis.border[0] if start else 0)
+    assert behind >= (axis.border[1] if start + span.size < padded else 0)
     assert span.keep_from < span.keep_to
 
 
 @settings(max_examples=300, deadline=None, derandomize=True)
 @given(tilings())
-def test_tiles_and_check_tiles_lie_on_the_grid_and_keep_nothing_of_their_halo(tiling):
+def test_tiles_and_check_tiles_lie_on_the_grid_and_keep_nothing_of_their_border(tiling):
     tiler, length, begin, end, size = tiling
     spans = tiler.spans(begin, end, size)
     assert [n for span in spans for n in range(span.keep_from, span.keep_to)] == [

@@ -217,7 +217,7 @@ def test_the_jobs_of_one_input_and_a_further_volume_are_layers_together(job):
     config, shown, _ = _of_one_input(load_jobs(job.config))
     setting = VolumeConfig(path=write_volume(job.folder / "labels.zarr", labels))
     with contextlib.closing(sources_of(config)) as sources:
-        more = further_layer(open_volume(setting, "labels"), setting, sources.inputs[0].facts)
+        more = further_layer(open_volume(setting, "labels"), setting, sources.inputs[0].info)
         with Viewer(sources, None, shown, [more]) as viewer:
             np.testing.assert_array_equal(served(viewer, "labels", [1] * 3, [40, 30, 12]), labels)
             for gain, result in zip(["1.0", "2.0"], results, strict=True):

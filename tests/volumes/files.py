@@ -34,14 +34,14 @@ def voxels_of(path, **config):
         return volume.read(volume.roi)
 
 
-def facts_of(path, **config):
+def info_of(path, **config):
     with opened(path, **config) as volume:
-        return volume.facts
+        return volume.info
 
 
 def placement_of(path, **config):
-    facts = facts_of(path, **config)
-    return facts.voxel_size, facts.offset, facts.units
+    info = info_of(path, **config)
+    return info.voxel_size, info.offset, info.units
 
 
 def refusal_of(path, **config):

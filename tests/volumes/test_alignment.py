@@ -10,7 +10,7 @@ import tifffile
 
 from blockpredict.errors import ConfigError, VolumeError
 from tests.jobs import noise, write_volume
-from tests.volumes.files import facts_of, placement_of, refusal_of, voxels_of
+from tests.volumes.files import info_of, placement_of, refusal_of, voxels_of
 from tests.volumes.single_files import write_mrc
 
 RAW = noise((6, 10, 12)) | 1
@@ -62,14 +62,14 @@ def test_an_affine_that_contradicts_pixdim_is_refused(tmp_path):
 
 
 def test_placement_follows_the_axes_that_the_config_renames(tmp_path):
-    facts = facts_of(scan(tmp_path / "a.nii", RAW), axes=list("yxz"))
-    assert facts.shape == (12, 6, 10) and facts.voxel_size == (0.7, 2.5, 0.8)
-    assert facts.offset == tuple(CORNER[i] for i in (2, 0, 1))
-    assert facts.direction == tuple(DIRECTION[i] for i in (2, 0, 1))
-    assert facts_of(write_mrc(tmp_path, RAW, (3, 2, 1)), axes=list("xyz")).voxel_size == (1, 2, 3)
+    info = info_of(scan(tmp_path / "a.nii", RAW), axes=list("yxz"))
+    assert info.shape == (12, 6, 10) and info.voxel_size == (0.7, 2.5, 0.8)
+    assert info.offset == tuple(CORNER[i] for i in (2, 0, 1))
+    assert info.direction == tuple(DIRECTION[i] for i in (2, 0, 1))
+    assert info_of(write_mrc(tmp_path, RAW, (3, 2, 1)), axes=list("xyz")).voxel_size == (1, 2, 3)
     metadata = {"axes": "ZYX", "spacing": 3, "unit": "um"}
     tifffile.imwrite(tmp_path / "a.tif", RAW, imagej=True, resolution=(1, 0.5), metadata=metadata)
-    assert facts_of(tmp_path / "a.tif", axes=list("yzx")).voxel_size == (2, 3, 1)
+    assert info_of(tmp_path / "a.tif", axes=list("yzx")).voxel_size == (2, 3, 1)
 
 
 @pytest.mark.parametrize("name", ["out.zarr/a", "out.ome.tif"])
@@ -77,8 +77,8 @@ def test_an_output_is_read_back_where_its_scan_lies(copy, name):
     copy.settings["output"] = {"path": name}
     copy.settings["roi"] = {"offset": [2, 0, 0], "shape": [4, 10, 12], "units": "voxels"}
     copy.run()
-    facts = facts_of(copy.folder / name)
-    assert (facts.offset, facts.direction) == ((-426.25, *CORNER[1:]), DIRECTION)
+    info = info_of(copy.folder / name)
+    assert (info.offset, info.direction) == ((-426.25, *CORNER[1:]), DIRECTION)
     if name.endswith("tif"):
         assert 'PositionZ="-423.75"' in tifffile.tiffcomment(copy.folder / name)
 
@@ -187,10 +187,10 @@ def test_a_guessed_spacing_is_not_resampled(copy):
 
 def test_mrc_origins(tmp_path):
     starts = {"nxstart": 1, "nystart": 2, "nzstart": 3}
-    assert facts_of(write_mrc(tmp_path, RAW, (4, 4, 4), origin=(1, 2, 3))).offset == (3, 2, 1)
-    assert facts_of(write_mrc(tmp_path, RAW, (4, 4, 4), **starts)).offset == (12, 8, 4)
+    assert info_of(write_mrc(tmp_path, RAW, (4, 4, 4), origin=(1, 2, 3))).offset == (3, 2, 1)
+    assert info_of(write_mrc(tmp_path, RAW, (4, 4, 4), **starts)).offset == (12, 8, 4)
     path = write_mrc(tmp_path, RAW, (4, 4, 4), mapc=2, mapr=3, maps=1, **starts)
-    assert facts_of(path).offset == (8, 4, 12)
+    assert info_of(path).offset == (8, 4, 12)
 
 
 def test_an_mrc_mask_lies_voxel_on_voxel_or_needs_an_offset(copy):

@@ -5,7 +5,7 @@ import pytest
 
 from blockpredict.errors import ConfigError, OutputError, ResumeError, StopRunError
 from tests.many_jobs.examples import jobs_of
-from tests.volumes.files import facts_of, noise, opened, refusal_of, voxels_of, write_tiff
+from tests.volumes.files import info_of, noise, opened, refusal_of, voxels_of, write_tiff
 from tests.volumes.single_files import write_imaris, write_mrc, write_nifti, write_npy
 
 DATA = noise((3, 5, 7, 9))
@@ -34,8 +34,8 @@ def test_files_must_share_a_grid_and_a_dtype(tmp_path):
     assert "the dtype is" in refusal_of([first, write_npy(tmp_path, DATA[1].astype("uint8"))])
     bare = [first, write_npy(tmp_path, DATA[1])]
     assert "Set input.voxel_size" in refusal_of(bare)
-    assert facts_of(bare, voxel_size=[2, 1, 1]).channels == 2
-    assert facts_of([first, write_mrc(tmp_path, DATA[1], (2e4, 1e4, 1e4))]).units == "um"
+    assert info_of(bare, voxel_size=[2, 1, 1]).channels == 2
+    assert info_of([first, write_mrc(tmp_path, DATA[1], (2e4, 1e4, 1e4))]).units == "um"
     assert "missing.tif does not exist" in refusal_of([first, tmp_path / "missing.tif"])
 
 

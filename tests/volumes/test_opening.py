@@ -10,7 +10,7 @@ from funlib.geometry import Roi
 from blockpredict.errors import VolumeError
 from tests.volumes.files import (
     edit_json,
-    facts_of,
+    info_of,
     noise,
     opened,
     refusal_of,
@@ -49,7 +49,7 @@ CZYX = {"axes": list("czyx")}
 )
 def test_axes(tmp_path, stored, attributes):
     path = write_zarr(tmp_path, np.einsum(f"czyx->{stored}", DATA), attributes)
-    assert facts_of(path).voxel_size == (40, 5, 4)
+    assert info_of(path).voxel_size == (40, 5, 4)
     assert np.array_equal(voxels_of(path), DATA)
 
 
@@ -162,7 +162,7 @@ def test_the_output_of_another_run(tmp_path, ome):
     edit_json(marked / ".zattrs", blockpredict={"run_id": "abc", "complete": False})
     assert "not complete (run abc)" in refusal_of(path)
     edit_json(marked / ".zattrs", blockpredict={"run_id": "abc", "complete": True})
-    assert facts_of(path).run_id == "abc"
+    assert info_of(path).run_id == "abc"
 
 
 def test_a_factory(tmp_path):
@@ -179,7 +179,7 @@ def test_a_factory(tmp_path):
         "    raise OSError('no server')\n"
     )
     with opened(None, factory=f"{tmp_path}/reader.py:Client") as volume:
-        assert volume.facts.voxel_size == (8, 4, 4)
+        assert volume.info.voxel_size == (8, 4, 4)
         assert volume.read(volume.roi).ravel().tolist() == list(range(24))
     with pytest.raises(ValueError, match="came back with shape"):
         voxels_of(None, factory=f"{tmp_path}/reader.py:Short")
@@ -192,12 +192,12 @@ def test_live_arrays(tmp_path):
         volume = wrapped(array)
         volume.read(volume.roi)[...] = 0
         assert np.array_equal(volume.read(volume.roi), DATA[:1])
-        assert volume.facts.offset == (0, 0, 0)
+        assert volume.info.offset == (0, 0, 0)
 
 
 def test_a_live_zarr_level_finds_its_metadata(tmp_path):
     path = write_ome(tmp_path, {"s0": (DATA[0], [scale(4, 2, 2)])}, "zyx", "0.5")
-    assert wrapped(zarr.open_group(path)["s0"]).facts.offset == (-2, -1, -1)
+    assert wrapped(zarr.open_group(path)["s0"]).info.offset == (-2, -1, -1)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -209,23 +209,23 @@ def test_arrays_of_funlib_persistence(tmp_path):
     array = prepare_ds(path, DATA.shape, dtype=DATA.dtype, axis_names=["c^", *"zyx"], **place)
     array[:] = DATA
     for volume in (opened(path), wrapped(array)):
-        facts = volume.facts
-        assert (facts.offset, facts.voxel_size, facts.units) == ((80, 8, 4), (40, 4, 4), "nm")
+        info = volume.info
+        assert (info.offset, info.voxel_size, info.units) == ((80, 8, 4), (40, 4, 4), "nm")
         assert np.array_equal(volume.read(volume.roi), DATA)
 
     array.lazy_op(Roi((120, 16, 4), (80, 16, 28)))
     cropped = wrapped(array)
-    assert cropped.facts.offset == (120, 16, 4) and not cropped.facts.warnings
+    assert cropped.info.offset == (120, 16, 4) and not cropped.info.warnings
     assert np.array_equal(cropped.read(cropped.roi), DATA[:, 1:3, 2:])
 
     # It cuts 4.6 to 4, and does not read `resolution`.
     for key in ("voxel_size", "resolution"):
         path = write_zarr(tmp_path, DATA[0], {key: [50, 4.6, 4.6]}, key)
         array = open_ds(path)
-        assert wrapped(array).facts.voxel_size == (50, 4.6, 4.6)
+        assert wrapped(array).info.voxel_size == (50, 4.6, 4.6)
         array.lazy_op(lambda voxels: voxels / 2)
         halved = wrapped(array)
-        assert halved.facts.voxel_size == (50, 4.6, 4.6)
+        assert halved.info.voxel_size == (50, 4.6, 4.6)
         assert np.array_equal(halved.read(halved.roi), DATA[:1] / 2)
         array.lazy_op(np.s_[:2])
         with pytest.raises(VolumeError, match=r"does not read in full. Set input.voxel_size"):

@@ -36,7 +36,7 @@ def service(http, monkeypatch):
 def test_a_public_input_is_read_despite_foreign_keys(service, signed, absent):
     service.signed, service.absent = signed, absent
     with opened("s3://bucket/data.zarr/raw") as volume:
-        assert volume.facts.voxel_size == (40, 4, 4)
+        assert volume.info.voxel_size == (40, 4, 4)
         assert np.array_equal(volume.read(volume.roi)[0], DATA)
 
 

@@ -34,7 +34,7 @@ def test_the_first_level_that_is_small_enough_is_found(tmp_path, write, inner):
     volume, config = files.opened(path), InputConfig(path=path)
     level = coarse_level(volume, config, COARSE.nbytes)
     assert np.array_equal(level.read(level.roi)[0], COARSE)
-    assert (level.facts.voxel_size, level.facts.offset) == ((8, 8, 8), volume.facts.offset)
+    assert (level.info.voxel_size, level.info.offset) == ((8, 8, 8), volume.info.offset)
     assert coarse_level(volume, config, COARSE.nbytes - 1) is None
 
 

@@ -45,7 +45,7 @@ def test_any_region_has_the_bits_of_the_whole_volume(seed, method, monkeypatch):
     voxel = random.integers(0, raw.shape[1:])
     raw[:, *voxel] += 1
     changed = (volume.read(volume.roi) != whole).any(0)
-    reach = resampled.changed_with_given(volume.facts, Roi(voxel, (1, 1, 1)))
+    reach = resampled.changed_with_given(volume.info, Roi(voxel, (1, 1, 1)))
     assert all(reach.contains(tuple(place)) for place in np.argwhere(changed).tolist())
 
 
@@ -73,4 +73,4 @@ def test_a_size_that_went_through_float32_adds_no_sliver():
     size = float(np.float32(0.1))
     assert Fraction(size) > Fraction(1, 10)
     volume = on_model_grid(np.zeros((1, 4, 4, 4), np.uint8), [size] * 3, [0.1, 0.2, 0.05])
-    assert volume.facts.shape == (4, 2, 8)
+    assert volume.info.shape == (4, 2, 8)

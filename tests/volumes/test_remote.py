@@ -10,7 +10,7 @@ from blockpredict.errors import VolumeError
 from blockpredict.storage import kvstores
 from blockpredict.storage.kvstores import kvstore_spec, storage_context
 from tests.volumes import files
-from tests.volumes.files import facts_of, noise, opened, refusal_of, voxels_of, write_zarr
+from tests.volumes.files import info_of, noise, opened, refusal_of, voxels_of, write_zarr
 
 DATA = noise((3, 20, 30))
 FIRST_CHUNK = "data.zarr/raw/0.0.0"
@@ -49,7 +49,7 @@ def test_s3_serves_every_chunked_format(tmp_path, s3):
         path = write(folder).relative_to(folder)
         upload(folder, f"{s3}/{number}")
         with opened(f"{s3}/{number}/{path}") as volume:
-            assert volume.facts.voxel_size == (40, 4, 4)
+            assert volume.info.voxel_size == (40, 4, 4)
             assert np.array_equal(volume.read(volume.roi)[0], DATA)
     assert "holds no zarr, N5 or precomputed array" in refusal_of(f"{s3}/0/data.zarr/typo")
 
@@ -73,7 +73,7 @@ def test_http_with_every_first_request_failing(tmp_path, http, kind):
     url = url_of(WRITERS[kind](tmp_path), http)
     http.fault = lambda path, attempt: 503 if attempt == 1 else None
     with opened(url) as volume:
-        assert volume.facts.voxel_size == (40, 4, 4)
+        assert volume.info.voxel_size == (40, 4, 4)
         assert np.array_equal(volume.read(volume.roi)[0], DATA)
 
 
@@ -121,7 +121,7 @@ def test_only_the_needed_chunks_are_fetched_and_only_once(tmp_path, http):
 def test_a_server_that_forbids_what_is_absent(tmp_path, http):
     url = url_of(WRITERS["zarr 2"](tmp_path), http)
     http.absent = 403
-    assert facts_of(url).voxel_size == (40, 4, 4)
+    assert info_of(url).voxel_size == (40, 4, 4)
     assert "access is denied" in refusal_of(f"{url}2")
 
 
@@ -134,7 +134,7 @@ def test_nested_chunks_that_the_metadata_does_not_announce(tmp_path, http):
 
 def test_a_token_in_the_address_goes_with_every_request(tmp_path, http):
     url = url_of(WRITERS["ome level"](tmp_path), http) + "?token=a"
-    assert facts_of(url).voxel_size == (40, 4, 4)
+    assert info_of(url).voxel_size == (40, 4, 4)
     assert np.array_equal(voxels_of(url)[0], DATA)
     assert http.queries == {"token=a"}
 

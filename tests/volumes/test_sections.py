@@ -10,7 +10,7 @@ from PIL import Image
 from blockpredict.volumes.chunk_cache import ChunkCache
 from blockpredict.volumes.opening import storage_root
 from tests.volumes.files import (
-    facts_of,
+    info_of,
     noise,
     opened,
     refusal_of,
@@ -23,7 +23,7 @@ DATA = noise((4, 20, 30), "uint8")
 
 
 def warnings_of(path):
-    return " ".join(facts_of(path, voxel_size=[1, 1, 1]).warnings)
+    return " ".join(info_of(path, voxel_size=[1, 1, 1]).warnings)
 
 
 def test_stray_files_are_left_out(tmp_path):
@@ -183,14 +183,14 @@ def test_imagej_sections_with_channels_and_calibration(tmp_path):
     metadata = {"axes": "CYX", "unit": "nm"}
     path = write_sections(tmp_path, data, imagej=True, resolution=(0.25, 0.25), metadata=metadata)
     assert np.array_equal(voxels_of(path), data.swapaxes(0, 1))
-    assert facts_of(path).voxel_size == (1, 4, 4)
-    assert "no `spacing`" in facts_of(path).warnings[0]
+    assert info_of(path).voxel_size == (1, 4, 4)
+    assert "no `spacing`" in info_of(path).warnings[0]
 
 
 @pytest.mark.parametrize("image", [DATA[0], DATA[0] > 99, noise((20, 30))])
 def test_a_single_png_is_2d(tmp_path, image):
     Image.fromarray(image).save(path := tmp_path / "a.png")
-    assert facts_of(path).ndim == 2
+    assert info_of(path).ndim == 2
     assert voxels_of(path).dtype == image.dtype and np.array_equal(voxels_of(path)[0, 0], image)
 
 

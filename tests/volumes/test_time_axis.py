@@ -9,7 +9,7 @@ import zarr
 import blockpredict
 from blockpredict.errors import ResumeError
 from blockpredict.geometry.volume_info import TimeAxis
-from tests.volumes.files import facts_of, noise, refusal_of, write_sections, write_tiff, write_zarr
+from tests.volumes.files import info_of, noise, refusal_of, write_sections, write_tiff, write_zarr
 
 DATA = noise((5, 2, 16, 16), "uint8")
 
@@ -43,7 +43,7 @@ def funlib(folder):
 @pytest.mark.parametrize("write", [imagej, ome_tiff, funlib])
 def test_the_step_is_read_and_a_time_point_must_be_chosen(tmp_path, write):
     path = write(tmp_path)
-    assert facts_of(path, time=0).time_axis == TimeAxis(step=2.5, units="min")
+    assert info_of(path, time=0).time_axis == TimeAxis(step=2.5, units="min")
     assert "has 5 time points. Set input.time" in refusal_of(path)
 
 
@@ -52,7 +52,7 @@ def test_the_step_of_nifti(tmp_path):
     image.header.set_zooms((1, 1, 1, 0.8))
     image.header.set_xyzt_units("mm", "sec")
     nibabel.save(image, path := tmp_path / "a.nii")
-    assert facts_of(path, time=0).time_axis == TimeAxis(step=0.8, units="s")
+    assert info_of(path, time=0).time_axis == TimeAxis(step=0.8, units="s")
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_times_reach_every_output_of_a_chain(tmp_path, time, expected):
     later = [f"{tmp_path}/second.zarr/a", f"{tmp_path}/second.ome.tif"]
     run({"path": first, "time": "all"}, later)
     for path in (first, *later):
-        assert facts_of(path, time=0).time_axis == expected
+        assert info_of(path, time=0).time_axis == expected
     image = zarr.open_group(first).attrs["multiscales"][0]
     scale, shift = image["datasets"][0]["coordinateTransformations"]
     assert (scale["scale"][0], shift["translation"][0]) == (expected.step, expected.start)

@@ -25,7 +25,7 @@ class InputSlabs:
         self._feeder, self.box, self.axis = feeder, box, axis
         self._pads = [own.pad for own in inference.model.axes]
         row_bytes = inference.input_voxel_bytes * area(box, axis)
-        chunk = inference.inputs[0].facts.chunk_shape[axis]
+        chunk = inference.inputs[0].info.chunk_shape[axis]
         rows = round_up(math.ceil(_LEAST_BYTES / row_bytes), chunk)
         rows = min(rows, math.ceil(_MOST_BYTES / row_bytes))
         (begin, end), pad = box[axis], self._pads[axis]

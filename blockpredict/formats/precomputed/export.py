@@ -20,7 +20,7 @@ from blockpredict.formats.precomputed.writing import (
     voxel_offset,
 )
 from blockpredict.geometry.blocks import BlockGrid, Flags
-from blockpredict.geometry.volume_info import VolumeFacts
+from blockpredict.geometry.volume_info import VolumeInfo
 from blockpredict.outputs.arrays import Outputs, stopping_at_lasting_faults
 from blockpredict.outputs.chunks import Chunks
 from blockpredict.plans import Plan
@@ -109,12 +109,12 @@ class PrecomputedExporter(Exporter):
         return [*scales, info]
 
 
-def _may_be_nanometres(facts: VolumeFacts) -> bool:
+def _may_be_nanometres(info: VolumeInfo) -> bool:
     """Whether a voxel size is 1, so unknown, or in daisy's attributes, which hold whole nm."""
-    source = facts.origins["voxel_size"]
+    source = info.origins["voxel_size"]
     is_daisys = "`resolution`" in source or "`voxel_size`" in source
-    is_whole = all(float(side).is_integer() for side in facts.voxel_size)
-    return set(facts.voxel_size) == {1} or (is_daisys and is_whole)
+    is_whole = all(float(side).is_integer() for side in info.voxel_size)
+    return set(info.voxel_size) == {1} or (is_daisys and is_whole)
 
 
 class _Scale(Product):

@@ -35,7 +35,7 @@ def roi_as_placed(roi: RoiConfig, first_step: Plan) -> RoiConfig:
     stored = read_plan(RunFolder(first_step.config.run_folder))
     if stored is None or not is_old(stored):
         return roi
-    now, then = (plan.inputs[0].facts.as_given for plan in (first_step, stored))
+    now, then = (plan.inputs[0].info.as_given for plan in (first_step, stored))
     axes = slice(-now.ndim, None)
     scale = np.divide(then.voxel_size, now.voxel_size)[axes]
     offset = np.subtract(roi.offset, now.offset[axes]) * scale + then.offset[axes]
@@ -48,7 +48,7 @@ def without_idle_keys(old: Plan, draft: Plan, drafts: Drafts) -> Plan:
         return old
     inputs = list(old.config.input)
     for index, (was, now) in enumerate(zip(old.config.input, draft.config.input, strict=True)):
-        if old.inputs[index].facts.as_read.run_id and was != now:
+        if old.inputs[index].info.as_read.run_id and was != now:
             has_context = any(drafts.task.reach(draft, drafts.sources).context)
             idle = _idle_keys(was, now, drafts.sources.inputs[index], has_context)
             inputs[index] = was.model_copy(update={key: getattr(now, key) for key in idle})
@@ -67,20 +67,20 @@ def _hint(old: Plan, cause: str) -> str | None:
     if key is None or key[3] in ("path", "shape", "dtype"):
         return None
     source = old.mask if key[1] == "mask" else old.inputs[int(key[2] or 0)]
-    if not (source and source.facts.as_read.run_id):
+    if not (source and source.info.as_read.run_id):
         return None
     return _OLD_TIME if "time was not set" in cause else _OLD_KEYS
 
 
 def _idle_keys(was: InputConfig, now: InputConfig, volume: Volume, has_context: bool) -> list[str]:
     # The number of channels is compared in any case, as are the placement and the normalisation.
-    facts, times = volume.facts, tuple(range(volume.time_count))
+    info, times = volume.info, tuple(range(volume.time_count))
     is_idle = {
         "gaps": True,
         "axes": now.axes is None and was.axes is not None and "".join(was.axes) in "tczyx",
         "time": (was.time, now.time) == (times, "all") or (was.time, now.time) == (0, None),
-        "channels": now.channels is None and was.channels == tuple(range(facts.channels)),
-        "resample": not facts.resampled,
+        "channels": now.channels is None and was.channels == tuple(range(info.channels)),
+        "resample": not info.resampled,
         "pad": not has_context,
     }
     return [key for key in is_idle if is_idle[key]]

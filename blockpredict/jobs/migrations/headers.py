@@ -13,7 +13,7 @@ import numpy as np
 from blockpredict.config import Config, VolumeConfig
 from blockpredict.config.credentials import without_credentials
 from blockpredict.geometry.grid import axis_maps
-from blockpredict.geometry.volume_info import VolumeFacts
+from blockpredict.geometry.volume_info import VolumeInfo
 from blockpredict.jobs.migrations.samples import Samples
 from blockpredict.plans import Plan, SourcePlan
 from blockpredict.volumes.sampling import covering_boxes
@@ -25,7 +25,7 @@ _PIECE_BYTES = 64 << 20
 _Source = TypeVar("_Source", bound=SourcePlan)
 
 
-def with_corrected_facts(
+def with_corrected_info(
     stored: Plan, fresh: Plan, sources: Sources, report: Callable[[str], None], seconds: float
 ) -> Plan:
     """The stored plan, with each type and placement as it is read now, if its blocks stay right.
@@ -35,19 +35,19 @@ def with_corrected_facts(
     before, after = [*stored.inputs, stored.mask], [*fresh.inputs, fresh.mask]
     if len(before) != len(after):
         return stored
-    pairs = [(old.facts, new.facts) for old, new in zip(before, after, strict=True) if old and new]
-    was, now = (facts.as_given for facts in pairs[0])
+    pairs = [(old.info, new.info) for old, new in zip(before, after, strict=True) if old and new]
+    was, now = (info.as_given for info in pairs[0])
     keeps_placement = _was_unknown(was, now, fresh.config.input[0]) and not _has_moved(pairs)
     volumes = [*sources.inputs, sources.mask]
     corrected = []
     for old, new, volume in zip(before, after, volumes, strict=True):
         if old and new and volume:
-            facts = old.facts.placed_as(new.facts) if keeps_placement else old.facts
+            info = old.info.placed_as(new.info) if keeps_placement else old.info
             # BigDataViewer's HDF5 stores the bits of uint16 as int16.
-            was_signed = (old.facts.dtype, new.facts.dtype) == ("int16", "uint16")
-            if was_signed and new.facts.format == "hdf5" and _fits_int16(volume, report, seconds):
-                facts = facts.model_copy(update={"dtype": new.facts.dtype})
-            old = old.model_copy(update={"facts": facts})
+            was_signed = (old.info.dtype, new.info.dtype) == ("int16", "uint16")
+            if was_signed and new.info.format == "hdf5" and _fits_int16(volume, report, seconds):
+                info = info.model_copy(update={"dtype": new.info.dtype})
+            old = old.model_copy(update={"info": info})
         corrected.append(old)
     config = _with_added_threshold(stored, fresh)
     update = {"inputs": tuple(corrected[:-1]), "mask": corrected[-1], "config": config}
@@ -58,7 +58,7 @@ def with_placement_of(stored: Plan, resumed: Plan) -> Plan:
     """Return the plan for resuming, with each volume in the place where the run has it."""
 
     def placed(old: _Source, new: _Source) -> _Source:
-        return new.model_copy(update={"facts": new.facts.placed_as(old.facts)})
+        return new.model_copy(update={"info": new.info.placed_as(old.info)})
 
     inputs = tuple(map(placed, stored.inputs, resumed.inputs))
     mask = stored.mask and resumed.mask and placed(stored.mask, resumed.mask)
@@ -77,16 +77,16 @@ def misread_volumes(stored: Plan, fresh: Plan, sources: Sources) -> Iterator[str
         [*sources.inputs, sources.mask],
         strict=True,
     ):
-        if not (old and new and sample and volume and _is_read_anew(old.facts, new.facts)):
+        if not (old and new and sample and volume and _is_read_anew(old.info, new.info)):
             continue
         if not list(sample.edits(volume)):
             yield (
-                f"{without_credentials(new.facts.location)} has the same bytes where it was "
+                f"{without_credentials(new.info.location)} has the same bytes where it was "
                 "sampled. The release that began this run may have misread it: use --overwrite"
             )
 
 
-def _is_read_anew(old: VolumeFacts, new: VolumeFacts) -> bool:
+def _is_read_anew(old: VolumeInfo, new: VolumeInfo) -> bool:
     return any(
         getattr(old, name) != getattr(new, name)
         and (name == "dtype" or old.origins[name] == "default" != new.origins[name])
@@ -105,7 +105,7 @@ def _with_added_threshold(stored: Plan, fresh: Plan) -> Config:
     return stored.config.model_copy(update={"mask": mask})
 
 
-def _was_unknown(old: VolumeFacts, new: VolumeFacts, setting: VolumeConfig) -> bool:
+def _was_unknown(old: VolumeInfo, new: VolumeInfo, setting: VolumeConfig) -> bool:
     """Whether all that differs in the placement was not known before, and is not set by a key."""
     return all(
         getattr(old, name) == getattr(new, name) or (was_unknown and not getattr(setting, name))
@@ -117,8 +117,8 @@ def _was_unknown(old: VolumeFacts, new: VolumeFacts, setting: VolumeConfig) -> b
     )
 
 
-def _has_moved(pairs: Sequence[tuple[VolumeFacts, VolumeFacts]]) -> bool:
-    """Whether any volume now lies otherwise on the first. Each pair has its old and new facts."""
+def _has_moved(pairs: Sequence[tuple[VolumeInfo, VolumeInfo]]) -> bool:
+    """Whether any volume now lies otherwise on the first. Each pair has its old and new info."""
     (old_first, new_first), *others = pairs
     return any(
         new.format.endswith(TURNED)
@@ -127,7 +127,7 @@ def _has_moved(pairs: Sequence[tuple[VolumeFacts, VolumeFacts]]) -> bool:
     )
 
 
-def _relation(other: VolumeFacts, first: VolumeFacts) -> list[tuple[float, float]]:
+def _relation(other: VolumeInfo, first: VolumeInfo) -> list[tuple[float, float]]:
     """Return the first input's voxel size and corner, in voxels of the other, for each axis."""
     maps = axis_maps(other.as_given, first.as_given)[-min(other.ndim, first.ndim) :]
     # On one voxel size, all that counts is the voxel under a centre.
@@ -140,7 +140,7 @@ def _fits_int16(volume: Volume, report: Callable[[str], None], seconds: float) -
     report(f"Checking that {volume.key} has no value that was misread as negative.")
     count = 1 + volume.roi.size * volume.voxel_bytes // _PIECE_BYTES
     end = time.monotonic() + seconds
-    for piece in covering_boxes(volume.facts.shape, volume.facts.chunk_shape, count):
+    for piece in covering_boxes(volume.info.shape, volume.info.chunk_shape, count):
         if volume.read(piece).max() >= 2**15:
             return False
         if time.monotonic() > end:

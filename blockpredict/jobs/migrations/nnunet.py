@@ -28,7 +28,7 @@ def with_present_spacing(old: PredictPlan, fresh: Plan) -> PredictPlan:
 
     Keys that were added, and that give the shape that it ran with, are none either.
     """
-    was, now = old.inputs[0].facts, fresh.inputs[0].facts
+    was, now = old.inputs[0].info, fresh.inputs[0].info
     before, after = (
         p.config.model.model_dump(include={"voxel_size", "units"}) for p in (old, fresh)
     )
@@ -41,17 +41,17 @@ def with_present_spacing(old: PredictPlan, fresh: Plan) -> PredictPlan:
         return old
     if before != after and (any(before.values()) or was.shape != now.shape):
         return old
-    facts = was.model_copy(update={"shape": now.shape, "voxel_size": now.voxel_size})
+    info = was.model_copy(update={"shape": now.shape, "voxel_size": now.voxel_size})
     config = old.config.model_copy(update={"model": old.config.model.model_copy(update=after)})
-    inputs = (old.inputs[0].model_copy(update={"facts": facts}),)
+    inputs = (old.inputs[0].model_copy(update={"info": info}),)
     return old.model_copy(update={"config": config, "inputs": inputs})
 
 
 def with_spacing_of(old: PredictPlan, resumed: Plan) -> Plan:
     """Return the plan for resuming with the input as the run fed it, for a later `ruling`."""
     new = resumed.inputs[0]
-    facts = old.inputs[0].facts.model_copy(update={"location": new.facts.location})
-    return resumed.model_copy(update={"inputs": (new.model_copy(update={"facts": facts}),)})
+    info = old.inputs[0].info.model_copy(update={"location": new.info.location})
+    return resumed.model_copy(update={"inputs": (new.model_copy(update={"info": info}),)})
 
 
 def ruling(old: PredictPlan, plan: Plan, measured: Plan) -> Ruling:
@@ -66,8 +66,8 @@ def ruling(old: PredictPlan, plan: Plan, measured: Plan) -> Ruling:
                 f"not {cause} as nnU-Net does. Its blocks would differ from new ones. Start again "
                 "with --overwrite, or finish it with that release.",
             )
-    facts = measured.inputs[0].facts.placed_as(old.inputs[0].facts)
-    plan = plan.model_copy(update={"inputs": (plan.inputs[0].model_copy(update={"facts": facts}),)})
+    info = measured.inputs[0].info.placed_as(old.inputs[0].info)
+    plan = plan.model_copy(update={"inputs": (plan.inputs[0].model_copy(update={"info": info}),)})
     if plan.conditioning:  # it has new statistics, and all blocks are made again
         return Ruling(plan)
     found = [inference_of(measured, time).conditioning for time in range(plan.time_count)]
@@ -88,10 +88,10 @@ def _causes(old: PredictPlan, measured: PredictPlan, time: int) -> Iterator[str]
         yield "crop the input's border of zeros"
     if how and how.holes:
         yield "count the input's enclosed zeros as inside"
-    if was.facts.shape != now.facts.shape:
+    if was.info.shape != now.info.shape:
         yield "take the input's spacing from its spacing file, or in the units of the net's reader"
     for maps in (maps_to_model, maps_to_given):
-        for before, after in zip(maps(was.facts), maps(now.facts), strict=True):
+        for before, after in zip(maps(was.info), maps(now.info), strict=True):
             if not after.copies and (before.order != after.order or _breaks_ties_anew(after)):
                 yield "resample the input with the same splines and sections"
     scales, shifts = (

@@ -30,7 +30,7 @@ def as_read_now(old: Plan, draft: Plan, drafts: Drafts, seconds: float) -> Plan:
     if not is_old(old) or old.task != draft.task:
         return old
     sources = drafts.sources
-    old = headers.with_corrected_facts(old, draft, sources, drafts.report, seconds)
+    old = headers.with_corrected_info(old, draft, sources, drafts.report, seconds)
     if isinstance(old, PredictPlan) and isinstance(sources, PredictSources):
         from blockpredict.tasks.predict.vectors import check_vectors  # it imports torch
 

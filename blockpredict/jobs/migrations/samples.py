@@ -128,7 +128,7 @@ def limits_of_sample(plan: Plan, volume: Volume) -> list[str]:
 
 def _is_all_sampled(volume: Volume) -> bool:
     return bool(
-        sum(box.size for box in volume.sample_pieces()) >= math.prod(volume.facts.as_read.shape)
+        sum(box.size for box in volume.sample_pieces()) >= math.prod(volume.info.as_read.shape)
     )
 
 
@@ -161,7 +161,7 @@ def _differing(volume: Volume, boxes: Sequence[Roi], hashes: _Hashes) -> list[Ro
     """A box that could not be read is skipped, so that fixing it allows a resume."""
     rows = zip(boxes, hashes, volume.digests(boxes), strict=False)
     differing = (box for box, old, new in rows if old and new and old != new)
-    return [changed_with_level(volume.facts, box) for box in differing]
+    return [changed_with_level(volume.info, box) for box in differing]
 
 
 def _part_read(plan: Plan) -> Roi:
@@ -169,7 +169,7 @@ def _part_read(plan: Plan) -> Roi:
     roi = Roi(plan.begin, plan.shape)
     if not isinstance(plan, PredictPlan):
         return roi
-    inference, first, axes = inference_of(plan), plan.inputs[0].facts, plan.model.axes
+    inference, first, axes = inference_of(plan), plan.inputs[0].info, plan.model.axes
     computed = inference.computed_for(roi)
     needed = region.under_output(triple(computed.begin), triple(computed.shape), axes, first)
     return region.with_context(needed, axes, first, inference.planes)

@@ -103,7 +103,7 @@ def axis_of(traced: Pass, index: int) -> AxisGeometry | None:
     return AxisGeometry(
         scale=1 / axis.stride,
         shrink=Fraction(size) - traced.output_shape[index] * axis.stride,
-        halo=axis.halo,
+        border=axis.border,
         step=step,
         min_size=size,
         max_size=size,

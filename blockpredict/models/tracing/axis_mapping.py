@@ -12,7 +12,7 @@ class Axis:
 
     dim: int
     stride: Fraction = Fraction(1)  # input voxels from one element to the next
-    halo: tuple[int, int] = (0, 0)  # elements at each end that depend on padding
+    border: tuple[int, int] = (0, 0)  # elements at each end that depend on padding
     padding: int = 0  # elements just added by a pad, or lost by a dense pool, at both ends together
     shortfall: int = 0  # elements by which a transposed convolution just fell short of its stride
 
@@ -71,42 +71,42 @@ class Window:
 
     def slide(self, axis: Axis, size: int, output_size: int) -> Axis:
         """Return the axis after a convolution or pooling with this window."""
-        before, after = axis.halo
-        first_in_halo = ceil_div(size - after + self.padding - self.extent + 1, self.stride)
-        halo = ceil_div(before + self.padding, self.stride), max(0, output_size - first_in_halo)
-        return Axis(axis.dim, axis.stride * self.stride, halo)
+        before, after = axis.border
+        first_in_border = ceil_div(size - after + self.padding - self.extent + 1, self.stride)
+        border = ceil_div(before + self.padding, self.stride), max(0, output_size - first_in_border)
+        return Axis(axis.dim, axis.stride * self.stride, border)
 
     def spread(self, axis: Axis, size: int, output_size: int) -> Axis:
         """Return the axis after a transposed convolution with this window."""
-        before, after = axis.halo
+        before, after = axis.border
         front = (before - 1) * self.stride - self.padding + self.extent
         back = output_size - ((size - after) * self.stride - self.padding)
-        halo, shortfall = (max(0, front), max(0, back)), size * self.stride - output_size
-        return Axis(axis.dim, axis.stride / self.stride, halo, shortfall=shortfall)
+        border, shortfall = (max(0, front), max(0, back)), size * self.stride - output_size
+        return Axis(axis.dim, axis.stride / self.stride, border, shortfall=shortfall)
 
 
 def padded(axis: Axis, before: int, after: int) -> Axis:
     """Return the axis after padding. Negative amounts crop."""
-    halo = max(0, axis.halo[0] + before), max(0, axis.halo[1] + after)
-    return replace(axis, halo=halo, padding=max(0, before) + max(0, after), shortfall=0)
+    border = max(0, axis.border[0] + before), max(0, axis.border[1] + after)
+    return replace(axis, border=border, padding=max(0, before) + max(0, after), shortfall=0)
 
 
 def reflected(axis: Axis, before: int, after: int) -> Axis:
     """Return the axis after reflection padding.
 
-    At a face of the volume, the wider pad mirrors voxels that may lie in the opposite halo.
+    At a face of the volume, the wider pad mirrors voxels that may lie in the opposite border.
     """
-    halo = (
-        axis.halo[0] and axis.halo[0] + max(0, after - before),
-        axis.halo[1] and axis.halo[1] + max(0, before - after),
+    border = (
+        axis.border[0] and axis.border[0] + max(0, after - before),
+        axis.border[1] and axis.border[1] + max(0, before - after),
     )
-    return padded(replace(axis, halo=halo), before, after)
+    return padded(replace(axis, border=border), before, after)
 
 
 def upsampled(axis: Axis, factor: int, taps: int = 1) -> Axis:
     """Return the axis after upsampling that interpolates between `taps` elements.
 
-    Interpolation clamps at the border, so the elements near it join the halo.
+    Interpolation clamps at the edge, so the elements near it join the border.
     """
-    before, after = (factor * halo + factor * (taps - 1) // 2 for halo in axis.halo)
+    before, after = (factor * border + factor * (taps - 1) // 2 for border in axis.border)
     return Axis(axis.dim, axis.stride / factor, (before, after))

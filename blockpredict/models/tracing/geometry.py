@@ -306,11 +306,11 @@ def _from_shapes(tracing: Tracing, tile: Pass, index: int, config: ModelConfig) 
             "crops on each side (0 if it only rescales)."
         )
     shrink, step = size - outputs / scale, math.lcm(tile.steps[index], scale.denominator)
-    halo = 0 if shrink else outputs // 8
+    border = 0 if shrink else outputs // 8
     return AxisGeometry(
         scale=scale,
         shrink=shrink,
-        halo=(halo, halo),
+        border=(border, border),
         step=step,
         min_size=size,
         max_size=size,

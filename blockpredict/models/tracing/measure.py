@@ -99,7 +99,7 @@ def _measure_growing(
     axis = _compare_tiles(
         tracing, resized(tracing, long, index, size), index, step, scale, True, perturb
     )
-    if axis is None or sum(axis.halo) > outputs(size) // 2 + 2 * shift:
+    if axis is None or sum(axis.border) > outputs(size) // 2 + 2 * shift:
         return None
     size -= step * last_true(
         lambda k: outputs(size - k * step) == axis.output_size(size - k * step) > 0,
@@ -138,7 +138,7 @@ def _compare_tiles(
     grows: bool,
     perturb: Perturbation,
 ) -> AxisGeometry | None:
-    """Run two tiles a step apart, and derive the halo from where they disagree."""
+    """Run two tiles a step apart, and derive the border from where they disagree."""
     size, outputs, shift = tile.shape[index], tile.output_shape[index], int(step * scale)
     inputs = tracing.noise([n + step * (i == index) for i, n in enumerate(tile.shape)])
     for tensor in inputs:
@@ -149,7 +149,7 @@ def _compare_tiles(
         for start in (0, step)
     )
     differs = _differ(front[shift:], back[:-shift])
-    if grows:  # dilation leaves gaps in the halo, and this tile has room to spare
+    if grows:  # dilation leaves gaps in the border, and this tile has room to spare
         half = len(differs) // 2
         differs = torch.cat(
             [differs[:half].flip(0).cummax(0)[0].flip(0), differs[half:].cummax(0)[0]]
@@ -162,15 +162,15 @@ def _compare_tiles(
         return None
     before, after = agreeing[0], outputs - shift - 1 - agreeing[-1]
     # A step more, for a dependence too faint to show, and no less than the known operators need.
-    halo = before and before + shift, after and after + shift
+    border = before and before + shift, after and after + shift
     if (traced := tile.axes[index]) and traced.stride == 1 / scale:
-        halo = max(halo[0], traced.halo[0]), max(halo[1], traced.halo[1])
+        border = max(border[0], traced.border[0]), max(border[1], traced.border[1])
     if grows and not _agrees_with_longer(tracing, inputs, index, size, max(1, outputs // 2)):
         return None
     return AxisGeometry(
         scale=scale,
         shrink=size - outputs / scale,
-        halo=halo,
+        border=border,
         step=step,
         min_size=size,
         max_size=size,

@@ -212,11 +212,11 @@ def _exited(error: ExitCalledError, shape: Sequence[int]) -> ModelError:
 
 
 def _widest(axes: list[Axis | None]) -> Axis | None:
-    """Merge one axis of several outputs, with the widest halo. Return None if scales differ."""
+    """Merge one axis of several outputs, with the widest border. Return None if scales differ."""
     known = [axis for axis in axes if axis]
     if len(known) < len(axes) or len({axis.stride for axis in known}) != 1:
         return None
-    before, after = (max(axis.halo[end] for axis in known) for end in (0, 1))
+    before, after = (max(axis.border[end] for axis in known) for end in (0, 1))
     return Axis(0, known[0].stride, (before, after))
 
 

@@ -51,7 +51,7 @@ def _joined(call: Call, tensors: Sequence[Tensor]) -> AxisMapping:
             unequal.append(index)
             broadcast = call.lenient and any(tensor.shape[dim] == 1 for tensor, _ in seen)
         rescaled |= len({axis.stride for _, axis in seen}) > 1
-        before, after = (max(axis.halo[end] for _, axis in seen) for end in (0, 1))
+        before, after = (max(axis.border[end] for _, axis in seen) for end in (0, 1))
         first = seen[0][1]
         axes.append(Axis(ndim + dim, first.stride, (before, after), shortfall=first.shortfall))
     mapping = replace(call.mapping, axes=tuple(axes))

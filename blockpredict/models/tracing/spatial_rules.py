@@ -170,7 +170,7 @@ def _resized_axis(call: Call, axis: Axis, repeats_first: bool) -> Axis:
     call.constants.append(output_size / size)
     if spreads := output_size >= size:
         factor, taps = output_size // size, taps if output_size > size else 1
-        margin, resized = upsampled(Axis(0), factor, taps).halo[0], upsampled(axis, factor, taps)
+        margin, resized = upsampled(Axis(0), factor, taps).border[0], upsampled(axis, factor, taps)
     else:
         factor, beyond = size // output_size, taps // 4
         margin = factor * beyond  # whole strides, so that a part has the same factor
@@ -246,8 +246,8 @@ def slicing(call: Call) -> AxisMapping:
     call.on_parts = _aten.slice.Tensor, call.input, dim, None, None, kept.step
 
     def crop(_: int, axis: Axis) -> Axis:
-        before = ceil_div(axis.halo[0] - kept.start, kept.step)
-        after = len(kept) - ceil_div(size - axis.halo[1] - kept.start, kept.step)
+        before = ceil_div(axis.border[0] - kept.start, kept.step)
+        after = len(kept) - ceil_div(size - axis.border[1] - kept.start, kept.step)
         return Axis(dim, axis.stride * kept.step, (max(0, before), max(0, after)))
 
     return call.moved(lambda index, axis: crop(index, axis) if axis.dim == dim else axis)

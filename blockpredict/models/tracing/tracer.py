@@ -298,13 +298,13 @@ class Tracer(TorchDispatchMode):
         extents = [c.extent for c in call.constants if isinstance(c, Window)]
         output, covered, shrink = call.output, 1.0, []
         for index, (axis, size) in enumerate(zip(mapping.axes, self.shape, strict=True)):
-            stride, halo = (axis.stride, max(axis.halo)) if axis else (self.steps[index], 0)
+            stride, border = (axis.stride, max(axis.border)) if axis else (self.steps[index], 0)
             up, down = stride.numerator, stride.denominator  # a Fraction's arithmetic is slow
             extent = output.shape[axis.dim] * up / down if axis else float(size)
             covered *= max(extent, 1)
             shrink.append(size - extent)
             self.steps[index] = math.lcm(self.steps[index], up)
-            self.reach[index] = max(self.reach[index], ceil_div(up * max([halo, *extents]), down))
+            self.reach[index] = max(self.reach[index], ceil_div(up * max([border, *extents]), down))
         if call.flops:
             self.work[tuple(shrink)] += call.flops / covered
         if owns_memory:

@@ -15,11 +15,11 @@ def misleading_settings(plan: PredictPlan) -> Iterator[str]:
     """Yield a warning for each setting that does not do what it asks for."""
     model, inputs = plan.config.model, plan.config.input
     axes = list(zip("zyx", plan.model.axes, strict=True))[-plan.model.ndim :]
-    # Tiles that are blended have no halo, whatever the model sees.
+    # Tiles that are blended have no border, whatever the model sees.
     uncropped = [
         name
         for name, axis in axes
-        if not axis.shrink and (any(axis.halo) or model.overlap is not None)
+        if not axis.shrink and (any(axis.border) or model.overlap is not None)
     ]
     for index, setting in enumerate(inputs):
         if setting.pad != "zeros" and uncropped:
@@ -29,7 +29,7 @@ def misleading_settings(plan: PredictPlan) -> Iterator[str]:
                 "padding. The key only fills the volume up to a size that the model accepts. To "
                 "pad otherwise, change the net's padding, or crop its output in the net."
             )
-    voxel_size = plan.inputs[0].facts.voxel_size
+    voxel_size = plan.inputs[0].info.voxel_size
     sides = [voxel_size[axis] for order in inference_of(plan).planes.orders for axis in order[1:]]
     if inference_of(plan).planes.transposes and max(sides) > _NEARLY_SQUARE * min(sides):
         yield (

@@ -19,9 +19,7 @@ def inference_of(plan: PredictPlan, time: int = 0) -> Inference:
         model=model,
         settings=plan.config.model,
         workers=plan.config.workers,
-        inputs=tuple(
-            InputFeed(i.facts, linear, i.origin, given.pad) for i, linear, given in inputs
-        ),
+        inputs=tuple(InputFeed(i.info, linear, i.origin, given.pad) for i, linear, given in inputs),
         outputs=tuple(
             Encoding(
                 Head(o.select, o.activation, o.channels),

@@ -129,15 +129,15 @@ def rereading_warnings(plan: PredictPlan) -> Iterator[str]:
     asked, own = plan.block_shape[-plan.ndim :], inference_of(plan).on_model_grid
     voxels = own.roi.size / math.prod(axis.scale for axis in own.model.axes)
     for index, source in enumerate(own.inputs):
-        facts, key = source.facts, key_of("input", index, len(own.inputs))
-        pieces = WidePieces(facts, own.planes.block_axes, triple(own.roi.shape))
+        info, key = source.info, key_of("input", index, len(own.inputs))
+        pieces = WidePieces(info, own.planes.block_axes, triple(own.roi.shape))
         reads = pieces.sharers(own.block_shape)
         count = round(pieces.decodes(own.block_shape, worker_count(plan.config.workers)))
         total = count * voxels * pieces.voxel_bytes
         if count > _MOST_READS_OF_A_CHUNK and total > _NOTABLE_READ_BYTES:
             wide = " and ".join(name for name, n in zip("zyx", reads, strict=True) if n > 1)
             yield (
-                f"{key} is stored in chunks of {list(facts.chunk_shape[-plan.ndim :])}, so blocks "
+                f"{key} is stored in chunks of {list(info.chunk_shape[-plan.ndim :])}, so blocks "
                 f"of {list(asked)} read each chunk about {count} times. "
                 f"If reading is slow, widen blocks.shape along {wide}, or copy the input to zarr "
                 "with chunks that are smaller than a block."

@@ -11,7 +11,7 @@ from blockpredict.errors import ConfigError, ModelError, RefusedError
 from blockpredict.geometry.blocks import Triple, triple
 from blockpredict.geometry.model_info import ModelInfo
 from blockpredict.geometry.receptive_field import AxisGeometry
-from blockpredict.geometry.volume_info import VolumeFacts
+from blockpredict.geometry.volume_info import VolumeInfo
 from blockpredict.models.fixed_norms import FixedNorms
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.overrides import settle_axes
@@ -38,14 +38,14 @@ class ModelFit:
 
 
 def fit_model(
-    config: Config, model: LoadedModel, inputs: Sequence[VolumeFacts], started: PredictPlan | None
+    config: Config, model: LoadedModel, inputs: Sequence[VolumeInfo], started: PredictPlan | None
 ) -> ModelFit:
     """Trace the model, unless `started` has the answer for this model and these settings."""
     if (
         started
         and model.digest == started.model.digest
         and _tracing_settings(config, inputs)
-        == _tracing_settings(started.config, [i.facts for i in started.inputs])
+        == _tracing_settings(started.config, [i.info for i in started.inputs])
     ):
         # A plan has only the chosen channels. That a softmax had two was checked at the start.
         channels = tuple(
@@ -62,7 +62,7 @@ def fit_model(
 
 
 def _in_best_runtime(
-    config: Config, model: LoadedModel, inputs: Sequence[VolumeFacts], earlier: ModelInfo | None
+    config: Config, model: LoadedModel, inputs: Sequence[VolumeInfo], earlier: ModelInfo | None
 ) -> ModelFit:
     """Trace a file's translation to torch if it computes the same, and otherwise the original."""
     if not model.original:
@@ -86,7 +86,7 @@ def _in_best_runtime(
 
 
 def _at_any_size(
-    config: Config, model: LoadedModel, inputs: Sequence[VolumeFacts], earlier: ModelInfo | None
+    config: Config, model: LoadedModel, inputs: Sequence[VolumeInfo], earlier: ModelInfo | None
 ) -> ModelFit:
     """Trace a file of one shape at that, and then at any size, if it is the same net there."""
     with (model.as_exported or contextlib.nullcontext)():
@@ -114,18 +114,18 @@ def _extends(free: AxisGeometry, fixed: AxisGeometry, exported: ModelInfo) -> bo
     size = fixed.min_size
     if size not in range(free.min_size, free.max_size + 1, free.size_step):
         return False
-    # An inexact plan has cut its halo and its step down to the tile.
-    names = ["scale", "shrink", *(() if exported.inexact else ("halo", "step", "size_step"))]
+    # An inexact plan has cut its border and its step down to the tile.
+    names = ["scale", "shrink", *(() if exported.inexact else ("border", "step", "size_step"))]
     return all(getattr(free, name) == getattr(fixed, name) for name in names)
 
 
-def _traced(config: Config, model: LoadedModel, inputs: Sequence[VolumeFacts]) -> ModelFit:
+def _traced(config: Config, model: LoadedModel, inputs: Sequence[VolumeInfo]) -> ModelFit:
     count, first = len(config.output), inputs[0]
     geometry = survey_model(
         model,
         config.model,
         first.ndim,
-        [facts.channels for facts in inputs],
+        [info.channels for info in inputs],
         {key_of("output", i, count): output.select for i, output in enumerate(config.output)},
     )
     if len(geometry.axes) > first.ndim:
@@ -165,7 +165,7 @@ def _fixes_norms(
     model: LoadedModel,
     config: Config,
     geometry: ModelGeometry,
-    inputs: Sequence[VolumeFacts],
+    inputs: Sequence[VolumeInfo],
 ) -> bool:
     """Whether the model has any norm to fix. Refuse it if that can't make it local."""
     if geometry.not_local:
@@ -178,7 +178,7 @@ def _fixes_norms(
         )
     shape, batch = [axis.min_size for axis in geometry.axes], model.batch_size or 1
     as_loaded = Snapshot(member)
-    has_norms = member.has_norms([torch.zeros(batch, facts.channels, *shape) for facts in inputs])
+    has_norms = member.has_norms([torch.zeros(batch, info.channels, *shape) for info in inputs])
     as_loaded.restore()
     if has_norms and not (config.model.input_shape or model.input_shape):
         raise ConfigError(
@@ -197,13 +197,13 @@ def _sample_shape(axes: Sequence[AxisGeometry], trained: Sequence[int] | None, n
     return triple(sides)
 
 
-def _tracing_settings(config: Config, inputs: Sequence[VolumeFacts]) -> object:
+def _tracing_settings(config: Config, inputs: Sequence[VolumeInfo]) -> object:
     """Return all that the result of tracing depends on, besides the model's digest."""
     model = config.model
     return (
         model.factory and model.factory.rpartition(":")[2],
         (model.args, model.input_shape, model.context, model.step, model.overlap),
         (model.neighborhood, model.precision.endswith("16"), model.statistics),
-        [(facts.ndim, facts.channels) for facts in inputs],
+        [(info.ndim, info.channels) for info in inputs],
         [(output.select, output.channels, output.neighborhood) for output in config.output],
     )

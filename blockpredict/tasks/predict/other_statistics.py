@@ -62,7 +62,7 @@ def fixing_would_help(plan: PredictPlan, sources: PredictSources) -> bool:
     question = repr(("fixing would help", config.model))
     if question not in model.findings:
         try:
-            fit = fit_model(config, with_fixed_norms(model), [i.facts for i in plan.inputs], None)
+            fit = fit_model(config, with_fixed_norms(model), [i.info for i in plan.inputs], None)
             model.findings[question] = fit.plan.fixes_norms and not fit.plan.inexact
         except RefusedError:
             model.findings[question] = False

@@ -11,7 +11,7 @@ from blockpredict.errors import ConfigError
 from blockpredict.geometry.blocks import Triple, triple
 from blockpredict.geometry.receptive_field import AxisGeometry
 from blockpredict.geometry.regridding import AxisMap, source_of
-from blockpredict.geometry.volume_info import VolumeFacts, maps_to_given
+from blockpredict.geometry.volume_info import VolumeInfo, maps_to_given
 from blockpredict.plans import Floats
 from blockpredict.tasks import region
 
@@ -47,7 +47,7 @@ class OutputGrid:
         return triple(begin), triple(shape)
 
 
-def output_grid(config: Config, first: VolumeFacts, axes: Sequence[AxisGeometry]) -> OutputGrid:
+def output_grid(config: Config, first: VolumeInfo, axes: Sequence[AxisGeometry]) -> OutputGrid:
     """Place the outputs, for a model with these axes that is fed `first`."""
     maps = _regridding(config, first, axes)
     if maps:
@@ -57,7 +57,7 @@ def output_grid(config: Config, first: VolumeFacts, axes: Sequence[AxisGeometry]
 
 
 def _regridding(
-    config: Config, first: VolumeFacts, axes: Sequence[AxisGeometry]
+    config: Config, first: VolumeInfo, axes: Sequence[AxisGeometry]
 ) -> tuple[AxisMap, ...] | None:
     if len({output.grid for output in config.output}) > 1:
         raise ConfigError(

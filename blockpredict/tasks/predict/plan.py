@@ -8,7 +8,7 @@ from blockpredict.geometry.affinities import Offsets
 from blockpredict.geometry.conditioning import Conditioning
 from blockpredict.geometry.model_info import ModelInfo
 from blockpredict.geometry.regridding import AxisMap
-from blockpredict.geometry.volume_info import VolumeFacts
+from blockpredict.geometry.volume_info import VolumeInfo
 from blockpredict.plans import OutputPlan, Plan, TimePoint
 
 
@@ -92,8 +92,8 @@ class PredictPlan(Plan):
         return super().with_points(points).model_copy(update=own)
 
     @property
-    def base(self) -> VolumeFacts:
-        first = self.inputs[0].facts
+    def base(self) -> VolumeInfo:
+        first = self.inputs[0].info
         return first.as_given if self.regridding else first
 
     @property

@@ -3,17 +3,17 @@
 from blockpredict.config import ModelConfig
 from blockpredict.errors import ConfigError
 from blockpredict.geometry.model_info import ModelInfo
-from blockpredict.geometry.volume_info import VolumeFacts
+from blockpredict.geometry.volume_info import VolumeInfo
 
 
-def check_planes(settings: ModelConfig, model: ModelInfo, first: VolumeFacts) -> None:
+def check_planes(settings: ModelConfig, model: ModelInfo, first: VolumeInfo) -> None:
     if settings.planes and (reason := _why_not_averaged(settings, model, first)):
         raise ConfigError(
             f"model.planes is [{', '.join(settings.planes)}], but {reason}. Remove it."
         )
 
 
-def _why_not_averaged(settings: ModelConfig, model: ModelInfo, first: VolumeFacts) -> str | None:
+def _why_not_averaged(settings: ModelConfig, model: ModelInfo, first: VolumeInfo) -> str | None:
     if model.ndim == 3:
         return "the model is 3D"
     if settings.planes == ("yx",):

@@ -1,4 +1,4 @@
-"""Making a plan from the config and the facts of the volumes and of the model."""
+"""Making a plan from the config, the volumes and the model."""
 
 import math
 import uuid
@@ -12,7 +12,7 @@ from blockpredict.config import Config, OutputConfig, key_of
 from blockpredict.config.quantities import parse_duration
 from blockpredict.errors import ConfigError
 from blockpredict.geometry.planes import in_order
-from blockpredict.geometry.volume_info import Normalization, VolumeFacts
+from blockpredict.geometry.volume_info import Normalization, VolumeInfo
 from blockpredict.geometry.wide_pieces import WidePieces
 from blockpredict.machine.devices import (
     check_int8_device,
@@ -59,7 +59,7 @@ def draft_plan(
     `adopted` has, for each output, the existing array whose format and chunks it must follow.
     With `started`, the draft is for resuming that run, and keeps its geometry and padding.
     """
-    first = sources.inputs[0].facts
+    first = sources.inputs[0].info
     if why := model.why_not(config.model.precision, config.model.compile):
         raise ConfigError(
             f"{why} ({model.kind}). Remove model.compile, and set model.precision to tf32 or "
@@ -69,7 +69,7 @@ def draft_plan(
         check_int8_device(planned_device(config.workers))
     keys = [key_of("output", index, len(config.output)) for index in range(len(config.output))]
     config = with_recipe(config, model, started.config if started else None)
-    fit = fit_model(config, model, [volume.facts for volume in sources.inputs], started)
+    fit = fit_model(config, model, [volume.info for volume in sources.inputs], started)
     axes = fit.plan.axes
     grid = output_grid(config, first, axes)
     needed = region.under_output(*grid.covered, axes, first)
@@ -96,7 +96,7 @@ def draft_plan(
             outputs, config.output, keys, fit.channels, strict=True
         )
     ]
-    input_bytes = sum(i.facts.channels * np.dtype(i.facts.dtype).itemsize for i in inputs)
+    input_bytes = sum(i.info.channels * np.dtype(i.info.dtype).itemsize for i in inputs)
     # 1 is for the weights.
     channels = 1 + (fit.plan.logits or sum(len(output.channels) for output in outputs))
     job_time = config.workers.time if config.workers.on_cluster else None
@@ -126,7 +126,7 @@ def draft_plan(
         job_seconds=parse_duration(job_time) / planes.passes if job_time else math.inf,
         on_cpu=planned_device(config.workers) == "cpu",
         precision=config.model.precision,
-        pieces=[WidePieces(i.facts, planes.block_axes, grid.computed[1]) for i in inputs],
+        pieces=[WidePieces(i.info, planes.block_axes, grid.computed[1]) for i in inputs],
         sweeps=sweeps,
         sweep_costs=[SweepCost(fit.plan, shape) for shape in swept_shapes],
         masked=config.mask is not None,
@@ -203,11 +203,11 @@ def _input(
             f"{key}.normalize is set, but a {model.kind} brings its own preprocessing, which "
             "expects raw values. Remove the key."
         )
-    origin = region.align_input(volume.facts, sources.inputs[0].facts, key, needed)
+    origin = region.align_input(volume.info, sources.inputs[0].info, key, needed)
     return InputPlan(
         **dict(source_plan(volume)),
         origin=origin,
-        shortfall=region.shortfall(volume.facts, key, origin, seen),
+        shortfall=region.shortfall(volume.info, key, origin, seen),
         normalization=normalization,
     )
 
@@ -277,7 +277,7 @@ def _output(
 
 
 def _denormalized(
-    output: PredictOutput, key: str, available: int, first: VolumeFacts, model: LoadedModel
+    output: PredictOutput, key: str, available: int, first: VolumeInfo, model: LoadedModel
 ) -> PredictOutput:
     """Plan for an output to hold the first input's raw values."""
     if model.normalizes:

@@ -64,8 +64,8 @@ def _effect_of_fixing(
     )
     sections = [np.abs(a - b).max(0) for a, b in zip(fixed, per_tile, strict=True)]
     title = f"{output.path.rpartition('/')[2]}, fixed against tile"
-    facts = f"{found.labels:.2%} of labels, up to {found.largest:.2g}"
-    return Panel(title, facts, None, sections, (0, found.largest or 1), "grey", cuts.inside), note
+    caption = f"{found.labels:.2%} of labels, up to {found.largest:.2g}"
+    return Panel(title, caption, None, sections, (0, found.largest or 1), "grey", cuts.inside), note
 
 
 def _kept(values: Sections, inside: Sections) -> NDArray[Any]:
@@ -101,19 +101,19 @@ def _output_panels(
         elif _is_activated_twice(output, kept):
             alarm = "a second sigmoid?"
         activation = "no activation" if output.activation == "none" else output.activation
-        facts = f"{span(own)}, {activation}"
+        caption = f"{span(own)}, {activation}"
         sections = [section[index] for section in values]
         title = f"{name}, channel {channel}"
-        panels.append(Panel(title, facts, alarm, sections, window, look, inside))
+        panels.append(Panel(title, caption, alarm, sections, window, look, inside))
     return panels, remarks
 
 
 def _classes(name: str, values: Sections, kept: NDArray[Any], inside: Sections) -> Panel:
     shares = np.bincount(kept.argmax(0)) / kept.shape[1]
     commonest = [n for n in np.argsort(-shares, kind="stable")[:3] if shares[n]]
-    facts = "class " + ", ".join(f"{n}: {_percent(shares[n])}" for n in commonest)
+    caption = "class " + ", ".join(f"{n}: {_percent(shares[n])}" for n in commonest)
     sections = [section.argmax(0) for section in values]
-    return Panel(f"{name}, argmax", facts, None, sections, (0, len(kept) - 1), "classes", inside)
+    return Panel(f"{name}, argmax", caption, None, sections, (0, len(kept) - 1), "classes", inside)
 
 
 def _output_remarks(

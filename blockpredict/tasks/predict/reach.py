@@ -14,7 +14,7 @@ from blockpredict.tasks.task import Reach
 
 def needed_input(plan: PredictPlan, roi: Roi) -> Roi:
     """See `Task.needed_input`."""
-    first, axes, planes = plan.inputs[0].facts, plan.model.axes, _planes(plan)
+    first, axes, planes = plan.inputs[0].info, plan.model.axes, _planes(plan)
     computed = source_of(plan.regridding, roi) if plan.regridding else roi
     under = region.under_output(triple(computed.begin), triple(computed.shape), axes, first)
     # A fixed tile's result depends on all of it, and the last one is moved to end with the volume.
@@ -48,7 +48,7 @@ def _context(plan: PredictPlan, planes: Planes, index: int) -> int:
         if axis.is_fixed:
             own = axis.min_size - 1
         elif model.inexact and order.index(index) >= 3 - model.ndim:  # all of a tile, of any size
-            own = plan.inputs[0].facts.shape[index]
+            own = plan.inputs[0].info.shape[index]
         else:  # with pooling, a voxel depends on its whole cell
             own = max(axis.context) + axis.step - 1
         contexts.append(own + math.ceil((further + (axis.scale != 1)) / axis.scale))
@@ -65,4 +65,4 @@ def _sample_side(plan: PredictPlan, planes: Planes, index: int) -> int:
 
 
 def _planes(plan: PredictPlan) -> Planes:
-    return plan.model.planes(plan.config.model, plan.inputs[0].facts.shape)
+    return plan.model.planes(plan.config.model, plan.inputs[0].info.shape)

@@ -13,7 +13,7 @@ _SAME_SIZE = 0.01  # relative
 
 def voxel_size_offer(plan: PredictPlan) -> Iterator[str]:
     """Yield a note with that size, unless the input has it or the config sets one."""
-    first, trained = plan.inputs[0].facts, plan.model.voxel_sides
+    first, trained = plan.inputs[0].info, plan.model.voxel_sides
     if not trained or plan.config.model.voxel_size:
         return
     if any(canonical_unit(unit) not in KNOWN_UNITS for _, unit in trained):

@@ -110,7 +110,7 @@ def _refuse_sign_changes(plan: PredictPlan, sources: Sources, model: LoadedModel
     # As it was trained, since it is not calibrated yet.
     findings, model = model.findings, as_trained(model.as_planned(plan.model))
     model.calibrate(plan.model.statistics)
-    as_loaded, channels = Snapshot(model.members[0]), [i.facts.channels for i in plan.inputs]
+    as_loaded, channels = Snapshot(model.members[0]), [i.info.channels for i in plan.inputs]
     box = Roi((0, 0, 0), _SAMPLE[ndim]).intersect(Roi((0, 0, 0), inference.roi.shape))
     sample = _busiest_tile(plan, sources, box)
     try:

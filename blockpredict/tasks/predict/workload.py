@@ -181,7 +181,7 @@ class Workload:
         sizes, count = [], 1.0
         for axis, index in zip(self.axes, order, strict=True):
             length = block[index]
-            size = min(axis.size_for(length + sum(axis.halo)), axis.max_size)
+            size = min(axis.size_for(length + sum(axis.border)), axis.max_size)
             sizes.append(size)
             if self.overlap is not None and axis.is_fixed:
                 count *= self._windows(axis, index, length)

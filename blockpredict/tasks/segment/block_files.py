@@ -206,7 +206,7 @@ def _folder_name(plan: SegmentPlan, settings: Mapping[str, Any], time: int) -> s
     hashed = (
         {**leading, **_ALWAYS_HASHED, **settings},
         plan.edges,
-        (plan.inputs[0].facts.dtype, linear.scale, linear.shift),
+        (plan.inputs[0].info.dtype, linear.scale, linear.shift),
         (plan.shape, plan.block_shape),
     )
     return xxhash.xxh3_64_hexdigest(repr(hashed).encode()) + _time_suffix(plan, time)

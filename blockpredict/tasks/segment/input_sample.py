@@ -33,10 +33,10 @@ class InputSample:
                     continue
 
     def check_channels(self, count: int, takes: str) -> None:
-        if self.volume.facts.channels != count:
+        if self.volume.info.channels != count:
             raise ConfigError(
                 f"segment.method {self._plan.settings.method} takes {takes}, but the input has "
-                f"{self.volume.facts.channels}. Choose with input.channels."
+                f"{self.volume.info.channels}. Choose with input.channels."
             )
 
     def check_probabilities(self, channels: Sequence[int]) -> None:
@@ -60,7 +60,7 @@ class InputSample:
             return
         top = np.iinfo(volume.dtype).max
         highest = max((int(values.max()) for values, _ in self.boxes()), default=0)
-        is_class_map = volume.facts.run_id or highest == 1
+        is_class_map = volume.info.run_id or highest == 1
         if is_class_map and max(highest, 1) <= plan.settings.threshold * top:
             raise ConfigError(
                 f"The input holds classes, but its values are divided by {top}, which puts them "

@@ -40,7 +40,7 @@ def draft_plan(
 ) -> SegmentPlan:
     """Make a plan for a config. See `Task.plan`."""
     volume, mask, output = sources.inputs[0], sources.mask, config.output[0]
-    first = volume.facts
+    first = volume.info
     begin, shape = region.output_region(config.roi, first, _VOXEL_ON_VOXEL)
     voxel_size, offset = region.output_placement(first, _VOXEL_ON_VOXEL, begin)
     labels = OutputPlan(

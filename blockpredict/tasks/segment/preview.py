@@ -52,7 +52,7 @@ def preview_objects(plan: SegmentPlan, sources: Sources, cuts: Cuts) -> TaskPrev
         if sizes.max(initial=0) > _LARGEST_PLAUSIBLE_SHARE * labels.size:
             alarm = "one object fills it"
         title = f"threshold {threshold:g}" + ("" if step else ", as set")
-        facts = f"{len(sizes):,} object(s)"
+        caption = f"{len(sizes):,} object(s)"
         window = 0, len(sizes)
-        panels.append(Panel(title, facts, alarm, cut(labels), window, "objects", inside, under))
+        panels.append(Panel(title, caption, alarm, cut(labels), window, "objects", inside, under))
     return TaskPreview(panels, remarks)

@@ -73,12 +73,12 @@ FILES = {
 
 @pytest.mark.parametrize("case", FILES)
 def test_file_gives_the_values_of_its_module(case, tmp_path, capfd):
-    save, example, options, facts, shapes = FILES[case]
+    save, example, options, info, shapes = FILES[case]
     net = trained(ndim=example.ndim - 2)
     path = save(net, example, tmp_path / "model", **options)
     capfd.readouterr()
     model = load(path)
-    assert (model.ndim, model.input_shape, model.batch_size) == facts
+    assert (model.ndim, model.input_shape, model.batch_size) == info
     assert Path(path) in model.files
     assert ("cast" in model.abilities) == (case != "frozen")
     assert not any(layer.training for layer in model.members[0].modules())

@@ -182,9 +182,9 @@ def _affinity_offsets(given: Offsets, volume: Volume, channels: Sequence[int] | 
             f"{list(map(list, stored))}. Remove the key, or correct the attribute."
         )
     offsets = given or stored
-    if len(offsets) > volume.facts.channels:
+    if len(offsets) > volume.info.channels:
         raise ConfigError(
             f"The neighborhood has {len(offsets)} offsets, but the input has "
-            f"{volume.facts.channels} channel(s). Give one offset for each affinity."
+            f"{volume.info.channels} channel(s). Give one offset for each affinity."
         )
     return offsets

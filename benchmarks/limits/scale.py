@@ -25,6 +25,7 @@ from blockpredict.storage.records import read_record
 from blockpredict.tools import demo
 
 _CLIENTS, _BLOCKS_EACH = 256, 20
+_COUNTS = {"voxels": 8**3, "clipped0": 0}
 
 
 def ten_times_the_volume(folder: Path) -> Rows:
@@ -74,7 +75,7 @@ def many_workers(folder: Path) -> Rows:
                 journal.write({"kind": "taken", "job": 0, "stage": "s0", "index": index})
                 time.sleep(1)
                 journal.write(
-                    {"kind": "done", "job": 0, "stage": "s0", "index": index, "counts": {}}
+                    {"kind": "done", "job": 0, "stage": "s0", "index": index, "counts": _COUNTS}
                 )
                 return True
 

@@ -14,7 +14,9 @@ import zarr
 import blockpredict
 from blockpredict.errors import IncompleteError, RefusedError, ResumeError, StopRunError
 from blockpredict.jobs.block_inputs import InputOfBlocks
+from blockpredict.jobs.expanding import load_jobs
 from blockpredict.runfolder.block_record import BlockRecord
+from blockpredict.tools.status import read_statuses
 from blockpredict.worker.open_stages import OpenStage
 from tests import nets
 from tests.jobs import noise, write_volume
@@ -227,3 +229,14 @@ class TestReadingAnEarlierOutput:
         zarr.open_array(wide.output)[0, 3, 9, 41] += 1  # in a channel that is not even read
         with pytest.raises(StopRunError, match="altered chunk, at z 0:6, y 8:16, x 40:48"):
             blockpredict.run(later, serial=True)
+
+
+def test_a_long_search_shows_its_progress(wide, monkeypatch):
+    wide.run()
+    edit(wide, 0, 0, 0)
+    monkeypatch.setattr("blockpredict.jobs.edits._REPORT_SECONDS", 0)
+    monkeypatch.setattr("blockpredict.storage.listing._FILES_PER_REPORT", 1)
+    lines = []
+    list(read_statuses(load_jobs(wide.config), lines.append))
+    assert lines[0] == "Listing the files of input: 1"
+    assert lines[-1] == "Searching input for edits: 100.0%"

@@ -41,6 +41,7 @@ _CELLS = {"out.zarr/cells": read_zarr, "cells.csv": read_table}
 RESULTS = {
     "": _PYRAMID,
     "bioimageio": {"out.zarr/values": read_zarr},
+    "calibrated": {"out.zarr/values": read_zarr},
     "components": _CELLS,
     "agglomeration": _CELLS,
     "finished-agglomeration": _CELLS,

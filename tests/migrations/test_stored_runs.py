@@ -18,7 +18,7 @@ from tests.migrations.old_runs import STORED, StoredRun
 from tests.reference import whole_pass
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_run_resumes_where_it_stopped(tmp_path, version):
     folder = shutil.copytree(STORED / f"version-{version}", tmp_path / "job")
 
@@ -49,6 +49,14 @@ LEFT = {
     "version-2-time-lapse": 3,
     "version-2-chain": 8,
     "version-2-nnunet": 2,
+    "version-3-agglomeration": 4,
+    "version-3-seeded": 8,
+    "version-3-tiff": 3,
+    "version-3-precomputed": 10,
+    "version-3-time-lapse": 1,
+    "version-3-chain": 8,
+    "version-3-nnunet": 1,
+    "version-3-calibrated": 2,
 }
 
 

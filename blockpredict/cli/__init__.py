@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 
 from blockpredict.cli.commands import cli
 from blockpredict.errors import BlockpredictError
@@ -15,6 +16,7 @@ def main() -> None:
     for number in SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
             signal.signal(number, _interrupt)
+    sys.unraisablehook = _signal_again
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     collect_garbage_seldom()
@@ -49,3 +51,11 @@ def invoke(arguments: list[str]) -> int:
 
 def _interrupt(number: int, _: object) -> None:
     raise Interrupted(number)
+
+
+def _signal_again(lost: "sys.UnraisableHookArgs") -> None:
+    """Repeat a signal that came during a finaliser, as in any import. Python drops its error."""
+    if isinstance(lost.exc_value, Interrupted):
+        threading.Timer(0.01, os.kill, (os.getpid(), lost.exc_value.number)).start()
+    else:
+        sys.__unraisablehook__(lost)

@@ -75,8 +75,10 @@ class ChangesOfJobs:
             return _Supply(all(found.record.get("complete") for found in outputs), None)
         # What was made from an output that is since deleted or damaged is still right.
         causes = (change.cause for change in own.found if change.kind != "lost")
-        above = (self._supply(earlier).why_stale for earlier in job.earlier)
-        return _Supply(own.is_complete, next(filter(None, itertools.chain(causes, above)), None))
+        above = list(map(self._supply, job.earlier))
+        whys = itertools.chain(causes, (supply.why_stale for supply in above))
+        is_complete = own.is_complete and all(supply.is_complete for supply in above)
+        return _Supply(is_complete, next(filter(None, whys), None))
 
     def _own(self, job: Job) -> Changes | None:
         stored = Stored.read(job.config)

@@ -64,7 +64,7 @@ def test_a_large_volume_gives_a_fixed_and_fair_sample(monkeypatch):
     found = resolved(volume, "zscore")
     assert found == resolved(volume, "zscore") and "a fixed sample" in found.description
     assert -found.shift[0] / found.scale[0] == pytest.approx(5500, rel=0.01)
-    assert value_sample.Sample.of(volume, None).whole[0].values.size <= 1 << 17
+    assert value_sample.ValueSample.of(volume, None).whole[0].values.size <= 1 << 17
 
 
 @pytest.mark.parametrize(

@@ -30,14 +30,15 @@ def _config(folder: Path, **settings: object) -> Path:
 def _single_job_seconds(folder: Path) -> float:
     _add_files(folder, range(1), (32, 64, 64))
     config = write_config(folder, model=BOX_FILTER, input="crops/0.tif")
-    return measured([*COMMAND, "run", config]).seconds
+    return measured([*COMMAND, "run", config], watch_memory=False).seconds
 
 
 def small_files(folder: Path) -> Rows:
     one, seconds = _single_job_seconds(folder / "one"), {}
     for count in (20, 200):
         _add_files(folder / str(count), range(count), (32, 64, 64))
-        seconds[count] = measured([*COMMAND, "run", _config(folder / str(count))]).seconds
+        line = [*COMMAND, "run", _config(folder / str(count))]
+        seconds[count] = measured(line, watch_memory=False).seconds
     yield (
         "200 TIFF files of 32x64x64 and a box filter, against one",
         f"{seconds[200] / one:.1f} times the time",

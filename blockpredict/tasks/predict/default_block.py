@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from blockpredict.config import DEFAULT_TIMEOUT_SECONDS
 from blockpredict.geometry.blocks import Triple, ceil_div, round_up, triple
@@ -24,10 +25,20 @@ _ENOUGH_BYTES = 64e6
 _ENOUGH_REPEATED_SHARE = 0.05  # of a block's arithmetic, for decoding pieces again
 _BLOCKS_PER_WORKER = 4
 _THICKER_IS_WORTH = 1.05  # flat blocks make flat chunks, so they must save more than this
+_last_search: dict[str, Triple] = {}
 
 
 def default_block(work: Workload) -> Triple:
-    """Choose a block shape. A resampled output is cut into as many as suit the model's voxels."""
+    """Choose a block shape. The jobs of a `for_each` often have one workload, and so one search."""
+    key = repr(replace(work, pieces=[each for each in work.pieces if each.wide_axes]))
+    if key not in _last_search:
+        _last_search.clear()
+        _last_search[key] = _search(work)
+    return _last_search[key]
+
+
+def _search(work: Workload) -> Triple:
+    """Find the best block. A resampled output is cut into as many as suit the model's voxels."""
     if not work.regridding:
         return _best_block(work)
     computed = work.on_model_grid(work.regridding)

@@ -52,6 +52,9 @@ class SweepCost:
         self._schedule = functools.cache(self._new_schedule)
         self._peak = functools.cache(self._new_peak)
 
+    def __repr__(self) -> str:
+        return f"SweepCost({self._model!r}, {self._lengths})"
+
     def flops(self, block: Triple, axis: int) -> float:
         """Return the FLOPs of a block that is swept whole, along an axis."""
         return _flops(self._schedule(block, axis), self._model, 1)

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -66,7 +67,12 @@ def _measured(
         member.fix(measured)
         member.to(device)
     if inference.settings.precision == "int8":
-        measured |= measure_ranges(member, _for_ranges(inference.model, tiles()))
+        usual = measure_ranges(member, _for_ranges(inference.model, tiles()))
+        first = next(_for_ranges(inference.model, tiles()))
+        at_edge = measure_ranges(member, [list(map(_with_padding, first))])
+        for name, (low, high) in usual.items():
+            lower, higher = at_edge.get(name, (low, high))
+            measured[name] = np.array([min(low, lower), max(high, higher)])
     return measured
 
 
@@ -81,6 +87,12 @@ def _for_ranges(model: ModelInfo, tiles: Iterator[list[Tensor]]) -> Iterator[lis
         middle.append(slice((side - kept) // 2, (side + kept) // 2))
     for inputs in itertools.islice(tiles, 0, None, every):
         yield [x[:, :, *middle[-model.ndim :]].contiguous() for x in inputs]
+
+
+def _with_padding(tile: Tensor) -> Tensor:
+    """Return a tile that is half empty, as at the volume's edge, where features are strongest."""
+    tile[..., : tile.shape[-1] // 2] = tile.amin(tuple(range(2, tile.ndim)), keepdim=True)
+    return tile
 
 
 def apply_calibration(model: LoadedModel, calibration: Calibration | None) -> None:

@@ -25,7 +25,7 @@ _ROUNDER = 1.5 * 2**23
 _CHUNK, _RUN = 2**18, 512  # values that a thread quantises at once, and that are searched as one
 # With more outliers than this share of the values, a float32 convolution of them all is faster.
 _MANY_OUTLIERS = 1 / 256
-_MOST_PRODUCTS = 2**24  # of outliers and weights, which are all held at once
+_MOST_PRODUCTS = 2**24  # of outliers and weights, that are computed at once
 
 
 class Int8Convolution:
@@ -48,13 +48,15 @@ class Int8Convolution:
         codes, places = self._quantized(voxels.view(-1))
         result = self._convolve(codes.view(voxels.shape).movedim(-1, 1)).movedim(1, -1).contiguous()
         outliers = voxels.view(-1)[places].mul_(1 / self._step).round_()
-        products = len(places) * self._layer.weight[:, 0].numel()
-        if len(places) > _MANY_OUTLIERS * len(codes) or products > _MOST_PRODUCTS:
+        if len(places) > _MANY_OUTLIERS * len(codes):
             rest = voxels.new_zeros(len(codes)).index_copy_(0, places, outliers).view(voxels.shape)
             sums = _sums_in_float32(self._layer)(rest.movedim(-1, 1))
             result += sums.movedim(1, -1).mul_(self._scales)
         elif len(places):
-            rows, sums = self._sparse_sums(outliers, places, voxels.shape, result.shape)
+            count = max(1, _MOST_PRODUCTS // self._layer.weight[:, 0].numel())
+            parts = zip(outliers.split(count), places.split(count), strict=True)
+            found = [self._sparse_sums(*part, voxels.shape, result.shape) for part in parts]
+            rows, sums = _summed(*map(torch.cat, zip(*found, strict=True)))
             result.view(-1, len(self._scales)).index_add_(0, rows, sums.mul_(self._scales))
         return result.movedim(-1, 1)
 
@@ -109,10 +111,13 @@ class Int8Convolution:
             reaches = (reaches[..., None] & is_output).flatten(1)
         weights = layer.weight.movedim(0, -1)[channel].flatten(1, -2)
         products = (weights * values[:, None, None])[reaches]
-        reached, which = rows[reaches].unique(return_inverse=True)
-        return reached, values.new_zeros(len(reached), len(layer.weight)).index_add_(
-            0, which, products
-        )
+        return _summed(rows[reaches], products)
+
+
+def _summed(rows: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each row number once, with the sum of its values."""
+    unique, which = rows.unique(return_inverse=True)
+    return unique, values.new_zeros(len(unique), values.shape[1]).index_add_(0, which, values)
 
 
 def _is_code(rounded: Tensor) -> Tensor:

@@ -60,6 +60,7 @@ def test_a_result_has_the_same_bits_in_any_tile_and_with_any_number_of_outliers(
     layer = Convolution(torch.randn(12, 12, 3, 3, 3), torch.randn(12), [1] * 3, [0] * 3, [1] * 3, 1)
     convolve, x = int8.Int8Convolution(layer, (-3.1, 3.3)), torch.randn(1, 12, 8, 20, 30)
     whole = convolve(x)
+    monkeypatch.setattr(int8, "_MOST_PRODUCTS", 2**12)
     for share in (0, 1):
         monkeypatch.setattr(int8, "_MANY_OUTLIERS", share)
         assert torch.equal(convolve(x[..., 1:, 3:, 7:]), whole[..., 1:, 3:, 7:])

@@ -34,7 +34,11 @@ def ten_times_the_volume(folder: Path) -> Rows:
     usages = []
     for depth in (256, 2560):
         volume = volume_of((depth, 384, 384))
-        job = {"model": model, "input": volume, "blocks": {"shape": [128, 192, 192]}}
+        job = {
+            "model": model | {"activation": "sigmoid"},
+            "input": volume,
+            "blocks": {"shape": [128, 192, 192]},
+        }
         usages.append(measured([*COMMAND, "run", write_config(folder / str(depth), **job)]))
     small, large = usages
     yield (

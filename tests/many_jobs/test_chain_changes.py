@@ -99,8 +99,8 @@ def test_a_deleted_output_is_made_again_and_nothing_after_it(chain, gone):
     chain.run()
     path = chain.folder / "out.zarr" / gone
     shutil.rmtree(path) if path.is_dir() else path.unlink()
-    last = states(chain, *only("c")), codes(chain, *only("c"))
-    assert last == ((["complete"], (0, 0)) if gone == "a" else (["stale"], (2, 2)))
+    assert states(chain, *only("c")) == ["stale"]  # b can't be checked without its input
+    assert chain.cli("run", "--serial", *only("c")).code == 2
     assert chain.cli("run", "--serial", *only("b")).code == 2
     assert chain.cli("plan").code == 0
     assert [bool(result.computed) for result in chain.run()] == [True, False, False]

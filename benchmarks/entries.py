@@ -34,7 +34,7 @@ SETTINGS: dict[str, dict[str, object]] = {
     "float16": {"precision": "float16"},
     "float16-tiles": {"precision": "float16", "sweep": False},
     "int8": {"precision": "int8"},
-    "fixed": {"statistics": "fixed"},
+    "fixed": {"statistics": "fixed", "overlap": None},
 }
 # What blockpredict does for itself: keep freed memory, and take it in huge pages.
 _WARM_ALLOCATOR = {

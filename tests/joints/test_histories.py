@@ -210,6 +210,8 @@ class History(RuleBasedStateMachine):
         if reply.code not in (0, KILLED):
             assert is_blocked or reasons & chosen, "nothing stood in the way"
             assert not chosen <= self.complete, "status called it complete"
+        if reply.code == KILLED and "--overwrite" in options:  # it may have to be given again
+            self.reconfigured.update(chosen)
         if reply.code == 2:
             assert {job: self.work.signatures(job) for job in project.jobs} == stored
         if not options:

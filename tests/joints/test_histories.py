@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, note, settings
 from hypothesis import strategies as st
+from hypothesis.internal.conjecture import providers
 from hypothesis.stateful import (
     RuleBasedStateMachine,
     initialize,
@@ -266,7 +267,9 @@ class History(RuleBasedStateMachine):
 
 
 @pytest.mark.slow
-def test_whatever_happens_complete_means_right():
+def test_whatever_happens_complete_means_right(monkeypatch):
+    # hypothesis mixes in the numbers of imported source, so earlier tests would change the draws.
+    monkeypatch.setattr(providers, "_get_local_constants", providers.Constants)
     examples = int(os.environ.get("JOINT_EXAMPLES", 0))
     chosen = settings(
         max_examples=examples or 12,

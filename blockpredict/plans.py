@@ -12,7 +12,7 @@ from pydantic import Field
 from blockpredict.config import Config
 from blockpredict.config.credentials import without_credentials
 from blockpredict.geometry.affinities import Offsets
-from blockpredict.geometry.blocks import BlockGrid, Triple, triple
+from blockpredict.geometry.blocks import BlockGrid, Triple, slabs_of, triple
 from blockpredict.geometry.volume_info import Normalization, VolumeInfo
 from blockpredict.storage.records import Record
 
@@ -248,16 +248,8 @@ class Plan(Record):
         return BlockGrid(self.levels[level].shape, self.block_shape, self.time_count)
 
     def slabs(self, block: Roi) -> list[Roi]:
-        """Cut a block of any level into its slabs, in order. Only the last may be thinner."""
-        axis, rows = self.slab_axis, self.slab_rows
-        if rows is None:
-            return [block]
-        slabs = []
-        for first in range(block.begin[axis], block.end[axis], rows):
-            offset, shape = list(block.offset), list(block.shape)
-            offset[axis], shape[axis] = first, min(rows, block.end[axis] - first)
-            slabs.append(Roi(offset, shape))
-        return slabs
+        """Cut a block of any level into its slabs."""
+        return slabs_of(block, self.slab_axis, self.slab_rows)
 
     def outputs_at(self, level: int) -> list[OutputPlan]:
         return [output for output in self.outputs if level < output.levels]

@@ -8,7 +8,7 @@ from funlib.geometry import Roi
 
 from blockpredict.config import Activation, ModelConfig, Padding, Precision, WorkersConfig
 from blockpredict.engine.calibration import Calibration
-from blockpredict.geometry.blocks import BlockGrid, Triple, triple
+from blockpredict.geometry.blocks import BlockGrid, Triple, slabs_of, triple
 from blockpredict.geometry.conditioning import Conditioning, Frame
 from blockpredict.geometry.mirroring import Mirroring
 from blockpredict.geometry.model_info import ModelInfo
@@ -215,16 +215,7 @@ class Inference:
         return BlockGrid(triple(self.roi.shape), self.block_shape)
 
     def slabs(self, block: Roi) -> list[Roi]:
-        """Cut a block into its slabs, in order. Only the last may be thinner."""
-        axis, rows = self.slab_axis, self.slab_rows
-        if rows is None:
-            return [block]
-        slabs = []
-        for first in range(block.begin[axis], block.end[axis], rows):
-            offset, shape = list(block.offset), list(block.shape)
-            offset[axis], shape[axis] = first, min(rows, block.end[axis] - first)
-            slabs.append(Roi(offset, shape))
-        return slabs
+        return slabs_of(block, self.slab_axis, self.slab_rows)
 
     @property
     def slab_shape(self) -> Triple:

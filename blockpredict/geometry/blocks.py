@@ -80,3 +80,15 @@ class BlockGrid:
             meets = (((e[:, 0] < box.end) & (e[:, 1] > box.begin)).all(1) for e in layers)
             flags[np.ix_(*meets)] = True
         return flags.ravel()
+
+
+def slabs_of(block: Roi, axis: int, rows: int | None) -> list[Roi]:
+    """Cut a block into slabs of so many rows, in order. Only the last may be thinner."""
+    if rows is None:
+        return [block]
+    slabs = []
+    for first in range(block.begin[axis], block.end[axis], rows):
+        offset, shape = list(block.offset), list(block.shape)
+        offset[axis], shape[axis] = first, min(rows, block.end[axis] - first)
+        slabs.append(Roi(offset, shape))
+    return slabs

@@ -1,0 +1,1 @@
+"""Benchmarks of Cellpose, flows and tables."""

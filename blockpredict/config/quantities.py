@@ -34,6 +34,14 @@ def parse_memory(text: str) -> int:
     return math.ceil(float(size[1]) * (1 << 10 * "mgt".index(size[2])))
 
 
+def parse_bytes(text: str) -> int:
+    """Parse a size such as `100kB` or `32GB` into bytes, with the units of `parse_memory`."""
+    size = re.fullmatch(rf"({_NUMBER}) *([kmgt])(?:i?b)?", text.strip().lower())
+    if not size or float(size[1]) == 0:
+        raise ValueError("must be a size with its unit, such as 32GB or 500MB")
+    return math.ceil(float(size[1]) * (1024 << 10 * "kmgt".index(size[2])))
+
+
 def format_duration(seconds: float) -> str:
     for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length:

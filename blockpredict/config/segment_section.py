@@ -8,6 +8,7 @@ from pydantic.fields import FieldInfo
 
 from blockpredict import tables
 from blockpredict.config.fields import Location, TaskSection, one_of
+from blockpredict.config.quantities import parse_bytes
 
 _UNUSED_INPUT_KEYS = {"pad", "resample"}
 _OUTPUT_KEYS = {
@@ -33,6 +34,14 @@ class SegmentConfig(TaskSection):
     threshold: float = 0.5
     min_size: NonNegativeInt = 0
     reuse: Location | None = None
+    memory: str | None = None
+
+    @field_validator("memory", mode="before")
+    @classmethod
+    def _enough_memory(cls, size: Any) -> Any:
+        if size is not None and parse_bytes(str(size)) < parse_bytes("100kB"):
+            raise ValueError("must be at least 100kB")
+        return size
 
     @field_validator("method", mode="before")
     @classmethod
@@ -85,7 +94,7 @@ class SegmentConfig(TaskSection):
     @property
     def for_fragments(self) -> dict[str, Any]:
         """The settings on which a block's first fragments depend."""
-        return self.model_dump(exclude={"min_size", "reuse", *self.later_keys})
+        return self.model_dump(exclude={"min_size", "reuse", "memory", *self.later_keys})
 
 
 def _settings_type(method: Any) -> type[SegmentConfig]:

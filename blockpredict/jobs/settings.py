@@ -25,6 +25,8 @@ FREE_KEYS = {
     "input.assume_unchanged",
     "mask.assume_unchanged",
     "segment.reuse",
+    "segment.memory",
+    "segment.floor",
     "blocks.retries",
     "blocks.timeout",
     "model.compile",

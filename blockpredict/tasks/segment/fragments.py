@@ -17,6 +17,7 @@ MEASURES = np.dtype(
 # The columns of a region adjacency graph. A row is an edge: two fragments, then the sum, the count
 # and the lowest number of the affinities between their voxels.
 U, V, TOTAL, COUNT, NUMBER = range(5)
+COUNTER = "counter "  # begins the name of a counter's table
 
 
 @dataclass
@@ -40,6 +41,33 @@ class Fragments:
                 labels.take(-1, axis),
             )
         return cls(labels, tables)
+
+    @classmethod
+    def named(
+        cls,
+        labels: Labels,
+        names: Integers,
+        roi: Roi,
+        volume_shape: tuple[int, ...],
+        links: Integers | None = None,
+    ) -> "Fragments":
+        """Return fragments that are joined by their names, and not because they touch.
+
+        Label n has the name `names[n - 1]`, which may be any int64, and has at least one voxel.
+        Equal names, in any blocks, are one object. So are the two names in a row of `links`,
+        whichever blocks have them, if any does. A fragment need not be connected.
+        """
+        labels = labels.astype(np.min_scalar_type(len(names)), copy=False)
+        tables: dict[str, Any] = {
+            "measures": _measure(labels, len(names), roi, volume_shape),
+            "names": np.asarray(names, np.int64),
+            "links": np.asarray(() if links is None else links, np.int64).reshape(-1, 2),
+        }
+        return cls(labels, tables)
+
+    def count(self, **counters: int) -> None:
+        """Record what was counted in the block. `Method.report` is given the sums of all blocks."""
+        self.tables |= {COUNTER + name: np.array(n, np.int64) for name, n in counters.items()}
 
     @classmethod
     def connected(

@@ -1,5 +1,6 @@
 """Joining the fragments of all blocks into objects, and numbering those."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from blockpredict.geometry.blocks import BlockGrid
-from blockpredict.tasks.segment.fragments import MEASURES, Integers, pooled
+from blockpredict.tasks.segment.fragments import COUNTER, MEASURES, Integers, pooled
 
 Tables = Mapping[str, NDArray[Any]]
 
@@ -58,6 +59,14 @@ class FragmentTables:
             counts[block + 1] = len(tables["measures"])
         return counts.cumsum()
 
+    def counters(self) -> Counter[str]:
+        """Return the sums of what `Fragments.count` has recorded."""
+        sums: Counter[str] = Counter()
+        for _, tables in self.of_each_block():
+            own = (name for name in tables if name.startswith(COUNTER))
+            sums.update({name.removeprefix(COUNTER): int(tables[name]) for name in own})
+        return sums
+
     def faces(self) -> Iterator[Face]:
         counts, starts = self.grid.counts, self.starts
         for block in np.flatnonzero(np.diff(starts)).tolist():
@@ -98,6 +107,22 @@ def merge_touching(fragments: FragmentTables, min_size: int) -> Objects:
     """Join fragments that touch across a face between blocks."""
     pairs = [distinct_pairs(face.u, face.v) for face in fragments.faces()]
     return fragments.objects(fragments.connected(pairs)[1], min_size)
+
+
+def merge_named(fragments: FragmentTables, min_size: int) -> Objects:
+    """Join the fragments of `Fragments.named` by their names and links."""
+    from scipy.sparse import coo_array, csgraph  # slow to import
+
+    blocks = [tables for _, tables in fragments.of_each_block()]
+    parts = (tables[name].ravel() for name in ("names", "links") for tables in blocks)
+    names, ends = np.unique(np.concatenate([np.zeros(0, np.int64), *parts]), return_inverse=True)
+    groups, links = np.split(ends, fragments.starts[-1:])
+    if len(links):
+        graph = coo_array(
+            (np.ones(len(links) // 2, bool), (links[::2], links[1::2])), (len(names),) * 2
+        )
+        groups = csgraph.connected_components(graph, directed=False)[1][groups]
+    return fragments.objects(groups, min_size)
 
 
 def distinct_pairs(u: Integers, v: Integers) -> Integers:

@@ -1,6 +1,8 @@
 """What a segmentation method is. `tables.METHODS` has a subclass for each `segment.method`."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
@@ -15,7 +17,7 @@ from blockpredict.stages.stage import Stage
 from blockpredict.tasks.segment.block_input import BlockInput
 from blockpredict.tasks.segment.fragments import Fragments, relabelled
 from blockpredict.tasks.segment.input_sample import InputSample
-from blockpredict.tasks.segment.merging import FragmentTables, Objects
+from blockpredict.tasks.segment.merging import FragmentTables, Objects, merge_named
 from blockpredict.tasks.segment.plan import SegmentPlan
 from blockpredict.tasks.segment.stages import Cut, FirstCut, LaterCut, Merge, Pass, Relabel
 from blockpredict.volumes.volume import Volume
@@ -50,15 +52,19 @@ class Method(ABC, Generic[OwnSettings]):
 
     @abstractmethod
     def label_block(self, given: BlockInput) -> Fragments:
-        """Cut a block into fragments, and add the tables that `merge` needs."""
+        """Cut a block into fragments, and say what joins them: see `Fragments.named`."""
 
-    @abstractmethod
     def merge(self, fragments: FragmentTables) -> Objects:
-        """Join the fragments of all blocks."""
+        """Join the fragments of all blocks. By default, that goes by their names and links."""
+        return merge_named(fragments, self.settings.min_size)
+
+    def report(self, counters: Counter[str]) -> Iterable[str]:
+        """Return notes for the user, given the sums of a time point's `Fragments.count`."""
+        return ()
 
     def passes(self) -> list[Pass]:
         """Return its passes over the input. Each is given the objects of the one before."""
-        return [Pass("pieces", self.context, self.label_block, "merge", self.merge)]
+        return [Pass("pieces", self.context, self.label_block, "merge", self.merge, self.report)]
 
     def stages(self) -> list[Stage[Plan]]:
         """Return a cut and a merge for each pass, and then the stage that writes the labels.

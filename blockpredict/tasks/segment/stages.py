@@ -1,19 +1,19 @@
 """The stages of a segmentation: cut blocks into fragments, merge those, and write the labels."""
 
 import functools
-import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import xxhash
-from funlib.geometry import Coordinate, Roi
+from funlib.geometry import Roi
 from numpy.typing import NDArray
 
 from blockpredict.errors import StopRunError
-from blockpredict.geometry.blocks import BlockGrid, Triple, slices_of
+from blockpredict.geometry.blocks import BlockGrid, Triple
 from blockpredict.machine.process import release_freed_memory
 from blockpredict.outputs.arrays import Outputs
 from blockpredict.stages.output_stage import Arrays, OutputStage
@@ -33,7 +33,8 @@ from blockpredict.tasks.segment.block_files import (
     write_tables,
 )
 from blockpredict.tasks.segment.block_input import BlockInput, read_block, with_context
-from blockpredict.tasks.segment.fragments import Fragments, relabelled
+from blockpredict.tasks.segment.fragments import Fragments
+from blockpredict.tasks.segment.merged_labels import MergedLabels
 from blockpredict.tasks.segment.merging import FragmentTables, Objects, Tables
 from blockpredict.tasks.segment.plan import SegmentPlan
 from blockpredict.volumes.sources import Sources
@@ -50,6 +51,7 @@ class Pass(NamedTuple):
     label_block: Callable[[BlockInput], Fragments]
     merge_name: str
     merge: Callable[[FragmentTables], Objects]
+    report: Callable[[Counter[str]], Iterable[str]] | None = None  # see `Method.report`
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -174,6 +176,10 @@ class Merge(Stage[SegmentPlan]):
     def objects(self, fragments: FragmentTables, time: int) -> Objects:
         return self.cut.how.merge(fragments)
 
+    def labels(self, time: int) -> MergedLabels:
+        """Open the labels of a time point, once it is merged."""
+        return MergedLabels(self.cut.blocks, self.cut.product, self.product, time)
+
     def measures(self, time: int) -> NDArray[np.void]:
         """Read the `MEASURES` of a time point's objects, in the order of their labels."""
         return StoredTables(self.product.file(time))["measures"]
@@ -218,39 +224,6 @@ class Relabel(OutputStage[SegmentPlan]):
         return Relabeller(self, context)
 
 
-class _MergedLabels:
-    """Reads the labels that a merge has given to the voxels of one time point."""
-
-    def __init__(self, merge: Merge, time: int) -> None:
-        self._files, self._grid = merge.cut.product, merge.cut.blocks
-        self._first = time * self._grid.per_time
-        objects = StoredTables(merge.product.file(time))
-        self._starts, self._objects = objects["starts"], objects["labels"]
-
-    def within(self, roi: Roi, dtype: Any) -> NDArray[Any]:
-        side = Coordinate(self._grid.block_shape)
-        cells = roi.snap_to_grid(side) / side
-        numbers = [
-            int(np.ravel_multi_index(cell, self._grid.counts))
-            for cell in itertools.product(*map(range, cells.begin, cells.end))
-        ]
-        if len(numbers) == 1:  # spares a copy
-            return self._of_block(numbers[0], roi, dtype)
-        labels = np.empty(roi.shape, dtype)
-        for number in numbers:
-            part = self._grid.roi(number).intersect(roi)
-            labels[slices_of(part, roi)] = self._of_block(number, part, dtype)
-        return labels
-
-    def _of_block(self, number: int, part: Roi, dtype: Any) -> NDArray[Any]:
-        begin, end = self._starts[number : number + 2]
-        if begin == end:  # no fragments, as in a masked block
-            return np.zeros(part.shape, dtype)
-        labels = StoredTables(self._files.file(self._first + number))["labels"]
-        within_block = slices_of(part, self._grid.roi(number))
-        return relabelled(labels[within_block], self._objects[begin:end], dtype)
-
-
 class _Cutter(BlockProcessor):
     def __init__(self, stage: Cut, context: StageContext) -> None:
         self._cut, self._sources, self._outputs = stage, context.sources, Outputs(stage.plan)
@@ -292,7 +265,7 @@ class _FirstCutter(_Cutter):
 class _LaterCutter(_Cutter):
     def __init__(self, stage: LaterCut, context: StageContext) -> None:
         super().__init__(stage, context)
-        self._earlier = _MergedLabels(stage.earlier, context.time)
+        self._earlier = stage.earlier.labels(context.time)
 
     def read(self, index: int) -> BlockInput:
         given = self._cut.read(self._sources, index)
@@ -313,6 +286,11 @@ class Merger(BlockProcessor):
     def compute(self, block: int, before_pass: Callable[[int], None]) -> Objects:
         release_freed_memory()  # of the blocks before
         fragments = self._stage.cut.tables(self._context, lambda: before_pass(0))
+        if report := self._stage.cut.how.report:
+            for text in report(fragments.counters()):
+                self._context.note(
+                    f"{self._stage.plan.outputs[0].path}{_at(self._stage.plan, block)}: {text}"
+                )
         return self._stage.objects(fragments, block)
 
     def write(self, index: int, result: Objects) -> Written:
@@ -338,7 +316,7 @@ class Relabeller(BlockProcessor):
     """Writes the finest level of a segmentation."""
 
     def __init__(self, stage: Relabel, context: StageContext) -> None:
-        self._stage, self._labels = stage, _MergedLabels(stage.merge, context.time)
+        self._stage, self._labels = stage, stage.merge.labels(context.time)
         self._outputs = Outputs(stage.plan, 0, context.time)
 
     def read(self, index: int) -> NDArray[Any]:

@@ -26,15 +26,18 @@ Offsets = tuple[tuple[int, ...], ...]  # each of two or three axes
 class AgglomerateSettings(SegmentConfig):
     """The keys of `agglomerate`."""
 
-    later_keys = frozenset({"threshold"})
+    later_keys = frozenset({"threshold", "floor"})
 
     boundaries: bool = False
     neighborhood: tuple[Neighbor, ...] = ()
     smooth: Annotated[int, Field(ge=0, le=32)] | None = None
     per_section: bool = False
+    floor: Annotated[float, Field(ge=0)] | None = None
 
     @model_validator(mode="after")
     def _threshold_of_affinities(self) -> Self:
+        if self.floor and self.floor > self.threshold:
+            raise ValueError("has a `floor` above its `threshold`; lower it, or leave it out")
         return self.with_threshold_on_0_to_1()
 
 

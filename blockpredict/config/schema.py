@@ -204,6 +204,11 @@ class VolumeConfig(Section):
         return (self.path,) if isinstance(self.path, str) else self.path or ()
 
     @property
+    def replacements(self) -> dict[int, int]:
+        """The section that is read in place of each of some others."""
+        return {}
+
+    @property
     def location(self) -> str:
         """The volume's name in plans and messages."""
         return " + ".join(self.paths) or str(self.factory)
@@ -228,6 +233,11 @@ class InputConfig(VolumeConfig):
     pad: Padding = "zeros"
     resample: Literal["linear", "nearest"] = "linear"
     time: Times | None = None  # type: ignore[assignment]
+    replace_sections: dict[NonNegativeInt, NonNegativeInt] | None = None
+
+    @property
+    def replacements(self) -> dict[int, int]:
+        return {z: other for z, other in (self.replace_sections or {}).items() if z != other}
 
     @property
     def is_measured(self) -> bool:

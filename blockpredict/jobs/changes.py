@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
-from funlib.geometry import Coordinate
+from funlib.geometry import Coordinate, Roi
 
 from blockpredict.config.credentials import without_credentials
 from blockpredict.errors import RefusedError, ResumeError, UnfinishedInputError
@@ -27,7 +27,9 @@ from blockpredict.runfolder.block_record import MASK_PART
 from blockpredict.stages.job_record import BlockSet, JobRecord
 from blockpredict.stages.stage import Stage
 from blockpredict.tasks.task import record_of
+from blockpredict.volumes.resampled import changed_with_given
 from blockpredict.volumes.sources import recipe_in
+from blockpredict.volumes.turned import TURNED
 from blockpredict.volumes.volume import Volume
 
 _MOST_SHOWN = 8
@@ -265,7 +267,11 @@ class _Search:
             return
         origin = Coordinate((0, 0, 0) if is_mask else changes.plan.inputs[number].origin)
         asked = [] if is_mask else [region + origin for region in self._asked]
-        edits = watched.search(was.info, changes.is_finished, is_asked, self._effort, asked)
+        asked += [copy for region in asked for copy in source.volume.copies_of(region)]
+        replaced = [] if is_mask else _newly_replaced(self._old, changes.plan, number)
+        edits = watched.search(
+            was.info, replaced, changes.is_finished, is_asked, self._effort, asked
+        )
         if edits.is_touched:
             source.refuse_lost_chunks()
         changes.searches.append((watched, edits))
@@ -337,6 +343,17 @@ class _Search:
             kind: Literal["input", "mask"] = "input" if self._follows else "mask"
             is_accepted = redo.changed or follows or not is_used
             changes.found.append(Change(kind, _NEW_SAMPLE, {stage.name: differs}, is_accepted))
+
+
+def _newly_replaced(old: Plan, new: Plan, number: int) -> list[Roi]:
+    """Return the voxels of an input for which `replace_sections` now names another section."""
+    was, now = (plan.config.input[number].replacements for plan in (old, new))
+    info, sections = new.inputs[number].info, sorted({z for z, _ in was.items() ^ now.items()})
+    if sections and TURNED in info.as_given.format:
+        return [Roi((0, 0, 0), info.shape)]
+    return [
+        changed_with_given(info, Roi((z, 0, 0), (1, *info.as_given.shape[1:]))) for z in sections
+    ]
 
 
 def _follows(was: SourcePlan, volume: Volume) -> bool:

@@ -112,6 +112,7 @@ class WatchedVolume:
     def search(
         self,
         was: VolumeInfo,
+        replaced: Sequence[Roi],
         is_finished: bool,
         insists: bool,
         effort: Effort,
@@ -119,15 +120,19 @@ class WatchedVolume:
     ) -> Edits:
         """Compare the done blocks with the volume as it is now.
 
-        `was` is the volume as the stored plan has it. With `insists`, `assume_unchanged` does not
-        count. `asked` has the boxes that will be done again anyway.
+        `was` is the volume as the stored plan has it, and `replaced` where other sections are read
+        since. With `insists`, `assume_unchanged` does not count.
+        `asked` has the boxes that will be done again anyway.
         """
         source, now = self.source, self.source.volume.info
         redone = [changed_with_level(now, box) for box in _newly_redone(was.as_read, now.as_read)]
+        redone += [copy for box in redone for copy in source.volume.copies_of(box)]
         is_replaced = was.as_read.run_id != now.as_read.run_id
         stored = Listing.read(self._record.folder / f"{source.name}.listing")
         self.begin_watching(insists)
         places = None if is_replaced else self._suspect_places(stored, redone, insists)
+        if places is not None:
+            places += [(None, box) for box in replaced]
         # What can't be listed is read in full, which only a thorough search has time for.
         reads = effort.is_thorough or self.listing is not None or places is not None
         edits = Edits(is_touched=reads and places != [])
@@ -138,7 +143,8 @@ class WatchedVolume:
             unknown, changed = wanted & (recorded == UNKNOWN), np.zeros_like(wanted)
             if unknown.any():
                 is_touched = bool(stored) or is_replaced
-                changed = unknown & self._doubted(stage, [*redone, *asked], is_touched, insists)
+                known = [*redone, *replaced, *asked]
+                changed = unknown & self._doubted(stage, known, is_touched, insists)
                 wanted &= ~changed & (effort.will_run | ~unknown)
             hashes, is_read = self._hashes(stage, wanted & reads)
             edits.blocks[stage.name] = changed | (is_read & ~unknown & (hashes != recorded))

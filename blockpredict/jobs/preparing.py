@@ -63,16 +63,17 @@ def prepare(decision: Decision, note: Callable[[str], None]) -> JobRecord:
             stage.product.prepare()
         if not record.of[name].marks_file.exists():
             record.of[name].marks_file.touch()  # from now on, a missing file means lost marks
-    if (
-        decision.changes
-        and (old := decision.stored.plan)
-        and old.statistics(0) != plan.statistics(0)
-    ):
+    if decision.changes and (old := decision.stored.plan) and _reading(old) != _reading(plan):
         for output in plan.outputs:
             record_inputs(plan, output)
     folder.forget_other_runs(plan)
     forget_redo(plan)
     return record
+
+
+def _reading(plan: Plan) -> object:
+    """Return what a resume may change of how the inputs are read."""
+    return plan.statistics(0), [setting.replacements for setting in plan.config.input]
 
 
 def revised(record: JobRecord) -> JobRecord:

@@ -43,6 +43,7 @@ RESOLVED_KEYS = {
     "model.neighborhood",
     *(f"model.{name}" for name in ("file", "factory", "weights", "folds", "activation")),
     "model.vectors",
+    "input.replace_sections",  # by the voxels under each block, as an edit is
     *(f"input.{name}" for name in (*_PLACEMENT, "normalize")),
     *(f"mask.{name}" for name in _PLACEMENT),
     *(f"output.{name}" for name in OutputConfig.model_fields.keys() - {"grid"}),

@@ -67,7 +67,8 @@ class WholePlans:
             [source.info for _, source in inputs],
             mask,
             any(s.is_measured or source.normalization.is_measured for s, source in inputs),
-            any(_is_moved(setting, info, arrays[info.location]) for setting, info in read),
+            # The numbers of replaced sections count from the corner of the whole output.
+            any(s.replacements or _is_moved(s, info, arrays[info.location]) for s, info in read),
         )
 
     def top_roi(self, job: Job, grid: Placed) -> Roi:

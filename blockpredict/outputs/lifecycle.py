@@ -110,10 +110,13 @@ def announce_redo(output: OutputPlan, boxes: Sequence[Box]) -> None:
 
 
 def record_inputs(plan: Plan, output: OutputPlan) -> None:
-    """Bring the inputs' normalisation in an output's attributes up to date."""
+    """Bring the inputs' settings and normalisation in an output's attributes up to date."""
     folder = Folder(output.blocks_path)
     record = (folder.zarr_metadata() or {}).get("attributes", {}).get(ATTRIBUTE, {})
-    folder.update_attributes({ATTRIBUTE: record | {"inputs": provenance(plan, output)["inputs"]}})
+    fresh = provenance(plan, output)
+    folder.update_attributes(
+        {ATTRIBUTE: record | {key: fresh[key] for key in ("inputs", "config")}}
+    )
 
 
 def set_complete(output: OutputPlan, complete: bool) -> None:

@@ -23,6 +23,7 @@ from blockpredict.volumes.channel_files import joined
 from blockpredict.volumes.metadata import parse_metadata
 from blockpredict.volumes.placement import resolve_placement
 from blockpredict.volumes.reading import open_stored
+from blockpredict.volumes.replaced import with_replacements
 from blockpredict.volumes.stored import StoredArray
 from blockpredict.volumes.time_axis import resolve_time
 from blockpredict.volumes.volume import StoredVolume, Volume
@@ -64,7 +65,8 @@ def storage_root(location: str) -> Path | None:
 def _open_channels(config: VolumeConfig, key: str) -> Volume:
     """Open a list of paths as the channels of one volume."""
     with ExitStack() as opened:
-        each = (config.model_copy(update={"path": path, "channels": None}) for path in config.paths)
+        plain = {"channels": None, "replace_sections": None}
+        each = (config.model_copy(update={"path": path, **plain}) for path in config.paths)
         parts = [opened.enter_context(open_volume(part, key)) for part in each]
         whole = joined(parts, config, key)
         try:
@@ -72,7 +74,7 @@ def _open_channels(config: VolumeConfig, key: str) -> Volume:
         except VolumeError as error:
             raise VolumeError(f"{key}: {without_credentials(config.location)} {error}") from error
         opened.pop_all()
-    return whole.with_channels(channels)
+    return with_replacements(whole.with_channels(channels), config)
 
 
 def _open_with(opener: Callable[[], StoredArray], config: VolumeConfig, key: str) -> Volume:
@@ -94,10 +96,11 @@ def _open_with(opener: Callable[[], StoredArray], config: VolumeConfig, key: str
             "and readable."
         ) from error
     try:
-        return _interpret(stored, location, config, key)
+        volume = _interpret(stored, location, config, key)
     except VolumeError as error:
         stored.close()
         raise error.about(name) from error
+    return with_replacements(volume, config)
 
 
 def _interpret(stored: StoredArray, location: str, config: VolumeConfig, key: str) -> Volume:

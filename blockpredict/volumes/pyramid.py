@@ -40,6 +40,8 @@ def level_for(volume: Volume, config: VolumeConfig, grid: VolumeInfo) -> Volume:
     for level in other_levels(volume, config):
         factors = _factors(level, volume)
         fits = factors and all(1 <= f <= most for f, most in zip(factors, limits, strict=True))
+        if config.replacements and level.info.shape[0] != volume.info.shape[0]:
+            fits = False  # it has averaged the replaced sections into their neighbours
         if fits and math.prod(factors) > coarsest:
             best, level, coarsest = level, best, math.prod(factors, start=Fraction(1))
         if level is not volume:

@@ -108,6 +108,12 @@ class Volume(ABC):
         sources = [] if roi.empty else self.sources()
         return [part for each in sources for part in each.volume.stored_parts(each.needed(roi))]
 
+    def copies_of(self, roi: Roi) -> list[Roi]:
+        """Return the boxes elsewhere in which `replace_sections` shows what is stored at `roi`."""
+        roi = roi.intersect(self.roi)
+        sources = [] if roi.empty else self.sources()
+        return [s.affected(box) for s in sources for box in s.volume.copies_of(s.needed(roi))]
+
     def digest(self, roi: Roi) -> int:
         """Return a non-zero 64-bit hash of the stored voxels on which those in `roi` depend.
 

@@ -20,9 +20,10 @@ from blockpredict.errors import (
 )
 
 if TYPE_CHECKING:
-    from blockpredict.api import plan, predict, run
+    from blockpredict.api import plan, predict, run, score
     from blockpredict.config import Config
     from blockpredict.scheduler.results import JobResult, Output, Result
+    from blockpredict.tools.score import JobScore, Score
     from blockpredict.tools.summary import JobSummary, PlanSummary
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "ConfigError",
     "IncompleteError",
     "JobResult",
+    "JobScore",
     "JobSummary",
     "LauncherError",
     "MissingExtraError",
@@ -43,10 +45,12 @@ __all__ = [
     "RefusedError",
     "Result",
     "ResumeError",
+    "Score",
     "VolumeError",
     "plan",
     "predict",
     "run",
+    "score",
 ]
 
 # Imported on first use, so that `blockpredict --help` answers at once.
@@ -54,7 +58,10 @@ _HOMES = {
     "plan": "api",
     "predict": "api",
     "run": "api",
+    "score": "api",
     "Config": "config",
+    "Score": "tools.score",
+    "JobScore": "tools.score",
     "PlanSummary": "tools.summary",
     "JobSummary": "tools.summary",
     "JobResult": "scheduler.results",

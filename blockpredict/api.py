@@ -1,4 +1,4 @@
-"""`run`, `plan` and `predict`."""
+"""`run`, `plan`, `score` and `predict`."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -16,6 +16,7 @@ from blockpredict.scheduler.observer import Observer
 from blockpredict.scheduler.results import JobResult, Output, Result
 from blockpredict.scheduler.scheduler import run_jobs
 from blockpredict.tasks.task import sources_of
+from blockpredict.tools.score import JobScore, Reference, Score, score_jobs
 from blockpredict.tools.summary import JobSummary, summarize
 from blockpredict.volumes.alignment import aligned
 from blockpredict.volumes.opening import wrap_array
@@ -62,6 +63,34 @@ def plan(
     if not jobs.is_many:
         return summaries[0][0]
     return [JobSummary(**dict(summary), values=values) for summary, values in summaries]
+
+
+def score(
+    config: ConfigLike,
+    *,
+    truth: OutputLike | None = None,
+    skeletons: str | os.PathLike[str] | None = None,
+    skeleton_units: str | None = None,
+    only: Mapping[str, Any] | None = None,
+) -> Any:
+    """Compare outputs with true labels or SWC files. `truth` is a path, or a volume's keys.
+
+    Returns a `JobScore`, or for a config with `for_each` or `steps` a list of them, best first.
+    """
+    jobs = load_jobs(config, only=_as_options(only))
+    keys = truth if truth is None or isinstance(truth, Mapping) else {"path": os.fspath(truth)}
+    traced = None if skeletons is None else os.fspath(skeletons)
+    scored, errors = score_jobs(jobs, Reference(keys, traced, skeleton_units))
+    jobs.raise_for_failures(errors)
+    scores = [
+        JobScore(
+            **dict(each.first),
+            values=each.job.values,
+            outputs=tuple(output for output in each.outputs if isinstance(output, Score)),
+        )
+        for each in scored
+    ]
+    return scores if jobs.is_many else scores[0]
 
 
 def _as_options(only: Mapping[str, Any] | None) -> list[str]:

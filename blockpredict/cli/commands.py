@@ -156,12 +156,7 @@ def verify(jobs: "Jobs", every_block: bool, repair: bool, sample: int) -> None:
 
 @config_command
 @_json_option
-@click.option(
-    "--truth",
-    required=True,
-    metavar="PATH",
-    help="The true labels. It may hold {names} of for_each.",
-)
+@click.option("--truth", metavar="PATH", help="The true labels. It may hold {names} of for_each.")
 @click.option(
     "--truth-set",
     "keys",
@@ -169,11 +164,22 @@ def verify(jobs: "Jobs", every_block: bool, repair: bool, sample: int) -> None:
     metavar="KEY=VALUE",
     help="Set a key that a message calls --truth.KEY, such as time=0.",
 )
-def score(jobs: "Jobs", truth: str, keys: tuple[str, ...], as_json: bool) -> None:
-    """Compare outputs with true labels, and rank the jobs."""
+@click.option(
+    "--skeletons",
+    metavar="PATH",
+    help="An SWC file, or a folder, zip or quoted pattern of them. It may hold {names} too.",
+)
+@click.option(
+    "--skeleton-units",
+    "units",
+    metavar="voxels|nm|um",
+    help="The units of the skeletons. By default, the output's.",
+)
+def score(jobs: "Jobs", **options: Any) -> None:
+    """Compare outputs with true labels or skeletons, and rank the jobs."""
     from blockpredict.cli.score import show_scores
 
-    show_scores(jobs, truth, keys, as_json)
+    show_scores(jobs, **options)
 
 
 def _voxel(context: click.Context, option: click.Parameter, text: str | None) -> list[int] | None:

@@ -1,19 +1,26 @@
-"""Scoring a job's outputs against true labels, a piece at a time. Nothing here writes."""
+"""Scoring a job's outputs against true labels or skeletons. Nothing here writes."""
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from funlib.geometry import Coordinate, Roi
 from numpy.typing import NDArray
+from pydantic import ValidationError
 
 from blockpredict.config import Config, VolumeConfig
-from blockpredict.errors import RefusedError, describe
+from blockpredict.config.templates import PLACEHOLDER, fill
+from blockpredict.errors import BlockpredictError, RefusedError, describe
 from blockpredict.jobs import migrations
 from blockpredict.jobs.changes import Changes
+from blockpredict.jobs.effort import CHECKING
+from blockpredict.jobs.job import Job, Jobs
+from blockpredict.jobs.outlook import ChangesOfJobs
 from blockpredict.machine.devices import usable_cores
 from blockpredict.outputs.reading import Readable, open_to_read
 from blockpredict.plans import OutputPlan, Plan
@@ -25,7 +32,9 @@ from blockpredict.tools.metrics import (
     dice_by_threshold,
     threshold_counts,
 )
+from blockpredict.tools.run_length import score_skeletons
 from blockpredict.tools.status import remedy
+from blockpredict.tools.swc import Skeletons, read_skeletons
 from blockpredict.tools.truth import Truth
 from blockpredict.volumes.mask import Mask
 from blockpredict.volumes.mask_values import as_labels, lacks_background
@@ -40,10 +49,19 @@ class Score(Record):
     """How well one output agrees with the truth. Only the fields of its kind are set."""
 
     path: str
-    voxels: int  # that were compared
+    voxels: int | None = None  # that were compared
     voi_split: float | None = None
     voi_merge: float | None = None
     adapted_rand: float | None = None
+    unlabelled: float | None = None  # the share of the true objects' voxels
+    f1: dict[float, float] | None = None  # by the least IoU of a match
+    average_precision: dict[float, float] | None = None
+    nodes: int | None = None  # of the skeletons, that were compared
+    erl: float | None = None
+    max_erl: float | None = None
+    units: str | None = None  # of those two
+    merges: int | None = None
+    splits: int | None = None
     dice: float | None = None
     best_dice: float | None = None
     best_threshold: float | None = None
@@ -54,15 +72,94 @@ class Score(Record):
     @property
     def badness(self) -> tuple[bool, float]:
         """Sorts objects before other outputs, and within each kind the best first."""
+        if self.erl is not None:
+            return False, -self.erl
         if self.voi_split is not None and self.voi_merge is not None:
             return False, self.voi_split + self.voi_merge
         return True, -(self.best_dice or self.dice or 0)
 
 
-def score_job(
-    config: Config, changes: Changes | None, truth_config: VolumeConfig
-) -> list[Score | RefusedError]:
-    """Return each output's score, or why it has none. Refuses if none has one."""
+class JobScore(Score):
+    """The score of a job's first output that has one, with those of all that do."""
+
+    values: dict[str, Any]  # of `for_each` and `step`
+    outputs: tuple[Score, ...]
+
+
+class Scored(NamedTuple):
+    """A job with each output's score, or why it has none. At least one has."""
+
+    job: Job
+    outputs: Sequence[Score | RefusedError]
+
+    @property
+    def first(self) -> Score:
+        return next(each for each in self.outputs if isinstance(each, Score))
+
+
+@dataclass(frozen=True)
+class Reference:
+    """What jobs are scored against. Its paths may hold names of `for_each`."""
+
+    truth: Mapping[str, Any] | None = None  # the keys of a volume
+    skeletons: str | None = None
+    skeleton_units: str | None = None
+
+    def __post_init__(self) -> None:
+        if not (self.truth or self.skeletons):
+            raise RefusedError("There is nothing to compare with. Give --truth or --skeletons.")
+
+    def truth_of(self, job: Job) -> VolumeConfig | None:
+        if not self.truth:
+            return None
+        path = self.truth.get("path")
+        path = _filled(path, "--truth", job) if isinstance(path, str) else path
+        try:
+            return VolumeConfig.model_validate({**self.truth, "path": path})
+        except ValidationError as error:
+            first = error.errors()[0]
+            name = next(iter(first["loc"]), "path")
+            where = f"--truth {path!r}" if name == "path" else f"--truth-set {name}"
+            raise RefusedError(f"{where}: {first['msg']}.") from error
+
+
+def _filled(path: str, option: str, job: Job) -> str:
+    if not job.combinations:
+        return path
+    # A later step need not use a name that chose its input.
+    first = job.combinations[0]
+    known = {n: v for n, v in first.items() if all(row[n] == v for row in job.combinations)}
+    for match in PLACEHOLDER.finditer(path):
+        if match[1] not in known:
+            raise RefusedError(
+                f"{option} has {match[0]}, but the job {job.name} has no such name. "
+                f"Its names are: {', '.join(known)}."
+            )
+    return str(fill(path, known))
+
+
+def score_jobs(
+    jobs: Jobs, reference: Reference, report: Callable[[str], None] = lambda _: None
+) -> tuple[list[Scored], list[tuple[Job, BlockpredictError | None]]]:
+    """Score the jobs that no other selected job reads, best first. Also return each one's error."""
+    search, selected = ChangesOfJobs(jobs, CHECKING, report), set(jobs.selected)
+    read, path = functools.lru_cache(1)(read_skeletons), reference.skeletons
+    scored, errors = list[Scored](), list[tuple[Job, BlockpredictError | None]]()
+    for job in (each for each in jobs.selected if selected.isdisjoint(each.readers)):
+        truth = reference.truth_of(job)
+        skeletons = read(_filled(path, "--skeletons", job)) if path else None
+        try:
+            changes = _complete(job.config, search.of(job))
+            scores = _score_job(job.config, changes, truth, skeletons, reference.skeleton_units)
+            scored.append(Scored(job, scores))
+            errors.append((job, None))
+        except BlockpredictError as error:
+            errors.append((job, error))
+    return sorted(scored, key=lambda each: each.first.badness), errors
+
+
+def _complete(config: Config, changes: Changes | None) -> Changes:
+    """Refuse a job that is stale or incomplete."""
     path = config.output[0].path
     if changes and changes.found:
         state = "stale" if changes.is_stale else "not complete"
@@ -70,26 +167,54 @@ def score_job(
         raise RefusedError(f"{path} is {state}:\n{causes}{remedy(changes.found)}")
     if not (changes and changes.is_complete):
         raise RefusedError(f"{path} is not complete. Use `run` first.")
-    plan, scores = changes.plan, list[Score | RefusedError]()
-    if plan.time_count > 1:
-        if truth_config.time is not None:
+    return changes
+
+
+def _score_job(
+    config: Config,
+    changes: Changes,
+    setting: VolumeConfig | None,
+    skeletons: Skeletons | None,
+    units: str | None,
+) -> list[Score | RefusedError]:
+    """Return each output's score, or why it has none. Refuses if none has one."""
+    plan = changes.plan
+    if setting and plan.time_count > 1:
+        if setting.time is not None:
             raise RefusedError("A time-lapse is scored at every time point. Remove --truth.time.")
-        truth_config = truth_config.model_copy(update={"time": 0})
-    with (
-        open_volume(truth_config, "--truth") as volume,
-        contextlib.closing(sources_of(config)) as sources,
-    ):
-        inputs = sources.inputs if migrations.keeps_its_placement(plan) else plan.inputs
-        first = inputs[0].info.as_given
-        truth, mask = Truth(as_labels(volume), plan, first), sources.mask_on(plan)
+        setting = setting.model_copy(update={"time": 0})
+    truth, scores = None, list[Score | RefusedError]()
+    with contextlib.ExitStack() as held:
+        sources = held.enter_context(contextlib.closing(sources_of(config)))
+        if setting:
+            volume = held.enter_context(open_volume(setting, "--truth"))
+            inputs = sources.inputs if migrations.keeps_its_placement(plan) else plan.inputs
+            truth = Truth(as_labels(volume), plan, inputs[0].info.as_given)
+        mask = sources.mask_on(plan)
         for output in plan.outputs:
             try:
-                scores.append(_Scorer(plan, output, truth, mask).score(changes.unchecked))
+                fields = _Scorer(plan, output, truth, mask).fields() if truth else {}
+                warnings = [*fields.pop("warnings", ()), *changes.unchecked]
+                if skeletons:
+                    read = functools.partial(_read, open_to_read(plan, output))
+                    fields |= score_skeletons(skeletons, units, plan, output, read, mask)
+                    warnings += fields.pop("warnings")
+                scores.append(Score(path=output.path, warnings=tuple(warnings), **fields))
             except RefusedError as error:
                 scores.append(error)
     if not any(isinstance(each, Score) for each in scores):
         raise RefusedError("\n".join(map(str, scores)))
     return scores
+
+
+def _read(array: Readable, roi: Roi) -> NDArray[Any]:
+    try:
+        return array.read(roi)
+    except ValueError as error:
+        raise RefusedError(
+            f"{array.output.path} can't be read: {describe(error)}\n"
+            "Use `verify --all --repair`, then `run`."
+        ) from error
 
 
 class _Scorer:
@@ -99,7 +224,7 @@ class _Scorer:
         self._plan, self._output, self._truth, self._mask = plan, output, truth, mask
         self._voxels, self._channels = 0, truth.volume.info.channels
 
-    def score(self, warnings: Sequence[str]) -> Score:
+    def fields(self) -> dict[str, Any]:
         own = 1 if self._output.is_labels else len(self._output.channels)
         if self._channels not in (1, own):
             raise RefusedError(
@@ -107,20 +232,22 @@ class _Scorer:
                 "Give a truth with one channel, or with as many as the output."
             )
         fields = self._of_labels() if self._output.is_labels else self._of_probabilities()
-        fields["warnings"] = (*fields.get("warnings", ()), *warnings)
-        return Score(path=self._output.path, voxels=self._voxels, **fields)
+        return fields | {"voxels": self._voxels}
 
     def _of_labels(self) -> dict[str, Any]:
-        overlaps = Overlaps()
-        for counted in self._each_piece(lambda true, own: Overlaps.count(true[0], own[0])):
-            overlaps.add(counted)
+        are_objects = self._output.values == "objects"
+        images = [Overlaps() for _ in range(self._plan.time_count if are_objects else 1)]
+        for time, counted in self._each_piece(lambda true, own: Overlaps.count(true[0], own[0])):
+            images[time * are_objects].add(counted)
+        overlaps = Overlaps.apart(images) if are_objects else images[0]
         labels = overlaps.true_labels()
         self._refuse_empty(len(labels))
-        if self._output.values == "objects":
-            errors = overlaps.object_errors()
+        if are_objects:
+            names = "voi_split", "voi_merge", "adapted_rand", "f1", "average_precision"
+            fields = dict(zip(names, (*overlaps.object_errors(), *overlaps.matches()), strict=True))
             hint = "The truth has one label, as a mask does. Scores of objects need an id for each."
-            fields = dict(zip(("voi_split", "voi_merge", "adapted_rand"), errors, strict=True))
-            return {**fields, "warnings": (hint,) * (len(labels) == 1)}
+            is_mask = all(len(each.true_labels()) <= 1 for each in images)
+            return {**fields, "unlabelled": overlaps.unlabelled(), "warnings": (hint,) * is_mask}
         classes = len(self._output.channels)
         if labels.min() < 0 or labels.max() >= classes:
             raise RefusedError(
@@ -142,7 +269,7 @@ class _Scorer:
                 "The truth has several values and no 0, so all of it would count as true. "
                 "Give --truth labels whose background is 0."
             )
-        counts = sum(self._each_piece(self._threshold_counts))
+        counts = sum(each for _, each in self._each_piece(self._threshold_counts))
         assert isinstance(counts, np.ndarray)
         self._refuse_empty(counts[:, 1].sum())
         curves = np.array([dice_by_threshold(each) for each in counts])
@@ -170,8 +297,8 @@ class _Scorer:
 
     def _each_piece(
         self, count: Callable[[NDArray[Any], NDArray[Any]], Counted]
-    ) -> Iterator[Counted]:
-        """Yield `count` of the true and the stored values of each piece, as channels by voxels."""
+    ) -> Iterator[tuple[int, Counted]]:
+        """Yield each piece's time, and `count` of its true and stored channels by voxels."""
         plan, overlap = self._plan, self._truth.overlap
         side = Coordinate(grown(self._output.chunks, plan.shape, _PIECE_VOXELS))
         covered, threads = overlap.snap_to_grid(side), min(usable_cores(), _MOST_THREADS)
@@ -179,13 +306,7 @@ class _Scorer:
         def compare(array: Readable, time: int, corner: tuple[int, ...]) -> tuple[int, Counted]:
             roi = Roi(corner, side).intersect(overlap)
             true = self._truth.read(roi, time).reshape(-1, roi.size)
-            try:
-                stored = array.read(roi).reshape(-1, roi.size)
-            except ValueError as error:
-                raise RefusedError(
-                    f"{self._output.path} can't be read: {describe(error)}\n"
-                    "Use `verify --all --repair`, then `run`."
-                ) from error
+            stored = _read(array, roi).reshape(-1, roi.size)
             inside = self._mask.read(roi + plan.corner).ravel() if self._mask else slice(None)
             true = true[:, inside]
             return true.shape[1], count(true, stored[:, inside])
@@ -199,7 +320,7 @@ class _Scorer:
                         compare, itertools.repeat(array), itertools.repeat(time), batch
                     ):
                         self._voxels += voxels
-                        yield counted
+                        yield time, counted
 
 
 def _dice(curve: NDArray[np.float64]) -> dict[str, float]:

@@ -37,7 +37,10 @@ def scored(job, truth, **placement):
 
 
 def assert_object_scores(found, truth, labels):
-    pair = truth.astype(int), labels.astype(int)
+    each_0_apart = np.where(
+        labels, labels, labels.max() + 1 + np.indices([labels.size]).reshape(labels.shape)
+    )
+    pair = truth.astype(int), each_0_apart.astype(int)
     wanted = [
         *metrics.variation_of_information(*pair, ignore_labels=[0]),
         metrics.adapted_rand_error(*pair)[0],
@@ -55,6 +58,29 @@ def dice(found, truth):
 def test_objects_agree_with_scikit_image_whatever_their_ids(segmented):
     huge = np.where(OBJECTS, OBJECTS + np.uint64(2**63), np.uint64(0))
     assert_object_scores(scored(segmented, huge), OBJECTS, segmented.stored())
+
+
+def overlaps_of(*images):
+    each = [own_metrics.Overlaps() for _ in images]
+    for overlaps, pair in zip(each, images, strict=True):
+        overlaps.add(overlaps.count(*map(np.array, pair)))
+    return own_metrics.Overlaps.apart(each)
+
+
+def test_unlabelled_membrane_is_no_merge_and_an_empty_result_is_not_perfect():
+    truth = [1, 1, 1, 1, 2, 2, 2, 2]
+    membrane = overlaps_of((truth, [1, 1, 1, 0, 0, 2, 2, 2]))
+    split, merge, _ = membrane.object_errors()
+    assert (merge, membrane.unlabelled()) == (0, 0.25)
+    assert 0 < split < overlaps_of((truth, [0] * 8)).object_errors()[0]
+
+
+def test_objects_match_at_most_once_and_only_within_their_time_point():
+    halved = [1, 1, 2, 2, 2, 2, 0, 0], [1, 2, 3, 3, 3, 0, 0, 4]
+    swapped = [1, 2], [2, 1]
+    f1, precision = overlaps_of(halved, swapped).matches()
+    assert f1 == {0.5: 8 / 10, 0.75: 6 / 10, 0.9: 4 / 10}
+    assert precision == {0.5: 4 / 6, 0.75: 3 / 7, 0.9: 2 / 8}
 
 
 def test_a_coarser_truth_in_other_units_is_compared_where_it_overlaps(segmented):
@@ -171,11 +197,13 @@ def test_a_segmented_time_lapse_is_scored_previewed_and_verified(job):
     job.settings["input"]["time"] = "all"
     job.run()
     truth = np.stack([ndimage.label(frame > 153)[0] for frame in frames]).astype(np.uint32)
+    truth[1] = np.where(truth[1], truth.max() + 1 - truth[1], 0)  # ids are not tracked
     path = write_volume(job.folder / "truth.zarr", truth, axis_names=["t", "z", "y", "x"])
     reply = job.cli("score", "--truth", path, "--json")
     found = json.loads(reply.out)
     assert found["voxels"] == truth.size
     assert [found[name] for name in ("voi_split", "voi_merge", "adapted_rand")] == [0, 0, 0]
+    assert found["f1"] == found["average_precision"] == {"0.5": 1, "0.75": 1, "0.9": 1}
     reply = job.cli("preview", "-o", job.folder / "preview.png")
     assert reply.code == 0, reply.text
     assert f"as set: {ndimage.label(frames[0, 1:11] > 153)[1]} object(s)" in reply.out

@@ -159,6 +159,10 @@ class Plan(Record):
         """Return the offsets of the result's first channels, if those are affinities."""
         return ()
 
+    def diameter(self) -> float | None:
+        """Return the output voxels across a usual object, if the task knows."""
+        return None
+
     def statistics(self, time: int) -> object:
         """Return what was measured on the input of a time point, or None if nothing was."""
         rows = zip(self.config.input, self.normalizations(time), strict=True)

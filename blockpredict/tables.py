@@ -32,6 +32,7 @@ LOADERS = {
     "safetensors": "blockpredict.models.loaders.pytorch:SAFETENSORS",
     "exported": "blockpredict.models.loaders.pytorch:EXPORTED",
     "torchscript": "blockpredict.models.loaders.pytorch:TORCHSCRIPT",
+    "cellpose": "blockpredict.models.loaders.cellpose:LOADER",
     "checkpoint": "blockpredict.models.loaders.pytorch:CHECKPOINT",
     "onnx": "blockpredict.models.loaders.onnx:LOADER",
     "bioimageio": "blockpredict.models.loaders.bioimageio:LOADER",

@@ -165,6 +165,12 @@ def _not_zero(offset: tuple[int, ...]) -> tuple[int, ...]:
     return offset
 
 
+def _each_axis_once(names: tuple[str, ...]) -> tuple[str, ...]:
+    if names and sorted(names) not in (["x", "y"], ["x", "y", "z"]):
+        raise ValueError("must name y, x and, for a 3D net, z, once each, such as [x, y, z]")
+    return names
+
+
 T = TypeVar("T")
 OneOrList = Annotated[
     Annotated[T, Tag("one")] | Annotated[tuple[T, ...], Field(min_length=1), Tag("list")],
@@ -187,6 +193,7 @@ Flips = Annotated[
     BeforeValidator(as_letters),
     AfterValidator(lambda names: tuple(name for name in "zyx" if name in names)),
 ]
+AxisOrder = Annotated[tuple[str, ...], BeforeValidator(as_letters), AfterValidator(_each_axis_once)]
 Vectors = Annotated[dict[Literal["z", "y", "x"], Channels], AfterValidator(_distinct_channels)]
 Planes = Annotated[
     tuple[Literal["yx", "zx", "zy"], ...],

@@ -32,6 +32,7 @@ from blockpredict.config.fields import (
     PER_AXIS,
     Activation,
     Arguments,
+    AxisOrder,
     Channels,
     Duration,
     Factory,
@@ -90,6 +91,8 @@ class ModelConfig(TaskSection):
     trust_pickle: bool = False
     folds: Annotated[tuple[NonNegativeInt | Literal["all"], ...], BeforeValidator(as_list)] = ()
     trainer: Line | None = None
+    diameter: float | None = None
+    axes: AxisOrder = ()
     input_shape: Shape | None = None
     context: Annotated[tuple[NonNegativeInt, ...], PER_AXIS] | None = None
     step: Shape | None = None
@@ -120,6 +123,16 @@ class ModelConfig(TaskSection):
         here, there = _existing(paths, Path.cwd()), _existing(paths, folder)
         return str(folder) if there and here.items() <= there.items() else None
 
+    @field_validator("diameter")
+    @classmethod
+    def _positive_diameter(cls, given: float | None) -> float | None:
+        if given is not None and given <= 0:
+            raise ValueError(
+                f"is {given:g}, but no diameter is estimated here; give a usual cell's in the "
+                "input's pixels, or leave it out for no rescaling"
+            )
+        return given
+
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         if self.file and (self.factory or self.args or self.weights):
@@ -130,6 +143,12 @@ class ModelConfig(TaskSection):
             raise ValueError("has `units`, which are those of `voxel_size`; add that, or remove it")
         if (self.folds or self.trainer) and not self.file:
             raise ValueError("has `folds` or `trainer`, which are for an nnU-Net folder as `file`")
+        if self.diameter and not self.file:
+            raise ValueError("has `diameter`, which is for a Cellpose model as `file`")
+        if self.diameter and (self.voxel_size or self.units):
+            raise ValueError("has `diameter` and `voxel_size` or `units`; keep one way to resize")
+        if self.axes and self.input_shape and len(self.axes) != len(self.input_shape):
+            raise ValueError("has `axes` and `input_shape` of different lengths; correct one")
         if self.trust_pickle and not self.file:
             raise ValueError("has `trust_pickle`, which is for a `file`; give the module as that")
         if not self.file and not self.factory:

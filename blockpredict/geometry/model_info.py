@@ -34,6 +34,8 @@ class ModelInfo(Record):
     # If set, this many channels are averaged and resampled first, and activated last.
     logits: int | None = None
     voxel_sides: tuple[tuple[float, str], ...] = ()  # that the file names, with their units
+    diameter: float | None = None  # this and the next are as in `Recipe`
+    labels_diameter: float | None = None
     neighborhoods: tuple[Offsets, ...] = ()  # for each output; empty if none has affinities
     sample_shape: Triple | None = None  # of the tiles on which it is calibrated, if it ever is
     fixes_norms: bool = False  # whether `model.statistics` has replaced any norm

@@ -44,6 +44,7 @@ class AxisGeometry(Record):
     max_size: int = 2**16
     size_step: int = 1  # it accepts min_size, min_size + size_step, ... up to max_size
     spreads: bool = False  # whether overlapping tiles lie and weigh as nnU-Net's, not as MONAI's
+    tapers: bool = False  # with `spreads`: as Cellpose's instead
 
     @property
     def is_fixed(self) -> bool:
@@ -126,6 +127,9 @@ class AxisTiler:
     """Cuts a range of output voxels into tiles, along one axis of one volume."""
 
     def __init__(self, axis: AxisGeometry, length: int, overlap: float | None = None) -> None:
+        if axis.tapers and axis.is_fixed:  # Cellpose's window is no longer than the padded volume
+            size = min(axis.min_size, _cellpose_padded(length))
+            axis = axis.model_copy(update={"min_size": size, "max_size": size})
         self.axis, self.overlap = axis, overlap
         self._pad, self._skip = axis.pad, axis.skip
         self._outputs = axis.output_length(length)
@@ -258,10 +262,12 @@ class AxisTiler:
                 yield self._span(start, size, max(begin, first), min(end, first + outputs))
 
     def _spread(self, begin: int, end: int) -> Iterator[Span]:
-        """Yield nnU-Net's windows: the fewest that overlap enough, evenly from face to face."""
+        """Yield windows that lie evenly from face to face: nnU-Net's, or Cellpose's."""
         size, last = self.axis.min_size, self._outputs - self.axis.min_size
         assert self.overlap is not None
-        if last <= 0:
+        if self.axis.tapers:
+            starts = self._cellpose_starts(begin, end)
+        elif last <= 0:
             starts = [-(-last // 2)]
         else:
             gaps = min(last, math.ceil(last / (size * (1 - self.overlap))))
@@ -271,6 +277,24 @@ class AxisTiler:
         for start in starts:
             if max(begin, start) < min(end, start + size):
                 yield self._span(start, size, max(begin, start), min(end, start + size))
+
+    def _cellpose_starts(self, begin: int, end: int) -> list[int]:
+        """Return where Cellpose's windows near a range begin. They cover its padding too."""
+        size, padded = self.axis.min_size, _cellpose_padded(self._outputs)
+        before, last = (padded - self._outputs) // 2, padded - size
+        if not last:
+            return [-before]
+        assert self.overlap is not None
+        gaps = min(last, math.ceil((1 + 2 * self.overlap) * padded / size) - 1)
+        gap = last / gaps
+        near = range(
+            max(0, int((begin - size) / gap)), min(gaps, int((end + before) / gap) + 1) + 1
+        )
+        return [(int(gap * index) if index < gaps else last) - before for index in near]
+
+
+def _cellpose_padded(length: int) -> int:
+    return round_up(length, 16) + 16
 
 
 @dataclass(frozen=True)

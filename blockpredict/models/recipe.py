@@ -1,6 +1,6 @@
 """What a model's file says of how to run it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -26,7 +26,13 @@ class Recipe:
     pads: Callable[[int], Sequence[str | None]] = lambda count: [None] * count
     context: tuple[int, ...] | None = None  # to discard of a fixed tile, in input voxels
     overlap: float | None = None
-    windows: Literal["monai", "nnunet"] = "monai"  # whose places and weights blended tiles get
+    windows: Literal["monai", "nnunet", "cellpose"] = "monai"  # whose blended tiles it gets
     flips: tuple[str, ...] = ()
+    vectors: Mapping[str, tuple[int, ...]] | None = None
     classes: Classes | None = None
+    most_channels: int | None = None  # set if it takes one input, of up to so many
+    diameter: float | None = None  # of the cells that the net takes, in its pixels
+    labels_diameter: float | None = None  # of those in training, before they were resized to that
+    is_on_input_grid: bool = False  # the default of `output.grid`
+    knows_axes: bool = False  # whether these fields depend on their order
     voxel_sides: tuple[tuple[float, str], ...] = ()  # with their units; offered, never applied

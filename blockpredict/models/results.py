@@ -1,7 +1,7 @@
 """Picking an output's tensor from whatever the model returns."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -34,6 +34,13 @@ def select_result(result: Any, select: int | str | None, key: str = "output") ->
             f"{len(_items(result))}. Set it to one of: {', '.join(tensors)}."
         )
     return chosen[0]
+
+
+def map_tensors(result: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """Change each tensor of a result. Containers become dicts, in which `select` means the same."""
+    if isinstance(result, Tensor):
+        return change(result)
+    return {name: map_tensors(item, change) for name, item in _items(result).items()} or result
 
 
 def _items(result: Any) -> dict[str, Any]:

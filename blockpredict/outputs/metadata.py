@@ -72,6 +72,7 @@ def placement(plan: Plan, output: OutputPlan, level: int) -> dict[str, Any]:
     offsets = stored_neighborhood(plan.neighborhood_of(output), output.channels, plan.ndim)
     # The offsets count voxels of the finest level.
     affinities = {"neighborhood": offsets} if offsets and not (level or output.is_labels) else {}
+    diameter = None if level else plan.diameter()
     direction = plan.base.direction
     return {
         "offset": _whole_as_int([when.start] * time + list(plan.offset[-plan.ndim :])),
@@ -85,6 +86,7 @@ def placement(plan: Plan, output: OutputPlan, level: int) -> dict[str, Any]:
         **uneven,
         **names,
         **affinities,
+        **({"diameter": diameter} if diameter else {}),
     }
 
 

@@ -45,8 +45,8 @@ class Measuring(Generic[OwnPlan, OwnSources]):
             for number, volume in enumerate(self.sources.inputs):
                 if self.takes_values_of(number):
                     shapes = {
-                        "shape": volume.info.shape,
-                        "block_shape": ValueCensus.block_shape(volume),
+                        "shape": volume.for_statistics.info.shape,
+                        "block_shape": ValueCensus.block_shape(volume.for_statistics),
                     }
                     yield CensusPlan(input=number, kind="values", **shapes)
 
@@ -55,7 +55,7 @@ class Measuring(Generic[OwnPlan, OwnSources]):
 
     def census(self, planned: CensusPlan) -> Census:
         setting = self.plan.config.input[planned.input].normalize
-        return ValueCensus(self.sources.inputs[planned.input], clip_of(setting))
+        return ValueCensus(self.sources.inputs[planned.input].for_statistics, clip_of(setting))
 
     def point(self, results: Mapping[CensusPlan, Any]) -> TimePoint:
         """Return the time point with the statistics that the passes have found."""

@@ -70,7 +70,7 @@ class CensusStage(Stage[Plan]):
 
     def input_region(self, block: Roi, time: int) -> Roi:
         source, back = self.plan.inputs[self.planned.input], inverse(self.planned.order)
-        if self.planned.kind == "box":  # it counts the input before that is resampled
+        if self.planned.kind == "box" or self.planned.shape != source.info.shape:  # not resampled
             shape = in_order(self.planned.shape, back)
             given = mirrored(transposed(block, back), self.planned.mirror, shape)
             block = changed_with_given(source.info, given)

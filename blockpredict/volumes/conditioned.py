@@ -17,11 +17,11 @@ from blockpredict.geometry.conditioning import Conditioning
 from blockpredict.geometry.planes import in_order, inverse
 from blockpredict.geometry.regridding import AxisMap, Regridding
 from blockpredict.geometry.trained_input import TrainedInput
-from blockpredict.geometry.volume_info import Normalization, Resampling, VolumeInfo, maps_to_model
+from blockpredict.geometry.volume_info import Normalization, VolumeInfo, maps_to_model
 from blockpredict.volumes.census import BoxCensus, Census, Request, blocks_of
 from blockpredict.volumes.holes import Outside
 from blockpredict.volumes.normalization import is_mapped
-from blockpredict.volumes.resampled import ResampledVolume
+from blockpredict.volumes.resampled import ResampledVolume, stretched
 from blockpredict.volumes.trained_reading import reader_spacings, reader_turn
 from blockpredict.volumes.trained_statistics import BoxStatistics, normalization_of
 from blockpredict.volumes.turned import Turn, turned
@@ -164,22 +164,10 @@ class ConditionedVolume(ResampledVolume):
         order, old, new = triple(self.turn.order), self._old, self._new
         back = inverse(order)
         shape = in_order(self._fed_shape(in_order(info.shape, order)), back)
-        update: dict[str, object] = {"dtype": np.result_type(info.dtype, np.float32).name}
-        if shape != info.shape:
-            rows = list(zip(info.voxel_size, info.chunk_shape, info.shape, shape, strict=True))
-            update |= {
-                "shape": shape,
-                "voxel_size": tuple(size * (n / m) for size, _, n, m in rows),
-                "chunk_shape": tuple(min(math.ceil(side * m / n), m) for _, side, n, m in rows),
-                "resampled": Resampling(
-                    given=info,
-                    level=info,
-                    method="spline",
-                    orders=in_order(self._trained.of_input.orders(old, new), back),
-                    orders_back=in_order(self._trained.of_result.orders(new, old), back),
-                ),
-            }
-        return info.model_copy(update=update)
+        there = in_order(self._trained.of_input.orders(old, new), back)
+        return stretched(
+            info, shape, there, in_order(self._trained.of_result.orders(new, old), back)
+        )
 
 
 def as_trained(volumes: Sequence[Volume], config: Config, trained: TrainedInput) -> list[Volume]:

@@ -42,7 +42,7 @@ def resolve_normalization(
     """
     linear = volume.own_normalization()
     if linear is None and is_measured(setting) and not keep_raw and volume.is_written:
-        values = values or ValueSample.of(volume, clip_of(setting))
+        values = values or ValueSample.of(volume.for_statistics, clip_of(setting))
         linear = _from_statistics(values, setting, key)
     linear = linear or _linear_map(volume, "none" if keep_raw else setting, key)
     return with_clip(linear, clip_of(setting))

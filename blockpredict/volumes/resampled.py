@@ -11,7 +11,7 @@ from funlib.geometry import Coordinate, Roi
 from blockpredict.config import Config, InputConfig, ModelConfig
 from blockpredict.config.quantities import format_list
 from blockpredict.errors import ConfigError
-from blockpredict.geometry.blocks import slices_of
+from blockpredict.geometry.blocks import Triple, slices_of
 from blockpredict.geometry.grid import axis_maps
 from blockpredict.geometry.regridding import Regridding, affected_by, covering
 from blockpredict.geometry.units import KNOWN_UNITS, canonical_unit, convert, exact
@@ -20,7 +20,7 @@ from blockpredict.volumes.pyramid import level_for
 from blockpredict.volumes.volume import Source, Volume
 
 _MOST_VALUES_AT_ONCE = 1 << 24  # of the level
-_LARGEST_FACTOR = 64
+LARGEST_FACTOR = 64
 
 
 class ResampledVolume(Volume):
@@ -113,6 +113,22 @@ def at_model_voxel_size(volumes: Sequence[Volume], config: Config) -> list[Volum
         raise
 
 
+def stretched(info: VolumeInfo, shape: Triple, orders: Triple, orders_back: Triple) -> VolumeInfo:
+    """Return the info of a volume in floats, with another shape over the same extent."""
+    update: dict[str, object] = {"dtype": np.result_type(info.dtype, np.float32).name}
+    if shape != info.shape:
+        rows = list(zip(info.voxel_size, info.chunk_shape, info.shape, shape, strict=True))
+        update |= {
+            "shape": shape,
+            "voxel_size": tuple(size * (n / m) for size, _, n, m in rows),
+            "chunk_shape": tuple(min(math.ceil(side * m / n), m) for _, side, n, m in rows),
+            "resampled": Resampling(
+                given=info, level=info, method="spline", orders=orders, orders_back=orders_back
+            ),
+        }
+    return info.model_copy(update=update)
+
+
 def changed_with_level(info: VolumeInfo, roi: Roi) -> Roi:
     """Return the voxels of an input that change with a region of the level that is read."""
     return affected_by(maps_to_model(info), roi) if info.resampled else roi
@@ -190,10 +206,10 @@ def _on_grid(given: Volume, setting: InputConfig, grid: VolumeInfo, is_first: bo
 
 
 def check_factor(factor: float, volume: Volume, grid: VolumeInfo) -> None:
-    if factor > _LARGEST_FACTOR:
+    if factor > LARGEST_FACTOR:
         raise ConfigError(
             f"{volume.key} has voxels of {_size(volume.info)}, and the model takes {_size(grid)}: "
-            f"a factor of {factor:.4g}, where the limit is {_LARGEST_FACTOR}. Check "
+            f"a factor of {factor:.4g}, where the limit is {LARGEST_FACTOR}. Check "
             "model.voxel_size and model.units."
         )
 

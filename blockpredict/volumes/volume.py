@@ -136,6 +136,11 @@ class Volume(ABC):
         return None
 
     @property
+    def for_statistics(self) -> "Volume":
+        """The volume on whose values `normalize` is measured."""
+        return self
+
+    @property
     def value_range(self) -> tuple[float, ...] | None:
         """What 0 and the type's maximum stand for, if it is an output of ours or a level of one."""
         holders = [self.attributes, *(ancestor.attributes for ancestor in self.ancestors[:1])]

@@ -1,4 +1,4 @@
-"""Averaging overlapping tiles by Gaussian weights, as MONAI's sliding window or nnU-Net's does."""
+"""Averaging overlapping tiles with the weights of MONAI's sliding window, nnU-Net or Cellpose."""
 
 import bisect
 import functools
@@ -20,11 +20,14 @@ from blockpredict.geometry.receptive_field import Tile
 _SIGMA = 0.125  # of the tile
 _LEAST_WEIGHT = 1e-3
 _NNUNET_PEAK = 10
+_TAPER_SIDE, _TAPER_EDGE, _TAPER_SLOPE = 224, 20, 7.5  # in pixels
 
 
 def window_weights(model: ModelInfo, device: torch.device, tile_shape: Triple) -> Tensor:
     """Return the weight of each voxel of a tile's output. A 2D model's sections weigh alike."""
     shape = [axis.output_size(n) for axis, n in zip(model.axes, tile_shape, strict=True)]
+    if model.axes[-1].tapers:
+        return _cellpose_weights(shape, device)
     if model.axes[-1].spreads:
         return _nnunet_weights(shape, model.ndim, device)
     extent = [int(n / axis.scale) or 1 for axis, n in zip(model.axes, shape, strict=True)]
@@ -52,6 +55,14 @@ def _nnunet_weights(shape: Sequence[int], ndim: int, device: torch.device) -> Te
         weights = weights[..., None] * torch.exp(-(distance**2) / (2 * (_SIGMA * size) ** 2))
     weights = weights.half().float()
     return weights.clamp_(min=weights[weights > 0].min()).to(device).expand(*shape)
+
+
+def _cellpose_weights(shape: Sequence[int], device: torch.device) -> Tensor:
+    """Return Cellpose's weights: a plateau with soft edges. A small window gets its middle."""
+    half = max(_TAPER_SIDE, *shape[1:]) / 2
+    distances = ((torch.arange(size) - (size - 1) / 2).abs() for size in shape[1:])
+    rows, columns = (torch.sigmoid((half - _TAPER_EDGE - d) / _TAPER_SLOPE) for d in distances)
+    return torch.outer(rows, columns).to(device).expand(*shape)
 
 
 class Direction(NamedTuple):

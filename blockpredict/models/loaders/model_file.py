@@ -10,6 +10,7 @@ from blockpredict import tables
 from blockpredict.config import is_url
 from blockpredict.errors import ModelError, describe
 
+_PICKLE_BYTES = 2**18
 _NOT_MODELS = {
     b"version https://git-lfs": "is a git-lfs pointer, not the file. Fetch it with `git lfs pull`.",
     b"\x89HDF": "is an HDF5 file, as Keras saves. Convert the model to ONNX, with tf2onnx.",
@@ -45,6 +46,19 @@ class ModelFile:
             members = map(PurePosixPath, archive.namelist())
         return {member.name for member in members if len(member.parts) <= 2}
 
+    @cached_property
+    def pickle(self) -> bytes:
+        """The start of the pickle in a file of `torch.save`. It has the names of the weights."""
+        if "data.pkl" in self.zipped:
+            with zipfile.ZipFile(self.path) as archive:
+                name = next(name for name in archive.namelist() if name.endswith("data.pkl"))
+                with archive.open(name) as member:
+                    return member.read(_PICKLE_BYTES)
+        if not self.head.startswith(b"\x80"):  # bare, before torch 1.6
+            return b""
+        with self.path.open("rb") as file:
+            return file.read(_PICKLE_BYTES)
+
     @property
     def is_safetensors(self) -> bool:
         """Ask this first: the length that such a file starts with can look like any signature."""
@@ -64,7 +78,9 @@ class Loader:
     load: str  # takes the `ModelConfig` and the device that it will run on; returns a `LoadedModel`
     # Takes the `ModelConfig`, and returns the `TrainedInput` that the input volume is brought to.
     trained_input: str | None = None
+    trained_diameter: str | None = None  # the same, for the pixels across the cells in training
     keys: tuple[str, ...] = ()  # of the `model` section, which no other kind takes
+    is_state_dict: bool = False  # whether it may also be `model.weights`
     # For what no loader recognises: the rest of a sentence about the path, if it is a near miss.
     advice: Callable[[ModelFile], str | None] = lambda _: None
 

@@ -135,8 +135,9 @@ def _traced(config: Config, model: LoadedModel, inputs: Sequence[VolumeInfo]) ->
         )
     axes, inexact = settle_axes(geometry, config.model, model.recipe.context)
     ndim = len(geometry.axes)
-    if model.recipe.windows == "nnunet":
-        axes = tuple(axis.model_copy(update={"spreads": True}) for axis in axes)
+    if (windows := model.recipe.windows) != "monai":
+        own = {"spreads": True, "tapers": windows == "cellpose"}
+        axes = tuple(axis.model_copy(update=own) for axis in axes)
     plan = ModelInfo(
         digest=model.digest,
         kind=model.kind,
@@ -151,6 +152,8 @@ def _traced(config: Config, model: LoadedModel, inputs: Sequence[VolumeInfo]) ->
         needs_plain_layout=geometry.needs_plain_layout,
         neighborhoods=neighborhoods(config, ndim, geometry.channels),
         voxel_sides=model.recipe.voxel_sides,
+        diameter=model.recipe.diameter,
+        labels_diameter=model.recipe.labels_diameter,
         sample_shape=_sample_shape(axes, config.model.input_shape or model.input_shape, ndim),
         logits=geometry.channels[0] if model.recipe.classes else None,
     )
@@ -202,7 +205,7 @@ def _tracing_settings(config: Config, inputs: Sequence[VolumeInfo]) -> object:
     model = config.model
     return (
         model.factory and model.factory.rpartition(":")[2],
-        (model.args, model.input_shape, model.context, model.step, model.overlap),
+        (model.args, model.input_shape, model.context, model.step, model.overlap, model.axes),
         (model.neighborhood, model.precision.endswith("16"), model.statistics),
         [(info.ndim, info.channels) for info in inputs],
         [(output.select, output.channels, output.neighborhood) for output in config.output],

@@ -70,6 +70,12 @@ class PredictPlan(Plan):
         each = self.model.neighborhoods
         return each[self.outputs.index(output)] if each else ()
 
+    def diameter(self) -> float | None:
+        if (given := self.config.model.diameter) and self.config.output[0].grid == "input":
+            return given
+        own = self.model.diameter
+        return own and own * (self.inputs[0].info.voxel_size[2] / self.voxel_size[2])
+
     def statistics(self, time: int) -> object:
         point = self.point(time)
         found = super().statistics(time), point.statistics, point.conditioning

@@ -31,7 +31,7 @@ from blockpredict.tasks.predict.model_fit import fit_model
 from blockpredict.tasks.predict.output_grid import output_grid
 from blockpredict.tasks.predict.plan import PredictOutput, PredictPlan, PredictTimePoint
 from blockpredict.tasks.predict.planes import check_planes
-from blockpredict.tasks.predict.recipe import with_recipe
+from blockpredict.tasks.predict.recipe import check_channels, with_recipe
 from blockpredict.tasks.predict.sweep_cost import SweepCost
 from blockpredict.tasks.predict.vectors import check_vectors
 from blockpredict.tasks.predict.workload import Workload
@@ -69,7 +69,9 @@ def draft_plan(
         check_int8_device(planned_device(config.workers))
     keys = [key_of("output", index, len(config.output)) for index in range(len(config.output))]
     config = with_recipe(config, model, started.config if started else None)
-    fit = fit_model(config, model, [volume.info for volume in sources.inputs], started)
+    infos = [volume.info for volume in sources.inputs]
+    check_channels(model, infos)
+    fit = fit_model(config, model, infos, started)
     axes = fit.plan.axes
     grid = output_grid(config, first, axes)
     needed = region.under_output(*grid.covered, axes, first)

@@ -1,9 +1,11 @@
 """Filling in the keys that a model's recipe decides, where the config has none."""
 
+from collections.abc import Sequence
 from typing import get_args
 
 from blockpredict.config import Config, InputConfig, OutputConfig, Padding, key_of
 from blockpredict.errors import ConfigError
+from blockpredict.geometry.volume_info import VolumeInfo
 from blockpredict.models.loaded import LoadedModel
 from blockpredict.models.recipe import Classes
 
@@ -16,12 +18,19 @@ def with_recipe(config: Config, model: LoadedModel, started: Config | None) -> C
         settings["overlap"] = recipe.overlap
     if recipe.flips and "flips" not in given.model_fields_set:
         settings["flips"] = recipe.flips
+    if recipe.vectors and given.vectors is None:
+        settings["vectors"] = recipe.vectors
     inputs = tuple(
         each.model_copy(update={"normalize": recipe.normalize})
         if recipe.normalize and each.normalize is None
         else each
         for each in _padded(config, model, started)
     )
+    if recipe.classes or recipe.is_on_input_grid:
+        outputs = tuple(
+            each if "grid" in each.model_fields_set else each.model_copy(update={"grid": "input"})
+            for each in outputs
+        )
     if recipe.classes:
         if given.neighborhood or any(output.neighborhood for output in outputs):
             raise ConfigError(
@@ -34,6 +43,23 @@ def with_recipe(config: Config, model: LoadedModel, started: Config | None) -> C
     return config.model_copy(
         update={"model": given.model_copy(update=settings), "input": inputs, "output": outputs}
     )
+
+
+def check_channels(model: LoadedModel, inputs: Sequence[VolumeInfo]) -> None:
+    """Refuse inputs that the recipe has no place for."""
+    if not (most := model.recipe.most_channels):
+        return
+    if len(inputs) > 1:
+        raise ConfigError(
+            f"A {model.kind} takes one input, but there are {len(inputs)}. Give the files of its "
+            "channels as one: `input: {path: [cells.tif, nuclei.tif]}`."
+        )
+    if inputs[0].channels > most:
+        raise ConfigError(
+            f"This {model.kind} takes up to {most} channel(s), but the input has "
+            f"{inputs[0].channels}. Choose them with input.channels, counting from 0: first the "
+            "one to segment, then any of nuclei."
+        )
 
 
 def _padded(config: Config, model: LoadedModel, started: Config | None) -> list[InputConfig]:
@@ -71,5 +97,4 @@ def _output(output: OutputConfig, key: str, config: Config, own: Classes) -> Out
         )
     if not argmax and activation is None:
         activation = "sigmoid" if own.region_labels else "softmax"
-    grid = output.grid if "grid" in given else "input"
-    return output.model_copy(update={"argmax": argmax, "activation": activation, "grid": grid})
+    return output.model_copy(update={"argmax": argmax, "activation": activation})

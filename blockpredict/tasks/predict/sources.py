@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 
 from blockpredict.errors import RefusedError, StopRunError
 from blockpredict.geometry.model_info import ModelInfo
-from blockpredict.models.trained_input import trained_input
+from blockpredict.models.trained_input import trained_diameter, trained_input
 from blockpredict.volumes.conditioned import as_trained
 from blockpredict.volumes.resampled import at_model_voxel_size
+from blockpredict.volumes.rescaled import at_diameter
 from blockpredict.volumes.sources import Sources
 from blockpredict.volumes.volume import Volume
 
@@ -25,6 +26,8 @@ class PredictSources(Sources):
     def _as_fed(self, inputs: Sequence[Volume]) -> Sequence[Volume]:
         if trained := trained_input(self.config.model):
             return as_trained(inputs, self.config, trained)
+        if self.config.model.diameter and (diameter := trained_diameter(self.config.model)):
+            return at_diameter(inputs, self.config.model, diameter)
         return at_model_voxel_size(inputs, self.config)
 
     @property
@@ -63,6 +66,7 @@ class PredictSources(Sources):
         return model.as_planned(planned)
 
     def _load(self, device: str) -> "LoadedModel":
+        from blockpredict.models.axis_order import with_axes
         from blockpredict.models.fixed_norms import with_fixed_norms
         from blockpredict.models.loaders import load_model
         from blockpredict.models.loaders.in_memory import wrap_module
@@ -71,6 +75,8 @@ class PredictSources(Sources):
             model = wrap_module(self.kept["module"])
         else:
             model = load_model(self.config.model, device)
+        if self.config.model.axes:
+            model = with_axes(model, self.config.model.axes)
         if self.config.model.statistics == "fixed":
             model = with_fixed_norms(model)
         # They outlast a model that the engine has taken, so that later jobs need no second trace.

@@ -1,4 +1,4 @@
-"""Offering the voxel size that a model's file names, which is never applied unasked."""
+"""Offering the voxel size or diameter that a model's file names. It is never applied unasked."""
 
 from collections.abc import Iterator
 
@@ -9,6 +9,19 @@ from blockpredict.geometry.units import KNOWN_UNITS, canonical_unit, convert
 from blockpredict.tasks.predict.plan import PredictPlan
 
 _SAME_SIZE = 0.01  # relative
+
+
+def diameter_offer(plan: PredictPlan) -> Iterator[str]:
+    """Yield a note with the diameter that Cellpose would assume, if it would resize the input."""
+    settings, own, labels = plan.config.model, plan.model.diameter, plan.model.labels_diameter
+    if settings.diameter or settings.voxel_size or not (own and labels):
+        return
+    if abs(labels - own) > _SAME_SIZE * own:
+        yield (
+            f"The net takes cells of {own:g} pixels, and those that it was trained on had "
+            f"{labels:.4g} before they were resized. The input is not resized unless you add "
+            f"`diameter: {labels:.4g}` to model, or that of your own cells."
+        )
 
 
 def voxel_size_offer(plan: PredictPlan) -> Iterator[str]:

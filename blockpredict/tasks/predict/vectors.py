@@ -40,7 +40,8 @@ def check_vectors(
         return
     if given := plan.config.model.vectors:
         _check_given(plan, inference)
-    if given != {} and not model.recipe.classes and not started:  # classes have no direction
+    is_known = model.recipe.vectors or model.recipe.classes  # classes have no direction
+    if given != {} and not is_known and not started:
         _refuse_sign_changes(plan, sources, model)
 
 

@@ -65,5 +65,7 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
         files=folder.files,
         ndim=ndim,
         input_shape=shape,
-        recipe=Recipe(overlap=_OVERLAP, windows="nnunet", flips=flips, classes=classes),
+        recipe=Recipe(
+            overlap=_OVERLAP, windows="nnunet", flips=flips, classes=classes, knows_axes=True
+        ),
     )

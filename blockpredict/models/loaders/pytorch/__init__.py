@@ -6,6 +6,7 @@ SAFETENSORS = Loader(
     "a safetensors file of weights",
     lambda file: file.is_safetensors,
     f"{__name__}.pickled:refuse_weights",
+    is_state_dict=True,
 )
 EXPORTED = Loader(
     "a .pt2 program from torch.export",
@@ -19,6 +20,7 @@ TORCHSCRIPT = Loader(
 )
 CHECKPOINT = Loader(
     "a torch checkpoint",
-    lambda file: "data.pkl" in file.zipped or file.head.startswith(b"\x80"),  # bare, before 1.6
+    lambda file: "data.pkl" in file.zipped or bool(file.pickle),
     f"{__name__}.pickled:load",
+    is_state_dict=True,
 )

@@ -30,7 +30,7 @@ def read_state(path: str, key: str) -> dict[str, Any]:
     The tensors may be memory-mapped from the file: copy them, and keep no reference.
     """
     found = identify(path, key)
-    if found not in (CHECKPOINT, SAFETENSORS):
+    if not found.is_state_dict:
         raise ModelError(
             f"{key}: {path} is {found.description}, which holds the whole model.\n"
             "Give it as `model.file`, and remove `factory`, `args` and `weights`."

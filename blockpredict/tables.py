@@ -20,6 +20,7 @@ METHODS = {
     "components": "blockpredict.tasks.segment.methods.components:Components",
     "agglomerate": "blockpredict.tasks.segment.methods.agglomerate:Agglomerate",
     "seeded": "blockpredict.tasks.segment.methods.seeded:Seeded",
+    "flows": "blockpredict.tasks.segment.methods.flows:Flows",
 }
 
 # By the key of `output` that asks for them. Each is a subclass of `stages.extra.Extra`.

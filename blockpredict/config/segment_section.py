@@ -67,7 +67,8 @@ class SegmentConfig(TaskSection):
 
     @classmethod
     def all_fields(cls) -> dict[str, FieldInfo]:
-        each = (_settings_type(name).model_fields for name in tables.METHODS)
+        """Return the keys of all methods. One that several have is as in the first."""
+        each = (_settings_type(name).model_fields for name in reversed(tables.METHODS))
         return {key: field for own in each for key, field in own.items()} | cls.model_fields
 
     def check_inputs(self, inputs: Sequence[Any]) -> None:

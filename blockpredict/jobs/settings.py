@@ -40,6 +40,7 @@ RESOLVED_KEYS = {
     "roi",
     "blocks.shape",
     "segment.smooth",
+    "segment.reach",
     "model.neighborhood",
     *(f"model.{name}" for name in ("file", "factory", "weights", "folds", "activation")),
     "model.vectors",

@@ -14,6 +14,7 @@ from blockpredict.errors import StopRunError
 from blockpredict.geometry.blocks import Triple
 from blockpredict.geometry.volume_info import Normalization
 from blockpredict.plans import Plan
+from blockpredict.tasks.segment.merging import FragmentTables
 from blockpredict.volumes.sources import Sources
 
 
@@ -74,6 +75,7 @@ class BlockInput:
     inside: NDArray[np.bool_] | None
     normalization: Normalization
     earlier: NDArray[np.int64] | None = None  # the objects of the method's pass before
+    fragments: FragmentTables | None = None  # its fragments, for a pass that `takes` those
 
     def digest(self) -> NDArray[np.uint8]:
         hashed = xxhash.xxh3_128(self.values.data)

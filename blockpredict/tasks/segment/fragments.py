@@ -65,6 +65,14 @@ class Fragments:
         }
         return cls(labels, tables)
 
+    @classmethod
+    def of_names(cls, names: Integers, roi: Roi, volume_shape: tuple[int, ...]) -> "Fragments":
+        """Return the same, given a positive name for each voxel, or 0 for background."""
+        # Only where a value differs from the one before, which spares sorting every voxel.
+        flat = names.ravel()
+        found = np.union1d(0, np.append(flat[0], flat[1:][flat[1:] != flat[:-1]]))
+        return cls.named(found.searchsorted(names), found[1:], roi, volume_shape)
+
     def count(self, **counters: int) -> None:
         """Record what was counted in the block. `Method.report` is given the sums of all blocks."""
         self.tables |= {COUNTER + name: np.array(n, np.int64) for name, n in counters.items()}

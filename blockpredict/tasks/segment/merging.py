@@ -1,7 +1,7 @@
 """Joining the fragments of all blocks into objects, and numbering those."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -109,12 +109,15 @@ def merge_touching(fragments: FragmentTables, min_size: int) -> Objects:
     return fragments.objects(fragments.connected(pairs)[1], min_size)
 
 
-def merge_named(fragments: FragmentTables, min_size: int) -> Objects:
-    """Join the fragments of `Fragments.named` by their names and links."""
+def merge_named(
+    fragments: FragmentTables, min_size: int, more_links: Iterable[Integers] = ()
+) -> Objects:
+    """Join the fragments of `Fragments.named` by their names and links, and by `more_links`."""
     from scipy.sparse import coo_array, csgraph  # slow to import
 
     blocks = [tables for _, tables in fragments.of_each_block()]
-    parts = (tables[name].ravel() for name in ("names", "links") for tables in blocks)
+    parts = [tables[name].ravel() for name in ("names", "links") for tables in blocks]
+    parts += map(np.ravel, more_links)
     names, ends = np.unique(np.concatenate([np.zeros(0, np.int64), *parts]), return_inverse=True)
     groups, links = np.split(ends, fragments.starts[-1:])
     if len(links):

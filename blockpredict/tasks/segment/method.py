@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
@@ -19,8 +19,20 @@ from blockpredict.tasks.segment.fragments import Fragments, relabelled
 from blockpredict.tasks.segment.input_sample import InputSample
 from blockpredict.tasks.segment.merging import FragmentTables, Objects, merge_named
 from blockpredict.tasks.segment.plan import SegmentPlan
-from blockpredict.tasks.segment.stages import Cut, FirstCut, LaterCut, Merge, Pass, Relabel
+from blockpredict.tasks.segment.stages import (
+    Cut,
+    FirstCut,
+    LabelCut,
+    LaterCut,
+    Merge,
+    Pass,
+    Recut,
+    Relabel,
+)
+from blockpredict.volumes.sampling import capped
 from blockpredict.volumes.volume import Volume
+
+_BLOCK_VOXELS = 2**23
 
 OwnSettings = TypeVar("OwnSettings", bound=SegmentConfig)
 
@@ -44,6 +56,11 @@ class Method(ABC, Generic[OwnSettings]):
     @abstractmethod
     def check(self, sample: InputSample) -> None:
         """Refuse an input that it can't segment."""
+
+    @classmethod
+    def default_block(cls, settings: OwnSettings, volume: Volume, shape: Triple) -> Sequence[int]:
+        """Return the shape of a block, for a config that has none."""
+        return capped(shape, _BLOCK_VOXELS)
 
     @property
     def context(self) -> Triple:
@@ -73,10 +90,14 @@ class Method(ABC, Generic[OwnSettings]):
         """
         first, *later = self.passes()
         cut: Cut = FirstCut.of(self.plan, first, self.fragment_settings())
-        stages: list[Stage[Plan]] = [cut, merge := Merge.of(cut)]
+        stages: list[Stage[Plan]] = [cut]
         for each in later:
-            stages += [cut := LaterCut.of(merge, each), merge := Merge.of(cut)]
-        return [*stages, Relabel.of(merge)]
+            if each.takes == "fragments":
+                stages.append(cut := Recut.of(cut, each))
+            else:
+                kind = LabelCut if each.takes == "labels" else LaterCut
+                stages += [merge := Merge.of(cut), cut := kind.of(merge, each)]
+        return [*stages, merge := Merge.of(cut), Relabel.of(merge)]
 
     def fragment_settings(self) -> dict[str, Any]:
         """Return the settings on which `label_block` depends, as they are resolved."""
@@ -96,9 +117,10 @@ class Method(ABC, Generic[OwnSettings]):
         grid = BlockGrid(self.plan.shape, self.plan.shape)
         for each in self.passes():
             fragments = each.label_block(given)
-            objects = each.merge(FragmentTables(grid, [fragments.tables].__getitem__))
+            stored = {"labels": fragments.labels, **fragments.tables}
+            objects = each.merge(cut := FragmentTables(grid, [stored].__getitem__))
             labels = relabelled(fragments.labels, objects.labels, np.int64)
-            given = replace(given, earlier=labels)
+            given = replace(given, earlier=labels, fragments=cut)
         return labels
 
 

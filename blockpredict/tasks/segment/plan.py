@@ -14,6 +14,7 @@ class SegmentPlan(Plan):
 
     task: str = "segment"
     edges: tuple[Edge | None, ...] = ()  # of a method that takes affinities: along z, y and x
+    reach: int = 0  # of `flows`
     firm_edges: bool = True  # false if an earlier release made the fragments of `agglomerate`
 
     @property

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from blockpredict import tables
 from blockpredict.config import Config, NormalizeConfig
 from blockpredict.errors import ConfigError
 from blockpredict.geometry.blocks import Triple, ceil_div, round_up, triple
@@ -27,7 +28,6 @@ from blockpredict.volumes.sampling import capped
 from blockpredict.volumes.sources import Sources, source_plan
 from blockpredict.volumes.volume import Volume
 
-_BLOCK_VOXELS = 2**23
 _MOST_BLOCK_VOXELS = 2**30  # fragments are numbered in 32 bits
 _VOXEL_ON_VOXEL = (AxisGeometry(),) * 3
 
@@ -56,6 +56,9 @@ def draft_plan(
     )
     (chunks,) = chunks_asked_for(config, [labels], adopted, first.ndim)
     given = in_3d(config.blocks.shape, "blocks.shape", first.ndim)
+    assert config.segment
+    method = tables.load(tables.METHODS[config.segment.method])
+    given = given or method.default_block(config.segment, volume, shape)
     block, chunks = _layout(shape, given, chunks, labels.voxel_bytes)
     own = _own_range(config, volume)
     normalization = own or resolve_normalization(volume, config.input[0].normalize, "input")
@@ -120,10 +123,10 @@ def _own_range(config: Config, volume: Volume) -> Normalization | None:
 
 
 def _layout(
-    shape: Triple, given: Triple | None, chunks: Triple | None, itemsize: int
+    shape: Triple, given: Sequence[int], chunks: Triple | None, itemsize: int
 ) -> tuple[Triple, Triple]:
     """Choose a block shape, and a chunk shape that divides it."""
-    block = triple(list(map(min, given, shape)) if given else capped(shape, _BLOCK_VOXELS))
+    block = triple(list(map(min, given, shape)))
     if chunks is None:
         parts = map(ceil_div, block, capped(block, int(CHUNK_BYTES / itemsize)))
         chunks = triple(list(map(ceil_div, block, parts)))

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import xxhash
@@ -52,6 +52,9 @@ class Pass(NamedTuple):
     merge_name: str
     merge: Callable[[FragmentTables], Objects]
     report: Callable[[Counter[str]], Iterable[str]] | None = None  # see `Method.report`
+    # What a later pass is given of the one before: its objects with the input, its objects alone,
+    # or with the input its fragments, which are then never merged.
+    takes: Literal["objects", "labels", "fragments"] = "objects"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -151,6 +154,44 @@ class LaterCut(Cut):
 
     def open(self, context: StageContext) -> BlockProcessor:
         return _LaterCutter(self, context)
+
+
+class LabelCut(LaterCut):
+    """A cut that is given only the objects of an earlier merge."""
+
+    reads_input = False
+
+    def read(self, sources: Sources, index: int) -> BlockInput:
+        block = self.blocks.roi(index)
+        read = self.mask_region(block)
+        return BlockInput(block, read, np.zeros(0), None, self.plan.inputs[0].normalization)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Recut(Cut):
+    """A cut that is also given the fragments of an earlier cut, in any block."""
+
+    earlier: Cut
+
+    @classmethod
+    def of(cls, earlier: Cut, how: Pass) -> Self:
+        plan = earlier.plan
+        return cls(
+            plan=plan,
+            name=how.name,
+            title=how.name.capitalize(),
+            blocks=plan.blocks(),
+            product=BlockFiles.of_run(plan, f"{how.name}-pieces", plan.blocks()),
+            needs=(whole_volume(earlier),),
+            how=how,
+            earlier=earlier,
+        )
+
+    def clean_up(self) -> None:
+        self.earlier.clean_up()
+
+    def open(self, context: StageContext) -> BlockProcessor:
+        return _Recutter(self, context)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -270,6 +311,18 @@ class _LaterCutter(_Cutter):
     def read(self, index: int) -> BlockInput:
         given = self._cut.read(self._sources, index)
         return replace(given, earlier=self._earlier.within(given.read, np.int64))
+
+    def compute(self, block: BlockInput, before_pass: Callable[[int], None]) -> Fragments:
+        return self._cut.how.label_block(block)
+
+
+class _Recutter(_Cutter):
+    def __init__(self, stage: Recut, context: StageContext) -> None:
+        super().__init__(stage, context)
+        self._fragments = stage.earlier.tables(context, lambda: None)
+
+    def read(self, index: int) -> BlockInput:
+        return replace(self._cut.read(self._sources, index), fragments=self._fragments)
 
     def compute(self, block: BlockInput, before_pass: Callable[[int], None]) -> Fragments:
         return self._cut.how.label_block(block)

@@ -173,6 +173,11 @@ class Plan(Record):
         """Whether they say which voxels are read, so that stale ones could hide an edit."""
         return False
 
+    @property
+    def stores_voxels(self) -> bool:
+        """False if the output's voxels are read from the input. Its array is then empty."""
+        return True
+
     def point(self, time: int) -> TimePoint:
         """Return the statistics of a time point, also in a job that has no time axis."""
         if self.time_points:

@@ -21,6 +21,8 @@ METHODS = {
     "agglomerate": "blockpredict.tasks.segment.methods.agglomerate:Agglomerate",
     "seeded": "blockpredict.tasks.segment.methods.seeded:Seeded",
     "flows": "blockpredict.tasks.segment.methods.flows:Flows",
+    "peaks": "blockpredict.tasks.segment.methods.peaks:Peaks",
+    "labels": "blockpredict.tasks.segment.methods.labels:Labels",
 }
 
 # By the key of `output` that asks for them. Each is a subclass of `stages.extra.Extra`.
@@ -101,6 +103,8 @@ FORMATS = {
     "zeiss": Format("CZI", "blockpredict.formats.zeiss:open_file", (".czi",)),
     "nikon": Format("ND2", "blockpredict.formats.nikon:open_file", (".nd2",)),
     "leica": Format("LIF", "blockpredict.formats.leica:open_file", (".lif",)),
+    # An output that is its own `table`. Nothing else is exported.
+    "table": Format("table", output_suffixes=(".csv", ".parquet")),
 }
 
 # Conventions of metadata, by their names in messages. Each parses a `StoredArray` of any format.
@@ -129,7 +133,7 @@ def file_format(file: Path) -> str | None:
 
 def output_format(path: str) -> str:
     """Return the row of `FORMATS` that an output's path asks for, by its text alone."""
-    writable = {key: row for key, row in FORMATS.items() if row.exporter}
+    writable = {key: row for key, row in FORMATS.items() if row.exporter or row.output_suffixes}
     for key, row in writable.items():
         if row.scheme and path.startswith(row.scheme):
             return key

@@ -102,6 +102,8 @@ def _volume(volume: VolumeSummary, with_origins: bool) -> str:
 
 
 def _output(output: OutputSummary) -> str:
+    if not output.bytes:
+        return f"{output.path} (a table, with no copy of the labels)\n{_placement(output)}"
     values = f"{output.dtype}{f' for {format_list(output.range)}' if output.range else ''}"
     activation = f", activation {output.activation}" if output.activation else " labels"
     levels = f", {output.levels} levels" if output.levels > 1 else ""

@@ -271,6 +271,19 @@ def _extra_keys(*rows: tuple[str, str]) -> type[Section]:
     return create_model("ExtraKeys", __base__=Section, **fields)
 
 
+def _with_table_alone(output: dict[str, Any]) -> dict[str, Any]:
+    """Give an output that is a table alone both `path` and `table`, where it names only one."""
+    table = as_mapping(output.get("table") or {})
+    if not isinstance(table, dict) or not (path := output.get("path") or table.get("path")):
+        return output
+    if tables.output_format(str(path)) != "table":
+        return output
+    return output | {
+        "path": path,
+        "table": {"path": path, **table} if table.keys() - {"path"} else table.get("path", path),
+    }
+
+
 class OutputConfig(Section):
     """One `output`: which of the task's results to store, where, and in what form."""
 
@@ -349,6 +362,7 @@ class OutputConfig(Section):
     def _with_format(cls, data: Any, validate: ValidatorFunctionWrapHandler) -> Any:
         if not isinstance(data, dict):
             return validate(data)
+        data = _with_table_alone(data)
         name = tables.output_format(str(data.get("path")))
         # A format with a scheme is a folder of scales, so its blocks may have levels too.
         scheme = tables.FORMATS[name].scheme
@@ -372,6 +386,11 @@ class OutputConfig(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if tables.output_format(self.path) == "table":
+            if self.table != self.path:
+                raise ValueError("has one table as its `path`, and another as `table`; keep one")
+            if self.levels > 1 or self.layout != "array":
+                raise ValueError("is a table alone, which has no `levels` or `layout`; remove them")
         if self.levels > 1 and self.layout != "ome":
             raise ValueError(f"has `levels: {self.levels}`, which needs `layout: ome`")
         if self.channel_names and self.argmax:

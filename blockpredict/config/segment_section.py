@@ -29,6 +29,8 @@ class SegmentConfig(TaskSection):
     uses_gpu = False
     # The keys that only act once the first fragments are made, besides `min_size`.
     later_keys: ClassVar[frozenset[str]] = frozenset()
+    has_threshold: ClassVar[bool] = True
+    keeps_ids: ClassVar[bool] = False  # True: its labels are the input's stored values
 
     method: str  # a row of `tables.METHODS`
     threshold: float = 0.5
@@ -60,6 +62,8 @@ class SegmentConfig(TaskSection):
         defaults = {key: field.default for key, field in known.items() if key in others}
         rest = {key: value for key, value in data.items() if key not in defaults}
         settings = own.model_validate(rest, context=info.context)
+        if "threshold" in data and not own.has_threshold:
+            defaults["threshold"] = cls.model_fields["threshold"].default
         for key, default in defaults.items():
             if data[key] and data[key] != default:  # another method's key may stay, if it is idle
                 raise ValueError(f"has `{key}`, which {name} does not use; remove it")

@@ -40,7 +40,9 @@ def check_destinations(config: Config) -> None:
     model_files = (
         [model.file, (model.factory or "").rpartition(":")[0], *model.weights] if model else []
     )
-    exports = [(key, o.path) for key, o in keyed.items() if o.path != o.blocks_path]
+    exports = [
+        (key, o.path) for key, o in keyed.items() if o.path != o.blocks_path and o.format != "table"
+    ]
     exports += [(f"output.{key}", p) for o in config.output for key, p in o.extra_paths.items()]
     places = [*exports, *outputs.items()]
     for key, path in places:

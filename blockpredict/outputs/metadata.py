@@ -96,10 +96,11 @@ def group_metadata(zarr_format: int, attributes: dict[str, Any]) -> dict[str, An
 
 def array_metadata(plan: Plan, output: OutputPlan, level: int) -> dict[str, Any]:
     dtype, chunks = np.dtype(output.dtype), chunk_shape(plan, output, output.chunks)
+    shape = plan.levels[level].shape if plan.stores_voxels else (0, 0, 0)  # so none reads as 0
     common = {
         "zarr_format": output.zarr_format,
         "node_type": "array",
-        "shape": stored_shape(plan, output, plan.levels[level].shape),
+        "shape": stored_shape(plan, output, shape),
         "fill_value": 0,
         "attributes": placement(plan, output, level),
     }

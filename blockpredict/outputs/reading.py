@@ -7,8 +7,10 @@ from funlib.geometry import Roi
 from numpy.typing import NDArray
 
 from blockpredict.config import VolumeConfig
+from blockpredict.errors import OutputError
 from blockpredict.outputs.arrays import OutputArray
 from blockpredict.outputs.chunks import Chunks
+from blockpredict.outputs.input_labels import InputLabels
 from blockpredict.plans import OutputPlan, Plan
 from blockpredict.volumes.opening import open_volume
 
@@ -27,9 +29,16 @@ class ExportedArray:
         return self._volume.read(roi)
 
 
-Readable = OutputArray | ExportedArray
+Readable = OutputArray | ExportedArray | InputLabels
 
 
 def open_to_read(plan: Plan, output: OutputPlan, level: int = 0, time: int = 0) -> Readable:
     """Open one level of an output at one time point. It is read as c, z, y, x."""
+    if not plan.stores_voxels:
+        return InputLabels.open(plan, time)
+    if output.format == "table" and not output.has_blocks:
+        raise OutputError(
+            f"The labels behind {output.path} were deleted with {output.blocks_path}. "
+            "To make them again, run with --overwrite."
+        )
     return (OutputArray if output.has_blocks else ExportedArray)(plan, output, level, time)

@@ -37,7 +37,7 @@ class Arrays(Product):
 
     def __init__(self, plan: Plan, level: int = 0) -> None:
         self._plan, self.level, outputs = plan, level, plan.outputs_at(level)
-        self._outputs = [output for output in outputs if output.has_blocks]
+        self._outputs = [output for output in outputs if output.has_blocks and plan.stores_voxels]
         self._opened = functools.lru_cache(8)(
             lambda time: [open_to_read(plan, output, level, time) for output in outputs]
         )

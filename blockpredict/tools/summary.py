@@ -177,7 +177,7 @@ def _output(plan: Plan, output: OutputPlan, of_task: Mapping[str, Any]) -> Outpu
         offset=plan.offset[-plan.ndim :],
         units=plan.units,
         blocks_path=None if output.blocks_path == output.path else output.blocks_path,
-        bytes=voxels * output.voxel_bytes * plan.time_count,
+        bytes=voxels * output.voxel_bytes * plan.time_count * plan.stores_voxels,
         **output.model_dump(include={"path", "dtype", "range", "zarr_format", "levels"}),
         **of_task,
     )

@@ -22,5 +22,9 @@ class SegmentPlan(Plan):
         assert self.config.segment
         return self.config.segment
 
+    @property
+    def stores_voxels(self) -> bool:
+        return not (self.settings.keeps_ids and self.outputs[0].format == "table")
+
     def fingerprint(self) -> dict[str, Any]:
         return dict(tables.load(tables.METHODS[self.settings.method])(self).fingerprint())

@@ -99,6 +99,8 @@ def _time_points(
 
 def _own_range(config: Config, volume: Volume) -> Normalization | None:
     """Return what the stored values stand for, if the input is an output with a range."""
+    if config.segment and config.segment.keeps_ids:
+        return resolve_normalization(volume, "none", "input")
     setting, ranges = config.input[0], {volume.value_range}
     if len(setting.paths) > 1:
         ranges = set()

@@ -10,8 +10,9 @@ from blockpredict.tasks.task import TaskSummary
 
 
 def summarize_method(plan: SegmentPlan) -> TaskSummary:
-    settings = plan.settings.model_dump(include={"threshold", *plan.settings.changed_keys()})
-    context = np.max([each.context for each in method_of(plan).passes()], 0)[-plan.ndim :].tolist()
+    own, contexts = plan.settings, [each.context for each in method_of(plan).passes()]
+    settings = own.model_dump(include={*["threshold"] * own.has_threshold, *own.changed_keys()})
+    context = np.max([(0, 0, 0), *contexts], 0)[-plan.ndim :].tolist()
     keys = (f"{k} {json.dumps(v)}" for k, v in settings.items() if k not in ("method", "reuse"))
     text = ", ".join([plan.settings.method, *keys, f"context {context}"])
     table = plan.config.output[0].table

@@ -38,6 +38,8 @@ class Segment(Task[SegmentPlan, Sources]):
     def review(
         self, plan: SegmentPlan, sources: Sources, outside: Flags, will_run: bool
     ) -> Iterator[str]:
+        if plan.settings.keeps_ids:  # it has no merge
+            return iter(())
         return review_merge_memory(plan, sources, outside, will_run)
 
     def summary(self, plan: SegmentPlan) -> TaskSummary:

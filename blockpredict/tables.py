@@ -28,6 +28,7 @@ METHODS = {
 # By the key of `output` that asks for them. Each is a subclass of `stages.extra.Extra`.
 EXTRA_STAGES = {
     "table": "blockpredict.tasks.segment.table:Table",
+    "meshes": "blockpredict.tasks.segment.meshes.stages:Meshes",
 }
 
 # Kinds of `model.file`, each a `models.loaders.model_file.Loader`. They are asked in this order.

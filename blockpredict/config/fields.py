@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args
 
 from pydantic import (
     AfterValidator,
@@ -16,6 +16,7 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PositiveInt,
+    StrictBool,
     Tag,
     ValidationInfo,
     field_validator,
@@ -216,7 +217,8 @@ class Section(BaseModel):
     @classmethod
     def _no_stray_booleans(cls, value: Any, info: ValidationInfo) -> Any:
         """Refuse a boolean for a key that is not one. pydantic would take `true` for 1."""
-        is_switch = cls.model_fields[str(info.field_name)].annotation is bool
+        kind = cls.model_fields[str(info.field_name)].annotation
+        is_switch = kind is bool or StrictBool in get_args(kind)
         if not is_switch and any(isinstance(item, bool) for item in as_list(value)):
             raise ValueError("is not a switch, so it can't be true or false; give it a value")
         return value

@@ -145,7 +145,8 @@ def _apply_override(data: dict[str, Any], override: str) -> None:
         )
     step = keys[:2] if keys[0] == "steps" and len(keys) > 2 else []
     name = ".".join(key for key in keys[len(step) :] if not key.isdecimal())
-    is_text = _TEXT_KEYS.fullmatch(name) or name in (f"output.{key}" for key in tables.EXTRA_STAGES)
+    is_extra = name in (f"output.{key}" for key in tables.EXTRA_STAGES)
+    is_text = _TEXT_KEYS.fullmatch(name) or (is_extra and text.lower() not in ("true", "false"))
     as_typed = is_text and text != "null" and text[0] not in "[{\"'"
     value = text if as_typed else parse_yaml(text, f"--set {dotted}")[0]
     if step:

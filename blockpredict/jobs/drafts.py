@@ -8,6 +8,7 @@ from blockpredict.jobs.settings import code_of, config_hash, recipe_of, short_ha
 from blockpredict.outputs.existing import Existing
 from blockpredict.plans import Plan
 from blockpredict.stages.exporter import exporters_of
+from blockpredict.stages.extra import extras_of
 from blockpredict.tasks.task import task_named
 from blockpredict.volumes.sources import Sources
 
@@ -60,6 +61,8 @@ class Drafts:
         started = started if started and started.task == config.task else None
         plan = self.task.plan(config, sources, adopted or [None] * len(config.output), started)
         check_block_count(plan)
+        for extra, setting in extras_of(plan):
+            extra.check(setting, plan)
         code = code_of(self.task.code_files(sources))
         own = {"recipe": recipe_of(plan), "config_hash": config_hash(config), "code": code}
         return plan.model_copy(update=own)

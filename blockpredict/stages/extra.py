@@ -1,9 +1,10 @@
 """The stages that a key of `output` adds to a job, such as a table."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
+from blockpredict import tables
 from blockpredict.plans import Plan
 from blockpredict.stages.stage import Stage
 
@@ -21,6 +22,16 @@ class Extra(ABC):
     task: ClassVar[str]  # the row of `tables.TASKS` whose jobs can have it
     purpose: ClassVar[str]  # continues "`KEY`, which", in the refusal for another task
 
+    def check(self, setting: Any, plan: Plan) -> None:  # noqa: B027 (optional)
+        """Refuse a plan that can't have it."""
+
     @abstractmethod
     def stages(self, setting: Any, earlier: Mapping[str, Stage[Plan]]) -> list[Stage[Plan]]:
         """Return its stages, given the job's others by name. `setting` is plain data."""
+
+
+def extras_of(plan: Plan) -> Iterator[tuple[Extra, Any]]:
+    """Yield those that a job asks for, each with its setting."""
+    for output in plan.config.output:
+        for key in filter(output.extras.get, tables.EXTRA_STAGES):
+            yield tables.load(tables.EXTRA_STAGES[key])(), output.extras[key]

@@ -17,6 +17,7 @@ from blockpredict.runfolder.block_record import BlockRecord
 from blockpredict.runfolder.folder import state_folder
 from blockpredict.stages.product import Obstacle, Product
 from blockpredict.stages.stage import AnyPlan, BlockProcessor, Stage, StageContext, Written
+from blockpredict.storage.files import sync
 from blockpredict.storage.records import Record, read_record, write_record
 
 
@@ -101,14 +102,14 @@ class OneFile(Product):
         try:
             draft.parent.mkdir(parents=True, exist_ok=True)
             fill(draft)
-            _sync(draft)
+            sync(draft)
             own = _Signature.of(draft)
             if written := self._written_by_another_worker():
                 return written.checksum
             # Before it has its name, so that a kill can't leave it unknown.
             write_record(self._signature_file, own, durable=True)
             draft.rename(self.file)
-            _sync(self.file.parent)
+            sync(self.file.parent)
             return own.checksum
         finally:
             draft.unlink(missing_ok=True)
@@ -163,11 +164,3 @@ class _Exporter(BlockProcessor):
 
     def write(self, index: int, result: int) -> Written:
         return Written({0: result})
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -43,3 +43,12 @@ def stopping_if_unwritable() -> Iterator[None]:
         raise StopRunError(
             f"Can't write to the run folder: {error}\nFree some space or fix the permissions."
         ) from error
+
+
+def sync(path: Path) -> None:
+    """Make a file durable, or the names in a folder."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -17,7 +17,7 @@ from blockpredict.outputs.existing import Existing
 from blockpredict.plans import Plan
 from blockpredict.stages.downsample import Downsample
 from blockpredict.stages.exporter import exporters_of
-from blockpredict.stages.extra import Extra
+from blockpredict.stages.extra import extras_of
 from blockpredict.stages.job_record import JobRecord
 from blockpredict.stages.output_stage import OutputStage
 from blockpredict.stages.stage import Stage
@@ -163,10 +163,8 @@ def stages_of(plan: Plan) -> list[Stage[Plan]]:
         levels.append(Downsample.of(levels[-1]))
     exports = (e.stages(levels[: e.output.levels]) for e in exporters_of(plan))
     stages += [*levels[1:], *(stage for each in exports for stage in each)]
-    for output in plan.config.output:
-        for key in filter(output.extras.get, tables.EXTRA_STAGES):
-            extra: Extra = tables.load(tables.EXTRA_STAGES[key])()
-            stages += extra.stages(output.extras[key], {stage.name: stage for stage in stages})
+    for extra, setting in extras_of(plan):
+        stages += extra.stages(setting, {stage.name: stage for stage in stages})
     return stages
 
 

@@ -39,6 +39,7 @@ class ViewerLayer:
     levels: dict[Triple, Read]  # keyed by the level's downsampling factors
     window: tuple[float, float] = (0, 1)
     channel_names: tuple[str, ...] = ()
+    meshes: str | None = None  # the folder that has them
 
 
 def source_layers(config: Config, sources: Sources) -> Iterator[ViewerLayer]:
@@ -118,7 +119,16 @@ def output_layers(record: JobRecord) -> Iterator[ViewerLayer]:
             levels=levels,
             channel_names=output.channel_names,
             window=_output_window(output, levels[1, 1, 1], stored),
+            meshes=finished_meshes(record),
         )
+
+
+def finished_meshes(record: JobRecord) -> str | None:
+    """Return the folder of a job's meshes, once they are complete."""
+    if (stage := record.stages.get("mesh-info")) and record.done(stage.name).all():
+        is_there = not stage.product.missing(record.of[stage.name], False)
+        return stage.product.path.removesuffix("/info") if is_there else None
+    return None
 
 
 def _output_window(output: OutputPlan, read: Read, stored: Roi | None) -> tuple[float, float]:

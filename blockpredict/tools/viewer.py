@@ -18,13 +18,16 @@ from blockpredict.errors import RefusedError, describe
 from blockpredict.geometry.units import KNOWN_UNITS, convert
 from blockpredict.jobs.stored import Stored
 from blockpredict.plans import Plan
+from blockpredict.storage.folder import Folder
 from blockpredict.tasks.task import record_of
-from blockpredict.tools.layers import ViewerLayer, output_layers, source_layers
+from blockpredict.tools.layers import ViewerLayer, finished_meshes, output_layers, source_layers
+from blockpredict.tools.mesh_server import serve_meshes
 from blockpredict.volumes.sources import Sources
 
 _SHOWN_DTYPES = ("uint8", "int8", "uint16", "int16", "uint32", "float32")
 _MOST_READ_PER_SHOWN = 64  # voxels, when zoomed out
 _PANEL_PIXELS = 400
+_MESHES_AT_FIRST = 10
 _MASK_SHADER = """void main() {
   emitRGBA(vec4(0.15, 0.2, 0.33, toRaw(getDataValue()) == 0u ? 0.7 : 0.0));
 }"""
@@ -100,7 +103,7 @@ class Viewer:
             if plan is None or stored.lost_arrays(record := record_of(plan)):
                 continue
             done = record.done("s0")
-            if plan.run_id != job.run_id:
+            if plan.run_id != job.run_id or finished_meshes(record) != job.layers[0].meshes:
                 layers = output_layers(record)
                 self._replace_outputs(job, [self._in_our_space(job, plan, each) for each in layers])
             elif not np.array_equal(done, job.done):
@@ -145,12 +148,32 @@ class Viewer:
         )
         if layer.kind == "classes":
             state.layers[layer.name] = neuroglancer.SegmentationLayer(source=source)
+            if layer.meshes:
+                self._add_meshes(state.layers[layer.name], layer, layer.meshes)
         else:
             opacity = 0.7 if layer.kind == "values" else 1
             shown = neuroglancer.ImageLayer(source=source, shader=_shader(layer), opacity=opacity)
             state.layers[layer.name] = shown
         state.layers[layer.name].visible = visible
         return volume
+
+    def _add_meshes(self, shown: Any, layer: ViewerLayer, location: str) -> None:
+        """Lay a layer's meshes on its labels, and select the largest objects."""
+        folder = Folder(location)
+        info, listed = (folder.read_json(n) or {} for n in ("info", "segment_properties/info"))
+        # They count in the shortest side of a voxel, and their transform leads from that to nm.
+        stored = np.reshape(info["transform"], (3, 4))
+        nanometre = min(layer.voxel_size) / stored[0, 0]
+        space, matrix = self._space([nanometre] * 3), np.eye(3, 4)
+        matrix[:, 3] = np.divide(layer.offset[::-1], nanometre) - stored[:, 3]
+        transform = neuroglancer.CoordinateSpaceTransform(
+            input_dimensions=space, output_dimensions=space, matrix=matrix
+        )
+        shown.source.append(
+            neuroglancer.LayerDataSource(serve_meshes(location), transform=transform)
+        )
+        shown.segments = map(int, listed["inline"]["ids"][:_MESHES_AT_FIRST])
+        shown.not_selected_alpha = 0.2
 
     def _space(self, voxel_size: Sequence[float], with_channels: bool = False) -> Any:
         return neuroglancer.CoordinateSpace(
@@ -164,6 +187,8 @@ class Viewer:
         state.position = (centre / self._first.voxel_size)[::-1]
         widest = np.multiply(layer.shape, layer.voxel_size)[1:].max() / min(self._first.voxel_size)
         state.cross_section_scale = min(1, widest / _PANEL_PIXELS)
+        if layer.meshes:
+            state.projection_scale, state.show_slices = 1.2 * widest, False
 
 
 class _LazyVolume(neuroglancer.LocalVolume):  # type: ignore[misc]

@@ -68,13 +68,17 @@ def _cells(flows, foreground, steps, reach, flow_error):
 def _ends(flows, starts, steps, reach):
     last = np.array(flows.shape[1:])[:, None] - 1
     low, high = np.maximum(-starts, -reach), np.minimum(last - starts, reach)
+    gain = np.float32((last + 1) / last.clip(1))
+    shift = np.float32((starts / last.clip(1) - 0.5) * (last > 0))
+    flows = np.pad(flows, [(0, 0)] + [(0, 1)] * len(starts))
     moved = np.zeros(starts.shape, np.float32)
     for _ in range(steps):
-        whole = np.floor(moved)
-        at = starts + whole.astype(int)
+        seen = moved * gain + shift if len(starts) == 3 else moved
+        whole = np.floor(seen)
+        at = starts + whole.astype(int)  # beyond either face are the zeros that `flows` ends in
         corners = itertools.product((0, 1), repeat=len(starts))
-        near = [flows[:, *np.minimum(at + np.c_[list(corner)], last)] for corner in corners]
-        for weight in (moved - whole)[::-1]:
+        near = [flows[:, *(at + np.c_[list(corner)])] for corner in corners]
+        for weight in (seen - whole)[::-1]:
             near = [a + (b - a) * weight for a, b in zip(near[::2], near[1::2], strict=True)]
         moved = (moved + near[0]).clip(low, high).astype(np.float32)
     return tuple(starts + np.floor(moved).astype(int))

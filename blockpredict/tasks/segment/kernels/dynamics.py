@@ -3,13 +3,16 @@
 from typing import Any
 
 import numpy as np
+from funlib.geometry import Coordinate, Roi
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
+from blockpredict.geometry.blocks import Triple, slices_of, triple
 from blockpredict.tasks.segment.fragments import Integers
 from blockpredict.tasks.segment.kernels.compiling import compiled
 
-Floats = NDArray[np.float32]
+Float = np.float32
+Floats = NDArray[Float]
 
 # Of the voxels that end in one place: a seed has more than the first, and grows through the second.
 _SEED_COUNT, _GROWTH_COUNT = 10, 2
@@ -19,20 +22,31 @@ _ROUND = 4  # steps between looks at which voxels have come to rest
 
 
 def follow(
-    flows: Floats, foreground: NDArray[np.bool_], starts: Integers, steps: int, reach: int
+    flows: Floats,
+    foreground: NDArray[np.bool_],
+    read: Roi,
+    block: Roi,
+    shape: Triple,
+    steps: int,
+    reach: int,
 ) -> tuple[Integers, NDArray[np.bool_]]:
-    """Return the index at which each voxel of `starts` ends, and whether it went as far as `reach`.
+    """Return the index at which each foreground voxel of a block ends, and which went `reach` far.
 
-    `flows` has a row for each foreground voxel, with its step along y and x, or z, y and x.
+    `foreground` covers `read`. `flows` has the steps of its voxels that are set: a row for each of
+    y and x, or of z, y and x.
     """
-    _, rows, columns = shape = foreground.shape
-    axes = flows.shape[1]
-    # The last voxels have neighbours too, whose weight is 0.
-    field = np.zeros((foreground.size + (axes == 3) * rows * columns + columns + 1, axes), "f4")
-    field[np.flatnonzero(foreground)] = flows
-    ends, went_far = starts.copy(), np.zeros(len(starts), bool)
-    scratch = np.zeros((_BATCH, 13), "f4"), np.zeros(_BATCH, np.int64)
-    _follow(field.ravel(), axes, shape, steps, np.float32(reach), ends, went_far, *scratch)
+    margin = Coordinate(len(flows) == 3, 1, 1)  # of zeros, beyond the volume's faces
+    held, chosen = read.grow(margin, margin), np.pad(foreground, np.c_[margin, margin])
+    field = np.zeros((held.size, len(flows)), np.float32)
+    for axis, flow in enumerate(flows):
+        field[:, axis][chosen.ravel()] = flow
+    own, within = np.zeros_like(chosen), slices_of(block, held)
+    own[within] = chosen[within]
+    starts = np.flatnonzero(own)
+    ends, went_far = np.zeros(len(starts), np.int64), np.zeros(len(starts), bool)
+    place = triple(held.begin), triple(held.shape), shape
+    scratch = np.zeros((_BATCH, 16), np.float32), np.zeros(_BATCH, np.int64)
+    _follow(field.ravel(), len(flows), *place, starts, steps, reach, ends, went_far, *scratch)
     return ends, went_far
 
 
@@ -40,41 +54,54 @@ def follow(
 def _follow(
     field: Floats,
     axes: int,
-    shape: tuple[int, int, int],
+    begin: Triple,
+    held: Triple,
+    shape: Triple,
+    starts: Integers,
     steps: int,
-    reach: np.float32,
-    places: Integers,
+    reach: int,
+    ends: Integers,
     went_far: NDArray[np.bool_],
     state: Floats,
     voxels: Integers,
 ) -> None:
-    """Move `places` to their ends. Positions are relative to the start, so blocks round alike."""
-    at, before, low, high, farthest = 0, 3, 6, 9, 12  # columns of `state`; all but one have z, y, x
-    strides = shape[1] * shape[2], shape[2], 1
-    for first in range(0, len(places), _BATCH):
-        moving, left = min(_BATCH, len(places) - first), steps
+    """Fill in `ends` and `went_far`. `starts` index the field, which has the shape `held`.
+
+    A position is relative to its start, so that all blocks round it alike.
+    """
+    at, before, low, high, shift, farthest = 0, 3, 6, 9, 12, 15  # columns of `state`: z, y, x
+    strides, in_volume = (held[1] * held[2], held[2], 1), (shape[1] * shape[2], shape[2], 1)
+    # In 3D, Cellpose reads the flows off centre: by -0.5 at an axis's first voxel, 0.5 at its last.
+    gain_z, gain_y, gain_x = _gain(shape[0]), _gain(shape[1]), _gain(shape[2])
+    for first in range(0, len(starts), _BATCH):
+        moving, left = min(_BATCH, len(starts) - first), steps
         for row in range(moving):
             voxels[row], state[row, farthest] = first + row, 0
             for axis in range(3):
-                along = places[first + row] // strides[axis] % shape[axis]
+                along = starts[first + row] // strides[axis] % held[axis] + begin[axis]
+                last = shape[axis] - 1
+                ends[first + row] += along * in_volume[axis]
                 state[row, at + axis] = state[row, before + axis] = 0
                 state[row, low + axis] = max(-along, -reach)
-                state[row, high + axis] = min(shape[axis] - 1 - along, reach)
+                state[row, high + axis] = min(last - along, reach)
+                state[row, shift + axis] = along / last - 0.5 if last else 0
         while moving:
             count = (left - 1) % _ROUND + 1
             for _ in range(count):
                 for row in range(moving):
                     z, y, x = state[row, at], state[row, at + 1], state[row, at + 2]
-                    z0, y0, x0 = np.floor(z), np.floor(y), np.floor(x)
-                    corner = places[voxels[row]] + int(y0) * strides[1] + int(x0)
+                    start = starts[voxels[row]]
                     if axes == 2:
-                        dy = _bilinear(field, corner * 2, 2, strides[1], y - y0, x - x0)
-                        dx = _bilinear(field, corner * 2 + 1, 2, strides[1], y - y0, x - x0)
+                        dy, dx = _in_section(field, start, strides[1], y, x)
                     else:
-                        corner = (corner + int(z0) * strides[0]) * 3
-                        dz = _trilinear(field, corner, strides, z - z0, y - y0, x - x0)
-                        dy = _trilinear(field, corner + 1, strides, z - z0, y - y0, x - x0)
-                        dx = _trilinear(field, corner + 2, strides, z - z0, y - y0, x - x0)
+                        dz, dy, dx = _in_volume(
+                            field,
+                            start,
+                            strides,
+                            z * gain_z + state[row, shift],
+                            y * gain_y + state[row, shift + 1],
+                            x * gain_x + state[row, shift + 2],
+                        )
                         state[row, at] = z = min(max(z + dz, state[row, low]), state[row, high])
                     y = min(max(y + dy, state[row, low + 1]), state[row, high + 1])
                     x = min(max(x + dx, state[row, low + 2]), state[row, high + 2])
@@ -90,7 +117,8 @@ def _follow(
                 if rests or not left:
                     went_far[voxels[row]] = state[row, farthest] >= reach
                     for axis in range(3):
-                        places[voxels[row]] += int(np.floor(state[row, at + axis])) * strides[axis]
+                        moved = int(np.floor(state[row, at + axis]))
+                        ends[voxels[row]] += moved * in_volume[axis]
                     moving -= 1
                     voxels[row] = voxels[moving]
                     for column in range(state.shape[1]):
@@ -98,9 +126,36 @@ def _follow(
 
 
 @compiled
-def _bilinear(
-    field: Floats, index: int, axes: int, columns: int, y: np.float32, x: np.float32
-) -> np.float32:
+def _gain(length: int) -> Float:
+    return np.float32(length / max(length - 1, 1))
+
+
+@compiled
+def _in_section(field: Floats, start: int, columns: int, y: Float, x: Float) -> tuple[Float, Float]:
+    """Return the flows at a position relative to `start`."""
+    y0, x0 = np.floor(y), np.floor(x)
+    corner, y, x = 2 * (start + int(y0) * columns + int(x0)), y - y0, x - x0
+    return _bilinear(field, corner, 2, columns, y, x), _bilinear(
+        field, corner + 1, 2, columns, y, x
+    )
+
+
+@compiled
+def _in_volume(
+    field: Floats, start: int, strides: Triple, z: Float, y: Float, x: Float
+) -> tuple[Float, Float, Float]:
+    z0, y0, x0 = np.floor(z), np.floor(y), np.floor(x)
+    corner = 3 * (start + int(z0) * strides[0] + int(y0) * strides[1] + int(x0))
+    z, y, x = z - z0, y - y0, x - x0
+    dz, dy = (
+        _trilinear(field, corner, strides, z, y, x),
+        _trilinear(field, corner + 1, strides, z, y, x),
+    )
+    return dz, dy, _trilinear(field, corner + 2, strides, z, y, x)
+
+
+@compiled
+def _bilinear(field: Floats, index: int, axes: int, columns: int, y: Float, x: Float) -> Float:
     below = index + axes * columns
     # Unsigned, which spares a test for a negative index.
     a, b = field[np.uint64(index)], field[np.uint64(index + axes)]
@@ -110,14 +165,7 @@ def _bilinear(
 
 
 @compiled
-def _trilinear(
-    field: Floats,
-    index: int,
-    strides: tuple[int, int, int],
-    z: np.float32,
-    y: np.float32,
-    x: np.float32,
-) -> np.float32:
+def _trilinear(field: Floats, index: int, strides: Triple, z: Float, y: Float, x: Float) -> Float:
     near = _bilinear(field, index, 3, strides[1], y, x)
     far = _bilinear(field, index + 3 * strides[0], 3, strides[1], y, x)
     return near + (far - near) * z

@@ -107,7 +107,7 @@ class Flows(StitchingMethod[FlowsSettings]):
 
     @property
     def context(self) -> Triple:
-        return self._around(self.plan.reach)
+        return self._around(self.plan.reach + 1)
 
     @property
     def shown(self) -> list[int]:
@@ -132,17 +132,14 @@ class Flows(StitchingMethod[FlowsSettings]):
         from blockpredict.tasks.segment.kernels.dynamics import follow
 
         foreground = given.above(self.axes, self.settings.threshold)
-        flows = _meant(given.values[:-1, foreground], given.normalization) / _SCALE
-        own, within = np.zeros_like(foreground), slices_of(given.block, given.read)
-        own[within] = foreground[within]
-        starts = np.flatnonzero(own)
-        ends, went_far = follow(flows.T, foreground, starts, self.settings.steps, self.plan.reach)
+        stored = np.stack([channel[foreground] for channel in given.values[:-1]])
+        flows = _meant(stored, given.normalization) / _SCALE
+        place = given.read, given.block, self.plan.shape
+        ends, went_far = follow(flows, foreground, *place, self.settings.steps, self.plan.reach)
         ends, rows = np.unique(ends, return_inverse=True)
         labels = np.zeros(given.block.shape, np.min_scalar_type(len(ends)))
-        labels[own[within]] = rows + 1
-        places = np.array(np.unravel_index(ends, own.shape)).T + given.read.begin
-        names = np.ravel_multi_index(tuple(places.T), self.plan.shape)
-        fragments = Fragments.named(labels, names, given.block, self.plan.shape)
+        labels[foreground[slices_of(given.block, given.read)]] = rows + 1
+        fragments = Fragments.named(labels, ends, given.block, self.plan.shape)
         fragments.tables["far"] = np.bincount(rows[went_far], minlength=len(ends))
         return fragments
 

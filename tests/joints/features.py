@@ -39,6 +39,16 @@ def _seeded(project):
     project.channels = 2
 
 
+def _flows(channels, **keys):
+    def add(project):
+        own = {"method": "flows", "threshold": -6, "reach": 3, "steps": 20, "min_size": 12}
+        project.last["segment"] |= own | keys
+        project.top["input"]["normalize"] = {"from": [0, 255], "to": [-7, 7]}
+        project.channels = channels
+
+    return add
+
+
 def _table(project):
     project.last["output"]["table"] = "out/{crop}.csv"
 
@@ -91,7 +101,12 @@ FEATURES = [
         "side by side": _side_by_side,
         "masked by a step": _masked_by_a_step,
     },
-    {"agglomerate": _agglomerate, "seeded": _seeded},
+    {
+        "agglomerate": _agglomerate,
+        "seeded": _seeded,
+        "stitched flows": _flows(3, flow_error=2, stitch=0.1),
+        "3D flows": _flows(4),
+    },
     {"table": _table},
     {"for_each": _for_each},
     {"mask": _top(mask="in/masks/tissue.zarr")},
@@ -114,12 +129,14 @@ _ENDS_IN_OBJECTS = {"segment", "predict, segment", "predict, predict, segment"}
 NEEDS = {
     "agglomerate": _ENDS_IN_OBJECTS,
     "seeded": _ENDS_IN_OBJECTS,
+    "stitched flows": {"segment"},
+    "3D flows": {"segment"},
     "table": _ENDS_IN_OBJECTS,
     "through TIFF": {"predict, segment", "predict, predict", "masked by a step"},
 }
 EXCLUDES = {
     "time": {"masked by a step"},  # a mask has one time point
-    "zscore": {"agglomerate", "seeded"},  # they take probabilities
+    "zscore": {"agglomerate", "seeded", "stitched flows", "3D flows"},  # their scale is fixed
     "fixed statistics": {"segment"},
     "to precomputed": {"time"},
     "levels": {"to TIFF"},

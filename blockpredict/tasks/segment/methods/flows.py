@@ -96,13 +96,20 @@ class Flows(StitchingMethod[FlowsSettings]):
                 "The input's last channel is a probability, which is above segment.threshold "
                 "everywhere. Give the logit, or set `threshold: 0.5`."
             )
+        # Between cells, the flows are near 0 and the logit is far below.
+        unsure = flows[:, abs(logit) < 0.5]
+        if unsure.shape[1] > max(_SURE_VOXELS, len(logit) / 3) and np.median(unsure, 1).min() < -2:
+            raise VolumeError(
+                "The input's last channel looks like a flow, and an earlier one like the logit. "
+                "Put the logit last, with input.channels."
+            )
         lengths = np.linalg.norm(flows[:, logit > _SURE_LOGIT], axis=0)
         length = np.percentile(lengths, 90) if len(lengths) >= _SURE_VOXELS else _SCALE
         if not 0.3 * _SCALE < length < 5 * _SCALE:
             raise VolumeError(
                 f"The flows within cells are about {length:.2g} long, but Cellpose's are {_SCALE}. "
-                "Check that the logit is the last of input.channels, or scale the flows with "
-                "input.normalize, which takes a `std` for each channel."
+                "Scale them with input.normalize: `{mean: 0, std: [0.2, 0.2, 1]}` turns two "
+                "flows of length 1 into those, and keeps the logit."
             )
 
     @property

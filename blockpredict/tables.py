@@ -21,6 +21,7 @@ METHODS = {
     "agglomerate": "blockpredict.tasks.segment.methods.agglomerate:Agglomerate",
     "seeded": "blockpredict.tasks.segment.methods.seeded:Seeded",
     "flows": "blockpredict.tasks.segment.methods.flows:Flows",
+    "custom": "blockpredict.tasks.segment.methods.custom.method:Custom",
     "peaks": "blockpredict.tasks.segment.methods.peaks:Peaks",
     "labels": "blockpredict.tasks.segment.methods.labels:Labels",
 }

@@ -15,7 +15,9 @@ from blockpredict.cli import invoke
 from blockpredict.config.loading import load_config
 from blockpredict.jobs.drafts import Drafts
 from blockpredict.jobs.expanding import load_jobs
+from blockpredict.jobs.job import Jobs
 from blockpredict.tasks.task import record_of, sources_of
+from blockpredict.tools.preview import make_preview
 from blockpredict.tools.status import read_statuses
 from tests import nets
 from tests.reference import whole_pass
@@ -44,6 +46,11 @@ def write_volume(path, values, chunks=None, zarr_format=2, **attributes):
 def draft_of(config):
     """The plan of a new run."""
     return Drafts(sources_of(config)).for_new_run()
+
+
+def preview_of(config, at=None):
+    jobs = Jobs.of_one(config)
+    return make_preview(jobs, jobs.selected[0], at)
 
 
 def blocks_seeing(plan, roi):

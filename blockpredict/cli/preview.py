@@ -1,6 +1,5 @@
 """`preview`: saves the picture and prints its captions."""
 
-import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,8 +9,7 @@ from blockpredict.cli.terminal import say_rows
 from blockpredict.config import Config
 from blockpredict.errors import RefusedError
 from blockpredict.geometry.blocks import ceil_div
-from blockpredict.jobs.chain import config_of
-from blockpredict.jobs.job import Job, Jobs
+from blockpredict.jobs.job import Jobs
 from blockpredict.tools.contact_sheet import draw_contact_sheet
 from blockpredict.tools.picture import draw_preview
 from blockpredict.tools.preview import Preview, make_preview
@@ -27,12 +25,7 @@ def show_previews(jobs: Jobs, picture: Path, at: list[int] | None) -> None:
     if len(jobs.selected) > 1:
         _show_contact_sheet(jobs, picture, at)
     else:
-        _show_in_full(_preview_of(jobs, jobs.selected[0], at), picture)
-
-
-def _preview_of(jobs: Jobs, job: Job, at: Sequence[int] | None) -> Preview:
-    with contextlib.closing(jobs.sources(job, config_of(jobs, job))) as sources:
-        return make_preview(sources, at)
+        _show_in_full(make_preview(jobs, jobs.selected[0], at), picture)
 
 
 def _show_in_full(preview: Preview, picture: Path) -> None:
@@ -51,7 +44,7 @@ def _show_contact_sheet(jobs: Jobs, picture: Path, at: Sequence[int] | None) -> 
     cells: list[tuple[str, Preview | str]] = []
     for job in chosen:
         try:
-            cells.append((job.name, preview := _preview_of(jobs, job, at)))
+            cells.append((job.name, preview := make_preview(jobs, job, at)))
             remarks = [row for row in preview.remarks if row[0] == "Warning"][:1]
         except RefusedError as error:
             cells.append((job.name, "no preview: see the terminal"))

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import (
     AfterValidator,
@@ -25,6 +25,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import PydanticKnownError
 
 from blockpredict import tables
+from blockpredict.config.arguments import texts_in
 from blockpredict.config.quantities import parse_duration, parse_memory
 from blockpredict.storage.locations import is_url
 
@@ -78,6 +79,20 @@ def _resolve_factory(factory: str, info: ValidationInfo) -> str:
     if not source or not all(part.isidentifier() for part in name.split(".")):
         raise ValueError("must be `file.py:name` or `package.module:name`")
     return f"{_resolve_path(source, info)}:{name}" if source.endswith(".py") else factory
+
+
+def _default_workdir(given: str | None, info: ValidationInfo) -> str | None:
+    """Return the config's folder, if `args` name files there and no others in the current one."""
+    folder = (info.context or {}).get("folder")
+    if given or not folder:
+        return given
+    paths = [text for _, text in texts_in(info.data.get("args")) if text[0] != "/"]
+    here, there = _existing(paths, Path.cwd()), _existing(paths, folder)
+    return str(folder) if there and here.items() <= there.items() else None
+
+
+def _existing(paths: list[str], folder: Path) -> dict[str, Path]:
+    return {path: (folder / path).resolve() for path in paths if os.path.exists(folder / path)}  # noqa: PTH110 (Path's raises on long text)
 
 
 def _as_text(value: Any) -> Any:
@@ -180,6 +195,7 @@ OneOrList = Annotated[
 Arguments = Annotated[dict[str, Any], BeforeValidator(empty_if_none), AfterValidator(_plain_data)]
 Location = Annotated[str, BeforeValidator(_as_text), AfterValidator(_resolve_path)]
 Factory = Annotated[str, AfterValidator(_resolve_factory)]
+Workdir = Annotated[Location | None, AfterValidator(_default_workdir), Field(validate_default=True)]
 Duration = Annotated[str, BeforeValidator(_checked_duration)]
 Memory = Annotated[str, BeforeValidator(_checked_memory)]
 Line = Annotated[str, AfterValidator(_one_line)]
@@ -238,7 +254,9 @@ class Section(BaseModel):
 class TaskSection(Section):
     """The section that asks for a task. It says what the job's other sections may hold."""
 
-    uses_gpu: ClassVar[bool] = True
+    def uses_gpu(self, workers: Any) -> bool:
+        """Whether the job takes the GPUs of its `workers`."""
+        return True
 
     def check_inputs(self, inputs: Sequence[Any]) -> None:
         """Raise `ValueError` for entries or keys of `input` that the task does not take."""

@@ -51,6 +51,7 @@ from blockpredict.config.fields import (
     TaskSection,
     Times,
     Vectors,
+    Workdir,
     as_letters,
     as_list,
     as_mapping,
@@ -69,23 +70,12 @@ else:
     MaybeNone = None
 
 
-def _texts(value: Any) -> list[str]:
-    if isinstance(value, dict | list):
-        items = value.values() if isinstance(value, dict) else value
-        return [text for item in items for text in _texts(item)]
-    return [value] if isinstance(value, str) else []
-
-
-def _existing(paths: list[str], folder: Path) -> dict[str, Path]:
-    return {path: (folder / path).resolve() for path in paths if os.path.exists(folder / path)}  # noqa: PTH110 (Path's raises on long text)
-
-
 class ModelConfig(TaskSection):
     """The `model` section: how to load the model, and how to run it."""
 
     factory: Factory | None = None
     args: Arguments = Field(default={})
-    workdir: Location | None = Field(default=None, validate_default=True)
+    workdir: Workdir = None
     weights: Annotated[tuple[Location, ...], BeforeValidator(as_list)] = ()
     file: Location | None = None
     trust_pickle: bool = False
@@ -108,20 +98,6 @@ class ModelConfig(TaskSection):
     statistics: Literal["tile", "fixed"] = "tile"
     compile: bool = False
     sweep: bool = True
-
-    @field_validator("workdir")
-    @classmethod
-    def _default_workdir(cls, given: str | None, info: ValidationInfo) -> str | None:
-        """Choose the default `workdir`.
-
-        It is the config's folder, if `args` name files there and no others in the current folder.
-        """
-        folder = (info.context or {}).get("folder")
-        if given or not folder:
-            return given
-        paths = [text for text in _texts(info.data.get("args")) if text and text[0] != "/"]
-        here, there = _existing(paths, Path.cwd()), _existing(paths, folder)
-        return str(folder) if there and here.items() <= there.items() else None
 
     @field_validator("diameter")
     @classmethod
@@ -523,7 +499,7 @@ class Config(Section):
     @classmethod
     def _no_idle_gpus(cls, workers: WorkersConfig, info: ValidationInfo) -> WorkersConfig:
         """Drop the GPUs that a step with no use for them inherits from the top of its config."""
-        if all(section.uses_gpu for section in _task_sections(info.data).values()):
+        if all(section.uses_gpu(workers) for section in _task_sections(info.data).values()):
             return workers
         return workers.model_copy(update={"device": "cpu", "gpus": 0})
 

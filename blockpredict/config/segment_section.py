@@ -26,10 +26,10 @@ _OUTPUT_KEYS = {
 class SegmentConfig(TaskSection):
     """The `segment` section: how the input's values become objects."""
 
-    uses_gpu = False
     # The keys that only act once the first fragments are made, besides `min_size`.
     later_keys: ClassVar[frozenset[str]] = frozenset()
     has_threshold: ClassVar[bool] = True
+    runs_code: ClassVar[bool] = False  # True: the user's code is fed the normalised input
     keeps_ids: ClassVar[bool] = False  # True: its labels are the input's stored values
 
     method: str  # a row of `tables.METHODS`
@@ -75,12 +75,17 @@ class SegmentConfig(TaskSection):
         each = (_settings_type(name).model_fields for name in reversed(tables.METHODS))
         return {key: field for own in each for key, field in own.items()} | cls.model_fields
 
+    def uses_gpu(self, workers: Any) -> bool:
+        is_asked = workers.device in ("cuda", "mps") or (
+            "gpus" in workers.model_fields_set and workers.gpus > 0
+        )
+        return self.runs_code and is_asked
+
     def check_inputs(self, inputs: Sequence[Any]) -> None:
         _check_is_one(inputs, "; give several channels as a list in `path`")
         stray = [key for key in inputs[0].changed_keys() if key in _UNUSED_INPUT_KEYS]
-        _refuse_unused(
-            stray + ["normalize.clip"] * bool(getattr(inputs[0].normalize, "clip", None))
-        )
+        clips = bool(getattr(inputs[0].normalize, "clip", None))
+        _refuse_unused(stray + ["normalize.clip"] * (clips and not self.runs_code))
 
     def check_outputs(self, outputs: Sequence[Any]) -> None:
         _check_is_one(outputs)

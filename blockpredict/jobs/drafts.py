@@ -63,7 +63,7 @@ class Drafts:
         check_block_count(plan)
         for extra, setting in extras_of(plan):
             extra.check(setting, plan)
-        code = code_of(self.task.code_files(sources))
+        code = code_of(self.task.code_files(plan, sources))
         own = {"recipe": recipe_of(plan), "config_hash": config_hash(config), "code": code}
         return plan.model_copy(update=own)
 

@@ -196,6 +196,9 @@ def _named(config: Config) -> Iterator[str]:
     if model := config.model:
         yield from filter(None, [model.file, *model.weights])
         yield from (as_location(text, model.workdir) for _, text in texts_in(model.args))
+    if config.segment and config.segment.runs_code:
+        args, workdir = (getattr(config.segment, key) for key in ("args", "workdir"))
+        yield from (as_location(text, workdir) for _, text in texts_in(args))
     for volume in _volumes(config):
         texts = [text for _, text in texts_in(volume.args)]
         yield from map(as_location, texts)

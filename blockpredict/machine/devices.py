@@ -89,6 +89,13 @@ def choose_device(setting: str) -> str:
     return setting
 
 
+def device_here(workers: WorkersConfig) -> str:
+    """Choose a device for this process. A login node may lack the one that the workers use."""
+    if workers.launcher != "local" and workers.device != "cpu":
+        return choose_device("auto")
+    return choose_device(workers.device)
+
+
 def take_device(slot: Slot) -> tuple[str, int]:
     """Make a slot's device the current one. Return it, and how many workers share it."""
     kind = choose_device(slot.device)

@@ -1,9 +1,10 @@
 """What a task is asked for in a preview, and the panels with which it answers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 from funlib.geometry import Roi
 from numpy.typing import NDArray
 
@@ -19,6 +20,7 @@ class Cuts:
     box: Roi  # around them
     rois: Sequence[Roi]  # one that is flat in z, and one that is flat in y if there is depth
     inside: Sections  # the mask
+    raw: Callable[[], Sections | None]  # reads the raw data behind an input that is an output
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Panel:
     sections: Sections
     window: Window
     # "clipped" marks what is outside the window, and "suspect" is in the warning colour throughout.
-    look: Literal["grey", "signed", "clipped", "suspect", "classes", "objects"]
+    look: Literal["grey", "signed", "clipped", "suspect", "classes", "objects", "points"]
     inside: Sections | None = None
     under: Sections | None = None  # the greys, from 0 to 1, that objects are drawn over
 
@@ -48,6 +50,16 @@ class TaskPreview:
 def as_sections(boxes: Sequence[NDArray[Any]]) -> Sections:
     """Turn the values of each of `Cuts.rois` into a section."""
     return [box.squeeze(axis) for axis, box in zip((-3, -2), boxes, strict=False)]
+
+
+def as_greys(sections: Sections) -> Sections:
+    """Stretch each channel of some sections over 0 to 1, and return the brightest."""
+    finite = [np.nan_to_num(each.astype(np.float32), posinf=0, neginf=0) for each in sections]
+    pooled = np.concatenate([each.reshape(len(each), -1) for each in finite], 1)
+    low, high = np.percentile(pooled, [0.1, 99.9], axis=1)[..., np.newaxis, np.newaxis]
+    return [
+        ((each - low) / np.where(high > low, high - low, 1)).clip(0, 1).max(0) for each in finite
+    ]
 
 
 def not_drawn(key: str, channels: int, most: int) -> Remarks:

@@ -3,12 +3,14 @@
 import functools
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
 from funlib.geometry import Coordinate, Roi
+from numpy.typing import NDArray
 
 from blockpredict import tables
 from blockpredict.config import Config, ModelConfig
@@ -113,6 +115,12 @@ class Task(ABC, Generic[OwnPlan, OwnSources]):
         """Compute a few sections in this process. Their inputs are drawn beside the panels."""
         return TaskPreview()
 
+    def computing(
+        self, plan: OwnPlan, sources: OwnSources, time: int
+    ) -> AbstractContextManager[Callable[[Roi], list[NDArray[Any]]]]:
+        """If it `is_local`: open a function that computes a region of each output, as stored."""
+        raise NotImplementedError
+
     def recheck(
         self, plan: OwnPlan, sources: OwnSources, blocks: Sequence[int], devices: Collection[str]
     ) -> Iterator[str | None]:
@@ -132,7 +140,7 @@ class Task(ABC, Generic[OwnPlan, OwnSources]):
         """Return the configs of its jobs in one run, changed so that later ones reuse work."""
         return configs
 
-    def code_files(self, sources: OwnSources) -> Sequence[Path] | None:
+    def code_files(self, plan: OwnPlan, sources: OwnSources) -> Sequence[Path] | None:
         """Return the files of code and weights that it runs, or None if they are unknown."""
         return ()
 

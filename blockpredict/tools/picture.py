@@ -24,7 +24,7 @@ _RAMPS: dict[str, list[Colour]] = {
 }
 _GREYS = [(0, 0, 0), (255, 255, 255)]
 _MARGIN, _GAP, _LINE, _HISTOGRAM, _RAMP = 16, 6, 20, 24, 6  # pixels
-_OPACITY = 0.7
+_TINT, _RING = 0.15, 5  # of an object inside its outline; pixels around a point
 _LEAST_WIDTH, _MOST_COLUMNS, _BINS = 256, 6, 64
 
 
@@ -75,7 +75,7 @@ class _Sheet:
                 y = top + round(self._preview.crossing[number] * size[1])
                 self._pen.polygon([(left - 7, y - 4), (left - 2, y), (left - 7, y + 4)], FAINT_INK)
             top += size[1] + _GAP
-        if panel.look != "objects":
+        if not panel.under:
             self._legend(panel, left, top)
 
     def _legend(self, panel: Panel, left: int, top: int) -> None:
@@ -120,14 +120,30 @@ class _Sheet:
 
 def section_image(panel: Panel, number: int, size: tuple[int, int]) -> Image.Image:
     """Draw one section of a panel."""
-    colours = _colours(panel, panel.sections[number])
+    section = panel.sections[number]
+    colours = _resized(_colours(panel, section), size)
     if panel.under:
-        grey = np.nan_to_num(panel.under[number])[..., np.newaxis] * 255
-        tinted = _OPACITY * colours + (1 - _OPACITY) * grey
-        colours = np.where(panel.sections[number][..., np.newaxis], tinted, grey).astype(np.uint8)
+        labels, grey = _resized(section, size), _resized(panel.under[number], size) * 255
+        around = np.pad(labels, 1, "edge")
+        sides = [around[2:, 1:-1], around[:-2, 1:-1], around[1:-1, 2:], around[1:-1, :-2]]
+        opacity = np.where((sides != labels).any(0), 1, _TINT) * (labels > 0)
+        colours = opacity[..., None] * colours + ((1 - opacity) * grey)[..., None]
     if panel.inside:
-        colours[~panel.inside[number]] = MASKED
-    return Image.fromarray(colours).resize(size, Image.Resampling.NEAREST)
+        colours[~_resized(panel.inside[number], size)] = MASKED
+    image = Image.fromarray(colours.astype(np.uint8))
+    for y, x in np.argwhere(section) if panel.look == "points" else ():
+        centre = (x + 0.5) * size[0] / section.shape[1], (y + 0.5) * size[1] / section.shape[0]
+        ImageDraw.Draw(image).circle(centre, _RING, outline=TOO_HIGH)
+    return image
+
+
+def _resized(section: NDArray[Any], size: tuple[int, int]) -> NDArray[Any]:
+    """Take the nearest voxel for each pixel of a width and a height."""
+    rows, columns = (
+        (2 * np.arange(n) + 1) * m // (2 * n)
+        for n, m in zip(size[::-1], section.shape, strict=False)
+    )
+    return section[np.ix_(rows, columns)]
 
 
 def fitted(text: str, font: ImageFont.FreeTypeFont | ImageFont.ImageFont, width: int) -> str:
@@ -155,9 +171,10 @@ def _length_label(length: float, units: str | None) -> str:
 
 def _colours(panel: Panel, values: NDArray[Any]) -> NDArray[np.uint8]:
     low, high = panel.window
-    if panel.look in ("classes", "objects"):
+    if panel.look in ("classes", "objects", "points"):
         # Steps of the golden ratio keep any number of hues apart.
-        hues = [colorsys.hsv_to_rgb(0.3 + n * 0.618034, 0.55, 0.9) for n in range(int(high))]
+        tone = (0.85, 1.0) if panel.under else (0.55, 0.9)  # thin lines need a stronger one
+        hues = [colorsys.hsv_to_rgb(0.3 + n * 0.618034, *tone) for n in range(int(high))]
         palette = (np.array([(0, 0, 0), *hues]) * 255).astype(np.uint8)
         return np.asarray(palette[np.rint(values).astype(int)])
     ramp = np.array(_RAMPS.get(panel.look, _GREYS))

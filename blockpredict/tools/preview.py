@@ -9,18 +9,20 @@ import numpy as np
 from funlib.geometry import Coordinate, Roi
 from numpy.typing import NDArray
 
-from blockpredict.config import key_of
+from blockpredict.config import Padding, key_of
 from blockpredict.errors import RefusedError, VolumeError, describe
 from blockpredict.geometry.blocks import Triple, triple
-from blockpredict.geometry.grid import axis_maps
-from blockpredict.jobs.drafts import Drafts
+from blockpredict.geometry.grid import Placed, axis_maps
+from blockpredict.jobs.job import Job, Jobs
 from blockpredict.jobs.masking import masked_blocks
 from blockpredict.plans import Plan
-from blockpredict.tasks.panels import Cuts, Panel, as_sections
+from blockpredict.tasks.panels import Cuts, Panel, Sections, as_sections
 from blockpredict.tasks.sampling import centre_of_work, region_around
 from blockpredict.tasks.task import task_named
+from blockpredict.tools.earlier_steps import EarlierSteps
 from blockpredict.tools.input_panels import input_panels
 from blockpredict.volumes.sources import Sources
+from blockpredict.volumes.volume import Volume
 
 _SIDE = 256  # voxels of the input or the output, whichever are finer
 _FEWEST_OUTPUTS = 16
@@ -40,10 +42,16 @@ class Preview:
     remarks: list[tuple[str, str]]  # "Warning" or "Note", and its text
 
 
-def make_preview(sources: Sources, at: Sequence[int] | None) -> Preview:
+def make_preview(jobs: Jobs, job: Job, at: Sequence[int] | None) -> Preview:
     """Compute the sections through input voxel `at`, or through the middle. Writes nothing."""
-    plan = Drafts(sources).for_new_run(without_workers=True)
-    sources = sources.at(plan, 0)
+    with EarlierSteps(jobs, job) as earlier:
+        plan, sources = earlier.planned()
+        return _preview(plan, sources.at(plan, 0), at, earlier)
+
+
+def _preview(
+    plan: Plan, sources: Sources, at: Sequence[int] | None, earlier: EarlierSteps
+) -> Preview:
     if at is None:
         centre = centre_of_work(plan, sources, masked_blocks(plan, sources))
     else:
@@ -61,7 +69,16 @@ def make_preview(sources: Sources, at: Sequence[int] | None) -> Preview:
         as_sections([_input_under(plan, sources, index, roi) for roi in rois])
         for index in range(len(plan.inputs))
     ]
-    own = task_named(plan.task).preview(plan, sources, Cuts(box, rois, as_sections(inside)))
+
+    def raw_data() -> Sections | None:
+        volume = earlier.raw_behind(sources.inputs[0])
+        return volume and as_sections(
+            [_voxels_under(plan, roi, volume, volume.info) for roi in rois]
+        )
+
+    own = task_named(plan.task).preview(
+        plan, sources, Cuts(box, rois, as_sections(inside), raw_data)
+    )
     for index, (source, raw) in enumerate(zip(plan.inputs, raws, strict=True)):
         key = key_of("input", index, len(plan.inputs))
         made, said = input_panels(key, source, raw, own.needs_usual_range)
@@ -128,16 +145,32 @@ def _flattened(box: Roi, axis: int, centre: Triple) -> Roi:
 
 
 def _input_under(plan: Plan, sources: Sources, index: int, roi: Roi) -> NDArray[Any]:
-    """Read the raw values that cover `roi` of the output, on the finer of the two grids."""
-    indices, maps = [], axis_maps(plan.inputs[0].info, plan)
+    volume, origin = sources.inputs[index], plan.inputs[index].origin
+    return _voxels_under(
+        plan, roi, volume, plan.inputs[0].info, origin, plan.config.input[index].pad
+    )
+
+
+def _voxels_under(
+    plan: Plan,
+    roi: Roi,
+    volume: Volume,
+    grid: Placed,
+    origin: Triple = (0, 0, 0),
+    pad: Padding = "zeros",
+) -> NDArray[Any]:
+    """Read the raw values that cover `roi` of the output, on the finer of the two grids.
+
+    Voxel 0 of `grid` is at `origin` in the volume.
+    """
+    indices, maps = [], axis_maps(grid, plan)
     for begin, size, each in zip(roi.offset, roi.shape, maps, strict=True):
         parts = math.ceil(each.ratio) if size > 1 else 1
         centres = begin + (np.arange(size * parts) + 0.5) / parts
         indices.append((float(each.start) + centres * float(each.ratio)).astype(int))
     needed = Roi([i[0] for i in indices], [i[-1] + 1 - i[0] for i in indices])
-    volume, origin = sources.inputs[index], Coordinate(plan.inputs[index].origin)
     try:
-        raw = volume.read_padded(needed + origin, plan.config.input[index].pad)
+        raw = volume.read_padded(needed + Coordinate(origin), pad)
     except Exception as error:
         raise VolumeError(
             f"{volume.key}: the voxels {needed} can't be read: {describe(error)}\n"

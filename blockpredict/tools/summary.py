@@ -187,7 +187,12 @@ def _notes(plan: Plan) -> Iterator[str]:
     asked = plan.config.blocks.shape
     block, shape = plan.block_shape[-plan.ndim :], plan.shape[-plan.ndim :]
     if asked and any(min(a, n) != min(b, n) for a, b, n in zip(asked, block, shape, strict=True)):
-        yield f"blocks.shape {list(asked)} is rounded up to {list(block)}, for whole chunks."
+        whole = (
+            "chunks and tiles"
+            if plan.config.segment and plan.config.segment.runs_code
+            else "chunks"
+        )
+        yield f"blocks.shape {list(asked)} is rounded up to {list(block)}, for whole {whole}."
     for exporter in exporters_of(plan):
         yield from exporter.notes()
     yield from device_notes(plan.config.workers)

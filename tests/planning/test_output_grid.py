@@ -19,10 +19,9 @@ from blockpredict.runfolder.folder import RunFolder
 from blockpredict.runfolder.stored_plan import read_plan
 from blockpredict.tasks.predict import tune, workload
 from blockpredict.tasks.task import sources_of
-from blockpredict.tools.preview import make_preview
 from tests import nets
 from tests.engine.test_planes import mean_of_planes, use_planes
-from tests.jobs import noise, write_volume
+from tests.jobs import noise, preview_of, write_volume
 from tests.outputs.shades import assert_close, shades, use
 from tests.reference import whole_pass
 from tests.resampling import resample_whole
@@ -58,7 +57,7 @@ def test_a_nets_result_is_resampled_back_inside_a_roi_and_a_mask(job, monkeypatc
     said = "z times 0.625 (mean), y times 1.15 (linear), x times 2 (linear), onto the input's"
     assert said in " ".join(job.cli("plan").out.split())
     config = load_config(job.config)
-    assert make_preview(sources_of(config), [4, 16, 15]).at == (4, 16, 15)
+    assert preview_of(config, [4, 16, 15]).at == (4, 16, 15)
 
 
 def test_argmax_comes_after_resampling_also_with_flips(job):

@@ -6,10 +6,8 @@ import pytest
 import blockpredict
 from blockpredict.config.loading import load_config
 from blockpredict.errors import ConfigError, ResumeError
-from blockpredict.tasks.task import sources_of
-from blockpredict.tools.preview import make_preview
 from tests import nets
-from tests.jobs import noise, write_volume
+from tests.jobs import noise, preview_of, write_volume
 from tests.outputs.shades import assert_close, shades, unfinish, use
 from tests.reference import whole_pass
 from tests.resampling import resample_whole
@@ -53,7 +51,7 @@ def test_roi_mask_and_preview_keep_their_places(job, roi):
     assert_close(job.stored(), expected[:, 3:8, 6:15, 2:13])
     assert files.placement_of(job.output)[1] == (155, 35.6, 28)
     config = load_config(job.config)
-    assert make_preview(sources_of(config), [4, 16, 15]).at == (4, 16, 15)
+    assert preview_of(config, [4, 16, 15]).at == (4, 16, 15)
 
 
 def test_the_coarsest_level_that_is_fine_enough_is_read(job):

@@ -3,16 +3,15 @@ import pytest
 from PIL import Image
 
 from blockpredict.config.loading import load_config
-from blockpredict.tasks.task import sources_of
 from blockpredict.tools.picture import MASKED, TOO_HIGH, TOO_LOW, draw_preview
-from blockpredict.tools.preview import make_preview
 from tests.jobs import files_in, noise, write_volume
+from tests.jobs import preview_of as preview_of_config
 from tests.tools.models import model
 
 
 def preview_of(job, at=None):
     config = load_config(job.config)
-    return make_preview(sources_of(config), at)
+    return preview_of_config(config, at)
 
 
 def drawn(job, *arguments):

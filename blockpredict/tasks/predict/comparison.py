@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 
 from blockpredict.engine.agreement import allowed_strays, strict_scale, tolerance
 from blockpredict.geometry.blocks import slices_of
+from blockpredict.machine.devices import device_here
 from blockpredict.outputs.reading import open_to_read
 from blockpredict.tasks.predict.inference import inference_of
-from blockpredict.tasks.predict.plain_predictions import Predict, device_here, plain_predictions
+from blockpredict.tasks.predict.plain_predictions import Predict, plain_predictions
 from blockpredict.tasks.predict.plan import PredictOutput, PredictPlan
 from blockpredict.tasks.predict.sources import PredictSources
 from blockpredict.tasks.sampling import centre_of_block, region_around

@@ -8,12 +8,11 @@ import torch
 from funlib.geometry import Roi
 from numpy.typing import NDArray
 
-from blockpredict.config import WorkersConfig
 from blockpredict.engine.build import build_predictor
 from blockpredict.engine.model_cache import CachedModel
 from blockpredict.engine.torch_flags import computing
 from blockpredict.errors import ModelError, RefusedError, describe
-from blockpredict.machine.devices import choose_device
+from blockpredict.machine.devices import device_here
 from blockpredict.tasks.predict.calibration import calibrated_inference
 from blockpredict.tasks.predict.plan import PredictPlan
 from blockpredict.tasks.predict.sources import PredictSources
@@ -21,18 +20,11 @@ from blockpredict.tasks.predict.sources import PredictSources
 Predict = Callable[[Roi], list[NDArray[np.float32]]]
 
 
-def device_here(workers: WorkersConfig) -> str:
-    """Choose a device for this process. A login node may lack the one that the workers use."""
-    if workers.launcher != "local" and workers.device != "cpu":
-        return choose_device("auto")
-    return choose_device(workers.device)
-
-
 @contextmanager
 def plain_predictions(
-    plan: PredictPlan, sources: PredictSources, time: int = 0
+    plan: PredictPlan, sources: PredictSources, time: int = 0, as_stored: bool = False
 ) -> Iterator[Predict]:
-    """Yield a function that predicts a region of the output array, in float32.
+    """Yield a function that predicts a region of the output array, in float32 or as stored.
 
     The model is not compiled, since that would take longer than these few passes.
     """
@@ -41,7 +33,7 @@ def plain_predictions(
     with computing(precision):
         with _as_model_error(f"on {device}"):
             inference = calibrated_inference(plan, sources, time, device)
-            plain = inference.in_float32.with_settings(compile=False)
+            plain = (inference if as_stored else inference.in_float32).with_settings(compile=False)
             loaded = sources.model_for(device, plan.model)
             model = CachedModel.load(plain, loaded, torch.device(device))
             predictor = build_predictor(plain, sources.inputs, sources.mask_on(plan), model)

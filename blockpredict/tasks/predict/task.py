@@ -1,9 +1,12 @@
 """The task of a config with `model`."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 from funlib.geometry import Roi
+from numpy.typing import NDArray
 
 from blockpredict.config import Config, ModelConfig
 from blockpredict.geometry.blocks import Flags
@@ -91,6 +94,13 @@ class Predict(Task[PredictPlan, PredictSources]):
 
         return preview_prediction(plan, sources, cuts)
 
+    def computing(
+        self, plan: PredictPlan, sources: PredictSources, time: int
+    ) -> AbstractContextManager[Callable[[Roi], list[NDArray[Any]]]]:
+        from blockpredict.tasks.predict.plain_predictions import plain_predictions
+
+        return plain_predictions(plan, sources, time, as_stored=True)
+
     def recheck(
         self,
         plan: PredictPlan,
@@ -110,7 +120,7 @@ class Predict(Task[PredictPlan, PredictSources]):
 
         return tuning_report(Tuner(plan, sources, outside), with_compile)
 
-    def code_files(self, sources: PredictSources) -> Sequence[Path] | None:
+    def code_files(self, plan: PredictPlan, sources: PredictSources) -> Sequence[Path] | None:
         return None if "module" in sources.kept else sorted(sources.model.files)
 
     def model_to_preload(self, config: Config) -> ModelConfig:

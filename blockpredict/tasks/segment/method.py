@@ -30,6 +30,7 @@ from blockpredict.tasks.segment.stages import (
     Relabel,
 )
 from blockpredict.volumes.sampling import capped
+from blockpredict.volumes.sources import Sources
 from blockpredict.volumes.volume import Volume
 
 _BLOCK_VOXELS = 2**23
@@ -44,6 +45,7 @@ class Method(ABC, Generic[OwnSettings]):
     """
 
     Settings: type[OwnSettings]
+    first_cut: ClassVar[type[FirstCut]] = FirstCut
     fewer_fragments: ClassVar[str | None] = None  # advice for a merge that is too large
 
     def __init__(self, plan: SegmentPlan) -> None:
@@ -51,6 +53,10 @@ class Method(ABC, Generic[OwnSettings]):
 
     def resolved(self, volume: Volume) -> SegmentPlan:
         """Return the plan with what the method takes from the input's metadata."""
+        return self.plan
+
+    def load_code(self, sources: Sources, device: str = "cpu") -> SegmentPlan:
+        """Load the user's code that `label_block` calls. Return the plan with its hash."""
         return self.plan
 
     @abstractmethod
@@ -61,6 +67,16 @@ class Method(ABC, Generic[OwnSettings]):
     def default_block(cls, settings: OwnSettings, volume: Volume, shape: Triple) -> Sequence[int]:
         """Return the shape of a block, for a config that has none."""
         return capped(shape, _BLOCK_VOXELS)
+
+    @classmethod
+    def block_unit(cls, settings: OwnSettings, shape: Triple) -> Triple:
+        """Return the shape of which a block must be a multiple."""
+        return 1, 1, 1
+
+    @property
+    def why_inexact(self) -> tuple[str, ...]:
+        """Why its labels may differ from those of one pass over the whole volume."""
+        return ()
 
     @property
     def context(self) -> Triple:
@@ -89,7 +105,7 @@ class Method(ABC, Generic[OwnSettings]):
         A method may have others, if they give the same objects and the last merge is `merge`.
         """
         first, *later = self.passes()
-        cut: Cut = FirstCut.of(self.plan, first, self.fragment_settings())
+        cut: Cut = self.first_cut.of(self.plan, first, self.fragment_settings())
         stages: list[Stage[Plan]] = [cut]
         for each in later:
             if each.takes == "fragments":
@@ -111,6 +127,13 @@ class Method(ABC, Generic[OwnSettings]):
     def shown(self) -> list[int]:
         """The channels whose mean `preview` draws under the objects."""
         return [0]
+
+    def other_thresholds(self) -> list[float]:
+        """Return those that `preview` tries too."""
+        own = self.settings.threshold
+        unit = 1 if 0 <= own <= 1 else abs(own)
+        near = (round(own + step * unit, 6) for step in (-0.2, 0.2) if self.settings.has_threshold)
+        return [each for each in near if unit != 1 or 0 < each < 1]
 
     def segment_whole(self, given: BlockInput) -> NDArray[np.int64]:
         """Return the labels of a volume that is all in one block."""

@@ -15,6 +15,7 @@ class SegmentPlan(Plan):
     task: str = "segment"
     edges: tuple[Edge | None, ...] = ()  # of a method that takes affinities: along z, y and x
     reach: int = 0  # of `flows`
+    code_digest: str | None = None  # of `custom`
     firm_edges: bool = True  # false if an earlier release made the fragments of `agglomerate`
 
     @property
@@ -26,5 +27,12 @@ class SegmentPlan(Plan):
     def stores_voxels(self) -> bool:
         return not (self.settings.keeps_ids and self.outputs[0].format == "table")
 
+    @property
+    def why_inexact(self) -> tuple[str, ...]:
+        return (*self._method().why_inexact, *super().why_inexact)
+
     def fingerprint(self) -> dict[str, Any]:
-        return dict(tables.load(tables.METHODS[self.settings.method])(self).fingerprint())
+        return dict(self._method().fingerprint())
+
+    def _method(self) -> Any:
+        return tables.load(tables.METHODS[self.settings.method])(self)

@@ -59,7 +59,9 @@ def draft_plan(
     assert config.segment
     method = tables.load(tables.METHODS[config.segment.method])
     given = given or method.default_block(config.segment, volume, shape)
-    block, chunks = _layout(shape, given, chunks, labels.voxel_bytes)
+    block, chunks = _layout(
+        shape, given, chunks, labels.voxel_bytes, method.block_unit(config.segment, shape)
+    )
     own = _own_range(config, volume)
     normalization = own or resolve_normalization(volume, config.input[0].normalize, "input")
     plan = SegmentPlan(
@@ -125,14 +127,22 @@ def _own_range(config: Config, volume: Volume) -> Normalization | None:
 
 
 def _layout(
-    shape: Triple, given: Sequence[int], chunks: Triple | None, itemsize: int
+    shape: Triple, given: Sequence[int], chunks: Triple | None, itemsize: int, unit: Triple
 ) -> tuple[Triple, Triple]:
-    """Choose a block shape, and a chunk shape that divides it."""
-    block = triple(list(map(min, given, shape)))
+    """Choose a block shape that is a multiple of `unit`, and a chunk shape that divides it."""
+    block = triple(list(map(min, map(round_up, given, unit), shape)))
     if chunks is None:
-        parts = map(ceil_div, block, capped(block, int(CHUNK_BYTES / itemsize)))
+        parts = list(map(ceil_div, block, capped(block, int(CHUNK_BYTES / itemsize))))
+        for axis in range(3):
+            while unit[axis] > 1 and block[axis] < shape[axis] and block[axis] % parts[axis]:
+                parts[axis] -= 1
         chunks = triple(list(map(ceil_div, block, parts)))
-    block = triple(list(map(round_up, block, chunks)))
+    block = triple(
+        [
+            min(round_up(side, math.lcm(chunk, step)), round_up(length, chunk))
+            for side, chunk, step, length in zip(block, chunks, unit, shape, strict=True)
+        ]
+    )
     if math.prod(map(min, block, shape)) > _MOST_BLOCK_VOXELS:
         raise ConfigError(f"Blocks of {list(block)} have over 2³⁰ voxels. Lower blocks.shape.")
     return block, chunks

@@ -6,22 +6,22 @@ import numpy as np
 from funlib.geometry import Roi
 from numpy.typing import NDArray
 
-from blockpredict.errors import VolumeError, describe
+from blockpredict.errors import RefusedError, StopRunError, VolumeError, describe
 from blockpredict.geometry.blocks import slices_of, triple
+from blockpredict.machine.devices import device_here
 from blockpredict.plans import Level
-from blockpredict.tasks.panels import Cuts, Panel, Sections, TaskPreview, as_sections
+from blockpredict.tasks.panels import Cuts, Panel, Sections, TaskPreview, as_greys, as_sections
 from blockpredict.tasks.segment.block_input import read_block
 from blockpredict.tasks.segment.method import method_of
 from blockpredict.tasks.segment.plan import SegmentPlan
 from blockpredict.volumes.sources import Sources
 
-_THRESHOLD_STEPS = (0, -0.2, 0.2)  # the job's own first, since a contact sheet shows the first
 _LARGEST_PLAUSIBLE_SHARE = 0.9
 
 
 def preview_objects(plan: SegmentPlan, sources: Sources, cuts: Cuts) -> TaskPreview:
     """Segment the box alone, and make a panel for each threshold."""
-    box, inside = cuts.box, cuts.inside
+    box, own = cuts.box, plan.settings
     level = Level(shape=triple(box.shape), voxel_size=plan.voxel_size, factors=(1, 1, 1))
     part = plan.model_copy(update={"begin": triple(box.begin + plan.corner), "levels": (level,)})
     try:
@@ -32,27 +32,42 @@ def preview_objects(plan: SegmentPlan, sources: Sources, cuts: Cuts) -> TaskPrev
         ) from error
 
     def cut(values: NDArray[Any]) -> Sections:
-        return as_sections([values[slices_of(roi, box)] for roi in cuts.rois])
+        return as_sections([values[..., *slices_of(roi, box)] for roi in cuts.rois])
 
-    grey = cut(given.values[method_of(plan).shown].mean(0, np.float32))
-    low, high = min(each.min() for each in grey), max(each.max() for each in grey)
-    under = [(each - low) / (high - low or 1) for each in grey]
-    own, panels = plan.settings, []
-    remarks = [("Note", f"Only {list(box.shape[-plan.ndim :])} voxels around it are segmented.")]
-    unit = 1 if 0 <= own.threshold <= 1 else abs(own.threshold)
-    for step in _THRESHOLD_STEPS:
-        threshold = round(own.threshold + step * unit, 6)
-        if step and unit == 1 and not 0 < threshold < 1:
-            continue
+    shown = given.values[method_of(plan).shown].mean(0, np.float32, keepdims=True)
+    under, panels = as_greys(cuts.raw() or cut(shown)), list[Panel]()
+    # The job's own is first, since a contact sheet shows the first.
+    for threshold in [own.threshold, *method_of(plan).other_thresholds()]:
         settings = own.model_copy(update={"threshold": threshold})
         config = plan.config.model_copy(update={"segment": settings})
-        labels = method_of(part.model_copy(update={"config": config})).segment_whole(given)
-        sizes = np.bincount(labels.ravel())[1:]
+        method = method_of(part.model_copy(update={"config": config}))
+        method.load_code(sources, device_here(config.workers))
+        try:
+            labels = method.segment_whole(given)
+        except StopRunError as error:
+            raise RefusedError(str(error)) from error
+        except Exception as error:
+            if not own.runs_code:
+                raise
+            raise RefusedError(
+                f"The function of segment.factory fails: {describe(error)}"
+            ) from error
+        ids, sizes = np.unique(labels[labels > 0], return_counts=True)
         alarm = None if sizes.size else "no objects"
         if sizes.max(initial=0) > _LARGEST_PLAUSIBLE_SHARE * labels.size:
             alarm = "one object fills it"
-        title = f"threshold {threshold:g}" + ("" if step else ", as set")
-        caption = f"{len(sizes):,} object(s)"
-        window = 0, len(sizes)
-        panels.append(Panel(title, caption, alarm, cut(labels), window, "objects", inside, under))
-    return TaskPreview(panels, remarks)
+        title = f"threshold {threshold:g}" + ("" if panels else ", as set")
+        panels.append(
+            Panel(
+                title if own.has_threshold else own.method,
+                f"{len(ids):,} object(s)",
+                alarm,
+                [ids.searchsorted(section, "right") for section in cut(labels)],
+                (0, len(ids)),
+                "points" if sizes.max(initial=0) == 1 else "objects",
+                cuts.inside,
+                under,
+            )
+        )
+    note = f"Only {list(box.shape[-plan.ndim :])} voxels around it are segmented."
+    return TaskPreview(panels, [("Note", note)])

@@ -129,7 +129,7 @@ class FirstCut(Cut):
         self.product.forget_others()
 
     def open(self, context: StageContext) -> BlockProcessor:
-        return _FirstCutter(self, context)
+        return FirstCutter(self, context)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -276,7 +276,7 @@ class _Cutter(BlockProcessor):
         return Written()
 
 
-class _FirstCutter(_Cutter):
+class FirstCutter(_Cutter):
     """Cuts a block, unless a file made from the very same input is at hand."""
 
     _cut: FirstCut

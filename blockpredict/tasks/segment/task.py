@@ -1,6 +1,7 @@
 """The task of a config with `segment`."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from blockpredict.config import Config
 from blockpredict.geometry.blocks import Flags
@@ -30,7 +31,10 @@ class Segment(Task[SegmentPlan, Sources]):
         adopted: Sequence[Existing | None],
         started: SegmentPlan | None,
     ) -> SegmentPlan:
-        return draft_plan(config, sources, adopted, started)
+        return method_of(draft_plan(config, sources, adopted, started)).load_code(sources)
+
+    def code_files(self, plan: SegmentPlan, sources: Sources) -> Sequence[Path]:
+        return list(map(Path, plan.code.files))
 
     def stages(self, plan: SegmentPlan) -> list[Stage[Plan]]:
         return method_of(plan).stages()
@@ -38,7 +42,7 @@ class Segment(Task[SegmentPlan, Sources]):
     def review(
         self, plan: SegmentPlan, sources: Sources, outside: Flags, will_run: bool
     ) -> Iterator[str]:
-        if plan.settings.keeps_ids:  # it has no merge
+        if plan.settings.keeps_ids or plan.settings.runs_code:  # no merge, or too slow to sample
             return iter(())
         return review_merge_memory(plan, sources, outside, will_run)
 

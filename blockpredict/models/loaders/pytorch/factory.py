@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from blockpredict.config import ModelConfig, key_of
 from blockpredict.config.arguments import texts_in
+from blockpredict.config.settings_files import SettingsFiles
 from blockpredict.config.user_code import imported
 from blockpredict.errors import ModelError, describe
 from blockpredict.models.digest import (
@@ -30,7 +31,6 @@ from blockpredict.models.loaders.in_memory import (
     refuse_non_finite,
 )
 from blockpredict.models.loaders.model_file import first_few, identify
-from blockpredict.models.loaders.pytorch.settings_files import SettingsFiles
 from blockpredict.models.loaders.pytorch.weights import load_weights
 
 
@@ -68,12 +68,12 @@ class _Builder:
         self._factory = factory
         self._args, self._workdir = config.args, config.workdir
         self._subject = f"model.factory: {config.factory}"
-        self._config, self._settings = config, SettingsFiles(config)
+        self._settings = SettingsFiles(config.args, config.workdir)
 
     def settings_files(self) -> SettingsFiles:
         """Return the files in `args` that the nets were built from."""
         if self._settings.created_any:  # such as a cache, which workers will read
-            self._settings = SettingsFiles(self._config)
+            self._settings = SettingsFiles(self._args, self._workdir)
             self._build()
         return self._settings
 

@@ -120,6 +120,9 @@ class Flows(StitchingMethod[FlowsSettings]):
     def shown(self) -> list[int]:
         return [self.axes]
 
+    def other_thresholds(self) -> list[float]:
+        return [self.settings.threshold + step for step in (-2, 2)]  # of a logit
+
     def fragment_settings(self) -> dict[str, Any]:
         return super().fragment_settings() | {"reach": self.plan.reach}
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import xxhash
 
-from blockpredict.config import ModelConfig, is_url
 from blockpredict.config.arguments import as_location, texts_in
+from blockpredict.storage.locations import is_url
 
 _SETTINGS = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".xml")
 # Libraries in other languages open some of these unseen.
@@ -34,8 +34,12 @@ class SettingsFiles:
     suffix, unless its key or its name says `log`. One that the factory writes never counts.
     """
 
-    def __init__(self, config: ModelConfig) -> None:
-        places = ((key, as_location(text, config.workdir)) for key, text in texts_in(config.args))
+    def __init__(
+        self, args: dict[str, Any], workdir: str | None, more: tuple[str, ...] = ()
+    ) -> None:
+        """`more` has further suffixes that count, also in a named folder."""
+        places = ((key, as_location(text, workdir)) for key, text in texts_in(args))
+        self._by_suffix = functools.partial(_by_suffix, more=more)
         self._named = [(key, Path(place)) for key, place in places if _may_be_path(place)]
         self._read, self._written = set[str](), set[str]()
         self.created_any = False
@@ -63,16 +67,20 @@ class SettingsFiles:
 
     def digests(self) -> list[str]:
         """Hash the files' contents, in the order of their paths."""
-        return [_digest(file) for file in self._files()]
+        return [_digest(file) for file in self.files()]
 
     def sources(self) -> list[Path]:
         """Return the hashed files, and the named folders in which some were found by suffix."""
-        folders = [path for key, path in self._named if path.is_dir() and _by_suffix(key, path)]
-        return self._files() + folders
+        folders = [
+            path for key, path in self._named if path.is_dir() and self._by_suffix(key, path)
+        ]
+        return self.files() + folders
 
-    def _files(self) -> list[Path]:
+    def files(self) -> list[Path]:
         read = {file for file in self._read if not _is_code(Path(file))}
-        unseen = {os.path.realpath(f) for key, path in self._named for f in _by_suffix(key, path)}
+        unseen = {
+            os.path.realpath(f) for key, path in self._named for f in self._by_suffix(key, path)
+        }
         files = map(Path, sorted((read | unseen) - self._written))
         return [file for file in files if file.is_file() and os.access(file, os.R_OK)]
 
@@ -105,14 +113,14 @@ def _is_code(file: Path) -> bool:
     return file.suffix in _CODE or "site-packages" in file.parts or "__pycache__" in file.parts
 
 
-def _by_suffix(key: str, path: Path) -> list[Path]:
+def _by_suffix(key: str, path: Path, more: tuple[str, ...]) -> list[Path]:
     """Return a named file, or the files of a small named folder, that look like settings."""
     if _LOG.search(f"{key} {path.name}") or not os.access(path, os.R_OK):
         return []
     if not path.is_dir():
-        return [path] if path.suffix.lower() in _SETTINGS + _VALUES else []
+        return [path] if path.suffix.lower() in _SETTINGS + _VALUES + more else []
     entries = list(itertools.islice(path.iterdir(), _MOST_ENTRIES + 1))
-    files = [f for f in entries if f.suffix.lower() in _SETTINGS and not _LOG.search(f.name)]
+    files = [f for f in entries if f.suffix.lower() in _SETTINGS + more and not _LOG.search(f.name)]
     files = [file for file in files if file.is_file() and os.access(file, os.R_OK)]
     # A folder with a job's config in it is the project's, and gains files as work goes on.
     is_project = any(_JOB.search(_head(file)) for file in files if file.suffix in (".yaml", ".yml"))

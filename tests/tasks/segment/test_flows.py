@@ -25,7 +25,7 @@ def disc(radius, side=48):
     [
         ((3, 34, 45), 2, (2, 17, 23), {}),
         ((1, 28, 36), 2, (1, 7, 9), {"reach": 3, "steps": 9, "flow_error": 0, "min_size": 0}),
-        ((1, 50, 60), 2, (1, 25, 20), {"threshold": -9, "reach": 6, "flow_error": 0.2}),
+        ((1, 50, 60), 2, (1, 25, 20), {"threshold": -9, "reach": 9, "flow_error": 0.5}),
         ((8, 40, 44), 2, (3, 20, 25), {"stitch": 0.3, "min_size": 80, "steps": 30}),
         ((14, 24, 26), 3, (5, 13, 15), {"steps": 41}),
         ((14, 24, 26), 3, (7, 12, 13), {"steps": 22, "reach": 2, "threshold": -1}),
@@ -73,8 +73,8 @@ def test_flows_stored_as_integers_are_taken_by_their_meaning(job):
 def test_each_setting_gives_its_own_labels_over_the_fragments_of_another(job):
     values = noisy_flows((2, 32, 32), 2)
     as_flows_job(job, values, (2, 32, 32))
-    settings, results = {"reach": 2, "steps": 3}, []
-    changes = {"reach": 8}, {"steps": 30}, {"threshold": 3}, {"flow_error": 0.1}, {"stitch": 0.1}
+    settings, results = {"reach": 2, "steps": 4, "flow_error": 0}, []
+    changes = {"reach": 8}, {"steps": 30}, {"threshold": 3}, {"flow_error": 0.3}, {"stitch": 0.1}
     for change in ({}, *changes):
         settings |= change
         job.settings["segment"] |= settings

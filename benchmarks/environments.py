@@ -20,10 +20,11 @@ REQUIREMENTS = {
     "dask": ("dask[array]", "zarr==3.1.6", _OPENVINO),
     "monai": ("monai", _OPENVINO),
     "waterz": ("waterz==0.10.1", "scikit-image", "tensorstore", "ml_dtypes!=0.7.0"),
+    "cellpose": ("cellpose==3.1.1.2",),
     "nnunetv2": ("nnunetv2==2.8.1",),
 }
-# MONAI imports every optional library that it finds, in our rows too.
-_WITH_OUR_LIBRARIES = ("monai",)
+# MONAI imports every optional library that it finds, in our rows too. Cellpose needs few others.
+_WITH_OUR_LIBRARIES = ("monai", "cellpose")
 
 
 def set_up() -> None:

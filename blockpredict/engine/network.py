@@ -37,6 +37,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 _HALVES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 _MOST_WARM_UP_FLOPS = 2e10  # on a CPU, where a much larger pass takes seconds
 _FLOAT_BUFFERS = (torch.nn.modules.batchnorm._NormBase,)
+_CPU_BATCH_PIXELS = 2**17  # the maps of more images at once would not stay in its cache
 _TIMED_FROM = 2**20  # voxels in a pass: a GPU's time for fewer says little
 
 
@@ -195,6 +196,11 @@ class Network:
     def _in_batches(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Run the samples in batches of the size that the model requires, if it has one."""
         size, count = self._batch_size, len(inputs[0])
+        if size is None and self.device.type == "cpu" and self.spec.model.ndim == 2:
+            most = max(1, _CPU_BATCH_PIXELS // inputs[0][0, 0].numel())
+            if count > most:
+                parts = list(map(self._forward, zip(*(x.split(most) for x in inputs), strict=True)))
+                return [torch.cat(part) for part in zip(*parts, strict=True)]
         if size in (None, count):
             return self._forward(inputs)
         assert size

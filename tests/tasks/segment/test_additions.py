@@ -1,23 +1,21 @@
-"""A method, a merge in rounds and an optional stage are each one file and one line in a table."""
+"""A method and a merge in rounds are each one file and one line in a table."""
 
 import os
-import shutil
 import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
 import zarr
-from scipy import ndimage
 
 from blockpredict import tables
 from tests.jobs import write_volume
+from tests.tasks.segment.mesh_reading import read_meshes
 from tests.tasks.segment.segmenting import PLACEMENT, as_segment_job, blobs, expected, run
 
 ROWS = [
     ("METHODS", "mutex", "tests.tasks.segment.toy_mutex:Mutex"),
     ("METHODS", "rounds", "tests.tasks.segment.toy_rounds:Rounds"),
-    ("EXTRA_STAGES", "mesh", "tests.tasks.segment.toy_mesh:Mesh"),
 ]
 # For the real command and its workers: the rows, and a kill once a block of $KILL_IN is stored.
 SITE = f"""
@@ -97,15 +95,6 @@ def assert_components(job, inside=None):
     np.testing.assert_array_equal(job.stored(), wanted)
 
 
-def assert_mesh(job):
-    labels, lines = job.stored(), []
-    for label in range(1, int(labels.max()) + 1):
-        surface = (labels == label) & ~ndimage.binary_erosion(labels == label)
-        lines += [f"o {label}", *(f"v {x} {y} {z}" for z, y, x in np.argwhere(surface))]
-    assert labels.max() > 3
-    assert (job.folder / "objects.obj").read_text().splitlines() == lines
-
-
 def test_a_method_is_killed_resumes_and_follows_an_edit_in_its_context(mutex_job):
     job = mutex_job
     run_until_killed(job, "pieces", 5)
@@ -131,8 +120,8 @@ def test_a_method_is_killed_resumes_and_follows_an_edit_in_its_context(mutex_job
         ("segment.far=[0, 1, 1]", "segment.far.0 is 0"),
         ("segment.farr=1", "Did you mean `far`?"),
         ("input.channels=[0]", "mutex takes four affinities, but the input has 1"),
-        ("output.mesj=a.obj", "Did you mean `mesh`?"),
-        ("output.mesh=raw.zarr/raw/a.obj", "the input"),
+        ("output.meshs=a", "Did you mean `meshes`?"),
+        ("output.meshes=raw.zarr/raw/a", "the input"),
     ],
 )
 def test_the_config_takes_keys_and_choices_from_the_tables(mutex_job, override, words):
@@ -141,7 +130,7 @@ def test_the_config_takes_keys_and_choices_from_the_tables(mutex_job, override, 
 
 
 def test_a_prediction_refuses_the_stage_of_another_task(job):
-    assert "which draws objects; move it" in job.cli("plan", "--set", "output.mesh=a.obj").err
+    assert "which draws objects; move it" in job.cli("plan", "--set", "output.meshes=a").err
 
 
 def test_rounds_are_killed_resume_and_redo_only_the_cells_above_an_edit(rounds_job):
@@ -162,46 +151,9 @@ def test_rounds_are_killed_resume_and_redo_only_the_cells_above_an_edit(rounds_j
 
 
 @pytest.mark.slow
-def test_rounds_and_a_mesh_on_workers(rounds_job):
+def test_rounds_and_meshes_on_workers(rounds_job):
     job = rounds_job
-    job.settings["workers"]["count"], job.settings["output"]["mesh"] = 2, "objects.obj"
+    job.settings["workers"]["count"], job.settings["output"]["meshes"] = 2, "meshes"
     job.run(serial=False)
     assert_components(job)
-    assert_mesh(job)
-
-
-def test_a_mesh_is_added_to_a_finished_job_with_a_table(job):
-    as_segment_job(job, blobs((12, 30, 40)), method="components", threshold=0.7)
-    job.settings["output"]["table"] = "objects.csv"
-    run(job)
-    shutil.rmtree(job.run_folder / "pieces")
-    job.settings["output"]["mesh"] = "objects.obj"
-    assert not job.status()["complete"]
-    run_until_killed(job, "mesh", 0)
-    assert job.run().computed == 1
-    assert_mesh(job)
-    assert_verifies(job)
-
-    # Each stage is known by its name, whichever others the job has.
-    del job.settings["output"]["table"]
-    assert job.run().computed == 0
-    assert_verifies(job)
-    job.settings["output"]["table"] = "objects.csv"
-    run(job)
-    assert_verifies(job)
-
-
-def test_a_mesh_is_made_again_after_each_of_its_needs(job):
-    as_segment_job(job, blobs((12, 30, 40)), method="components", threshold=0.7)
-    job.settings["output"] |= {"table": "objects.csv", "mesh": "objects.obj"}
-    run(job)
-    (job.output / "0/0/0").unlink()
-    assert job.run().computed == 2  # the block and the mesh, but not the table
-    job.raw[:3] = zarr.open_array(job.input)[:3] = 0
-    run(job, "--redo", "changed")
-    assert_mesh(job)
-    (job.folder / "objects.obj").unlink()
-    next(job.run_folder.glob("run-*/merge.zip")).unlink()
-    run(job)
-    assert_mesh(job)
-    assert_verifies(job)
+    assert len(read_meshes(job.folder / "meshes")) == job.stored().max()

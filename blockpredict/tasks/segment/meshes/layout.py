@@ -10,6 +10,7 @@ from blockpredict.geometry.blocks import Triple, ceil_div, triple
 from blockpredict.plans import Floats
 
 CELL_BITS = 19  # a cell has 2 ** 19 voxels
+_LONGEST_SIDE = 256  # so that the coarsest level still tells half voxels apart
 QUANTIZATION_BITS = 16
 MINISHARD_BITS = 6
 MOST_LISTED = 10_000  # in the segment properties, which neuroglancer loads whole
@@ -30,7 +31,8 @@ class Layout:
         cell, voxels = [1, 1, 1], math.prod(shape)
         z, y, x = (round(side / min(voxel_size), 9) for side in voxel_size)
         for _ in range(CELL_BITS):  # towards a cube
-            cell[min((2, 1, 0), key=lambda axis: cell[axis] * (z, y, x)[axis])] *= 2
+            short = (axis for axis in (2, 1, 0) if cell[axis] < _LONGEST_SIDE)
+            cell[min(short, key=lambda axis: cell[axis] * (z, y, x)[axis])] *= 2
         small = min(ceil_div(voxels, SMALL_SHARD_VOXELS), _MOST_SMALL_SHARDS)
         shards = max(small, ceil_div(voxels, _LARGE_SHARD_VOXELS))
         return cls(triple(cell), (z, y, x), (shards - 1).bit_length())

@@ -127,7 +127,7 @@ class _Levels:
         self.nodes[level].extend([*place.tolist(), len(data)])
         if level >= self.top:
             return None
-        return welded(mesh if level else decoded(data))
+        return welded(mesh) if level else decoded(data)
 
     def _coarsened(self, child: Mesh, level: int) -> Mesh:
         # As in a pyramid, the short sides of a voxel grow first.

@@ -16,7 +16,7 @@ from blockpredict.tasks.segment.meshes.layout import QUANTIZATION_BITS
 from blockpredict.tasks.segment.ranges import first_of_each
 
 STEPS = 2**QUANTIZATION_BITS - 1  # along a cell's edge
-_MOST_ERROR = 2.0  # of a vertex: the sum of its squared distances to the triangles that it replaces
+_MOST_ERROR = 3.0  # of a vertex: the sum of its squared distances to the triangles that it replaces
 _PASSES = 8
 _FEWEST_TRIANGLES = 24
 _SIMPLIFIER = threading.Lock()  # pyfqmr keeps its mesh in global variables
@@ -95,14 +95,16 @@ def welded(mesh: Mesh) -> Mesh:
 
 
 def area(mesh: Mesh) -> float:
-    a, b, c = mesh.vertices[mesh.faces.T]
-    return float(np.linalg.norm(np.cross(b - a, c - a), axis=1).sum() / 2)
+    a, b, c = (mesh.vertices.T.take(corners, 1) for corners in mesh.faces.T)
+    (x, y, z), (u, v, w) = b - a, c - a  # `np.cross` takes twice as long
+    return (
+        float(np.sqrt((y * w - z * v) ** 2 + (z * u - x * w) ** 2 + (x * v - y * u) ** 2).sum()) / 2
+    )
 
 
 def encoded(mesh: Mesh) -> bytes:
     """Return Draco's bytes for a mesh whose vertices are whole numbers up to `STEPS`."""
-    vertices, faces = welded(mesh)
-    return bytes(DracoPy.encode(vertices.astype(np.uint32), faces)) if len(faces) else b""
+    return bytes(DracoPy.encode(mesh.vertices.astype(np.uint32), mesh.faces))
 
 
 def decoded(data: bytes) -> Mesh:

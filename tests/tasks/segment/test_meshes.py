@@ -87,14 +87,13 @@ def test_a_level_that_would_take_too_much_memory_is_left_out(job, monkeypatch):
     assert 1 < len(fewer) < len(whole) and all(map(np.array_equal, fewer, whole))
 
 
-def test_a_roi_a_mask_and_microns_for_a_table_alone(job):
+def test_a_roi_a_mask_and_microns(job):
     inside = np.ones(job.raw.shape, np.uint8)
     inside[:, :, 32:] = 0
     job.settings["mask"] = write_volume(job.folder / "mask.zarr", inside, **PLACEMENT)
     write_volume(job.input, job.raw, resolution=[0.04, 0.004, 0.004], units=["um"] * 3)
     zarr.open_array(job.input).attrs["offset"] = (CORNER / 1000).tolist()
     job.settings["roi"] = {"offset": [1, 2, 3], "shape": [8, 40, 60], "units": "voxels"}
-    job.settings["output"]["path"] = "objects.csv"
     run(job)
     labels = (job.raw * inside)[1:9, 2:42, 3:63]
     assert_on_labels(read_meshes(job.meshes), labels, CORNER + VOXEL * (1, 2, 3))

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from functools import cached_property
@@ -9,7 +10,6 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-import tensorstore as ts
 import xxhash
 
 from blockpredict.errors import OutputError, StopRunError
@@ -26,6 +26,7 @@ from blockpredict.storage.records import Record, read_record, write_record
 from blockpredict.tasks.segment.meshes.layout import Layout
 
 PROPERTIES = "segment_properties"
+_SHARD_FILE = re.compile(r"[0-9a-f]+\.(shard|largest)")
 _RECORD = ".blockpredict.json"
 
 
@@ -70,8 +71,9 @@ class MeshFolder:
         if self.owner():
             store.write("info", None).result()
         if not self.is_current():
-            # The record sorts before all of these, and stays, whenever a kill comes.
-            store.delete_range(ts.KvStore.KeyRange("0")).result()
+            old = filter(_SHARD_FILE.fullmatch, names_in(self.location))
+            for deleting in [store.write(name, None) for name in old]:
+                deleting.result()
             owner = _Owner(meshes_of_run=self.plan.run_id, token=uuid.uuid4().hex)
             self.files.write_json(_RECORD, owner.model_dump())
             write_record(self._own_file, owner, durable=True)

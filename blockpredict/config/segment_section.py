@@ -1,9 +1,9 @@
 """The `segment` section of the config. Each method has a subclass with its own keys."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import NonNegativeInt, ValidationInfo, field_validator
+from pydantic import Field, NonNegativeInt, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
 
 from blockpredict import tables
@@ -26,7 +26,7 @@ _OUTPUT_KEYS = {
 class SegmentConfig(TaskSection):
     """The `segment` section: how the input's values become objects."""
 
-    # The keys that only act once the first fragments are made, besides `min_size`.
+    # The keys that only act once the first fragments are made, besides `min_size` and `fill`.
     later_keys: ClassVar[frozenset[str]] = frozenset()
     has_threshold: ClassVar[bool] = True
     runs_code: ClassVar[bool] = False  # True: the user's code is fed the normalised input
@@ -35,6 +35,7 @@ class SegmentConfig(TaskSection):
     method: str  # a row of `tables.METHODS`
     threshold: float = 0.5
     min_size: NonNegativeInt = 0
+    fill: Annotated[int, Field(ge=0, le=256)] | None = None
     reuse: Location | None = None
     memory: str | None = None
 
@@ -104,7 +105,7 @@ class SegmentConfig(TaskSection):
     @property
     def for_fragments(self) -> dict[str, Any]:
         """The settings on which a block's first fragments depend."""
-        return self.model_dump(exclude={"min_size", "reuse", "memory", *self.later_keys})
+        return self.model_dump(exclude={"min_size", "fill", "reuse", "memory", *self.later_keys})
 
 
 def _settings_type(method: Any) -> type[SegmentConfig]:

@@ -42,6 +42,7 @@ RESOLVED_KEYS = {
     "blocks.shape",
     "segment.smooth",
     "segment.factory",
+    "segment.fill",
     "segment.reach",
     "model.neighborhood",
     *(f"model.{name}" for name in ("file", "factory", "weights", "folds", "activation")),

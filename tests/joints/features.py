@@ -108,6 +108,7 @@ FEATURES = [
         "3D flows": _flows(4),
     },
     {"table": _table},
+    {"fill": lambda project: project.last["segment"].update(fill=2)},
     {"for_each": _for_each},
     {"mask": _top(mask="in/masks/tissue.zarr")},
     {"roi": _top(roi={"offset": [2, 2, 4], "shape": [4, 12, 18], "units": "voxels"})},
@@ -131,6 +132,7 @@ NEEDS = {
     "seeded": _ENDS_IN_OBJECTS,
     "stitched flows": {"segment"},
     "3D flows": {"segment"},
+    "fill": _ENDS_IN_OBJECTS,
     "table": _ENDS_IN_OBJECTS,
     "through TIFF": {"predict, segment", "predict, predict", "masked by a step"},
 }

@@ -15,6 +15,7 @@ from blockpredict.geometry.blocks import BlockGrid, Triple
 from blockpredict.plans import Plan
 from blockpredict.stages.stage import Stage
 from blockpredict.tasks.segment.block_input import BlockInput
+from blockpredict.tasks.segment.filling import filled
 from blockpredict.tasks.segment.fragments import Fragments, relabelled
 from blockpredict.tasks.segment.input_sample import InputSample
 from blockpredict.tasks.segment.merging import FragmentTables, Objects, merge_named
@@ -83,6 +84,16 @@ class Method(ABC, Generic[OwnSettings]):
         """How many voxels around a block `label_block` needs."""
         return 0, 0, 0
 
+    @property
+    def joins_sections(self) -> bool:
+        """Whether an object can lie in several sections."""
+        return True
+
+    @property
+    def usual_fill(self) -> int:
+        """The default of `segment.fill`."""
+        return 0
+
     @abstractmethod
     def label_block(self, given: BlockInput) -> Fragments:
         """Cut a block into fragments, and say what joins them: see `Fragments.named`."""
@@ -144,7 +155,7 @@ class Method(ABC, Generic[OwnSettings]):
             objects = each.merge(cut := FragmentTables(grid, [stored].__getitem__))
             labels = relabelled(fragments.labels, objects.labels, np.int64)
             given = replace(given, earlier=labels, fragments=cut)
-        return labels
+        return filled(labels.view(np.uint64), given.inside, self.plan.fill).view(np.int64)
 
 
 def method_of(plan: SegmentPlan) -> Method[SegmentConfig]:

@@ -4,6 +4,7 @@ from typing import Any
 
 from blockpredict import tables
 from blockpredict.config import SegmentConfig
+from blockpredict.geometry.blocks import Triple
 from blockpredict.plans import Plan
 
 Edge = tuple[int, int]  # the channel of an affinity, and the sign of its offset
@@ -16,6 +17,7 @@ class SegmentPlan(Plan):
     edges: tuple[Edge | None, ...] = ()  # of a method that takes affinities: along z, y and x
     reach: int = 0  # of `flows`
     code_digest: str | None = None  # of `custom`
+    fill: Triple = (0, 0, 0)  # the steps along each axis by which the objects grow
     firm_edges: bool = True  # false if an earlier release made the fragments of `agglomerate`
 
     @property
@@ -32,7 +34,7 @@ class SegmentPlan(Plan):
         return (*self._method().why_inexact, *super().why_inexact)
 
     def fingerprint(self) -> dict[str, Any]:
-        return dict(self._method().fingerprint())
+        return {**self._method().fingerprint(), "segment.fill": max(self.fill)}
 
     def _method(self) -> Any:
         return tables.load(tables.METHODS[self.settings.method])(self)

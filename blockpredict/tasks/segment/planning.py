@@ -82,7 +82,17 @@ def draft_plan(
     )
     plan = method_of(plan).resolved(volume)
     method_of(plan).check(InputSample(plan, sources))
-    return plan
+    return plan.model_copy(update={"fill": _fill(plan, started)})
+
+
+def _fill(plan: SegmentPlan, started: SegmentPlan | None) -> Triple:
+    """Return `segment.fill` for each axis. A started run keeps the default that it began with."""
+    method, steps = method_of(plan), plan.settings.fill
+    if steps is None:
+        steps = (
+            max(started.fill) if started and started.settings.fill is None else method.usual_fill
+        )
+    return steps * method.joins_sections, steps, steps
 
 
 def _time_points(

@@ -13,7 +13,7 @@ from funlib.geometry import Roi
 from numpy.typing import NDArray
 
 from blockpredict.errors import StopRunError
-from blockpredict.geometry.blocks import BlockGrid, Triple
+from blockpredict.geometry.blocks import BlockGrid, Triple, slices_of
 from blockpredict.machine.process import release_freed_memory
 from blockpredict.outputs.arrays import Outputs
 from blockpredict.stages.output_stage import Arrays, OutputStage
@@ -33,6 +33,7 @@ from blockpredict.tasks.segment.block_files import (
     write_tables,
 )
 from blockpredict.tasks.segment.block_input import BlockInput, read_block, with_context
+from blockpredict.tasks.segment.filling import filled
 from blockpredict.tasks.segment.fragments import Fragments
 from blockpredict.tasks.segment.merged_labels import MergedLabels
 from blockpredict.tasks.segment.merging import FragmentTables, Objects, Tables
@@ -251,13 +252,14 @@ class Relabel(OutputStage[SegmentPlan]):
 
     @classmethod
     def of(cls, merge: Merge) -> Self:
+        fills = any(merge.plan.fill)
         return cls(
             plan=merge.plan,
             name="s0",
             title="Labels",
             blocks=merge.plan.blocks(),
             product=Arrays(merge.plan),
-            needs=(whole_volume(merge), same_blocks(merge.cut)),
+            needs=(whole_volume(merge), (whole_volume if fills else same_blocks)(merge.cut)),
             merge=merge,
         )
 
@@ -370,10 +372,15 @@ class Relabeller(BlockProcessor):
 
     def __init__(self, stage: Relabel, context: StageContext) -> None:
         self._stage, self._labels = stage, stage.merge.labels(context.time)
-        self._outputs = Outputs(stage.plan, 0, context.time)
+        self._sources, self._outputs = context.sources, Outputs(stage.plan, 0, context.time)
 
     def read(self, index: int) -> NDArray[Any]:
-        return self._labels.within(self._stage.blocks.roi(index), self._stage.plan.outputs[0].dtype)
+        plan, block = self._stage.plan, self._stage.blocks.roi(index)
+        around = with_context(plan, block, plan.fill)
+        mask = self._sources.mask_on(plan) if any(plan.fill) else None
+        inside = mask.read(around + plan.corner) if mask else None
+        labels = self._labels.within(around, plan.outputs[0].dtype)
+        return filled(labels, inside, plan.fill)[slices_of(block, around)]
 
     def write(self, index: int, result: NDArray[Any]) -> Written:
         return Written(self._outputs.write(self._stage.blocks.roi(index), [result[np.newaxis]]))

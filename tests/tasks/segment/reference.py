@@ -144,3 +144,12 @@ def seeded(foreground, boundary, threshold, seed_below, steps, min_seed=0, min_s
                 wins = inside[here] & ((bid < cost[here]) | tie)
                 cost[here][wins], labels[here][wins] = bid[wins], name[wins]
     return _canonical(labels, min_size)
+
+
+def filled(labels, steps, inside):
+    """Each step gives an unlabelled voxel inside the mask its smallest labelled neighbour."""
+    none, cross = int(labels.max()) + 1, ndimage.generate_binary_structure(labels.ndim, 1)
+    for _ in range(steps):
+        near = ndimage.minimum_filter(np.where(labels == 0, none, labels), footprint=cross)
+        labels = np.where((labels == 0) & inside & (near != none), near, labels)
+    return labels

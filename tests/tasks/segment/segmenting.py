@@ -48,10 +48,17 @@ def stored_units(threshold):
     return Fraction(str(threshold)) * 255
 
 
-def expected(values, inside=None, *, method, threshold, min_size=0, **settings):
+def expected(values, inside=None, **settings):
     """The reference's labels for uint8 `values`, with a channel axis if the method has one."""
-    limit = stored_units(threshold)
     inside = np.ones(values.shape[-3:], bool) if inside is None else inside
+    usual = 8 if settings["method"] == "agglomerate" and settings.get("boundaries") else 0
+    return reference.filled(
+        _merged(values, inside, **settings), settings.get("fill", usual), inside
+    )
+
+
+def _merged(values, inside, *, method, threshold, min_size=0, **settings):
+    limit = stored_units(threshold)
     if method == "components":
         values = 255 - values if settings.get("boundaries") else values
         return reference.components(values * inside, float(limit), min_size)

@@ -37,6 +37,8 @@ def test_random_jobs(method, seed, tmp_path):
     shape = rng.integers(1 if seed % 8 == 2 else 6, 22 if ndim == 3 else 50, ndim).tolist()
     settings, channels = random_settings(rng, method, ndim)
     values = blobs(shape, seed, rng.choice([2, 3, 6, 256]), rng.choice([0, 0.7, 1.5]), channels)
+    if seed % 5 < 2:
+        settings["fill"] = seed // 2
     axes = {"axes": "c" * bool(channels) + "zyx"[-ndim:]}
     config = {
         "segment": settings,

@@ -87,6 +87,15 @@ class Agglomerate(Method[AgglomerateSettings]):
         return reach, reach, reach
 
     @property
+    def joins_sections(self) -> bool:
+        return self.plan.edges[0] is not None
+
+    @property
+    def usual_fill(self) -> int:
+        """Saturated boundaries leave their voxels, and those beside them, with no fragment."""
+        return 8 * self.settings.boundaries
+
+    @property
     def shown(self) -> list[int]:
         return sorted({edge[0] for edge in self.plan.edges if edge}) or [0]
 

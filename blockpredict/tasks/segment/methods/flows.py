@@ -58,6 +58,10 @@ class Flows(StitchingMethod[FlowsSettings]):
         """How many flows the input has."""
         return self.plan.inputs[0].info.channels - 1
 
+    @property
+    def joins_sections(self) -> bool:
+        return self.axes == 3 or self.stitches
+
     def resolved(self, volume: Volume) -> SegmentPlan:
         if self.axes not in (2, self.plan.ndim):
             in_3d = ", or four for 3D flows: z, y, x and the logit" * (self.plan.ndim == 3)

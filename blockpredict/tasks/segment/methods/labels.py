@@ -36,6 +36,8 @@ class LabelsSettings(SegmentConfig):
     def _keeps_every_object(self) -> Self:
         if self.min_size:
             raise ValueError("has `min_size`, but labels keeps every object; remove it")
+        if self.fill:
+            raise ValueError("has `fill`, but labels keeps the objects as they are; remove it")
         return self
 
     def check_inputs(self, inputs: Sequence[Any]) -> None:

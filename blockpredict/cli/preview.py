@@ -72,7 +72,7 @@ def _check_destination(config: Config, picture: Path) -> None:
     if not picture.parent.is_dir():
         raise RefusedError(f"-o is {picture}, but there is no folder {picture.parent}. Make it.")
     # It would replace a PNG input, or become one more section of a folder.
-    paths = [path for volume in (*config.input, config.mask) if volume for path in volume.paths]
+    paths = [path for volume in config.volumes for path in volume.paths]
     for root in filter(None, map(storage_root, paths)):
         if picture.resolve().is_relative_to(root):
             raise RefusedError(

@@ -13,10 +13,12 @@ from blockpredict.config.fields import (
 )
 from blockpredict.config.schema import (
     DEFAULT_TIMEOUT_SECONDS,
+    AtlasConfig,
     BlocksConfig,
     Config,
     InputConfig,
     MaskConfig,
+    MeasuredConfig,
     ModelConfig,
     NormalizeConfig,
     OutputConfig,
@@ -31,12 +33,14 @@ from blockpredict.storage.locations import is_url
 __all__ = [
     "DEFAULT_TIMEOUT_SECONDS",
     "Activation",
+    "AtlasConfig",
     "BlocksConfig",
     "Channels",
     "Config",
     "InputConfig",
     "Line",
     "MaskConfig",
+    "MeasuredConfig",
     "Memory",
     "ModelConfig",
     "NormalizeConfig",

@@ -175,7 +175,10 @@ def _assign(node: Any, passed: list[str], keys: list[str], value: Any) -> Any:
         items[int(key)] = _assign(copy.copy(items[int(key)]), [*passed, key], rest, value)
         return items
     if not isinstance(node, dict):
-        is_path = passed[0] in ("input", "output", "mask") and all(map(str.isdecimal, passed[1:]))
+        names = [key for key in passed[1:] if not key.isdecimal()]
+        is_path = passed[0] in ("input", "output", "mask") and (
+            not names or (names[0] in tables.EXTRA_STAGES and isinstance(node, str))
+        )
         node = {"path": node} if is_path and node is not None else {}
     if value is None and not rest and key in node and passed[:2] != ["model", "args"]:
         del node[key]
@@ -248,14 +251,20 @@ def _locate(location: Keys, data: Any) -> tuple[Keys, list[str]]:
     keys: list[str | int] = []
     section: type[Section] | None = Config
     known: list[str] = []
+    is_name = False  # whether the user chose the next key
     for position, key in enumerate(location):
         fields = _fields(section)
         is_stray = position == len(location) - 1 and isinstance(data, dict) and key in data
         if isinstance(key, int) and isinstance(data, list | tuple) and key < len(data):
             keys.append(key)
             data = data[key]
+        elif is_name:
+            keys.append(key)
+            is_name, data = False, data.get(key) if isinstance(data, dict) else None
         elif key in fields or is_stray:  # anything else names a branch of a union
             keys.append(key)
+            own = section.all_fields().get(str(key)) if section else None
+            is_name = own is not None and _has_named_sections(own)
             known, section = list(fields), fields.get(str(key))
             data = data.get(key) if isinstance(data, dict) else None
     return tuple(keys), known
@@ -264,6 +273,10 @@ def _locate(location: Keys, data: Any) -> tuple[Keys, list[str]]:
 def _fields(section: type[Section] | None) -> dict[str, type[Section] | None]:
     fields = section.all_fields() if section else {}
     return {field.alias or name: _section_in(field.annotation) for name, field in fields.items()}
+
+
+def _has_named_sections(field: FieldInfo) -> bool:
+    return typing.get_origin(field.annotation) is dict and bool(_section_in(field.annotation))
 
 
 def _section_in(annotation: Any) -> type[Section] | None:
@@ -279,7 +292,7 @@ def config_fields(
     for name, field in section.all_fields().items():
         dotted = prefix + (field.alias or name)
         yield dotted, field
-        if inner := _section_in(field.annotation):
+        if (inner := _section_in(field.annotation)) and not _has_named_sections(field):
             yield from config_fields(inner, f"{dotted}.")
 
 

@@ -1,10 +1,11 @@
 """The config's schema, as pydantic models. It opens no files; `loading` reads one."""
 
+import copy
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -221,6 +222,28 @@ class MaskConfig(VolumeConfig):
         return z, y, x
 
 
+class MeasuredConfig(VolumeConfig):
+    """An image that a key of `output` measures under the objects."""
+
+    holds_labels: ClassVar[bool] = False
+
+    time: Times | None = None  # type: ignore[assignment]
+
+    def described_by(self, inputs: Iterable[VolumeConfig]) -> Self:
+        """Take the keys that it lacks from an input that is the same volume."""
+        keys = [
+            k for k in ("axes", "gaps", "voxel_size", "offset", "units") if not getattr(self, k)
+        ]
+        same = next((each for each in inputs if self.paths and each.paths == self.paths), self)
+        return self.model_copy(update={key: getattr(same, key) for key in keys})
+
+
+class AtlasConfig(MeasuredConfig):
+    """The same for a volume of labels."""
+
+    holds_labels = True
+
+
 class InputConfig(VolumeConfig):
     """One `input`: a volume, and how to normalise and pad it."""
 
@@ -309,6 +332,32 @@ class OutputConfig(Section):
     @property
     def table(self) -> str | None:
         return self.extra_paths.get("table")
+
+    @property
+    def measured(self) -> dict[str, MeasuredConfig]:
+        """The volumes that those read, by their keys."""
+        return {
+            f"output.{key}.{group}.{name}": kind.model_validate(volume)
+            for key, group, kind in self._groups_of_volumes()
+            for name, volume in self.extras[key][group].items()
+        }
+
+    def with_measured(self, changed: Callable[[MeasuredConfig], MeasuredConfig]) -> Self:
+        extras = copy.deepcopy(self.extras)
+        for key, group, kind in self._groups_of_volumes():
+            for name, volume in extras[key][group].items():
+                own = changed(kind.model_validate(volume))
+                extras[key][group][name] = own.model_dump(exclude_defaults=True)
+        return self.model_copy(update=extras)
+
+    def _groups_of_volumes(self) -> list[tuple[str, str, type[MeasuredConfig]]]:
+        return [
+            (key, group, kind)
+            for key, setting in self.extras.items()
+            if isinstance(setting, dict)
+            for group, kind in tables.load(tables.EXTRA_STAGES[key]).volume_keys.items()
+            if setting.get(group)
+        ]
 
     def placed_as(self, other: Self) -> Self:
         """Return these settings with the path and the extras of `other`."""
@@ -518,6 +567,16 @@ class Config(Section):
     def task(self) -> str:
         """Its row of `tables.TASKS`."""
         return next(iter(_task_sections(vars(self))))
+
+    @property
+    def measured(self) -> dict[str, MeasuredConfig]:
+        """The volumes that the keys of its outputs read, by their keys."""
+        return {k: v.described_by(self.input) for o in self.output for k, v in o.measured.items()}
+
+    @property
+    def volumes(self) -> list[VolumeConfig]:
+        """All that it reads: the inputs, any mask, and then the measured ones."""
+        return [*self.input, *filter(None, [self.mask]), *self.measured.values()]
 
     @property
     def run_folder(self) -> Path:

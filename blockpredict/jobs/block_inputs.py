@@ -7,15 +7,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 from funlib.geometry import Coordinate, Roi
 
 from blockpredict.config import VolumeConfig
+from blockpredict.geometry.volume_info import Box, VolumeInfo
 from blockpredict.jobs.earlier_output import EarlierOutput
-from blockpredict.plans import Plan, SourcePlan
+from blockpredict.jobs.settings import place_and_type, short_hash
+from blockpredict.plans import Plan
 from blockpredict.runfolder.block_record import MASK_PART, input_part
 from blockpredict.stages.stage import Stage
+from blockpredict.storage.records import Record, read_record, write_record
 from blockpredict.volumes.mask import Mask
 from blockpredict.volumes.sources import Sources
 from blockpredict.volumes.volume import Volume
@@ -25,12 +29,11 @@ _NOTHING = Roi((0, 0, 0), (0, 0, 0))
 
 
 class BlockSource(ABC):
-    """One input of a job, or its mask."""
+    """One input of a job, its mask, or a volume that it measures."""
 
     name: str  # in the run folder
     part: int  # of a block's record
     setting: VolumeConfig
-    planned: SourcePlan
     volume: Volume
 
     @abstractmethod
@@ -47,6 +50,9 @@ class BlockSource(ABC):
 
     @abstractmethod
     def is_read_by(self, stage: Stage[Plan]) -> bool: ...
+
+    def store_state(self, folder: Path) -> None:  # noqa: B027 (optional)
+        """Record what the volume is now, if the plan does not."""
 
     @cached_property
     def earlier_outputs(self) -> dict[str, EarlierOutput]:
@@ -87,7 +93,7 @@ class InputOfBlocks(BlockSource):
     def __init__(self, plan: Plan, sources: Sources, number: int) -> None:
         self.name, self.part, self.number = f"input{number}", input_part(number), number
         self.setting, self._pad = sources.config.input[number], plan.config.input[number].pad
-        self.planned, self.volume = plan.inputs[number], sources.inputs[number]
+        self.volume = sources.inputs[number]
         self._origin = Coordinate(plan.inputs[number].origin)
         self._times = [point.times[number] for point in plan.time_points] or [self.volume.time]
 
@@ -114,7 +120,7 @@ class MaskOfBlocks(BlockSource):
     def __init__(self, plan: Plan, sources: Sources) -> None:
         volume = sources.planned_mask(plan)
         assert volume and plan.mask and sources.config.mask
-        self.setting, self.planned, self.volume = sources.config.mask, plan.mask, volume
+        self.setting, self.volume = sources.config.mask, volume
         self._plan, self._sources = plan, sources
 
     @cached_property
@@ -139,6 +145,57 @@ class MaskOfBlocks(BlockSource):
 
     def _output_voxels(self, stage: Stage[Plan], block: Roi) -> Roi:
         return (stage.mask_region(block) or _NOTHING) + self._plan.corner
+
+
+class _State(Record):
+    """What a measured volume was when the done blocks were last compared with it."""
+
+    reading: str  # a hash of its keys and its place
+    run_id: str | None
+    redone: tuple[Box, ...]
+
+
+class MeasuredOfBlocks(BlockSource):
+    """A measured volume. It is no part of the plan, since a resume may change it."""
+
+    def __init__(self, plan: Plan, sources: Sources, number: int, key: str) -> None:
+        self.name, self.part = f"measured{number}", input_part(len(plan.inputs) + number)
+        self.setting, self._measured = sources.config.measured[key], sources.measured(key)
+        self.volume, self._corner = self._measured.volume, plan.corner
+        self.notes = self._measured.check(Roi(plan.corner, plan.shape))
+
+    def times(self) -> Sequence[int]:
+        return self._measured.times
+
+    def is_read_by(self, stage: Stage[Plan]) -> bool:
+        return stage.reads_measured
+
+    def region(self, stage: Stage[Plan], block: Roi, time: int) -> Roi:
+        return self._measured.voxels_under(block + self._corner)
+
+    def digest(self, stage: Stage[Plan], index: int, is_skipped: bool = False) -> int:
+        block, time = stage.blocks.roi(index) + self._corner, stage.blocks.time(index)
+        return self._measured.digest(block, time)
+
+    def _state(self) -> _State:
+        info, keys = self.volume.info, self.setting.model_dump(exclude={"assume_unchanged"})
+        reading = short_hash((keys, place_and_type(info), list(self.times())))
+        return _State(reading=reading, run_id=info.run_id, redone=info.redone)
+
+    def store_state(self, folder: Path) -> None:
+        write_record(folder / f"{self.name}.json", self._state(), durable=True)
+
+    def as_it_was(self, folder: Path) -> VolumeInfo | None:
+        """Return None if the done blocks may be of another volume, or another place."""
+        was = read_record(folder / f"{self.name}.json", _State)
+        if was is None or was.reading != self._state().reading:
+            return None
+        return self.volume.info.model_copy(update={"run_id": was.run_id, "redone": was.redone})
+
+
+def measured_inputs(plan: Plan, sources: Sources) -> list[MeasuredOfBlocks]:
+    """Open the config's `measured` volumes, and refuse one that does not fit."""
+    return [MeasuredOfBlocks(plan, sources, *each) for each in enumerate(sources.config.measured)]
 
 
 def block_inputs(plan: Plan, sources: Sources) -> list[BlockSource]:

@@ -46,6 +46,9 @@ def _region(job: Job, plans: WholePlans) -> Roi:
         return whole
     needed, period = plans.top_roi(job, grid), [1, 1, 1]
     for reader in job.readers:
+        if job in reader.only_measures:
+            needed = needed.union(voxels_covering(grid, _region(reader, plans), plans.of(reader)))
+            continue
         reading = plans.reading(reader, job)
         plan, own = reading.plan, reading.volumes
         if reading.is_moved:

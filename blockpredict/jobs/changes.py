@@ -14,7 +14,7 @@ from blockpredict.config.credentials import without_credentials
 from blockpredict.errors import RefusedError, ResumeError, UnfinishedInputError
 from blockpredict.geometry.blocks import Flags
 from blockpredict.jobs import migrations
-from blockpredict.jobs.block_inputs import block_inputs
+from blockpredict.jobs.block_inputs import MeasuredOfBlocks, block_inputs, measured_inputs
 from blockpredict.jobs.drafts import Drafts, statistics_hashes
 from blockpredict.jobs.edits import Edits, Pace, WatchedVolume
 from blockpredict.jobs.effort import Effort
@@ -41,7 +41,9 @@ _NEW_SAMPLE = "the calibration's sample tiles have changed, and every block is m
 class Change:
     """One reason why stored blocks are not what a run would make now."""
 
-    kind: Literal["settings", "input", "mask", "earlier step", "lost", "release", "no blocks"]
+    kind: Literal[
+        "settings", "input", "mask", "measured", "earlier step", "lost", "release", "no blocks"
+    ]
     cause: str
     blocks: BlockSet | None = None  # None: the run can't go on
     is_accepted: bool = False  # `run` does these blocks again, and does not refuse
@@ -65,6 +67,11 @@ class Changes:
     def is_stale(self) -> bool:
         """Whether stored blocks are of other settings or inputs than the present ones."""
         return any(change.kind != "lost" for change in self.found)
+
+    @property
+    def has_stale_voxels(self) -> bool:
+        """Whether more is stale than what was measured."""
+        return any(change.kind not in ("lost", "measured") for change in self.found)
 
     @property
     def is_complete(self) -> bool:
@@ -147,7 +154,12 @@ def _add_revision(changes: Changes) -> None:
 def _add_ruling(changes: Changes, old: Plan, drafts: Drafts | None) -> None:
     """Add what follows where this release defines blocks otherwise than the one that made them."""
     plan, cause, blocks = migrations.ruling(
-        old, changes.record, drafts, changes.is_finished, changes.is_stale, changes.to_do_again
+        old,
+        changes.record,
+        drafts,
+        changes.is_finished,
+        changes.has_stale_voxels,
+        changes.to_do_again,
     )
     if plan is not changes.plan:
         changes.record = record_of(plan)
@@ -243,6 +255,8 @@ class _Search:
             changes.found += self._of_volume(
                 WatchedVolume(source, changes.record, self._pace), was, number
             )
+        for measured in measured_inputs(changes.plan, self._drafts.sources):
+            changes.found += self._of_measured(measured)
         is_doubted = self._follows or (self._asked and changes.plan.crops_by_statistics)
         if is_doubted and changes.plan.statistics(0) and not changes.plan.censuses:
             self._compare_statistics()
@@ -299,6 +313,24 @@ class _Search:
             where = changes.record.stages[first].describe_block(int(flags.argmax()))
             cause = f"{what} {np.count_nonzero(flags):,} block(s), first in {where}"
             yield Change(kind, cause, blocks, follows or is_asked)
+
+    def _of_measured(self, source: MeasuredOfBlocks) -> Iterator[Change]:
+        """What is measured follows an edit unasked, since that costs little and no voxel."""
+        changes, volume, record = self._changes, source.volume, self._changes.record
+        location = without_credentials(volume.info.location)
+        if not volume.is_written:
+            changes.unchecked.append(f"{location} is measured again where it turns out otherwise.")
+            return
+        watched, was = WatchedVolume(source, record, self._pace), source.as_it_was(record.folder)
+        edits = watched.search(was, [], changes.is_finished, self._redo.changed, self._effort, [])
+        changes.searches.append((watched, edits))
+        if edits.is_touched:
+            source.refuse_lost_chunks()
+        if edits.unread:
+            changes.unchecked.append(f"{location} may have changed. `run` searches it.")
+        if count := sum(map(np.count_nonzero, edits.blocks.values())):
+            cause = f"{volume.key}, {location}, has changed under {count:,} measured block(s)"
+            yield Change("measured", cause, edits.blocks, is_accepted=True)
 
     def _compare_statistics(self) -> None:
         """Take the statistics again. Every block of a time point is made from its statistics."""

@@ -50,7 +50,7 @@ class Completion(Record):
 
     config_hash: str
     code: Code
-    volumes: tuple[Files, ...]  # its inputs and its mask, as listed before they were read
+    volumes: tuple[Files, ...]  # all that it reads, as listed before they were read
     results: Files  # its products, its plan and its records
     stages: tuple[StageCount, ...]
 
@@ -81,7 +81,7 @@ class CompletionCache:
         """Remember a job that is complete, with its volumes as the search or the run saw them."""
         plan, file = record.plan, _file_of(config)
         volumes = tuple(filter(None, map(_files_of, watched)))
-        is_listed = len(volumes) == len(config.input) + bool(config.mask)
+        is_listed = len(volumes) == len(config.volumes)
         if not (is_listed and plan.code.signature) or any(is_url(o.path) for o in config.output):
             return
         paths = [p for o in config.output for p in (o.path, o.blocks_path, *o.extra_paths.values())]

@@ -96,6 +96,7 @@ class WatchedVolume:
         """Vouch that all done blocks are of the listed files."""
         if self.listing:
             self.listing.write(folder / f"{self.source.name}.listing")
+        self.source.store_state(folder)
 
     def blocks_reaching(self, places: Sequence[Place] | None) -> dict[str, Flags]:
         """Return the blocks that depend on a voxel of these places. None stands for anywhere."""
@@ -111,7 +112,7 @@ class WatchedVolume:
 
     def search(
         self,
-        was: VolumeInfo,
+        was: VolumeInfo | None,
         replaced: Sequence[Roi],
         is_finished: bool,
         insists: bool,
@@ -120,14 +121,15 @@ class WatchedVolume:
     ) -> Edits:
         """Compare the done blocks with the volume as it is now.
 
-        `was` is the volume as the stored plan has it, and `replaced` where other sections are read
-        since. With `insists`, `assume_unchanged` does not count.
+        `was` is the volume as the run has it on record, if at all, and `replaced` where other
+        sections are read since. With `insists`, `assume_unchanged` does not count.
         `asked` has the boxes that will be done again anyway.
         """
         source, now = self.source, self.source.volume.info
-        redone = [changed_with_level(now, box) for box in _newly_redone(was.as_read, now.as_read)]
+        boxes = _newly_redone(was.as_read, now.as_read) if was else []
+        redone = [changed_with_level(now, box) for box in boxes]
         redone += [copy for box in redone for copy in source.volume.copies_of(box)]
-        is_replaced = was.as_read.run_id != now.as_read.run_id
+        is_replaced = was is None or was.as_read.run_id != now.as_read.run_id
         stored = Listing.read(self._record.folder / f"{source.name}.listing")
         self.begin_watching(insists)
         places = None if is_replaced else self._suspect_places(stored, redone, insists)

@@ -25,6 +25,7 @@ from blockpredict.config.templates import (
     with_defaults,
 )
 from blockpredict.errors import ConfigError
+from blockpredict.jobs.chain_measured import describe_measured
 from blockpredict.jobs.chain_times import follow_time_lapses
 from blockpredict.jobs.combinations import (
     STEP,
@@ -60,7 +61,7 @@ def load_jobs(source: ConfigLike, overrides: Sequence[str] = (), only: Sequence[
     jobs = _in_order(list(dict.fromkeys(job for chain in chains for job in chain)))
     _share_work(jobs)
     for chain in chains:
-        first = next((job for job in chain if not job.earlier), chain[0])
+        first = next((job for job in chain if job.earlier == job.only_measures), chain[0])
         for job in chain:
             job.first_step = job.first_step or first.config
     beside = _fixed_folder(text, next(iter(steps.values())))
@@ -219,8 +220,10 @@ def _in_order(jobs: list[Job]) -> list[Job]:
     _refuse_reading_exports(jobs, writers)
     for job in jobs:
         _check_lists(job, writers)
-        found = (_writer_of(volume, writers) for volume in (*job.config.input, job.config.mask))
+        found = (_writer_of(volume, writers) for volume in job.config.volumes)
         job.earlier = [each for each in dict.fromkeys(found) if each and each is not job]
+        fed = [_writer_of(volume, writers) for volume in (*job.config.input, job.config.mask)]
+        job.only_measures = [each for each in job.earlier if each not in fed]
         for earlier in job.earlier:
             earlier.readers.append(job)
     depth: dict[Job, int] = {}
@@ -234,6 +237,7 @@ def _in_order(jobs: list[Job]) -> list[Job]:
             "Correct an input or an output, so that one of them can start."
         ) from error
     follow_time_lapses(list(depth), functools.partial(_writer_of, writers=writers))
+    describe_measured(list(depth), functools.partial(_writer_of, writers=writers))
     models: dict[str, int] = {}
     rank = {job: models.setdefault(_model_of(job.config), len(models)) for job in jobs}
     return sorted(jobs, key=lambda job: (depth[job], rank[job]))
@@ -257,8 +261,8 @@ def _refuse_reading_exports(jobs: list[Job], writers: Mapping[str, Job]) -> None
 
 def _check_lists(job: Job, writers: Mapping[str, Job]) -> None:
     """Refuse a list of channels that holds a job's output, which can't be planned ahead."""
-    for volume in (*job.config.input, job.config.mask):
-        for path in volume.paths if volume and len(volume.paths) > 1 else ():
+    for volume in job.config.volumes:
+        for path in volume.paths if len(volume.paths) > 1 else ():
             if any(parent in writers for parent in with_parents(path)):
                 raise ConfigError(
                     f"The job {job.name} lists {path} as a channel, but a job of this config "

@@ -30,6 +30,7 @@ class Job:
     first_step: Config | None = None  # the job in whose first input the top ROI is counted
     combinations: list[Values] = field(default_factory=list)  # several can share an early step
     earlier: list["Job"] = field(default_factory=list)  # the jobs whose outputs it reads
+    only_measures: list["Job"] = field(default_factory=list)  # those that change no voxel of it
     readers: list["Job"] = field(default_factory=list)
     live_sources: Sources | None = None  # the Python API's arrays and module
 
@@ -43,9 +44,8 @@ class Job:
         return any(isinstance(setting.time, str | tuple) for setting in self.config.input)
 
     def read_paths(self) -> list[str]:
-        """The paths of its inputs and its mask."""
-        volumes = [*self.config.input, self.config.mask]
-        return [path for volume in volumes if volume for path in volume.paths]
+        """The paths of all volumes that it reads."""
+        return [path for volume in self.config.volumes for path in volume.paths]
 
 
 @dataclass(frozen=True)

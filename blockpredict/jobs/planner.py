@@ -8,7 +8,7 @@ import numpy as np
 from blockpredict.config import is_url
 from blockpredict.errors import OutputError, ResumeError
 from blockpredict.geometry.blocks import Flags
-from blockpredict.jobs.block_inputs import block_inputs
+from blockpredict.jobs.block_inputs import block_inputs, measured_inputs
 from blockpredict.jobs.changes import Changes, find_changes, settings_changes
 from blockpredict.jobs.drafts import Drafts
 from blockpredict.jobs.edits import Pace, WatchedVolume
@@ -112,6 +112,7 @@ class Planner:
         resumes = decision.changes is not None
         check_inputs_spared(decision.plan, earlier, list(obstacles.values()), resumes, others)
         notes = [*decision.notes, *(f"--overwrite replaces {o.path}." for o in obstacles.values())]
+        notes += [n for each in measured_inputs(decision.plan, self._sources) for n in each.notes]
         return replace(decision, obstructed=list(obstacles), notes=notes)
 
     def _keep_exports(self, stored: Stored, overwrite: bool) -> Decision | None:
@@ -154,11 +155,11 @@ class Planner:
         notes += [
             f"{c.cause}, which are made again."
             for c in changes.found
-            if c.kind == "lost" and not lost
+            if c.kind == "measured" or (c.kind == "lost" and not lost)
         ]
         if rulings := [c.cause for c in changes.found if c.kind == "release"]:
             notes += rulings
-        elif changes.is_stale or self._redo:
+        elif changes.has_stale_voxels or self._redo:
             count = np.count_nonzero(again[record.main.name] & ~record.main.masked(outside))
             notes.append(f"{count:,} block(s) see an edit, and are done again.")
         if not stored.is_finished:
@@ -254,7 +255,8 @@ class Planner:
                 notes.append(f"--overwrite replaces {path}.")
         plan, will_run = self._drafts.for_new_run(adopted), self._effort.will_run
         record, pace = record_of(plan), Pace(self._report)
-        watched = [WatchedVolume(each, record, pace) for each in block_inputs(plan, self._sources)]
+        read = [*block_inputs(plan, self._sources), *measured_inputs(plan, self._sources)]
+        watched = [WatchedVolume(each, record, pace) for each in read]
         for volume in watched:
             volume.source.refuse_lost_chunks()
             if will_run:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from blockpredict.config import Config, is_url
+from blockpredict.config import Config, OutputConfig, is_url
 from blockpredict.errors import ConfigError, OutputError, VolumeError
 from blockpredict.outputs.existing import read_metadata
 from blockpredict.outputs.metadata import group_metadata
@@ -55,9 +55,15 @@ def read_plate(path: str | None) -> Plate | None:
     return found
 
 
-def _table_of(table: str | None, field: str) -> str | None:
-    """Return a field's own table, such as objects-A-1-0.csv."""
-    return table and f"{table[:-4]}-{field.replace('/', '-')}{table[-4:]}"
+def _with_own_table(output: OutputConfig, field: str) -> OutputConfig:
+    """Give a field its own table, such as objects-A-1-0.csv."""
+    if not output.table:
+        return output
+    stem, _, suffix = output.table.rpartition(".")
+    path, table = f"{stem}-{field.replace('/', '-')}.{suffix}", output.extras["table"]
+    return output.model_copy(
+        update={"table": table | {"path": path} if isinstance(table, dict) else path}
+    )
 
 
 def field_config(config: Config, field: str, plates: Collection[str]) -> Config:
@@ -84,7 +90,9 @@ def field_config(config: Config, field: str, plates: Collection[str]) -> Config:
             "input": tuple(map(inside, config.input)),
             "mask": inside(config.mask),
             "output": tuple(
-                inside(o).model_copy(update={"layout": "ome", "table": _table_of(o.table, field)})
+                _with_own_table(inside(o).with_measured(inside), field).model_copy(
+                    update={"layout": "ome"}
+                )
                 for o in config.output
             ),
             "run_dir": config.run_dir and f"{config.run_dir}/{field}",

@@ -72,8 +72,9 @@ def prepare(decision: Decision, note: Callable[[str], None]) -> JobRecord:
 
 
 def _reading(plan: Plan) -> object:
-    """Return what a resume may change of how the inputs are read."""
-    return plan.statistics(0), [setting.replacements for setting in plan.config.input]
+    """Return what a resume may change of how the inputs are read, and of what is made besides."""
+    extras = [output.extras for output in plan.config.output]
+    return plan.statistics(0), [setting.replacements for setting in plan.config.input], extras
 
 
 def revised(record: JobRecord) -> JobRecord:

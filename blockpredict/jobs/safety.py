@@ -31,7 +31,7 @@ def check_destinations(config: Config) -> None:
     sources = {key_of("input", i, len(config.input)): s for i, s in enumerate(config.input)}
     volumes = [
         (f"the {key}", place)
-        for key, source in [*sources.items(), ("mask", config.mask)]
+        for key, source in [*sources.items(), ("mask", config.mask), *config.measured.items()]
         if source
         for location in source.paths
         for place in places_of(location)

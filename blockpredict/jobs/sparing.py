@@ -50,7 +50,7 @@ class Reads:
 
     @cached_property
     def volumes(self) -> _Places:
-        paths = {path for config in self.configs for v in _volumes(config) for path in v.paths}
+        paths = {path for config in self.configs for v in config.volumes for path in v.paths}
         return _Places([place for path in paths for place in _with_linked_files(path)])
 
     @cached_property
@@ -65,7 +65,7 @@ class Reads:
     @cached_property
     def hidden_reader(self) -> str | None:
         """A volume whose files are unknown, if there is one."""
-        return next((v.location for c in self.configs for v in _volumes(c) if _is_hidden(v)), None)
+        return next((v.location for c in self.configs for v in c.volumes if _is_hidden(v)), None)
 
 
 NO_READS = Reads()
@@ -150,16 +150,16 @@ def _has_same_input(old: Config, new: Config) -> bool:
         return any(
             is_same_place(before.location, volume.location)
             or seen_from_run(before, old) == seen_from_run(volume, new)
-            for before in _volumes(old)
+            for before in old.volumes
         )
 
-    return all(map(had, [new.input[0], *filter(_is_hidden, _volumes(new))]))
+    return all(map(had, [new.input[0], *filter(_is_hidden, new.volumes)]))
 
 
 def _factory_returns_output(plan: Plan, stored: Stored) -> bool:
     runs = {found.run_id for found in stored.outputs if found.run_id}
-    sources = zip(_volumes(plan.config), [*plan.inputs, plan.mask], strict=False)
-    return any(source and _is_hidden(v) and source.info.run_id in runs for v, source in sources)
+    sources = zip([*plan.config.input, plan.config.mask], [*plan.inputs, plan.mask], strict=True)
+    return any(v and s and _is_hidden(v) and s.info.run_id in runs for v, s in sources)
 
 
 def _tiff_set_beside(path: str, configs: Sequence[Config]) -> str | None:
@@ -167,7 +167,7 @@ def _tiff_set_beside(path: str, configs: Sequence[Config]) -> str | None:
     target = Path(path)
     if file_format(target) != "tiff":
         return None
-    read = (p for c in configs for v in _volumes(c) for each in v.paths for p in places_of(each))
+    read = (p for c in configs for v in c.volumes for each in v.paths for p in places_of(each))
     beside = (file for file in map(Path, read) if is_same_place(file.parent, target.parent))
     return next((str(file) for file in beside if _may_continue_in(file, target.name)), None)
 
@@ -183,10 +183,6 @@ def _may_continue_in(file: Path, name: str) -> bool:
         return False
 
 
-def _volumes(config: Config) -> list[VolumeConfig]:
-    return [*config.input, *filter(None, [config.mask])]
-
-
 def _is_hidden(volume: VolumeConfig) -> bool:
     is_object = volume.location.startswith(_IN_MEMORY) and volume.location != f"{_IN_MEMORY}ndarray"
     return bool(volume.factory) or is_object
@@ -199,7 +195,7 @@ def _named(config: Config) -> Iterator[str]:
     if config.segment and config.segment.runs_code:
         args, workdir = (getattr(config.segment, key) for key in ("args", "workdir"))
         yield from (as_location(text, workdir) for _, text in texts_in(args))
-    for volume in _volumes(config):
+    for volume in config.volumes:
         texts = [text for _, text in texts_in(volume.args)]
         yield from map(as_location, texts)
         # A container and an array in it are often two arguments.

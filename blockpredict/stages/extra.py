@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from blockpredict import tables
+from blockpredict.config import MeasuredConfig
 from blockpredict.plans import Plan
 from blockpredict.stages.stage import Stage
 
@@ -24,6 +25,9 @@ class Extra(ABC):
 
     def check(self, setting: Any, plan: Plan) -> None:  # noqa: B027 (optional)
         """Refuse a plan that can't have it."""
+
+    # The keys of its setting that map names to volumes, which become the config's `measured`.
+    volume_keys: ClassVar[Mapping[str, type[MeasuredConfig]]] = {}
 
     @abstractmethod
     def stages(self, setting: Any, earlier: Mapping[str, Stage[Plan]]) -> list[Stage[Plan]]:

@@ -47,6 +47,20 @@ def coarser(stage: "Stage[Plan]", factors: Triple) -> Need:
     return Need(stage, affects)
 
 
+def overlapping(stage: "Stage[Plan]", own: BlockGrid) -> Need:
+    """Each block of another grid is made from the blocks that it overlaps."""
+
+    def affects(cells: Flags) -> Flags:
+        sides = zip(own.shape, own.block_shape, stage.blocks.block_shape, strict=True)
+        for axis, (length, side, theirs) in enumerate(sides, 1):
+            begins = np.arange(0, length, side)
+            first, last = begins // theirs, (np.minimum(begins + side, length) - 1) // theirs
+            cells = np.logical_or.reduceat(cells, first, axis) | cells.take(last, axis)
+        return cells
+
+    return Need(stage, affects)
+
+
 def whole_volume(stage: "Stage[Plan]") -> Need:
     """Each block is made from all blocks of its time point."""
     return Need(stage, lambda cells: np.asarray(cells.any((1, 2, 3), keepdims=True)))
@@ -132,6 +146,7 @@ class Stage(ABC, Generic[AnyPlan]):
 
     needs_gpu: ClassVar[bool] = False
     reads_input: ClassVar[bool] = False  # True: it is done again where the input or mask changes
+    reads_measured: ClassVar[bool] = False  # the same for the config's `measured` volumes
     skips_masked: ClassVar[bool] = False  # True: its blocks are the plan's, less the masked ones
     # True: it has a block for each time point, made from tiles whose places depend on the voxels.
     samples_input: ClassVar[bool] = False

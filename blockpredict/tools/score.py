@@ -145,7 +145,9 @@ def score_jobs(
     search, selected = ChangesOfJobs(jobs, CHECKING, report), set(jobs.selected)
     read, path = functools.lru_cache(1)(read_skeletons), reference.skeletons
     scored, errors = list[Scored](), list[tuple[Job, BlockpredictError | None]]()
-    for job in (each for each in jobs.selected if selected.isdisjoint(each.readers)):
+    for job in jobs.selected:
+        if any(each in selected and job not in each.only_measures for each in job.readers):
+            continue
         truth = reference.truth_of(job)
         skeletons = read(_filled(path, "--skeletons", job)) if path else None
         try:

@@ -13,6 +13,7 @@ from blockpredict.volumes.alignment import aligned
 from blockpredict.volumes.grown_mask import GrownMask
 from blockpredict.volumes.mask import Mask
 from blockpredict.volumes.mask_values import as_labels
+from blockpredict.volumes.measured import MeasuredVolume
 from blockpredict.volumes.opening import open_volume, wrap_stored
 from blockpredict.volumes.pyramid import coarse_level
 from blockpredict.volumes.stored import StoredArray
@@ -33,6 +34,7 @@ class Sources:
         them describes the job, but can't be run.
         """
         self.config, self.kept, self._expected = config, kept, expected
+        self._measured: dict[str, MeasuredVolume] = {}  # those at other time points share it
 
     @cached_property
     def inputs(self) -> Sequence[Volume]:
@@ -51,6 +53,15 @@ class Sources:
             return None
         first = self.inputs[0].info.as_given
         return aligned(as_labels(self._open(setting, "mask")), first, setting)
+
+    def measured(self, key: str) -> MeasuredVolume:
+        """Return one of the config's `measured` volumes."""
+        if key not in self._measured:
+            setting, first = self.config.measured[key], self.inputs[0]
+            volume = self._open(setting.model_copy(update={"time": setting.time or 0}), key)
+            volume = aligned(volume, first.info.as_given, setting)
+            self._measured[key] = MeasuredVolume(volume, setting, first, self.config.input[0])
+        return self._measured[key]
 
     def at(self, plan: Plan, time: int) -> Self:
         """Return the same open volumes at one of a plan's time points. Only `self` is closed."""
@@ -93,6 +104,8 @@ class Sources:
         for volume in [*self.__dict__.pop("inputs", ()), self.__dict__.pop("mask", None)]:
             if volume:
                 volume.close()
+        while self._measured:
+            self._measured.popitem()[1].volume.close()
 
     def _open(self, config: VolumeConfig, key: str) -> Volume:
         expected = self._expected.get(str(config.path))

@@ -11,7 +11,7 @@ from typing import Any
 
 from blockpredict.errors import StopRunError
 from blockpredict.geometry.blocks import Flags
-from blockpredict.jobs.block_inputs import BlockSource, block_inputs
+from blockpredict.jobs.block_inputs import BlockSource, block_inputs, measured_inputs
 from blockpredict.machine.devices import Slot
 from blockpredict.plans import Plan
 from blockpredict.runfolder.block_record import counter_part
@@ -109,6 +109,7 @@ class OpenStages:
             job = self._jobs[batch.job]
             stage = job.record.stages[batch.stage]
             inputs = [i for i in job.inputs if i.is_read_by(stage)] if stage.reads_input else []
+            inputs += measured_inputs(stage.plan, job.sources) if stage.reads_measured else []
             sources = job.sources.at(stage.plan, batch.time) if inputs else job.sources
             context = StageContext(batch.time, sources, self._slot, self._note, job.outside)
             self._open[key] = OpenStage(stage, stage.open(context), job.record, inputs)

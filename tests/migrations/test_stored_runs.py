@@ -40,21 +40,21 @@ def test_a_stored_run_resumes_where_it_stopped(tmp_path, version):
     assert invoke(["verify", str(folder / "job.yaml"), "--all"]) == 0
 
 
-# The blocks that each run has left, in all its stages.
+# The blocks that each run has left, in all its stages. A table has since gained 4 to measure.
 LEFT = {
-    "version-2-components": 3,
+    "version-2-components": 3 + 4,
     "version-2-seeded": 7,
     "version-2-tiff": 3,
     "version-2-precomputed": 5,
     "version-2-time-lapse": 3,
-    "version-2-chain": 8,
+    "version-2-chain": 8 + 4,
     "version-2-nnunet": 2,
-    "version-3-agglomeration": 4,
+    "version-3-agglomeration": 4 + 4,
     "version-3-seeded": 8,
     "version-3-tiff": 3,
     "version-3-precomputed": 10,
     "version-3-time-lapse": 1,
-    "version-3-chain": 8,
+    "version-3-chain": 8 + 4,
     "version-3-nnunet": 1,
     "version-3-calibrated": 2,
 }

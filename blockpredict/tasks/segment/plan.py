@@ -19,6 +19,8 @@ class SegmentPlan(Plan):
     code_digest: str | None = None  # of `custom`
     fill: Triple = (0, 0, 0)  # the steps along each axis by which the objects grow
     firm_edges: bool = True  # false if an earlier release made the fragments of `agglomerate`
+    # What `block_shape` would be with no `blocks.shape` and no `output.chunks`, where it is known.
+    default_block_shape: Triple | None = None
 
     @property
     def settings(self) -> SegmentConfig:

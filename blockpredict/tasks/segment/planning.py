@@ -58,10 +58,9 @@ def draft_plan(
     given = in_3d(config.blocks.shape, "blocks.shape", first.ndim)
     assert config.segment
     method = tables.load(tables.METHODS[config.segment.method])
-    given = given or method.default_block(config.segment, volume, shape)
-    block, chunks = _layout(
-        shape, given, chunks, labels.voxel_bytes, method.block_unit(config.segment, shape)
-    )
+    default = method.default_block(config.segment, volume, shape)
+    unit = method.block_unit(config.segment, shape)
+    block, chunks = _layout(shape, given or default, chunks, labels.voxel_bytes, unit)
     own = _own_range(config, volume)
     normalization = own or resolve_normalization(volume, config.input[0].normalize, "input")
     plan = SegmentPlan(
@@ -77,6 +76,7 @@ def draft_plan(
         offset=offset,
         levels=region.pyramid(shape, voxel_size, output.levels),
         block_shape=block,
+        default_block_shape=_layout(shape, default, None, labels.voxel_bytes, unit)[0],
         time_points=tuple(_time_points(config, volume, own, started)),
         outputs=(labels.model_copy(update={"chunks": chunks}),),
     )

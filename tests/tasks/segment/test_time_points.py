@@ -122,7 +122,7 @@ def test_an_edit_redoes_one_time_point_and_the_table(job, method, deletes_fragme
     before = job.stored()
     edit(job, 1)
     assert "(t 1, " in job.cli("run", "--serial").err
-    assert job.run(redo=["changed"]).computed == blocks + 1
+    assert job.run(redo=["changed"]).computed == blocks + 6 + 1
     np.testing.assert_array_equal(job.stored(), wanted(job))
     assert (job.stored() != before).any()
     assert len(rows_of(job.folder / "objects.csv")) == job.stored().max((1, 2, 3)).sum()

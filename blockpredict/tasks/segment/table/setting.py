@@ -1,0 +1,57 @@
+"""The keys of `output.table`, and the names of its columns."""
+
+import itertools
+import re
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from blockpredict.config import Line, MeasuredConfig, Section
+from blockpredict.config.fields import Location, as_mapping
+from blockpredict.storage.table_files import checked_table_path
+
+PLACES = ("centroid", "begin", "end", "point")
+STATISTICS = ("mean", "std", "min", "max")
+
+
+def _by_name(volumes: Any) -> Any:
+    if not isinstance(volumes, dict | None):
+        raise ValueError("must give each volume a name, as in {raw: raw.zarr}")
+    return {
+        str(name): {"path": each} if isinstance(each, list) else as_mapping(each)
+        for name, each in (volumes or {}).items()  # a name may be a wavelength
+    }
+
+
+_Volumes = Annotated[dict[Line, MeasuredConfig], BeforeValidator(_by_name)]
+
+
+class TableConfig(Section):
+    """A table's file, and the volumes that it measures."""
+
+    path: Annotated[Location, AfterValidator(checked_table_path)]
+    intensity: _Volumes = Field(default={})
+    within: _Volumes = Field(default={})
+
+    @model_validator(mode="after")
+    def _distinct_columns(self) -> Self:
+        names = ["t", "id", "voxels", "volume", "units"]
+        names += map("_".join, itertools.product(PLACES, "zyx"))
+        names += map("_".join, itertools.product(self.intensity, STATISTICS))
+        names += [name + end for name in self.within for end in ("", "_share")]
+        for name in names:
+            of_channel = re.fullmatch(rf"(.*)_c\d+_({'|'.join(STATISTICS)})", name)
+            if names.count(name) > 1 or (of_channel and of_channel[1] in self.intensity):
+                raise ValueError(f"would have two columns `{name}`; rename a volume")
+        if any(len(set(v.channels or ())) < len(v.channels or ()) for v in self.intensity.values()):
+            raise ValueError("names a channel of one volume twice; remove one")
+        return self
+
+    def as_plain_data(self) -> Any:
+        """Return a path alone as text, as stored plans have it."""
+        return self.model_dump(exclude_defaults=True) if self.names else self.path
+
+    @property
+    def names(self) -> list[tuple[str, str]]:
+        """The kind and the name of each volume, in the order of `Config.measured`."""
+        return [(kind, name) for kind in ("intensity", "within") for name in getattr(self, kind)]

@@ -42,7 +42,7 @@ class OutputPlan(Record):
 
     path: str
     format: str  # a row of `tables.FORMATS`
-    blocks_path: str  # the zarr array or image that workers write; for zarr, the path itself
+    blocks_path: str  # what workers write: the path itself, or the zarr that it is exported from
     values: Literal["real", "classes", "objects"]
     channels: tuple[int, ...] = ()  # of the task's result
     channel_names: tuple[str, ...] = ()
@@ -55,6 +55,11 @@ class OutputPlan(Record):
     layout: Literal["array", "ome"]
     levels: int
     has_blocks: bool = Field(default=True, exclude=True)  # False: deleted after the export
+
+    @property
+    def is_exported(self) -> bool:
+        """Whether it is made from blocks in zarr, and not written directly."""
+        return self.blocks_path != self.path
 
     @property
     def is_labels(self) -> bool:

@@ -4,6 +4,7 @@ A row names its code as `module:name`. That is imported when it is first needed,
 only for what its job uses, and nothing else imports one row's code.
 """
 
+import os
 import pkgutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,22 +65,36 @@ class Format:
     reader: str | None = None
     suffixes: tuple[str, ...] = ()
     section_reader: str | None = None  # opens one file of a folder of sections
+    store: str | None = None  # an `outputs.store.Store`, if workers write it directly
     exporter: str | None = None  # a `stages.exporter.Exporter`, which writes it from zarr blocks
     scheme: str | None = None  # that an output's path begins with
     output_suffixes: tuple[str, ...] | None = None  # that it ends with; by default `suffixes`
-    blocks_suffix: str = ".blockpredict"  # turns its path into that of its blocks
+    blocks_suffix: str = ".blockpredict"  # turns the path of an export into that of its blocks
+    # With a `store` too, an output is exported only if it has such blocks, or this file in it.
+    mark_of_export: str | None = None
+
+    @property
+    def is_output(self) -> bool:
+        return bool(self.store or self.exporter or self.output_suffixes)
 
 
 # Formats of folders are tried in this order.
 FORMATS = {
-    "zarr": Format("zarr", "blockpredict.formats.zarr:open_folder", blocks_suffix=""),
+    "zarr": Format(
+        "zarr",
+        "blockpredict.formats.zarr:open_folder",
+        store="blockpredict.outputs.zarr_store:ZarrStore",
+        blocks_suffix="",
+    ),
     "n5": Format("N5", "blockpredict.formats.n5:open_folder"),
     "precomputed": Format(
         "precomputed",
         "blockpredict.formats.precomputed.reading:open_folder",
+        store="blockpredict.formats.precomputed.store:PrecomputedStore",
         exporter="blockpredict.formats.precomputed.export:PrecomputedExporter",
         scheme="precomputed://",
         blocks_suffix=".precomputed.blockpredict",
+        mark_of_export=".blockpredict.json",
     ),
     "hdf5": Format("HDF5", "blockpredict.formats.hdf5:open_file", (".h5", ".hdf", ".hdf5")),
     "tiff": Format(
@@ -135,7 +150,7 @@ def file_format(file: Path) -> str | None:
 
 def output_format(path: str) -> str:
     """Return the row of `FORMATS` that an output's path asks for, by its text alone."""
-    writable = {key: row for key, row in FORMATS.items() if row.exporter or row.output_suffixes}
+    writable = {key: row for key, row in FORMATS.items() if row.is_output}
     for key, row in writable.items():
         if row.scheme and path.startswith(row.scheme):
             return key
@@ -143,6 +158,14 @@ def output_format(path: str) -> str:
         if path.rstrip("/").lower().endswith(row.output_suffixes or row.suffixes):
             return key
     return "zarr"
+
+
+def blocks_path(path: str, format: str) -> str:
+    """Return where workers write the blocks of an output."""
+    row = FORMATS[format]
+    blocks = path + row.blocks_suffix
+    marks = (blocks, f"{path}/{row.mark_of_export}") if row.mark_of_export else ()
+    return path if row.store and not any(map(os.path.lexists, marks)) else blocks
 
 
 def load(name: str) -> Any:

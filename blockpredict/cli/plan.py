@@ -108,9 +108,10 @@ def _output(output: OutputSummary) -> str:
     activation = f", activation {output.activation}" if output.activation else " labels"
     levels = f", {output.levels} levels" if output.levels > 1 else ""
     resampling = f"resampling: {output.resampling}, onto the input's voxels\n"
-    kind = "made from blocks in zarr" if output.blocks_path else "zarr"
+    kind = f"zarr {output.zarr_format}" if output.format == "zarr" else output.format
+    kind = f"made from blocks in zarr {output.zarr_format}" if output.blocks_path else kind
     return (
-        f"{output.path} ({kind} {output.zarr_format}{levels})\n"
+        f"{output.path} ({kind}{levels})\n"
         f"{list(output.shape)} {values}{activation}, {_placement(output)}\n"
         f"{resampling if output.resampling else ''}"
         f"{format_amount(output.bytes, 'B')} before compression, in chunks of {list(output.chunks)}"

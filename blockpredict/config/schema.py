@@ -59,6 +59,7 @@ from blockpredict.config.fields import (
     empty_if_none,
     one_of,
     without_list_of_one,
+    without_scheme,
 )
 from blockpredict.config.quantities import parse_duration
 from blockpredict.config.segment_section import SegmentConfig
@@ -186,6 +187,16 @@ class VolumeConfig(Section):
     units: Line | None = None
     assume_unchanged: bool = False
 
+    @field_validator("path")
+    @classmethod
+    def _output_for_its_blocks(cls, path: Any) -> Any:
+        """Take the name of an output's blocks for the output, if that is written directly."""
+        for name, row in tables.FORMATS.items():
+            if row.store and row.blocks_suffix and isinstance(path, str):
+                output, found, level = path.partition(row.blocks_suffix)
+                path = tables.blocks_path(output, name) + level if found else path
+        return path
+
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         if (self.path is None) == (self.factory is None):
@@ -307,6 +318,7 @@ class OutputConfig(Section):
     levels: Annotated[int, Field(ge=1, le=24)] = 1
 
     _format: str = PrivateAttr("zarr")  # `path` loses the scheme that may have named it
+    _blocks_suffix: str = PrivateAttr("")
 
     @property
     def format(self) -> str:
@@ -315,8 +327,13 @@ class OutputConfig(Section):
 
     @property
     def blocks_path(self) -> str:
-        """The zarr array or image that workers write. Other formats are exported from it."""
-        return self.path + tables.FORMATS[self.format].blocks_suffix
+        """What workers write: the output itself, or the zarr that it is exported from."""
+        return self.path + self._blocks_suffix
+
+    @property
+    def is_exported(self) -> bool:
+        """Whether it is made from blocks in zarr, and not written directly."""
+        return self.blocks_path != self.path
 
     @property
     def extras(self) -> dict[str, Any]:
@@ -363,7 +380,7 @@ class OutputConfig(Section):
         """Return these settings with the path and the extras of `other`."""
         placed = self.model_copy(update={"path": other.path})
         placed.__pydantic_extra__ = other.extras
-        placed._format = other.format
+        placed._format, placed._blocks_suffix = other.format, other._blocks_suffix
         return placed
 
     @classmethod
@@ -395,15 +412,13 @@ class OutputConfig(Section):
         # Under a file's name, a folder can only be zarr. Planning refuses a new one, and a URL.
         if scheme or not (is_url(output.path) or os.path.isdir(output.path)):  # noqa: PTH112 (Path's raises without access)
             output._format = name
+            output._blocks_suffix = tables.blocks_path(output.path, name).removeprefix(output.path)
         return output
 
     @field_validator("path")
     @classmethod
-    def _local_export(cls, path: str) -> str:
-        row = tables.FORMATS[tables.output_format(path)]
-        if row.scheme and path.startswith(row.scheme):  # only a URL keeps it
-            raise ValueError(f"is {row.title}, which can be written only to a local folder")
-        return path
+    def _without_scheme(cls, path: str) -> str:
+        return without_scheme(path)  # only a URL has kept it
 
     @field_serializer("path")
     def _with_scheme(self, path: str) -> str:

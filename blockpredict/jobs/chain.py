@@ -8,7 +8,7 @@ from blockpredict.jobs.chain_mask import grown_mask
 from blockpredict.jobs.chain_roi import grown_roi
 from blockpredict.jobs.job import Job, Jobs
 from blockpredict.jobs.whole_plans import WholePlans
-from blockpredict.stages.exporter import exporters_of
+from blockpredict.stages.exporter import check_formats
 
 
 def config_of(jobs: Jobs, job: Job) -> Config:
@@ -34,8 +34,7 @@ def check_readers_of_time_lapse(jobs: Jobs, job: Job, selected: Container[Job]) 
         if (reader := later.pop()) not in selected:
             continue
         try:
-            for exporter in exporters_of(plans.of(reader)):
-                exporter.check()
+            check_formats(plans.of(reader))
         except RefusedError as error:
             raise RefusedError(
                 f"It is not started, since {reader.name} would be refused after it: {error}"

@@ -19,6 +19,7 @@ from blockpredict.jobs.migrations.chains import roi_as_placed
 from blockpredict.jobs.whole_plans import WholePlans, in_world, voxels_covering
 from blockpredict.outputs.expected import expected_arrays
 from blockpredict.plans import Plan
+from blockpredict.storage.locations import plain_location
 from blockpredict.tasks.task import task_named
 
 
@@ -74,7 +75,10 @@ def _region(job: Job, plans: WholePlans) -> Roi:
 def _refuse_coarser_levels(job: Job, plan: Plan, reader: Job, read: list[VolumeInfo]) -> None:
     """Refuse a reader that may take a level of a pyramid, since the levels start at the ROI."""
     pyramids = {output.blocks_path for output in plan.outputs if output.levels > 1}
-    if any(info.resampled and info.location.startswith(tuple(pyramids)) for info in read):
+    if any(
+        info.resampled and plain_location(info.location).startswith(tuple(pyramids))
+        for info in read
+    ):
         raise ConfigError(
             f"{reader.name} has model.voxel_size, and may read a coarser level of "
             f"{job.name}, so the two can't share the roi at the top. Remove "

@@ -26,7 +26,7 @@ def record_beside(export: str) -> RunFolder:
 
 def completion_record(config: Config) -> RunFolder | None:
     """Return its place, beside the job's first export, or None if the job has no export."""
-    return next((record_beside(o.path) for o in config.output if o.path != o.blocks_path), None)
+    return next((record_beside(o.path) for o in config.output if o.is_exported), None)
 
 
 def read_completion_record(record: RunFolder) -> Plan | None:

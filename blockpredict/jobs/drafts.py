@@ -7,7 +7,7 @@ from blockpredict.jobs.block_count import check_block_count
 from blockpredict.jobs.settings import code_of, config_hash, recipe_of, short_hash
 from blockpredict.outputs.existing import Existing
 from blockpredict.plans import Plan
-from blockpredict.stages.exporter import exporters_of
+from blockpredict.stages.exporter import check_formats
 from blockpredict.stages.extra import extras_of
 from blockpredict.tasks.task import task_named
 from blockpredict.volumes.sources import Sources
@@ -35,8 +35,7 @@ class Drafts:
         See `Measuring.measured` for `without_workers`.
         """
         plan = self._draft(adopted) if any(adopted) else self.outline
-        for exporter in exporters_of(plan):
-            exporter.check()
+        check_formats(plan)
         return self._measured(plan, without_workers)
 
     def for_resuming(self, old: Plan) -> Plan:

@@ -17,6 +17,7 @@ from blockpredict.outputs.existing import is_same_place
 from blockpredict.plans import Plan
 from blockpredict.runfolder.block_record import BlockRecord, Entries
 from blockpredict.runfolder.folder import state_folder
+from blockpredict.storage.locations import plain_location
 from blockpredict.volumes.volume import StoredVolume
 
 _READING_THREADS = 4
@@ -47,7 +48,9 @@ class EarlierOutput:
         for number, output in enumerate(plan.outputs):
             for level in range(output.levels):
                 places = (output.blocks_path, output.array_path(level))
-                is_there = any(is_same_place(info.location, place) for place in places)
+                is_there = any(
+                    is_same_place(plain_location(info.location), place) for place in places
+                )
                 if is_there and plan.levels[level].shape == info.shape:
                     return cls(plan, number, level)
         return None

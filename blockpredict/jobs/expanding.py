@@ -38,6 +38,7 @@ from blockpredict.jobs.combinations import (
 from blockpredict.jobs.job import Job, Jobs
 from blockpredict.jobs.plates import Plate, field_config, read_plate
 from blockpredict.jobs.sparing import Reads
+from blockpredict.storage.locations import plain_location
 from blockpredict.tables import FORMATS, output_format
 from blockpredict.tasks.task import task_named
 
@@ -211,7 +212,10 @@ def _first_input(steps: Mapping[str | None, dict[str, Any]]) -> str | None:
     """Return the first input's path of the first step that does not read another."""
     paths = (first_path(settings.get("input")) for settings in steps.values())
     written = tuple(f"{output}/" for output in _outputs(steps))
-    return next((path for path in paths if path and not f"{path}/".startswith(written)), None)
+    return next(
+        (path for path in paths if path and not f"{without_scheme(path)}/".startswith(written)),
+        None,
+    )
 
 
 def _in_order(jobs: list[Job]) -> list[Job]:
@@ -248,8 +252,8 @@ def _model_of(config: Config) -> str:
 
 
 def _refuse_reading_exports(jobs: list[Job], writers: Mapping[str, Job]) -> None:
-    """Refuse a job that reads another's TIFF or precomputed volume: neither records its edits."""
-    blocks_of = {o.path: o.blocks_path for j in jobs for o in j.config.output if o.format != "zarr"}
+    """Refuse a job that reads another's export, which does not record its edits."""
+    blocks_of = {o.path: o.blocks_path for j in jobs for o in j.config.output if o.is_exported}
     for job in jobs if blocks_of else ():
         for file in (parent for path in job.read_paths() for parent in with_parents(path)):
             if file in blocks_of and writers[blocks_of[file]] is not job:
@@ -263,7 +267,7 @@ def _check_lists(job: Job, writers: Mapping[str, Job]) -> None:
     """Refuse a list of channels that holds a job's output, which can't be planned ahead."""
     for volume in job.config.volumes:
         for path in volume.paths if len(volume.paths) > 1 else ():
-            if any(parent in writers for parent in with_parents(path)):
+            if any(parent in writers for parent in with_parents(plain_location(path))):
                 raise ConfigError(
                     f"The job {job.name} lists {path} as a channel, but a job of this config "
                     "writes it. Make it an input of its own, or run that job first, on its own."
@@ -281,7 +285,8 @@ def _share_work(jobs: list[Job]) -> None:
 
 def _writer_of(volume: VolumeConfig | None, writers: Mapping[str, Job]) -> Job | None:
     """Return the job whose output a volume is, or holds it as a level."""
-    above = (parent for path in (volume.paths if volume else ()) for parent in with_parents(path))
+    paths = map(plain_location, volume.paths if volume else ())
+    above = (parent for path in paths for parent in with_parents(path))
     return next((writers[path] for path in above if path in writers), None)
 
 

@@ -11,7 +11,7 @@ from blockpredict.config.loading import load_config
 from blockpredict.errors import ConfigError
 from blockpredict.jobs.completion_record import read_completion_record, record_beside
 from blockpredict.jobs.migrations.attributes import recorded_config
-from blockpredict.outputs.existing import Existing, read_metadata
+from blockpredict.outputs.existing import LEVEL_NAME
 
 
 def is_output(location: str) -> bool:
@@ -23,21 +23,19 @@ def config_of_output(location: str, overrides: tuple[str, ...] = ()) -> Config:
     """Return the config that an output has recorded, with its paths as they are now."""
     path = without_scheme(location).rstrip("/")
     path = path if is_url(path) else os.path.abspath(path)  # noqa: PTH100 (links stay)
-    suffixes = [""] if is_url(path) else sorted({r.blocks_suffix for r in tables.FORMATS.values()})
-    for blocks in (path + suffix for suffix in suffixes):
-        record = Existing("array", None if Path(blocks).is_file() else read_metadata(blocks)).record
-        if "level_of" in record:
-            blocks = blocks.rpartition("/")[0]
-            record = Existing("array", read_metadata(blocks)).record
-        if "config" in record:
-            return load_config(
-                _as_moved(recorded_config(record), record["output"], blocks), overrides
-            )
+    above, _, name = path.rpartition("/")
+    rows = tables.FORMATS.values()
+    suffixes = [""] if is_url(path) else sorted({row.blocks_suffix for row in rows})
+    stores = [tables.load(row.store) for row in rows if row.store]
+    for blocks in [path + end for end in suffixes] + [above] * bool(LEVEL_NAME.fullmatch(name)):
+        for record in (store(blocks).record() for store in stores):
+            if "config" in record:
+                settings = _as_moved(recorded_config(record), record["output"], blocks)
+                return load_config(settings, overrides)
     if not is_url(path) and (plan := read_completion_record(record_beside(path))):
-        number = next(i for i, output in enumerate(plan.outputs) if output.format != "zarr")
-        blocks = path + tables.FORMATS[plan.outputs[number].format].blocks_suffix
+        number = next(i for i, output in enumerate(plan.outputs) if output.is_exported)
         settings = plan.config.model_dump(mode="json", exclude={"workers"}, exclude_none=True)
-        return load_config(_as_moved(settings, number, blocks), overrides)
+        return load_config(_as_moved(settings, number, path), overrides)
     raise ConfigError(
         f"{location} is neither a config file nor an output of blockpredict. Give the YAML "
         "file, or the output's own folder, such as prediction.zarr/affs."
@@ -47,15 +45,17 @@ def config_of_output(location: str, overrides: tuple[str, ...] = ()) -> Config:
 def _as_moved(settings: dict[str, Any], number: int, blocks: str) -> dict[str, Any]:
     """Return a recorded config, given where the blocks of one of its outputs are now."""
     outputs = [OutputConfig.model_validate({"path": o["path"]}) for o in settings["output"]]
-    old, new = _differing_starts(outputs[number].blocks_path, blocks)
+    place = blocks.removesuffix(tables.FORMATS[outputs[number].format].blocks_suffix)
+    old, new = _differing_starts(outputs[number].path, place)
     moved = []
     for index, (written, output) in enumerate(zip(settings["output"], outputs, strict=True)):
         row = tables.FORMATS[output.format]
-        path = blocks if index == number else _moved(output.blocks_path, old, new)
-        moved.append(
-            _moved(written, old, new)
-            | {"path": (row.scheme or "") + path.removesuffix(row.blocks_suffix)}
-        )
+        # An export may lack its blocks, or have only those.
+        ends = (row.blocks_suffix, "")
+        paths = (_moved(output.path + end, old, new).removesuffix(end) for end in ends)
+        path = next((each for each in paths if each != output.path), output.path)
+        path = place if index == number else path
+        moved.append(_moved(written, old, new) | {"path": (row.scheme or "") + path})
     return {**_moved(settings, old, new), "output": moved}
 
 

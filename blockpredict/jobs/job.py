@@ -11,6 +11,7 @@ from blockpredict.jobs.combinations import Values
 from blockpredict.jobs.plates import Plate
 from blockpredict.jobs.sparing import NO_READS, Reads
 from blockpredict.runfolder.folder import RunFolder
+from blockpredict.storage.locations import plain_location
 from blockpredict.tasks.task import sources_of
 from blockpredict.volumes.sources import Sources
 from blockpredict.volumes.stored import StoredArray
@@ -45,7 +46,7 @@ class Job:
 
     def read_paths(self) -> list[str]:
         """The paths of all volumes that it reads."""
-        return [path for volume in self.config.volumes for path in volume.paths]
+        return [plain_location(path) for volume in self.config.volumes for path in volume.paths]
 
 
 @dataclass(frozen=True)

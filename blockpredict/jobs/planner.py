@@ -21,11 +21,11 @@ from blockpredict.jobs.stored import LostArray, Stored
 from blockpredict.outputs.existing import (
     Existing,
     holds_data,
-    inspect_output,
     is_same_place,
     mismatches,
     writing_fault,
 )
+from blockpredict.outputs.store import store_of, stored_level
 from blockpredict.plans import OutputPlan, Plan
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.stages.job_record import JobRecord
@@ -45,7 +45,7 @@ class Decision:
     outside: Flags  # the blocks of a time point that the mask leaves out
     changes: Changes | None = None  # set if it resumes; `run` accepts them all
     lost: Sequence[LostArray] = ()  # of a run that resumes: the arrays to make again
-    to_clear: Sequence[str] = ()  # the zarr outputs of others that are replaced
+    to_clear: Sequence[OutputPlan] = ()  # where those of other runs are replaced
     obstructed: Sequence[Product] = ()  # those with something else in their place
     watched: Sequence[WatchedVolume] = ()
     notes: Sequence[str] = ()
@@ -201,11 +201,12 @@ class Planner:
         for index, level in lost:
             output, found, before = plan.outputs[index], stored.outputs[index], old.outputs[index]
             if stored.is_ours(found):
-                path = output.array_path(level)
-                obstacle = "holds data of unknown origin" if holds_data(path) else None
-            elif is_same_place(old.config.run_folder, self._folder.path) and inspect_output(
-                before.blocks_path, self._folder.path
-            ).is_output(old, index):
+                files = stored_level(plan, output, level)
+                path = files.path
+                obstacle = "holds data of unknown origin" if files.holds_data() else None
+            elif is_same_place(old.config.run_folder, self._folder.path) and store_of(
+                before
+            ).inspect(self._folder.path).is_output(old, index):
                 raise ResumeError(
                     f"output.{index} of this run is at {before.path}, not at {output.path}. "
                     "Correct the path, or move the output there."
@@ -230,7 +231,7 @@ class Planner:
                 continue
             has_copy = any(found.is_output(old, index) for found in stored.outputs)
             if (is_other_job or has_copy) and (
-                inspect_output(output.blocks_path, self._folder.path).is_output(old, index)
+                store_of(output).inspect(self._folder.path).is_output(old, index)
             ):
                 raise ResumeError(
                     f"{self._folder.path} is the run folder of {output.blocks_path}. "
@@ -247,7 +248,7 @@ class Planner:
                 )
             # An empty array of an earlier run of ours is replaced: its chunks were our choice.
             is_replaced = bool(obstacle or found.record)
-            to_clear += [path] if is_replaced else []
+            to_clear += [output] if is_replaced else []
             adopted.append(found if found.kind == "array" and not is_replaced else None)
             if adopted[-1]:
                 notes.append(f"{path} is adopted, with its own chunks and compression.")

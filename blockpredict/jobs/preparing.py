@@ -15,13 +15,8 @@ from blockpredict.jobs.completion_record import withdraw_completion_record
 from blockpredict.jobs.effort import RUNNING
 from blockpredict.jobs.pending_redo import forget_redo
 from blockpredict.jobs.planner import Decision
-from blockpredict.outputs.lifecycle import (
-    announce_redo,
-    clear_output,
-    create_output,
-    record_inputs,
-    set_complete,
-)
+from blockpredict.outputs.lifecycle import announce_redo, record_inputs, set_complete
+from blockpredict.outputs.store import store_of
 from blockpredict.plans import Plan
 from blockpredict.runfolder.block_record import BlockRecord
 from blockpredict.runfolder.folder import RunFolder
@@ -49,15 +44,15 @@ def prepare(decision: Decision, note: Callable[[str], None]) -> JobRecord:
             folder.write_plan(plan)
         store_searches(decision.changes, record)
     else:
-        for path in decision.to_clear:
-            clear_output(path)
+        for output in decision.to_clear:
+            store_of(output).clear()
         folder.progress_file.unlink(missing_ok=True)
         record.set_outside(decision.outside)
         for volume in decision.watched:
             volume.store_listing(record.folder)
         folder.write_plan(plan)
         for output in plan.outputs:
-            create_output(plan, output)
+            store_of(output).create(plan, output)
     for name, stage in record.stages.items():
         if record.left(name).any() or stage.level is not None:
             stage.product.prepare()

@@ -15,6 +15,7 @@ from blockpredict.outputs.existing import (
     read_metadata,
 )
 from blockpredict.outputs.other_formats import why_not_zarr
+from blockpredict.outputs.store import store_of
 from blockpredict.storage.locations import plain_location
 from blockpredict.storage.zarr import multiscales_of
 from blockpredict.volumes.opening import storage_root
@@ -40,9 +41,7 @@ def check_destinations(config: Config) -> None:
     model_files = (
         [model.file, (model.factory or "").rpartition(":")[0], *model.weights] if model else []
     )
-    exports = [
-        (key, o.path) for key, o in keyed.items() if o.path != o.blocks_path and o.format != "table"
-    ]
+    exports = [(key, o.path) for key, o in keyed.items() if o.is_exported and o.format != "table"]
     exports += [(f"output.{key}", p) for o in config.output for key, p in o.extra_paths.items()]
     places = [*exports, *outputs.items()]
     for key, path in places:
@@ -66,6 +65,8 @@ def check_destinations(config: Config) -> None:
             )
             if level_in(image):
                 _refuse_overlap(key, path, "a level of an OME-Zarr image", parent)
+        if not store_of(keyed[key]).is_zarr:
+            continue
         if any(part.lower().endswith(".n5") for part in path.split("/")):
             raise OutputError(f"{key} is {path}, but outputs are zarr, not N5. Use a .zarr folder.")
         if (advice := why_not_zarr(path)) and not _was_started(config, path):

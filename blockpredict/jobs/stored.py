@@ -9,8 +9,9 @@ from blockpredict.config import Config
 from blockpredict.errors import OutputError
 from blockpredict.jobs import migrations
 from blockpredict.jobs.completion_record import completion_record, read_completion_record
-from blockpredict.outputs.existing import Existing, inspect_output
+from blockpredict.outputs.existing import Existing
 from blockpredict.outputs.provenance import ATTRIBUTE
+from blockpredict.outputs.store import store_of
 from blockpredict.plans import Plan
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.stages.job_record import JobRecord
@@ -37,7 +38,7 @@ class Stored:
     @classmethod
     def read(cls, config: Config) -> "Stored":
         folder = RunFolder(config.run_folder)
-        outputs = (inspect_output(output.blocks_path, folder.path) for output in config.output)
+        outputs = (store_of(output).inspect(folder.path) for output in config.output)
         try:
             stored = cls(migrations.read_plan(folder), tuple(outputs))
         except OSError as error:
@@ -50,7 +51,7 @@ class Stored:
     def _with_completion_record(self, config: Config) -> "Stored | None":
         """Return the finished run of the exports that have no blocks, if it is on record."""
         lack_blocks = [
-            found.kind == "nothing" and output.format != "zarr" and os.path.lexists(output.path)
+            found.kind == "nothing" and output.is_exported and os.path.lexists(output.path)
             for output, found in zip(config.output, self.outputs, strict=True)
         ]
         record = completion_record(config) if any(lack_blocks) else None

@@ -14,13 +14,12 @@ from funlib.geometry import Roi
 from numpy.typing import NDArray
 
 from blockpredict.errors import StopRunError, describe
-from blockpredict.geometry.blocks import ceil_div, slices_of
+from blockpredict.geometry.blocks import slices_of
 from blockpredict.outputs.chunks import Chunks
-from blockpredict.outputs.existing import Existing, file_shape
 from blockpredict.outputs.metadata import compressor
+from blockpredict.outputs.store import store_of
 from blockpredict.plans import OutputPlan, Plan
 from blockpredict.storage.folder import Folder
-from blockpredict.storage.zarr import chunk_keys
 
 _COPIED_BYTES = 64 << 20  # of one slab's files, while they are written
 # tensorstore gives the system's error only as text.
@@ -48,19 +47,12 @@ class OutputArray:
     """One level of an output at one time point, as c, z, y, x whatever axes it stores."""
 
     def __init__(self, plan: Plan, output: OutputPlan, level: int, time: int = 0) -> None:
-        self.output, self._ndim, self.chunks = output, plan.ndim, Chunks(plan, output, level)
-        self._time = [time] if plan.time_points else []
-        self._folder = Folder(output.array_path(level))
-        self.store = self._open()
-        # Chunks of zeros get no file, except in a writer's first slab. So an array with a done
+        self.output, self._time, self.chunks = output, time, Chunks(plan, output, level)
+        self._files = self.chunks.files
+        self.store = self._files.open(time, keeps_zeros=False)
+        # Chunks of zeros need no file, except in a writer's first slab. So an array with a done
         # block and no file at all has been emptied, whatever stopped the run.
-        self._writer = self._open(store_data_equal_to_fill_value=True)
-
-    def _open(self, **options: bool) -> ts.TensorStore:
-        store = self._folder.open_array(self.output.zarr_format, **options)
-        store = store[self._time[0]] if self._time else store
-        store = store[np.newaxis] if self.output.is_labels else store
-        return store[:, np.newaxis] if self._ndim == 2 else store
+        self._writer = self._files.open(time, keeps_zeros=True)
 
     def region(self, roi: Roi) -> ts.TensorStore:
         return self.store[(slice(None), *roi.to_slices())]
@@ -80,19 +72,21 @@ class OutputArray:
             self._write(roi, values)
         except ValueError:
             # An edge chunk is read before it is written, so a torn one would fail every time.
-            self._delete_files(roi)
+            folder = Folder(self._files.path)
+            for name in self._files.file_names(roi, self._time):
+                folder.store.write(name, None).result()
             self._write(roi, values)
         self._writer = self.store
 
     def _write(self, roi: Roi, values: NDArray[Any]) -> None:
-        with stopping_at_lasting_faults(self._folder.location):
+        with stopping_at_lasting_faults(self._files.path):
             self._write_files(roi, values)
 
     def _write_files(self, roi: Roi, values: NDArray[Any]) -> None:
         """Write each file from a copy without gaps, which tensorstore compresses faster."""
-        shape = roi.shape if self.output.shard else self.output.chunks
+        shape = self._files.pieces_of(roi)
         at_once = max(2, _COPIED_BYTES // (math.prod(shape) * self.output.voxel_bytes))
-        running: deque[ts.WriteFutures] = deque()
+        running: deque[ts.Future[None]] = deque()
         try:
             for corner in itertools.product(*map(range, roi.begin, roi.end, shape)):
                 if len(running) == at_once:
@@ -100,27 +94,12 @@ class OutputArray:
                 file = Roi(corner, shape).intersect(roi)
                 part = np.ascontiguousarray(values[:, *slices_of(file, roi)])
                 region = self._writer[(slice(None), *file.to_slices())]
-                running.append(region.write(part, can_reference_source_data_indefinitely=True))
+                running.append(self._files.write(region, part))
             while running:
                 running.popleft().result()
         finally:
             for write in running:  # none may go on after an error
                 write.exception()
-
-    def _delete_files(self, roi: Roi) -> None:
-        metadata = self._folder.zarr_metadata()
-        if metadata is None:
-            return
-        begin = self._time + [0] * len(self.output.stored_channels) + list(roi.begin[-self._ndim :])
-        end = [
-            *(time + 1 for time in self._time),
-            *self.output.stored_channels,
-            *roi.end[-self._ndim :],
-        ]
-        ranges = zip(begin, end, file_shape(metadata), strict=True)
-        key_of = chunk_keys(metadata)
-        for cell in itertools.product(*(range(b // n, ceil_div(e, n)) for b, e, n in ranges)):
-            self._folder.store.write(key_of(cell), None).result()
 
 
 class Outputs:
@@ -130,16 +109,16 @@ class Outputs:
         _check_slabs(plan)
         self._plan = plan
         self._is_complete: dict[str, bool] = {}
-        self._folders = [Folder(output.blocks_path) for output in plan.outputs]
+        self._stores = [store_of(output) for output in plan.outputs]
         self.arrays = [OutputArray(plan, output, level, time) for output in plan.outputs_at(level)]
 
     def check_run_id(self) -> None:
         """Stop if an output was replaced, since an open handle would write into the new array."""
-        for folder in self._folders:
-            found = Existing("array", folder.zarr_metadata())
-            if found.run_id != self._plan.run_id:
-                raise StopRunError(f"{folder.location} was deleted or replaced during the run.")
-            self._is_complete[folder.location] = bool(found.record.get("complete"))
+        for store in self._stores:
+            record = store.record()
+            if record.get("run_id") != self._plan.run_id:
+                raise StopRunError(f"{store.path} was deleted or replaced during the run.")
+            self._is_complete[store.path] = bool(record.get("complete"))
 
     def write(self, roi: Roi, blocks: Sequence[NDArray[Any]]) -> dict[int, int]:
         """Write a slab of each array, given as c, z, y, x. Return the checksums of its chunks."""

@@ -1,8 +1,6 @@
 """The chunks of an output's array, as the numbered parts of its blocks."""
 
 import itertools
-import os
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,18 +10,17 @@ from funlib.geometry import Roi
 from numpy.typing import NDArray
 
 from blockpredict.geometry.blocks import ceil_div, slices_of
-from blockpredict.outputs.existing import file_shape, read_metadata
+from blockpredict.outputs.store import stored_level
 from blockpredict.plans import OutputPlan, Plan
 
 BLANK = 0  # the checksum of a chunk of zeros, which needs no file
-_BATCH = 2**16  # of chunks, to bound the memory
 
 
 class Chunks:
     """Numbers the chunks within a block, so that those of a job's outputs alternate."""
 
     def __init__(self, plan: Plan, output: OutputPlan, level: int) -> None:
-        self._plan, self._path = plan, output.array_path(level)
+        self.files = stored_level(plan, output, level)
         self._blocks, self._shape = plan.blocks(level), output.chunks
         self._output, self._outputs = plan.outputs.index(output), len(plan.outputs)
         self._counts = tuple(map(ceil_div, plan.block_shape, output.chunks))
@@ -54,52 +51,7 @@ class Chunks:
     def blocks_lacking_files(self, blocks: NDArray[Any], parts: NDArray[Any]) -> NDArray[Any]:
         """Given parts that were written to local files, return the blocks that have lost one."""
         is_own = parts % self._outputs == self._output
-        blocks, numbers = blocks[is_own], parts[is_own] // self._outputs
-        if not len(blocks):
-            return np.empty(0, int)
-        grid, ndim, shape = (
-            self._blocks,
-            self._plan.ndim,
-            file_shape(read_metadata(self._path) or {}),
-        )
-        sides = [1, *shape[-ndim:]][-3:]
-        files = (grid.times, *map(ceil_div, grid.shape, sides))
-
-        def file_of(blocks: NDArray[Any], numbers: NDArray[Any]) -> Any:
-            time, *cell = np.unravel_index(blocks, (grid.times, *grid.counts))
-            within = np.unravel_index(numbers, self._counts)
-            rows = zip(cell, grid.block_shape, within, self._shape, sides, strict=True)
-            cells = [(a * block + b * chunk) // side for a, block, b, chunk, side in rows]
-            return np.ravel_multi_index((time, *cells), files)
-
-        present = [np.zeros(0, np.int64)]
-        for keys in _stored_keys(self._path, len(shape)):
-            times = keys[:, 0] if self._plan.time_points else 0
-            stored = (times, keys[:, -3] if ndim == 3 else 0, keys[:, -2], keys[:, -1])
-            present.append(np.ravel_multi_index(stored, files, "clip"))
-        batches = (np.array_split(each, ceil_div(len(each), _BATCH)) for each in (blocks, numbers))
-        wanted = np.concatenate(list(map(file_of, *batches)))
-        lacking: NDArray[Any] = blocks[~np.isin(wanted, np.concatenate(present))]
-        return lacking
-
-
-def _stored_keys(array: str, rank: int) -> Iterator[NDArray[np.int64]]:
-    """Yield the keys of the files in each folder of an array, as rows of numbers."""
-
-    def fail(error: OSError) -> None:
-        raise error  # a folder that can't be read has not lost its files
-
-    for folder, folders, names in os.walk(array, onerror=fail, followlinks=True):
-        above = [int(number) for number in re.findall(r"\d+", folder[len(array) :])]
-        left = rank - len(above)
-        folders[:] = [name for name in folders if (name.isdecimal() and left > 1) or name == "c"]
-        # All names at once, since there may be millions.
-        pattern = rf"/(?:c\.)?([0-9]+(?:\.[0-9]+){{{left - 1}}})(?=/)"
-        if found := re.findall(pattern, f"/{'/'.join(names)}/"):
-            keys = np.empty((len(found), rank), np.int64)
-            keys[:, :-left] = above
-            keys[:, -left:] = np.fromstring(".".join(found), np.int64, sep=".").reshape(-1, left)
-            yield keys
+        return self.files.blocks_lacking_files(blocks[is_own], parts[is_own] // self._outputs)
 
 
 def checksum(values: NDArray[Any]) -> int:

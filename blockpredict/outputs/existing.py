@@ -30,7 +30,7 @@ _NO_CONTENT = re.compile(r"\.blockpredict.*|\.zattrs|\.DS_Store|(\.z\w+|zarr\.js
 class Existing:
     """What was found at an output's path, with its zarr metadata if it has any."""
 
-    kind: Literal["nothing", "array", "image", "other"]  # an image is an OME one that we wrote
+    kind: Literal["nothing", "array", "image", "other"]  # an image has levels, and we wrote it
     metadata: dict[str, Any] | None = None
 
     @property
@@ -66,11 +66,11 @@ def read_metadata(location: str) -> dict[str, Any] | None:
         if is_url(location) or Path(location).is_dir():
             return Folder(location).zarr_metadata()
     except (ValueError, OSError, TypeError) as error:
-        raise _unreadable(location, error) from error
+        raise unreadable(location, error) from error
     return None
 
 
-def _unreadable(location: str, error: Exception) -> OutputError:
+def unreadable(location: str, error: Exception) -> OutputError:
     return OutputError(
         f"Can't read what is at {location}: {describe(error)}\n"
         "Check the path and your access to it, or choose another output path."
@@ -92,11 +92,14 @@ def inspect_output(path: str, run_folder: Path) -> Existing:
         return Existing("array", metadata)
     if metadata and ATTRIBUTE in metadata["attributes"]:
         return Existing("image", metadata)
+    return Existing("nothing" if is_empty(path, run_folder) else "other", metadata)
+
+
+def is_empty(path: str, run_folder: Path) -> bool:
     if not is_url(path) and os.path.lexists(path) and not Path(path).is_dir():
-        return Existing("other")
+        return False
     towards_run = str(run_folder).removeprefix(f"{path}/").partition("/")[0]
-    empty = all(name == towards_run or _NO_CONTENT.fullmatch(name) for name in names_in(path))
-    return Existing("nothing" if empty else "other", metadata)
+    return all(name == towards_run or _NO_CONTENT.fullmatch(name) for name in names_in(path))
 
 
 def names_in(location: str) -> set[str]:
@@ -106,7 +109,7 @@ def names_in(location: str) -> set[str]:
             return {key.decode().partition("/")[0] for key in keys}
         return {e.name for e in Path(location).iterdir()} if Path(location).is_dir() else set()
     except (ValueError, OSError) as error:
-        raise _unreadable(location, error) from error
+        raise unreadable(location, error) from error
 
 
 def holds_data(path: str) -> bool:

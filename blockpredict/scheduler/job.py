@@ -15,11 +15,11 @@ from blockpredict.jobs.job import Job
 from blockpredict.jobs.planner import Decision
 from blockpredict.jobs.preparing import revised, storage_faults, store_searches
 from blockpredict.jobs.stored import Stored
-from blockpredict.outputs.lifecycle import set_complete
 from blockpredict.runfolder.folder import RunFolder
 from blockpredict.scheduler.progress import Progress
 from blockpredict.scheduler.retry_tracker import Batch, RetryTracker
 from blockpredict.stages.job_record import JobRecord
+from blockpredict.tasks.task import complete_outputs
 from blockpredict.volumes.sources import Sources
 
 _MOST_FAILURES_SHOWN = 10
@@ -93,8 +93,7 @@ class ActiveJob:
         if progress.computed and not all(volume.is_as_listed() for volume in self.watched):
             self._refuse_edits()
         with storage_faults():
-            for output in self.plan.outputs:
-                set_complete(output, True)
+            complete_outputs(self.plan)
         write_completion_record(self.plan)
 
     def _refuse_edits(self) -> None:

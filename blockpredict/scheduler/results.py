@@ -1,15 +1,37 @@
 """What the Python API returns."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, overload
 
 import zarr
+from numpy.typing import NDArray
 
 from blockpredict.errors import PlacementError
 from blockpredict.outputs.metadata import axis_names, funlib_fault
+from blockpredict.outputs.store import StoredLevel, store_of, stored_level
 from blockpredict.plans import OutputPlan, Plan
 from blockpredict.scheduler.progress import Progress
+
+
+class _Voxels:
+    """A level in a format other than zarr, which is sliced as a zarr array is."""
+
+    def __init__(self, level: StoredLevel) -> None:
+        store = level.open(0, keeps_zeros=False)
+        store = store[:, 0] if level.plan.ndim == 2 else store
+        self._store = store[0] if level.output.is_labels else store
+        self.shape, self.dtype = self._store.shape, self._store.dtype.numpy_dtype
+        self.ndim = len(self.shape)
+
+    def __getitem__(self, index: Any) -> NDArray[Any]:
+        # tensorstore neither clips a slice nor counts from the end.
+        parts = list(index) if isinstance(index, tuple) else [index]
+        if (gap := next((i for i, p in enumerate(parts) if p is ...), None)) is not None:
+            parts[gap : gap + 1] = [slice(None)] * (self.ndim + 1 - len(parts))
+        chosen = (range(n)[part] for n, part in zip(self.shape, parts, strict=False))
+        own = (slice(r.start, r.stop, r.step) if isinstance(r, range) else r for r in chosen)
+        return self._store[tuple(own)].read().result()
 
 
 @dataclass(frozen=True)
@@ -23,6 +45,7 @@ class Output:
     units: str | None
     clipped: int  # values outside `range`, in the blocks that this call computed
     array_path: str
+    _level: StoredLevel | None = field(default=None, repr=False, compare=False)  # unless zarr
 
     @classmethod
     def of(cls, plan: Plan, output: OutputPlan, clipped: int) -> "Output":
@@ -34,12 +57,13 @@ class Output:
             units=plan.units,
             clipped=clipped,
             array_path=output.array_path(),
+            _level=None if store_of(output).is_zarr else stored_level(plan, output, 0),
         )
 
     @property
-    def array(self) -> "zarr.Array[Any]":
+    def array(self) -> "zarr.Array[Any] | _Voxels":
         """The array, read-only. For s3:// and gs://, zarr needs s3fs or gcsfs."""
-        return zarr.open_array(self.array_path, mode="r")
+        return _Voxels(self._level) if self._level else zarr.open_array(self.array_path, mode="r")
 
     def as_funlib(self) -> Any:
         """Return a `funlib.persistence.Array`. Raises `PlacementError` rather than truncate."""
@@ -47,6 +71,11 @@ class Output:
 
         if fault := funlib_fault(self.voxel_size, self.offset):
             raise PlacementError(fault)
+        if self._level:
+            names = ["c^" if axis == "c" else axis for axis in self.axes]
+            place = (tuple(map(int, values)) for values in (self.offset, self.voxel_size))
+            units = [self.units or ""] * len(self.offset)
+            return funlib.persistence.Array(self.array, *place, names, units)
         return funlib.persistence.open_ds(self.array_path)
 
 

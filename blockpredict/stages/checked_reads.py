@@ -1,8 +1,8 @@
 """Reading a level of a job's outputs for a later stage, and comparing it with what was written."""
 
 import functools
+import itertools
 import math
-from collections import deque
 from typing import Any
 
 import numpy as np
@@ -42,20 +42,14 @@ class CheckedReader:
         array: OutputArray = self._array(output, time)
         result = np.empty((math.prod(output.stored_channels), *roi.shape), output.dtype)
         at_once = max(2, _BYTES_IN_FLIGHT // (math.prod(output.chunks) * output.voxel_bytes))
-        running: deque[tuple[Roi, ts.Future[Any]]] = deque()
-
-        def take() -> None:
-            chunk, reading = running.popleft()
-            values, shared = reading.result(), chunk.intersect(roi)
-            self._check(array, chunk, time, checksum(values))
-            result[:, *slices_of(shared, roi)] = values[:, *slices_of(shared, chunk)]
-
-        for chunk in array.chunks.meeting(roi):
-            if len(running) == at_once:
-                take()
-            running.append((chunk, array.region(chunk).read()))
-        while running:
-            take()
+        chunks = array.chunks.meeting(roi)
+        while group := list(itertools.islice(chunks, at_once)):
+            with ts.Batch() as batch:  # the chunks of a shard share the reads of its index
+                running = [array.region(chunk).read(batch=batch) for chunk in group]
+            for chunk, reading in zip(group, running, strict=True):
+                values, shared = reading.result(), chunk.intersect(roi)
+                self._check(array, chunk, time, checksum(values))
+                result[:, *slices_of(shared, roi)] = values[:, *slices_of(shared, chunk)]
         return result
 
     def _check(self, array: OutputArray, chunk: Roi, time: int, found: int) -> None:

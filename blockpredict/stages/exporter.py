@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from blockpredict import tables
 from blockpredict.geometry.blocks import BlockGrid
+from blockpredict.outputs.store import store_of
 from blockpredict.plans import OutputPlan, Plan
 from blockpredict.stages.file_export import FileExport, OneFile
 from blockpredict.stages.output_stage import OutputStage
@@ -43,6 +44,9 @@ class Exporter(ABC):
             f"{self.output.path} is written as {self.format_title} once all blocks are in "
             f"{self.output.blocks_path}."
         )
+
+    def name_folders(self, folders: Mapping[str, str]) -> None:  # noqa: B027 (optional)
+        """As `Store.name_folders`."""
 
     @property
     def format_title(self) -> str:
@@ -112,4 +116,20 @@ def exporter_type(format: str) -> type[Exporter] | None:
 
 
 def exporters_of(plan: Plan) -> list[Exporter]:
-    return [kind(plan, output) for output in plan.outputs if (kind := exporter_type(output.format))]
+    exports = (output for output in plan.outputs if output.is_exported)
+    return [kind(plan, output) for output in exports if (kind := exporter_type(output.format))]
+
+
+def check_formats(plan: Plan) -> None:
+    """Raise `ConfigError` for an output that its format can't hold."""
+    for output in plan.outputs:
+        store_of(output).check(plan, output)
+    for exporter in exporters_of(plan):
+        exporter.check()
+
+
+def format_notes(plan: Plan) -> Iterator[str]:
+    for output in plan.outputs:
+        yield from store_of(output).notes(plan, output)
+    for exporter in exporters_of(plan):
+        yield from exporter.notes()

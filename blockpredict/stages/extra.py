@@ -29,6 +29,13 @@ class Extra(ABC):
     # The keys of its setting that map names to volumes, which become the config's `measured`.
     volume_keys: ClassVar[Mapping[str, type[MeasuredConfig]]] = {}
 
+    def folders(self, setting: Any) -> dict[str, str]:
+        """Return the folders that it fills in the output, by their keys in a precomputed `info`.
+
+        They are named there once the job is complete, and deleted when the output is replaced.
+        """
+        return {}
+
     @abstractmethod
     def stages(self, setting: Any, earlier: Mapping[str, Stage[Plan]]) -> list[Stage[Plan]]:
         """Return its stages, given the job's others by name. `setting` is plain data."""

@@ -12,13 +12,13 @@ from funlib.geometry import Roi
 from blockpredict.config import is_url
 from blockpredict.geometry.blocks import Flags
 from blockpredict.outputs.chunks import Chunks
-from blockpredict.outputs.existing import holds_data
 from blockpredict.outputs.lifecycle import create_again, is_created
 from blockpredict.outputs.reading import Readable, open_to_read
-from blockpredict.plans import Plan
+from blockpredict.outputs.store import store_of, stored_level
+from blockpredict.plans import OutputPlan, Plan
 from blockpredict.runfolder.block_record import BlockRecord
 from blockpredict.stages.checked_reads import CheckedReader
-from blockpredict.stages.product import Product
+from blockpredict.stages.product import Obstacle, Product
 from blockpredict.stages.stage import AnyPlan, Stage
 
 _SLABS_BEHIND = 2  # one is compressed while the other waits for storage
@@ -49,15 +49,15 @@ class Arrays(Product):
     def lost_outputs(self, has_done_block: bool) -> list[int]:
         """Return the outputs whose array was deleted, replaced or emptied, or is not created."""
 
-        def is_emptied(path: str) -> bool:
+        def is_emptied(output: OutputPlan) -> bool:
             # `rm -r output/*` spares hidden files. Listing an object store would take minutes.
-            return has_done_block and not is_url(path) and not holds_data(path)
+            may_be = has_done_block and not is_url(output.path)
+            return may_be and not stored_level(self._plan, output, self.level).holds_data()
 
         return [
             self._plan.outputs.index(output)
             for output in self._outputs
-            if not is_created(self._plan, output, self.level)
-            or is_emptied(output.array_path(self.level))
+            if not is_created(self._plan, output, self.level) or is_emptied(output)
         ]
 
     def missing(self, record: BlockRecord, thorough: bool) -> Flags | bool:
@@ -71,6 +71,17 @@ class Arrays(Product):
                     chunks = Chunks(self._plan, output, self.level)
                     missing[chunks.blocks_lacking_files(written["block"], written["part"])] = True
         return missing
+
+    def obstacle(self) -> Obstacle | None:
+        for store in map(store_of, () if self.level else self._outputs):
+            if name := store.edited_file():
+                return Obstacle(f"{store.path}/{name}", "was edited", is_output=True)
+        return None
+
+    def remove_obstacle(self) -> None:
+        for store in map(store_of, self._outputs):
+            if name := store.edited_file():
+                store.folder.delete(name)
 
     def prepare(self) -> None:
         for output in self._outputs:

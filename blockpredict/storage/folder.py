@@ -1,6 +1,7 @@
 """A folder on disk or in an object store, with the JSON and zarr metadata in it."""
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,17 @@ class Folder:
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:
         self.store.write(name, json.dumps(content, indent=2)).result()
+
+    def delete(self, name: str) -> None:
+        """Delete a file or a folder in it, if that is there."""
+        entry = Path(self.location, name)
+        if is_url(self.location):
+            self.store.delete_range(ts.KvStore.KeyRange(f"{name}/", f"{name}0")).result()
+            self.store.write(name, None).result()
+        elif entry.is_dir() and not entry.is_symlink():
+            shutil.rmtree(entry)
+        else:
+            entry.unlink(missing_ok=True)
 
     def zarr_metadata(self) -> dict[str, Any] | None:
         """Read an array's or group's metadata, or return None if there is none.

@@ -16,7 +16,10 @@ from blockpredict import tables
 from blockpredict.config import Config, ModelConfig
 from blockpredict.geometry.blocks import Flags, Triple, triple
 from blockpredict.outputs.existing import Existing
+from blockpredict.outputs.lifecycle import set_complete
+from blockpredict.outputs.store import store_of
 from blockpredict.plans import Plan
+from blockpredict.stages.blank_blocks import BlankBlocks
 from blockpredict.stages.downsample import Downsample
 from blockpredict.stages.exporter import exporters_of
 from blockpredict.stages.extra import extras_of
@@ -170,10 +173,22 @@ def stages_of(plan: Plan) -> list[Stage[Plan]]:
     while len(levels) < len(plan.levels):
         levels.append(Downsample.of(levels[-1]))
     exports = (e.stages(levels[: e.output.levels]) for e in exporters_of(plan))
-    stages += [*levels[1:], *(stage for each in exports for stage in each)]
+    stages += [*levels[1:], *filter(None, map(BlankBlocks.of, levels))]
+    stages += [stage for each in exports for stage in each]
     for extra, setting in extras_of(plan):
         stages += extra.stages(setting, {stage.name: stage for stage in stages})
     return stages
+
+
+def complete_outputs(plan: Plan) -> None:
+    """Tell the readers of a job's outputs that all its stages are complete."""
+    exporters = {exporter.number: exporter for exporter in exporters_of(plan)}
+    for number, (output, setting) in enumerate(zip(plan.outputs, plan.config.output, strict=True)):
+        folders: dict[str, str] = {}
+        for key, value in setting.extras.items():
+            folders |= tables.load(tables.EXTRA_STAGES[key])().folders(value)
+        (exporters.get(number) or store_of(output)).name_folders(folders)
+        set_complete(output, True)
 
 
 def record_of(plan: Plan) -> JobRecord:

@@ -8,6 +8,7 @@ from blockpredict.config import Config, key_of
 from blockpredict.errors import ConfigError, OutputError
 from blockpredict.geometry.blocks import Triple, triple
 from blockpredict.outputs.existing import Existing, container_groups
+from blockpredict.outputs.store import store_of
 from blockpredict.plans import OutputPlan
 
 CHUNK_BYTES = 5e6  # what a chunk of our choice should hold
@@ -41,6 +42,11 @@ def chunks_asked_for(
     return chunks
 
 
+def has_doubling_shards(output: OutputPlan) -> bool:
+    """Whether its blocks must be laid out for the shards of `geometry.shards`."""
+    return output.shard and store_of(output).has_doubling_shards
+
+
 def zarr_formats(config: Config, adopted: Sequence[Existing | None]) -> list[Literal[2, 3]]:
     """Choose each output's zarr format.
 
@@ -51,6 +57,8 @@ def zarr_formats(config: Config, adopted: Sequence[Existing | None]) -> list[Lit
     ]
     demands: dict[str, dict[int, str]] = {container: {} for container in containers}
     for index, (output, found) in enumerate(zip(config.output, adopted, strict=True)):
+        if not store_of(output).is_zarr:
+            continue
         reasons = demands[containers[index]]
         if asked := output.zarr_format or (3 if output.shard else None):
             key = key_of("output", index, len(config.output))

@@ -18,7 +18,7 @@ from blockpredict.machine.devices import device_notes, job_count, memory_warning
 from blockpredict.outputs.label_images import label_warnings
 from blockpredict.outputs.metadata import axis_names, chunk_shape, funlib_fault, stored_shape
 from blockpredict.plans import OutputPlan, Plan
-from blockpredict.stages.exporter import exporters_of
+from blockpredict.stages.exporter import format_notes
 from blockpredict.storage.records import Record
 from blockpredict.tasks.task import task_named
 
@@ -43,6 +43,7 @@ class OutputSummary(Record):
     """The shape, storage and placement of an output."""
 
     path: str
+    format: str
     blocks_path: str | None  # the zarr from which it is exported, if it is in another format
     axes: tuple[str, ...]
     shape: tuple[int, ...]
@@ -176,9 +177,9 @@ def _output(plan: Plan, output: OutputPlan, of_task: Mapping[str, Any]) -> Outpu
         voxel_size=plan.voxel_size[-plan.ndim :],
         offset=plan.offset[-plan.ndim :],
         units=plan.units,
-        blocks_path=None if output.blocks_path == output.path else output.blocks_path,
+        blocks_path=output.blocks_path if output.is_exported else None,
         bytes=voxels * output.voxel_bytes * plan.time_count * plan.stores_voxels,
-        **output.model_dump(include={"path", "dtype", "range", "zarr_format", "levels"}),
+        **output.model_dump(include={"path", "format", "dtype", "range", "zarr_format", "levels"}),
         **of_task,
     )
 
@@ -193,8 +194,7 @@ def _notes(plan: Plan) -> Iterator[str]:
             else "chunks"
         )
         yield f"blocks.shape {list(asked)} is rounded up to {list(block)}, for whole {whole}."
-    for exporter in exporters_of(plan):
-        yield from exporter.notes()
+    yield from format_notes(plan)
     yield from device_notes(plan.config.workers)
 
 
@@ -214,5 +214,5 @@ def job_warnings(decision: Decision) -> Iterator[str]:
     if lack := memory_warning(plan.config.workers, main.block_bytes, main.working_bytes):
         yield lack
     fault = funlib_fault(plan.voxel_size[-plan.ndim :], plan.offset[-plan.ndim :])
-    if fault and any(output.blocks_path == output.path for output in plan.outputs):
+    if fault and any(output.format == "zarr" for output in plan.outputs):
         yield fault

@@ -9,6 +9,7 @@ from typing import Any, Self
 from blockpredict.config import Config, VolumeConfig, key_of
 from blockpredict.errors import StopRunError
 from blockpredict.plans import Plan, SourcePlan
+from blockpredict.storage.locations import plain_location
 from blockpredict.volumes.alignment import aligned
 from blockpredict.volumes.grown_mask import GrownMask
 from blockpredict.volumes.mask import Mask
@@ -108,7 +109,7 @@ class Sources:
             self._measured.popitem()[1].volume.close()
 
     def _open(self, config: VolumeConfig, key: str) -> Volume:
-        expected = self._expected.get(str(config.path))
+        expected = self._expected.get(plain_location(str(config.path)))
         return wrap_stored(expected, config, key) if expected else open_volume(config, key)
 
 

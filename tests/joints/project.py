@@ -40,8 +40,6 @@ class Job:
     @property
     def blocks(self):
         """The zarr array or image that its blocks are written to."""
-        if self.output.startswith("precomputed://"):
-            return self.path + ".precomputed.blockpredict"
         return self.path + ".blockpredict" if self.path.endswith(".tif") else self.path
 
     @property

@@ -32,6 +32,8 @@ def finish(job, output):
         "input": {"path": "raw.zarr/raw"},
         "output": output,
     }
+    if "precomputed" in str(output):  # as earlier releases began one
+        (job.folder / "a.precomputed.blockpredict").mkdir()
     job.run()
     delete_blocks(job)
 

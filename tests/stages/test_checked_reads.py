@@ -13,7 +13,6 @@ from tests.outputs.shades import assert_close, shades, stored_record, use
 
 LATER_STAGES = {
     "TIFF": ({"path": "a.tif"}, "a.tif.blockpredict", "a.tif"),
-    "scale": ({"path": "precomputed://a"}, "a.precomputed.blockpredict/s0", "a/info"),
     "level": ({"path": "a.zarr", "layout": "ome", "levels": 2}, "a.zarr/s0", "a.zarr/s1/0/0/0/0"),
 }
 

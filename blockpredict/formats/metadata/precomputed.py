@@ -11,7 +11,7 @@ TRANSLATION = "blockpredict_translation"
 
 
 def parse(stored: StoredArray) -> Iterator[ParsedMetadata]:
-    if stored.format != "precomputed":
+    if stored.format != "precomputed" or "scale" not in stored.attributes:
         return
     scale = stored.attributes["scale"]
     size = numbers(scale["resolution"][::-1]) or ()

@@ -1,29 +1,27 @@
-"""Exporting an output as a neuroglancer precomputed volume: a stage for each scale, then `info`."""
+"""Finishing a precomputed volume that was begun as an export: each scale, and then `info`.
+
+New volumes have no blocks in zarr. See `store`.
+"""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorstore as ts
-from funlib.geometry import Roi
-from numpy.typing import NDArray
 
-from blockpredict.config.quantities import format_list
-from blockpredict.errors import ConfigError, OutputError, StopRunError
-from blockpredict.formats.precomputed.writing import (
-    DTYPES,
-    PrecomputedVolume,
-    translation,
-    voxel_offset,
-)
+from blockpredict.errors import OutputError, StopRunError
+from blockpredict.formats.precomputed import info
+from blockpredict.formats.precomputed.run_file import includes
+from blockpredict.formats.precomputed.scale import Scale
 from blockpredict.geometry.blocks import BlockGrid, Flags
-from blockpredict.geometry.volume_info import VolumeInfo
 from blockpredict.outputs.arrays import Outputs, stopping_at_lasting_faults
 from blockpredict.outputs.chunks import Chunks
-from blockpredict.plans import Plan
+from blockpredict.outputs.existing import LEVEL_NAME, names_in
+from blockpredict.plans import OutputPlan, Plan
 from blockpredict.runfolder.block_record import BlockRecord
 from blockpredict.stages.exporter import Exporter
 from blockpredict.stages.output_stage import MOST_BLOCKS_AT_A_GLANCE, OutputStage
@@ -36,56 +34,31 @@ from blockpredict.stages.stage import (
     everything,
     same_blocks,
 )
+from blockpredict.storage.folder import Folder
 from blockpredict.storage.listing import Listing
+
+_RECORD = ".blockpredict.json"
+_EARLIER_INFO = f"{_RECORD}.info"  # with the keys of other tools, while there is no `info`
 
 
 class PrecomputedExporter(Exporter):
     """Copies each level of an output block by block, masked blocks too, as zeros."""
 
     def check(self) -> None:
-        plan, output, path = self.plan, self.output, self.output.path
-        if output.dtype not in DTYPES:
-            raise ConfigError(
-                f"{path} would hold {output.dtype}, which the precomputed format lacks. "
-                f"Set the output's dtype to one of {', '.join(DTYPES)}, or write zarr."
-            )
-        if plan.time_points:
-            raise ConfigError(
-                f"{path} would need a time axis, which the precomputed format lacks. "
-                "Set input.time to one number, or write zarr."
-            )
-        if not plan.units and not _may_be_nanometres(plan.base):
-            raise ConfigError(
-                f"{path} needs a voxel size in nanometres, but the input's, "
-                f"{format_list(plan.base.voxel_size[-plan.ndim :])}, has no unit. "
-                "Set input.units, such as nm or um."
-            )
-        PrecomputedVolume(plan, output).info()  # refuses a unit that can't be converted to nm
-        for level in range(output.levels):
-            if any(abs(n - round(n)) > 1e-6 for n in voxel_offset(plan, level)):
-                voxel_size = plan.levels[level].voxel_size[-plan.ndim :]
-                advice = f", set `levels: {level}`" if level else ""
-                raise ConfigError(
-                    f"{path} can't start at {format_list(plan.offset[-plan.ndim :])}: a "
-                    f"precomputed offset is in whole voxels, and those of level {level} are "
-                    f"{format_list(voxel_size)}. Move it to a multiple of that with `roi` or "
-                    f"input.offset{advice}, or write zarr."
-                )
+        info.check(self.plan, self.output)
 
     def notes(self) -> Iterator[str]:
-        sentences = list(super().notes())
-        if not self.plan.units:
-            sentences.append("The input has no unit, so the volume's is nm.")
-        if any(moved := [float(voxels) for voxels in translation(self.plan)[::-1]]):
-            sentences.append(
-                "The format counts from a voxel's corner, and the input from its centre: to "
-                f"overlay them in neuroglancer, translate its source by {format_list(moved)} "
-                "voxels in x, y, z."
-            )
-        yield " ".join(sentences)
+        yield from super().notes()
+        yield "An earlier release began it so. A new path is written directly, and can be sharded."
+        yield from info.notes(self.plan, self.output)
+
+    def name_folders(self, folders: Mapping[str, str]) -> None:
+        folder = Folder(self.output.path)
+        if (found := folder.read_json("info")) and not includes(found, dict(folders)):
+            folder.write_json("info", found | dict(folders))
 
     def stages(self, levels: Sequence[OutputStage[Plan]]) -> list[Stage[Plan]]:
-        plan, volume = self.plan, PrecomputedVolume(self.plan, self.output)
+        plan, volume = self.plan, _Info(self.plan, self.output)
         scales = [
             _CopyScale(
                 plan=plan,
@@ -98,23 +71,77 @@ class PrecomputedExporter(Exporter):
             )
             for source in levels
         ]
-        info = _WriteInfo(
+        last = _WriteInfo(
             plan=plan,
             name=f"{self.name}-info",
             title=self.title("Info"),
             blocks=BlockGrid(plan.shape, plan.shape),
-            product=_Info(volume),
+            product=volume,
             needs=tuple(map(everything, scales)),
         )
-        return [*scales, info]
+        return [*scales, last]
 
 
-def _may_be_nanometres(info: VolumeInfo) -> bool:
-    """Whether a voxel size is 1, so unknown, or in daisy's attributes, which hold whole nm."""
-    source = info.origins["voxel_size"]
-    is_daisys = "`resolution`" in source or "`voxel_size`" in source
-    is_whole = all(float(side).is_integer() for side in info.voxel_size)
-    return set(info.voxel_size) == {1} or (is_daisys and is_whole)
+class _Info(Product):
+    """The `info` file. It stands for the whole volume, which readers can't open without it."""
+
+    def __init__(self, plan: Plan, output: OutputPlan) -> None:
+        self.plan, self.output, self._file = plan, output, Path(output.path, "info")
+        self._record = {"run_id": plan.run_id, "output": plan.outputs.index(output)}
+
+    @property
+    def path(self) -> str:
+        return str(self._file)
+
+    def _read(self, name: str, path: str | None = None) -> dict[str, Any] | None:
+        try:
+            return Folder(path or self.output.path).read_json(name)
+        except ValueError:  # damaged, or not a folder
+            return None
+
+    def has_written(self, path: str) -> bool:
+        return self._read(_RECORD, path) == self._record
+
+    def check_is_ours(self) -> None:
+        if not self.has_written(self.output.path):
+            raise StopRunError(f"{self.output.path} was deleted or replaced during the run.")
+
+    def _is_there(self) -> bool:
+        own = info.info_of(self.plan, self.output)
+        return self.has_written(self.output.path) and includes(self._read("info"), own)
+
+    def missing(self, record: BlockRecord, thorough: bool) -> bool:
+        return not self._is_there()
+
+    def obstacle(self) -> Obstacle | None:
+        path = self.output.path
+        is_empty = all(name.startswith(_RECORD) for name in names_in(path))
+        if Path(path).is_file() or not (is_empty or self._read(_RECORD)):
+            raise OutputError(
+                f"{path} exists, and blockpredict did not write it, so it is left alone, "
+                "with --overwrite too. Move it away, or give another output path."
+            )
+        is_unfinished = self.has_written(path) and not os.path.lexists(self._file)
+        if is_empty or is_unfinished or self._is_there():
+            return None
+        return Obstacle(path, "was written by another run, or its `info` was edited", True)
+
+    def prepare(self) -> None:
+        """Delete `info`, and the scales of another run."""
+        folder = Folder(self.output.path)
+        if self._is_there():
+            self._file.replace(self._file.with_name(_EARLIER_INFO))
+        folder.delete("info")
+        if not self.has_written(folder.location):
+            for name in [_EARLIER_INFO, *filter(LEVEL_NAME.fullmatch, names_in(folder.location))]:
+                folder.delete(name)
+            folder.write_json(_RECORD, self._record)
+
+    def write(self) -> None:
+        """Write it, with the keys that others had added. Their scales would be stale."""
+        own = self._read(_EARLIER_INFO) or info.info_of(self.plan, self.output)
+        del own["scales"][self.output.levels :]
+        Folder(self.output.path).write_json("info", own)
 
 
 class _Scale(Product):
@@ -122,83 +149,42 @@ class _Scale(Product):
 
     has_checksums = True
 
-    def __init__(self, volume: PrecomputedVolume, level: int) -> None:
-        self.volume, self.level = volume, level
+    def __init__(self, volume: _Info, level: int) -> None:
+        self.volume, self.files = volume, Scale(volume.plan, volume.output, level)
         self.chunks = Chunks(volume.plan, volume.output, level)
 
     @property
     def path(self) -> str:
-        return str(self.volume.path / f"s{self.level}")
+        return self.files.path
 
     @cached_property
     def store(self) -> ts.TensorStore:
-        return self.volume.open_scale(self.level)
+        return self.files.open()
 
     def missing(self, record: BlockRecord, thorough: bool) -> Flags | bool:
-        if not self.volume.has_chunks(self.level):
+        files, output = self.files, self.volume.output
+        if not (self.volume.has_written(output.path) and files.holds_data()):
             return True
         missing = np.zeros(record.count, bool)
         if thorough or record.count <= MOST_BLOCKS_AT_A_GLANCE:
-            missing |= self._blocks_of(~self.volume.stored_chunks(self.level))
+            missing |= files.blocks_of(~files.files_named(names_in(self.path)))
         # Without blocks to copy again, only its checksums say that a touched chunk is unchanged.
-        if not self.volume.output.has_blocks:
+        if not output.has_blocks:
             sealed = Listing.read(record.listing_file) or Listing()
             names = [name for _, name in Listing.of([self.path]).differences(sealed)]
-            touched = self._blocks_of(self.volume.chunks_named(self.level, names)) & ~missing
             entries = record.read()
-            for index in np.flatnonzero(touched).tolist():
-                missing[index] = self.damage(index, entries) is not None
+            for index in np.flatnonzero(files.blocks_of(files.files_named(names)) & ~missing):
+                missing[index] = self.damage(int(index), entries) is not None
         return missing
 
     def seal(self, record: BlockRecord) -> None:
         Listing.of([self.path]).write(record.listing_file)
 
-    def _blocks_of(self, chunks: Flags) -> Flags:
-        grid, sides = self.volume.plan.grid(self.level), self.volume.output.chunks
-        for axis, (block, side) in enumerate(zip(grid.block_shape, sides, strict=True)):
-            firsts = np.arange(grid.counts[axis]) * block // side
-            chunks = np.logical_or.reduceat(chunks, firsts, axis)
-        return chunks.ravel()
-
     def read_back(self, index: int) -> Iterator[tuple[int, int]]:
         plan = self.volume.plan
-        for roi in plan.slabs(plan.grid(self.level).roi(index)):
-            values = self.store[(slice(None), *roi.to_slices())].read().result()
+        for roi in plan.slabs(plan.grid(self.files.level).roi(index)):
+            values = self.store[:, *roi.to_slices()].read().result()
             yield from self.chunks.checksums(roi, values).items()
-
-
-class _Info(Product):
-    """The `info` file. It stands for the whole volume, which readers can't open without it."""
-
-    def __init__(self, volume: PrecomputedVolume) -> None:
-        self.volume = volume
-
-    @property
-    def path(self) -> str:
-        return str(self.volume.info_file)
-
-    def missing(self, record: BlockRecord, thorough: bool) -> bool:
-        return not self.volume.has_our_info()
-
-    def has_written(self, path: str) -> bool:
-        return self.volume.is_ours(path)
-
-    def obstacle(self) -> Obstacle | None:
-        volume = self.volume
-        is_file = os.path.lexists(volume.path) and not volume.path.is_dir()
-        if is_file or not (volume.is_empty() or volume.is_of_a_run()):
-            raise OutputError(
-                f"{volume.path} exists, and blockpredict did not write it, so it is left alone, "
-                "with --overwrite too. Move it away, or give another output path."
-            )
-        is_unfinished = volume.is_ours() and not os.path.lexists(volume.info_file)
-        if volume.is_empty() or is_unfinished or volume.has_our_info():
-            return None
-        what = "was written by another run, or its `info` was edited"
-        return Obstacle(str(volume.path), what, is_output=True)
-
-    def prepare(self) -> None:
-        self.volume.start()  # which also removes an obstacle
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -218,7 +204,7 @@ class _WriteInfo(Stage[Plan]):
         return self.product.path
 
     def open(self, context: StageContext) -> BlockProcessor:
-        return _InfoWriter(self.product.volume)
+        return _InfoWriter(self.product)
 
 
 class _Copier(BlockProcessor):
@@ -235,32 +221,23 @@ class _Copier(BlockProcessor):
             before_pass(len(slabs) - 1 - number)
             values = self._reader.read(volume.output, roi)
             self._outputs.check_run_id()
-            _check_is_ours(volume)
+            volume.check_is_ours()
             checksums |= scale.chunks.checksums(roi, values)
-            with stopping_at_lasting_faults(str(volume.path)):
-                self._write(roi, values)
+            with stopping_at_lasting_faults(volume.output.path):
+                scale.files.write(scale.store[:, *roi.to_slices()], values).result()
             del values  # before the next slab needs the memory
         return checksums
 
     def write(self, index: int, result: dict[int, int]) -> Written:
         return Written(result)
 
-    def _write(self, roi: Roi, values: NDArray[Any]) -> None:
-        region = self._scale.store[(slice(None), *roi.to_slices())]
-        region.write(values, can_reference_source_data_indefinitely=True).result()
-
 
 class _InfoWriter(BlockProcessor):
-    def __init__(self, volume: PrecomputedVolume) -> None:
+    def __init__(self, volume: _Info) -> None:
         self._volume = volume
 
     def write(self, index: int, result: int) -> Written:
-        _check_is_ours(self._volume)
-        with stopping_at_lasting_faults(str(self._volume.path)):
-            self._volume.write_info()
+        self._volume.check_is_ours()
+        with stopping_at_lasting_faults(self._volume.output.path):
+            self._volume.write()
         return Written()
-
-
-def _check_is_ours(volume: PrecomputedVolume) -> None:
-    if not volume.is_ours():
-        raise StopRunError(f"{volume.path} was deleted or replaced during the run.")

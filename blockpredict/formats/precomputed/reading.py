@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from blockpredict.errors import VolumeError
+from blockpredict.errors import UnfinishedInputError, VolumeError
 from blockpredict.formats.common.chunk_files import Cell, ChunkFiles, checked
 from blockpredict.formats.precomputed.packed_chunks import UNPACKERS, read_packed
+from blockpredict.formats.precomputed.run_file import RUN_FILE, includes
 from blockpredict.volumes.folders import InputFolder
 from blockpredict.volumes.stored import ArrayFiles, Slices, StoredArray, from_tensorstore
 
@@ -29,24 +30,46 @@ def open_folder(folder: InputFolder) -> StoredArray | None:
     return None
 
 
-def _info(folder: InputFolder) -> dict[str, Any] | None:
-    """Parse the `info` file, or return None: a file of that name may be somebody's notes."""
+def _read(folder: InputFolder, name: str) -> dict[str, Any]:
+    """Parse a file, or return {}: one named `info` may be somebody's notes."""
     try:
-        info = json.loads(folder.read("info") or b"null")
+        found = json.loads(folder.read(name) or b"null")
     except ValueError:
-        return None
-    return info if isinstance(info, dict) and info.get("scales") else None
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
+def _info(folder: InputFolder) -> dict[str, Any] | None:
+    info = _read(folder, "info")
+    if not info and (run := _read(folder, RUN_FILE)):
+        raise UnfinishedInputError(
+            f"is the output of a run that is not complete (run {run['blockpredict']['run_id']}). "
+            "Finish that run first."
+        )
+    return info if info.get("scales") else None
+
+
+def _own_attributes(folder: InputFolder, info: dict[str, Any], level: int) -> dict[str, Any]:
+    """Return those that a level of our output would have in zarr. The format holds less."""
+    run = _read(folder, RUN_FILE)
+    if not (run and includes(info, run["info"]) and level < len(run["placement"])):
+        return {}
+    own = run["placement"][level]
+    axes = ["c", "z" if "z" in own["axes"] else "c", "y", "x"]
+    kept = {key: value for key, value in own.items() if key not in ("axis_names", "types")}
+    return kept | {"axes": axes, "blockpredict": run["blockpredict"]}
 
 
 def _open_scale(folder: InputFolder, info: dict[str, Any], scale: dict[str, Any]) -> StoredArray:
-    array = folder.open("neuroglancer_precomputed", scale_index=info["scales"].index(scale))
+    level = info["scales"].index(scale)
+    own = _own_attributes(folder, info, level)
     stored = from_tensorstore(
-        array.translate_to[0].T,
+        folder.open("neuroglancer_precomputed", scale_index=level).translate_to[0].T,
         "precomputed",
-        attributes=info | {"scale": scale},
-        signature=lambda: _signature(folder, scale["key"]),
+        attributes=own or info | {"scale": scale},
+        signature=lambda: _signature(folder, scale["key"], bool(own)),
         levels=lambda: [folder.below(each["key"]) for each in info["scales"]],
-        axis_names=("c", "z", "y", "x"),
+        axis_names=None if own else ("c", "z", "y", "x"),
     )
     sides = (stored.shape[0], *scale["chunk_sizes"][0][::-1])
 
@@ -125,6 +148,7 @@ def _compression_suffix(files: ChunkFiles, key: str) -> str | None:
     return files.first_answer(suffix_of)
 
 
-def _signature(folder: InputFolder, key: str) -> object:
-    """Return a value that changes if `info` does, or if the scale's folder alone is removed."""
-    return folder.signature("info"), folder.local and (folder.local / key).is_dir()
+def _signature(folder: InputFolder, key: str, is_ours: bool) -> object:
+    """Return a value that changes if the volume is replaced, or the scale's folder removed."""
+    whole = _read(folder, RUN_FILE).get("blockpredict") if is_ours else folder.signature("info")
+    return whole, folder.local and (folder.local / key).is_dir()

@@ -8,6 +8,7 @@ from blockpredict.config import key_of
 from blockpredict.config.quantities import format_amount
 from blockpredict.errors import ConfigError
 from blockpredict.geometry.blocks import Triple, ceil_div, round_up, triple
+from blockpredict.geometry.shards import SHARD_BYTES, chunks_per_shard, shard_of_blocks
 from blockpredict.geometry.wide_pieces import WidePieces
 from blockpredict.machine.devices import worker_count
 from blockpredict.tasks.predict.default_block import default_block
@@ -42,13 +43,26 @@ class Layout:
 
 
 def choose_layout(
-    work: Workload, given_block: Triple | None, given_chunks: Sequence[Triple | None]
+    work: Workload,
+    given_block: Triple | None,
+    given_chunks: Sequence[Triple | None],
+    sharded: Sequence[int] = (),
 ) -> Layout:
-    """Choose the shapes that the config leaves open. A given block grows to whole chunks."""
-    given_sides = triple([math.lcm(*(c[i] for c in given_chunks if c)) for i in range(3)])
-    work = replace(work, given_sides=given_sides)
+    """Choose the shapes that the config leaves open. A given block grows to whole chunks.
+
+    For the outputs in `sharded`, shards take the place of chunks, and are then cut into those.
+    """
+    files = list(given_chunks)
+    work = replace(work, given_sides=_common_sides(files))
     target = triple(list(map(min, given_block or default_block(work), work.shape)))
-    axis = work.slab_axis(target)
+    for index in sharded:
+        if chunk := given_chunks[index]:
+            slab, axis = list(target), work.slab_axis(target)
+            slab[axis] = min(slab[axis], _slab_rows(work, target, axis, thickest=True))
+            files[index], target = shard_of_blocks(
+                chunk, work.shape, work.output_bytes[index], target, triple(slab), bool(given_block)
+            )
+    given_sides, axis = _common_sides(files), work.slab_axis(target)
     is_large = work.is_large(target)
     least_parts = [1, 1, 1]
     if is_large:
@@ -57,7 +71,12 @@ def choose_layout(
     # A block that grew to whole chunks would leave the grid of windows, and repeat twice as many.
     stays = [not given_block and work.is_on_grid(target, i) for i in range(3)]
     voxel_bytes = {index: work.output_bytes[index] for index in free}
-    splits = _splits(target, least_parts, voxel_bytes, stays)
+    voxel_bytes |= {i: voxel_bytes[i] * CHUNK_BYTES / SHARD_BYTES for i in sharded if i in free}
+    file_splits = _splits(target, least_parts, voxel_bytes, stays)
+    splits = dict(file_splits)
+    for index in (index for index in sharded if index in free):
+        inner = chunks_per_shard(list(map(ceil_div, target, splits[index])), work.shape, stays)
+        splits[index] = [a * b for a, b in zip(splits[index], inner, strict=True)]
     growth = _ALIGNING_GROWTH_IF_LARGE if is_large else _ALIGNING_GROWTH
     block = []
     for i, length in enumerate(target):
@@ -74,12 +93,17 @@ def choose_layout(
         given or triple([n // parts for n, parts in zip(block, splits[index], strict=True)])
         for index, given in enumerate(given_chunks)
     ]
-    whole_chunks = math.lcm(*(shape[axis] for shape in chunks))
-    rows = max(1, _slab_rows(work, target, axis) // whole_chunks) * whole_chunks
+    sides = (f[axis] if f else block[axis] // file_splits[i][axis] for i, f in enumerate(files))
+    whole_files = math.lcm(*sides)
+    rows = max(1, _slab_rows(work, target, axis) // whole_files) * whole_files
     slab_rows = rows if rows < min(block[axis], work.shape[axis]) else None
     layout = Layout(triple(block), chunks, axis, slab_rows)
     _check_size(work, layout)
     return layout
+
+
+def _common_sides(shapes: Sequence[Triple | None]) -> Triple:
+    return triple([math.lcm(*(shape[i] for shape in shapes if shape)) for i in range(3)])
 
 
 def _slab_rows(work: Workload, block: Triple, axis: int, thickest: bool = False) -> int:

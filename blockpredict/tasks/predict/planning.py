@@ -36,7 +36,12 @@ from blockpredict.tasks.predict.sweep_cost import SweepCost
 from blockpredict.tasks.predict.vectors import check_vectors
 from blockpredict.tasks.predict.workload import Workload
 from blockpredict.tasks.time_points import input_times, measured_points
-from blockpredict.tasks.zarr_layout import chunks_asked_for, in_3d, zarr_formats
+from blockpredict.tasks.zarr_layout import (
+    chunks_asked_for,
+    has_doubling_shards,
+    in_3d,
+    zarr_formats,
+)
 from blockpredict.volumes.conditioned import ConditionedVolume
 from blockpredict.volumes.normalization import clip_of, is_mapped, resolve_normalization
 from blockpredict.volumes.sources import Sources, source_plan
@@ -135,7 +140,8 @@ def draft_plan(
     )
     given_chunks = chunks_asked_for(config, outputs, adopted, first.ndim)
     given_block = in_3d(config.blocks.shape, "blocks.shape", first.ndim)
-    layout = choose_layout(workload, given_block, given_chunks)
+    sharded = [index for index, output in enumerate(outputs) if has_doubling_shards(output)]
+    layout = choose_layout(workload, given_block, given_chunks, sharded)
     mask = sources.mask
     plan = PredictPlan(
         run_id=uuid.uuid4().hex,

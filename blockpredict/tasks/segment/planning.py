@@ -11,6 +11,7 @@ from blockpredict.config import Config, NormalizeConfig
 from blockpredict.errors import ConfigError
 from blockpredict.geometry.blocks import Triple, ceil_div, round_up, triple
 from blockpredict.geometry.receptive_field import AxisGeometry
+from blockpredict.geometry.shards import SHARD_BYTES, chunks_per_shard, shard_of_blocks
 from blockpredict.geometry.volume_info import Normalization
 from blockpredict.outputs.existing import Existing
 from blockpredict.outputs.provenance import now
@@ -21,7 +22,13 @@ from blockpredict.tasks.segment.input_sample import InputSample
 from blockpredict.tasks.segment.method import method_of
 from blockpredict.tasks.segment.plan import SegmentPlan
 from blockpredict.tasks.time_points import input_times, measured_points
-from blockpredict.tasks.zarr_layout import CHUNK_BYTES, chunks_asked_for, in_3d, zarr_formats
+from blockpredict.tasks.zarr_layout import (
+    CHUNK_BYTES,
+    chunks_asked_for,
+    has_doubling_shards,
+    in_3d,
+    zarr_formats,
+)
 from blockpredict.volumes.normalization import resolve_normalization
 from blockpredict.volumes.opening import open_volume
 from blockpredict.volumes.sampling import capped
@@ -60,7 +67,7 @@ def draft_plan(
     method = tables.load(tables.METHODS[config.segment.method])
     default = method.default_block(config.segment, volume, shape)
     unit = method.block_unit(config.segment, shape)
-    block, chunks = _layout(shape, given or default, chunks, labels.voxel_bytes, unit)
+    block, chunks = _layout(shape, given or default, chunks, labels, unit, bool(given))
     own = _own_range(config, volume)
     normalization = own or resolve_normalization(volume, config.input[0].normalize, "input")
     plan = SegmentPlan(
@@ -137,20 +144,35 @@ def _own_range(config: Config, volume: Volume) -> Normalization | None:
 
 
 def _layout(
-    shape: Triple, given: Sequence[int], chunks: Triple | None, itemsize: int, unit: Triple
+    shape: Triple,
+    given: Sequence[int],
+    chunks: Triple | None,
+    labels: OutputPlan,
+    unit: Triple,
+    is_asked: bool,
 ) -> tuple[Triple, Triple]:
     """Choose a block shape that is a multiple of `unit`, and a chunk shape that divides it."""
     block = triple(list(map(min, map(round_up, given, unit), shape)))
+    is_sharded, itemsize = has_doubling_shards(labels), labels.voxel_bytes
+    stays = [step > 1 and side < n for step, side, n in zip(unit, block, shape, strict=True)]
     if chunks is None:
-        parts = list(map(ceil_div, block, capped(block, int(CHUNK_BYTES / itemsize))))
+        most = SHARD_BYTES if is_sharded else CHUNK_BYTES
+        parts = list(map(ceil_div, block, capped(block, int(most / itemsize))))
         for axis in range(3):
-            while unit[axis] > 1 and block[axis] < shape[axis] and block[axis] % parts[axis]:
+            while stays[axis] and block[axis] % parts[axis]:
                 parts[axis] -= 1
-        chunks = triple(list(map(ceil_div, block, parts)))
+        file = triple(list(map(ceil_div, block, parts)))
+        inner = chunks_per_shard(file, shape, stays) if is_sharded else (1, 1, 1)
+        chunks = triple(list(map(ceil_div, file, inner)))
+        file = triple(list(map(round_up, file, inner)))
+    elif is_sharded:
+        file, block = shard_of_blocks(chunks, shape, itemsize, block, block, is_asked or any(stays))
+    else:
+        file = chunks
     block = triple(
         [
-            min(round_up(side, math.lcm(chunk, step)), round_up(length, chunk))
-            for side, chunk, step, length in zip(block, chunks, unit, shape, strict=True)
+            min(round_up(side, math.lcm(whole, step)), round_up(length, whole))
+            for side, whole, step, length in zip(block, file, unit, shape, strict=True)
         ]
     )
     if math.prod(map(min, block, shape)) > _MOST_BLOCK_VOXELS:

@@ -63,6 +63,10 @@ class Meshes(Extra):
         for library in _LIBRARIES:
             require_extra(library, "meshes")
 
+    def folders(self, setting: bool | str) -> dict[str, str]:
+        in_volume = {"mesh": "mesh", "segment_properties": f"mesh/{PROPERTIES}"}
+        return in_volume if setting is True else {}
+
     def stages(self, setting: bool | str, earlier: Mapping[str, Stage[Plan]]) -> list[Stage[Plan]]:
         labels = cast(OutputStage[Plan], earlier["s0"])
         plan = labels.plan

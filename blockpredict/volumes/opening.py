@@ -86,8 +86,7 @@ def _open_with(opener: Callable[[], StoredArray], config: VolumeConfig, key: str
     except UnclearError as error:
         raise VolumeError(f"{name} {error.message(key)}") from error
     except VolumeError as error:
-        kind = UnfinishedInputError if isinstance(error, UnfinishedInputError) else VolumeError
-        raise kind(f"{name} {without_credentials(str(error))}") from error
+        raise type(error)(f"{name} {without_credentials(str(error))}") from error
     except RefusedError:
         raise
     except Exception as error:

@@ -251,13 +251,13 @@ def test_the_input_is_never_replaced(job, volume):
     assert_exact(job, volume)
 
 
-def cloud_volume(location, **options):
+def cloud_volume(location):
     from cloudvolume import CloudVolume
 
-    return CloudVolume(f"precomputed://{location}", progress=False, **options)
+    return CloudVolume(f"precomputed://{location}", progress=False)
 
 
-def test_a_sharded_segmentation_in_a_bucket(job, s3):
+def test_a_sharded_segmentation_in_a_bucket(job, s3, monkeypatch):
     """It is made from a precomputed prediction there, and read as its users would."""
     job.set_raw(noise((8, 32, 48)), offset=[0, 0, 0])
     use(job, path=f"precomputed://{s3}/values", channels=[0], dtype="uint8", shard=True)
@@ -276,7 +276,11 @@ def test_a_sharded_segmentation_in_a_bucket(job, s3):
     names = {key.decode() for key in Folder(f"{s3}/cells").store.list().result()}
     shards = {f"s0/{n}.shard" for n in range(4)} | {"s1/0.shard"}
     assert names == shards | {"info", ".blockpredict.run.json"}
-    address = f"s3://{os.environ['AWS_ENDPOINT_URL']}/{s3.removeprefix('s3://')}/cells"
+    from cloudfiles.paths import add_alias
+
+    add_alias("mock", f"s3://{os.environ['AWS_ENDPOINT_URL']}")
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "testing")
+    address = f"{s3}/cells".replace("s3://", "mock://")
     theirs = cloud_volume(address)
     assert theirs.encoding == "compressed_segmentation"
     np.testing.assert_array_equal(theirs[:].T[0], wanted)

@@ -73,7 +73,7 @@ def test_precomputed_from_a_plain_ome_zarr_reads_back_in_place(tmp_path, image, 
     for level in ("s0", "s2"):
         labels = {"path": tmp_path / "cells" / level, "normalize": "none"}
         again = segmented(labels, tmp_path / f"{level}.zarr")
-        assert (again.offset, again.units) == ((-1, first / 10 - 0.05, -0.05), "um")
+        assert (again.offset, again.units) == ((-1, (10 * first - 5) / 100, -0.05), "um")
 
 
 def test_any_other_fraction_of_a_voxel_is_refused(tmp_path, plain):

@@ -1,13 +1,11 @@
 """Remembering which way of doing some work was chosen: on this machine, and with a run.
 
 Algorithms round differently. So a run keeps the first choice that any of its workers makes for a
-kind of device, and a block that is computed again gets the same bytes.
+kind of GPU, and all of them follow that.
 """
 
 import contextlib
 import fcntl
-import functools
-import platform
 from collections.abc import Callable, Collection, Iterator
 from contextvars import ContextVar
 from pathlib import Path
@@ -33,14 +31,12 @@ def fastest(
     work: str, device: torch.device, names: Collection[str], cost: Callable[[str], float]
 ) -> str:
     """Return the name with the least `cost`, or the one chosen before for this work and device."""
-    kind = torch.cuda.get_device_name(device) if device.type == "cuda" else _processor()
-    key = (work, sorted(names), kind)
+    key = (work, sorted(names), torch.cuda.get_device_name(device))
 
     def on_this_machine() -> str:
         with contextlib.suppress(OSError):
             cache_folder().mkdir(parents=True, exist_ok=True)
-        threads = torch.get_num_threads() if device.type == "cpu" else None
-        own = (key, threads, torch.__version__)
+        own = (key, torch.__version__)
         return _first_choice(
             cache_folder() / "choices.txt", own, names, lambda: min(names, key=cost)
         )
@@ -77,13 +73,3 @@ def _first_choice(
             fcntl.lockf(lines, fcntl.LOCK_EX)
         lines.write(f"\n{prefix}{name}")  # on a new line, even after one that was cut off
     return stored() or name
-
-
-@functools.cache
-def _processor() -> str:
-    """Name the CPU's model, since the nodes of a cluster share one cache folder."""
-    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
-        for line in lines:
-            if line.startswith("model name"):
-                return f"{line} {torch.backends.cpu.get_cpu_capability()}"
-    return platform.machine()

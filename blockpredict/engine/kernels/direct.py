@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import leaky_relu_
 
 from blockpredict.engine.kernels.onednn import (
     fast_convolutions,
@@ -28,6 +29,7 @@ class Convolution:
     dilation: list[int]
     groups: int
     output_padding: list[int] | None = None  # set if it is transposed
+    slope: float = 1  # of a ReLU that follows it, below 0
 
     @property
     def settings(self) -> tuple[object, ...]:
@@ -55,6 +57,11 @@ class Convolution:
         return torch.channels_last_3d if self.weight.ndim == 5 else torch.channels_last
 
 
+def rectified(result: Tensor, slope: float) -> Tensor:
+    """Apply a ReLU with this slope below 0, in place."""
+    return result if slope == 1 else leaky_relu_(result, slope) if slope else result.relu_()
+
+
 def direct(layer: Convolution, channels_last: bool = True) -> Convolve:
     """Return the device's own convolution, with the weights laid out for it."""
     if layer.weight.device.type == "cpu" and is_x86() and onednn_computes(layer.weight.dtype):
@@ -63,11 +70,12 @@ def direct(layer: Convolution, channels_last: bool = True) -> Convolve:
     layout = layer.layout if channels_last else torch.contiguous_format
     weight = layer.weight.contiguous(memory_format=layout)
     settings = (layer.bias, layer.stride, layer.padding, layer.dilation, layer.groups)
+    slope = layer.slope
 
     def run(x: Tensor) -> Tensor:
         x = x.contiguous(memory_format=layout)
         with fast_convolutions(weight.device):
-            return convolve(x, weight, *settings)
+            return rectified(convolve(x, weight, *settings), slope)
 
     return run
 
@@ -76,6 +84,7 @@ def _packed(layer: Convolution) -> Convolve:
     """Return oneDNN's convolution, with the weights kept in the layout that its kernel reads."""
     onednn, weight, bias, layout = torch.ops.mkldnn, layer.weight, layer.bias, layer.layout
     settings = (layer.padding, layer.stride, layer.dilation, layer.groups)
+    slope = layer.slope
     narrow = layer if weight.shape[1] == 1 else None  # others need not keep their plain weights
 
     def run(x: Tensor) -> Tensor:
@@ -83,7 +92,7 @@ def _packed(layer: Convolution) -> Convolve:
         if narrow and is_miscomputed(
             x, narrow.weight, narrow.stride, narrow.padding, narrow.dilation
         ):
-            return in_float64(x, narrow.weight, bias, *narrow.settings[:4])
+            return rectified(in_float64(x, narrow.weight, bias, *narrow.settings[:4]), slope)
         if not weight.is_mkldnn:
             weight = onednn._reorder_convolution_weight(weight, *settings, x.shape)
         x = x.contiguous(memory_format=layout)
@@ -91,6 +100,6 @@ def _packed(layer: Convolution) -> Convolve:
         result: Tensor = onednn._convolution_pointwise.default(
             x, weight, bias, *settings, "none", [], ""
         )
-        return result
+        return rectified(result, slope)
 
     return run

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from blockpredict.engine.kernels.direct import Convolution, Convolve, direct
+from blockpredict.engine.kernels.direct import Convolution, Convolve, direct, rectified
 from blockpredict.engine.kernels.onednn import is_x86, onednn_computes
 
 Range = tuple[float, float]
@@ -58,7 +58,7 @@ class Int8Convolution:
             found = [self._sparse_sums(*part, voxels.shape, result.shape) for part in parts]
             rows, sums = _summed(*map(torch.cat, zip(*found, strict=True)))
             result.view(-1, len(self._scales)).index_add_(0, rows, sums.mul_(self._scales))
-        return result.movedim(-1, 1)
+        return rectified(result.movedim(-1, 1), self._layer.slope)
 
     def _quantized(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """Return the values as uint8, with 0 in place of the outliers, and where those are."""
@@ -167,7 +167,7 @@ def _in_float32(layer: Convolution, scales: Tensor, zero: int) -> Convolve:
 
 
 def _sums_in_float32(layer: Convolution) -> Convolve:
-    return direct(replace(layer, weight=layer.weight.float(), bias=None))
+    return direct(replace(layer, weight=layer.weight.float(), bias=None, slope=1))
 
 
 @functools.cache

@@ -71,6 +71,11 @@ def is_x86() -> bool:
     return torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
+def has_matrix_units() -> bool:
+    """Whether this CPU has Intel's AMX, with which oneDNN is many times as fast in 16 bits."""
+    return bool(torch.cpu._is_amx_tile_supported())
+
+
 def fast_convolutions(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Return a context in which a CPU's convolutions use oneDNN. Other devices need none."""
     return CpuKernels() if device.type == "cpu" else contextlib.nullcontext()

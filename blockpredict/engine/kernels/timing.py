@@ -1,5 +1,6 @@
-"""Choosing the fastest way to do some work by timing."""
+"""Choosing the fastest way to do some work on a GPU, by timing."""
 
+import functools
 import time
 from collections.abc import Callable, Mapping
 
@@ -7,11 +8,7 @@ import torch
 from torch import Tensor
 
 from blockpredict.engine.kernels.choices import fastest, run_choices
-from blockpredict.engine.kernels.direct import Convolve
-
-Builders = Mapping[str, Callable[[], Convolve]]  # by the algorithm's name
-# What stands in for a call when it is timed: the same algorithms, and an input for them.
-Trial = tuple[Builders, Tensor]
+from blockpredict.engine.kernels.direct import Convolution, Convolve
 
 # A call with less arithmetic than this is too short to time, and runs directly.
 _LEAST_FLOPS = 2e7
@@ -21,40 +18,32 @@ _ENOUGH_SECONDS, _MOST_REPEATS = 0.05, 3
 class TimedAlgorithms:
     """Runs a layer by the algorithm that was fastest on inputs of about that size."""
 
-    def __init__(self, builders: Builders, work: object, device: torch.device) -> None:
-        self.builders, self._work, self._device = builders, work, device  # `work` names the layer
-        self._built: dict[str, Convolve] = {}
-        self._chosen: dict[int, str] = {}  # by size class
-        self._run = run_choices.get()
+    def __init__(
+        self, builders: Mapping[str, Callable[[], Convolve]], layer: Convolution, precision: str
+    ) -> None:
+        self._builders, self._layer, self._precision = builders, layer, precision
+        self._built = functools.cache(lambda name: builders[name]())
+        self._chosen: dict[tuple[object, int], str] = {}  # by run and size class
 
-    def for_call(self, flops: float, voxels: int, trial: Callable[[], Trial]) -> Convolve:
-        """Return the algorithm for a call of `flops`, as timed on a trial of about `voxels`."""
-        if self._run != run_choices.get():  # the model has gone on to another job
-            self._run, self._chosen = run_choices.get(), {}
-        name, size_class = "direct", voxels.bit_length() // 2
-        if len(self.builders) > 1 and flops >= _LEAST_FLOPS:
-            if size_class not in self._chosen:
-                self._chosen[size_class] = self._choose(trial, size_class)
-            name = self._chosen[size_class]
-        if name not in self._built:
-            self._built[name] = self.builders[name]()
-        return self._built[name]
+    def __call__(self, x: Tensor) -> Tensor:
+        weight, voxels = self._layer.weight, x.numel() // x.shape[1]
+        if 2 * weight.numel() * voxels < _LEAST_FLOPS:
+            return self._built("direct")(x)
 
-    def _choose(self, trial: Callable[[], Trial], size_class: int) -> str:
         def seconds(name: str) -> float:
-            builders, sample = trial()
-            convolve = builders[name]()
-            return seconds_for(lambda: convolve(sample), self._device)
+            return seconds_for(functools.partial(self._builders[name](), x), x.device)
 
-        return fastest(repr((self._work, size_class)), self._device, self.builders, seconds)
+        key = run_choices.get(), voxels.bit_length() // 2
+        if key not in self._chosen:
+            work = repr((weight.shape, weight.dtype, self._precision, self._layer.settings, key[1]))
+            self._chosen[key] = fastest(work, x.device, self._builders, seconds)
+        return self._built(self._chosen[key])(x)
 
 
 def seconds_for(work: Callable[[], object], device: torch.device) -> float:
     """Time `work`, after a first call that prepares its kernels."""
 
     def now() -> float:
-        if device.type == "cpu":
-            return time.thread_time()  # this leaves out what other programs take
         torch.cuda.synchronize(device)
         return time.perf_counter()
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from blockpredict.engine.kernels.direct import Convolution, Convolve
+from blockpredict.engine.kernels.direct import Convolution, Convolve, rectified
 from blockpredict.geometry.blocks import ceil_div
 
 
@@ -16,7 +16,9 @@ def direct_transposed(layer: Convolution) -> Convolve:
     spread = torch.conv_transpose3d if layer.weight.ndim == 5 else torch.conv_transpose2d
     weight, layout = layer.weight.contiguous(memory_format=layer.layout), layer.layout
     settings = layer.stride, layer.padding, layer.output_padding or 0, layer.groups, layer.dilation
-    return lambda x: spread(x.contiguous(memory_format=layout), weight, layer.bias, *settings)
+    return lambda x: rectified(
+        spread(x.contiguous(memory_format=layout), weight, layer.bias, *settings), layer.slope
+    )
 
 
 def by_phase(layer: Convolution, make_plain: Callable[[Convolution], Convolve]) -> Convolve:
@@ -35,7 +37,9 @@ def by_phase(layer: Convolution, make_plain: Callable[[Convolution], Convolve]) 
     weight = weight.flip(tap_axes).permute(*phase_axes, 1, 0, *tap_axes).reshape(-1, inputs, *taps)
     bias = None if layer.bias is None else layer.bias.repeat(math.prod(stride))
     convolve = make_plain(
-        Convolution(weight, bias, [1] * ndim, [t - 1 for t in taps], [1] * ndim, 1)
+        Convolution(
+            weight, bias, [1] * ndim, [t - 1 for t in taps], [1] * ndim, 1, slope=layer.slope
+        )
     )
     order = [0, *_interleaved(range(1, ndim + 1), range(ndim + 1, 2 * ndim + 1)), 2 * ndim + 1]
 

@@ -8,9 +8,11 @@ from torch.nn import Parameter
 
 from blockpredict.config import Precision
 from blockpredict.engine.kernels.calls import convolution_in
-from blockpredict.engine.kernels.convolutions import LARGE_WEIGHT, make_convolution
+from blockpredict.engine.kernels.convolutions import make_convolution
 from blockpredict.engine.kernels.direct import Convolve
 from blockpredict.engine.kernels.onednn import CpuKernels
+
+_MOST_WEIGHTS = 2**22  # in a layer, since the tiles' budget counts no copies of them
 
 
 class TunedLayers(CpuKernels):
@@ -36,7 +38,7 @@ class TunedLayers(CpuKernels):
             if (
                 all(type(p) is Parameter and not p.is_inference() for p in owned)
                 and (x.device == weight.device and (casts or x.dtype == weight.dtype))
-                and weight.numel() <= LARGE_WEIGHT  # the tiles' budget counts no copies
+                and weight.numel() <= _MOST_WEIGHTS
             ):
                 dtype = torch.get_autocast_dtype(device) if casts else weight.dtype
                 key = repr((id(weight), id(bias), layer.settings, dtype))

@@ -1,171 +1,310 @@
-"""Winograd's F(4, 3) convolution on a CPU: 6 products for 12 (Lavin and Gray, 2016).
+"""Winograd's F(4x4, 3x3) convolution on a CPU: 36 products for 144 (Lavin and Gray, 2016).
 
-It is applied along y, which halves the arithmetic, or along y and x, which quarters it. What is
-left of the kernel is a smaller convolution, which oneDNN computes. The transforms are weighted sums
-of rows, for which `embedding_bag` is several times as fast as a matrix product.
+It is applied along y and x, and any taps along z are summed directly. A thread takes a few patches
+of a few planes at a time, and transforms, multiplies and transforms them back within its cache.
 """
 
 import functools
 import itertools
-import math
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from blockpredict.engine.kernels.direct import Convolution, Convolve, direct
-from blockpredict.geometry.blocks import ceil_div
+from blockpredict.engine.kernels.direct import Convolution
+from blockpredict.engine.kernels.machine_code import (
+    LANES,
+    REGISTERS,
+    Array,
+    Code,
+    Kernel,
+    Value,
+    Variable,
+)
+from blockpredict.engine.torch_flags import rounding_as
+from blockpredict.geometry.blocks import ceil_div, round_up
 
-_PATCH, _STEP = 6, 4  # the length of a patch's input, and of its output
-# With infinity, the points of interpolation. They round less than the usual 0, 1, -1, 2, -2.
-_POINTS = (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)
-# A band stays in the cache, but has enough voxels to repay reading the weights.
-_BAND_VALUES, _LEAST_VOXELS, _PLANES = 2**20, 2**12, 16
-_KEPT_SHAPES = 4
-
-
-def _powers(count: int) -> Tensor:
-    """Return the matrix that evaluates a polynomial of `count` terms at each point."""
-    rows = [[point**n for n in range(count)] for point in _POINTS] + [[0] * (count - 1) + [1]]
-    return torch.tensor(rows, dtype=torch.float64, device="cpu")
-
-
-_FROM_INPUT = _powers(_PATCH).inverse().T.round(decimals=12).float()  # its zeros must be exact
-_FROM_KERNEL, _TO_OUTPUT = _powers(3).float(), _powers(_STEP).T.float()
-# Each product's share of the bias, so that each output gets all of it.
-_FROM_BIAS = _powers(_STEP).T.pinverse().sum(1).float()
-
-
-class _Sums(NamedTuple):
-    """Weighted sums of a table's rows."""
-
-    rows: Tensor
-    starts: Tensor
-    weights: Tensor
-
-    @classmethod
-    def of(cls, rows: Tensor, weights: Tensor) -> "_Sums":
-        """Return a sum over the last axis of each. A negative row stands for zeros."""
-        rows, weights = torch.broadcast_tensors(rows, weights)
-        counts = (used := (rows >= 0) & (weights != 0)).sum(-1).flatten()
-        return cls(rows[used].int(), pad(counts.cumsum(0), (1, 0)).int(), weights[used])
-
-    def __call__(self, table: Tensor) -> Tensor:
-        return torch.embedding_bag(
-            table, self.rows, self.starts, False, 0, False, self.weights, True
-        )[0]
+_PATCH, _STEP = 6, 4  # the side of a patch's input, and of its output
+_PRODUCTS = _PATCH**2
+_ROW = (_PRODUCTS + 1) * LANES  # an odd length spreads the rows over the cache
+# The points of interpolation are 0, ±_A, ±_B and infinity. They round less than the usual ±1, ±2.
+_A, _B = 5 / 8, 3 / 2
+# Beside a larger value, such as a marker for no data, the rounding would drown its patch.
+_LARGEST = int(torch.tensor(1e3, dtype=torch.float32, device="cpu").view(torch.int32))
+_SUMS = REGISTERS * 3 // 4  # vectors that are summed at once: some rows, of at most `_WIDEST` each
+_WIDEST = 4 if REGISTERS > 16 else 3
+_INPUTS, _OUTPUTS = 128, 192  # channels that a thread takes at once
+_ROWS, _PLANES = 96, 8  # patches that it takes at once, and of how many planes
 
 
-def _patches(rows: Tensor, length: int) -> Tensor:
-    """Cut the last axis into the patches for `length` outputs."""
-    return pad(rows, (0, -length % _STEP), value=-1).unfold(-1, _PATCH, _STEP)
+def _from_kernel() -> Tensor:
+    """Return the matrix that turns a 3x3 kernel into the weights of the products."""
+    points = torch.tensor([0, _A, -_A, _B, -_B], dtype=torch.float64, device="cpu")
+    scales = (points[:, None] - points).fill_diagonal_(1).prod(1, keepdim=True)
+    along = pad(torch.linalg.vander(points, N=3) / scales, (0, 0, 0, 1))
+    along[-1, -1] = 1
+    return torch.kron(along, along).float()
 
 
-def _outputs(products: Tensor, length: int) -> _Sums:
-    """Return the sums for `length` outputs, from the rows of (..., patch, product)."""
-    place = torch.arange(length)
-    return _Sums.of(products[..., place // _STEP, :], _TO_OUTPUT[place % _STEP])
+def _from_input(d: Sequence[Value]) -> list[Value]:
+    found = []
+    for point, other in ((_A, _B), (_B, _A)):
+        even, odd = d[2].times_plus(-(other**2), d[4]), d[1].times_plus(-(other**2), d[3])
+        found += [odd.times_plus(point, even), odd.times_plus(-point, even)]
+    first, last = (
+        d[n].times_plus((_A * _B) ** 2, d[n + 2].times_plus(-(_A**2) - _B**2, d[n + 4]))
+        for n in (0, 1)
+    )
+    return [first, *found, last]
 
 
-def _along(axis: int, layer: Convolution, products: Tensor) -> Convolution:
-    """Return the layer that computes some of the products along an axis of 3 taps, as groups."""
-    shape = [*(weight := layer.weight.movedim(1, -1).contiguous()).shape]
-    taps = torch.arange(math.prod(shape[: axis + 1]) * 3).view(-1, 3)
-    weight = _Sums.of(taps, _FROM_KERNEL[products, None])(weight.view(taps.numel(), -1))
-    shape[0], shape[axis + 1] = -1, 1
-    bias = None if layer.bias is None else torch.outer(_FROM_BIAS[products], layer.bias).flatten()
-    padding = [0] * (axis + 1) + layer.padding[axis + 1 :]
-    weight = weight.view(shape).movedim(-1, 1)
-    return replace(layer, weight=weight, bias=bias, padding=padding, groups=len(products))
+def _to_output(m: Sequence[Value]) -> list[Value]:
+    even_a, odd_a, even_b, odd_b = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
+    return [
+        m[0] + even_a + even_b,
+        odd_a.times_plus(_A, odd_b * _B),
+        even_a.times_plus(_A**2, even_b * _B**2),
+        odd_a.times_plus(_A**3, odd_b.times_plus(_B**3, m[5])),
+    ]
 
 
 class Winograd:
-    """A convolution with stride 1 and 3 taps along y, computed in float32 and in bands.
+    """A convolution with stride 1 and 3x3 taps along y and x, computed in float32.
 
-    Its weights take twice the memory, or with `along_x` four times.
+    Its weights take four times the memory.
     """
 
-    def __init__(self, layer: Convolution, along_x: bool) -> None:
-        self._is_flat = layer.weight.ndim == 4
-        weight = layer.weight.unsqueeze(2) if self._is_flat else layer.weight
-        padding = [0, *layer.padding][-3:]
-        self._layer = Convolution(weight, layer.bias, [1] * 3, padding, [1] * 3, 1)
-        exact = self._layer.to(torch.float32)
-        exact = replace(exact, weight=exact.weight.contiguous(memory_format=exact.layout))
-        inner = _AlongX if along_x else direct
-        self._inner: list[Convolve] = [
-            inner(_along(1, exact, n)) for n in torch.arange(_PATCH).split(1)
-        ]
-        self._bands = functools.lru_cache(_KEPT_SHAPES)(
-            functools.partial(_bands, weight.shape, padding)
-        )
-
-    def __call__(self, x: Tensor) -> Tensor:
-        # The sections of a 2D batch are the planes of one volume.
-        x = x.transpose(0, 1)[None] if self._is_flat else x
-        result = x.new_empty(len(x), *self._layer.output_shape(x), len(self._layer.weight))
-        for sample, target in zip(x.movedim(1, -1), result, strict=True):
-            self._convolve(sample.float().contiguous(), target)
-        return result[0].movedim(-1, 1) if self._is_flat else result.movedim(-1, 1)
-
-    def _convolve(self, x: Tensor, result: Tensor) -> None:
-        """Fill `result`. Both tensors are (z, y, x, channel)."""
-        lines = x.view(x.shape[0] * x.shape[1], -1)
-        for box, from_input, to_output in self._bands(x.shape):
-            band = result[box]
-            patches = ceil_div(band.shape[1], _STEP)
-            spread = from_input(lines).view(_PATCH, 1, -1, patches, *x.shape[2:]).movedim(-1, 2)
-            products = x.new_empty(_PATCH, 1, len(band), patches, *band.shape[2:])
-            for convolve, part, product in zip(self._inner, spread, products, strict=True):
-                product.copy_(convolve(part).movedim(1, -1))
-            band.copy_(to_output(products.flatten(0, 3).flatten(1)).view(band.shape))
-
-
-def _bands(
-    weight: torch.Size, padding: list[int], shape: torch.Size
-) -> list[tuple[tuple[slice, slice], _Sums, _Sums]]:
-    """Cut the output for a (z, y, x, channel) input into bands. Return each one's transforms."""
-    lines = torch.arange(shape[0] * shape[1]).view(shape[:2])
-    lines = pad(lines, (padding[1], padding[1], padding[0], padding[0]), value=-1)
-    reach = weight[2] - 1
-    planes, height = len(lines) - reach, lines.shape[1] - 2
-    wanted = ceil_div(max(_LEAST_VOXELS, _BAND_VALUES // max(weight[:2])), shape[2])  # lines
-    depth = ceil_div(planes, ceil_div(planes, max(_PLANES if reach else 1, wanted // height)))
-    patches = ceil_div(height, _STEP)
-    rows = _STEP * ceil_div(patches, max(1, height * depth // wanted))
-    bands = []
-    for z, y in itertools.product(range(0, planes, depth), range(0, height, rows)):
-        own = lines[z : z + depth + reach, y : y + rows + 2]
-        length = own.shape[1] - 2
-        from_input = _Sums.of(_patches(own, length), _FROM_INPUT[:, None, None])
-        products = torch.arange(_PATCH * (len(own) - reach) * ceil_div(length, _STEP))
-        to_output = _outputs(products.view(_PATCH, len(own) - reach, -1).movedim(0, -1), length)
-        bands.append(((slice(z, z + depth), slice(y, y + rows)), from_input, to_output))
-    return bands
-
-
-class _AlongX:
-    """A 3D convolution with 3 taps along x. Its products are the groups of one convolution."""
-
     def __init__(self, layer: Convolution) -> None:
-        self._padding, self._reach = layer.padding[2], layer.weight.shape[2] - 1
-        self._convolve = direct(_along(2, layer, torch.arange(_PATCH)))
+        self._layer = layer
+        weight = layer.weight.detach().float()
+        weight = weight if weight.ndim == 5 else weight.unsqueeze(2)
+        outputs, _, self._taps = weight.shape[:3]
+        missing = -outputs % LANES
+        vectors = pad(weight.movedim(0, -1), (0, missing)).unflatten(-1, (-1, LANES))
+        with rounding_as("float32"):  # (product, output vector, input channel, tap, lane)
+            self._weights = _from_kernel() @ vectors.permute(2, 3, 4, 0, 1, 5).reshape(9, -1)
+        bias = weight.new_zeros(outputs) if layer.bias is None else layer.bias.detach().float()
+        self._bias = pad(bias, (0, missing))
+        self._slope = torch.tensor(layer.slope, dtype=torch.float32, device="cpu")
 
-    def __call__(self, x: Tensor) -> Tensor:
-        _, channels, planes, height, width = x.shape
-        from_input, to_output = _along_x(planes, height, width, self._padding, self._reach)
-        spread = from_input(x.movedim(1, -1).reshape(-1, channels))
-        products = self._convolve(spread.view(1, planes, 1, -1, _PATCH * channels).movedim(-1, 1))
-        outputs = products.shape[1] // _PATCH
-        result = to_output(products.movedim(1, -1).reshape(-1, outputs))
-        return result.view(1, planes - self._reach, height, -1, outputs).movedim(-1, 1)
+    def __call__(self, x: Tensor) -> Tensor | None:
+        """Convolve a batch. Return None if a value is NaN or beyond ±1,000."""
+        layer = self._layer
+        # Only AVX-512 can mask 16 bits.
+        dtype = x.dtype if x.dtype == torch.bfloat16 and LANES == 16 else torch.float32
+        shape = layer.output_shape(x)
+        if min(shape) < 1 or x.shape[1] != layer.weight.shape[1]:
+            return None
+        voxels = x.movedim(1, -1).to(dtype)
+        voxels = voxels if voxels.stride(-1) == 1 else voxels.contiguous()
+        result = voxels.new_empty(len(x), *shape, len(layer.weight))
+        # The sections of a 2D batch are the planes of one volume.
+        volumes = zip(voxels, result, strict=True) if x.ndim == 5 else [(voxels, result)]
+        if not all(self._convolve(*volume) for volume in volumes):
+            return None
+        return result.to(x.dtype).movedim(-1, 1)
+
+    def _convolve(self, x: Tensor, result: Tensor) -> bool:
+        """Fill `result`, if the input is safe. Both tensors are (z, y, x, channel)."""
+        (*sides, outputs), inputs, threads = result.shape, x.shape[3], torch.get_num_threads()
+        in_plane = ceil_div(sides[1], _STEP) * ceil_div(sides[2], _STEP)
+        work = sides[0] * in_plane * ceil_div(outputs, _OUTPUTS)
+        rows = max(_SUMS, min(_ROWS, work // (2 * threads)))
+        planes = _even_share(sides[0], max(_PLANES if self._taps > 1 else 1, rows // in_plane))
+        patches = _even_share(in_plane, rows // planes)
+        room = round_up(planes * patches, _SUMS) + (self._taps - 1) * patches
+        vectors = [ceil_div(n, LANES) for n in (min(inputs, _INPUTS), min(outputs, _OUTPUTS))]
+        spread, sums = self._weights.new_empty(threads, sum(vectors), room * _ROW).split(vectors, 1)
+        is_unsafe = torch.zeros((), dtype=torch.int64, device="cpu")
+        sizes = (*x.shape, *x.stride()[:3], *result.shape, *[0, *self._layer.padding][-3:])
+        _kernel(self._taps, x.dtype)(
+            **dict(zip(_SIZES.split(), sizes, strict=True)),
+            **{
+                "planes": planes,
+                "patches": patches,
+                "vector": sums.stride(1),
+                "each": sums.stride(0),
+            },
+            **{"x": x, "result": result, "spread": spread, "sums": sums, "is_unsafe": is_unsafe},
+            **{"weights": self._weights, "bias": self._bias, "slope": self._slope},
+        )
+        return not is_unsafe
 
 
-@functools.lru_cache(64)
-def _along_x(planes: int, height: int, width: int, padding: int, reach: int) -> tuple[_Sums, _Sums]:
-    voxels = pad(torch.arange(planes * height * width).view(-1, width), (padding,) * 2, value=-1)
-    length, lines = voxels.shape[1] - 2, (planes - reach) * height
-    products = torch.arange(lines * ceil_div(length, _STEP) * _PATCH).view(lines, -1, _PATCH)
-    return _Sums.of(_patches(voxels, length).unsqueeze(-2), _FROM_INPUT), _outputs(products, length)
+def _even_share(count: int, most: int) -> int:
+    return ceil_div(count, ceil_div(count, most))
+
+
+_SIZES = "depth height width inputs dz dy dx Depth Height Width outputs pad_z pad_y pad_x"
+
+
+@functools.cache
+def _kernel(taps: int, dtype: torch.dtype) -> Kernel:
+    return Kernel(lambda code: _Writer(code, taps, dtype == torch.bfloat16).write())
+
+
+class _Writer:
+    """Writes the kernel. A row is one patch of one plane.
+
+    A thread's transformed inputs and its sums are both (channel vector, row, product, lane).
+    """
+
+    def __init__(self, code: Code, taps: int, is_half: bool) -> None:
+        self.code, self.taps, self.is_half = code, taps, is_half
+        sizes = code.integers(_SIZES)
+        self.shape, self.inputs, self.strides = sizes[:3], sizes[3], sizes[4:7]
+        self.sides, self.outputs, self.padding = sizes[7:10], sizes[10], sizes[11:]
+        self.x, self.result = code.arrays("x result", "i16" if is_half else "float")
+        self.weights, self.bias, self.slope = code.arrays("weights bias slope")
+        (self.is_unsafe,) = code.arrays("is_unsafe", "i64")
+        self.vector, each = code.integers("vector each")  # values for a vector, and for a thread
+        self.spread, self.sums = (own + code.thread * each for own in code.arrays("spread sums"))
+        self.vectors = _ceil_div(self.outputs, LANES)
+        self.per_vector = self.inputs * (taps * LANES)  # weights, in one product
+        self.across = _ceil_div(self.sides[2], _STEP)
+
+    def write(self) -> None:
+        code, in_plane = self.code, _ceil_div(self.sides[1], _STEP) * self.across
+        planes, patches = code.integers("planes patches")
+        runs, layers = _ceil_div(in_plane, patches), _ceil_div(self.sides[0], planes)
+        for unit in code.shared_range(runs * layers * _ceil_div(self.outputs, _OUTPUTS)):
+            self.patch, self.plane = unit % runs * patches, unit // runs % layers * planes
+            self.patches = patches.apply("smin", in_plane - self.patch)
+            self.rows = planes.apply("smin", self.sides[0] - self.plane) * self.patches
+            output = unit // runs // layers * _OUTPUTS
+            outputs = (self.outputs - output).apply("smin", _OUTPUTS)
+            for first in code.range(self.inputs, _INPUTS):
+                inputs = (self.inputs - first).apply("smin", _INPUTS)
+                self._transform_input(first, inputs)
+                self._multiply(first, inputs, output // LANES, _ceil_div(outputs, LANES))
+            self._transform_back(output, outputs)
+
+    def _corner(self, row: Value) -> list[Value]:
+        """Return the z, y and x of a row's first output."""
+        patch = self.patch + row % self.patches
+        z = self.plane + row // self.patches
+        return [z, patch // self.across * _STEP, patch % self.across * _STEP]
+
+    def _transform_input(self, first: Value, count: Value) -> None:
+        code, (dz, dy, dx), halo = self.code, self.strides, self.patches * (self.taps - 1)
+        largest = Variable(code.constant(0, "i32", LANES))
+        # Further rows are zeros, since stray bits can be slow to multiply.
+        for row in code.range(_ceil_div(self.rows, _SUMS) * _SUMS + halo):
+            z, y, x = (n - pad for n, pad in zip(self._corner(row), self.padding, strict=True))
+            is_real = (row < self.rows + halo) & _is_within(z, self.shape[0])
+            for channel in code.range(count, LANES):
+                source = self.x + (z * dz + y * dy + x * dx + first + channel)
+                left = (count - channel).where(is_real, 0)
+                in_lines, in_columns = (
+                    [
+                        code.first_lanes(left.where(_is_within(a + n, size), 0))
+                        for n in range(_PATCH)
+                    ]
+                    for a, size in zip((y, x), self.shape[1:], strict=True)
+                )
+                lines = []
+                for in_line in in_lines:
+                    line = []
+                    for m, in_column in enumerate(in_columns):
+                        line.append(self._read(source + dx * m, in_line & in_column))
+                        # As integers, NaN is larger than all else.
+                        size = line[-1].cast("bitcast", "i32") & 2**31 - 1
+                        largest.set(largest.get().apply("smax", size))
+                        if m < _STEP:
+                            (source + dx * m + dz).prefetch()
+                    lines.append(_from_input(line))
+                    source += dy
+                target = self.spread + (channel // LANES * self.vector + row * _ROW)
+                for m, column in enumerate(zip(*lines, strict=True)):
+                    for n, value in enumerate(_from_input(column)):
+                        (target + (n * _PATCH + m) * LANES).store(value)
+        for _ in code.if_((largest.get() > _LARGEST).bits() > 0):
+            self.is_unsafe.store(code.constant(1))
+
+    def _multiply(self, first: Value, count: Value, first_vector: Value, vectors: Value) -> None:
+        code, per_vector = self.code, self.per_vector
+        for product in code.range(code.constant(_PRODUCTS)):
+            start = product * self.vectors + first_vector
+            weights = self.weights + (start * per_vector + first * (self.taps * LANES))
+            spread = self.spread + product * LANES
+            for vector in code.range(vectors, _WIDEST):
+                sums = self.sums + (product * LANES + vector * self.vector)
+                for width in range(1, _WIDEST + 1):
+                    for _ in code.if_((vectors - vector).apply("smin", _WIDEST).equals(width)):
+                        panel = [weights + (vector + n) * per_vector for n in range(width)]
+                        self._multiply_panel(spread, panel, sums, count, first > 0)
+
+    def _multiply_panel(
+        self, spread: Array, weights: Sequence[Array], sums: Array, count: Value, adds: Value
+    ) -> None:
+        """Sum over `count` channels and their taps, for all rows and a few output vectors."""
+        code, height = self.code, _SUMS // len(weights)
+        for top in code.range(self.rows, height):
+            starts = [sums + (self.vector * n + top * _ROW) for n in range(len(weights))]
+            places = [[start + row * _ROW for start in starts] for row in range(height)]
+            totals = [[Variable(code.constant(0, "float", LANES)) for _ in row] for row in places]
+            pairs = list(zip(itertools.chain(*places), itertools.chain(*totals), strict=True))
+            for _ in code.if_(adds):
+                for place, total in pairs:
+                    total.set(place.vector())
+            # Each turn of this loop fetches a part of what the next product needs.
+            turn = top // height
+            part = (turn // len(weights)).apply("smin", self.taps - 1) * count * LANES
+            later = weights[0] + ((self.vectors + turn % len(weights)) * self.per_vector + part)
+            for channel in code.range(count):
+                lane = spread + (channel // LANES * self.vector + top * _ROW + channel % LANES)
+                (later + channel * LANES).prefetch()
+                (lane + channel % LANES * _ROW + LANES).prefetch()
+                for tap in range(self.taps):
+                    at = (channel * self.taps + tap) * LANES
+                    factors = [(own + at).vector() for own in weights]
+                    for row, own in enumerate(totals):
+                        value = (lane + row * _ROW).number()
+                        for factor, total in zip(factors, own, strict=True):
+                            total.set(factor.times_plus(value, total.get()))
+                    lane += self.patches * _ROW
+            for place, total in pairs:
+                place.store(total.get())
+
+    def _transform_back(self, first: Value, count: Value) -> None:
+        code, (_, height, width) = self.code, self.sides
+        slope = self.slope.number().repeated()
+        for row in code.range(self.rows):
+            z, y, x = self._corner(row)
+            for channel in code.range(count, LANES):
+                source = self.sums + (channel // LANES * self.vector + row * _ROW)
+                sums = [(source + n * LANES).vector() for n in range(_PRODUCTS)]
+                columns = [_to_output(sums[m::_PATCH]) for m in range(_PATCH)]
+                bias = (self.bias + (first + channel)).vector()
+                target = self.result + (((z * height + y) * width + x) * self.outputs)
+                masks = [
+                    code.first_lanes((count - channel).where(x + m < width, 0))
+                    for m in range(_STEP)
+                ]
+                for n, line in enumerate(zip(*columns, strict=True)):
+                    for _ in code.if_(y + n < height):
+                        for m, value in enumerate(_to_output(line)):
+                            value += bias
+                            value = value.times_plus(slope, 0).where(value < 0, value)
+                            place = target + ((width * n + m) * self.outputs + first + channel)
+                            self._store(place, value, masks[m])
+                            (place + height * width * self.outputs).prefetch()
+
+    def _read(self, place: Array, mask: Value) -> Value:
+        value = place.vector(mask)
+        return (value.cast("zext", "i32") << 16).cast("bitcast", "float") if self.is_half else value
+
+    def _store(self, place: Array, value: Value, mask: Value) -> None:
+        if self.is_half:  # to the nearest, or the even one
+            bits = value.cast("bitcast", "i32")
+            value = ((bits + (bits >> 16 & 1) + 2**15 - 1) >> 16).cast("trunc", "i16")
+        place.store(value, mask)
+
+
+def _ceil_div(value: Value, divisor: Value | int) -> Value:
+    return (value + divisor - 1) // divisor
+
+
+def _is_within(index: Value, size: Value) -> Value:
+    return (index >= 0) & (index < size)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -66,6 +66,8 @@ def operation_of(
         is_foldable = node.named["groups"] == 1 or not node.named["transposed"]
         folds = following and following[0].kind == "batch_norm" and is_foldable
         plain = _convolution(node, following.pop(0) if folds else None, device).to(dtype)
+        if following and (slope := _slope_of(following[0])) is not None:
+            plain, following = replace(plain, slope=slope), following[1:]
         quantized = int8.make(plain, node.named["weight"]) if int8 else None
         first = functools.partial(_on_first, quantized or make_convolution(plain, precision))
     elif node.kind == "input" or (node.kind == "pad" and not any(node.args[1])):
@@ -79,6 +81,14 @@ def operation_of(
         # The values of an expanded tensor share their memory.
         owned = (owned and later.kind != "resize") or _makes_new_tensor(later)
     return Operation(first, functions, dtype)
+
+
+def _slope_of(node: Node) -> float | None:
+    """Return the slope below 0 of any kind of ReLU, or None for another operator."""
+    name = node.operator.name().removeprefix("aten::").removesuffix("_")
+    if name in ("prelu", "_prelu_kernel") and isinstance(slopes := node.args[1], Tensor):
+        return slopes.item() if slopes.numel() == 1 else None
+    return node.named["negative_slope"] if name == "leaky_relu" else 0 if name == "relu" else None
 
 
 def _unchanged(inputs: Sequence[Tensor]) -> Tensor:

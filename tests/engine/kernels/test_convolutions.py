@@ -1,24 +1,26 @@
-"""Each algorithm of a convolution against torch's in float64, and the choice between algorithms."""
+"""Each algorithm of a convolution against torch's in float64."""
 
 import contextlib
+import os
+import subprocess
+import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
 from blockpredict.engine.build import emulation_warning
-from blockpredict.engine.kernels import choices, convolutions, timing, winograd
-from blockpredict.engine.kernels.convolutions import (
-    algorithms_of,
-    fold_batch_norm,
-    make_convolution,
-)
+from blockpredict.engine.kernels import convolutions
+from blockpredict.engine.kernels.convolutions import fold_batch_norm, make_convolution
 from blockpredict.engine.kernels.direct import Convolution, direct
-from blockpredict.engine.kernels.onednn import fast_convolutions
+from blockpredict.engine.kernels.onednn import fast_convolutions, is_x86
 from blockpredict.engine.kernels.transposed import by_phase
 from blockpredict.engine.kernels.tuned_layers import TunedLayers
+from blockpredict.engine.kernels.winograd import Winograd
 from blockpredict.engine.runners.tiles import _in_powers_of_two
 
 CPU = torch.device("cpu")
+on_x86 = pytest.mark.skipif(not is_x86(), reason="Winograd's convolution needs AVX2")
 
 
 def layer_of(shape, padding=0):
@@ -32,31 +34,41 @@ def layer_of(shape, padding=0):
 def assert_convolves(convolve, layer, x):
     exact = torch.conv3d if x.ndim == 5 else torch.conv2d
     expected = exact(x.double(), layer.weight.double(), layer.bias.double(), 1, layer.padding)
+    expected = torch.nn.functional.leaky_relu(expected, layer.slope)
     bound = 1e-5 * float(expected.abs().max())
     torch.testing.assert_close(convolve(x).double(), expected, rtol=0, atol=bound)
 
 
-@pytest.mark.parametrize("padding", [0, 1])
+@on_x86
+@pytest.mark.parametrize(("padding", "slope"), [(0, 1), (1, 0), (3, -0.5)])
 @pytest.mark.parametrize(
-    "shape",
-    [
-        (5, 1, 3, 3, 3),
-        (12, 7, 3, 2),
-        (33, 36, 3, 3, 3),
-        (33, 36, 2, 3, 1),
-        (33, 36, 1, 3, 3),
-        (33, 36, 3, 3),
-    ],
+    "shape", [(5, 4, 3, 3, 3), (17, 33, 3, 3, 3), (100, 16, 1, 3, 3), (200, 130, 3, 3)]
 )
-def test_every_form_equals_the_convolution(shape, padding, monkeypatch):
-    for name, value in {"_BAND_VALUES": 0, "_LEAST_VOXELS": 24, "_PLANES": 3}.items():
-        monkeypatch.setattr(winograd, name, value)
-    layer = layer_of(shape, padding)
-    algorithms = [build() for build in algorithms_of(layer, "tf32").values()]
-    assert len(algorithms) == (3 if shape[-2:] == (3, 3) and shape[0] > 20 else 2)
-    for algorithm in [*algorithms, convolutions._with_padded_channels(layer)]:
-        for size in [(3, 10, 6), (11, 3, 7), (6, 9, 3), (21, 6, 6), (3, 3, 3)]:
-            assert_convolves(algorithm, layer, torch.randn(2, shape[1], *size[5 - len(shape) :]))
+def test_winograd_equals_the_convolution(shape, padding, slope):
+    layer = replace(layer_of(shape, padding), slope=slope)
+    for algorithm in [Winograd(layer), convolutions._with_padded_channels(layer)]:
+        for size in [(3, 10, 6), (11, 3, 7), (21, 9, 3), (4, 15, 19), (3, 3, 3)]:
+            x = torch.randn(2, *size[5 - len(shape) :], shape[1] + 1).movedim(-1, 1)
+            x[:, 0] = torch.nan  # beside the view
+            assert_convolves(algorithm, layer, x[:, 1:])
+        assert_convolves(algorithm, layer, x[:, 1:].contiguous())
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="it is native")
+def test_winograd_equals_it_with_shorter_vectors():
+    code = f"from {__name__} import *; test_winograd_equals_the_convolution((60, 9, 3, 3, 3), 1, 0)"
+    environment = os.environ | {"ATEN_CPU_CAPABILITY": "avx2"}
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+
+
+@on_x86
+def test_winograd_has_the_same_bits_on_any_number_of_threads():
+    convolve, x = Winograd(layer_of((20, 20, 3, 3, 3))), torch.randn(1, 20, 19, 22, 30)
+    results, usual = [], torch.get_num_threads()
+    for threads in (1, 5, usual):
+        torch.set_num_threads(threads)
+        results.append(convolve(x))
+    assert torch.equal(results[0], results[1])
 
 
 @pytest.mark.parametrize(
@@ -86,28 +98,18 @@ def test_a_transposed_convolution_by_phase_equals_torchs(kernel, stride, output_
         )
 
 
-def test_strict_float32_never_uses_winograd():
-    assert list(algorithms_of(layer_of((64, 64, 3, 3, 3)), "float32")) == ["direct"]
+@on_x86
+def test_only_strict_float32_never_uses_winograd():
+    layer, x = layer_of((32, 32, 3, 3, 3)), torch.randn(1, 32, 6, 14, 14)
+    assert torch.equal(make_convolution(layer, "float32")(x), direct(layer)(x))
+    assert torch.equal(make_convolution(layer, "tf32")(x), Winograd(layer)(x))
 
 
-def test_winograd_takes_16_bits_and_sums_in_32():
-    layer, x = layer_of((32, 32, 3, 3, 3), 1).to(torch.bfloat16), torch.randn(1, 32, 5, 9, 10)
-    found = winograd.Winograd(layer, along_x=True)(x.bfloat16())
-    exact = torch.conv3d(x.bfloat16().float(), layer.weight.float(), layer.bias.float(), 1, 1)
-    torch.testing.assert_close(found, exact.bfloat16(), rtol=2**-7, atol=1e-3)
-
-
-def test_a_layer_is_timed_once_on_a_corner_of_its_input(monkeypatch, tmp_path):
-    monkeypatch.setattr(choices, "cache_folder", lambda: tmp_path)
-    for name, value in {"_SAMPLE_FLOPS": 1, "_LEAST_SAMPLE": 256, "_SAMPLE_CHANNELS": 24}.items():
-        monkeypatch.setattr(convolutions, name, value)
-    timed = []
-    monkeypatch.setattr(timing, "seconds_for", lambda run, _: -len(timed.append(run()) or timed))
-    layer, x = layer_of((32, 32, 3, 3, 3)), torch.randn(1, 32, 6, 30, 30)
-    for _ in range(2):
-        assert_convolves(make_convolution(layer, "tf32"), layer, x)
-    assert [result.numel() <= 24 * 512 for result in timed] == [True] * 3
-    assert (tmp_path / "choices.txt").read_text().endswith("winograd yx")
+@on_x86
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_winograd_takes_16_bits_and_sums_in_32(dtype):
+    layer, x = layer_of((20, 20, 3, 3, 3), 1).to(dtype), torch.randn(1, 20, 5, 9, 10).to(dtype)
+    assert torch.equal(Winograd(layer)(x), Winograd(layer)(x.float()).to(dtype))
 
 
 def test_a_folded_batch_norm_equals_the_two_layers():
@@ -120,9 +122,9 @@ def test_a_folded_batch_norm_equals_the_two_layers():
     torch.testing.assert_close(torch.conv2d(x, *folded), expected)
 
 
+@on_x86
 @torch.no_grad()
-def test_a_tuned_layer_follows_a_change_of_its_weights(monkeypatch):
-    monkeypatch.setattr(timing, "fastest", lambda *_: "winograd yx")
+def test_a_tuned_layer_follows_a_change_of_its_weights():
     module, x = torch.nn.Conv3d(32, 32, 3), torch.randn(1, 32, 6, 14, 14)
     tuned = TunedLayers("tf32")
     for _ in range(2):

@@ -7,7 +7,7 @@ from funlib.geometry import Roi
 
 from blockpredict.config.loading import load_config
 from blockpredict.engine.feeding import Feeder
-from blockpredict.engine.kernels import timing
+from blockpredict.engine.kernels import convolutions
 from blockpredict.engine.sweep import reading
 from blockpredict.engine.sweep.model import SweptModel
 from blockpredict.engine.sweep.schedule import StepSize
@@ -22,10 +22,6 @@ from tests.engine.sweep import random_nets
 from tests.jobs import noise, write_volume
 
 CPU = torch.device("cpu")
-
-
-def by_phase_if_offered(work, device, names, cost):
-    return "by phase" if "by phase" in names else "direct"
 
 
 def whole_pass(net, volumes, plan):
@@ -66,9 +62,8 @@ def test_a_sweep_of_any_box_along_any_axis_gives_the_whole_volume_pass(
     job.settings["output"] = [{"path": f"{job.output}{key}", "select": key} for key in "ab"]
     monkeypatch.setattr(reading, "_LEAST_BYTES", 1)
     monkeypatch.setattr(search, "_SEARCH_BUDGET", 1000 if special else search._SEARCH_BUDGET)
-    if seed < 4:  # these nets are too small for their forms to be timed
-        monkeypatch.setattr(timing, "_LEAST_FLOPS", 0)
-        monkeypatch.setattr(timing, "fastest", by_phase_if_offered)
+    if seed < 4:  # these nets are too small for any but the direct algorithm
+        monkeypatch.setattr(convolutions, "_LEAST_FLOPS", 0)
     config = load_config(job.config)
     sources = sources_of(config)
     plan = Drafts(sources).for_new_run()

@@ -75,7 +75,10 @@ class Cut(Stage[SegmentPlan]):
 
     @property
     def block_bytes(self) -> int:
-        return math.prod(self.blocks.roi(0).shape) * _WORKING_BYTES_PER_VOXEL
+        block, info = self.blocks.roi(0).shape, self.plan.inputs[0].info
+        read = np.minimum(np.add(block, 2 * np.array(self.how.context)), self.plan.shape).prod()
+        stored = int(read) * info.channels * np.dtype(info.dtype).itemsize * self.reads_input
+        return max(math.prod(block) * _WORKING_BYTES_PER_VOXEL, 2 * stored)
 
     def read(self, sources: Sources, index: int) -> BlockInput:
         """Read a block with its context. `sources` are at its time point."""

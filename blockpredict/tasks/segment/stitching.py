@@ -81,6 +81,7 @@ class StitchingMethod(Method[OwnSettings]):
 
     def _matches(self, fragments: FragmentTables) -> Iterator[Integers]:
         """Yield the pairs to link. The rows are sorted by the upper, lower and upper object."""
+        assert self.settings.stitch
         scratch = Scratch.of(self.plan)
         uppers, lowers, chosen = (Ranges(_OVERLAP, "object", scratch) for _ in range(3))
         for _, tables in fragments.of_each_block():

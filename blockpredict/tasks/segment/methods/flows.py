@@ -24,7 +24,7 @@ from blockpredict.volumes.volume import Volume
 _SCALE = 5  # Cellpose's flows are unit vectors times this
 _DIAMETER = 30  # of the cells on which Cellpose's nets are trained
 _DIAMETERS_OF_REACH = {2: 3, 3: 1.5}  # by the axes of the flows. Context costs more in 3D.
-_MOST_REACH, _BLOCK_VOXELS = 2048, 2**22
+_MOST_REACH, _VOXELS_OF_SECTIONS, _VOXELS_IN_3D = 2048, 2**20, 2**22
 _SURE_LOGIT, _SURE_VOXELS = 2, 200  # so many voxels above it tell the length of the flows
 
 
@@ -49,9 +49,9 @@ class Flows(StitchingMethod[FlowsSettings]):
     def default_block(cls, settings: FlowsSettings, volume: Volume, shape: Triple) -> Sequence[int]:
         """Sections have no context along z, so their blocks are wide and flat."""
         if volume.info.channels == 4:
-            return capped(shape, _BLOCK_VOXELS)
-        rows, columns = capped(shape[1:], _BLOCK_VOXELS)
-        return _BLOCK_VOXELS // (rows * columns), rows, columns
+            return capped(shape, _VOXELS_IN_3D)
+        rows, columns = capped(shape[1:], _VOXELS_OF_SECTIONS)
+        return _VOXELS_OF_SECTIONS // (rows * columns), rows, columns
 
     @property
     def axes(self) -> int:
@@ -147,7 +147,7 @@ class Flows(StitchingMethod[FlowsSettings]):
 
         foreground = given.above(self.axes, self.settings.threshold)
         stored = np.stack([channel[foreground] for channel in given.values[:-1]])
-        flows = _meant(stored, given.normalization) / _SCALE
+        flows = _meant(stored, given.normalization, _SCALE)
         place = given.read, given.block, self.plan.shape
         ends, went_far = follow(flows, foreground, *place, self.settings.steps, self.plan.reach)
         ends, rows = np.unique(ends, return_inverse=True)
@@ -161,7 +161,7 @@ class Flows(StitchingMethod[FlowsSettings]):
         from blockpredict.tasks.segment.kernels.cells import cells_of_block
 
         def flows(box: tuple[slice, ...]) -> NDArray[np.float32]:
-            return _meant(given.values[:-1, *box], given.normalization) / _SCALE
+            return _meant(given.values[:-1, *box], given.normalization, _SCALE)
 
         return cells_of_block(given, self.plan.reach, self.axes == 3, flows, self._most_error)
 
@@ -188,11 +188,12 @@ class Flows(StitchingMethod[FlowsSettings]):
         return voxels * (self.axes == 3), voxels, voxels
 
 
-def _meant(stored: NDArray[Any], linear: Normalization) -> NDArray[np.float32]:
-    """Return what the first channels stand for. A value that is not finite is 0."""
+def _meant(stored: NDArray[Any], linear: Normalization, unit: int = 1) -> NDArray[np.float32]:
+    """Return what the first channels stand for, in units. A value that is not finite is 0."""
     values = stored.astype(np.float32, order="C")
     for channel, scale, shift in zip(values, linear.scale, linear.shift, strict=False):
         channel *= scale
         channel += shift
     values[~(abs(values) < 1e30)] = 0  # larger ones could overflow in a difference
+    values /= unit
     return values

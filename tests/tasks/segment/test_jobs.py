@@ -88,9 +88,9 @@ def test_a_table_is_added_and_remade_alone_and_another_file_is_spared(blob_job, 
     table.write_text("mine")
     assert job.cli("run", "--serial").code == 2
     assert table.read_text() == "mine"
-    for _ in range(2):
+    for blocks in (12 + 1, 1):
         table.unlink()
-        assert "1 block(s) computed" in run(job).text
+        assert job.run().computed == blocks
         assert len(rows_of(table)) == job.stored().max()
     assert not cuts
 

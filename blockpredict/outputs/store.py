@@ -1,7 +1,7 @@
 """The format in which workers write an output's blocks: zarr, or one that needs no export."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -75,6 +75,11 @@ class Store(ABC):
         """Yield what `plan` should say about it."""
         return iter(())
 
+    @staticmethod
+    def corner(plan: Plan) -> Sequence[float]:
+        """Return where other programs put its corner, in the plan's units."""
+        return plan.offset
+
     @abstractmethod
     def inspect(self, run_folder: Path) -> Existing:
         """Classify what is at its path. Locks and the run folder don't count as content."""
@@ -116,6 +121,13 @@ def store_of(output: OutputConfig | OutputPlan) -> Store:
     assert row.store
     store: Store = tables.load(row.store)(output.blocks_path)
     return store
+
+
+def corner_of(plan: Plan, output: OutputPlan) -> Sequence[float]:
+    """Return the `Store.corner` of an output's format."""
+    name = tables.FORMATS[output.format].store
+    kind: type[Store] = tables.load(name) if name else Store
+    return kind.corner(plan)
 
 
 def stored_level(plan: Plan, output: OutputPlan, level: int) -> StoredLevel:

@@ -47,14 +47,15 @@ def coarser(stage: "Stage[Plan]", factors: Triple) -> Need:
     return Need(stage, affects)
 
 
-def overlapping(stage: "Stage[Plan]", own: BlockGrid) -> Need:
-    """Each block of another grid is made from the blocks that it overlaps."""
+def overlapping(stage: "Stage[Plan]", own: BlockGrid, context: int = 0) -> Need:
+    """Each block of another grid is made from those that it overlaps, with `context` before it."""
 
     def affects(cells: Flags) -> Flags:
         sides = zip(own.shape, own.block_shape, stage.blocks.block_shape, strict=True)
         for axis, (length, side, theirs) in enumerate(sides, 1):
             begins = np.arange(0, length, side)
-            first, last = begins // theirs, (np.minimum(begins + side, length) - 1) // theirs
+            first = np.maximum(begins - context, 0) // theirs
+            last = (np.minimum(begins + side, length) - 1) // theirs
             cells = np.logical_or.reduceat(cells, first, axis) | cells.take(last, axis)
         return cells
 

@@ -85,6 +85,11 @@ def _first_output(**keys):
     return lambda project: project.steps["step0"]["output"].update(keys)
 
 
+def _meshes(project):
+    output = project.last["output"]
+    output["meshes"] = "://" in output["path"] or "out/{crop}-meshes"
+
+
 def _levels(project):
     output = project.last["output"]
     output |= {"levels": 2} if "://" in output["path"] else {"levels": 2, "layout": "ome"}
@@ -121,6 +126,7 @@ FEATURES = [
         "to TIFF": _output(path="out/{crop}.tif"),
         "to precomputed": _output(path="precomputed://out/{crop}"),
     },
+    {"meshes": _meshes},
     {"levels": _levels},
     {"shards": _output(shard=True, chunks=[4, 4, 4])},
 ]
@@ -134,6 +140,7 @@ NEEDS = {
     "3D flows": {"segment"},
     "fill": _ENDS_IN_OBJECTS,
     "table": _ENDS_IN_OBJECTS,
+    "meshes": _ENDS_IN_OBJECTS,
     "through TIFF": {"predict, segment", "predict, predict", "masked by a step"},
 }
 EXCLUDES = {
@@ -141,6 +148,7 @@ EXCLUDES = {
     "zscore": {"agglomerate", "seeded", "stitched flows", "3D flows"},  # their scale is fixed
     "fixed statistics": {"segment"},
     "to precomputed": {"time"},
+    "meshes": {"time"},
     "levels": {"to TIFF"},
 }
 

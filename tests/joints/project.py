@@ -46,6 +46,11 @@ class Job:
     def path(self):
         return self.output.removeprefix("precomputed://")
 
+    @property
+    def meshes(self):
+        """Where they are, if it is the last step and has any."""
+        return f"{self.path}/mesh" if "://" in self.output else f"out/{self.crop}-meshes"
+
     def __repr__(self):
         return f"{self.step} of {self.crop}"
 
@@ -185,6 +190,9 @@ class Project:
         """All that a reader gets from a job's outputs, less the record of the run."""
         path = self.folder / job.path
         found = {"table": (self.folder / job.table).read_text()} if job.table else {}
+        if self.steps[job.step]["output"].get("meshes"):
+            files = (self.folder / job.meshes).rglob("[0i]*")
+            found |= {f"meshes {file.parent.name}/{file.name}": file.read_bytes() for file in files}
         if path.suffix == ".tif":
             return found | {"voxels": tifffile.imread(path)}
         if job.output.startswith("precomputed://"):

@@ -163,6 +163,7 @@ class History(RuleBasedStateMachine):
     def delete_output(self, job, part):
         job = pick(self.project.jobs, job)
         parts = {job.path, job.blocks, job.table or job.path, f"{job.blocks}/s1"}
+        parts |= {job.meshes} if self.project.steps[job.step]["output"].get("meshes") else set()
         paths = (self.project.folder / part for part in sorted(parts))
         if paths := [path for path in paths if path.exists()]:
             self.delete(job, pick(paths, part))

@@ -8,6 +8,7 @@ from blockpredict.config import is_url
 from blockpredict.formats.precomputed import info
 from blockpredict.formats.precomputed.run_file import RUN_FILE, includes
 from blockpredict.formats.precomputed.scale import Scale
+from blockpredict.geometry.units import exact
 from blockpredict.outputs.existing import LEVEL_NAME, Existing, is_empty, names_in, unreadable
 from blockpredict.outputs.metadata import placement
 from blockpredict.outputs.provenance import ATTRIBUTE, provenance
@@ -30,6 +31,11 @@ class PrecomputedStore(Store):
 
     def notes(self, plan: Plan, output: OutputPlan) -> Iterator[str]:
         return info.notes(plan, output)
+
+    @staticmethod
+    def corner(plan: Plan) -> list[float]:
+        rows = zip(info.voxel_offset(plan, 0), plan.voxel_size, strict=True)
+        return [float(round(voxels) * exact(size)) for voxels, size in rows]
 
     def inspect(self, run_folder: Path) -> Existing:
         if record := self.record():

@@ -11,10 +11,19 @@ from scipy import ndimage
 
 from blockpredict.errors import StopRunError
 from blockpredict.tasks.segment.meshes import folder, layout, octree
+from tests.formats.test_precomputed_output import cloud_volume
 from tests.jobs import files_in, noise, write_volume
-from tests.tasks.segment.mesh_reading import is_closed, read_meshes, volume_of, wait_for_mesh
+from tests.tasks.segment.mesh_reading import (
+    assert_browser_shows_mesh,
+    is_closed,
+    public_address,
+    read_meshes,
+    volume_of,
+    wait_for_mesh,
+)
 from tests.tasks.segment.segmenting import PLACEMENT, as_segment_job, run
 from tests.tools.test_view import page, viewing  # noqa: F401
+from tests.volumes.servers import s3  # noqa: F401
 
 BALL, ROD, BOX, DOT = 2**64 - 1, 5 << 40, 3, 4
 VOXEL, CORNER = np.array(PLACEMENT["resolution"]), np.array(PLACEMENT["offset"])
@@ -176,3 +185,30 @@ def test_view_puts_a_mesh_on_its_voxels(job, page):  # noqa: F811
             return (is_drawn != wanted).sum() < 0.04 * wanted.sum()
 
         wait_for_mesh(page, viewer.neuroglancer, "output affs", BALL, is_on_voxels)
+
+
+def test_cloudvolume_finds_them_on_the_voxels_of_a_precomputed_volume(job):
+    # The format has whole voxels, so labels and meshes both move by half a one.
+    zarr.open_array(job.input).attrs["offset"] = (CORNER - VOXEL / 2).tolist()
+    job.settings["output"] = {"path": "precomputed://volume"}
+    run(job)
+    job.settings["output"]["meshes"] = True
+    run(job)
+    volume = cloud_volume(f"file://{job.folder}/volume")
+    assert (volume.voxel_offset * volume.resolution).tolist() == CORNER[::-1].tolist()
+    assert_on_labels(meshes := read_meshes(job.folder / "volume/mesh"), job.raw)
+    for level, own in enumerate(meshes[BALL]):
+        theirs = volume.mesh.get(BALL, lod=level)[BALL]
+        np.testing.assert_allclose(theirs.vertices[theirs.faces], own, atol=1e-3)
+    assert (job.folder / "volume" / volume.info["segment_properties"] / "info").exists()
+    run(job, "--set", "output.meshes=false")
+    assert "mesh" not in json.loads((job.folder / "volume/info").read_text())
+
+
+@pytest.mark.slow
+def test_neuroglancer_loads_a_mesh_from_a_bucket(job, s3, page):  # noqa: F811
+    job.settings["output"] = {"path": f"precomputed://{s3}/volume", "shard": True, "meshes": True}
+    job.settings["run_dir"], job.settings["blocks"]["shape"] = "run", job.raw.shape
+    run(job)
+    assert job.cli("verify", "--all").code == 0
+    assert_browser_shows_mesh(page, public_address(f"{s3}/volume"), BALL)

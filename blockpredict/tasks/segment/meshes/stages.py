@@ -1,6 +1,5 @@
 """The stages of `output.meshes`: mesh each block, gather each shard, and write `info`."""
 
-import functools
 import io
 import itertools
 import json
@@ -17,14 +16,22 @@ from pydantic import StrictBool
 
 from blockpredict.config.fields import Location
 from blockpredict.errors import ConfigError, require_extra
-from blockpredict.geometry.blocks import BlockGrid, Flags, ceil_div, round_up, slices_of, triple
+from blockpredict.geometry.blocks import BlockGrid, Flags, round_up, slices_of, triple
 from blockpredict.geometry.units import convert
 from blockpredict.outputs.arrays import Outputs, stopping_at_lasting_faults
+from blockpredict.outputs.store import corner_of
 from blockpredict.plans import Plan
 from blockpredict.stages.extra import Extra
 from blockpredict.stages.output_stage import OutputStage
 from blockpredict.stages.small_files import SmallFiles
-from blockpredict.stages.stage import BlockProcessor, Need, Stage, StageContext, Written, everything
+from blockpredict.stages.stage import (
+    BlockProcessor,
+    Stage,
+    StageContext,
+    Written,
+    everything,
+    overlapping,
+)
 from blockpredict.tasks.segment.meshes.folder import PROPERTIES, MeshFolder, MeshInfo, Shards
 from blockpredict.tasks.segment.meshes.layout import (
     MINISHARD_BITS,
@@ -80,7 +87,7 @@ class Meshes(Extra):
             title="Surfaces",
             blocks=blocks,
             product=SmallFiles(plan, "surfaces", ".bin"),
-            needs=(Need(labels, functools.partial(_reading, plan.grid(), blocks)),),
+            needs=(overlapping(labels, blocks, context=1),),
             labels=labels,
             layout=layout,
         )
@@ -102,16 +109,6 @@ class Meshes(Extra):
             needs=(everything(shards),),
         )
         return [surfaces, shards, info]
-
-
-def _reading(labels: BlockGrid, ours: BlockGrid, cells: Flags) -> Flags:
-    """Return our blocks that read any of these blocks of labels. Ours begin a voxel early."""
-    sides = zip(ours.shape, labels.block_shape, ours.block_shape, strict=True)
-    for axis, (size, side, own) in enumerate(sides, 1):
-        ends = ((max(0, at - 1), min(size, at + own)) for at in range(0, size, own))
-        spans = (range(begin // side, ceil_div(end, side)) for begin, end in ends)
-        cells = np.stack([cells.take(span, axis).any(axis) for span in spans], axis)
-    return cells
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -254,7 +251,7 @@ class _Describer(BlockProcessor):
 
     def _info(self) -> dict[str, Any]:
         plan = self._folder.plan
-        corner = [convert(at, plan.units, "nm") for at in plan.offset[::-1]]
+        corner = [convert(at, plan.units, "nm") for at in corner_of(plan, plan.outputs[0])[::-1]]
         scale = np.eye(3) * convert(min(plan.voxel_size), plan.units, "nm")
         return {
             "@type": "neuroglancer_multilod_draco",

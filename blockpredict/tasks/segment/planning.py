@@ -83,7 +83,7 @@ def draft_plan(
         offset=offset,
         levels=region.pyramid(shape, voxel_size, output.levels),
         block_shape=block,
-        default_block_shape=_layout(shape, default, None, labels.voxel_bytes, unit)[0],
+        default_block_shape=_layout(shape, default, None, labels, unit, False)[0],
         time_points=tuple(_time_points(config, volume, own, started)),
         outputs=(labels.model_copy(update={"chunks": chunks}),),
     )

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -39,18 +40,29 @@ class CheckedReader:
 
     def read(self, output: OutputPlan, roi: Roi, time: int = 0) -> NDArray[Any]:
         """Return any region of an output, as c, z, y, x."""
-        array: OutputArray = self._array(output, time)
         result = np.empty((math.prod(output.stored_channels), *roi.shape), output.dtype)
-        at_once = max(2, _BYTES_IN_FLIGHT // (math.prod(output.chunks) * output.voxel_bytes))
-        chunks = array.chunks.meeting(roi)
-        while group := list(itertools.islice(chunks, at_once)):
-            with ts.Batch() as batch:  # the chunks of a shard share the reads of its index
-                running = [array.region(chunk).read(batch=batch) for chunk in group]
-            for chunk, reading in zip(group, running, strict=True):
-                values, shared = reading.result(), chunk.intersect(roi)
-                self._check(array, chunk, time, checksum(values))
-                result[:, *slices_of(shared, roi)] = values[:, *slices_of(shared, chunk)]
+        for piece, values in self.pieces(output, roi, time):
+            result[:, *slices_of(piece, roi)] = values
         return result
+
+    def pieces(self, output: OutputPlan, roi: Roi, time: int) -> Iterator[tuple[Roi, NDArray[Any]]]:
+        """Yield what each chunk holds of a region, which spares a copy."""
+        array: OutputArray = self._array(output, time)
+        at_once = max(2, _BYTES_IN_FLIGHT // (math.prod(output.chunks) * output.voxel_bytes))
+        running: deque[tuple[Roi, ts.Future[Any]]] = deque()
+
+        def take() -> tuple[Roi, NDArray[Any]]:
+            chunk, reading = running.popleft()
+            values, shared = reading.result(), chunk.intersect(roi)
+            self._check(array, chunk, time, checksum(values))
+            return shared, values[:, *slices_of(shared, chunk)]
+
+        for chunk in array.chunks.meeting(roi):
+            if len(running) == at_once:
+                yield take()
+            running.append((chunk, array.region(chunk).read()))
+        while running:
+            yield take()
 
     def _check(self, array: OutputArray, chunk: Roi, time: int, found: int) -> None:
         block, part = array.chunks.place(chunk, time)

@@ -1,7 +1,7 @@
 """`method: labels`."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -103,6 +103,9 @@ class _InputReader(CheckedReader):
 
     def read(self, output: OutputPlan, roi: Roi, time: int = 0) -> NDArray[Any]:
         return self._labels(time).read(roi)
+
+    def pieces(self, output: OutputPlan, roi: Roi, time: int) -> Iterator[tuple[Roi, NDArray[Any]]]:
+        yield roi, self.read(output, roi, time)
 
 
 class _Copier(BlockProcessor):

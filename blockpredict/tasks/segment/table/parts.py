@@ -4,13 +4,14 @@ A part is what one block holds of an object, in one region of each atlas. Indice
 output's corner.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from funlib.geometry import Roi
 from numpy.typing import NDArray
 
+from blockpredict.geometry.blocks import slices_of
 from blockpredict.plans import Floats
 from blockpredict.tasks.segment.ranges import Rows, first_of_each
 from blockpredict.volumes.measured import Sampled
@@ -56,21 +57,28 @@ class Runs(NamedTuple):
 
 
 def measure(
-    labels: NDArray[Any],
+    labels: Iterable[tuple[Roi, NDArray[Any]]],
     block: Roi,
     voxel_size: Floats,
     images: Sequence[Sampled],
     atlases: Sequence[NDArray[Any]],
 ) -> tuple[Rows, Runs]:
-    """Return the parts of a block, in the order of their ids, and their runs."""
+    """Return the parts of a block, and their runs. Its labels come in pieces of c, z, y, x."""
     covers = [each.is_covered for each in images if each.is_covered is not None]
-    runs, firsts = _runs([each.ravel() for each in (labels, *atlases, *covers)], block.shape[2])
+    others = [*atlases, *covers]
+    found = (_runs(piece, block, values[0], others) for piece, values in labels)
+    starts, lengths, ids = map(np.concatenate, zip(*found, strict=True))
+    keys = [_narrowed(key) for key in (ids, *(each.take(starts) for each in others))]
+    # Values must be added in one order, whatever the pieces.
+    order = np.lexsort([*[starts] * bool(images), *keys[::-1]])
+    runs = Runs(starts[order], lengths[order])
+    firsts = np.flatnonzero(_changes([key[order] for key in keys]))
     dtype = part_dtype([len(each.values) for each in images], [each.dtype for each in atlases])
     parts, corners, lengths = np.zeros(len(firsts), dtype), runs.corners(block), runs.lengths
     if not len(parts):
         return parts, runs
     one_voxel, (z, y, x) = runs.starts[firsts], corners
-    parts["id"], parts["voxels"] = labels.take(one_voxel), np.add.reduceat(lengths, firsts)
+    parts["id"], parts["voxels"] = ids[order[firsts]], np.add.reduceat(lengths, firsts)
     parts["first_run"], parts["runs"] = firsts, np.diff(firsts, append=len(lengths))
     for axis, (low, high) in enumerate([(z, z), (y, y), (x, x + (lengths - 1))]):
         parts["sums"][:, axis] = np.add.reduceat((low + high) * lengths, firsts) // 2
@@ -88,16 +96,25 @@ def measure(
     return parts, runs
 
 
-def _runs(keys: Sequence[NDArray[Any]], width: int) -> tuple[Runs, NDArray[np.intp]]:
-    """Find the runs in which no key changes and the first is not 0, and each part's first run."""
-    is_start = _changes(keys)
+def _runs(
+    piece: Roi, block: Roi, labels: NDArray[Any], others: Sequence[NDArray[Any]]
+) -> tuple[NDArray[Any], ...]:
+    """Return the starts, lengths and ids of a piece's runs. A run ends where any volume changes."""
+    flat, (_, rows, width) = labels.ravel(), piece.shape
+    is_start = _changes([flat, *(each[slices_of(piece, block)].ravel() for each in others)])
     is_start[::width] = True
     starts = np.flatnonzero(is_start)
-    lengths, kept = np.diff(starts, append=len(is_start)), np.flatnonzero(keys[0][starts])
-    keys = [_narrowed(key[starts[kept]]) for key in keys]
-    order = np.lexsort(keys[::-1])
-    runs = Runs(*(each[kept[order]].astype(np.int32) for each in (starts, lengths)))
-    return runs, np.flatnonzero(_changes([key[order] for key in keys]))
+    kept = np.flatnonzero((ids := flat[starts]) != 0)
+    starts, lengths = (
+        each[kept].astype(np.int32) for each in (starts, np.diff(starts, append=flat.size))
+    )
+    row, (_, all_rows, all_width) = starts // width, block.shape
+    starts += row * (all_width - width) + row // rows * ((all_rows - rows) * all_width)
+    return (
+        starts + int(np.ravel_multi_index(piece.begin - block.begin, block.shape)),
+        lengths,
+        ids[kept],
+    )
 
 
 def _changes(keys: Sequence[NDArray[Any]]) -> NDArray[np.bool_]:

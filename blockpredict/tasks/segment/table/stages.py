@@ -118,7 +118,7 @@ class _Measurer(BlockProcessor):
 
     def read(self, index: int) -> tuple[Rows, parts.Runs]:
         plan, roi, time = self._stage.plan, self._stage.blocks.roi(index), self._time
-        labels = self._reader.read(plan.outputs[0], roi, time)[0]
+        labels = self._reader.pieces(plan.outputs[0], roi, time)
         images = [each.sample(roi + plan.corner, time) for each in self._images]
         atlases = [each.labels(roi + plan.corner, time) for each in self._atlases]
         with np.errstate(invalid="ignore", over="ignore"):  # an image may hold infinity

@@ -5,7 +5,7 @@ steps:
     model:
       file: unet.pt2
       neighborhood: [[-1, 0, 0], [0, -1, 0], [0, 0, -1]]   # as in training
-    input: raw.zarr/em
+    input: {path: raw.zarr/em, replace_sections: {24: 23}}  # section 24 is ruined
     output: {path: out.zarr/affs, dtype: uint8}
   neurons:
     segment: {method: agglomerate, threshold: 0.4, min_size: 100}

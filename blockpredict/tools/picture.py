@@ -132,8 +132,8 @@ def section_image(panel: Panel, number: int, size: tuple[int, int]) -> Image.Ima
         colours[~_resized(panel.inside[number], size)] = MASKED
     image = Image.fromarray(colours.astype(np.uint8))
     for y, x in np.argwhere(section) if panel.look == "points" else ():
-        centre = (x + 0.5) * size[0] / section.shape[1], (y + 0.5) * size[1] / section.shape[0]
-        ImageDraw.Draw(image).circle(centre, _RING, outline=TOO_HIGH)
+        centre = np.multiply((x + 0.5, y + 0.5), size) / section.shape[::-1]
+        ImageDraw.Draw(image).ellipse([*centre - _RING, *centre + _RING], outline=TOO_HIGH)
     return image
 
 

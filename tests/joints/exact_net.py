@@ -1,6 +1,7 @@
 """A `model.factory` whose sums are of small whole numbers, so that their order changes no bit."""
 
 import torch
+from scipy import ndimage
 
 
 class ExactNet(torch.nn.Module):
@@ -15,3 +16,8 @@ class ExactNet(torch.nn.Module):
         if self.has_norm:
             x = (torch.nn.functional.instance_norm(x) / 4 + 0.5).clamp(0, 1)
         return (self.filter((x * 8).round()) / self.divisor).clamp(0, 1)
+
+
+def segmenter(threshold):
+    """A `segment.factory`."""
+    return lambda image: ndimage.label(image[0] > threshold)[0]

@@ -1,5 +1,7 @@
 """The features that a drawn config combines. A new one is a function and a line in `FEATURES`."""
 
+import copy
+
 from hypothesis import strategies as st
 
 
@@ -47,6 +49,13 @@ def _flows(channels, **keys):
         project.channels = channels
 
     return add
+
+
+def _segment(**settings):
+    return lambda project: project.last.update(segment=copy.deepcopy(settings))
+
+
+_CUSTOM = {"method": "custom", "factory": "net.py:segmenter", "args": {"threshold": 0.5}}
 
 
 def _table(project):
@@ -111,6 +120,10 @@ FEATURES = [
         "seeded": _seeded,
         "stitched flows": _flows(3, flow_error=2, stitch=0.1),
         "3D flows": _flows(4),
+        "custom": _segment(**_CUSTOM, tile=[4, 8, 8], context=2),
+        "stitched custom": _segment(**_CUSTOM, tile=[8, 8], context=2, stitch=0.2),
+        "peaks": _segment(method="peaks", threshold=0.5),
+        "labels": _segment(method="labels"),
     },
     {"table": _table},
     {"fill": lambda project: project.last["segment"].update(fill=2)},
@@ -118,11 +131,13 @@ FEATURES = [
     {"mask": _top(mask="in/masks/tissue.zarr")},
     {"roi": _top(roi={"offset": [2, 2, 4], "shape": [4, 12, 18], "units": "voxels"})},
     {"time": _time},
+    {"replaced section": _input(replace_sections={3: 1})},
     {"zscore": _input(normalize="zscore")},
     {"fixed statistics": _fixed_statistics},
     {"from TIFF": _input(path="in/{crop}.tif"), "from HDF5": _input(path="in/{crop}.h5/raw")},
     {"through TIFF": _first_output(path="out/first-{crop}.tif")},
     {
+        "to a table": _output(path="out/{crop}.csv", table="out/{crop}.csv"),
         "to TIFF": _output(path="out/{crop}.tif"),
         "to precomputed": _output(path="precomputed://out/{crop}"),
     },
@@ -138,6 +153,8 @@ NEEDS = {
     "seeded": _ENDS_IN_OBJECTS,
     "stitched flows": {"segment"},
     "3D flows": {"segment"},
+    **dict.fromkeys(["custom", "stitched custom", "peaks", "to a table"], _ENDS_IN_OBJECTS),
+    "labels": {"segment"},
     "fill": _ENDS_IN_OBJECTS,
     "table": _ENDS_IN_OBJECTS,
     "meshes": _ENDS_IN_OBJECTS,
@@ -145,11 +162,12 @@ NEEDS = {
 }
 EXCLUDES = {
     "time": {"masked by a step"},  # a mask has one time point
-    "zscore": {"agglomerate", "seeded", "stitched flows", "3D flows"},  # their scale is fixed
+    "zscore": {"agglomerate", "seeded", "stitched flows", "3D flows", "labels"},  # a fixed scale
     "fixed statistics": {"segment"},
     "to precomputed": {"time"},
     "meshes": {"time"},
-    "levels": {"to TIFF"},
+    "fill": {"labels"},
+    "levels": {"to a table", "to TIFF"},
 }
 
 

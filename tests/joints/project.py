@@ -40,7 +40,7 @@ class Job:
     @property
     def blocks(self):
         """The zarr array or image that its blocks are written to."""
-        return self.path + ".blockpredict" if self.path.endswith(".tif") else self.path
+        return self.path + ".blockpredict" if self.path.endswith((".tif", ".csv")) else self.path
 
     @property
     def path(self):
@@ -193,6 +193,8 @@ class Project:
         if self.steps[job.step]["output"].get("meshes"):
             files = (self.folder / job.meshes).rglob("[0i]*")
             found |= {f"meshes {file.parent.name}/{file.name}": file.read_bytes() for file in files}
+        if job.path == job.table:
+            return found
         if path.suffix == ".tif":
             return found | {"voxels": tifffile.imread(path)}
         if job.output.startswith("precomputed://"):

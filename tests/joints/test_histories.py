@@ -106,7 +106,11 @@ class History(RuleBasedStateMachine):
     @rule(step=picks)
     def change_setting(self, step):
         name = pick(self.project.steps, step)
-        if segment := self.project.steps[name].get("segment"):
+        segment = self.project.steps[name].get("segment", {})
+        if segment.get("method") == "labels":  # it has no key
+            output = self.project.steps[name]["output"]
+            output["dtype"] = None if output.get("dtype") else "uint16"
+        elif segment := segment.get("args", segment):
             segment["threshold"] = 0.45 if segment["threshold"] == 0.5 else 0.5
         else:
             arguments = self.project.steps[name]["model"]["args"]

@@ -10,8 +10,7 @@ from tests.tools.models import model
 
 
 def preview_of(job, at=None):
-    config = load_config(job.config)
-    return preview_of_config(config, at)
+    return preview_of_config(load_config(job.config), at)
 
 
 def drawn(job, *arguments):

@@ -83,3 +83,16 @@ def test_a_prediction_and_its_statistics_never_see_the_ruined_section(job):
     job.settings["input"]["replace_sections"] = {3: 2}
     run(job, "--overwrite")
     assert np.array_equal(job.stored(), expected)
+
+
+def test_a_later_step_counts_the_sections_of_the_whole_output(objects):
+    first = {key: objects.settings.pop(key) for key in ("segment", "output")}
+    reads = {"path": first["output"]["path"], "replace_sections": {6: 0}}
+    second = {"segment": {"method": "labels"}, "input": reads, "output": "copy.zarr"}
+    roi = {"offset": [4, 0, 0], "shape": [4, 8, 8], "units": "voxels"}
+    objects.settings |= {"steps": {"first": first, "second": second}, "roi": roi}
+    run(objects)
+    assert_repaired(objects)
+    assert np.array_equal(
+        objects.stored(objects.folder / "copy.zarr"), objects.stored()[[4, 5, 0, 7]]
+    )

@@ -1,5 +1,7 @@
 """`method: peaks`, against its definition on the whole volume."""
 
+import shutil
+
 import numpy as np
 import pytest
 
@@ -59,6 +61,9 @@ def test_a_table_alone(job):
     voxels = np.argwhere(reference(values, values > 127, (1, 1, 1)))
     assert np.array_equal(found, (voxels + 0.5) * PLACEMENT["resolution"] + PLACEMENT["offset"])
     job.settings["output"] = {"table": table}
+    assert "already complete" in run(job).text
+    assert job.cli("verify", "--all").code == 0
+    shutil.rmtree(f"{table}.blockpredict")
     assert "already complete" in run(job).text
     assert job.cli("verify", "--all").code == 0
     job.settings["output"]["path"] = "other.csv"

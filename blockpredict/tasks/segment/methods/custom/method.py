@@ -136,6 +136,10 @@ class Custom(StitchingMethod[CustomSettings]):
         return self.tiling.context
 
     @property
+    def joins_sections(self) -> bool:
+        return self.stitches or not self.tiling.is_of_sections
+
+    @property
     def why_inexact(self) -> tuple[str, ...]:
         tile = list(self.tiling.grid.block_shape[-self.plan.ndim :])
         return (f"the function sees tiles of {tile}, with their context",) * bool(

@@ -15,6 +15,8 @@ from PIL import Image
 from blockpredict.storage.folder import Folder
 from blockpredict.storage.kvstores import kvstore_spec
 
+_fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+
 
 def read_meshes(location):
     """Each label's levels. A level is its triangles, as n by 3 by x, y, z in nanometres."""
@@ -89,20 +91,25 @@ def public_address(url):
         {"Content-Type": "application/json"},
         method="PUT",
     )
-    urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).close()
+    _fetch(request).close()
     return f"{endpoint}/{path}"
 
 
 def assert_browser_shows_mesh(page, address, label):
-    """Open the precomputed volume at a loopback address, and wait for an object's mesh.
+    """Open the precomputed volume at a loopback address, and wait for a large object's mesh.
 
     `page` is the fixture of `tests.tools.test_view`. In 3D, nothing but a mesh is drawn.
     """
+    with _fetch(f"{address}/info") as reply:
+        finest = json.load(reply)["scales"][0]
     neuroglancer.set_server_bind_address("127.0.0.1", 0)
     viewer = neuroglancer.Viewer()
     try:
         with viewer.txn() as state:
-            state.layers["objects"] = neuroglancer.SegmentationLayer(f"precomputed://{address}")
+            state.layers["objects"] = neuroglancer.SegmentationLayer(
+                source=f"precomputed://{address}"
+            )
+            state.projection_scale = max(finest["size"][:2])
         wait_for_mesh(page, viewer, "objects", label, lambda is_drawn: is_drawn.sum() > 20)
     finally:
         neuroglancer.stop()

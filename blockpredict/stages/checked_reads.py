@@ -1,8 +1,8 @@
 """Reading a level of a job's outputs for a later stage, and comparing it with what was written."""
 
 import functools
-import itertools
 import math
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 

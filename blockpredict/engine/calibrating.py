@@ -39,7 +39,7 @@ def calibrate(
             before_pass(len(sample.tiles) - done - 1)
             fed = inputs if inference.model.ndim == 3 else [x[:, :, 0] for x in inputs]
             # Copies, since a model may change its input in place.
-            yield [x.repeat_interleave(model.batch_size or 1, 0).to(device) for x in fed]
+            yield [torch.cat([x] * (model.batch_size or 1)).to(device) for x in fed]
 
     model.calibrate(inference.model.statistics)
     members = []
@@ -67,26 +67,30 @@ def _measured(
         member.fix(measured)
         member.to(device)
     if inference.settings.precision == "int8":
-        usual = measure_ranges(member, _for_ranges(inference.model, tiles()))
-        first = next(_for_ranges(inference.model, tiles()))
-        at_edge = measure_ranges(member, [list(map(_with_padding, first))])
-        for name, (low, high) in usual.items():
-            lower, higher = at_edge.get(name, (low, high))
-            measured[name] = np.array([min(low, lower), max(high, higher)])
+        measured |= _int8_ranges(inference.model, member, tiles)
     return measured
 
 
-def _for_ranges(model: ModelInfo, tiles: Iterator[list[Tensor]]) -> Iterator[list[Tensor]]:
-    """Yield the tiles on which int8's ranges are measured: of costly ones, the middles of a few."""
+def _int8_ranges(model: ModelInfo, member: torch.nn.Module, tiles: Tiles) -> Measured:
+    """Measure a typical tile as if at the volume's edge. Unless passes are costly, add others."""
     assert model.sample_shape
-    every = min(1 + int(model.cost.flops(model.sample_shape) / _COSTLY_FLOPS), _MOST_SKIPPED)
-    middle: list[slice] = []
+    every = 1 + int(model.cost.flops(model.sample_shape) / _COSTLY_FLOPS)
+    is_costly, middle = every >= _MOST_SKIPPED, list[slice]()
     for axis, side in zip(model.axes, model.sample_shape, strict=True):
-        is_cut = every == _MOST_SKIPPED and axis.shrink
-        kept = min(side, axis.size_for(_LEAST_OUTPUTS)) if is_cut else side
+        kept = min(side, axis.size_for(_LEAST_OUTPUTS)) if is_costly and axis.shrink else side
         middle.append(slice((side - kept) // 2, (side + kept) // 2))
-    for inputs in itertools.islice(tiles, 0, None, every):
-        yield [x[:, :, *middle[-model.ndim :]].contiguous() for x in inputs]
+
+    def middles(start: int, step: int) -> Iterator[list[Tensor]]:
+        for inputs in itertools.islice(tiles(), start, None, step):
+            yield [x[:, :, *middle[-model.ndim :]].contiguous() for x in inputs]
+
+    order = np.argsort([float(inputs[0].std()) for inputs in middles(0, 1)], kind="stable")
+    typical = next(middles(int(order[len(order) // 2]), 1))
+    ranges = measure_ranges(member, [list(map(_with_padding, typical))])
+    for name, (low, high) in measure_ranges(member, [] if is_costly else middles(0, every)).items():
+        lower, higher = ranges.get(name, (low, high))
+        ranges[name] = np.array([min(low, lower), max(high, higher)])
+    return ranges
 
 
 def _with_padding(tile: Tensor) -> Tensor:

@@ -2,12 +2,11 @@
 
 Weights have a scale for each output channel, and the input has one for its calibrated range.
 Nothing is clipped: an outlier, which is a value beyond that range or NaN, is taken out, rounded to
-the same steps, and convolved apart. All sums are of whole numbers, which are exact in any order. So
-a result does not depend on the tile or on the number of threads.
+the same steps, and convolved apart. The other sums are of whole numbers, and outliers are added in
+the order of their places. So a result does not depend on the tile or on the number of threads.
 """
 
 import functools
-import math
 from dataclasses import replace
 
 import torch
@@ -15,113 +14,128 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from blockpredict.engine.kernels.direct import Convolution, Convolve, direct, rectified
+from blockpredict.engine.kernels.machine_code import (
+    LANES,
+    Argument,
+    Code,
+    Value,
+    Variable,
+    compiled,
+)
 from blockpredict.engine.kernels.onednn import is_x86, onednn_computes
+from blockpredict.geometry.blocks import ceil_div
 
 Range = tuple[float, float]
 
 _TOP = 255
-# Adding this to a float32 rounds it to an integer, which is then in its lowest bits.
-_ROUNDER = 1.5 * 2**23
-_CHUNK, _RUN = 2**18, 512  # values that a thread quantises at once, and that are searched as one
-# With more outliers than this share of the values, a float32 convolution of them all is faster.
-_MANY_OUTLIERS = 1 / 256
-_MOST_PRODUCTS = 2**24  # of outliers and weights, that are computed at once
+_CHUNK = 2**14  # values that a thread quantises at once
+_WORD = 64  # outliers are marked in words of so many bits
 
 
-class Int8Convolution:
-    """A convolution of one group, whose input is mostly within `usual`."""
+def int8_convolution(layer: Convolution, usual: Range) -> Convolve:
+    """Return a convolution of one group, whose input is mostly within `usual`."""
+    low, high = min(usual[0], 0), max(usual[1], 0)
+    step = (high - low) / _TOP
+    zero, (weight, scales) = round(-low / step), _whole_weights(layer.weight)
+    layer, scales = replace(layer, weight=weight), scales * step  # of each output channel's sums
+    if not has_int8_arithmetic():
+        return _in_float32(layer, scales, step)
+    convolve, missing = _in_onednn(layer, scales, zero), -len(weight) % LANES
+    vectors = pad(weight.flatten(1), (0, 0, 0, missing)).unflatten(0, (-1, LANES))
+    constants: dict[str, Argument] = {
+        "weights": vectors.mT.contiguous(),  # (output vector, input channel, tap, lane)
+        "scales": pad(scales, (0, missing)),
+        **{"steps_in_one": 1 / step, "zero": float(zero), "slope": float(layer.slope)},
+        "taps": [1, *weight.shape[2:]][-3:],
+        "stride": [1, *layer.stride][-3:],
+        "padding": [0, *layer.padding][-3:],
+        "dilation": [1, *layer.dilation][-3:],
+    }
 
-    def __init__(self, layer: Convolution, usual: Range) -> None:
-        low, high = min(usual[0], 0), max(usual[1], 0)
-        self._step = (high - low) / _TOP
-        self._zero = round(-low / self._step)
-        largest = layer.weight.flatten(1).abs().amax(1)
-        steps = torch.where(largest > 0, largest / 127, 1)
-        weight = (layer.weight / steps.view(-1, *[1] * (layer.weight.ndim - 1))).round_()
-        self._layer = replace(layer, weight=weight.to(torch.int8))
-        self._scales = steps * self._step  # of each output channel's sums
-        build = _in_onednn if has_int8_arithmetic() else _in_float32
-        self._convolve = build(self._layer, self._scales, self._zero)
+    def run(x: Tensor) -> Tensor:
+        voxels, count = x.movedim(1, -1).contiguous(), x.numel()
+        marks = voxels.new_empty(ceil_div(count, _WORD), dtype=torch.int64)
+        codes = voxels.new_empty(len(marks) * _WORD, dtype=torch.uint8)
+        compiled(_quantize)(**constants, x=voxels, count=count, codes=codes, marks=marks)
+        result = convolve(codes[:count].view(voxels.shape).movedim(-1, 1))
+        result = result.movedim(1, -1).contiguous()
+        shapes = {"shape": [1, *voxels.shape[1:]][-4:], "sides": [1, *result.shape[1:]][-4:]}
+        compiled(_finish)(**constants, **shapes, batch=len(x), x=voxels, marks=marks, result=result)
+        return result.movedim(-1, 1)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        voxels = x.movedim(1, -1).contiguous()
-        codes, places = self._quantized(voxels.view(-1))
-        result = self._convolve(codes.view(voxels.shape).movedim(-1, 1)).movedim(1, -1).contiguous()
-        outliers = voxels.view(-1)[places].mul_(1 / self._step).round_()
-        if len(places) > _MANY_OUTLIERS * len(codes):
-            rest = voxels.new_zeros(len(codes)).index_copy_(0, places, outliers).view(voxels.shape)
-            sums = _sums_in_float32(self._layer)(rest.movedim(-1, 1))
-            result += sums.movedim(1, -1).mul_(self._scales)
-        elif len(places):
-            count = max(1, _MOST_PRODUCTS // self._layer.weight[:, 0].numel())
-            parts = zip(outliers.split(count), places.split(count), strict=True)
-            found = [self._sparse_sums(*part, voxels.shape, result.shape) for part in parts]
-            rows, sums = _summed(*map(torch.cat, zip(*found, strict=True)))
-            result.view(-1, len(self._scales)).index_add_(0, rows, sums.mul_(self._scales))
-        return rectified(result.movedim(-1, 1), self._layer.slope)
-
-    def _quantized(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the values as uint8, with 0 in place of the outliers, and where those are."""
-        count, chunk = len(values), _CHUNK * torch.get_num_threads()
-        runs = math.ceil(count / _RUN)
-        offset = torch.tensor(_ROUNDER + self._zero, dtype=torch.float32)
-        codes = torch.empty(count, dtype=torch.uint8)
-        buffer, found = values.new_empty(min(chunk // _RUN, runs), _RUN), []
-        for start in range(0, count, chunk):
-            part = values[start : start + chunk]
-            if len(part) < buffer.numel():
-                buffer = buffer[: math.ceil(len(part) / _RUN)]
-                buffer[-1] = offset
-            rounded = buffer.view(-1)[: len(part)]
-            torch.add(offset, part, alpha=1 / self._step, out=rounded)
-            codes[start : start + chunk] = rounded.view(torch.int32)
-            found.append((buffer.amin(1), buffer.amax(1)))
-        lowest, highest = (torch.cat(each) for each in zip(*found, strict=True))
-        suspects = (~(_is_code(lowest) & _is_code(highest))).nonzero()
-        outliers = []
-        for some in suspects.split(_CHUNK // _RUN):
-            places = (some * _RUN + torch.arange(_RUN)).view(-1)
-            places = (
-                places[: len(places) - max(0, int(places[-1]) + 1 - count)] if len(some) else places
-            )
-            rounded = torch.add(offset, values[places], alpha=1 / self._step)
-            outliers.append(places[~_is_code(rounded)])
-        return codes.index_fill_(0, every := torch.cat(outliers), self._zero), every
-
-    def _sparse_sums(
-        self, values: Tensor, places: Tensor, shape: torch.Size, output_shape: torch.Size
-    ) -> tuple[Tensor, Tensor]:
-        """Convolve a few values. Return the voxels that they reach, and the sums there.
-
-        Shapes are (batch, [z,] y, x, channel), and places and voxels count through them.
-        """
-        layer, rest, coordinates = self._layer, places, list[Tensor]()
-        for size in reversed(shape):
-            coordinates.insert(0, rest % size)
-            rest = rest // size
-        rows, *axes, channel = coordinates
-        rows, reaches = rows[:, None], torch.ones(len(places), 1, dtype=torch.bool)
-        settings = (layer.weight.shape[2:], layer.stride, layer.padding, layer.dilation)
-        for at, size, (side, stride, padding, dilation) in zip(
-            axes, output_shape[1:-1], zip(*settings, strict=True), strict=True
-        ):
-            start = at[:, None, None] + padding - dilation * torch.arange(side)
-            is_output = (start % stride == 0) & (start >= 0) & (start < size * stride)
-            rows = (rows[..., None] * size + start // stride).flatten(1)
-            reaches = (reaches[..., None] & is_output).flatten(1)
-        weights = layer.weight.movedim(0, -1)[channel].flatten(1, -2)
-        products = (weights * values[:, None, None])[reaches]
-        return _summed(rows[reaches], products)
+    return run
 
 
-def _summed(rows: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each row number once, with the sum of its values."""
-    unique, which = rows.unique(return_inverse=True)
-    return unique, values.new_zeros(len(unique), values.shape[1]).index_add_(0, which, values)
+def _whole_weights(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the weights in int8, and each output channel's step. No large copy is made."""
+    whole, steps = weight.new_empty(weight.shape, dtype=torch.int8), []
+    rows = ceil_div(2**18, weight[0].numel())
+    for part, target in zip(weight.split(rows), whole.split(rows), strict=True):
+        largest = part.abs().amax(list(range(1, part.ndim)), keepdim=True)
+        steps.append(torch.where(largest > 0, largest / 127, 1))
+        target.copy_((part / steps[-1]).round_())
+    return whole, torch.cat(steps).flatten()
 
 
-def _is_code(rounded: Tensor) -> Tensor:
-    return (rounded >= _ROUNDER) & (rounded <= _ROUNDER + _TOP)
+def _quantize(code: Code) -> None:
+    """Write the values as uint8, with 0 in place of the outliers, and mark where those are."""
+    x, codes, marks = code.array("x"), code.array("codes", "i8"), code.array("marks", f"i{LANES}")
+    count, steps_in_one, zero = code.integer("count"), code.real("steps_in_one"), code.real("zero")
+    for chunk in code.shared_range(count.ceil_div(_CHUNK)):
+        for at in code.range((count - chunk * _CHUNK).apply("smin", _CHUNK), LANES):
+            at += chunk * _CHUNK
+            values = (x + at).vector(code.first_lanes((count - at).apply("smin", LANES)))
+            rounded = (values * steps_in_one).apply("roundeven") + zero
+            fits = (rounded >= 0) & (rounded <= _TOP)
+            (codes + at).store(rounded.where(fits, zero).cast("fptosi", "i32").cast("trunc", "i8"))
+            (marks + at // LANES).store(fits.equals(0).bits().cast("trunc", f"i{LANES}"))
+
+
+def _finish(code: Code) -> None:
+    """Add the outliers' products to each line of the result, and apply the ReLU."""
+    x, result, scales = map(code.array, ("x", "result", "scales"))
+    weights, marks = code.array("weights", "i8"), code.array("marks", "i64")
+    *shape, inputs = code.integers("shape", 4)
+    *sides, outputs = code.integers("sides", 4)
+    taps, stride, padding, dilation = (
+        code.integers(name, 3) for name in ("taps", "stride", "padding", "dilation")
+    )
+    steps_in_one, slope, length = code.real("steps_in_one"), code.real("slope"), shape[2] * inputs
+    volume = taps[0] * taps[1] * taps[2]
+
+    def add(value: Value, place: Value, first_tap: Value) -> None:
+        """Add the products of the value at a place in a line of the input."""
+        for tap in code.range(taps[2]):
+            start = place // inputs + padding[2] - tap * dilation[2]
+            reaches = start.is_within(sides[2] * stride[2]) & (start % stride[2]).equals(0)
+            for channel in code.range(outputs.where(reaches, 0), LANES):
+                row = (channel // LANES * inputs + place % inputs) * volume + first_tap + tap
+                products = (weights + row * LANES).vector().cast("sitofp", "float") * value
+                sums = target + (start // stride[2] * outputs + channel)
+                mask = code.first_lanes(outputs - channel)
+                sums.store(
+                    products.times_plus((scales + channel).vector(), sums.vector(mask)), mask
+                )
+
+    for line in code.shared_range(code.integer("batch") * sides[0] * sides[1]):
+        plane, target = line // sides[1], result + line * sides[2] * outputs
+        for tap in code.range(taps[0] * taps[1]):
+            z = plane % sides[0] * stride[0] - padding[0] + tap // taps[1] * dilation[0]
+            y = line % sides[1] * stride[1] - padding[1] + tap % taps[1] * dilation[1]
+            begin = ((plane // sides[0] * shape[0] + z) * shape[1] + y) * length
+            words = (begin + length).ceil_div(_WORD) - begin // _WORD
+            for word in code.range(words.where(z.is_within(shape[0]) & y.is_within(shape[1]), 0)):
+                word += begin // _WORD
+                bits = Variable((marks + word).number())
+                for _ in code.while_(lambda bits=bits: bits.get().differs(0)):
+                    at = word * _WORD + code.call("i64", 0, "cttz", bits.get(), "i1 true")
+                    bits.set(bits.get() & bits.get() - 1)
+                    for _ in code.if_((at - begin).is_within(length)):
+                        value = ((x + at).number() * steps_in_one).apply("roundeven")
+                        add(value, at - begin, tap * taps[2])
+        for at in code.range((sides[2] * outputs).where(slope.differs(1), 0), LANES):
+            mask = code.first_lanes((sides[2] * outputs - at).apply("smin", LANES))
+            (target + at).store((target + at).vector(mask).rectified(slope), mask)
 
 
 def _in_onednn(layer: Convolution, scales: Tensor, zero: int) -> Convolve:
@@ -155,19 +169,16 @@ def _in_onednn(layer: Convolution, scales: Tensor, zero: int) -> Convolve:
     return convolve
 
 
-def _in_float32(layer: Convolution, scales: Tensor, zero: int) -> Convolve:
-    """Return the same as `_in_onednn`, for any CPU, and no faster than float32."""
-    summed = _sums_in_float32(layer)
+def _in_float32(layer: Convolution, scales: Tensor, step: float) -> Convolve:
+    """Return the same sums for any CPU, and no faster than float32."""
+    summed = direct(replace(layer, weight=layer.weight.float(), bias=None, slope=1))
 
-    def convolve(codes: Tensor) -> Tensor:
-        result = summed(codes.float().sub_(zero)).movedim(1, -1).mul_(scales)
-        return (result if layer.bias is None else result.add_(layer.bias)).movedim(-1, 1)
+    def convolve(x: Tensor) -> Tensor:
+        result = summed(x.mul(1 / step).round_()).movedim(1, -1).mul_(scales)
+        result = result if layer.bias is None else result.add_(layer.bias)
+        return rectified(result.movedim(-1, 1), layer.slope)
 
     return convolve
-
-
-def _sums_in_float32(layer: Convolution) -> Convolve:
-    return direct(replace(layer, weight=layer.weight.float(), bias=None, slope=1))
 
 
 @functools.cache

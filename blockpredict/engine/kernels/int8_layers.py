@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from blockpredict.engine.calibration import Calibration, Measured
 from blockpredict.engine.kernels.calls import convolution_in
 from blockpredict.engine.kernels.direct import Convolution, Convolve
-from blockpredict.engine.kernels.int8 import Int8Convolution, Range
+from blockpredict.engine.kernels.int8 import Range, int8_convolution
 from blockpredict.engine.kernels.transposed import by_phase
 
 _PREFIX = "range "
@@ -114,8 +114,8 @@ class Int8Layers:
         if usual is None or usual[1] - usual[0] < torch.finfo().tiny * 2**16:
             return None
         if layer.output_padding is None:
-            return Int8Convolution(layer, usual)
-        return by_phase(layer, lambda plain: Int8Convolution(plain, usual))
+            return int8_convolution(layer, usual)
+        return by_phase(layer, lambda plain: int8_convolution(plain, usual))
 
     def applied(self, channels_last: bool) -> TorchDispatchMode:
         """Return a context in which the model's own code convolves in int8."""

@@ -8,7 +8,7 @@ import ctypes
 import functools
 import itertools
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ from torch import Tensor
 LANES, REGISTERS = (16, 32) if torch.backends.cpu.get_cpu_capability() == "AVX512" else (8, 16)
 
 Number = int | float
+Argument = Tensor | Number | Sequence[int]
 
 
 def _operator(integer: str, real: str = "") -> Callable[["Value", "Value | Number"], "Value"]:
@@ -32,7 +33,7 @@ def _operator(integer: str, real: str = "") -> Callable[["Value", "Value | Numbe
 
 @dataclass(frozen=True)
 class Value:
-    """A number, or a vector of them. A comparison with NaN is false."""
+    """A number, or a vector of them. Division is unsigned, and a comparison with NaN is false."""
 
     code: "Code"
     kind: str  # LLVM's name for one number's type
@@ -45,7 +46,7 @@ class Value:
     __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
     __lt__, __gt__ = _operator("icmp slt", "fcmp olt"), _operator("icmp sgt", "fcmp ogt")
     __le__, __ge__ = _operator("icmp sle", "fcmp ole"), _operator("icmp sge", "fcmp oge")
-    equals = _operator("icmp eq", "fcmp oeq")
+    equals, differs = _operator("icmp eq", "fcmp oeq"), _operator("icmp ne", "fcmp one")
 
     def __str__(self) -> str:
         return f"{_type(self.kind, self.lanes)} {self.name}"
@@ -58,7 +59,7 @@ class Value:
 
     def repeated(self) -> "Value":
         """Return a vector that has this number in each lane."""
-        lanes, emit = self.code.lanes, self.code.value
+        lanes, emit = LANES, self.code.value
         empty = f"{_type(self.kind, lanes)} poison"
         first = emit(self.kind, lanes, f"insertelement {empty}, {self}, i32 0")
         order = f"<{lanes} x i32> zeroinitializer"
@@ -77,6 +78,16 @@ class Value:
 
     def times_plus(self, factor: "Value | Number", addend: "Value | Number") -> "Value":
         return self.apply("fmuladd", factor, addend)
+
+    def rectified(self, slope: "Value") -> "Value":
+        """Apply a ReLU with a slope below 0. NaN stays NaN."""
+        return (self * slope).where(self.like(slope).differs(0), 0).where(self < 0, self)
+
+    def ceil_div(self, divisor: "Value | int") -> "Value":
+        return (self + divisor - 1) // divisor
+
+    def is_within(self, stop: "Value") -> "Value":
+        return (self >= 0) & (self < stop)
 
     def bits(self) -> "Value":
         """Return a vector of conditions as the bits of one number."""
@@ -103,11 +114,11 @@ class Array:
     def vector(self, mask: Value | None = None) -> Value:
         """Read a vector. Lanes outside the mask are 0, and their memory is not touched."""
         code = self.start.code
-        zero = code.constant(0, self.kind, code.lanes)
+        zero = code.constant(0, self.kind, LANES)
         if mask:
-            return code.call(self.kind, code.lanes, "masked.load", self.start, "i32 1", mask, zero)
-        text = f"load {_type(self.kind, code.lanes)}, {self.start}, align 1"
-        return code.value(self.kind, code.lanes, text)
+            return code.call(self.kind, LANES, "masked.load", self.start, "i32 1", mask, zero)
+        text = f"load {_type(self.kind, LANES)}, {self.start}, align 1"
+        return code.value(self.kind, LANES, text)
 
     def prefetch(self) -> None:
         """Start to load this place into the cache. It need not exist."""
@@ -120,6 +131,21 @@ class Array:
             value.code.call("void", 0, "masked.store", value, self.start, "i32 1", mask)
         else:
             value.code.lines.append(f"store {value}, {self.start}, align 1")
+
+    def floats(self, mask: Value) -> Value:
+        """Read a vector of float32, from that or from bfloat16, whose kind is i16."""
+        value = self.vector(mask)
+        return (
+            value
+            if self.kind == "float"
+            else (value.cast("zext", "i32") << 16).cast("bitcast", "float")
+        )
+
+    def store_floats(self, value: Value, mask: Value) -> None:
+        if self.kind == "i16":  # to the nearest, or the even one
+            bits = value.cast("bitcast", "i32")
+            value = ((bits + (bits >> 16 & 1) + 2**15 - 1) >> 16).cast("trunc", "i16")
+        self.store(value, mask)
 
 
 class Variable:
@@ -142,8 +168,8 @@ class Code:
     """The text of one kernel, which all of torch's threads run."""
 
     def __init__(self) -> None:
-        self.lanes, self.lines, self.declarations = LANES, list[str](), set[str]()
-        self.arguments = ["threads started", "units taken"]
+        self.lines, self.declarations = list[str](), set[str]()
+        self.arguments = list[tuple[str, int]]()
         self._numbers = itertools.count()
         self.thread = self._count(0)
 
@@ -170,20 +196,26 @@ class Code:
         self.declarations.add(f"declare {name}({', '.join(types)})")
         return self.value(kind, lanes, f"call {name}({', '.join(map(str, operands))})")
 
-    def integers(self, names: str) -> list[Value]:
-        """Return the arguments of these names."""
-        first = len(self.arguments)
-        self.arguments += names.split()
-        return [self._argument(n).number() for n in range(first, len(self.arguments))]
+    def integers(self, name: str, count: int) -> list[Value]:
+        """Return an argument that is a sequence."""
+        first = len(self.arguments) + 2  # after the counts of threads and of units
+        self.arguments += [(name, n) for n in range(count)]
+        return [self._argument(first + n).number() for n in range(count)]
 
-    def arrays(self, names: str, kind: str = "float") -> list[Array]:
-        """Return the arguments of these names, which are tensors."""
-        return [Array(n.cast("inttoptr", "ptr"), kind) for n in self.integers(names)]
+    def integer(self, name: str) -> Value:
+        return self.integers(name, 1)[0]
+
+    def real(self, name: str) -> Value:
+        """Return an argument that is a `float`, in 32 bits."""
+        return self.integer(name).cast("bitcast", "double").cast("fptrunc", "float")
+
+    def array(self, name: str, kind: str = "float") -> Array:
+        return Array(self.integer(name).cast("inttoptr", "ptr"), kind)
 
     def first_lanes(self, count: Value) -> Value:
         """Return a mask of the first `count` lanes: of none if that is negative."""
-        numbers = ", ".join(f"i32 {n}" for n in range(self.lanes))
-        return Value(self, "i32", self.lanes, f"<{numbers}>") < count.cast("trunc", "i32")
+        numbers = ", ".join(f"i32 {n}" for n in range(LANES))
+        return Value(self, "i32", LANES, f"<{numbers}>") < count.cast("trunc", "i32")
 
     def while_(self, condition: Callable[[], Value]) -> Iterator[None]:
         """Make the body of a `for` over this a loop."""
@@ -224,15 +256,19 @@ def _type(kind: str, lanes: int) -> str:
     return f"<{lanes} x {kind}>" if lanes else kind
 
 
-class Kernel:
-    """The machine code for what `write` adds to a `Code`. It takes its arguments by name."""
+@functools.cache
+def compiled(write: Callable[..., None], *settings: object) -> "_Kernel":
+    """Return the kernel that `write(code, *settings)` writes. It takes its arguments by name."""
+    write(code := Code(), *settings)
+    return _Kernel(code)
 
-    def __init__(self, write: Callable[[Code], None]) -> None:
+
+class _Kernel:
+    def __init__(self, code: Code) -> None:
         from llvmlite import binding as llvm  # only a CPU's worker needs it
 
-        write(code := Code())
-        self._arguments = code.arguments[2:]
-        width = f'"min-legal-vector-width"="{32 * code.lanes}"'
+        self._arguments = code.arguments
+        width = f'"min-legal-vector-width"="{32 * LANES}"'
         head = f"define void @kernel(ptr %arguments) alignstack(64) {width} {{"
         text = "\n".join([*sorted(code.declarations), head, *code.lines, "ret void }"])
         llvm.initialize_native_target()
@@ -249,14 +285,21 @@ class Kernel:
         address = self._engine.get_function_address("kernel")
         self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
 
-    def __call__(self, **arguments: Tensor | int) -> None:
-        given = (arguments[name] for name in self._arguments)
-        numbers = [0, 0, *(v.data_ptr() if isinstance(v, Tensor) else v for v in given)]
+    def __call__(self, **arguments: Argument) -> None:
+        numbers = [0, 0, *(_as_integers(arguments[name])[n] for name, n in self._arguments)]
         packed = (ctypes.c_int64 * len(numbers))(*numbers)
         if parallel := _openmp():
             parallel(self._function, packed, torch.get_num_threads(), 0)
         else:
             self._function(packed)
+
+
+def _as_integers(value: Argument) -> Sequence[int]:
+    if isinstance(value, Tensor):
+        return [value.data_ptr()]
+    if isinstance(value, float):
+        return struct.unpack("q", struct.pack("d", value))
+    return [value] if isinstance(value, int) else value
 
 
 @functools.cache

@@ -4,7 +4,6 @@ It is applied along y and x, and any taps along z are summed directly. A thread 
 of a few planes at a time, and transforms, multiplies and transforms them back within its cache.
 """
 
-import functools
 import itertools
 from collections.abc import Sequence
 
@@ -18,9 +17,9 @@ from blockpredict.engine.kernels.machine_code import (
     REGISTERS,
     Array,
     Code,
-    Kernel,
     Value,
     Variable,
+    compiled,
 )
 from blockpredict.engine.torch_flags import rounding_as
 from blockpredict.geometry.blocks import ceil_div, round_up
@@ -86,7 +85,6 @@ class Winograd:
             self._weights = _from_kernel() @ vectors.permute(2, 3, 4, 0, 1, 5).reshape(9, -1)
         bias = weight.new_zeros(outputs) if layer.bias is None else layer.bias.detach().float()
         self._bias = pad(bias, (0, missing))
-        self._slope = torch.tensor(layer.slope, dtype=torch.float32, device="cpu")
 
     def __call__(self, x: Tensor) -> Tensor | None:
         """Convolve a batch. Return None if a value is NaN or beyond ±1,000."""
@@ -117,17 +115,21 @@ class Winograd:
         vectors = [ceil_div(n, LANES) for n in (min(inputs, _INPUTS), min(outputs, _OUTPUTS))]
         spread, sums = self._weights.new_empty(threads, sum(vectors), room * _ROW).split(vectors, 1)
         is_unsafe = torch.zeros((), dtype=torch.int64, device="cpu")
-        sizes = (*x.shape, *x.stride()[:3], *result.shape, *[0, *self._layer.padding][-3:])
-        _kernel(self._taps, x.dtype)(
-            **dict(zip(_SIZES.split(), sizes, strict=True)),
-            **{
-                "planes": planes,
-                "patches": patches,
-                "vector": sums.stride(1),
-                "each": sums.stride(0),
-            },
-            **{"x": x, "result": result, "spread": spread, "sums": sums, "is_unsafe": is_unsafe},
-            **{"weights": self._weights, "bias": self._bias, "slope": self._slope},
+        compiled(_write, self._taps, x.dtype == torch.bfloat16)(
+            x=x,
+            shape=x.shape,
+            strides=x.stride(),
+            padding=[0, *self._layer.padding][-3:],
+            weights=self._weights,
+            bias=self._bias,
+            slope=float(self._layer.slope),
+            unit=(planes, patches),
+            spread=spread,
+            sums=sums,
+            scratch_strides=sums.stride(),
+            result=result,
+            sides=result.shape,
+            is_unsafe=is_unsafe,
         )
         return not is_unsafe
 
@@ -136,12 +138,8 @@ def _even_share(count: int, most: int) -> int:
     return ceil_div(count, ceil_div(count, most))
 
 
-_SIZES = "depth height width inputs dz dy dx Depth Height Width outputs pad_z pad_y pad_x"
-
-
-@functools.cache
-def _kernel(taps: int, dtype: torch.dtype) -> Kernel:
-    return Kernel(lambda code: _Writer(code, taps, dtype == torch.bfloat16).write())
+def _write(code: Code, taps: int, is_half: bool) -> None:
+    _Writer(code, taps, is_half).write()
 
 
 class _Writer:
@@ -151,24 +149,29 @@ class _Writer:
     """
 
     def __init__(self, code: Code, taps: int, is_half: bool) -> None:
-        self.code, self.taps, self.is_half = code, taps, is_half
-        sizes = code.integers(_SIZES)
-        self.shape, self.inputs, self.strides = sizes[:3], sizes[3], sizes[4:7]
-        self.sides, self.outputs, self.padding = sizes[7:10], sizes[10], sizes[11:]
-        self.x, self.result = code.arrays("x result", "i16" if is_half else "float")
-        self.weights, self.bias, self.slope = code.arrays("weights bias slope")
-        (self.is_unsafe,) = code.arrays("is_unsafe", "i64")
-        self.vector, each = code.integers("vector each")  # values for a vector, and for a thread
-        self.spread, self.sums = (own + code.thread * each for own in code.arrays("spread sums"))
-        self.vectors = _ceil_div(self.outputs, LANES)
+        self.code, self.taps = code, taps
+        *self.shape, self.inputs = code.integers("shape", 4)
+        *self.sides, self.outputs = code.integers("sides", 4)
+        self.strides, self.padding = code.integers("strides", 3), code.integers("padding", 3)
+        self.x, self.result = (
+            code.array(n, "i16" if is_half else "float") for n in ("x", "result")
+        )
+        self.weights, self.bias, self.slope = (
+            code.array("weights"),
+            code.array("bias"),
+            code.real("slope"),
+        )
+        each, self.vector = code.integers("scratch_strides", 2)  # of a thread and a channel vector
+        self.spread, self.sums = (code.array(n) + code.thread * each for n in ("spread", "sums"))
+        self.vectors = self.outputs.ceil_div(LANES)
         self.per_vector = self.inputs * (taps * LANES)  # weights, in one product
-        self.across = _ceil_div(self.sides[2], _STEP)
+        self.across = self.sides[2].ceil_div(_STEP)
 
     def write(self) -> None:
-        code, in_plane = self.code, _ceil_div(self.sides[1], _STEP) * self.across
-        planes, patches = code.integers("planes patches")
-        runs, layers = _ceil_div(in_plane, patches), _ceil_div(self.sides[0], planes)
-        for unit in code.shared_range(runs * layers * _ceil_div(self.outputs, _OUTPUTS)):
+        code, in_plane = self.code, self.sides[1].ceil_div(_STEP) * self.across
+        planes, patches = code.integers("unit", 2)
+        runs, layers = in_plane.ceil_div(patches), self.sides[0].ceil_div(planes)
+        for unit in code.shared_range(runs * layers * self.outputs.ceil_div(_OUTPUTS)):
             self.patch, self.plane = unit % runs * patches, unit // runs % layers * planes
             self.patches = patches.apply("smin", in_plane - self.patch)
             self.rows = planes.apply("smin", self.sides[0] - self.plane) * self.patches
@@ -177,7 +180,7 @@ class _Writer:
             for first in code.range(self.inputs, _INPUTS):
                 inputs = (self.inputs - first).apply("smin", _INPUTS)
                 self._transform_input(first, inputs)
-                self._multiply(first, inputs, output // LANES, _ceil_div(outputs, LANES))
+                self._multiply(first, inputs, output // LANES, outputs.ceil_div(LANES))
             self._transform_back(output, outputs)
 
     def _corner(self, row: Value) -> list[Value]:
@@ -190,15 +193,15 @@ class _Writer:
         code, (dz, dy, dx), halo = self.code, self.strides, self.patches * (self.taps - 1)
         largest = Variable(code.constant(0, "i32", LANES))
         # Further rows are zeros, since stray bits can be slow to multiply.
-        for row in code.range(_ceil_div(self.rows, _SUMS) * _SUMS + halo):
+        for row in code.range(self.rows.ceil_div(_SUMS) * _SUMS + halo):
             z, y, x = (n - pad for n, pad in zip(self._corner(row), self.padding, strict=True))
-            is_real = (row < self.rows + halo) & _is_within(z, self.shape[0])
+            is_real = (row < self.rows + halo) & z.is_within(self.shape[0])
             for channel in code.range(count, LANES):
                 source = self.x + (z * dz + y * dy + x * dx + first + channel)
                 left = (count - channel).where(is_real, 0)
                 in_lines, in_columns = (
                     [
-                        code.first_lanes(left.where(_is_within(a + n, size), 0))
+                        code.first_lanes(left.where((a + n).is_within(size), 0))
                         for n in range(_PATCH)
                     ]
                     for a, size in zip((y, x), self.shape[1:], strict=True)
@@ -207,7 +210,7 @@ class _Writer:
                 for in_line in in_lines:
                     line = []
                     for m, in_column in enumerate(in_columns):
-                        line.append(self._read(source + dx * m, in_line & in_column))
+                        line.append((source + dx * m).floats(in_line & in_column))
                         # As integers, NaN is larger than all else.
                         size = line[-1].cast("bitcast", "i32") & 2**31 - 1
                         largest.set(largest.get().apply("smax", size))
@@ -220,7 +223,7 @@ class _Writer:
                     for n, value in enumerate(_from_input(column)):
                         (target + (n * _PATCH + m) * LANES).store(value)
         for _ in code.if_((largest.get() > _LARGEST).bits() > 0):
-            self.is_unsafe.store(code.constant(1))
+            code.array("is_unsafe", "i64").store(code.constant(1))
 
     def _multiply(self, first: Value, count: Value, first_vector: Value, vectors: Value) -> None:
         code, per_vector = self.code, self.per_vector
@@ -269,7 +272,6 @@ class _Writer:
 
     def _transform_back(self, first: Value, count: Value) -> None:
         code, (_, height, width) = self.code, self.sides
-        slope = self.slope.number().repeated()
         for row in code.range(self.rows):
             z, y, x = self._corner(row)
             for channel in code.range(count, LANES):
@@ -285,26 +287,6 @@ class _Writer:
                 for n, line in enumerate(zip(*columns, strict=True)):
                     for _ in code.if_(y + n < height):
                         for m, value in enumerate(_to_output(line)):
-                            value += bias
-                            value = value.times_plus(slope, 0).where(value < 0, value)
                             place = target + ((width * n + m) * self.outputs + first + channel)
-                            self._store(place, value, masks[m])
+                            place.store_floats((value + bias).rectified(self.slope), masks[m])
                             (place + height * width * self.outputs).prefetch()
-
-    def _read(self, place: Array, mask: Value) -> Value:
-        value = place.vector(mask)
-        return (value.cast("zext", "i32") << 16).cast("bitcast", "float") if self.is_half else value
-
-    def _store(self, place: Array, value: Value, mask: Value) -> None:
-        if self.is_half:  # to the nearest, or the even one
-            bits = value.cast("bitcast", "i32")
-            value = ((bits + (bits >> 16 & 1) + 2**15 - 1) >> 16).cast("trunc", "i16")
-        place.store(value, mask)
-
-
-def _ceil_div(value: Value, divisor: Value | int) -> Value:
-    return (value + divisor - 1) // divisor
-
-
-def _is_within(index: Value, size: Value) -> Value:
-    return (index >= 0) & (index < size)

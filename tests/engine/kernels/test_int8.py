@@ -23,16 +23,17 @@ def whole_numbers(name):
     """Return a layer and an input that int8 holds exactly, for a range of -55 to 200."""
     torch.manual_seed(0)
     kernel, *sizes = GEOMETRIES[name]
-    weight = torch.randint(-127, 128, (5, 9, *kernel)).float()
+    weight = torch.randint(-127, 128, (21, 9, *kernel)).float()
     weight[:, 0], weight[4] = 127, 0
     x = torch.randint(-55, 201, (2, 9, *(6, 11, 13)[-len(kernel) :])).float()
-    return Convolution(weight, torch.randn(5), *sizes, 1), x
+    return Convolution(weight, torch.randn(21), *sizes, 1, slope=1 / kernel[0]), x
 
 
 def assert_exact(layer, x):
     convolve = torch.conv3d if x.ndim == 5 else torch.conv2d
     exact = convolve(x.double(), layer.weight.double(), layer.bias.double(), *layer.settings[:3])
-    found = int8.Int8Convolution(layer, (-55, 200))(x)
+    exact = torch.nn.functional.leaky_relu(exact, layer.slope)
+    found = int8.int8_convolution(layer, (-55, 200))(x)
     torch.testing.assert_close(found.double(), exact, rtol=1e-6, atol=0.1, equal_nan=True)
 
 
@@ -46,8 +47,7 @@ def test_sums_are_exact_on_any_cpu(name, is_emulated, monkeypatch):
 
 @pytest.mark.parametrize("name", GEOMETRIES)
 @pytest.mark.parametrize("count", [4, 400])
-def test_nothing_is_clipped_and_nan_stays_nan(name, count, monkeypatch):
-    monkeypatch.setattr(int8, "_CHUNK", 1024)
+def test_nothing_is_clipped_and_nan_stays_nan(name, count):
     layer, x = whole_numbers(name)
     values = x.view(-1)
     values[torch.randint(len(values), (count,))] = torch.randint(-900, 900, (count,)).float()
@@ -55,15 +55,11 @@ def test_nothing_is_clipped_and_nan_stays_nan(name, count, monkeypatch):
     assert_exact(layer, x)
 
 
-def test_a_result_has_the_same_bits_in_any_tile_and_with_any_number_of_outliers(monkeypatch):
+def test_a_result_has_the_same_bits_in_any_tile():
     torch.manual_seed(0)
     layer = Convolution(torch.randn(12, 12, 3, 3, 3), torch.randn(12), [1] * 3, [0] * 3, [1] * 3, 1)
-    convolve, x = int8.Int8Convolution(layer, (-3.1, 3.3)), torch.randn(1, 12, 8, 20, 30)
-    whole = convolve(x)
-    monkeypatch.setattr(int8, "_MOST_PRODUCTS", 2**12)
-    for share in (0, 1):
-        monkeypatch.setattr(int8, "_MANY_OUTLIERS", share)
-        assert torch.equal(convolve(x[..., 1:, 3:, 7:]), whole[..., 1:, 3:, 7:])
+    convolve, x = int8.int8_convolution(layer, (-2.1, 2.3)), torch.randn(1, 12, 8, 20, 30)
+    assert torch.equal(convolve(x[..., 1:, 3:, 7:]), convolve(x)[..., 1:, 3:, 7:])
 
 
 def test_emulated_int8_is_warned_of(monkeypatch):

@@ -1,8 +1,8 @@
 """Reading a level of a job's outputs for a later stage, and comparing it with what was written."""
 
 import functools
+import itertools
 import math
-from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -49,20 +49,14 @@ class CheckedReader:
         """Yield what each chunk holds of a region, which spares a copy."""
         array: OutputArray = self._array(output, time)
         at_once = max(2, _BYTES_IN_FLIGHT // (math.prod(output.chunks) * output.voxel_bytes))
-        running: deque[tuple[Roi, ts.Future[Any]]] = deque()
-
-        def take() -> tuple[Roi, NDArray[Any]]:
-            chunk, reading = running.popleft()
-            values, shared = reading.result(), chunk.intersect(roi)
-            self._check(array, chunk, time, checksum(values))
-            return shared, values[:, *slices_of(shared, chunk)]
-
-        for chunk in array.chunks.meeting(roi):
-            if len(running) == at_once:
-                yield take()
-            running.append((chunk, array.region(chunk).read()))
-        while running:
-            yield take()
+        chunks = array.chunks.meeting(roi)
+        while group := list(itertools.islice(chunks, at_once)):
+            with ts.Batch() as batch:  # the chunks of a shard share the reads of its index
+                running = [array.region(chunk).read(batch=batch) for chunk in group]
+            for chunk, reading in zip(group, running, strict=True):
+                values, shared = reading.result(), chunk.intersect(roi)
+                self._check(array, chunk, time, checksum(values))
+                yield shared, values[:, *slices_of(shared, chunk)]
 
     def _check(self, array: OutputArray, chunk: Roi, time: int, found: int) -> None:
         block, part = array.chunks.place(chunk, time)

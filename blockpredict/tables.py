@@ -72,6 +72,7 @@ class Format:
     blocks_suffix: str = ".blockpredict"  # turns the path of an export into that of its blocks
     # With a `store` too, an output is exported only if it has such blocks, or this file in it.
     mark_of_export: str | None = None
+    has_flat_levels: bool = False  # True: each level has all sections
 
     @property
     def is_output(self) -> bool:
@@ -104,6 +105,7 @@ FORMATS = {
         section_reader="blockpredict.formats.tiff.reading:open_section",
         exporter="blockpredict.formats.tiff.export:TiffExporter",
         output_suffixes=(".tif", ".tiff"),
+        has_flat_levels=True,
     ),
     "png": Format(
         "PNG",
@@ -113,9 +115,18 @@ FORMATS = {
     ),
     "npy": Format(".npy", "blockpredict.formats.npy:open_file", (".npy",)),
     "mrc": Format(
-        "MRC", "blockpredict.formats.mrc:open_file", (".mrc", ".mrcs", ".rec", ".st", ".map")
+        "MRC",
+        "blockpredict.formats.mrc.reading:open_file",
+        (".mrc", ".mrcs", ".rec", ".st", ".map"),
+        exporter="blockpredict.formats.mrc.export:MrcExporter",
+        output_suffixes=(".mrc",),
     ),
-    "nifti": Format("NIfTI", "blockpredict.formats.nifti:open_file", (".nii", ".nii.gz")),
+    "nifti": Format(
+        "NIfTI",
+        "blockpredict.formats.nifti.reading:open_file",
+        (".nii", ".nii.gz"),
+        exporter="blockpredict.formats.nifti.export:NiftiExporter",
+    ),
     "imaris": Format("Imaris", "blockpredict.formats.imaris:open_file", (".ims",)),
     "zeiss": Format("CZI", "blockpredict.formats.zeiss:open_file", (".czi",)),
     "nikon": Format("ND2", "blockpredict.formats.nikon:open_file", (".nd2",)),

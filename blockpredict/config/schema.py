@@ -406,9 +406,10 @@ class OutputConfig(Section):
             return validate(data)
         data = _with_table_alone(data)
         name = tables.output_format(str(data.get("path")))
-        # A format with a scheme is a folder of scales, so its blocks may have levels too.
-        scheme = tables.FORMATS[name].scheme
-        output = validate({"layout": "ome", **data} if scheme else data)
+        scheme, exporter = tables.FORMATS[name].scheme, tables.FORMATS[name].exporter
+        # Only zarr has a choice of layouts.
+        has_levels = scheme or (exporter and str(data.get("levels", 1)) != "1")
+        output = validate({"layout": "ome", **data} if has_levels else data)
         # Under a file's name, a folder can only be zarr. Planning refuses a new one, and a URL.
         if scheme or not (is_url(output.path) or os.path.isdir(output.path)):  # noqa: PTH112 (Path's raises without access)
             output._format = name

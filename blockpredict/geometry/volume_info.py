@@ -1,7 +1,7 @@
 """What is known of a volume, as a plan stores it."""
 
 from fractions import Fraction
-from typing import Literal
+from typing import Any, Literal
 
 from blockpredict.geometry.grid import Grid, axis_maps
 from blockpredict.geometry.regridding import AxisMap
@@ -32,6 +32,14 @@ class TimeAxis(Record):
     units: str | None = None  # as a symbol: ms, s, min
 
 
+class Header(Record):
+    """The fields that place a file of raw data, for outputs in the same format to repeat."""
+
+    format: str
+    fields: dict[str, Any]  # by the format's own names
+    grid: Grid  # what they come to
+
+
 class VolumeInfo(Grid):
     """A volume's grid, its dtype and its direction, and where those are known from."""
 
@@ -44,6 +52,7 @@ class VolumeInfo(Grid):
     direction: Direction | None = None  # if the metadata says where the axes point
     size_doubt: str | None = None  # why a part of the voxel size is a guess
     raw_grid: Grid | None = None  # of an output: that of the raw data from which it stems
+    header: Header | None = None  # of that raw data, unless a config has overridden it
     time_axis: TimeAxis | None = None  # if the metadata has one
     axes_as_guessed: bool = True  # False if the config's `axes` change the voxels' order
     warnings: tuple[str, ...] = ()

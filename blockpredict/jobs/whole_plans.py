@@ -115,7 +115,7 @@ def _on_whole_input(plan: Plan) -> Plan:
     base = plan.base
     plan = plan.model_copy(update={"begin": (0, 0, 0), "offset": base.offset})
     z, y, x = covering(axis_maps(base, plan), Roi((0, 0, 0), base.shape)).shape
-    levels = region.pyramid((z, y, x), plan.voxel_size, len(plan.levels))
+    levels = region.levels_of((z, y, x), plan.voxel_size, plan.config.output)
     return plan.model_copy(update={"levels": levels})
 
 

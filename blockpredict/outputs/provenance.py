@@ -26,6 +26,11 @@ def raw_grid(plan: Plan) -> dict[str, Any]:
     return (first.raw_grid or first.grid).model_dump(mode="json")
 
 
+def raw_header(plan: Plan) -> dict[str, Any]:
+    """Return the entry by which later jobs get the raw data's header, if it has one."""
+    return {"header": plan.base.header.model_dump(mode="json")} if plan.base.header else {}
+
+
 @functools.cache  # finding them takes longer than creating a small output
 def _versions() -> dict[str, str]:
     return {name: version(name) for name in ("blockpredict", "torch", "tensorstore")}
@@ -44,6 +49,7 @@ def provenance(plan: Plan, output: OutputPlan) -> dict[str, Any]:
             "finished": None,
             "range": output.range,
             "raw_grid": raw_grid(plan),
+            **raw_header(plan),
             "exact": not plan.why_inexact,
             "recipe": plan.recipe,
             **plan.provenance(),

@@ -26,7 +26,7 @@ class ExportedArray:
         weakref.finalize(self, self._volume.close)
 
     def read(self, roi: Roi) -> NDArray[Any]:
-        return self._volume.read(roi)
+        return self._volume.read(roi).astype(self.output.dtype, copy=False)  # MRC widens some
 
 
 Readable = OutputArray | ExportedArray | InputLabels

@@ -11,6 +11,7 @@ from funlib.geometry import Roi
 from numpy.typing import NDArray
 
 from blockpredict import tables
+from blockpredict.errors import ConfigError
 from blockpredict.geometry.blocks import BlockGrid
 from blockpredict.outputs.store import store_of
 from blockpredict.plans import OutputPlan, Plan
@@ -18,7 +19,8 @@ from blockpredict.stages.file_export import FileExport, OneFile
 from blockpredict.stages.output_stage import OutputStage
 from blockpredict.stages.stage import Stage, everything
 
-Read = Callable[[Roi, int], NDArray[Any]]  # returns a region at a time point, as c, z, y, x
+# Given a region, a time point and a level, it returns the voxels as c, z, y, x.
+Read = Callable[[Roi, int, int], NDArray[Any]]
 _SLOWEST_BYTES_PER_SECOND = 2e6
 
 
@@ -63,9 +65,17 @@ class Exporter(ABC):
 
 
 class FileExporter(Exporter):
-    """Writes an output's finest level as one file."""
+    """Writes an output as one file."""
 
     most_bytes_held = math.inf  # of the voxels, while it writes
+    has_levels = False
+
+    def check(self) -> None:
+        if self.output.layout == "ome" and not self.has_levels:
+            raise ConfigError(
+                f"{self.output.path} is {self.format_title}, which has no levels. Remove `levels` "
+                "and `layout`, or write OME-Zarr or OME-TIFF."
+            )
 
     @abstractmethod
     def write_file(self, draft: Path, read: Read) -> None:
@@ -78,9 +88,9 @@ class FileExporter(Exporter):
             title=self.title(tables.FORMATS[self.output.format].title),
             blocks=BlockGrid(self.plan.shape, self.plan.shape),
             product=OneFile(self.output.path, self.plan, self.name),
-            needs=(everything(levels[0]),),
+            needs=tuple(map(everything, levels)),
             exporter=self,
-            source=levels[0],
+            levels=levels,
         )
         return [stage]
 
@@ -88,7 +98,7 @@ class FileExporter(Exporter):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _ExportFile(FileExport[Plan]):
     exporter: FileExporter
-    source: OutputStage[Plan]
+    levels: Sequence[OutputStage[Plan]]
 
     @property
     def _voxel_bytes(self) -> int:
@@ -102,9 +112,9 @@ class _ExportFile(FileExport[Plan]):
         return super().timeout_seconds() + self._voxel_bytes // _SLOWEST_BYTES_PER_SECOND
 
     def write_file(self, draft: Path, check: Callable[[], None]) -> None:
-        def read(roi: Roi, time: int) -> NDArray[Any]:
+        def read(roi: Roi, time: int, level: int) -> NDArray[Any]:
             check()
-            return self.source.reader.read(self.exporter.output, roi, time)
+            return self.levels[level].reader.read(self.exporter.output, roi, time)
 
         self.exporter.write_file(draft, read)
 

@@ -38,8 +38,8 @@ class Arrays(Product):
     def __init__(self, plan: Plan, level: int = 0) -> None:
         self._plan, self.level, outputs = plan, level, plan.outputs_at(level)
         self._outputs = [output for output in outputs if output.has_blocks and plan.stores_voxels]
-        # A table can't stand in for its deleted blocks.
-        outputs = [output for output in outputs if output.has_blocks or output.format != "table"]
+        # Without blocks, an export stands in for the finest level. A table can't.
+        outputs = [o for o in outputs if o.has_blocks or not (level or o.format == "table")]
         self._opened = functools.lru_cache(8)(
             lambda time: [open_to_read(plan, output, level, time) for output in outputs]
         )

@@ -7,7 +7,8 @@ from fractions import Fraction
 
 from funlib.geometry import Coordinate, Roi
 
-from blockpredict.config import RoiConfig
+from blockpredict import tables
+from blockpredict.config import OutputConfig, RoiConfig
 from blockpredict.config.quantities import format_list
 from blockpredict.errors import ConfigError, VolumeError
 from blockpredict.geometry.blocks import Triple, ceil_div, triple
@@ -108,19 +109,34 @@ def output_placement(
     return _floats(sizes), _floats(corner)
 
 
-def pyramid(shape: Triple, voxel_size: Floats, count: int) -> tuple[Level, ...]:
-    """Plan `count` levels. Only the finer axes are halved until the voxel is nearly a cube."""
+def levels_of(
+    shape: Triple, voxel_size: Floats, outputs: Sequence[OutputConfig]
+) -> tuple[Level, ...]:
+    """Plan the levels that a job's outputs share."""
+    is_flat = any(o.levels > 1 and tables.FORMATS[o.format].has_flat_levels for o in outputs)
+    return pyramid(shape, voxel_size, max(output.levels for output in outputs), is_flat)
+
+
+def pyramid(
+    shape: Triple, voxel_size: Floats, count: int, is_flat: bool = False
+) -> tuple[Level, ...]:
+    """Plan `count` levels. Only the finer axes are halved until the voxel is nearly a cube.
+
+    If it `is_flat`, y and x are halved each time, and z never.
+    """
     levels = [Level(shape=shape, voxel_size=voxel_size, factors=(1, 1, 1))]
     while len(levels) < count:
         last = levels[-1]
-        sizes = {i: last.voxel_size[i] for i in range(3) if last.shape[i] > 1}
+        sizes = {i: last.voxel_size[i] for i in range(is_flat, 3) if last.shape[i] > 1}
         if not sizes:
             raise ConfigError(
-                f"output.levels is {count}, but level s{len(levels) - 1} is a single voxel "
-                f"already. Give at most {len(levels)}."
+                f"output.levels is {count}, but level s{len(levels) - 1} can't be halved "
+                f"again. Give at most {len(levels)}."
             )
         finer = [i for i, size in sizes.items() if size * math.sqrt(2) <= max(sizes.values())]
-        factors = triple([2 if i in (finer or sizes) else 1 for i in range(3)])
+        factors = triple(
+            [2 if i in (sizes if is_flat else finer or sizes) else 1 for i in range(3)]
+        )
         levels.append(
             Level(
                 shape=triple(list(map(ceil_div, last.shape, factors))),

@@ -14,7 +14,7 @@ from blockpredict.errors import (
     VolumeError,
     describe,
 )
-from blockpredict.geometry.volume_info import VolumeInfo
+from blockpredict.geometry.volume_info import Header, VolumeInfo
 from blockpredict.storage.locations import is_pattern, split_at_file
 from blockpredict.storage.zarr import multiscales_of
 from blockpredict.volumes.array_like import from_factory, from_object
@@ -149,6 +149,11 @@ def _interpret(stored: StoredArray, location: str, config: VolumeConfig, key: st
             "redone": run.get("redone", ()),
         }
     )
+    if info.axes_as_guessed and not (config.voxel_size or config.offset or config.units):
+        header = record.get("header") and Header.model_validate(record["header"])
+        if fields := stored.attributes.get("header_geometry"):
+            header = Header(format=stored.format, fields=fields, grid=info.grid)
+        info = info.model_copy(update={"header": header})
     return StoredVolume(stored, info, key, positions, channels, time)
 
 

@@ -59,6 +59,7 @@ class Turn:
                 "chunk_shape": tuple(info.chunk_shape[old] for old in self.order),
                 "direction": info.direction and self.of_direction(info.direction),
                 "redone": tuple(map(self._of_box, info.redone)),
+                "header": None,
                 "raw_grid": info.raw_grid and self.of_grid(info.raw_grid),
             }
         )

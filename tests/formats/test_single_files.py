@@ -7,7 +7,7 @@ import nibabel
 import numpy as np
 import pytest
 
-from blockpredict.formats import nifti
+from blockpredict.formats.nifti import reading as nifti
 from tests.volumes.files import info_of, noise, placement_of, refusal_of, voxels_of
 from tests.volumes.single_files import (
     write_bigdataviewer,

@@ -1,6 +1,7 @@
 """An output named like a TIFF file."""
 
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -26,7 +27,7 @@ def file(job):
 def read(file):
     """Return the voxels as t, c, z, y, x, and OME's `Pixels`."""
     with tifffile.TiffFile(file) as tiff:
-        assert tiff.pages[0].is_tiled
+        assert tiff.pages[0].is_tiled == (".ome." in file.name)
         series = tiff.series[0]
         assert series.get_axes(False) == "TCZYXS"
         pixels = tifffile.xml2dict(tiff.ome_metadata)["OME"]["Image"]["Pixels"]
@@ -186,9 +187,47 @@ def test_a_step_is_told_to_read_the_blocks(job, file):
     assert "Read its blocks instead" in " ".join(reply.text.split())
 
 
-@pytest.mark.parametrize("settings", [{"dtype": "float16"}, {"layout": "ome", "levels": 2}])
-def test_what_a_tiff_cannot_hold_is_refused(job, file, settings):
-    use(job, **settings)
+def test_what_a_tiff_cannot_hold_is_refused(job, file):
+    use(job, dtype="float16")
     with pytest.raises(ConfigError, match="TIFF"):
         job.run()
     assert not list(job.folder.glob("result*"))
+
+
+def time_lapse(job):
+    place = {"resolution": [30, 2, 2, 2], "offset": [60, 8, 4, -2], "units": ["s", *["um"] * 3]}
+    job.set_raw(noise((2, 5, 20, 37)), axes=list("tzyx"), **place)
+    job.settings["input"]["time"] = "all"
+
+
+def test_a_time_lapse_of_labels_has_levels_with_all_sections(job, file, monkeypatch):
+    monkeypatch.setattr(ome_tiff, "_TILE_SIDE", 16)
+    time_lapse(job)
+    use(job, argmax=True, levels=3)
+    job.run()
+    with tifffile.TiffFile(file) as tiff:
+        levels = [level.asarray() for level in tiff.series[0].levels]
+    assert [each.shape for each in levels] == [(2, 5, 20, 37), (2, 5, 10, 19), (2, 5, 5, 10)]
+    for number, level in enumerate(levels):
+        np.testing.assert_array_equal(level, job.stored(f"{file}.blockpredict/s{number}"))
+    np.testing.assert_array_equal(BioImage(file).get_image_data("TZYX"), levels[0])
+    last = read(file)[1]["Plane"][-1]
+    assert (last["DeltaT"], last["PositionZ"], last["PositionZUnit"]) == (90, 16, "\N{MICRO SIGN}m")
+    shutil.rmtree(f"{file}.blockpredict")
+    assert job.cli("verify", "--all").code == 0
+
+
+def test_a_plain_name_gives_strips_in_imagejs_order_too(job, file, monkeypatch):
+    monkeypatch.setattr(ome_tiff, "_TILE_SIDE", 16)
+    time_lapse(job)
+    use(job, path="a.tif")
+    job.run()
+    file, wanted = job.folder / "a.tif", np.stack([shades(each) for each in job.raw])
+    assert_close(read(file)[0], wanted)
+    assert_close(BioImage(file).data, wanted)
+    with tifffile.TiffFile(file, is_ome=False) as tiff:
+        assert tiff.series[0].kind == "imagej"
+        assert_close(tiff.asarray(), wanted.swapaxes(1, 2))
+        assert {"spacing": 2, "finterval": 30, "xorigin": 1}.items() <= tiff.imagej_metadata.items()
+    shutil.rmtree(f"{file}.blockpredict")
+    assert job.cli("verify", "--all").code == 0

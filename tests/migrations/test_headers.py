@@ -8,7 +8,8 @@ import pytest
 import zarr
 
 from blockpredict.errors import ResumeError
-from blockpredict.formats import hdf5, nifti
+from blockpredict.formats import hdf5
+from blockpredict.formats.nifti import reading as nifti
 from tests.jobs import write_volume
 from tests.migrations.old_runs import as_begun_earlier
 from tests.models.test_odd_nets import run_half

@@ -136,7 +136,7 @@ def test_a_new_output_named_like_another_kind_of_tiff_is_refused(job, name):
 
 @pytest.mark.parametrize(
     ("name", "kind"),
-    [("a.h5", "HDF5"), ("a.hdf/volumes/affs", "HDF5"), ("a.nii.gz", "NIfTI"), ("a.MRC", "MRC")],
+    [("a.h5", "HDF5"), ("a.hdf/volumes/affs", "HDF5"), ("a.NRRD", "NRRD")],
 )
 def test_a_new_output_named_like_another_format_is_refused(job, name, kind):
     job.settings["output"]["path"] = name

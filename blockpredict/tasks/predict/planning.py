@@ -153,9 +153,7 @@ def draft_plan(
         begin=grid.begin,
         offset=grid.offset,
         regridding=grid.regridding,
-        levels=region.pyramid(
-            grid.shape, grid.voxel_size, max(output.levels for output in outputs)
-        ),
+        levels=region.levels_of(grid.shape, grid.voxel_size, config.output),
         block_shape=layout.block_shape,
         time_points=tuple(_time_points(config, sources.inputs, model, started)),
         slab_axis=layout.slab_axis,

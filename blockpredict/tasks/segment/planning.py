@@ -81,7 +81,7 @@ def draft_plan(
         mask=source_plan(mask) if mask else None,
         begin=begin,
         offset=offset,
-        levels=region.pyramid(shape, voxel_size, output.levels),
+        levels=region.levels_of(shape, voxel_size, config.output),
         block_shape=block,
         default_block_shape=_layout(shape, default, None, labels, unit, False)[0],
         time_points=tuple(_time_points(config, volume, own, started)),

@@ -18,6 +18,7 @@ from blockpredict.volumes.stored import Slices, StoredArray
 _IMOD_STAMP, _IMOD_STAMP_BYTE = 1146047817, 152  # its flags follow
 _SIGNED_BYTES, _STANDARD_ORIGIN = 1, 4  # among those flags
 _MRC_2014 = range(20140, 30000)
+_GEOMETRY = ("nxstart", "nystart", "nzstart", "mx", "my", "mz", "cella", "cellb", "ispg", "origin")
 
 
 def open_file(file: Path, inner: str) -> StoredArray:
@@ -39,6 +40,8 @@ def open_file(file: Path, inner: str) -> StoredArray:
         attributes={
             "voxel_size_in_header": (size[-len(shape) :], "angstrom"),
             "origin_in_header": _origin(header, names, size),
+            "header_geometry": dict(zip(("maps", "mapr", "mapc"), order, strict=True))
+            | {name: np.nan_to_num(header[name].tolist()).tolist() for name in _GEOMETRY},
         },
     )
     return _as_bytes(stored, header) if stored.dtype == np.int8 else stored

@@ -19,6 +19,11 @@ from blockpredict.volumes.stored import Slices, StoredArray
 
 _MOST_UNPACKED_BYTES = 2 << 30
 _SIZE_ROUNDING = 1e-3  # relative: some writers round the affine to a few digits
+_GEOMETRY = (
+    *("sizeof_hdr", "pixdim", "qform_code", "sform_code"),
+    *(f"quatern_{part}" for part in "bcd"),
+    *(f"{name}_{axis}" for name in ("qoffset", "srow") for axis in "xyz"),
+)
 
 
 def open_file(file: Path, inner: str) -> StoredArray:
@@ -36,6 +41,7 @@ def open_file(file: Path, inner: str) -> StoredArray:
         "attributes": {
             "voxel_size_in_header": (size, unit),
             "time_in_header": _time_step(header),
+            "header_geometry": {name: np.nan_to_num(header[name]).tolist() for name in _GEOMETRY},
             "origin_in_header": _affine(header, unit, min(len(shape), 3)),
         },
     }

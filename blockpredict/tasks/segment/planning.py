@@ -68,6 +68,7 @@ def draft_plan(
     default = method.default_block(config.segment, volume, shape)
     unit = method.block_unit(config.segment, shape)
     block, chunks = _layout(shape, given or default, chunks, labels, unit, bool(given))
+    unsharded = labels.model_copy(update={"shard": False})
     own = _own_range(config, volume)
     normalization = own or resolve_normalization(volume, config.input[0].normalize, "input")
     plan = SegmentPlan(
@@ -83,7 +84,7 @@ def draft_plan(
         offset=offset,
         levels=region.levels_of(shape, voxel_size, config.output),
         block_shape=block,
-        default_block_shape=_layout(shape, default, None, labels, unit, False)[0],
+        default_block_shape=_layout(shape, default, None, unsharded, unit, False)[0],
         time_points=tuple(_time_points(config, volume, own, started)),
         outputs=(labels.model_copy(update={"chunks": chunks}),),
     )

@@ -30,6 +30,7 @@ METHODS = {
 # By the key of `output` that asks for them. Each is a subclass of `stages.extra.Extra`.
 EXTRA_STAGES = {
     "table": "blockpredict.tasks.segment.table:Table",
+    "graph": "blockpredict.tasks.segment.graph:Graph",
     "meshes": "blockpredict.tasks.segment.meshes.stages:Meshes",
 }
 

@@ -5,17 +5,25 @@ import os
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from blockpredict.errors import StopRunError
 
 
 def replace_file(path: Path, content: bytes, private: bool = False, durable: bool = False) -> None:
     """Write a file so that readers see the old one or the new one, never a part."""
+    with replacing(path, private, durable) as file:
+        file.write(content)
+
+
+@contextlib.contextmanager
+def replacing(path: Path, private: bool = False, durable: bool = False) -> Iterator[BinaryIO]:
+    """Do the same for content that is written piece by piece."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
     try:
         with os.fdopen(os.open(draft, flags, 0o600 if private else 0o666), "wb") as file:
-            file.write(content)
+            yield file
             if durable:
                 file.flush()
                 os.fsync(file.fileno())

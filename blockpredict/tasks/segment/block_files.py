@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import os
 import shutil
 import uuid
@@ -21,7 +22,7 @@ from blockpredict.plans import Plan
 from blockpredict.runfolder.block_record import BlockRecord
 from blockpredict.runfolder.folder import state_folder
 from blockpredict.stages.product import Product
-from blockpredict.storage.files import replace_file, stopping_if_unwritable
+from blockpredict.storage.files import replace_file, replacing, stopping_if_unwritable
 from blockpredict.tasks.segment.plan import SegmentPlan
 
 _FILES_IN_A_FOLDER = 1000
@@ -37,19 +38,18 @@ _ALWAYS_HASHED = {
 
 
 class StoredTables(Mapping[str, NDArray[Any]]):
-    """The named arrays of one file, each read on demand. The zip's checksums guard them."""
+    """The named arrays of one open file, each read on demand. The zip's checksums guard them."""
 
     def __init__(self, file: Path) -> None:
         self._file = file
-        with self._opened() as archive:
-            self._names = archive.namelist()
+        with self._stopping_at_damage():
+            self._archive = zipfile.ZipFile(file)
+        self._names = dict.fromkeys(self._archive.namelist())
 
     def __getitem__(self, name: str) -> NDArray[Any]:
-        if name not in self._names:
-            raise KeyError(name)
-        with self._opened() as archive:
-            packed = archive.read(name)
-        array: NDArray[Any] = np.load(io.BytesIO(imagecodecs.zstd_decode(packed)))
+        with self._stopping_at_damage():
+            content = self._archive.read(name)
+        array: NDArray[Any] = np.load(io.BytesIO(imagecodecs.zstd_decode(content)))
         return array
 
     def __contains__(self, name: object) -> bool:
@@ -62,10 +62,9 @@ class StoredTables(Mapping[str, NDArray[Any]]):
         return len(self._names)
 
     @contextlib.contextmanager
-    def _opened(self) -> Iterator[zipfile.ZipFile]:
+    def _stopping_at_damage(self) -> Iterator[None]:
         try:
-            with zipfile.ZipFile(self._file) as archive:
-                yield archive
+            yield
         except (zipfile.BadZipFile, EOFError, FileNotFoundError) as error:
             self._file.unlink(missing_ok=True)
             raise StopRunError(
@@ -74,18 +73,20 @@ class StoredTables(Mapping[str, NDArray[Any]]):
             ) from error
 
 
-def write_tables(file: Path, tables: Mapping[str, NDArray[Any]]) -> None:
-    """Store named arrays durably. Equal arrays give equal bytes."""
-    content = io.BytesIO()
-    with zipfile.ZipFile(content, "w") as archive:
-        for name, array in tables.items():
-            np.save(plain := io.BytesIO(), array)
-            archive.writestr(
-                zipfile.ZipInfo(name), imagecodecs.zstd_encode(plain.getvalue(), level=1)
-            )
+def write_tables(
+    file: Path, tables: Mapping[str, NDArray[Any]] | Iterator[tuple[str, NDArray[Any]]]
+) -> None:
+    """Store named arrays durably, one after another. Equal arrays give equal bytes."""
     with stopping_if_unwritable():
         file.parent.mkdir(parents=True, exist_ok=True)
-        replace_file(file, content.getvalue(), durable=True)
+        with replacing(file, durable=True) as stream, zipfile.ZipFile(stream, "w") as archive:
+            for name, array in tables.items() if isinstance(tables, Mapping) else tables:
+                archive.writestr(zipfile.ZipInfo(name), packed(array))
+
+
+def packed(array: NDArray[Any]) -> bytes:
+    np.save(plain := io.BytesIO(), array)
+    return bytes(imagecodecs.zstd_encode(plain.getbuffer(), level=1))
 
 
 def _is_made_from(file: Path, digest: NDArray[np.uint8]) -> bool:
@@ -124,7 +125,9 @@ class BlockFiles(Product):
             return False
         missing = np.ones((len(self.folders), self._per_time), bool)
         for flags, folder in zip(missing, self.folders, strict=True):
-            numbers = (int(file.stem) for file in folder.glob("*/*.zip") if file.stem.isdecimal())
+            numbers = (
+                int(file.stem) for file in folder.glob("[0-9]*/*.zip") if file.stem.isdecimal()
+            )
             flags[[number for number in numbers if number < len(flags)]] = False
         return missing.ravel()
 
@@ -171,6 +174,37 @@ class ReusableFiles(BlockFiles):
         """Delete the fragments that other settings have left beside these."""
         for folder in set(self._root.glob("*")).difference(self.folders):
             shutil.rmtree(folder, ignore_errors=True)
+
+
+class KeptSeries:
+    """Tables that are kept with the fragments, as files in a row.
+
+    Each has a hash of the fragments and of all the files before it. So whichever runs wrote them,
+    the row ends at the first that is lost, damaged or made from something else.
+    """
+
+    def __init__(self, files: ReusableFiles, time: int, digest: NDArray[np.uint8]) -> None:
+        self._folder, self._digests = files.folders[time] / "tree", [digest]
+        while files.reuses(file := self._file(len(self._digests) - 1), self._digests[-1]):
+            self._digests.append(StoredTables(file)["output"])
+
+    def __iter__(self) -> Iterator[Mapping[str, NDArray[Any]]]:
+        for number, ends in enumerate(itertools.pairwise(self._digests)):
+            tables = StoredTables(file := self._file(number))
+            if not np.array_equal([tables["input"], tables["output"]], ends):
+                raise OSError(f"Another worker has replaced {file}.")
+            yield tables
+
+    def append(self, tables: Mapping[str, NDArray[Any]]) -> None:
+        hashed = xxhash.xxh3_128(self._digests[-1].data)
+        for array in tables.values():
+            hashed.update(array.tobytes())
+        ends = {"input": self._digests[-1], "output": np.frombuffer(hashed.digest(), np.uint8)}
+        write_tables(self._file(len(self._digests) - 1), {**ends, **tables})
+        self._digests.append(ends["output"])
+
+    def _file(self, number: int) -> Path:
+        return self._folder / f"{number}.zip"
 
 
 class MergeFiles(Product):

@@ -14,9 +14,7 @@ Integers = NDArray[np.int64]
 MEASURES = np.dtype(
     [("first", "i8"), ("voxels", "i8"), ("sums", "i8", 3), ("begin", "i8", 3), ("end", "i8", 3)]
 )
-# The columns of a region adjacency graph. A row is an edge: two fragments, then the sum, the count
-# and the lowest number of the affinities between their voxels.
-U, V, TOTAL, COUNT, NUMBER = range(5)
+_SIZES = np.dtype([("first", "i8"), ("voxels", "i8")])  # all that a merge needs of them
 COUNTER = "counter "  # begins the name of a counter's table
 
 
@@ -34,7 +32,7 @@ class Fragments:
     @classmethod
     def of(cls, labels: Labels, count: int, roi: Roi, volume_shape: tuple[int, ...]) -> "Fragments":
         labels = labels.astype(np.min_scalar_type(count), copy=False)
-        tables: dict[str, Any] = {"measures": _measure(labels, count, roi, volume_shape)}
+        tables: dict[str, Any] = {"measures": _measure(labels, count, roi, volume_shape, _SIZES)}
         for axis in range(3):
             tables[f"low{axis}"], tables[f"high{axis}"] = (
                 labels.take(0, axis),
@@ -59,7 +57,7 @@ class Fragments:
         """
         labels = labels.astype(np.min_scalar_type(len(names)), copy=False)
         tables: dict[str, Any] = {
-            "measures": _measure(labels, len(names), roi, volume_shape),
+            "measures": _measure(labels, len(names), roi, volume_shape, MEASURES),
             "names": np.asarray(names, np.int64),
             "links": np.asarray(() if links is None else links, np.int64).reshape(-1, 2),
         }
@@ -99,14 +97,14 @@ def relabelled(labels: NDArray[Any], objects: NDArray[Any], dtype: Any) -> NDArr
 
 def pooled(measures: NDArray[np.void], groups: NDArray[Any], count: int) -> NDArray[np.void]:
     """Return the measures of `count` groups, given the group of each row."""
-    result = np.zeros(count, MEASURES)
+    result = np.zeros(count, measures.dtype)
     for name, combine in [
         ("first", np.minimum),
         ("voxels", np.add),
         ("sums", np.add),
         ("begin", np.minimum),
         ("end", np.maximum),
-    ]:
+    ][: len(measures.dtype)]:
         # Column by column, since `at` is fast only for contiguous vectors.
         source, target = (
             each[name].reshape(len(each), MEASURES[name].itemsize // 8)
@@ -120,13 +118,13 @@ def pooled(measures: NDArray[np.void], groups: NDArray[Any], count: int) -> NDAr
 
 
 def _measure(
-    labels: Labels, count: int, roi: Roi, volume_shape: tuple[int, ...]
+    labels: Labels, count: int, roi: Roi, volume_shape: tuple[int, ...], dtype: np.dtype[np.void]
 ) -> NDArray[np.void]:
     """Measure fragments from their runs along x, which are far fewer than their voxels."""
     parts, groups = [], []
     step = max(1, 2**20 // labels[0].size)  # sections at a time, to bound the memory for runs
     for z in range(0, len(labels), step):
-        runs, owners = _runs(labels[z : z + step], roi.begin[0] + z, roi, volume_shape)
+        runs, owners = _runs(labels[z : z + step], roi.begin[0] + z, roi, volume_shape, dtype)
         present, compact = (
             np.unique(owners, return_inverse=True)
             if count > len(owners)
@@ -138,7 +136,7 @@ def _measure(
 
 
 def _runs(
-    labels: Labels, first_z: int, roi: Roi, volume_shape: tuple[int, ...]
+    labels: Labels, first_z: int, roi: Roi, volume_shape: tuple[int, ...], dtype: np.dtype[np.void]
 ) -> tuple[NDArray[np.void], Integers]:
     flat = labels.ravel()
     is_start = np.empty(flat.size, bool)
@@ -149,8 +147,10 @@ def _runs(
     starts, lengths, owners = (each[owners > 0] for each in (starts, lengths, owners))
     z, y, x = np.unravel_index(starts, labels.shape)
     z, y, x = z + first_z, y + roi.begin[1], x + roi.begin[2]
-    runs = np.empty(len(starts), MEASURES)
+    runs = np.empty(len(starts), dtype)
     runs["first"], runs["voxels"] = (z * volume_shape[1] + y) * volume_shape[2] + x, lengths
+    if dtype == _SIZES:
+        return runs, owners - 1
     runs["sums"] = np.stack(
         [z * lengths, y * lengths, x * lengths + lengths * (lengths - 1) // 2], 1
     )

@@ -1,27 +1,30 @@
-"""Joining the fragments of all blocks into objects, and numbering those."""
+"""Joining the fragments of all blocks into objects, in bounded memory."""
 
+import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from blockpredict.geometry.blocks import BlockGrid
-from blockpredict.tasks.segment.fragments import COUNTER, MEASURES, Integers, pooled
+from blockpredict.tasks.segment.fragments import COUNTER, Integers
+from blockpredict.tasks.segment.joins import Joins
+from blockpredict.tasks.segment.numbering import Objects, numbered
+from blockpredict.tasks.segment.ranges import Scratch
 
 Tables = Mapping[str, NDArray[Any]]
 
 
-@dataclass(frozen=True)
-class Objects:
-    """The objects of a volume, in the order of their labels, and which one each fragment is in."""
+class Series(Protocol):
+    """Tables in the order in which they were appended, such as a list."""
 
-    starts: Integers  # where each block's fragments begin in `labels`, and where the last ones end
-    labels: NDArray[Any]  # 0 for a fragment of an object that is too small
-    measures: NDArray[np.void]
+    def __iter__(self) -> Iterator[Tables]: ...
+
+    def append(self, tables: Tables, /) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -32,32 +35,34 @@ class Face:
     axis: int
     tables: Tables  # of the first block
     where: NDArray[np.bool_]
-    u: Integers  # the fragment on each side
+    u: Integers  # the name of the fragment on each side
     v: Integers
+
+
+def names_in(block: int, labels: NDArray[Any]) -> Integers:
+    """Return names for a block's fragments that no other block's have."""
+    return labels.astype(np.int64) + (block << 32)
+
+
+def own_names(block: int, tables: Tables, count: int) -> Integers:
+    return names_in(block, np.arange(1, count + 1))
 
 
 @dataclass(frozen=True)
 class FragmentTables:
-    """The tables of a time point's blocks. Here, fragments count from 0 through all blocks."""
+    """The tables of a time point's blocks."""
 
     grid: BlockGrid
     read: Callable[[int], Tables | None]  # None for a block outside the mask
-    # Given a name and a function, it returns the function's tables. They may be stored ones, of
-    # these very fragments, so they must depend on no other setting than the fragments do.
-    kept: Callable[[str, Callable[[], Tables]], Tables] = lambda _, make: make()
+    scratch: Scratch = Scratch(math.inf)  # noqa: RUF009 (frozen)
+    # Opens what merges of these very fragments have stored so far, in this run or another. So it
+    # must depend on no other setting than the fragments do.
+    kept: Callable[[], Series] = list
 
     def of_each_block(self) -> Iterator[tuple[int, Tables]]:
         for block in range(len(self.grid)):
             if (tables := self.read(block)) is not None:
                 yield block, tables
-
-    @cached_property
-    def starts(self) -> Integers:
-        """The number of each block's first fragment, and then the count of all."""
-        counts = np.zeros(len(self.grid) + 1, np.int64)
-        for block, tables in self.of_each_block():
-            counts[block + 1] = len(tables["measures"])
-        return counts.cumsum()
 
     def counters(self) -> Counter[str]:
         """Return the sums of what `Fragments.count` has recorded."""
@@ -67,68 +72,56 @@ class FragmentTables:
             sums.update({name.removeprefix(COUNTER): int(tables[name]) for name in own})
         return sums
 
-    def faces(self) -> Iterator[Face]:
-        counts, starts = self.grid.counts, self.starts
-        for block in np.flatnonzero(np.diff(starts)).tolist():
-            tables = self.read(block)
-            for axis, stride in enumerate((counts[1] * counts[2], counts[2], 1)):
-                is_last = block // stride % counts[axis] == counts[axis] - 1
-                if tables is None or is_last or (following := self.read(block + stride)) is None:
-                    continue
-                here, there = tables[f"high{axis}"], following[f"low{axis}"]
-                where = (here != 0) & (there != 0)
-                u = here[where].astype(np.int64) + (starts[block] - 1)
-                v = there[where].astype(np.int64) + (starts[block + stride] - 1)
-                yield Face(block, axis, tables, where, u, v)
+    def faces(self, block: int, tables: Tables) -> Iterator[Face]:
+        """Yield the faces that a block shares with later ones."""
+        counts = self.grid.counts
+        for axis, stride in enumerate((counts[1] * counts[2], counts[2], 1)):
+            is_last = block // stride % counts[axis] == counts[axis] - 1
+            if is_last or (following := self.read(block + stride)) is None:
+                continue
+            here, there = tables[f"high{axis}"], following[f"low{axis}"]
+            where = (here != 0) & (there != 0)
+            u, v = names_in(block, here[where]), names_in(block + stride, there[where])
+            yield Face(block, axis, tables, where, u, v)
 
-    def connected(self, pairs: list[Integers]) -> tuple[int, Integers]:
-        """Return how many groups these pairs of fragments leave, and the group of each fragment."""
-        from scipy.sparse import coo_array, csgraph  # slow to import
+    def all_faces(self) -> Iterator[Face]:
+        for block, tables in self.of_each_block():
+            yield from self.faces(block, tables)
 
-        total, (u, v) = self.starts[-1], np.concatenate([np.zeros((0, 2), np.int64), *pairs]).T
-        graph = coo_array((np.ones(len(u), bool), (u, v)), shape=(total, total))
-        count, groups = csgraph.connected_components(graph, directed=False) if total else (0, u)
-        return int(count), groups.astype(np.int64)
+    def objects(
+        self,
+        pairs: Iterable[Integers],
+        min_size: int,
+        names: Callable[[int, Tables, int], Integers] = own_names,
+    ) -> Objects:
+        """Make an object of each set of names that the pairs connect, if it is large enough.
 
-    def objects(self, groups: Integers, min_size: int) -> Objects:
-        """Make an object of each group that is large enough, in the order of their first voxels."""
-        parts = (tables["measures"] for _, tables in self.of_each_block())
-        measures = np.concatenate([np.zeros(0, MEASURES), *parts])
-        names, groups = np.unique(groups, return_inverse=True)
-        objects = pooled(measures, groups, len(names))
-        kept = np.flatnonzero(objects["voxels"] >= min_size)
-        kept = kept[objects["first"][kept].argsort()]
-        labels = np.zeros(len(names), np.min_scalar_type(len(kept)))
-        labels[kept] = np.arange(1, len(kept) + 1)
-        return Objects(self.starts, labels[groups], objects[kept])
+        `names` names a block's fragments, given its number, its tables and their count.
+        """
+        joins = Joins(pairs, self.scratch)
+        measured = ((b, tables, tables["measures"]) for b, tables in self.of_each_block())
+        named = ((names(b, tables, len(rows)), (b, rows)) for b, tables, rows in measured)
+        blocks = ((block, new, rows) for new, (block, rows) in joins.rename(named))
+        return numbered(blocks, min_size, self.scratch)
 
 
 def merge_touching(fragments: FragmentTables, min_size: int) -> Objects:
     """Join fragments that touch across a face between blocks."""
-    pairs = [distinct_pairs(face.u, face.v) for face in fragments.faces()]
-    return fragments.objects(fragments.connected(pairs)[1], min_size)
+    pairs = (distinct_pairs(face.u, face.v) for face in fragments.all_faces())
+    return fragments.objects(pairs, min_size)
 
 
 def merge_named(
     fragments: FragmentTables, min_size: int, more_links: Iterable[Integers] = ()
 ) -> Objects:
     """Join the fragments of `Fragments.named` by their names and links, and by `more_links`."""
-    from scipy.sparse import coo_array, csgraph  # slow to import
-
-    blocks = [tables for _, tables in fragments.of_each_block()]
-    parts = [tables[name].ravel() for name in ("names", "links") for tables in blocks]
-    parts += map(np.ravel, more_links)
-    names, ends = np.unique(np.concatenate([np.zeros(0, np.int64), *parts]), return_inverse=True)
-    groups, links = np.split(ends, fragments.starts[-1:])
-    if len(links):
-        graph = coo_array(
-            (np.ones(len(links) // 2, bool), (links[::2], links[1::2])), (len(names),) * 2
-        )
-        groups = csgraph.connected_components(graph, directed=False)[1][groups]
-    return fragments.objects(groups, min_size)
+    links = itertools.chain((t["links"] for _, t in fragments.of_each_block()), more_links)
+    return fragments.objects(links, min_size, lambda _, tables, __: tables["names"].copy())
 
 
 def distinct_pairs(u: Integers, v: Integers) -> Integers:
-    """Return each pair once. Neighbouring voxels mostly repeat it, so few are left to sort."""
+    """Return each pair of a face once. Neighbouring voxels mostly repeat it, so few are sorted."""
     is_new = np.diff(u, prepend=-1) | np.diff(v, prepend=-1) != 0
-    return np.unique(np.stack([u[is_new], v[is_new]], 1), axis=0)
+    u, v = u[is_new], v[is_new]
+    chosen = np.unique(u << 32 | v & 0xFFFFFFFF, return_index=True)[1]  # both labels, as one key
+    return np.stack([u[chosen], v[chosen]], 1)

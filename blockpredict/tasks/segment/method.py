@@ -18,7 +18,7 @@ from blockpredict.tasks.segment.block_input import BlockInput
 from blockpredict.tasks.segment.filling import filled
 from blockpredict.tasks.segment.fragments import Fragments, relabelled
 from blockpredict.tasks.segment.input_sample import InputSample
-from blockpredict.tasks.segment.merging import FragmentTables, Objects, merge_named
+from blockpredict.tasks.segment.merging import FragmentTables, Objects, Tables, merge_named
 from blockpredict.tasks.segment.plan import SegmentPlan
 from blockpredict.tasks.segment.stages import (
     Cut,
@@ -47,7 +47,6 @@ class Method(ABC, Generic[OwnSettings]):
 
     Settings: type[OwnSettings]
     first_cut: ClassVar[type[FirstCut]] = FirstCut
-    fewer_fragments: ClassVar[str | None] = None  # advice for a merge that is too large
 
     def __init__(self, plan: SegmentPlan) -> None:
         self.plan, self.settings = plan, cast(OwnSettings, plan.settings)
@@ -102,6 +101,10 @@ class Method(ABC, Generic[OwnSettings]):
         """Join the fragments of all blocks. By default, that goes by their names and links."""
         return merge_named(fragments, self.settings.min_size)
 
+    def contacts_left(self, tables: Tables) -> int:
+        """Return how many contacts a block leaves to be merged in bands, for the estimate."""
+        return 0
+
     def report(self, counters: Counter[str]) -> Iterable[str]:
         """Return notes for the user, given the sums of a time point's `Fragments.count`."""
         return ()
@@ -153,7 +156,9 @@ class Method(ABC, Generic[OwnSettings]):
             fragments = each.label_block(given)
             stored = {"labels": fragments.labels, **fragments.tables}
             objects = each.merge(cut := FragmentTables(grid, [stored].__getitem__))
-            labels = relabelled(fragments.labels, objects.labels, np.int64)
+            labels = relabelled(
+                fragments.labels, dict(objects.labels).get(0, np.zeros(0)), np.int64
+            )
             given = replace(given, earlier=labels, fragments=cut)
         return filled(labels.view(np.uint64), given.inside, self.plan.fill).view(np.int64)
 

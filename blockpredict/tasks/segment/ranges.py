@@ -1,8 +1,9 @@
 """Sorting more rows than fit in memory, by sending them to ranges of a key in scratch files."""
 
+import math
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -45,6 +46,9 @@ class Scratch:
             memory = _MEMORY_ON_UNKNOWN_NODES
         return cls(memory, state_folder(plan), check)
 
+    def new_file(self) -> IO[bytes]:
+        return tempfile.TemporaryFile(dir=self.folder)
+
     def rows(self, bytes_each: int) -> int:
         """Return how many things of this size fit."""
         return max(1, int(min(self.memory, 2**62) // bytes_each))
@@ -67,6 +71,10 @@ class Ranges:
 
     def __len__(self) -> int:
         return self._count
+
+    def __del__(self) -> None:
+        if self._file:
+            self._file.close()
 
     def add(self, rows: Rows) -> None:
         """Take rows of its dtype. The caller must not change them afterwards."""
@@ -100,7 +108,7 @@ class Ranges:
 
     def _spill(self) -> None:
         with stopping_if_unwritable():
-            self._file = self._file or tempfile.TemporaryFile(dir=self._scratch.folder)  # noqa: SIM115
+            self._file = self._file or self._scratch.new_file()
             for rows in filter(len, self._taken()):
                 keys = np.concatenate([self._ends, rows[self._key]])
                 self._ends = np.array([keys.min(), keys.max()])
@@ -129,6 +137,65 @@ class Ranges:
                     part.add(share)
                     part._spill()
         return parts
+
+
+class Tape:
+    """Arrays that are read back in the order in which they were appended, any number of times.
+
+    Beyond an eighth of the memory they go to a file, which has no name.
+    """
+
+    def __init__(self, scratch: Scratch) -> None:
+        self._scratch, self._bytes = scratch, 0
+        self._held: list[NDArray[Any]] = []
+        self._stored: list[tuple[tuple[int, ...], np.dtype[Any]]] = []
+        self._file: IO[bytes] | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self._held or self._stored)
+
+    def __del__(self) -> None:
+        if self._file:
+            self._file.close()
+
+    @property
+    def is_in_a_file(self) -> bool:
+        return self._file is not None
+
+    def append(self, array: NDArray[Any]) -> None:
+        self._held.append(array)
+        self._bytes += array.nbytes
+        if self._bytes * _COPIES > self._scratch.memory:
+            with stopping_if_unwritable():
+                self._file = self._file or self._scratch.new_file()
+                for each in self._held:
+                    self._file.write(np.ascontiguousarray(each).ravel().view(np.uint8).data)
+                    self._stored.append((each.shape, each.dtype))
+                self._file.flush()
+            self._held.clear()
+
+    def __iter__(self) -> Iterator[NDArray[Any]]:
+        yield from self._held
+        if self._file:
+            self._file.seek(0)
+            for shape, dtype in self._stored:
+                yield np.fromfile(self._file, dtype, math.prod(shape)).reshape(shape)
+
+
+def in_batches(arrays: Iterable[NDArray[Any]], most: int) -> Iterator[NDArray[Any]]:
+    """Yield the rows of all arrays, `most` at a time. A batch may be a view of one of them."""
+    held: list[NDArray[Any]] = []
+    count = 0
+    for rows in arrays:
+        while taken := min(len(rows), most - count):
+            held.append(rows[:taken])
+            rows, count = rows[taken:], count + taken
+            if count == most:
+                batch, held, count = held[0] if len(held) == 1 else np.concatenate(held), [], 0
+                yield batch
+    if held:
+        batch, held = np.concatenate(held), []
+        yield batch
 
 
 def joined(parts: list[Rows], dtype: np.dtype[Any]) -> Rows:

@@ -27,6 +27,7 @@ from blockpredict.stages.stage import (
 )
 from blockpredict.tasks.segment.block_files import (
     BlockFiles,
+    KeptSeries,
     MergeFiles,
     ReusableFiles,
     StoredTables,
@@ -35,9 +36,10 @@ from blockpredict.tasks.segment.block_files import (
 from blockpredict.tasks.segment.block_input import BlockInput, read_block, with_context
 from blockpredict.tasks.segment.filling import filled
 from blockpredict.tasks.segment.fragments import Fragments
-from blockpredict.tasks.segment.merged_labels import MergedLabels
+from blockpredict.tasks.segment.merged_labels import MergedLabels, in_pages
 from blockpredict.tasks.segment.merging import FragmentTables, Objects, Tables
 from blockpredict.tasks.segment.plan import SegmentPlan
+from blockpredict.tasks.segment.ranges import Scratch
 from blockpredict.volumes.sources import Sources
 
 _WORKING_BYTES_PER_VOXEL = 24
@@ -94,7 +96,7 @@ class Cut(Stage[SegmentPlan]):
             check()
             return None if outside[number] else StoredTables(self.product.file(first + number))
 
-        return FragmentTables(self.plan.grid(), read)
+        return FragmentTables(self.plan.grid(), read, Scratch.of(self.plan, check))
 
     def clean_up(self) -> None:
         """Delete what it no longer needs, now that its fragments are merged."""
@@ -117,15 +119,11 @@ class FirstCut(Cut):
     def tables(self, context: StageContext, check: Callable[[], None]) -> FragmentTables:
         fragments = super().tables(context, check)
 
-        def kept(name: str, make: Callable[[], Tables]) -> Tables:
-            hashed, file = xxhash.xxh3_128(), self.product.folders[context.time] / f"{name}.zip"
+        def kept() -> KeptSeries:
+            hashed = xxhash.xxh3_128()
             for number, tables in fragments.of_each_block():
-                hashed.update(number.to_bytes(8) + tables["input"].tobytes())
-            digest = np.frombuffer(hashed.digest(), np.uint8)
-            if self.product.reuses(file, digest):
-                return StoredTables(file)
-            write_tables(file, {"input": digest, **(made := make())})
-            return made
+                hashed.update(repr((number, [*tables])).encode() + tables["input"].tobytes())
+            return KeptSeries(self.product, context.time, np.frombuffer(hashed.digest(), np.uint8))
 
         return replace(fragments, kept=kept)
 
@@ -204,10 +202,12 @@ class Merge(Stage[SegmentPlan]):
 
     product: MergeFiles
     cut: Cut
+    how: Pass
 
     @classmethod
-    def of(cls, cut: Cut) -> Self:
-        plan, name = cut.plan, cut.how.merge_name
+    def of(cls, cut: Cut, how: Pass | None = None) -> Self:
+        """`how` gives it another name and merge than those of the cut's own pass."""
+        plan, name = cut.plan, (how := how or cut.how).merge_name
         return cls(
             plan=plan,
             name=name,
@@ -216,18 +216,12 @@ class Merge(Stage[SegmentPlan]):
             product=MergeFiles(plan, name),
             needs=(whole_volume(cut),),
             cut=cut,
+            how=how,
         )
-
-    def objects(self, fragments: FragmentTables, time: int) -> Objects:
-        return self.cut.how.merge(fragments)
 
     def labels(self, time: int) -> MergedLabels:
         """Open the labels of a time point, once it is merged."""
         return MergedLabels(self.cut.blocks, self.cut.product, self.product, time)
-
-    def measures(self, time: int) -> NDArray[np.void]:
-        """Read the `MEASURES` of a time point's objects, in the order of their labels."""
-        return StoredTables(self.product.file(time))["measures"]
 
     @property
     def block_bytes(self) -> int:
@@ -334,39 +328,38 @@ class _Recutter(_Cutter):
 
 
 class Merger(BlockProcessor):
-    """Holds the tables of all fragments of a time point, but never their voxels."""
+    """Merges a time point within `segment.memory`. It reads tables of fragments, never voxels."""
 
     computes_alone = True  # a worker has the memory for one merge at a time
 
     def __init__(self, stage: Merge, context: StageContext) -> None:
         self._stage, self._context = stage, context
 
-    def compute(self, block: int, before_pass: Callable[[int], None]) -> Objects:
+    def compute(self, block: int, before_pass: Callable[[int], None]) -> None:
         release_freed_memory()  # of the blocks before
-        fragments = self._stage.cut.tables(self._context, lambda: before_pass(0))
-        if report := self._stage.cut.how.report:
-            for text in report(fragments.counters()):
-                self._context.note(
-                    f"{self._stage.plan.outputs[0].path}{_at(self._stage.plan, block)}: {text}"
-                )
-        return self._stage.objects(fragments, block)
-
-    def write(self, index: int, result: Objects) -> Written:
-        stage, count = self._stage, len(result.measures)
-        output, at = stage.plan.outputs[0], _at(stage.plan, index)
+        stage, note = self._stage, self._context.note
+        output, at = stage.plan.outputs[0], _at(stage.plan, block)
+        fragments = stage.cut.tables(self._context, lambda: before_pass(0))
+        if stage.how.report:
+            for text in stage.how.report(fragments.counters()):
+                note(f"{output.path}{at}: {text}")
+        objects = stage.how.merge(fragments)
         if stage.name == "merge":
-            if count > np.iinfo(output.dtype).max:
+            if objects.count > np.iinfo(output.dtype).max:
                 raise StopRunError(
-                    f"There are {count:,} objects{at}, too many for output.dtype {output.dtype}. "
-                    "Set a wider one, and run with --overwrite, which keeps the fragments."
+                    f"There are {objects.count:,} objects{at}, too many for output.dtype "
+                    f"{output.dtype}. Set a wider one, and run with --overwrite, which keeps the "
+                    "fragments."
                 )
-            if not count:
-                self._context.note(
-                    f"{output.path} has no objects{at}. Check segment.threshold and min_size."
-                )
+            if not objects.count:
+                note(f"{output.path} has no objects{at}. Check segment.threshold and min_size.")
         Outputs(stage.plan).check_run_id()
-        write_tables(stage.product.file(index), vars(result))
-        stage.cut.clean_up()
+        write_tables(stage.product.file(block), in_pages(objects, len(fragments.grid)))
+        del objects
+        release_freed_memory()
+
+    def write(self, index: int, result: None) -> Written:
+        self._stage.cut.clean_up()
         return Written()
 
 

@@ -13,7 +13,7 @@ from blockpredict.tasks.segment.block_input import BlockInput
 from blockpredict.tasks.segment.fragments import Fragments, Integers
 from blockpredict.tasks.segment.merging import FragmentTables, Objects, merge_named
 from blockpredict.tasks.segment.method import Method
-from blockpredict.tasks.segment.ranges import Ranges, Rows, Scratch, first_of_each
+from blockpredict.tasks.segment.ranges import Ranges, Rows, first_of_each
 from blockpredict.tasks.segment.stages import Pass
 
 # Two objects of consecutive sections, the voxels that they share, and the sum of their areas.
@@ -82,8 +82,7 @@ class StitchingMethod(Method[OwnSettings]):
     def _matches(self, fragments: FragmentTables) -> Iterator[Integers]:
         """Yield the pairs to link. The rows are sorted by the upper, lower and upper object."""
         assert self.settings.stitch
-        scratch = Scratch.of(self.plan)
-        uppers, lowers, chosen = (Ranges(_OVERLAP, "object", scratch) for _ in range(3))
+        uppers, lowers, chosen = (Ranges(_OVERLAP, "object", fragments.scratch) for _ in range(3))
         for _, tables in fragments.of_each_block():
             uppers.add(tables["overlaps"])
             areas = _rows(tables["names"], 0, areas=tables["measures"]["voxels"])

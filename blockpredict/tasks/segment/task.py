@@ -9,7 +9,7 @@ from blockpredict.outputs.existing import Existing
 from blockpredict.plans import Plan
 from blockpredict.stages.stage import Stage
 from blockpredict.tasks.panels import Cuts, TaskPreview
-from blockpredict.tasks.segment.merge_memory import review_merge_memory
+from blockpredict.tasks.segment.merge_cost import review_merge
 from blockpredict.tasks.segment.method import method_of
 from blockpredict.tasks.segment.plan import SegmentPlan
 from blockpredict.tasks.segment.planning import draft_plan
@@ -44,7 +44,7 @@ class Segment(Task[SegmentPlan, Sources]):
     ) -> Iterator[str]:
         if plan.settings.keeps_ids or plan.settings.runs_code:  # no merge, or too slow to sample
             return iter(())
-        return review_merge_memory(plan, sources, outside, will_run)
+        return review_merge(plan, sources, outside, will_run)
 
     def summary(self, plan: SegmentPlan) -> TaskSummary:
         return summarize_method(plan)

@@ -1,5 +1,6 @@
 import pytest
 
+from blockpredict.tasks.segment.merge_tree import MergeTree
 from blockpredict.tasks.segment.methods.agglomerate import Agglomerate
 from blockpredict.tasks.segment.methods.components import Components
 
@@ -16,3 +17,11 @@ def cuts(monkeypatch):
 
         monkeypatch.setattr(method, "label_block", label_block)
     return blocks
+
+
+@pytest.fixture
+def agglomerations(monkeypatch):
+    """An item for each time that contacts were merged in bands."""
+    calls, original = [], MergeTree.grow
+    monkeypatch.setattr(MergeTree, "grow", lambda *given: calls.append(1) or original(*given))
+    return calls

@@ -1,4 +1,4 @@
-"""A method and a merge in rounds are each one file and one line in a table."""
+"""A method is one file and one line in a table."""
 
 import os
 import signal
@@ -9,13 +9,11 @@ import pytest
 import zarr
 
 from blockpredict import tables
-from tests.jobs import write_volume
 from tests.tasks.segment.mesh_reading import read_meshes
-from tests.tasks.segment.segmenting import PLACEMENT, as_segment_job, blobs, expected, run
+from tests.tasks.segment.segmenting import as_segment_job, blobs, run
 
 ROWS = [
     ("METHODS", "mutex", "tests.tasks.segment.toy_mutex:Mutex"),
-    ("METHODS", "rounds", "tests.tasks.segment.toy_rounds:Rounds"),
 ]
 # For the real command and its workers: the rows, and a kill once a block of $KILL_IN is stored.
 SITE = f"""
@@ -52,12 +50,6 @@ def mutex_job(job):
     return as_segment_job(job, blobs((4, 6, 7), channels=4), method="mutex", far=[1, 1, 2])
 
 
-@pytest.fixture
-def rounds_job(job):
-    job.settings["blocks"]["shape"] = [6, 10, 8]
-    return as_segment_job(job, blobs((12, 30, 40)), method="rounds", threshold=0.7, min_size=3)
-
-
 def run_until_killed(job, stage, index):
     process = job.start("run", "--serial", env=os.environ | {"KILL_IN": f"{stage} {index}"})
     assert process.wait(600) == -signal.SIGKILL, process.log.read_text()
@@ -90,11 +82,6 @@ def mutex_watershed(affinities, far):
     return np.unique(labels, return_inverse=True)[1].reshape(shape) + 1
 
 
-def assert_components(job, inside=None):
-    wanted = expected(job.raw, inside, **job.settings["segment"] | {"method": "components"})
-    np.testing.assert_array_equal(job.stored(), wanted)
-
-
 def test_a_method_is_killed_resumes_and_follows_an_edit_in_its_context(mutex_job):
     job = mutex_job
     run_until_killed(job, "pieces", 5)
@@ -114,7 +101,7 @@ def test_a_method_is_killed_resumes_and_follows_an_edit_in_its_context(mutex_job
 @pytest.mark.parametrize(
     ("override", "words"),
     [
-        ("segment.method=mutx", "'seeded', 'mutex' or 'rounds'"),
+        ("segment.method=mutx", " or 'mutex'"),
         ("segment.method=components", "has `far`, which components does not use"),
         ("segment.smooth=2", "has `smooth`, which mutex does not use"),
         ("segment.far=[0, 1, 1]", "segment.far.0 is 0"),
@@ -133,27 +120,10 @@ def test_a_prediction_refuses_the_stage_of_another_task(job):
     assert "which draws objects; move it" in job.cli("plan", "--set", "output.meshes=a").err
 
 
-def test_rounds_are_killed_resume_and_redo_only_the_cells_above_an_edit(rounds_job):
-    job, inside = rounds_job, np.ones((12, 30, 40), bool)
-    inside[:, 20:, :8] = False
-    job.settings["mask"] = write_volume(job.folder / "mask.zarr", inside.astype("u1"), **PLACEMENT)
-    run_until_killed(job, "merge-2", 0)
-    stages = done(job)
-    assert list(stages) == ["pieces", "merge-1", "merge-2", "merge-3", "merge", "s0"]
-    assert (stages["merge-1"], stages["merge-2"][1], stages["merge-3"]) == ((6, 6), 2, (0, 1))
-    next(job.run_folder.glob("run-*/merge-1/0/3.zip")).unlink()
-    run(job)
-    assert_components(job, inside)
-    assert_verifies(job)
-    job.raw[:, 2, :16] = zarr.open_array(job.input)[:, 2, :16] = 255
-    assert job.run(redo=["changed"]).computed == 4 + 1 + 1 + 1 + 1 + 28
-    assert_components(job, inside)
-
-
 @pytest.mark.slow
-def test_rounds_and_meshes_on_workers(rounds_job):
-    job = rounds_job
+def test_a_method_and_meshes_on_workers(mutex_job):
+    job = mutex_job
     job.settings["workers"]["count"], job.settings["output"]["meshes"] = 2, "meshes"
     job.run(serial=False)
-    assert_components(job)
+    np.testing.assert_array_equal(job.stored(), mutex_watershed(job.raw, (1, 1, 2)))
     assert len(read_meshes(job.folder / "meshes")) == job.stored().max()

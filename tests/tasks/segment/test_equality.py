@@ -5,7 +5,6 @@ import pytest
 import zarr
 
 import blockpredict
-from blockpredict.tasks.segment.merge_tree import MergeTree
 from tests.jobs import write_volume
 from tests.tasks.segment import reference
 from tests.tasks.segment.segmenting import BACKWARD, blobs, expected
@@ -41,7 +40,7 @@ def test_random_jobs(method, seed, tmp_path):
         settings["fill"] = seed // 2
     axes = {"axes": "c" * bool(channels) + "zyx"[-ndim:]}
     config = {
-        "segment": settings,
+        "segment": settings | {"memory": "100kB" if seed % 3 else None},
         "input": {"path": write_volume(tmp_path / "in.zarr", values), **axes},
         "output": str(tmp_path / "out.zarr"),
         "blocks": {"shape": [int(rng.integers(max(1, n // 4), n + 1)) for n in shape]},
@@ -75,16 +74,6 @@ def test_perfect_affinities_keep_thin_sheets_apart_from_thick_ones(tmp_path, smo
         "blocks": {"shape": [6, 5, 5]},
     }
     np.testing.assert_array_equal(blockpredict.run(config, serial=True)[0].array[:], truth)
-
-
-def test_means_are_compared_exactly_where_floats_tie():
-    from blockpredict.tasks.segment.kernels.agglomeration import agglomerate
-
-    # Node 1 can join only one of its neighbours, since they repel each other.
-    big = 10**15
-    graph = [[0, 1, 200 * big, big, 0], [1, 2, 200 * big + 1, big, 1], [0, 2, 0, 10 * big, 2]]
-    roots = MergeTree(np.arange(3), agglomerate(np.array(graph), 3)).roots(100)
-    assert roots[1] == roots[2] != roots[0]
 
 
 def test_a_block_with_more_graph_edges_than_expected(tmp_path):

@@ -10,7 +10,6 @@ import zarr
 from PIL import Image
 from scipy import ndimage
 
-from blockpredict.tasks.segment.methods import agglomerate
 from blockpredict.tasks.segment.stages import Merger, Relabeller
 from tests.jobs import files_in, write_volume
 from tests.tasks.segment.segmenting import (
@@ -35,16 +34,6 @@ def blob_job(job):
 def affinity_job(job):
     values = blobs(SHAPE, channels=3)
     return as_segment_job(job, values, method="agglomerate", threshold=0.6, neighborhood=BACKWARD)
-
-
-@pytest.fixture
-def agglomerations(monkeypatch):
-    """An item for each time that fragments were agglomerated."""
-    calls, original = [], agglomerate._merge_tree
-    monkeypatch.setattr(
-        agglomerate, "_merge_tree", lambda *given: calls.append(1) or original(*given)
-    )
-    return calls
 
 
 def assert_right(job, inside=None, path=None):
@@ -144,7 +133,7 @@ def test_fragments_are_where_stored_runs_have_them(job, name, channels, settings
 def test_a_damaged_merge_tree_is_made_again(affinity_job, agglomerations, kept_bytes):
     job = affinity_job
     run(job)
-    (file,) = job.run_folder.glob("pieces/*/tree.zip")
+    (file,) = job.run_folder.glob("pieces/*/tree/0.zip")
     file.write_bytes(file.read_bytes()[:kept_bytes])
     job.settings["segment"]["threshold"] = 0.5
     run(job, "--overwrite")
@@ -294,6 +283,9 @@ def test_offsets_come_from_the_attribute_of_the_chosen_channels(affinity_job):
         ("segment.neighborhood=[[-1, 0, 0], [0, -1, 0], [0, 0, -3]]", "along x"),
         ("segment={method: components}", "takes one channel, but the input has 3"),
         ("segment.threshold=102", "from 0 to 1"),
+        ("segment.floor=0.7", "above its `threshold`"),
+        ("segment.memory=99kB", "at least 100kB"),
+        ("segment.memory=48", "a size with its unit"),
         ("segment.min_seed=3", "which agglomerate does not use"),
         ("input.normalize=none", "needs 0 to 1"),
         ("input.normalize={clip: [0, 9]}", "has `normalize.clip`"),
@@ -321,24 +313,12 @@ def test_a_prediction_is_not_resumed_as_a_segmentation(job):
     assert "the kind of job was" in job.cli("run", "--serial").err
 
 
-def test_plan_asks_for_no_gpu_and_refuses_a_merge_that_will_not_fit(affinity_job):
+def test_plan_asks_for_no_gpu(affinity_job):
     job = affinity_job
     job.settings["workers"] = {"launcher": "slurm", "gpus": 4, "device": "cuda", "memory": "1GB"}
     plan = json.loads(job.cli("plan", "--json").out)
     assert "gpu" not in plan["job_script"].replace(str(job.folder), "")
-    assert any("The merge needs about" in note for note in plan["notes"])
-    # Noise in each sampled block, of a volume of 10⁹ voxels.
-    (job.folder / "noise.py").write_text(
-        "import numpy as np\n"
-        "class Noise:\n"
-        "    shape, dtype = (3, 1000, 1000, 1000), np.dtype('u1')\n"
-        "    def __getitem__(self, box):\n"
-        "        shape = [part.stop - part.start for part in box]\n"
-        "        return np.random.default_rng(0).integers(0, 256, shape, 'u1')\n"
-    )
-    job.settings |= {"input": {"factory": "noise.py:Noise", "axes": "czyx"}, "blocks": {}}
-    reply = job.cli("plan")
-    assert (reply.code, "Raise workers.memory" in reply.err) == (2, True)
+    assert any("within 537 MB (segment.memory)" in note for note in plan["notes"])
 
 
 def test_preview_draws_each_threshold_and_tune_refuses(affinity_job):

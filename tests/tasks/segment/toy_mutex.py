@@ -50,4 +50,6 @@ class Mutex(Method):
                 repelling = np.vstack([repelling, [u, v]])
             elif (pair := sorted(groups[[u, v]])) not in np.sort(groups[repelling]).tolist():
                 groups[groups == pair[1]] = pair[0]
-        return fragments.objects(groups[voxels], self.settings.min_size)
+        return fragments.objects(
+            (), self.settings.min_size, lambda _, tables, __: groups[tables["measures"]["first"]]
+        )

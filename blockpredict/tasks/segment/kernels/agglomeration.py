@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from blockpredict.tasks.segment.fragments import COUNT, NUMBER, TOTAL, Integers, U, V
+from blockpredict.tasks.segment.contacts import COUNT, NUMBER, TOTAL, Rank, U, V
+from blockpredict.tasks.segment.fragments import Integers
 from blockpredict.tasks.segment.kernels.compiling import compiled
 from blockpredict.tasks.segment.kernels.region_graph import new_table, pool_into, remove, slot_of
 
@@ -68,17 +69,34 @@ def _withdraw(graph: Integers, heap: Heap, size: int, row: int) -> int:
     return size - 1
 
 
-def agglomerate(graph: Integers, nodes: int) -> Integers:
-    """Return the merges of a `MergeTree`. `graph` is used up, and must have each pair once."""
-    rows, merges = len(graph), np.empty((nodes, COUNT + 1), np.int64)
+@compiled
+def _is_up_to(graph: Integers, row: int, last: Rank) -> bool:
+    sign = _compare(graph[row, TOTAL], graph[row, COUNT], last[0], last[1])
+    return bool(sign > 0 or (sign == 0 and graph[row, NUMBER] <= last[2]))
+
+
+def agglomerate(
+    graph: Integers, frozen: NDArray[np.bool_], last: Rank
+) -> tuple[Integers, Integers]:
+    """Merge down to the `last` rank. Return the merges in order, and the contacts that are left.
+
+    In a merge, U has become part of V. `frozen` has a flag for each node. A frozen one has contacts
+    elsewhere, so it can't merge here, and it freezes any whose turn it is to merge with it.
+    `graph` must have each pair once. Both are used up.
+    """
+    rows, nodes = len(graph), len(frozen)
     heap = np.empty(rows, np.int64), np.empty(rows, np.float32), np.full(rows, -1)
     lists = np.full(nodes, -1), np.empty(2 * rows, np.int64), np.zeros(nodes, np.int64)
-    return merges[: _merge(graph, new_table(rows), heap, *lists, merges)]
+    merges = np.empty((min(nodes, rows), 5), np.int64)
+    done = _merge(graph, frozen, last, new_table(rows), heap, *lists, merges)
+    return merges[:done].copy(), graph.compress(graph[:, COUNT] > 0, 0)
 
 
 @compiled
 def _merge(
     graph: Integers,
+    frozen: NDArray[np.bool_],
+    last: Rank,
     table: Integers,
     heap: Heap,
     heads: Integers,
@@ -93,21 +111,32 @@ def _merge(
     """
     size = done = 0
     for row in range(len(graph)):
+        if frozen[graph[row, U]] and frozen[graph[row, V]]:
+            continue
         table[slot_of(table, graph, graph[row, U], graph[row, V])] = row
         for side in (U, V):
             owner = graph[row, side]
             following[2 * row + side], heads[owner] = heads[owner], 2 * row + side
             lengths[owner] += 1
-        if graph[row, TOTAL]:
+        if _is_up_to(graph, row, last):
             size += 1
             _settle(graph, heap, size, size - 1, row)
     while size:
         best = heap[0][0]
         kept, gone = graph[best, U], graph[best, V]
+        if frozen[kept] or frozen[gone]:
+            waiting = gone if frozen[kept] else kept
+            frozen[waiting], end = True, heads[waiting]
+            while end >= 0:
+                if frozen[graph[end // 2, 1 - end % 2]]:
+                    size = _withdraw(graph, heap, size, end // 2)
+                end = following[end]
+            continue
         if lengths[kept] < lengths[gone]:  # only for speed
             kept, gone = gone, kept
         merges[done, U], merges[done, V] = gone, kept
-        merges[done, TOTAL], merges[done, COUNT] = graph[best, TOTAL], graph[best, COUNT]
+        for column in (TOTAL, COUNT, NUMBER):
+            merges[done, column] = graph[best, column]
         done, upcoming = done + 1, heads[gone]
         while upcoming >= 0:
             end, upcoming = upcoming, following[upcoming]
@@ -125,11 +154,13 @@ def _merge(
             size = _withdraw(graph, heap, size, row)
             if neighbour != kept:
                 twin, place = table[slot], heap[2][table[slot]]
-                total, count = graph[row, TOTAL], graph[row, COUNT]
-                pool_into(graph, twin, total, count, graph[row, NUMBER])
-                if place < 0 and total:
-                    place, size = size, size + 1
-                if place >= 0:
+                pool_into(graph, twin, graph[row, TOTAL], graph[row, COUNT], graph[row, NUMBER])
+                if not _is_up_to(graph, twin, last):
+                    size = _withdraw(graph, heap, size, twin)
+                elif place < 0:
+                    size += 1
+                    _settle(graph, heap, size, size - 1, twin)
+                else:
                     _settle(graph, heap, size, place, twin)
             graph[row, COUNT] = 0
     return done

@@ -1,6 +1,7 @@
 """The fragments of `agglomerate`: a block's basins of steepest ascent, and their graph."""
 
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -9,17 +10,11 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from blockpredict.geometry.blocks import slices_of
-from blockpredict.tasks.segment.fragments import (
-    COUNT,
-    NUMBER,
-    TOTAL,
-    Fragments,
-    Integers,
-    Labels,
-    U,
-    V,
-)
+from blockpredict.tasks.segment.contacts import COUNT, NUMBER, TOTAL, U, V, rank_of_mean
+from blockpredict.tasks.segment.fragments import Fragments, Integers, Labels
+from blockpredict.tasks.segment.kernels.agglomeration import agglomerate
 from blockpredict.tasks.segment.kernels.compiling import compiled
+from blockpredict.tasks.segment.kernels.groups import root_of
 from blockpredict.tasks.segment.kernels.region_graph import new_table, pool_into, slot_of
 
 Bytes = NDArray[np.uint8]
@@ -37,7 +32,7 @@ def basin_fragments(
     smooth: int,
     per_section: bool,
 ) -> Fragments:
-    """Cut a block into its parts of the volume's basins.
+    """Cut a block into its parts of the basins, and make the merges that no other block affects.
 
     `weights[d]` has the weight of the edge from each voxel of `read` to the next along axis d.
     `read` is the block with 3 + `smooth` voxels around it, as far as the volume has them.
@@ -60,9 +55,12 @@ def basin_fragments(
         rows *= 4
         graph = np.empty((rows, 5), np.int64)
         found = _find_graph(labels, own, has_edges, *place, graph, new_table(rows))
-    fragments.tables["contacts"] = graph[:found].copy()
+    frozen = np.zeros(count + 1, bool)
     for axis in edge_axes:
+        if block.begin[axis] > 0:
+            frozen[fragments.tables[f"low{axis}"]] = True
         if block.end[axis] < volume_shape[axis]:
+            frozen[fragments.tables[f"high{axis}"]] = True
             last = inner[axis].stop - 1
             face, beyond = ((*inner[:axis], n, *inner[axis + 1 :]) for n in (last, last + 1))
             here, there = links[face], links[beyond]
@@ -70,6 +68,8 @@ def basin_fragments(
             both_summits = (here == _SUMMIT) & (there == _SUMMIT) & (firm_for_both == 1)
             fragments.tables[f"joined{axis}"] = (here == 5 - axis) | (there == axis) | both_summits
             fragments.tables[f"weights{axis}"] = own[axis].take(-1, axis)
+    merges, left = agglomerate(graph[:found], frozen, rank_of_mean(Fraction(0)))
+    fragments.tables |= {"merges": merges, "contacts": left}
     return fragments
 
 
@@ -137,14 +137,6 @@ def _link(heights: NDArray[Any], firm: Bytes, links: Bytes) -> None:
 
 
 @compiled
-def _root(parents: NDArray[Any], voxel: int) -> int:
-    while parents[voxel] != voxel:
-        parents[voxel] = parents[parents[voxel]]
-        voxel = parents[voxel]
-    return voxel
-
-
-@compiled
 def _label_basins(flat: Bytes, firm: Bytes, shape: Integers, parents: Labels) -> int:
     """Label the sets of voxels that are linked within the block, and count them.
 
@@ -163,7 +155,7 @@ def _label_basins(flat: Bytes, firm: Bytes, shape: Integers, parents: Labels) ->
                     is_firm = (firm[voxel] >> axis) & (firm[before] >> (5 - axis)) & 1
                     summits = own == _SUMMIT and other == _SUMMIT and is_firm == 1
                     if own == axis or other == 5 - axis or summits:
-                        one, two = _root(parents, voxel), _root(parents, before)
+                        one, two = root_of(parents, voxel), root_of(parents, before)
                         parents[max(one, two)] = min(one, two)
                 voxel += 1
     count = 0

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from blockpredict.tasks.segment.fragments import COUNT, NUMBER, TOTAL, Integers, U, V
+from blockpredict.tasks.segment.contacts import COUNT, NUMBER, TOTAL, U, V
+from blockpredict.tasks.segment.fragments import Integers
 from blockpredict.tasks.segment.kernels.compiling import compiled
 
 
@@ -14,8 +15,9 @@ def new_table(rows: int) -> Integers:
 @compiled
 def _home(u: int, v: int, size: int) -> int:
     low, high = np.uint64(min(u, v)), np.uint64(max(u, v))
-    mixed = (low * np.uint64(0x9E3779B97F4A7C15) + high) * np.uint64(0xC2B2AE3D27D4EB4F)
-    return np.int64((mixed >> np.uint64(24)) & np.uint64(size - 1))  # type: ignore[return-value]
+    mixed = low * np.uint64(0x9E3779B97F4A7C15) + high
+    mixed = (mixed ^ mixed >> np.uint64(32)) * np.uint64(0xC2B2AE3D27D4EB4F)
+    return np.int64((mixed >> np.uint64(32)) & np.uint64(size - 1))  # type: ignore[return-value]
 
 
 @compiled

@@ -1,6 +1,7 @@
 """`method: agglomerate`."""
 
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -10,12 +11,12 @@ from pydantic import Field, model_validator
 from blockpredict.config import SegmentConfig
 from blockpredict.config.fields import Neighbor
 from blockpredict.errors import ConfigError, require_extra
-from blockpredict.geometry.blocks import BlockGrid, Triple
+from blockpredict.geometry.blocks import Triple
 from blockpredict.tasks.segment.block_input import BlockInput, fraction
-from blockpredict.tasks.segment.fragments import Fragments, Integers, U, V
+from blockpredict.tasks.segment.fragments import Fragments
 from blockpredict.tasks.segment.input_sample import InputSample
-from blockpredict.tasks.segment.merge_tree import MergeTree
-from blockpredict.tasks.segment.merging import Face, FragmentTables, Objects, Tables, distinct_pairs
+from blockpredict.tasks.segment.merge_tree import MergeTree, open_contacts
+from blockpredict.tasks.segment.merging import FragmentTables, Objects, Tables
 from blockpredict.tasks.segment.method import Method
 from blockpredict.tasks.segment.plan import SegmentPlan
 from blockpredict.volumes.volume import Volume
@@ -45,7 +46,6 @@ class Agglomerate(Method[AgglomerateSettings]):
     """Finds the basins of a watershed, and merges them by their mean affinity."""
 
     Settings = AgglomerateSettings
-    fewer_fragments = "raise segment.smooth"
 
     def resolved(self, volume: Volume) -> SegmentPlan:
         """Find the channel, and the sign of its offset, that weighs the edges along each axis."""
@@ -119,11 +119,18 @@ class Agglomerate(Method[AgglomerateSettings]):
         )
 
     def merge(self, fragments: FragmentTables) -> Objects:
-        tree = fragments.kept("tree", lambda: _merge_tree(fragments))
         threshold = 255 * fraction(self.settings.threshold)
-        roots = MergeTree(tree["fragments"], tree["merges"]).roots(threshold)
-        del tree
-        return fragments.objects(roots, self.settings.min_size)
+        tree = MergeTree.reaching(threshold, self.floor, fragments)
+        return tree.objects(threshold, self.settings.min_size)
+
+    def contacts_left(self, tables: Tables) -> int:
+        return len(open_contacts(tables, self.floor))
+
+    @property
+    def floor(self) -> Fraction:
+        """`segment.floor` or its default, from 0 to 255."""
+        floor, threshold = self.settings.floor, self.settings.threshold
+        return 255 * (fraction(threshold) / 2 if floor is None else fraction(floor))
 
     def _weights(self, given: BlockInput) -> NDArray[np.uint8]:
         """Return the weight of each edge at its lower voxel. One to a masked voxel weighs 0."""
@@ -142,37 +149,6 @@ class Agglomerate(Method[AgglomerateSettings]):
                 inside = np.moveaxis(given.inside, axis, 0)
                 own *= inside[:-1] & inside[1:]
         return weights
-
-
-def _merge_tree(fragments: FragmentTables) -> Tables:
-    """Join the fragments of each basin, and agglomerate the basins."""
-    from blockpredict.tasks.segment.kernels.agglomeration import agglomerate
-    from blockpredict.tasks.segment.kernels.region_graph import pool
-
-    pairs, parts = [], [np.zeros((0, 5), np.int64)]
-    for block, tables in fragments.of_each_block():
-        parts.append(tables["contacts"])
-        parts[-1][:, [U, V]] += fragments.starts[block] - 1
-    for face in fragments.faces():
-        if f"joined{face.axis}" in face.tables:
-            joined = face.tables[f"joined{face.axis}"][face.where]
-            pairs.append(distinct_pairs(face.u[joined], face.v[joined]))
-            weights = face.tables[f"weights{face.axis}"][face.where]
-            rows = [face.u, face.v, weights, np.ones_like(face.u), _numbers(face, fragments.grid)]
-            parts.append(pool(np.stack(rows, 1, dtype=np.int64)).copy())
-    count, basins = fragments.connected(pairs)
-    graph = np.concatenate(parts)
-    del parts
-    for column in (U, V):
-        graph[:, column] = basins[graph[:, column]]
-    return {"fragments": basins, "merges": agglomerate(pool(graph), count)}
-
-
-def _numbers(face: Face, grid: BlockGrid) -> Integers:
-    """Return the number of each affinity across a face, by which ties are broken."""
-    roi, across = grid.roi(face.block), iter(np.nonzero(face.where))
-    z, y, x = (roi.end[d] - 1 if d == face.axis else roi.begin[d] + next(across) for d in range(3))
-    return np.asarray(3 * ((z * grid.shape[1] + y) * grid.shape[2] + x) + face.axis)
 
 
 def _affinity_offsets(given: Offsets, volume: Volume, channels: Sequence[int] | None) -> Offsets:

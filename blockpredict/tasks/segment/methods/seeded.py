@@ -3,7 +3,6 @@
 import math
 from typing import Annotated
 
-import numpy as np
 from pydantic import Field, NonNegativeInt
 
 from blockpredict.config import SegmentConfig
@@ -64,13 +63,9 @@ class Seeded(Method[SeededSettings]):
         foreground = given.above(_FOREGROUND, settings.threshold)
         grow(seeds, foreground, given.as_uint8(_BOUNDARY, is_boundary=True), settings.steps)
         own = seeds[slices_of(given.block, given.read)]
-        # Only where a value differs from the one before, which spares sorting every voxel.
-        flat = own.ravel()
-        names = np.union1d(0, np.append(flat[0], flat[1:][flat[1:] != flat[:-1]]))
-        grown = Fragments.of(names.searchsorted(own), len(names) - 1, given.block, self.plan.shape)
-        return Fragments(grown.labels, {"measures": grown.tables["measures"], "seeds": names[1:]})
+        grown = Fragments.of_names(own, given.block, self.plan.shape)
+        grown.tables["seeds"] = grown.tables.pop("names")
+        return grown
 
     def _merge_by_seed(self, fragments: FragmentTables) -> Objects:
-        seeds = (tables["seeds"] for _, tables in fragments.of_each_block())
-        groups = np.concatenate([np.zeros(0, np.int64), *seeds])
-        return fragments.objects(groups, self.settings.min_size)
+        return fragments.objects((), self.settings.min_size, lambda _, tables, __: tables["seeds"])

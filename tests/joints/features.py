@@ -62,6 +62,13 @@ def _table(project):
     project.last["output"]["table"] = "out/{crop}.csv"
 
 
+def _measuring_table(project):
+    """It measures the raw data, whose edits are drawn."""
+    raw = {"path": project.top["input"]["path"], "channels": [0]}
+    table = {"path": "out/{crop}.csv", "intensity": {"raw": raw}, "within": {"value": raw}}
+    project.last["output"]["table"] = table
+
+
 def _for_each(project):
     project.top["for_each"] = {"crop": "found"}
     project.crops.append("b")
@@ -135,6 +142,7 @@ FEATURES = [
     {"zscore": _input(normalize="zscore")},
     {"fixed statistics": _fixed_statistics},
     {"from TIFF": _input(path="in/{crop}.tif"), "from HDF5": _input(path="in/{crop}.h5/raw")},
+    {"measuring table": _measuring_table},
     {"through TIFF": _first_output(path="out/first-{crop}.tif")},
     {
         "to a table": _output(path="out/{crop}.csv", table="out/{crop}.csv"),
@@ -157,6 +165,7 @@ NEEDS = {
     "labels": {"segment"},
     "fill": _ENDS_IN_OBJECTS,
     "table": _ENDS_IN_OBJECTS,
+    "measuring table": {"table"},
     "meshes": _ENDS_IN_OBJECTS,
     "through TIFF": {"predict, segment", "predict, predict", "masked by a step"},
 }

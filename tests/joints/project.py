@@ -85,6 +85,7 @@ class Project:
         for crop in self.crops:
             for name, step in self.steps.items():
                 path, table = (step["output"].get(key, "") for key in ("path", "table"))
+                table = table["path"] if isinstance(table, dict) else table
                 paths = path.format(crop=crop), table.format(crop=crop) or None
                 sources = tuple(jobs[source, crop] for source in self.reads.get(name, {}).values())
                 jobs[name, crop] = Job(name, crop, "model" in step, *paths, sources)

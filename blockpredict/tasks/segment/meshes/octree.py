@@ -56,9 +56,10 @@ def write_object(
     order, size = codes.argsort(), int(pieces["size"].sum())
     # The top level's nodes are twice as large as the object.
     top = min(_TOP_LEVEL, int(np.ptp(pieces["cell"], axis=0).max()).bit_length() + 1)
+    folder = str(scratch) if scratch else None
     with contextlib.ExitStack() as stack:
         coarser = [
-            stack.enter_context(tempfile.SpooledTemporaryFile(_HELD_BYTES, dir=scratch))
+            stack.enter_context(tempfile.SpooledTemporaryFile(_HELD_BYTES, dir=folder))
             for _ in range(top if size > _SMALL_BYTES else 0)
         ]
         levels = _Levels(layout, pieces[order], codes[order], read, [file, *coarser])

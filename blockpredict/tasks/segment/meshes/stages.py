@@ -218,7 +218,7 @@ class _Gatherer(BlockProcessor):
             tempfile.TemporaryFile(dir=scratch.folder) as shard,
         ):
             sizes = write_shard(shard, block, folder.layout, pieces, self._blocks, scratch)
-            return dict(enumerate(map(folder.write, names, [shard, _as_file(sizes)])))
+            return {0: folder.write(names[0], shard), 1: folder.write(names[1], _as_file(sizes))}
 
     def write(self, index: int, result: dict[int, int]) -> Written:
         return Written(result)

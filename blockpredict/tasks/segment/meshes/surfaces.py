@@ -77,7 +77,8 @@ def pieces(labels: NDArray[Any], cell: Triple) -> Iterator[tuple[int, int, bytes
             inside = inside == number
             vertices, faces = simplified(surface(inside))
             vertices = np.rint((vertices + begin[::-1]) * steps).clip(0, STEPS)
-            yield label, np.count_nonzero(inside[1:, 1:, 1:]), encoded(Mesh(vertices, faces))
+            voxels = int(np.count_nonzero(inside[1:, 1:, 1:]))
+            yield label, voxels, encoded(Mesh(vertices, faces))
 
 
 def joined(meshes: Sequence[Mesh]) -> Mesh:

@@ -11,8 +11,9 @@ from blockpredict.config import SegmentConfig
 from blockpredict.geometry.blocks import slices_of
 from blockpredict.tasks.segment.block_input import BlockInput
 from blockpredict.tasks.segment.fragments import Fragments, Integers
-from blockpredict.tasks.segment.merging import FragmentTables, Objects, merge_named
+from blockpredict.tasks.segment.merging import FragmentTables, merge_named
 from blockpredict.tasks.segment.method import Method
+from blockpredict.tasks.segment.numbering import Objects
 from blockpredict.tasks.segment.ranges import Ranges, Rows, first_of_each
 from blockpredict.tasks.segment.stages import Pass
 

@@ -86,15 +86,14 @@ class OutputArray:
         """Write each file from a copy without gaps, which tensorstore compresses faster."""
         shape = self._files.pieces_of(roi)
         at_once = max(2, _COPIED_BYTES // (math.prod(shape) * self.output.voxel_bytes))
-        running: deque[ts.Future[None]] = deque()
+        running: deque[ts.Future[Any]] = deque()
         try:
             for corner in itertools.product(*map(range, roi.begin, roi.end, shape)):
                 if len(running) == at_once:
                     running.popleft().result()
                 file = Roi(corner, shape).intersect(roi)
                 part = np.ascontiguousarray(values[:, *slices_of(file, roi)])
-                region = self._writer[(slice(None), *file.to_slices())]
-                running.append(self._files.write(region, part))
+                running.append(self._files.write(self._writer, file, part))
             while running:
                 running.popleft().result()
         finally:

@@ -33,8 +33,9 @@ class StoredLevel(ABC):
     def pieces_of(self, slab: Roi) -> Triple:
         """Return the shape in which a slab is written: one file, or whole files."""
 
-    def write(self, region: ts.TensorStore, values: NDArray[Any]) -> "ts.Future[None]":
-        """Start to write a piece, and return when it will be durable."""
+    def write(self, array: ts.TensorStore, piece: Roi, values: NDArray[Any]) -> "ts.Future[Any]":
+        """Start to write a piece of what `open` has returned. It is durable once that ends."""
+        region = array[:, *piece.to_slices()]
         return region.write(values, can_reference_source_data_indefinitely=True).commit
 
     @abstractmethod

@@ -174,10 +174,10 @@ def test_a_stopped_run_has_no_info_and_resumes(job, volume, monkeypatch):
     job.set_raw(job.raw, offset=[80, 8, -24])
     write = Scale.write
 
-    def fill_the_disk(self, region, values):
-        if region.origin[3] == 32:
+    def fill_the_disk(self, array, piece, values):
+        if piece.begin[2] == 32:
             raise ValueError("No space left on device")
-        return write(self, region, values)
+        return write(self, array, piece, values)
 
     with monkeypatch.context() as patch:
         patch.setattr(Scale, "write", fill_the_disk)
@@ -307,6 +307,7 @@ def test_each_shard_is_in_one_slab_under_the_name_that_tensorstore_gives_it(job,
     plan = plan.model_copy(update=layout | {"outputs": (output,), "levels": levels})
     array = OutputArray(plan, output, 0)
     files, labels = array.chunks.files, random.integers(2**64, size=(1, *shape), dtype=np.uint64)
+    labels[..., shape[2] // 3 :] = 0
     seen = set()
     for index in range(len(plan.grid())):
         assert files.blocks_lacking_files([], [])[0] == index

@@ -224,7 +224,7 @@ class _Copier(BlockProcessor):
             volume.check_is_ours()
             checksums |= scale.chunks.checksums(roi, values)
             with stopping_at_lasting_faults(volume.output.path):
-                scale.files.write(scale.store[:, *roi.to_slices()], values).result()
+                scale.files.write(scale.store, roi, values).result()
             del values  # before the next slab needs the memory
         return checksums
 

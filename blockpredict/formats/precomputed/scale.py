@@ -1,10 +1,12 @@
 """The files of one scale of a precomputed output: a file for each chunk, or for each shard."""
 
 import contextlib
+import gzip
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,12 +20,13 @@ from blockpredict.geometry.blocks import Flags, Triple, ceil_div
 from blockpredict.outputs.existing import names_in
 from blockpredict.outputs.store import StoredLevel
 from blockpredict.plans import OutputPlan, Plan
-from blockpredict.storage.folder import writing_context
+from blockpredict.storage.folder import Folder, writing_context
 from blockpredict.storage.kvstores import kvstore_spec
 
 # Other tools compress the files afterwards.
 _CHUNK_NAME = re.compile("_".join([r"(-?\d+)--?\d+"] * 3) + r"(?:\.gz|\.br)?")
 _SHARD_NAME = re.compile(r"([0-9a-f]{1,15})\.shard")
+_GZIP_LEVEL = 4
 
 
 class Scale(StoredLevel):
@@ -37,13 +40,16 @@ class Scale(StoredLevel):
         self._offset, self._sharding = self._scale["voxel_offset"], self._scale.get("sharding")
 
     def open(self, time: int = 0, keeps_zeros: bool = True) -> ts.TensorStore:
+        return self._open(self._scale, kvstore_spec(self.output.path))
+
+    def _open(self, scale: dict[str, Any], kvstore: dict[str, Any]) -> ts.TensorStore:
         """It neither reads nor writes `info`."""
-        scale = dict(self._scale)
+        scale = dict(scale)
         scale["chunk_size"] = scale.pop("chunk_sizes")[0]
         shared = {key: self._info[key] for key in ("type", "data_type", "num_channels")}
         spec = {
             "driver": "neuroglancer_precomputed",
-            "kvstore": kvstore_spec(self.output.path),
+            "kvstore": kvstore,
             "multiscale_metadata": shared,
             "scale_metadata": scale,
             "store_data_equal_to_fill_value": True,
@@ -54,31 +60,58 @@ class Scale(StoredLevel):
     def pieces_of(self, slab: Roi) -> Triple:
         return self._sides
 
-    def write(self, region: ts.TensorStore, values: NDArray[Any]) -> "ts.Future[None]":
+    def write(self, array: ts.TensorStore, piece: Roi, values: NDArray[Any]) -> "ts.Future[Any]":
+        """A shard is put together in memory, since tensorstore's array leaves out blank chunks."""
         if not self._sharding:
-            return super().write(region, values)
-        # Or a shard would be written again for each chunk, and a kill could leave some out.
-        transaction = ts.Transaction()
-        super().write(region.with_transaction(transaction), values).result()
-        return transaction.commit_async()
+            return super().write(array, piece, values)
+        chunks = self._open(self._scale | {"sharding": None}, {"driver": "memory"})
+        super().write(chunks, piece, values).result()
+        assert chunks.kvstore is not None
+        # Its own gzip takes several times as long.
+        metadata = self._sharding | {"data_encoding": "raw"}
+        spec = {"driver": "neuroglancer_uint64_sharded", "base": "memory://", "metadata": metadata}
+        shard = ts.KvStore.open(spec, context=(context := ts.Context())).result()
+        sides = self.output.chunks
+        corners = list(itertools.product(*map(range, piece.begin, piece.end, sides)))
+        numbers = self._numbers(np.floor_divide(corners, sides).T, sides).tolist()
+        with ts.Transaction() as whole:
+            for corner, number in zip(corners, numbers, strict=True):
+                data = chunks.kvstore[f"s{self.level}/{self._chunk_name(corner)}"]
+                data = (
+                    gzip.compress(data, _GZIP_LEVEL, mtime=0)
+                    if metadata != self._sharding
+                    else data
+                )
+                shard.with_transaction(whole)[number.to_bytes(8, "big")] = data
+        (name,) = self.file_names(piece, 0)
+        content = ts.KvStore.open("memory://", context=context).result()[name]
+        return self._folder.store.write(name, content)
+
+    @cached_property
+    def _folder(self) -> Folder:
+        return Folder(self.path)
 
     def file_names(self, roi: Roi, time: int) -> Iterator[str]:
         for corner in itertools.product(*map(range, roi.begin, roi.end, self._sides)):
             if self._sharding:
-                number = int(self._shard_numbers(np.floor_divide(corner, self._sides)))
+                number = int(self._numbers(np.floor_divide(corner, self._sides), self._sides))
                 yield f"{number:0{ceil_div(self._sharding['shard_bits'], 4)}x}.shard"
             else:
-                file = Roi(corner, self._sides).intersect(roi) + tuple(self._offset[::-1])
-                yield "_".join(f"{file.begin[axis]}-{file.end[axis]}" for axis in (2, 1, 0))
+                yield self._chunk_name(corner)
 
-    def _shard_numbers(self, cells: NDArray[Any]) -> NDArray[Any]:
-        """Interleave the bits of z, y and x, which are the first axis of `cells`."""
-        counts, shape = self._counts, self.plan.levels[self.level].shape
-        # The turns go on from where those of the chunks in a shard have ended.
+    def _chunk_name(self, corner: Sequence[int]) -> str:
+        rows = zip(
+            corner[::-1], self.output.chunks[::-1], self._scale["size"], self._offset, strict=True
+        )
+        return "_".join(f"{at + begin}-{at + min(begin + side, n)}" for begin, side, n, at in rows)
+
+    def _numbers(self, cells: NDArray[Any], sides: Triple) -> NDArray[Any]:
+        """Number chunks or shards by interleaving the bits of their z, y and x in `cells`."""
+        # For shards, the turns go on from where those of their chunks have ended.
         turns = sorted(
-            (self._sides[axis] // self.output.chunks[axis] << bit, -axis, bit)
-            for axis in range(len(shape))
-            for bit in range((counts[axis] - 1).bit_length())
+            (sides[axis] // self.output.chunks[axis] << bit, -axis, bit)
+            for axis, length in enumerate(self.plan.levels[self.level].shape)
+            for bit in range((ceil_div(length, sides[axis]) - 1).bit_length())
         )
         numbers = np.zeros(cells.shape[1:], np.int64)
         for place, (_, axis, bit) in enumerate(turns):
@@ -102,7 +135,7 @@ class Scale(StoredLevel):
         """Return which files have one of these names, as z, y, x."""
         if self._sharding:
             numbers = [int(match[1], 16) for match in map(_SHARD_NAME.fullmatch, names) if match]
-            return np.isin(self._shard_numbers(np.indices(self._counts)), numbers)
+            return np.isin(self._numbers(np.indices(self._counts), self._sides), numbers)
         named = np.zeros(self._counts, bool)
         matches = filter(None, map(_CHUNK_NAME.fullmatch, names))
         corners = np.fromiter((tuple(map(int, m.groups()[::-1])) for m in matches), (np.int64, 3))

@@ -11,9 +11,10 @@ from torch.nn.functional import pad
 
 from blockpredict.config import Precision
 from blockpredict.engine.kernels.direct import Convolution, Convolve, direct
-from blockpredict.engine.kernels.onednn import has_matrix_units, is_x86, onednn_computes
+from blockpredict.engine.kernels.machine_code import is_x86
+from blockpredict.engine.kernels.onednn import has_matrix_units, onednn_computes
 from blockpredict.engine.kernels.timing import TimedAlgorithms
-from blockpredict.engine.kernels.transposed import by_phase, direct_transposed
+from blockpredict.engine.kernels.transposed import by_phase, direct_transposed, phase_after_phase
 from blockpredict.engine.kernels.winograd import Winograd
 
 # Returns None for an input that it would get wrong.
@@ -23,6 +24,7 @@ _LEAST_FLOPS = 2e7  # a call with fewer does not repay preparing another algorit
 # Winograd's convolution gains from so many input channels. Against a CPU's own arithmetic in
 # 16 bits it needs more, and its weights must not be too many.
 _LEAST_CHANNELS, _LEAST_CHANNELS_IN_16_BITS, _MOST_WEIGHTS_IN_16_BITS = 4, 12, 2**23
+_LEAST_CHANNELS_FOR_A_PHASE = 16  # fewer outputs would not fill a vector
 _TENSOR_CORE_CHANNELS = 8
 
 
@@ -67,7 +69,7 @@ def _faster_on_a_cpu(
     if weight.device.type != "cpu" or precision == "int8" or {*layer.dilation, layer.groups} != {1}:
         return None
     if layer.output_padding is not None:
-        return functools.partial(_by_phase_if_safe, precision=precision)
+        return functools.partial(_from_plain_ones, precision=precision)
     gains = weight.shape[1] >= _LEAST_CHANNELS
     if weight.dtype == torch.bfloat16 and onednn_computes(weight.dtype):
         gains = weight.shape[1] >= _LEAST_CHANNELS_IN_16_BITS and not has_matrix_units()
@@ -76,13 +78,16 @@ def _faster_on_a_cpu(
     return Winograd if gains and fits and precision != "float32" and is_x86() else None
 
 
-def _by_phase_if_safe(layer: Convolution, precision: Precision) -> Attempt:
-    """Some phases of an overlapping kernel have weights of 0, which would spread NaN."""
-    spread = by_phase(layer, functools.partial(make_convolution, precision=precision))
-    has_zeros = list(layer.weight.shape[2:]) != list(layer.stride) or any(
-        layer.output_padding or ()
-    )
-    return lambda x: None if has_zeros and not math.isfinite(x.sum()) else spread(x)
+def _from_plain_ones(layer: Convolution, precision: Precision) -> Attempt:
+    """Return a transposed convolution that is made of plain ones."""
+    plain = functools.partial(make_convolution, precision=precision)
+    axes = list(zip(layer.weight.shape[2:], layer.stride, strict=True))
+    is_uneven = any(side % stride for side, stride in axes) or any(layer.output_padding or ())
+    has_taps = all(side >= stride for side, stride in axes)
+    if is_uneven and has_taps and layer.weight.shape[1] >= _LEAST_CHANNELS_FOR_A_PHASE:
+        return phase_after_phase(layer, plain)
+    spread = by_phase(layer, plain)  # which evens the phases with weights of 0, and spreads NaN
+    return lambda x: None if is_uneven and not math.isfinite(x.sum()) else spread(x)
 
 
 def _with_padded_channels(layer: Convolution) -> Convolve:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import leaky_relu_
 
+from blockpredict.engine.kernels.machine_code import is_x86
 from blockpredict.engine.kernels.onednn import (
     fast_convolutions,
     in_float64,
     is_miscomputed,
-    is_x86,
     onednn_computes,
 )
 

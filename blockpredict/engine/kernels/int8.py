@@ -21,8 +21,9 @@ from blockpredict.engine.kernels.machine_code import (
     Value,
     Variable,
     compiled,
+    is_x86,
 )
-from blockpredict.engine.kernels.onednn import is_x86, onednn_computes
+from blockpredict.engine.kernels.onednn import onednn_computes
 from blockpredict.geometry.blocks import ceil_div
 
 Range = tuple[float, float]
@@ -82,9 +83,9 @@ def _quantize(code: Code) -> None:
     x, codes, marks = code.array("x"), code.array("codes", "i8"), code.array("marks", f"i{LANES}")
     count, steps_in_one, zero = code.integer("count"), code.real("steps_in_one"), code.real("zero")
     for chunk in code.shared_range(count.ceil_div(_CHUNK)):
-        for at in code.range((count - chunk * _CHUNK).apply("smin", _CHUNK), LANES):
+        for at, mask in code.vectors((count - chunk * _CHUNK).apply("smin", _CHUNK)):
             at += chunk * _CHUNK
-            values = (x + at).vector(code.first_lanes((count - at).apply("smin", LANES)))
+            values = (x + at).vector(mask)
             rounded = (values * steps_in_one).apply("roundeven") + zero
             fits = (rounded >= 0) & (rounded <= _TOP)
             (codes + at).store(rounded.where(fits, zero).cast("fptosi", "i32").cast("trunc", "i8"))
@@ -133,8 +134,7 @@ def _finish(code: Code) -> None:
                     for _ in code.if_((at - begin).is_within(length)):
                         value = ((x + at).number() * steps_in_one).apply("roundeven")
                         add(value, at - begin, tap * taps[2])
-        for at in code.range((sides[2] * outputs).where(slope.differs(1), 0), LANES):
-            mask = code.first_lanes((sides[2] * outputs - at).apply("smin", LANES))
+        for at, mask in code.vectors((sides[2] * outputs).where(slope.differs(1), 0)):
             (target + at).store((target + at).vector(mask).rectified(slope), mask)
 
 

@@ -22,6 +22,16 @@ Number = int | float
 Argument = Tensor | Number | Sequence[int]
 
 
+def is_x86() -> bool:
+    """Whether this CPU is x86 with AVX2, as kernels and oneDNN's packed weights need."""
+    return torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
+def readable(x: Tensor) -> Tensor:
+    """Return a tensor in a dtype that `Array.floats` reads. Only AVX-512 can mask 16 bits."""
+    return x if x.dtype == torch.bfloat16 and LANES == 16 else x.float()
+
+
 def _operator(integer: str, real: str = "") -> Callable[["Value", "Value | Number"], "Value"]:
     def apply(self: "Value", other: "Value | Number") -> "Value":
         name = real if self.kind == "float" else integer
@@ -43,6 +53,7 @@ class Value:
     __add__, __sub__ = _operator("add", "fadd"), _operator("sub", "fsub")
     __mul__, __floordiv__ = _operator("mul", "fmul"), _operator("udiv")
     __mod__, __and__, __or__ = _operator("urem"), _operator("and"), _operator("or")
+    __truediv__ = _operator("", "fdiv")
     __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
     __lt__, __gt__ = _operator("icmp slt", "fcmp olt"), _operator("icmp sgt", "fcmp ogt")
     __le__, __ge__ = _operator("icmp sle", "fcmp ole"), _operator("icmp sge", "fcmp oge")
@@ -238,6 +249,14 @@ class Code:
             yield index.get()
             index.set(index.get() + step)
 
+    def vectors(self, stop: Value, step: Value | int = LANES) -> Iterator[tuple[Value, Value]]:
+        """Like `range`, with a mask of the lanes before `stop`. Only the last one costs time."""
+        whole = (stop + step - LANES).apply("smax", 0) // step * step
+        for at in self.range(whole, step):
+            yield at, self.constant(1, "i1", LANES)
+        for _ in self.if_(whole < stop):
+            yield whole, self.first_lanes(stop - whole)
+
     def shared_range(self, stop: Value) -> Iterator[Value]:
         """Like `range`, but each number goes to the first thread that is free."""
         unit = Variable(self._count(1))
@@ -279,6 +298,7 @@ class _Kernel:
         module = llvm.parse_assembly(text)
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()  # variables become registers
+        passes.add_instruction_combine_pass()  # full masks go
         passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
         self._engine = llvm.create_mcjit_compiler(module, machine)
         self._engine.finalize_object()

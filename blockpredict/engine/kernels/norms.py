@@ -3,6 +3,7 @@
 torch's InstanceNorm converts to channels-first, and its channels-last GroupNorm loses digits.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +11,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-# Statistics are summed in float32 over so many rows, of about so many values, and then in float64.
-_ROWS, _ROW_VALUES = 256, 1024
+from blockpredict.engine.kernels.machine_code import (
+    LANES,
+    Code,
+    Variable,
+    compiled,
+    is_x86,
+    readable,
+)
+from blockpredict.geometry.blocks import ceil_div
+
+# Statistics are summed in float32 over a chunk of about so many values, and then in float64.
+_CHUNK, _LEAST_ROWS = 2**15, 32
 _LEAST_VALUES = 2**16  # in a sample. Fewer are quicker to convert.
 
 
@@ -67,7 +78,7 @@ def call_norm(function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     is_last = x.ndim in (4, 5) and x.stride(1) == 1 and not x.is_contiguous()
     if not is_last or x.requires_grad or x.device.type != "cpu":
         return function(x, *args, **kwargs)
-    is_large = x[0].numel() >= _LEAST_VALUES and x.dtype != torch.float64
+    is_large = x[0].numel() >= _LEAST_VALUES and x.dtype != torch.float64 and is_x86()
     if is_large and (result := NORMS[function](x, *args, **kwargs)) is not None:
         return result
     found = function(x.contiguous(), *args, **kwargs)
@@ -85,35 +96,58 @@ def _channels_last(x: Tensor) -> Tensor:
 def _normalized(
     x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
-    channels, x = x.shape[1], _channels_last(x)
-    result = torch.empty_like(x)
-    weight, bias = (None if t is None else t.float() for t in (weight, bias))
-    for sample, target in zip(x.movedim(1, -1), result.movedim(1, -1), strict=True):
-        voxels = sample.view(-1, channels)
-        mean, var = (t.repeat_interleave(channels // groups) for t in _statistics(voxels, groups))
-        out = (target.view(-1, channels), mean.new_empty(0), mean.new_empty(0))
-        torch.native_batch_norm(voxels, weight, bias, mean, var, False, 0, eps, out=out)
-    return result
+    """Normalise each sample as rows of whole voxels and whole vectors, in chunks of those."""
+    channels, voxels = x.shape[1], readable(x.movedim(1, -1)).contiguous()
+    result, count, row = torch.empty_like(voxels), voxels[0].numel(), math.lcm(channels, LANES)
+    chunk, is_half = row * max(_LEAST_ROWS, _CHUNK // row), voxels.dtype != torch.float32
+    moments = voxels.new_empty(ceil_div(count, chunk), 3, row, dtype=torch.float32)
+    for sample, target in zip(voxels, result, strict=True):
+        sizes: dict[str, Any] = {"x": sample, "count": count, "row": row, "chunk": chunk}
+        compiled(_measure, is_half)(**sizes, moments=moments)
+        by_group = moments.double().movedim(1, 0).reshape(3, -1, groups, channels // groups)
+        counts, means, squares = by_group.movedim(2, 1).flatten(2)
+        mean = (counts * means).sum(1, keepdim=True) / (count // groups)
+        variance = (squares + counts * (means - mean).square()).sum(1) / (count // groups)
+        terms = torch.stack([mean[:, 0], (variance + eps).rsqrt(), torch.zeros_like(variance)])
+        terms = terms.repeat_interleave(channels // groups, 1)
+        terms[1] *= 1 if weight is None else weight
+        terms[2] = 0 if bias is None else bias
+        terms = terms.float().repeat(1, row // channels)
+        compiled(_scale, is_half)(**sizes, terms=terms, result=target)
+    return result.to(x.dtype).movedim(-1, 1)
 
 
-def _statistics(voxels: Tensor, groups: int) -> tuple[Tensor, Tensor]:
-    """Return each group's mean and variance in float32, given (voxel, channel)."""
-    channels = voxels.shape[1]
-    beside = max(1, min(_ROW_VALUES // channels, len(voxels) // _ROWS))  # voxels in a row
-    whole = len(voxels) - len(voxels) % beside
-    parts = [*voxels[:whole].view(-1, beside * channels).split(_ROWS)]
-    parts += voxels[whole:].split(_ROWS) if whole < len(voxels) else ()
-    # Running statistics in float32 make torch return float32 for 16 bits too. They are not used.
-    unused = torch.zeros(beside * channels, dtype=torch.float32)
-    running = [unused[: part.shape[1]] for part in parts]
-    found = map(torch.batch_norm_update_stats, parts, running, running, [0.0] * len(parts))
-    means, variances = (
-        torch.cat(each).double().view(-1, groups, channels // groups)
-        for each in zip(*found, strict=True)
-    )
-    rows = torch.tensor([len(part) for part in parts], dtype=torch.float64)
-    counts = rows.repeat_interleave(torch.tensor([part.shape[1] // channels for part in parts]))
-    shares = counts / len(voxels)
-    mean = (shares[:, None] * means.mean(2)).sum(0)
-    spread = variances + (means - mean[:, None]).square()
-    return mean.float(), (shares[:, None] * spread.mean(2)).sum(0).float()
+def _measure(code: Code, is_half: bool) -> None:
+    """Write the count, mean and sum of squared deviations of each column of each chunk."""
+    x, moments = code.array("x", "i16" if is_half else "float"), code.array("moments")
+    count, row, chunk = map(code.integer, ("count", "row", "chunk"))
+    zero = code.constant(0, "float", LANES)
+    for number in code.shared_range(count.ceil_div(chunk)):
+        for column in code.range(row, LANES):
+            start, mean = number * chunk + column, zero
+            left = (count - start).apply("smin", chunk - column)
+            for _ in range(2):  # the second time around the first mean, which keeps the digits
+                counts, sums, squares = (Variable(zero) for _ in range(3))
+                for at, mask in code.vectors(left, row):
+                    deviation = ((x + (start + at)).floats(mask) - mean).where(mask, 0)
+                    counts.set((counts.get() + 1).where(mask, counts.get()))
+                    sums.set(sums.get() + deviation)
+                    squares.set(deviation.times_plus(deviation, squares.get()))
+                mean += sums.get() / counts.get().apply("maxnum", 1)
+            for index, value in enumerate((counts.get(), mean, squares.get())):
+                (moments + ((number * 3 + index) * row + column)).store(value)
+
+
+def _scale(code: Code, is_half: bool) -> None:
+    """Write (x - mean) * scale + bias, given a row of each of those terms."""
+    x, result = (code.array(name, "i16" if is_half else "float") for name in ("x", "result"))
+    (count, row, chunk), terms = map(code.integer, ("count", "row", "chunk")), code.array("terms")
+    for number in code.shared_range(count.ceil_div(chunk)):
+        left = (count - number * chunk).apply("smin", chunk)
+        for first in code.range(left, row):
+            for column, mask in code.vectors((left - first).apply("smin", row)):
+                at = number * chunk + first + column
+                mean, scale, bias = ((terms + (row * n + column)).vector() for n in range(3))
+                (result + at).store_floats(
+                    ((x + at).floats(mask) - mean).times_plus(scale, bias), mask
+                )

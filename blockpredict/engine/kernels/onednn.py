@@ -66,11 +66,6 @@ def onednn_computes(dtype: torch.dtype) -> bool:
     return bool(dtype == torch.float32 or in_hardware)
 
 
-def is_x86() -> bool:
-    """Whether this CPU is one for which torch packs oneDNN's weights: x86, with AVX2 or more."""
-    return torch.backends.cpu.get_cpu_capability().startswith("AVX")
-
-
 def has_matrix_units() -> bool:
     """Whether this CPU has Intel's AMX, with which oneDNN is many times as fast in 16 bits."""
     return bool(torch.cpu._is_amx_tile_supported())

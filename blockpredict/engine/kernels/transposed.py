@@ -1,5 +1,6 @@
 """Transposed convolutions with fixed weights."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -51,6 +52,37 @@ def by_phase(layer: Convolution, make_plain: Callable[[Convolution], Convolve]) 
         crop = [slice(p, (n - 1) * s + extent - p) for n, s, extent, p in wanted]
         voxels: Tensor = cells.reshape(len(x), *lengths, outputs)
         return voxels[:, *crop].movedim(-1, 1)
+
+    return spread
+
+
+def phase_after_phase(
+    layer: Convolution, make_plain: Callable[[Convolution], Convolve]
+) -> Convolve:
+    """Compute each place within a stride by a plain convolution, with only the taps that it has.
+
+    The kernel must be at least as long as the stride.
+    """
+    ndim, extra, phases = len(layer.stride), layer.output_padding or (), []
+    for phase in itertools.product(*map(range, layer.stride)):
+        own = list(map(slice, phase, [None] * ndim, layer.stride))
+        weight = layer.weight[:, :, *own].flip(list(range(2, ndim + 2))).transpose(0, 1)
+        padding, ones = [taps - 1 for taps in weight.shape[2:]], [1] * ndim
+        plain = Convolution(weight, layer.bias, ones, padding, ones, 1, slope=layer.slope)
+        phases.append((own, make_plain(plain)))
+
+    def spread(x: Tensor) -> Tensor:
+        axes = zip(x.shape[2:], layer.stride, layer.weight.shape[2:], strict=True)
+        reached = [(n - 1) * stride + side for n, stride, side in axes]
+        sides = [n + more for n, more in zip(reached, extra, strict=True)]
+        result = x.new_empty(len(x), *sides, layer.weight.shape[1])
+        for axis, end in enumerate(reached, 1):
+            rest = result.narrow(axis, end, result.shape[axis] - end)
+            rest[...] = 0 if layer.bias is None else rectified(layer.bias.clone(), layer.slope)
+        for own, convolve in phases:
+            result[:, *map(slice, reached)][:, *own] = convolve(x).movedim(1, -1)
+        crop = [slice(p, side - p) for p, side in zip(layer.padding, sides, strict=True)]
+        return result[:, *crop].movedim(-1, 1)
 
     return spread
 

@@ -20,6 +20,7 @@ from blockpredict.engine.kernels.machine_code import (
     Value,
     Variable,
     compiled,
+    readable,
 )
 from blockpredict.engine.torch_flags import rounding_as
 from blockpredict.geometry.blocks import ceil_div, round_up
@@ -89,12 +90,10 @@ class Winograd:
     def __call__(self, x: Tensor) -> Tensor | None:
         """Convolve a batch. Return None if a value is NaN or beyond ±1,000."""
         layer = self._layer
-        # Only AVX-512 can mask 16 bits.
-        dtype = x.dtype if x.dtype == torch.bfloat16 and LANES == 16 else torch.float32
         shape = layer.output_shape(x)
         if min(shape) < 1 or x.shape[1] != layer.weight.shape[1]:
             return None
-        voxels = x.movedim(1, -1).to(dtype)
+        voxels = readable(x.movedim(1, -1))
         voxels = voxels if voxels.stride(-1) == 1 else voxels.contiguous()
         result = voxels.new_empty(len(x), *shape, len(layer.weight))
         # The sections of a 2D batch are the planes of one volume.

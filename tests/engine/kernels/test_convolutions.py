@@ -13,8 +13,9 @@ from blockpredict.engine.build import emulation_warning
 from blockpredict.engine.kernels import convolutions
 from blockpredict.engine.kernels.convolutions import fold_batch_norm, make_convolution
 from blockpredict.engine.kernels.direct import Convolution, direct
-from blockpredict.engine.kernels.onednn import fast_convolutions, is_x86
-from blockpredict.engine.kernels.transposed import by_phase
+from blockpredict.engine.kernels.machine_code import is_x86
+from blockpredict.engine.kernels.onednn import fast_convolutions
+from blockpredict.engine.kernels.transposed import by_phase, phase_after_phase
 from blockpredict.engine.kernels.tuned_layers import TunedLayers
 from blockpredict.engine.kernels.winograd import Winograd
 from blockpredict.engine.runners.tiles import _in_powers_of_two
@@ -87,15 +88,13 @@ def test_a_transposed_convolution_by_phase_equals_torchs(kernel, stride, output_
     ndim, weight = len(kernel), torch.randn(5, 3, *kernel).double()
     bias = torch.randn(3).double() if has_bias else None
     padding = [(side - 1) // 2 * has_bias for side in kernel]
-    algorithm = by_phase(
-        Convolution(weight, bias, stride, padding, [1] * ndim, 1, output_padding), direct
-    )
+    layer = Convolution(weight, bias, stride, padding, [1] * ndim, 1, output_padding, slope=0)
     exact = torch.conv_transpose3d if ndim == 3 else torch.conv_transpose2d
-    for size in [(1, 4, 7), (3, 1, 2)]:
-        x = torch.randn(2, 5, *size[-ndim:]).double()
-        torch.testing.assert_close(
-            algorithm(x), exact(x, weight, bias, stride, padding, output_padding)
-        )
+    for form in [by_phase] if 1 in kernel[1:] else [by_phase, phase_after_phase]:
+        for size in [(1, 4, 7), (3, 1, 2)]:
+            x = torch.randn(2, 5, *size[-ndim:]).double()
+            expected = exact(x, weight, bias, stride, padding, output_padding).relu()
+            torch.testing.assert_close(form(layer, direct)(x), expected)
 
 
 @on_x86

@@ -29,6 +29,8 @@ class FinishedWork:
     def outdate(self, jobs, corner=None):
         """Note an edit of 2³ voxels at `corner`, or of all that the jobs read."""
         reach = len(self._project.steps)  # each has a context of 1, by which a mask also grows
+        segment = self._project.last.get("segment", {})
+        reach += max(segment.get("tile", [0])) + segment.get("context", 0)
         for file, (job, (begin, end), _) in self._kept.items():
             is_local = corner and all(each.predicts for each in (job, *job.earlier))
             is_far = is_local and np.any((end + reach <= corner) | (begin - reach - 2 >= corner))

@@ -51,7 +51,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.neurons.meshes", description=__doc__
     )
-    parser.add_argument("--side", type=int, default=3, help="of the volume, in 100 voxels")
+    parser.add_argument("--side", type=int, default=2, help="of the volume, in 100 voxels")
     parser.add_argument("--times", type=int, default=6, help="as long, for the larger volume")
     options = parser.parse_args()
     set_up()

@@ -39,7 +39,7 @@ class _ShownJob:
 
     name: str
     config: Config
-    run_id: str = ""
+    version: object = None  # when it changes, the layers are made anew
     done: NDArray[np.bool_] = field(default_factory=lambda: np.zeros(0, bool))
     layers: list[ViewerLayer] = field(default_factory=list)
     volumes: list["_LazyVolume"] = field(default_factory=list)
@@ -103,13 +103,14 @@ class Viewer:
             if plan is None or stored.lost_arrays(record := record_of(plan)):
                 continue
             done = record.done("s0")
-            if plan.run_id != job.run_id or finished_meshes(record) != job.layers[0].meshes:
+            version = plan.run_id, finished_meshes(record) and plan.generation + 1
+            if version != job.version:
                 layers = output_layers(record)
                 self._replace_outputs(job, [self._in_our_space(job, plan, each) for each in layers])
             elif not np.array_equal(done, job.done):
                 for volume in job.volumes:
                     volume.invalidate()
-            job.run_id, job.done = plan.run_id, done
+            job.version, job.done = version, done
 
     def _in_our_space(self, job: _ShownJob, plan: Plan, layer: ViewerLayer) -> ViewerLayer:
         size, offset = (

@@ -167,7 +167,9 @@ class History(RuleBasedStateMachine):
     def delete_output(self, job, part):
         job = pick(self.project.jobs, job)
         parts = {job.path, job.blocks, job.table or job.path, f"{job.blocks}/s1"}
-        parts |= {job.meshes} if self.project.steps[job.step]["output"].get("meshes") else set()
+        # Once an export's blocks are deleted too, `run` rightly refuses to mesh again.
+        if self.project.steps[job.step]["output"].get("meshes") and job.blocks == job.path:
+            parts.add(job.meshes)
         paths = (self.project.folder / part for part in sorted(parts))
         if paths := [path for path in paths if path.exists()]:
             self.delete(job, pick(paths, part))

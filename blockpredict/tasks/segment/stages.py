@@ -352,7 +352,8 @@ class Merger(BlockProcessor):
                     "fragments."
                 )
             if not objects.count:
-                note(f"{output.path} has no objects{at}. Check segment.threshold and min_size.")
+                key = "threshold" if stage.plan.settings.has_threshold else "args, input.normalize"
+                note(f"{output.path} has no objects{at}. Check segment.{key} and min_size.")
         Outputs(stage.plan).check_run_id()
         write_tables(stage.product.file(block), in_pages(objects, len(fragments.grid)))
         del objects

@@ -126,7 +126,7 @@ def section_image(panel: Panel, number: int, size: tuple[int, int]) -> Image.Ima
         labels, grey = _resized(section, size), _resized(panel.under[number], size) * 255
         around = np.pad(labels, 1, "edge")
         sides = [around[2:, 1:-1], around[:-2, 1:-1], around[1:-1, 2:], around[1:-1, :-2]]
-        opacity = np.where((sides != labels).any(0), 1, _TINT) * (labels > 0)
+        opacity = np.where(np.not_equal(sides, labels).any(0), 1, _TINT) * (labels > 0)
         colours = opacity[..., None] * colours + ((1 - opacity) * grey)[..., None]
     if panel.inside:
         colours[~_resized(panel.inside[number], size)] = MASKED
@@ -143,7 +143,7 @@ def _resized(section: NDArray[Any], size: tuple[int, int]) -> NDArray[Any]:
         (2 * np.arange(n) + 1) * m // (2 * n)
         for n, m in zip(size[::-1], section.shape, strict=False)
     )
-    return section[np.ix_(rows, columns)]
+    return section.take(rows, 0).take(columns, 1)
 
 
 def fitted(text: str, font: ImageFont.FreeTypeFont | ImageFont.ImageFont, width: int) -> str:

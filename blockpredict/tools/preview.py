@@ -71,10 +71,9 @@ def _preview(
     ]
 
     def raw_data() -> Sections | None:
-        volume = earlier.raw_behind(sources.inputs[0])
-        return volume and as_sections(
-            [_voxels_under(plan, roi, volume, volume.info) for roi in rois]
-        )
+        if (volume := earlier.raw_behind(sources.inputs[0])) is None:
+            return None
+        return as_sections([_voxels_under(plan, roi, volume, volume.info) for roi in rois])
 
     own = task_named(plan.task).preview(
         plan, sources, Cuts(box, rois, as_sections(inside), raw_data)

@@ -54,6 +54,7 @@ class Graph(Extra):
             raise ConfigError("output.graph lists the merges of `agglomerate`. Remove it.")
 
     def stages(self, setting: str, earlier: Mapping[str, Stage[Plan]]) -> list[Stage[Plan]]:
+        self.check(setting, earlier["s0"].plan)  # a started job may gain the key, and have no merge
         numbers = fragment_numbers(earlier)
         plan, floor = numbers.plan, Agglomerate(numbers.plan).floor
         export = GraphExport(

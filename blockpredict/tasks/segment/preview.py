@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from funlib.geometry import Roi
+from funlib.geometry import Coordinate, Roi
 from numpy.typing import NDArray
 
 from blockpredict.errors import RefusedError, StopRunError, VolumeError, describe
@@ -32,7 +32,7 @@ def preview_objects(plan: SegmentPlan, sources: Sources, cuts: Cuts) -> TaskPrev
         ) from error
 
     def cut(values: NDArray[Any]) -> Sections:
-        return as_sections([values[..., *slices_of(roi, box)] for roi in cuts.rois])
+        return as_sections([values[:, *slices_of(roi, box)] for roi in cuts.rois])
 
     shown = given.values[method_of(plan).shown].mean(0, np.float32, keepdims=True)
     under, panels = as_greys(cuts.raw() or cut(shown)), list[Panel]()
@@ -56,15 +56,20 @@ def preview_objects(plan: SegmentPlan, sources: Sources, cuts: Cuts) -> TaskPrev
         alarm = None if sizes.size else "no objects"
         if sizes.max(initial=0) > _LARGEST_PLAUSIBLE_SHARE * labels.size:
             alarm = "one object fills it"
+        are_points = sizes.max(initial=0) == 1
+        sections = [section[0] for section in cut(labels[np.newaxis])]
+        for axis, roi in enumerate(cuts.rois) if are_points else ():  # few lie in the very section
+            near = Coordinate(n * (each == axis) for each, n in enumerate(method.context))
+            sections[axis] = labels[slices_of(roi.grow(near, near).intersect(box), box)].max(axis)
         title = f"threshold {threshold:g}" + ("" if panels else ", as set")
         panels.append(
             Panel(
                 title if own.has_threshold else own.method,
                 f"{len(ids):,} object(s)",
                 alarm,
-                [ids.searchsorted(section, "right") for section in cut(labels)],
+                [ids.searchsorted(section, "right") for section in sections],
                 (0, len(ids)),
-                "points" if sizes.max(initial=0) == 1 else "objects",
+                "points" if are_points else "objects",
                 cuts.inside,
                 under,
             )

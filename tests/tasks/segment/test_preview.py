@@ -2,11 +2,12 @@
 
 import numpy as np
 
+from blockpredict.config.loading import load_config
 from blockpredict.jobs.expanding import load_jobs
 from blockpredict.tools.picture import section_image
 from blockpredict.tools.preview import make_preview
-from tests.jobs import write_volume
-from tests.tasks.segment.segmenting import run
+from tests.jobs import preview_of, write_volume
+from tests.tasks.segment.segmenting import as_segment_job, run
 
 
 def test_a_chain_looks_the_same_before_and_after_it_has_run(job):
@@ -37,3 +38,10 @@ def test_a_chain_looks_the_same_before_and_after_it_has_run(job):
     assert (before[:, 20:] == 102).all()  # only the raw data has this
     run(job, "--only", "step=a")
     assert np.array_equal(picture(), before)
+
+
+def test_peaks_near_the_section_are_drawn(job):
+    values = np.zeros((7, 30, 30), np.uint8)
+    values[2, 5, 5] = values[0, 20, 20] = 255
+    panel = preview_of(load_config(as_segment_job(job, values, method="peaks").config)).panels[1]
+    assert (panel.look, np.argwhere(panel.sections[0]).tolist()) == ("points", [[5, 5]])

@@ -96,7 +96,7 @@ class Custom(StitchingMethod[CustomSettings]):
     ) -> Sequence[int]:
         tile = cls.block_unit(settings, shape)
         counts = capped(list(map(ceil_div, shape, tile)), _BLOCK_VOXELS // math.prod(tile))
-        return Coordinate(counts) * Coordinate(tile)
+        return triple(Coordinate(counts) * Coordinate(tile))
 
     @classmethod
     def block_unit(cls, settings: CustomSettings, shape: Triple) -> Triple:

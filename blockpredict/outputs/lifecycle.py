@@ -36,9 +36,9 @@ def announce_redo(output: OutputPlan, boxes: Sequence[Box]) -> None:
 
 
 def record_inputs(plan: Plan, output: OutputPlan) -> None:
-    """Bring the inputs' normalisation in an output's record up to date."""
-    store = store_of(output)
-    store.write_record(output, store.record() | {"inputs": provenance(plan, output)["inputs"]})
+    """Bring the config and the inputs' normalisation in an output's record up to date."""
+    store, fresh = store_of(output), provenance(plan, output)
+    store.write_record(output, store.record() | {key: fresh[key] for key in ("inputs", "config")})
 
 
 def set_complete(output: OutputPlan, complete: bool) -> None:

@@ -126,9 +126,13 @@ class MeasuredVolume:
                 f"{self._name} does not overlap the output.\n  it:    {info.describe()}\n"
                 f"  input: {self._grid.describe()}\nSet its offset, voxel_size or units."
             )
-        rest = "counts as 0" if holds_labels else "is left out of its columns"
-        share = math.floor(1000 * covered.size / roi.size) / 1000
-        return [f"{self._name} covers {share:.1%} of the output. The rest {rest}."] * (share < 1)
+        notes, key = list(info.warnings), self.volume.key
+        if (units := self._grid.units) and not info.units:
+            notes += [f"{key} has no units, and is taken to be in {units}. If not, set its units."]
+        if (share := math.floor(1000 * covered.size / roi.size) / 1000) < 1:
+            rest = "counts as 0" if holds_labels else "is left out of its columns"
+            notes += [f"{self._name} covers {share:.1%} of the output. The rest {rest}."]
+        return notes
 
 
 def _listed(time: Any, volume: Volume) -> Sequence[int]:

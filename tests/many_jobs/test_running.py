@@ -9,6 +9,7 @@ import tifffile
 import yaozarrs
 import zarr
 from PIL import Image
+from pyarrow import parquet
 
 import blockpredict
 from blockpredict.cli import invoke
@@ -243,3 +244,15 @@ def test_the_engine_loads_a_model_once_for_all_its_jobs(crops, monkeypatch):
         expected = whole_pass(nets.unet(seed=result.values["seed"]), raw, (4, 6, 6), (1, 2, 2))
         np.testing.assert_allclose(result[0].array[:], expected, rtol=0, atol=1e-5)
     assert len(loads) == 2
+
+
+def test_each_field_of_a_plate_has_a_table_of_its_own_intensities(job):
+    fields = {name: noise((2, 6, 6), seed) for seed, name in enumerate(["A/1/0", "B/1/0"])}
+    write_plate(job.folder / "in.zarr", fields)
+    table = {"path": "cells.parquet", "intensity": {"raw": "in.zarr"}}
+    output = {"path": "cells.zarr", "table": table}
+    job.settings = {"segment": {"method": "components"}, "input": "in.zarr", "output": output}
+    job.run()
+    for name, raw in fields.items():
+        found = parquet.read_table(job.folder / f"cells-{name.replace('/', '-')}.parquet")
+        assert max(found["raw_max"].to_pylist()) == raw.max()

@@ -8,6 +8,7 @@ import tifffile
 import zarr
 from pyarrow import parquet
 
+from blockpredict.cli import invoke
 from blockpredict.tasks.segment import method
 from blockpredict.volumes import measured
 from tests.jobs import noise, write_volume
@@ -110,7 +111,7 @@ def test_a_table_follows_its_keys_and_its_volumes_without_segmenting_again(cells
     assert cells.run().computed == 4 + 1
     table["intensity"] = {"other": raw | {"channels": [0]}}
     assert_follows(image[0], 4 + 1, "other")
-    assert cells.cli("verify", "--all").code == 0
+    assert cells.cli("verify", "--all").code == invoke(["verify", str(cells.output)]) == 0
     assert len(list(cells.run_folder.glob("run-*/parts/*"))) == 1
 
 

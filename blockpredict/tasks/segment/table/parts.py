@@ -103,18 +103,14 @@ def _runs(
     flat, (_, rows, width) = labels.ravel(), piece.shape
     is_start = _changes([flat, *(each[slices_of(piece, block)].ravel() for each in others)])
     is_start[::width] = True
-    starts = np.flatnonzero(is_start)
-    kept = np.flatnonzero((ids := flat[starts]) != 0)
-    starts, lengths = (
-        each[kept].astype(np.int32) for each in (starts, np.diff(starts, append=flat.size))
-    )
+    every = np.flatnonzero(is_start).astype(np.int32)
+    kept = np.flatnonzero((ids := flat.take(every)) != 0)
+    starts, lengths = every[kept], np.diff(every, append=np.int32(flat.size))[kept]
+    # Count from the block's corner, and in its longer rows and sections.
     row, (_, all_rows, all_width) = starts // width, block.shape
     starts += row * (all_width - width) + row // rows * ((all_rows - rows) * all_width)
-    return (
-        starts + int(np.ravel_multi_index(piece.begin - block.begin, block.shape)),
-        lengths,
-        ids[kept],
-    )
+    starts += int(np.ravel_multi_index(piece.begin - block.begin, block.shape))
+    return starts, lengths, ids[kept]
 
 
 def _changes(keys: Sequence[NDArray[Any]]) -> NDArray[np.bool_]:
@@ -168,7 +164,7 @@ def searches(parts: Rows, voxel_size: Floats) -> Rows:
 def _pooled(parts: Rows, firsts: NDArray[np.intp], owners: Integers) -> Rows:
     objects = parts.take(firsts)
     sums = {"voxels": np.add, "sums": np.add, "begin": np.minimum, "end": np.maximum}
-    for name in parts.dtype.names:
+    for name in parts.dtype.names or ():
         if name in sums:
             objects[name] = sums[name].reduceat(parts[name], firsts)
         elif name.startswith("image"):

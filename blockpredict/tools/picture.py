@@ -143,7 +143,7 @@ def _resized(section: NDArray[Any], size: tuple[int, int]) -> NDArray[Any]:
         (2 * np.arange(n) + 1) * m // (2 * n)
         for n, m in zip(size[::-1], section.shape, strict=False)
     )
-    return section.take(rows, 0).take(columns, 1)
+    return np.asarray(section[np.ix_(rows, columns)])
 
 
 def fitted(text: str, font: ImageFont.FreeTypeFont | ImageFont.ImageFont, width: int) -> str:

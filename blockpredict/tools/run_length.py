@@ -84,10 +84,8 @@ def _labels_at(
     mask: Mask | None,
 ) -> tuple[NDArray[np.uint64], NDArray[np.bool_]]:
     """Read each chunk that has a node once. Also return which nodes are in the output and mask."""
-    labels, inside = (
-        np.zeros(len(voxels), np.uint64),
-        ((voxels >= 0) & (voxels < plan.shape)).all(1),
-    )
+    labels = np.zeros(len(voxels), np.uint64)
+    inside = np.asarray(((voxels >= 0) & (voxels < plan.shape)).all(1))
     chunks = np.ravel_multi_index((voxels[inside] // output.chunks).T, plan.shape)
     order = chunks.argsort()
 

@@ -8,7 +8,7 @@ import os
 import zipfile
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 
 import numpy as np
@@ -44,7 +44,7 @@ def read_skeletons(path: str) -> Skeletons:
     forests = sum(len(np.unique(each.neurons)) > 1 for each in files)
     if len(files) == 1:
         note = f"Each tree in {path} counts as a neuron. With several files, each file does."
-        return Skeletons(**vars(files[0]) | {"warnings": (note,) * forests})
+        return replace(files[0], warnings=(note,) * forests)
     sizes = [len(each.parents) for each in files]
     starts = np.repeat(np.cumsum(sizes) - sizes, sizes)
     note = f"{forests:,} file(s) have several trees. Those of a file count as one neuron."
@@ -99,7 +99,7 @@ def _parse(name: str, content: bytes) -> Skeletons:
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         content = content.decode("utf-16", "replace").encode()
     nodes: dict[int, int] = {}  # the row of each id
-    places, parent_ids, lines, offset = [], [], [], [0.0] * 3
+    places, parent_ids, lines, offset = [], [], list[int](), [0.0] * 3
     for line, raw in enumerate(content.removeprefix(codecs.BOM_UTF8).splitlines(), 1):
         text, _, comment = raw.decode(errors="replace").replace(",", " ").partition("#")
         fields, words = text.split(), comment.split()

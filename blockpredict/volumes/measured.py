@@ -105,7 +105,7 @@ class MeasuredVolume:
 
     def labels(self, roi: Roi, time: int) -> NDArray[Any]:
         """Return z, y, x of an atlas, with 0 where it ends or is NaN."""
-        values = self.sample(roi, time).values[0]
+        values: NDArray[Any] = self.sample(roi, time).values[0]
         if values.dtype.kind == "f":
             values = np.nan_to_num(values)
             if (abs(values - np.rint(values)) > _ROUNDING).any():

@@ -80,8 +80,7 @@ def field_config(config: Config, field: str, plates: Collection[str]) -> Config:
     for output in config.output:
         if output.format != "zarr":
             raise ConfigError(
-                "The input is a plate, which a TIFF or precomputed output can't hold. "
-                "Write OME-Zarr."
+                "The input is a plate, which only OME-Zarr can hold. Change the output's path."
             )
         if output.layout != "ome" and "layout" in output.model_fields_set:
             raise ConfigError("The input is a plate, whose fields need `layout: ome`. Set that.")

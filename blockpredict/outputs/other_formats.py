@@ -32,7 +32,7 @@ def why_not_zarr(path: str) -> str | None:
             f"{' or '.join(files[title])}. Use a path such as prediction{files[title][0]}."
         )
     return title and (
-        f"outputs are zarr or {' or '.join(files)}, not {title} files. "
+        f"outputs are zarr, precomputed or one file ({', '.join(files)}), not {title} files. "
         "Use a path such as prediction.zarr/affs."
     )
 

@@ -335,3 +335,21 @@ def test_default_blocks_hold_shards_of_many_chunks(job, volume, chunks):
         shard, chunk = file_shape(plan, plan.outputs[0], 0), plan.outputs[0].chunks
         assert math.prod(chunk) < 400_000
         assert math.prod(shard) >= 8 * math.prod(chunk)
+
+
+@pytest.mark.parametrize("is_export", [False, True])
+def test_info_names_the_folders_of_an_extra_that_a_finished_job_gains(job, volume, is_export):
+    if is_export:  # as an earlier release began it
+        (job.folder / "result.precomputed.blockpredict").mkdir()
+    del job.settings["model"]
+    job.settings["segment"] = {"method": "components", "threshold": 0.995}
+    job.run()
+    use_meshes = ("run", "--serial", "--set", "output.meshes=true")
+    assert job.cli(*use_meshes).code == 0
+    info = json.loads((volume / "info").read_text())
+    assert all((volume / info[key] / "info").exists() for key in ("mesh", "segment_properties"))
+    if not is_export:
+        job.run()
+        assert "mesh" not in json.loads((volume / "info").read_text())
+        job.run(overwrite=True)
+        assert not (volume / "mesh").exists()

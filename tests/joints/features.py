@@ -108,7 +108,7 @@ def _meshes(project):
 
 def _levels(project):
     output = project.last["output"]
-    output |= {"levels": 2} if "://" in output["path"] else {"levels": 2, "layout": "ome"}
+    output |= {"levels": 2, "layout": "ome"} if ".zarr" in output["path"] else {"levels": 2}
 
 
 # A config has at most one feature of each row. They are applied in this order.
@@ -143,10 +143,15 @@ FEATURES = [
     {"fixed statistics": _fixed_statistics},
     {"from TIFF": _input(path="in/{crop}.tif"), "from HDF5": _input(path="in/{crop}.h5/raw")},
     {"measuring table": _measuring_table},
-    {"through TIFF": _first_output(path="out/first-{crop}.tif")},
+    {
+        "through TIFF": _first_output(path="out/first-{crop}.tif"),
+        "through precomputed": _first_output(path="precomputed://out/first-{crop}", shard=True),
+    },
     {
         "to a table": _output(path="out/{crop}.csv", table="out/{crop}.csv"),
         "to TIFF": _output(path="out/{crop}.tif"),
+        "to NIfTI": _output(path="out/{crop}.nii.gz"),
+        "to MRC": _output(path="out/{crop}.mrc"),
         "to precomputed": _output(path="precomputed://out/{crop}"),
     },
     {"meshes": _meshes},
@@ -168,15 +173,17 @@ NEEDS = {
     "measuring table": {"table"},
     "meshes": _ENDS_IN_OBJECTS,
     "through TIFF": {"predict, segment", "predict, predict", "masked by a step"},
+    "through precomputed": {"predict, segment", "predict, predict", "masked by a step"},
 }
 EXCLUDES = {
     "time": {"masked by a step"},  # a mask has one time point
     "zscore": {"agglomerate", "seeded", "stitched flows", "3D flows", "labels"},  # a fixed scale
     "fixed statistics": {"segment"},
     "to precomputed": {"time"},
+    "through precomputed": {"time"},
     "meshes": {"time"},
     "fill": {"labels"},
-    "levels": {"to a table", "to TIFF"},
+    "levels": {"to a table", "to NIfTI", "to MRC"},
 }
 
 

@@ -60,7 +60,8 @@ class FinishedWork:
         """Check that a resume wrote no more blocks than `status` had shown as left."""
         for job, fields in status.items():
             if fields["started"] and not fields.get("stale"):
-                left = max(s["total"] - s["done"] - s["masked"] for s in fields["stages"])
+                lefts = {s["name"]: s["total"] - s["done"] - s["masked"] for s in fields["stages"]}
+                left = lefts.pop("zeros-s0", 0) + max(lefts.values())
                 written = self.signatures(job).items() - signatures[job].items()
                 assert len(written) <= left, f"{job}: {fields}"
 

@@ -15,6 +15,8 @@ import tifffile
 import zarr
 
 from blockpredict.cli import invoke
+from blockpredict.formats.precomputed.reading import _chunk_boxes, _shard_boxes
+from blockpredict.formats.precomputed.run_file import RUN_FILE
 from tests.jobs import Reply, noise, write_volume
 
 SHAPE, BLOCK = (8, 16, 24), (8, 8, 8)
@@ -39,8 +41,9 @@ class Job:
 
     @property
     def blocks(self):
-        """The zarr array or image that its blocks are written to."""
-        return self.path + ".blockpredict" if self.path.endswith((".tif", ".csv")) else self.path
+        """Where its blocks are written."""
+        is_file = self.path.endswith((".tif", ".csv", ".nii.gz", ".mrc"))
+        return self.path + ".blockpredict" if is_file else self.path
 
     @property
     def path(self):
@@ -197,12 +200,15 @@ class Project:
         if job.path == job.table:
             return found
         if path.suffix == ".tif":
-            return found | {"voxels": tifffile.imread(path)}
+            with tifffile.TiffFile(path) as tiff:
+                return found | {"voxels": [level.asarray() for level in tiff.series[0].levels]}
+        if path.is_file():
+            return found | {"bytes": path.read_bytes()}
         if job.output.startswith("precomputed://"):
-            scales = json.loads((path / "info").read_text())["scales"]
-            chunks = (file for scale in scales for file in files_under(path / scale["key"]))
+            info = json.loads((path / "info").read_text())
+            chunks = (file for scale in info["scales"] for file in chunk_files(path / scale["key"]))
             found |= {str(file.relative_to(path)): file.read_bytes() for file in chunks}
-            return found | {"scales": scales}
+            return found | {"info": info}
         for level in sorted(path.glob("s[0-9]")) or [path]:
             array = zarr.open_array(level, mode="r")
             found[level.name] = array[...], array.attrs["offset"], array.attrs["resolution"]
@@ -215,8 +221,14 @@ class Project:
         files = chunk_files(path)
         if not files:
             return {}
-        corner = np.array(zarr.open_array(path, mode="r").attrs["offset"][-3:]) / VOXEL_SIZE
-        begins = (corner + np.array(file.parts[-3:], int) * BLOCK for file in files)
+        if job.output.startswith("precomputed://"):
+            scale = json.loads((path.parent / RUN_FILE).read_text())["info"]["scales"][0]
+            boxes_in = _shard_boxes if "sharding" in scale else _chunk_boxes
+            boxes = (boxes_in(scale, file.name)[0][1:] for file in files)
+            begins = (np.add(scale["voxel_offset"][::-1], [s.start for s in b]) for b in boxes)
+        else:
+            corner = np.array(zarr.open_array(path, mode="r").attrs["offset"][-3:]) / VOXEL_SIZE
+            begins = (corner + np.array(file.parts[-3:], int) * BLOCK for file in files)
         names = (file.relative_to(self.folder) for file in files)
         return {name: (begin, begin + BLOCK) for name, begin in zip(names, begins, strict=True)}
 
@@ -230,7 +242,7 @@ def chunk_files(path):
     return [
         file
         for file in files_under(path)
-        if not file.name.strip("0123456789-_")
+        if (file.suffix == ".shard" or not file.name.strip("0123456789-_"))
         and ".blockpredict" not in file.relative_to(path).parts
     ]
 

@@ -11,7 +11,7 @@ from typing import Any
 from blockpredict.errors import UnfinishedInputError, VolumeError
 from blockpredict.formats.common.chunk_files import Cell, ChunkFiles, checked
 from blockpredict.formats.precomputed.packed_chunks import UNPACKERS, read_packed
-from blockpredict.formats.precomputed.run_file import RUN_FILE, includes
+from blockpredict.formats.precomputed.run_file import RUN_FILE, RUN_KEY, includes
 from blockpredict.volumes.folders import InputFolder
 from blockpredict.volumes.stored import ArrayFiles, Slices, StoredArray, from_tensorstore
 
@@ -51,7 +51,7 @@ def _info(folder: InputFolder) -> dict[str, Any] | None:
 
 def _own_attributes(folder: InputFolder, info: dict[str, Any], level: int) -> dict[str, Any]:
     """Return those that a level of our output would have in zarr. The format holds less."""
-    run = _read(folder, RUN_FILE)
+    run = folder.read_json(RUN_FILE) if RUN_KEY in info else None
     if not (run and includes(info, run["info"]) and level < len(run["placement"])):
         return {}
     own = run["placement"][level]
@@ -150,5 +150,6 @@ def _compression_suffix(files: ChunkFiles, key: str) -> str | None:
 
 def _signature(folder: InputFolder, key: str, is_ours: bool) -> object:
     """Return a value that changes if the volume is replaced, or the scale's folder removed."""
-    whole = _read(folder, RUN_FILE).get("blockpredict") if is_ours else folder.signature("info")
+    run = folder.read_json(RUN_FILE) if is_ours else None  # adding meshes changes only the rest
+    whole = run["blockpredict"] if run else folder.signature("info")
     return whole, folder.local and (folder.local / key).is_dir()

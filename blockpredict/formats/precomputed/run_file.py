@@ -3,6 +3,7 @@
 from typing import Any
 
 RUN_FILE = ".blockpredict.run.json"
+RUN_KEY = "blockpredict_run"  # names it in `info`, so that other volumes are not searched for it
 
 
 def includes(found: Any, own: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from blockpredict.config import is_url
 from blockpredict.formats.precomputed import info
-from blockpredict.formats.precomputed.run_file import RUN_FILE, includes
+from blockpredict.formats.precomputed.run_file import RUN_FILE, RUN_KEY, includes
 from blockpredict.formats.precomputed.scale import Scale
 from blockpredict.geometry.units import exact
 from blockpredict.outputs.existing import LEVEL_NAME, Existing, is_empty, names_in, unreadable
@@ -81,7 +81,7 @@ class PrecomputedStore(Store):
     def create(self, plan: Plan, output: OutputPlan) -> None:
         run = {
             ATTRIBUTE: provenance(plan, output),
-            "info": info.info_of(plan, output),
+            "info": info.info_of(plan, output) | {RUN_KEY: RUN_FILE},
             "placement": [placement(plan, output, level) for level in range(output.levels)],
             "folders": {},
             "named": [],

@@ -21,9 +21,9 @@ from blockpredict.engine.kernels.winograd import Winograd
 Attempt = Callable[[Tensor], Tensor | None]
 
 _LEAST_FLOPS = 2e7  # a call with fewer does not repay preparing another algorithm
-# Winograd's convolution gains from so many input channels. Against a CPU's own arithmetic in
-# 16 bits it needs more, and its weights must not be too many.
-_LEAST_CHANNELS, _LEAST_CHANNELS_IN_16_BITS, _MOST_WEIGHTS_IN_16_BITS = 4, 12, 2**23
+# Winograd's convolution gains from so many weights for each output channel. Against a CPU's own
+# arithmetic in 16 bits it needs more, but not a huge layer, whose copy would fill the memory.
+_LEAST_WEIGHTS, _LEAST_WEIGHTS_IN_16_BITS, _LARGEST_IN_16_BITS = 4 * 27, 12 * 27, 2**23
 _LEAST_CHANNELS_FOR_A_PHASE = 16  # fewer outputs would not fill a vector
 _TENSOR_CORE_CHANNELS = 8
 
@@ -70,10 +70,10 @@ def _faster_on_a_cpu(
         return None
     if layer.output_padding is not None:
         return functools.partial(_from_plain_ones, precision=precision)
-    gains = weight.shape[1] >= _LEAST_CHANNELS
+    gains = weight[0].numel() >= _LEAST_WEIGHTS
     if weight.dtype == torch.bfloat16 and onednn_computes(weight.dtype):
-        gains = weight.shape[1] >= _LEAST_CHANNELS_IN_16_BITS and not has_matrix_units()
-        gains = gains and weight.numel() <= _MOST_WEIGHTS_IN_16_BITS
+        gains = weight[0].numel() >= _LEAST_WEIGHTS_IN_16_BITS and not has_matrix_units()
+        gains = gains and weight.numel() <= _LARGEST_IN_16_BITS
     fits = {*layer.stride} == {1} and weight.shape[-2:] == (3, 3) and weight.dtype != torch.float64
     return Winograd if gains and fits and precision != "float32" and is_x86() else None
 

@@ -19,7 +19,6 @@ from blockpredict.engine.kernels.machine_code import (
     Argument,
     Code,
     Value,
-    Variable,
     compiled,
     is_x86,
 )
@@ -54,7 +53,7 @@ def int8_convolution(layer: Convolution, usual: Range) -> Convolve:
     }
 
     def run(x: Tensor) -> Tensor:
-        voxels, count = x.movedim(1, -1).contiguous(), x.numel()
+        voxels, count = x.movedim(1, -1).float().contiguous(), x.numel()
         marks = voxels.new_empty(ceil_div(count, _WORD), dtype=torch.int64)
         codes = voxels.new_empty(len(marks) * _WORD, dtype=torch.uint8)
         compiled(_quantize)(**constants, x=voxels, count=count, codes=codes, marks=marks)
@@ -127,10 +126,8 @@ def _finish(code: Code) -> None:
             words = (begin + length).ceil_div(_WORD) - begin // _WORD
             for word in code.range(words.where(z.is_within(shape[0]) & y.is_within(shape[1]), 0)):
                 word += begin // _WORD
-                bits = Variable((marks + word).number())
-                for _ in code.while_(lambda bits=bits: bits.get().differs(0)):
-                    at = word * _WORD + code.call("i64", 0, "cttz", bits.get(), "i1 true")
-                    bits.set(bits.get() & bits.get() - 1)
+                for bit in code.set_bits((marks + word).number()):
+                    at = word * _WORD + bit
                     for _ in code.if_((at - begin).is_within(length)):
                         value = ((x + at).number() * steps_in_one).apply("roundeven")
                         add(value, at - begin, tap * taps[2])

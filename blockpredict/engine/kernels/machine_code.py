@@ -70,11 +70,10 @@ class Value:
 
     def repeated(self) -> "Value":
         """Return a vector that has this number in each lane."""
-        lanes, emit = LANES, self.code.value
-        empty = f"{_type(self.kind, lanes)} poison"
-        first = emit(self.kind, lanes, f"insertelement {empty}, {self}, i32 0")
-        order = f"<{lanes} x i32> zeroinitializer"
-        return emit(self.kind, lanes, f"shufflevector {first}, {empty}, {order}")
+        emit, empty = self.code.value, f"{_type(self.kind, LANES)} poison"
+        first = emit(self.kind, LANES, f"insertelement {empty}, {self}, i32 0")
+        order = f"<{LANES} x i32> zeroinitializer"
+        return emit(self.kind, LANES, f"shufflevector {first}, {empty}, {order}")
 
     def cast(self, how: str, kind: str) -> "Value":
         return self.code.value(kind, self.lanes, f"{how} {self} to {_type(kind, self.lanes)}")
@@ -145,12 +144,9 @@ class Array:
 
     def floats(self, mask: Value) -> Value:
         """Read a vector of float32, from that or from bfloat16, whose kind is i16."""
-        value = self.vector(mask)
-        return (
-            value
-            if self.kind == "float"
-            else (value.cast("zext", "i32") << 16).cast("bitcast", "float")
-        )
+        if self.kind == "float":
+            return self.vector(mask)
+        return (self.vector(mask).cast("zext", "i32") << 16).cast("bitcast", "float")
 
     def store_floats(self, value: Value, mask: Value) -> None:
         if self.kind == "i16":  # to the nearest, or the even one
@@ -228,7 +224,7 @@ class Code:
         numbers = ", ".join(f"i32 {n}" for n in range(LANES))
         return Value(self, "i32", LANES, f"<{numbers}>") < count.cast("trunc", "i32")
 
-    def while_(self, condition: Callable[[], Value]) -> Iterator[None]:
+    def _while(self, condition: Callable[[], Value]) -> Iterator[None]:
         """Make the body of a `for` over this a loop."""
         head = self.new_name()
         self.lines += [f"br label {head}", f"{head[1:]}:"]
@@ -245,7 +241,7 @@ class Code:
     def range(self, stop: Value, step: Value | int = 1) -> Iterator[Value]:
         """Make the body of a `for` over this a loop from 0."""
         index = Variable(self.constant(0))
-        for _ in self.while_(lambda: index.get() < stop):
+        for _ in self._while(lambda: index.get() < stop):
             yield index.get()
             index.set(index.get() + step)
 
@@ -257,10 +253,17 @@ class Code:
         for _ in self.if_(whole < stop):
             yield whole, self.first_lanes(stop - whole)
 
+    def set_bits(self, word: Value) -> Iterator[Value]:
+        """Like `range`, for the places of the bits that are 1."""
+        bits = Variable(word)
+        for _ in self._while(lambda: bits.get().differs(0)):
+            yield self.call("i64", 0, "cttz", bits.get(), "i1 true")
+            bits.set(bits.get() & bits.get() - 1)
+
     def shared_range(self, stop: Value) -> Iterator[Value]:
         """Like `range`, but each number goes to the first thread that is free."""
         unit = Variable(self._count(1))
-        for _ in self.while_(lambda: unit.get() < stop):
+        for _ in self._while(lambda: unit.get() < stop):
             yield unit.get()
             unit.set(self._count(1))
 

@@ -89,10 +89,9 @@ class Winograd:
 
     def __call__(self, x: Tensor) -> Tensor | None:
         """Convolve a batch. Return None if a value is NaN or beyond ±1,000."""
-        layer = self._layer
-        shape = layer.output_shape(x)
+        layer, shape = self._layer, self._layer.output_shape(x)
         if min(shape) < 1 or x.shape[1] != layer.weight.shape[1]:
-            return None
+            return None  # for the direct algorithm to refuse
         voxels = readable(x.movedim(1, -1))
         voxels = voxels if voxels.stride(-1) == 1 else voxels.contiguous()
         result = voxels.new_empty(len(x), *shape, len(layer.weight))
@@ -137,6 +136,12 @@ def _even_share(count: int, most: int) -> int:
     return ceil_div(count, ceil_div(count, most))
 
 
+def _masks(first: Value, count: int, size: Value, channels: Value) -> list[Value]:
+    """Return a mask of the channels for some places along an axis, which is empty beyond it."""
+    within = ((first + n).is_within(size) for n in range(count))
+    return [first.code.first_lanes(channels.where(is_within, 0)) for is_within in within]
+
+
 def _write(code: Code, taps: int, is_half: bool) -> None:
     _Writer(code, taps, is_half).write()
 
@@ -152,16 +157,12 @@ class _Writer:
         *self.shape, self.inputs = code.integers("shape", 4)
         *self.sides, self.outputs = code.integers("sides", 4)
         self.strides, self.padding = code.integers("strides", 3), code.integers("padding", 3)
-        self.x, self.result = (
-            code.array(n, "i16" if is_half else "float") for n in ("x", "result")
-        )
-        self.weights, self.bias, self.slope = (
-            code.array("weights"),
-            code.array("bias"),
-            code.real("slope"),
-        )
+        kind, self.slope = "i16" if is_half else "float", code.real("slope")
+        self.x, self.result = code.array("x", kind), code.array("result", kind)
+        self.weights, self.bias = code.array("weights"), code.array("bias")
         each, self.vector = code.integers("scratch_strides", 2)  # of a thread and a channel vector
         self.spread, self.sums = (code.array(n) + code.thread * each for n in ("spread", "sums"))
+        self.is_unsafe = code.array("is_unsafe", "i64")
         self.vectors = self.outputs.ceil_div(LANES)
         self.per_vector = self.inputs * (taps * LANES)  # weights, in one product
         self.across = self.sides[2].ceil_div(_STEP)
@@ -171,12 +172,14 @@ class _Writer:
         planes, patches = code.integers("unit", 2)
         runs, layers = in_plane.ceil_div(patches), self.sides[0].ceil_div(planes)
         for unit in code.shared_range(runs * layers * self.outputs.ceil_div(_OUTPUTS)):
+            is_wanted = self.is_unsafe.number().equals(0)
             self.patch, self.plane = unit % runs * patches, unit // runs % layers * planes
             self.patches = patches.apply("smin", in_plane - self.patch)
             self.rows = planes.apply("smin", self.sides[0] - self.plane) * self.patches
+            self.rows = self.rows.where(is_wanted, 0)
             output = unit // runs // layers * _OUTPUTS
             outputs = (self.outputs - output).apply("smin", _OUTPUTS)
-            for first in code.range(self.inputs, _INPUTS):
+            for first in code.range(self.inputs.where(is_wanted, 0), _INPUTS):
                 inputs = (self.inputs - first).apply("smin", _INPUTS)
                 self._transform_input(first, inputs)
                 self._multiply(first, inputs, output // LANES, outputs.ceil_div(LANES))
@@ -188,6 +191,10 @@ class _Writer:
         z = self.plane + row // self.patches
         return [z, patch // self.across * _STEP, patch % self.across * _STEP]
 
+    def _ahead(self, per_plane: Value, per_voxel: Value | int) -> Value:
+        """Return the distance to a patch that comes soon, which is worth fetching now."""
+        return per_plane if self.taps > 1 else self.code.constant(4 * _STEP) * per_voxel
+
     def _transform_input(self, first: Value, count: Value) -> None:
         code, (dz, dy, dx), halo = self.code, self.strides, self.patches * (self.taps - 1)
         largest = Variable(code.constant(0, "i32", LANES))
@@ -198,13 +205,8 @@ class _Writer:
             for channel in code.range(count, LANES):
                 source = self.x + (z * dz + y * dy + x * dx + first + channel)
                 left = (count - channel).where(is_real, 0)
-                in_lines, in_columns = (
-                    [
-                        code.first_lanes(left.where((a + n).is_within(size), 0))
-                        for n in range(_PATCH)
-                    ]
-                    for a, size in zip((y, x), self.shape[1:], strict=True)
-                )
+                in_lines = _masks(y, _PATCH, self.shape[1], left)
+                in_columns = _masks(x, _PATCH, self.shape[2], left)
                 lines = []
                 for in_line in in_lines:
                     line = []
@@ -214,7 +216,7 @@ class _Writer:
                         size = line[-1].cast("bitcast", "i32") & 2**31 - 1
                         largest.set(largest.get().apply("smax", size))
                         if m < _STEP:
-                            (source + dx * m + dz).prefetch()
+                            (source + dx * m + self._ahead(dz, dx)).prefetch()
                     lines.append(_from_input(line))
                     source += dy
                 target = self.spread + (channel // LANES * self.vector + row * _ROW)
@@ -222,7 +224,7 @@ class _Writer:
                     for n, value in enumerate(_from_input(column)):
                         (target + (n * _PATCH + m) * LANES).store(value)
         for _ in code.if_((largest.get() > _LARGEST).bits() > 0):
-            code.array("is_unsafe", "i64").store(code.constant(1))
+            self.is_unsafe.store(code.constant(1))
 
     def _multiply(self, first: Value, count: Value, first_vector: Value, vectors: Value) -> None:
         code, per_vector = self.code, self.per_vector
@@ -279,13 +281,10 @@ class _Writer:
                 columns = [_to_output(sums[m::_PATCH]) for m in range(_PATCH)]
                 bias = (self.bias + (first + channel)).vector()
                 target = self.result + (((z * height + y) * width + x) * self.outputs)
-                masks = [
-                    code.first_lanes((count - channel).where(x + m < width, 0))
-                    for m in range(_STEP)
-                ]
+                masks = _masks(x, _STEP, width, count - channel)
                 for n, line in enumerate(zip(*columns, strict=True)):
                     for _ in code.if_(y + n < height):
                         for m, value in enumerate(_to_output(line)):
                             place = target + ((width * n + m) * self.outputs + first + channel)
                             place.store_floats((value + bias).rectified(self.slope), masks[m])
-                            (place + height * width * self.outputs).prefetch()
+                            (place + self._ahead(height * width, 1) * self.outputs).prefetch()

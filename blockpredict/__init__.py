@@ -1,4 +1,13 @@
-"""Apply a torch model to a volume too large for memory: exact, resumable and fast."""
+"""Apply a torch model to a volume too large for memory: exact, resumable and fast.
+
+- Nothing is printed without `progress=True`.
+- The functions work in a notebook, inside a running asyncio loop, and off the main thread.
+- Your module, the random generators, the environment and logging are left as they were.
+- While the model runs in your process, torch's TF32 and cuDNN benchmark flags follow `precision`.
+  They are restored afterwards, but another thread that uses torch meanwhile sees them.
+- On the main thread, `run` defers Ctrl-C until its workers have ended, and then passes it to your
+  own handler.
+"""
 
 import importlib
 import warnings

@@ -36,10 +36,15 @@ def run(
     only: Mapping[str, Any] | None = None,
     redo: str | Sequence[str] = (),
 ) -> Any:
-    """Predict, or resume, as `blockpredict run` does. `config` is a path, a dict or a `Config`.
+    """Predict or segment, or resume, as `blockpredict run` does.
 
-    Returns a `Result`, or a list of `JobResult` for a config with `for_each` or `steps`.
-    Raises a `RefusedError` before anything is written, or `IncompleteError` with blocks left.
+    `config` is a path, a dict or a `Config`. Paths in a dict start at the current folder.
+    `overwrite` and `serial` are as the command's options, `redo` is one text or several, and `only`
+    is such as `{"crop": "a"}`. With `progress`, it prints the plan, the progress and a summary.
+
+    It returns a `Result` once every block is stored, or a list of `JobResult` for a config with
+    `for_each` or `steps`. It raises a `RefusedError` before anything is written, or
+    `IncompleteError` with blocks left. If one of many jobs fails, the others still run first.
     """
     jobs = load_jobs(config, only=_as_options(only))
     edited = Redo.parse([redo] if isinstance(redo, str) else redo)
@@ -73,9 +78,10 @@ def score(
     skeleton_units: str | None = None,
     only: Mapping[str, Any] | None = None,
 ) -> Any:
-    """Compare outputs with true labels or SWC files. `truth` is a path, or a volume's keys.
+    """Compare outputs with true labels or SWC files, as `blockpredict score` does.
 
-    Returns a `JobScore`, or for a config with `for_each` or `steps` a list of them, best first.
+    `truth` is a path, or a dict with a mask's keys. It returns a `JobScore`, or for a config with
+    `for_each` or `steps` a list of them, best first.
     """
     jobs = load_jobs(config, only=_as_options(only))
     keys = truth if truth is None or isinstance(truth, Mapping) else {"path": os.fspath(truth)}
@@ -124,11 +130,17 @@ def predict(
     overwrite: bool = False,
     progress: bool = False,
 ) -> Output:
-    """Apply a copy of a live module to a numpy, zarr or funlib.persistence array, in this process.
+    """Apply a module that you already have to an array, in this process and on one device.
 
-    Keywords mean what the config's keys do. `array` may be a list, for a model with several
-    inputs. `output` is a path, or a mapping with the keys of a config's output. A numpy `mask`
-    lies on the input's grid. The same call resumes.
+    It works on a copy in eval mode, so you can call it in the middle of training. The same call
+    resumes an interrupted one. Other weights or another array need `overwrite=True`.
+
+    - `array` is a numpy, zarr or funlib.persistence array, or a list of them for a model with
+      several inputs. zarr and funlib arrays bring their own voxel size and offset.
+    - `output` is a path, or a dict with the keys of one output. For several outputs, use `run`.
+    - `mask` is an array. With the input's shape and no voxel size, it lies on the input's grid.
+    - `block_shape` is `blocks.shape`. The other keywords mean what the config's keys of those names
+      do, so unsigned integers are scaled to [0, 1] unless `normalize` says otherwise.
     """
     arrays = list(array) if isinstance(array, list | tuple) else [array]
     reading = {"normalize": normalize, "pad": pad, "axes": axes}

@@ -71,8 +71,3 @@ def test_links_lead_to_files_and_headings(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
             assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
-
-
-def test_every_command_has_its_section():
-    headings = re.findall(r"(?m)^## (\w+)$", (ROOT / "docs/commands.md").read_text())
-    assert set(headings) == set(cli.commands)

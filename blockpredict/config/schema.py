@@ -73,33 +73,70 @@ else:
 
 
 class ModelConfig(TaskSection):
-    """The `model` section: how to load the model, and how to run it."""
+    """How to load the model, and how to run it. Give `file`, or `factory` with its `weights`."""
 
     factory: Factory | None = None
+    """`file.py:name` or `package.module:name`: a class or function that returns a torch module."""
     args: Arguments = Field(default={})
+    """The factory's keyword arguments: numbers, text, lists and mappings."""
     workdir: Workdir = None
+    """The folder in which the factory is called. Left out, it is the current folder, or the
+    config's if `args` name files there and no others in the current one."""
     weights: Annotated[tuple[Location, ...], BeforeValidator(as_list)] = ()
+    """The factory's checkpoint. A list is an ensemble, whose results are averaged."""
     file: Location | None = None
+    """A `.pt2`, TorchScript, ONNX or bioimage.io model, an nnU-Net folder or a Cellpose file. The
+    last two change some defaults."""
     trust_pickle: bool = False
+    """Let `file` be a whole module from `torch.save(model, path)`. Loading it runs code."""
     folds: Annotated[tuple[NonNegativeInt | Literal["all"], ...], BeforeValidator(as_list)] = ()
+    """Those of an nnU-Net folder to average, by number; else every one. `all` is `fold_all`."""
     trainer: Line | None = None
+    """The trainer of nnunetv2 that builds the same net as your own does."""
     diameter: float | None = None
+    """For a Cellpose file: a usual cell's, in the input's pixels. Left out, nothing is resized."""
     axes: AxisOrder = ()
+    """The order in which the net takes its axes, such as `[x, y, z]`. Outputs and all other keys
+    keep z, y, x."""
     input_shape: Shape | None = None
+    """A shape that the model accepts; two numbers mean a 2D model. A model that is not local needs
+    it, and runs on tiles of this shape."""
     context: Annotated[tuple[NonNegativeInt, ...], PER_AXIS] | None = None
+    """Input voxels needed on each side, instead of the number found."""
     step: Shape | None = None
+    """The model's total downsampling, instead of the number found."""
     overlap: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """Blend tiles that overlap by this fraction (0 to below 1), with Gaussian weights."""
     voxel_size: Annotated[tuple[PositiveFloat, ...], PER_AXIS] | None = None
+    """The voxel size that the model was trained on. Each input is resampled to it. Two numbers are
+    y and x, and leave z as it is."""
     units: Line | None = None
+    """Those of `voxel_size` or of an nnU-Net's spacing, such as `nm`; else the first input's."""
     flips: Flips = ()
+    """Axes to mirror, of `z`, `y` and `x`. The results are averaged."""
     planes: Planes = ()
+    """The planes on which a 2D model runs, of `yx`, `zx` and `zy`. The results are averaged."""
     vectors: Vectors | None = None
+    """With `flips` or `planes`: the channels that point along each axis, of `z`, `y` and `x`, as in
+    `{y: [0], x: [1]}`. `{}` says that none does."""
     neighborhood: tuple[Neighbor, ...] = ()
+    """Says that the first channels are affinities: channel c at voxel v joins v and v + offset c,
+    as in `[[-1, 0, 0], [0, -1, 0], [0, 0, -1]]`. An output stores the offsets of its own first
+    channels in its attribute `neighborhood`. With `select`, it goes to the one result that has a
+    channel for each offset; otherwise use `output.neighborhood`."""
     activation: Activation = "none"
+    """Applied to what the model returns: `none`, `sigmoid`, `softmax` or `tanh`."""
     precision: Precision = "tf32"
+    """`tf32` is float32, with TF32 convolutions on GPUs that have them. Or strict `float32`,
+    `bfloat16`, `float16`, or on a CPU `int8`."""
     statistics: Literal["tile", "fixed"] = "tile"
+    """With `tile`, each InstanceNorm and GroupNorm measures the tile that it is given. `fixed`
+    gives each one mean and variance, from sample tiles. The net is then local, but its result
+    changes."""
     compile: bool = False
+    """Use `torch.compile`, on tiles."""
     sweep: bool = True
+    """Sweep through each block if the model allows it. With `false` it runs on tiles."""
 
     @field_validator("diameter")
     @classmethod
@@ -144,17 +181,20 @@ class ModelConfig(TaskSection):
 
 
 class NormalizeConfig(Section):
-    """An input's `normalize` mapping: `from` and `to`, `mean` and `std`, or `percentiles`.
-
-    `clip` goes with any of them, or alone.
-    """
+    """Give `from` and `to`, `mean` and `std`, or `percentiles`. `clip` goes with any, or alone."""
 
     from_: Range | None = Field(None, alias="from")
+    """Two raw values, such as `[0, 255]`."""
     to: Range | None = None
+    """What those two become, such as `[-1, 1]`."""
     mean: OneOrList[float] | None = None
+    """Subtracted from raw values: one number, or one for each channel that is fed."""
     std: OneOrList[PositiveFloat] | None = None
+    """Divides them after that; also one number or a list."""
     percentiles: tuple[float, float] | None = None
+    """Two percentiles of the whole volume, which become 0 and 1."""
     clip: tuple[float, float] | None = None
+    """The lowest and highest raw value, applied first. Alone, it keeps the default map."""
 
     @property
     def only_clips(self) -> bool:
@@ -176,16 +216,28 @@ class VolumeConfig(Section):
     """A volume's location, and the keys that override its metadata."""
 
     path: Annotated[OneOrList[Location] | None, BeforeValidator(without_list_of_one)] = None
+    """An array, image, file, folder of sections or URL. A list is the channels of one volume."""
     factory: Factory | None = None
+    """In place of `path`. `file.py:name`: a function that returns an object with `shape`, `dtype`
+    and slicing."""
     args: Arguments = Field(default={})
+    """The factory's keyword arguments. A relative path in them starts at the current folder."""
     channels: Channels | None = None
+    """Which to read, counted from 0; else all."""
     time: NonNegativeInt | None = None
+    """Which time point to read, counted from 0."""
     gaps: Literal["zeros", "repeat", "ignore"] | None = None
+    """What stands for a section that a folder lacks: `zeros`, `repeat` or `ignore`."""
     axes: Annotated[tuple[str, ...], BeforeValidator(as_letters), Field(min_length=2)] | None = None
+    """Names in the order of the stored shape, such as `[z, y, x, c]`, instead of the metadata's."""
     voxel_size: Annotated[tuple[PositiveFloat, ...], PER_AXIS] | None = None
+    """The size of a voxel in `units`, instead of the metadata's."""
     offset: Annotated[tuple[float, ...], PER_AXIS] | None = None
+    """The corner of the first voxel in `units`, instead of the metadata's."""
     units: Line | None = None
+    """Such as `nm` or `um`, instead of the metadata's."""
     assume_unchanged: bool = False
+    """Skip the search for edits on a resume."""
 
     @field_validator("path")
     @classmethod
@@ -222,10 +274,14 @@ class VolumeConfig(Section):
 
 
 class MaskConfig(VolumeConfig):
-    """The `mask`: a volume, which of its values are inside, and by how much it grows."""
+    """A volume of any resolution and offset. `channels` and `time` say which one is the mask."""
 
     threshold: float | None = None
-    margin: Annotated[tuple[NonNegativeInt, ...], PER_AXIS] | None = None  # in output voxels
+    """Inside is above it. Left out, inside is nonzero, and a mask of probabilities or with no 0 is
+    refused."""
+    margin: Annotated[tuple[NonNegativeInt, ...], PER_AXIS] | None = None
+    """Output voxels by which the mask grows on both sides, for each axis. A chain sets it for its
+    earlier steps."""
 
     @property
     def margin_zyx(self) -> tuple[int, int, int]:
@@ -239,6 +295,7 @@ class MeasuredConfig(VolumeConfig):
     holds_labels: ClassVar[bool] = False
 
     time: Times | None = None  # type: ignore[assignment]
+    """Which time point to read, a list of them, or `all`."""
 
     def described_by(self, inputs: Iterable[VolumeConfig]) -> Self:
         """Take the keys that it lacks from an input that is the same volume."""
@@ -256,13 +313,27 @@ class AtlasConfig(MeasuredConfig):
 
 
 class InputConfig(VolumeConfig):
-    """One `input`: a volume, and how to normalise and pad it."""
+    """A volume, and how to normalise and pad it.
+
+    Several inputs are aligned in world space, with their units converted. They must have one voxel
+    size, unless `model.voxel_size` resamples them, and offsets that are whole voxels apart. Each
+    must cover the ROI, and is padded beyond its own faces.
+    """
 
     normalize: NormalizeConfig | Literal["zscore", "none"] | None = None
+    """How raw values become the model's: `zscore`, `none`, or a mapping. Left out, an unsigned
+    integer type's range is mapped to [0, 1], floats are unchanged, and signed integers are
+    refused."""
     pad: Padding = "zeros"
+    """The raw values beyond the volume's faces: `zeros`, or `reflect`, `symmetric` or `edge` as in
+    `numpy.pad`. Left out, a bioimage.io package's own `pad` applies."""
     resample: Literal["linear", "nearest"] = "linear"
+    """How it is brought to `model.voxel_size`: `linear`, or `nearest` for labels."""
     time: Times | None = None  # type: ignore[assignment]
+    """Which time point; needed if there are several. `all`, or a list, gives an output with a time
+    axis."""
     replace_sections: dict[NonNegativeInt, NonNegativeInt] | None = None
+    """`{24: 23}` reads section 23 in place of a ruined section 24."""
 
     @property
     def replacements(self) -> dict[int, int]:
@@ -277,7 +348,11 @@ class InputConfig(VolumeConfig):
 @functools.cache
 def _extra_keys(*rows: tuple[str, str]) -> type[Section]:
     """Return a section with the keys of these rows of `tables.EXTRA_STAGES`."""
-    fields: dict[str, Any] = {key: (tables.load(row).Setting, None) for key, row in rows}
+    extras = {key: tables.load(row) for key, row in rows}
+    fields: dict[str, Any] = {
+        key: (extra.Setting, Field(None, description=extra.__doc__))
+        for key, extra in extras.items()
+    }
     return create_model("ExtraKeys", __base__=Section, **fields)
 
 
@@ -295,27 +370,57 @@ def _with_table_alone(output: dict[str, Any]) -> dict[str, Any]:
 
 
 class OutputConfig(Section):
-    """One `output`: which of the task's results to store, where, and in what form."""
+    """Which of the task's results to store, where, and in what form.
+
+    A model's result goes through these steps, in order: `select`, `activation`, the average of an
+    ensemble or of overlapping tiles, `channels`, `grid`, `argmax` or `denormalize`, and `dtype`.
+    """
 
     model_config = ConfigDict(extra="allow")  # the keys of `tables.EXTRA_STAGES`, and no others
 
     path: Location
+    """A zarr array in a folder, `s3://` or `gs://`; `precomputed://` and a folder or bucket; a
+    `.tif`, `.mrc`, `.nii` or `.nii.gz` file; or, for a table alone, a `.csv` or `.parquet` file."""
     select: int | str | None = None
+    """The index or key, where the model returns a tuple or a dict. A path, such as `heatmaps/0`,
+    reaches into nested ones."""
     activation: Activation | None = None
+    """`none`, `sigmoid`, `softmax` or `tanh`, instead of the model's."""
     channels: Channels | None = None
+    """Which to keep, in this order; else all."""
     channel_names: Annotated[tuple[Line, ...], BeforeValidator(as_list)] = ()
+    """A name for each stored channel. They go into the attribute `channel_names` and OME-Zarr's
+    `omero`, and `view` shows them."""
     neighborhood: tuple[Neighbor, ...] | None = None
+    """As `model.neighborhood`, for the result that this output selects. `[]` says that it has no
+    affinities."""
     grid: Literal["model", "input"] = "model"
+    """The voxels to store: those of the `model`, or resampled onto those of the first `input`. All
+    outputs need the same."""
     argmax: bool = False
+    """Store the position of the largest of the channels, with no channel axis."""
     denormalize: bool = False
+    """Undo the first input's normalisation, for denoisers."""
     dtype: Literal["float32", "float16", "uint8", "uint16", "uint32", "uint64"] | None = None
+    """`float32`, `float16`, `uint8` or `uint16`. Left out: float32, or for `argmax` the smallest
+    integer type that fits. `segment` takes `uint64` (its default), `uint32` (that for TIFF and
+    NIfTI) or `uint16` (that for MRC)."""
     range: Range | None = None
+    """For integer types: the values stored as 0 and as the type's maximum. Others are rounded and
+    clipped. Left out: `[0, 1]`, and the run stops if over 1% are clipped."""
     chunks: Shape | None = None
+    """In voxels, with no channel axis; else about 5 MB. At most 2 GB."""
     compression: Literal["zstd", "blosc", "gzip", "none"] = "zstd"
+    """`zstd`, `blosc`, `gzip` or `none`."""
     zarr_format: Annotated[int, Field(ge=2, le=3)] | None = None
+    """2 or 3. Left out: that of the container, else 2."""
     shard: bool = False
+    """One file for each slab of a block. It implies format 3. A precomputed volume gets compressed
+    shards."""
     layout: Literal["array", "ome"] = "array"
+    """A plain `array`, or `ome`: an OME-Zarr image with levels `s0`, `s1`, ..."""
     levels: Annotated[int, Field(ge=1, le=24)] = 1
+    """How many levels of resolution an OME-Zarr image, a precomputed volume or a TIFF has."""
 
     _format: str = PrivateAttr("zarr")  # `path` loses the scheme that may have named it
     _blocks_suffix: str = PrivateAttr("")
@@ -448,22 +553,35 @@ class OutputConfig(Section):
 
 
 class RoiConfig(Section):
-    """The `roi` section: the region of the first input to predict."""
+    """A region that lies inside the first input, and on whole voxels.
+
+    It does not change a prediction's values: context comes from the data around it.
+    """
 
     offset: Annotated[tuple[float, ...], PER_AXIS]
+    """Its first corner."""
     shape: Annotated[tuple[PositiveFloat, ...], PER_AXIS]
+    """Its size."""
     units: Literal["voxels", "world"]
+    """`voxels`, counted from the first input's first voxel, or `world`, in that input's units and
+    with its offset."""
 
 
 DEFAULT_TIMEOUT_SECONDS = 30 * 60
 
 
 class BlocksConfig(Section):
-    """The `blocks` section: the shape of a block, and its retries and timeout."""
+    """The shape of a block, and its retries and timeout."""
 
     shape: Shape | None = None
+    """In output voxels. A block under 8 MB is one chunk. A larger one, or one with given `chunks`,
+    is rounded up to whole chunks, and `plan` says so. A job has at most 10⁸ blocks, and at most 10⁶
+    blocks or chunks of under 512 voxels."""
     retries: NonNegativeInt = 2
+    """Further attempts at a block that fails."""
     timeout: Duration | None = None
+    """How long a worker may hold a block: `45s`, `90m`, `1h30m`, `4:00:00` or `1-00:00:00`. Left
+    out: 30 minutes, or longer for a costly block."""
 
     @property
     def timeout_seconds(self) -> float:
@@ -472,21 +590,39 @@ class BlocksConfig(Section):
 
 
 class WorkersConfig(Section):
-    """The `workers` section: how workers are started, and with what resources."""
+    """How workers are started. The keys from `cpus` to `extra_args` apply to each cluster job."""
 
-    launcher: str = "local"  # a row of `tables.LAUNCHERS`, or "none" for workers started by hand
+    launcher: str = "local"
+    """`local`, `slurm`, `lsf`, or `none` for workers started by hand."""
     count: Annotated[int, Field(ge=1, le=10_000)] | None = None
+    """Cluster jobs or local processes; else one, or locally one for each visible GPU."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    """`auto`, `cpu`, `cuda` or `mps`. In a cluster job with GPUs, auto means cuda, and a missing or
+    unusable GPU is an error. Locally, a GPU that torch can't use means the CPU, with a note."""
     cpus: PositiveInt = 4
+    """Cores."""
     gpus: NonNegativeInt = 1
+    """GPUs, each with a worker of its own. With `device: cpu`, a cluster job asks for none unless
+    this is given."""
     memory: Memory | None = None
+    """Such as `32GB`."""
     time: Duration | None = None
+    """The cluster job's time limit, written as `blocks.timeout` is, and rounded up to minutes.
+    `4:00` is refused, since SLURM reads it as minutes and LSF as hours."""
     queue: Line | None = None
+    """LSF's queue, or SLURM's partition."""
     account: Line | None = None
+    """SLURM's account, or LSF's project."""
     setup: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    """Run before the worker starts. Each entry is one complete bash command; one that exits
+    non-zero ends the cluster job."""
     prefix: tuple[Line, ...] = ()
+    """Words put before the worker's command, such as `[apptainer, exec, --nv, env.sif]`."""
     extra_args: tuple[Line, ...] = ()
+    """Further arguments of `sbatch` or `bsub`. A request here replaces ours of the same kind."""
     host: Line | None = None
+    """The address that workers connect to. The port is open only on loopback if this is a loopback
+    address, or if it is left out and workers are local. Otherwise it is open on every interface."""
 
     @field_validator("launcher", mode="before")
     @classmethod
@@ -505,29 +641,48 @@ class WorkersConfig(Section):
 
 
 class Config(Section):
-    """A whole job. Relative paths start at the config file's folder, else the current one."""
+    """A whole job, as one YAML or JSON file describes it.
+
+    Shapes are in z, y, x, or y, x for a 2D image. Relative paths start at the config's folder, and
+    `~` is your home; shell variables are not expanded. An unknown or repeated key is refused with
+    its line.
+
+    The file is UTF-8, or UTF-16 with a byte-order mark. It may have 1 MB, 10,000 values and 32
+    levels, counted with its aliases expanded.
+    """
 
     segment: Annotated[
         SerializeAsAny[SegmentConfig] | None, BeforeValidator(SegmentConfig.of_its_method)
     ] = None
+    """How to turn the input into objects. Such a job has one input and one output."""
     model: ModelConfig | MaybeNone = Field(None, validate_default=True)
+    """The network. A job has this or `segment`."""
     input: Annotated[
         tuple[Annotated[InputConfig, BeforeValidator(as_mapping)], ...],
         BeforeValidator(as_list),
         Field(min_length=1),
     ]
+    """What to read: a path, a mapping, or a list of either, for the model's arguments in order."""
     output: Annotated[
         tuple[Annotated[OutputConfig, BeforeValidator(as_mapping)], ...],
         BeforeValidator(as_list),
         Field(min_length=1),
     ]
+    """What to write: a path, a mapping, or a list of either. All come from one pass."""
     roi: RoiConfig | None = None
+    """The part to predict or segment; else the whole first input."""
     mask: Annotated[MaskConfig | None, BeforeValidator(as_mapping)] = None
+    """A path or a mapping. The output is 0 outside it."""
     blocks: Annotated[BlocksConfig, BeforeValidator(empty_if_none)] = BlocksConfig()
+    """The units of work."""
     workers: Annotated[WorkersConfig, BeforeValidator(empty_if_none)] = Field(
         WorkersConfig(), validate_default=True
     )
+    """Where the job runs."""
     run_dir: Location | None = None
+    """The folder for the plan, the done marks and logs; else `.blockpredict` inside the first
+    output. One for each job, on a file system that every worker sees. Required if the first output
+    is in an object store."""
 
     @field_validator("model", mode="wrap")
     @classmethod

@@ -24,7 +24,7 @@ _OUTPUT_KEYS = {
 
 
 class SegmentConfig(TaskSection):
-    """The `segment` section: how the input's values become objects."""
+    """How the input's values become objects. Each method adds keys of its own."""
 
     # The keys that only act once the first fragments are made, besides `min_size` and `fill`.
     later_keys: ClassVar[frozenset[str]] = frozenset()
@@ -32,12 +32,22 @@ class SegmentConfig(TaskSection):
     runs_code: ClassVar[bool] = False  # True: the user's code is fed the normalised input
     keeps_ids: ClassVar[bool] = False  # True: its labels are the input's stored values
 
-    method: str  # a row of `tables.METHODS`
+    method: str
+    """`components`, `agglomerate`, `seeded`, `flows`, `custom`, `peaks` or `labels`."""
     threshold: float = 0.5
+    """Foreground is above it. For `agglomerate`, objects merge while their mean affinity is.
+    `custom` and `labels` have none."""
     min_size: NonNegativeInt = 0
+    """Objects of fewer voxels become background."""
     fill: Annotated[int, Field(ge=0, le=256)] | None = None
+    """Grow the objects by so many voxels into unlabelled ones; else 8 for `agglomerate` with
+    `boundaries`, and 0 for the rest."""
     reuse: Location | None = None
+    """The output or run folder of another job, whose fragments are taken where they were made from
+    the same voxels."""
     memory: str | None = None
+    """What the merge may hold, from `100kB` up; else half of a worker's memory. It never changes
+    the labels."""
 
     @field_validator("memory", mode="before")
     @classmethod

@@ -8,6 +8,11 @@ from blockpredict.errors import ConfigError
 from blockpredict.tables import TASKS
 
 PLACEHOLDER = re.compile(r"\{([^\W\d]\w*)(?::([^{}]*))?\}")  # {name}, or {name:03d}
+KEYS_OF_MANY_JOBS = {
+    "for_each": 'Repeats the job, with each value in place of "{name}": `{name: [a, b]}`, or '
+    "`{name: found}` for all whose input exists. A list of mappings gives just those combinations.",
+    "steps": "A chain of jobs, by name. The keys at the top are defaults for every step.",
+}
 _VOLUMES = ("input", "output", "mask")
 VolumeKey = tuple[str, int]  # `input` or `mask`, and the place in its list
 

@@ -1,4 +1,20 @@
-"""What must stay the same for a run to resume."""
+"""What must stay the same for a run to resume.
+
+A change to what would be computed or stored is refused, and the message names it. `--overwrite`
+starts again with the change. Block and chunk shapes stay those of the first run. Another
+`input.replace_sections` counts as an edit of the input.
+
+- A model is known by a hash of its weights and source files, and by the factory's name and `args`.
+  Its files may move.
+- An input or mask is known by its path, its metadata, and a hash of the voxels under each block.
+  One that keeps its place relative to the run folder is the same, so a job's folder may be moved
+  or copied as a whole.
+- An output is known by the run's id in its attributes. It may move.
+
+A run also resumes if an input's file now shows a unit that it lacked, as OME-Zarr 0.6 did in the
+first release; the output keeps its metadata. BigDataViewer data that the first release read as
+int16 is read through once, and the run resumes if no value is above 32767.
+"""
 
 import os
 import re
@@ -17,8 +33,7 @@ from blockpredict.plans import Code, Plan, SourcePlan
 from blockpredict.storage.listing import Listing
 
 # A key that is in neither table must keep its value, so a new key is covered from the start.
-# These can't change a voxel. An output is known by the run's id in it, so it may move.
-# The keys of `tables.EXTRA_STAGES` are free too.
+# These can't change a voxel. The keys of `tables.EXTRA_STAGES` are free too.
 FREE_KEYS = {
     "workers",
     "run_dir",

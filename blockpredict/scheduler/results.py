@@ -36,15 +36,22 @@ class _Voxels:
 
 @dataclass(frozen=True)
 class Output:
-    """A finished output. `array` is an OME-Zarr image's finest level, or an export's blocks."""
+    """A finished output."""
 
     path: str
+    """Where it is stored."""
     axes: tuple[str, ...]
+    """Such as `("c", "z", "y", "x")`."""
     voxel_size: tuple[float, ...]
-    offset: tuple[float, ...]  # of the first voxel's corner, in `units`
+    """Exact, for the spatial axes."""
+    offset: tuple[float, ...]
+    """The corner of the first voxel."""
     units: str | None
-    clipped: int  # values outside `range`, in the blocks that this call computed
+    """Those of the voxel size and the offset."""
+    clipped: int
+    """How many values were outside `range`, in the blocks that this call computed."""
     array_path: str
+    """Where `array` is: an OME-Zarr image's finest level, or the zarr that a file is made from."""
     _level: StoredLevel | None = field(default=None, repr=False, compare=False)  # unless zarr
 
     @classmethod
@@ -62,11 +69,13 @@ class Output:
 
     @property
     def array(self) -> "zarr.Array[Any] | _Voxels":
-        """The array, read-only. For s3:// and gs://, zarr needs s3fs or gcsfs."""
+        """A read-only `zarr.Array`; for `s3://` and `gs://`, zarr needs s3fs or gcsfs. A
+        precomputed volume has an object that takes the same integers and slices."""
         return _Voxels(self._level) if self._level else zarr.open_array(self.array_path, mode="r")
 
     def as_funlib(self) -> Any:
-        """Return a `funlib.persistence.Array`. Raises `PlacementError` rather than truncate."""
+        """Return a `funlib.persistence.Array`. That library truncates a voxel size of 4.6 to 4, so
+        a fractional size or offset raises `PlacementError` instead."""
         import funlib.persistence  # takes a second
 
         if fault := funlib_fault(self.voxel_size, self.offset):
@@ -84,9 +93,13 @@ class Result(Sequence[Output]):
     """A complete run: a sequence of its outputs, in the config's order."""
 
     outputs: tuple[Output, ...]
-    blocks: int  # of all levels, masked ones included
-    computed: int  # by this call; 0 if the run was complete already
+    """Each `Output`."""
+    blocks: int
+    """The blocks of all levels, masked ones included."""
+    computed: int
+    """The blocks that this call did; 0 if the run was complete already."""
     seconds: float
+    """How long it took."""
 
     @classmethod
     def of(cls, plan: Plan, ended: Progress) -> "Result":
@@ -110,4 +123,5 @@ class Result(Sequence[Output]):
 class JobResult(Result):
     """The result of one job of a config with `for_each` or `steps`."""
 
-    values: dict[str, Any]  # of the names that it uses, and its `step`
+    values: dict[str, Any]
+    """The values of the `for_each` names that the job uses, and its `step`."""

@@ -11,7 +11,7 @@ from blockpredict.stages.stage import Stage
 
 
 class Extra(ABC):
-    """A row of `tables.EXTRA_STAGES`.
+    """A row of `tables.EXTRA_STAGES`. A subclass's docstring describes its key to users.
 
     Its key may be added, changed or removed on a resume. So its product must count as missing what
     was made with another setting.

@@ -49,24 +49,46 @@ class Score(Record):
     """How well one output agrees with the truth. Only the fields of its kind are set."""
 
     path: str
-    voxels: int | None = None  # that were compared
+    voxels: int | None = None
+    """How many were compared."""
     voi_split: float | None = None
+    """For objects: the split part of the variation of information, in bits, as scikit-image defines
+    it. Lower is better. 0 in the truth is left out. Each voxel with 0 in the output is an object of
+    its own, so it splits and never merges."""
     voi_merge: float | None = None
+    """Its merge part."""
     adapted_rand: float | None = None
-    unlabelled: float | None = None  # the share of the true objects' voxels
-    f1: dict[float, float] | None = None  # by the least IoU of a match
+    """The adapted Rand error, by the same rules."""
+    unlabelled: float | None = None
+    """The share of the true objects' voxels that are 0 in the output."""
+    f1: dict[float, float] | None = None
+    """By the least IoU of a match: 0.5, 0.75 and 0.9, as in `f1[0.5]`."""
     average_precision: dict[float, float] | None = None
-    nodes: int | None = None  # of the skeletons, that were compared
+    """TP / (TP + FP + FN), as in Cellpose, by the same IoUs."""
+    nodes: int | None = None
+    """How many nodes of the skeletons were compared."""
     erl: float | None = None
+    """Expected run length (Januszewski et al. 2018). An edge counts if both ends are in one object,
+    and that object has no node of another neuron."""
     max_erl: float | None = None
-    units: str | None = None  # of those two
+    """That of perfect objects."""
+    units: str | None = None
+    """Those of the two run lengths."""
     merges: int | None = None
+    """The neurons in each object, beyond the first."""
     splits: int | None = None
+    """The objects on each tree, beyond the first."""
     dice: float | None = None
+    """For probabilities: of those above 0.5, against the voxels where the truth is not 0. For
+    `argmax`: the mean over the classes other than 0."""
     best_dice: float | None = None
+    """The same above `best_threshold`, the best of 0.01, 0.02, ... 0.99."""
     best_threshold: float | None = None
-    channel: int | None = None  # the one that these figures are of, if not the mean of all
-    parts: tuple[dict[str, Any], ...] = ()  # the figures of each channel or class
+    channel: int | None = None
+    """The best channel, which these figures are of, if the truth has only one. If it has as many as
+    the output, they are the mean."""
+    parts: tuple[dict[str, Any], ...] = ()
+    """The figures of each channel or class."""
     warnings: tuple[str, ...] = ()
 
     @property
@@ -82,8 +104,10 @@ class Score(Record):
 class JobScore(Score):
     """The score of a job's first output that has one, with those of all that do."""
 
-    values: dict[str, Any]  # of `for_each` and `step`
+    values: dict[str, Any]
+    """The values of the `for_each` names that the job uses, and its `step`."""
     outputs: tuple[Score, ...]
+    """The `Score` of each. `score --json` has this list too."""
 
 
 class Scored(NamedTuple):

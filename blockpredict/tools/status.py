@@ -58,7 +58,27 @@ class Status:
     error: BlockpredictError | None = None  # why it can't be read
 
     def as_json(self) -> dict[str, Any]:
-        """Return the fields of `status --json`. The counts at the top are of the main stage."""
+        """Return the fields of `status --json`.
+
+        - `started`, `running`, `complete`: `started` is false, and the counts are 0, before a run
+          and after its output was deleted.
+        - `stale`: whether stored blocks are of other settings or inputs than the present ones. Such
+          a job is not `complete`.
+        - `changes`, `unchecked`: a text for each change or loss, and for what could not be
+          compared, such as an input that is gone.
+        - `total`, `done`, `masked`: blocks of the finest level, or of a segmentation's first stage.
+          Lost blocks, and those made from them, are not done.
+        - `levels`, `stages`: the same three counts for each level of the pyramid, and for each
+          stage with its `name`.
+        - `failed`, `failures`: how many blocks failed, and each one's `stage`, `level`, `index`,
+          `block` and `cause`.
+        - `in_progress`, `workers`: blocks held now, and each live worker's `name`, `host`,
+          `device`, `done` and `holding`.
+        - `pending_jobs`: queued cluster jobs, counted by the cluster's reason.
+        - `voxels_per_second`, `seconds_left`: by the recent speed, or null.
+        - `worker_seconds`: time in `start-up`, `read`, `compute`, `write` and `idle`, summed over
+          the workers of the latest `run`.
+        """
         none = dict.fromkeys(("total", "done", "masked"), 0)
         levels = {stage.name: stage.level for stage in self.stages}
         return {

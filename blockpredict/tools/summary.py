@@ -33,10 +33,14 @@ class VolumeSummary(Record):
     dtype: str
     voxel_size: tuple[float, ...]
     offset: tuple[float, ...]
+    """The corner of the first voxel."""
     units: str | None
     origins: dict[str, str]
+    """Where the placement came from."""
     normalization: str | None = None
-    resampling: str | None = None  # which level is read, and what the model is fed
+    """How raw values become the model's."""
+    resampling: str | None = None
+    """Which level is read, and what the model is fed."""
 
 
 class OutputSummary(Record):
@@ -44,7 +48,8 @@ class OutputSummary(Record):
 
     path: str
     format: str
-    blocks_path: str | None  # the zarr from which it is exported, if it is in another format
+    blocks_path: str | None
+    """The zarr that a single file is made from, or None."""
     axes: tuple[str, ...]
     shape: tuple[int, ...]
     chunks: tuple[int, ...]
@@ -56,48 +61,67 @@ class OutputSummary(Record):
     units: str | None
     zarr_format: int
     levels: int
-    bytes: int  # before compression, all levels
-    resampling: str | None = None  # from the model's voxels, with `grid: input`
+    bytes: int
+    """Of all levels, before compression."""
+    resampling: str | None = None
+    """From the model's voxels, with `grid: input`."""
 
 
 class PlanSummary(Record):
-    """What `run` would do for a config.
+    """What `run` would do for a config. `plan --json` prints the same fields.
 
-    Shapes are in z, y, x, or y, x for a 2D image. `input` and `output` are the first of each.
-    A job that has no model has None for a model's fields.
+    Shapes are in z, y, x, or y, x for a 2D image. A segmentation has None for a model's fields.
     """
 
     model: str | None = None
+    """The kind of model."""
     precision: str | None = None
     statistics: str | None = None
     context: tuple[int, ...] = ()
+    """Input voxels that the model or the method needs before the output."""
     context_after: tuple[int, ...] = ()
+    """The same after the output."""
     step: tuple[int, ...] | None = None
+    """The model's total downsampling."""
     scale: tuple[float, ...] | None = None
+    """Output voxels per input voxel."""
     exact: bool
+    """Whether the output equals one pass over the whole volume."""
     why_inexact: tuple[str, ...]
+    """The reasons if not."""
     input: VolumeSummary
+    """The first of `inputs`. Each is a `VolumeSummary`, as is `mask`."""
     inputs: tuple[VolumeSummary, ...]
     mask: VolumeSummary | None
     output: OutputSummary
+    """The first of `outputs`. Each is an `OutputSummary`."""
     outputs: tuple[OutputSummary, ...]
     block_shape: tuple[int, ...]
     blocks: int
     masked: int
+    """How many of the `blocks` lie outside the mask."""
     done: int
+    """How many an earlier run has stored."""
     complete: bool
-    segment: dict[str, Any] | None = None  # its settings, in a job that has no model
+    segment: dict[str, Any] | None = None
+    """The method and its settings, or None for a prediction."""
     flips: tuple[str, ...] | None = None
     planes: tuple[str, ...] | None = None
-    passes: int | None = None  # for each voxel: mirror images times planes times members
-    why_tiles: str | None = None  # None if the model is swept
-    # Or a column's. An estimate: each worker chooses for its device.
+    passes: int | None = None
+    """How often each voxel is predicted: mirror images times planes times the ensemble's
+    members."""
+    why_tiles: str | None = None
+    """Why the model runs on tiles, or None if it is swept."""
     tile_shape: tuple[int, ...] | None = None
+    """The input shape of a tile or of a sweep's column. It is an estimate: each worker chooses."""
     useful_arithmetic: float | None = None
+    """The estimated share of arithmetic that is not spent on context."""
     device: str
     launcher: str
     jobs: int
+    """How many cluster jobs or local processes are started."""
     job_script: str | None
+    """None except on a cluster."""
     run_dir: str
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
@@ -107,7 +131,8 @@ class PlanSummary(Record):
 class JobSummary(PlanSummary):
     """The plan of one job of a config with `for_each` or `steps`."""
 
-    values: dict[str, Any]  # of the names that it uses, and its `step`
+    values: dict[str, Any]
+    """The values of the `for_each` names that the job uses, and its `step`."""
 
 
 def summarize(decision: Decision) -> PlanSummary:

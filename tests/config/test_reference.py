@@ -1,34 +1,18 @@
-"""docs/config.md and configs/ stay in step with the schema."""
+"""docs/reference/ and configs/ stay in step with the code."""
 
-import re
 import typing
-from pathlib import Path
 
 import pytest
-from pydantic import BaseModel
 
-from blockpredict.config import Config
+from blockpredict import tables
+from blockpredict.config import Config, SegmentConfig
+from blockpredict.config.descriptions import descriptions, keys_of
 from blockpredict.config.loading import config_fields, load_config
 from blockpredict.config.yaml_text import parse_yaml
+from scripts.reference import ROOT, pages, sections
 from tests.many_jobs.examples import jobs_of
 
-ROOT = Path(__file__).parents[2]
-REFERENCE = (ROOT / "docs/config.md").read_text(encoding="utf-8")
 EXAMPLES = sorted((ROOT / "configs").glob("*.yaml"))
-FIELDS = dict(config_fields())
-
-
-def documented():
-    """{dotted key: (default, meaning)}, from the tables under each section's heading."""
-    rows = {}
-    for heading, text in re.findall(
-        r"^## (`\w+`|Top level)\n(.*?)(?=^## )", REFERENCE, re.M | re.S
-    ):
-        prefix = "" if heading == "Top level" else heading.strip("`") + "."
-        for keys, default, meaning in re.findall(r"^\| (`.*?`) \|(.*?)\| (.*) \|$", text, re.M):
-            for key in re.findall("`(.*?)`", keys):
-                rows[prefix + key] = default.strip(" `"), meaning
-    return rows
 
 
 def choices(annotation):
@@ -38,26 +22,21 @@ def choices(annotation):
     return [choice for argument in arguments for choice in choices(argument)]
 
 
-def test_the_reference_has_every_key_and_no_other():
-    assert documented().keys() == FIELDS.keys()
-    assert set(Config.model_fields) < FIELDS.keys()
+def test_the_committed_pages_are_current():
+    stale = [path.name for path, text in pages().items() if path.read_text("utf-8") != text]
+    assert not stale, "run `python -m scripts.reference`"
 
 
-@pytest.mark.parametrize("key", FIELDS)
-def test_the_reference_gives_the_default_and_the_choices(key):
-    field, (default, meaning) = FIELDS[key], documented()[key]
-    if field.is_required():
-        assert default == "required"
-    elif field.default in (None, (), {}) or isinstance(field.default, BaseModel):
-        assert default == ""
-    else:
-        value = parse_yaml(default, key)[0]
-        assert (tuple(value) if isinstance(value, list) else value) == field.default
-    assert [c for c in choices(field.annotation) if c != default and f"`{c}`" not in meaning] == []
-
-
-def test_the_reference_lists_every_example():
-    assert sorted(re.findall(r"\(\.\./configs/(.*?)\)", REFERENCE)) == [e.name for e in EXAMPLES]
+def test_every_key_is_described_with_its_choices():
+    described = set()
+    for section in (Config, *sections().values()):
+        for key, field in zip(descriptions(section), keys_of(section).values(), strict=True):
+            text = descriptions(section)[key]
+            assert text.endswith("."), (section, key)
+            assert [c for c in choices(field.annotation) if f"`{c}`" not in text] == [], key
+            described.add(key)
+    assert described == {key.rpartition(".")[2] for key, _ in config_fields()}
+    assert all(f"`{name}`" in descriptions(SegmentConfig)["method"] for name in tables.METHODS)
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)

@@ -7,6 +7,8 @@ import pytest
 
 import blockpredict
 from blockpredict import tables
+from blockpredict.config import WorkersConfig
+from blockpredict.config.descriptions import descriptions
 from blockpredict.errors import ConfigError
 from tests.launchers.toy_launcher import ToyLauncher
 
@@ -53,6 +55,5 @@ def test_the_config_takes_its_choices_from_the_table(toy_job):
 
 
 def test_the_reference_has_every_launcher():
-    reference = (ROOT / "docs/config.md").read_text(encoding="utf-8")
-    (row,) = [line for line in reference.splitlines() if line.startswith("| `launcher` |")]
+    row = descriptions(WorkersConfig)["launcher"]
     assert [name for name in tables.LAUNCHERS if f"`{name}`" not in row] == []

@@ -44,7 +44,7 @@ def fragment_numbers(earlier: Mapping[str, Stage[Plan]]) -> Merge:
 
 
 class Graph(Extra):
-    """A CSV or Parquet file with a row for each merge above the floor."""
+    """For `agglomerate`: a `.csv` or `.parquet` file with a row for each merge above the floor."""
 
     Setting = Annotated[Location, AfterValidator(checked_table_path)]
     task, purpose = "segment", "lists merges"

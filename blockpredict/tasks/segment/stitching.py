@@ -30,6 +30,7 @@ class StitchSettings(SegmentConfig):
     later_keys = frozenset({"stitch"})
 
     stitch: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Link the objects of consecutive sections if their IoU is above this."""
 
 
 OwnSettings = TypeVar("OwnSettings", bound=StitchSettings)

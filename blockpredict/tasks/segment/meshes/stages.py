@@ -47,7 +47,8 @@ _VOXELS_PER_TIMEOUT = 1e11  # one object, and so one shard, may reach through th
 
 
 class Meshes(Extra):
-    """`true` puts them in a precomputed output. A path gives them a folder of their own."""
+    """For `segment`: `true` adds meshes to a precomputed output. A path gives them a folder of
+    their own, for any output."""
 
     Setting = StrictBool | Location
     task, purpose = "segment", "draws objects"

@@ -25,15 +25,21 @@ Offsets = tuple[tuple[int, ...], ...]  # each of two or three axes
 
 
 class AgglomerateSettings(SegmentConfig):
-    """The keys of `agglomerate`."""
+    """For neurons: a watershed of affinities or boundaries, merged by mean affinity."""
 
     later_keys = frozenset({"threshold", "floor"})
 
     boundaries: bool = False
+    """The input is one channel that is high between objects. 1 less its value is used."""
     neighborhood: tuple[Neighbor, ...] = ()
+    """The offset of each affinity, as for a model; else the input's attribute. With `boundaries`,
+    the axes along which voxels are joined."""
     smooth: Annotated[int, Field(ge=0, le=32)] | None = None
+    """The radius, up to 32, over which heights are summed; else 1. More gives fewer fragments."""
     per_section: bool = False
+    """Make fragments within each section."""
     floor: Annotated[float, Field(ge=0)] | None = None
+    """Where merging stops; else half the threshold. Any threshold from there up only relabels."""
 
     @model_validator(mode="after")
     def _threshold_of_affinities(self) -> Self:

@@ -13,9 +13,10 @@ from blockpredict.tasks.segment.method import Method
 
 
 class ComponentsSettings(SegmentConfig):
-    """The keys of `components`."""
+    """For objects that don't touch: connected voxels above the threshold."""
 
     boundaries: bool = False
+    """The input is one channel that is high between objects. 1 less its value is used."""
 
     @model_validator(mode="after")
     def _threshold_of_boundaries(self) -> Self:

@@ -29,15 +29,19 @@ _SURE_LOGIT, _SURE_VOXELS = 2, 200  # so many voxels above it tell the length of
 
 
 class FlowsSettings(StitchSettings):
-    """The keys of `flows`."""
+    """For a Cellpose model's result: voxels that flow to one place are one cell."""
 
     later_keys = StitchSettings.later_keys | {"flow_error"}
 
     threshold: float = 0.0
+    """Foreground is where the cell logit is above it."""
     min_size: NonNegativeInt = 15
     steps: Annotated[int, Field(ge=1, le=100_000)] = 200
+    """How many steps each voxel takes."""
     reach: Annotated[int, Field(ge=1, le=_MOST_REACH)] | None = None
+    """How far a voxel may move along each axis; else 3 diameters, or 1.5 for 3D flows."""
     flow_error: Annotated[float, Field(ge=0)] = 0.4
+    """Within sections, objects with a larger one are dropped. 0 keeps all."""
 
 
 class Flows(StitchingMethod[FlowsSettings]):

@@ -27,7 +27,7 @@ from blockpredict.tasks.segment.stages import Pass
 
 
 class LabelsSettings(SegmentConfig):
-    """The keys of `labels`."""
+    """For labels that exist already: it keeps their ids, to measure, mesh or convert them."""
 
     keeps_ids = True
     has_threshold = False

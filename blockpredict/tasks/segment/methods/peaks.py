@@ -14,9 +14,11 @@ from blockpredict.tasks.segment.method import Method
 
 
 class PeaksSettings(SegmentConfig):
-    """The keys of `peaks`."""
+    """For spots: each local maximum above the threshold is an object of one voxel."""
 
     distance: OneOrList[NonNegativeInt] = 1
+    """The radius within which a peak is the highest, in voxels, as one number or for each axis. Two
+    numbers stay within a section."""
 
 
 class Peaks(Method[PeaksSettings]):

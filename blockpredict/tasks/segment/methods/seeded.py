@@ -19,13 +19,16 @@ _FOREGROUND, _BOUNDARY = range(2)
 
 
 class SeededSettings(SegmentConfig):
-    """The keys of `seeded`."""
+    """For objects that touch, given foreground and boundary: seeds grow through the foreground."""
 
     later_keys = frozenset({"steps", "min_seed"})
 
     seed_below: Annotated[float, Field(gt=0, le=1)] = 0.3
+    """Seeds are where the boundary is below this."""
     steps: Annotated[int, Field(ge=0, le=256)] = 16
+    """How many voxels a seed can grow, up to 256."""
     min_seed: NonNegativeInt = 0
+    """Seeds of fewer voxels are dropped."""
 
 
 class Seeded(Method[SeededSettings]):

@@ -15,7 +15,7 @@ from blockpredict.tasks.segment.table.stages import table_stages
 
 
 class Table(Extra):
-    """A CSV or Parquet file with a row for each object."""
+    """For `segment`: a table with a row for each object. A path, or a mapping."""
 
     Setting = Annotated[
         TableConfig, BeforeValidator(as_mapping), PlainSerializer(TableConfig.as_plain_data)

@@ -30,8 +30,11 @@ class TableConfig(Section):
     """A table's file, and the volumes that it measures."""
 
     path: Annotated[Location, AfterValidator(checked_table_path)]
+    """A local `.csv` or `.parquet` file."""
     intensity: _Volumes = Field(default={})
+    """`{NAME: volume}`: images to measure in each object. A volume is a path or a mapping."""
     within: _Volumes = Field(default={})
+    """The same for labels, such as an atlas, in which each object is looked up."""
 
     @model_validator(mode="after")
     def _distinct_columns(self) -> Self:

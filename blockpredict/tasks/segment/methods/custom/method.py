@@ -34,15 +34,22 @@ _BLOCK_VOXELS = 2**22
 
 
 class CustomSettings(StitchSettings):
-    """The keys of `custom`."""
+    """For any other segmenter, such as StarDist: it runs on tiles, whose labels are joined."""
 
     has_threshold, runs_code = False, True
 
     factory: Factory
+    """`file.py:name` or `package.module:name`: it returns a function from an image to labels."""
     args: Arguments = Field(default={})
+    """The factory's keyword arguments: numbers, text, lists and mappings."""
     workdir: Workdir = None
+    """The folder in which the factory is called, as `model.workdir` is."""
     tile: Shape | None = None
+    """The shape of a tile's core; two numbers mean sections. Left out: `[1024, 1024]` for an image
+    or with `stitch`, else `[64, 256, 256]`. Blocks are whole tiles."""
     context: OneOrList[NonNegativeInt] | None = None
+    """How far a tile sees beyond its core, as one number or for each axis; else 64 on sections, or
+    `[16, 32, 32]`."""
 
     @model_validator(mode="after")
     def _sections_for_stitch(self) -> Self:

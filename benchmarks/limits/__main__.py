@@ -39,7 +39,6 @@ MEASURES = {
     "jobs": many_jobs.ten_thousand_jobs,
     "components": segmenting.components,
     "agglomerate": segmenting.agglomerate,
-    "merge": segmenting.merge_memory,
 }
 
 

@@ -1,12 +1,8 @@
 """Segmenting in blocks, against tools that hold the whole volume."""
 
 import itertools
-import json
-import re
-import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import zarr
@@ -83,13 +79,6 @@ def _total_voi(truth: np.ndarray, path: Path) -> float:
     return sum(overlaps.object_errors()[:2])
 
 
-def _against_estimate(usage: Usage, folder: Path) -> str:
-    line = [*COMMAND, "plan", folder / "job.yaml", "--json", "--overwrite"]
-    notes = json.loads(subprocess.check_output(line))["notes"]
-    estimate = re.findall(r"needs about (.*?) of memory", " ".join(notes))[0]
-    return f"{usage.child_bytes / 1e9:.2f} GB; `plan` said {estimate} for the merge"
-
-
 def components(folder: Path) -> Rows:
     pattern, settings = _blobs(), {"method": "components", "threshold": 0.5, "dtype": "uint32"}
     source = _tiled(folder / "large.zarr", pattern, (4, 4, 4))
@@ -146,7 +135,6 @@ def agglomerate(folder: Path, side: int = 320) -> Rows:
         "`agglomerate` on ten times that volume",
         f"{ten.seconds / one.seconds:.1f} times the time",
     )
-    yield "The worker's peak memory there", _against_estimate(ten, folder / "ten")
     ratios = [
         _agglomerated(folder / name, folder / f"{name}.zarr", best + 0.05).seconds / first.seconds
         for name, first in (("one", one), ("ten", ten))
@@ -155,22 +143,3 @@ def agglomerate(folder: Path, side: int = 320) -> Rows:
         "Another threshold, against the first run",
         "{:.2f} and {:.2f} times the time, on those two".format(*ratios),
     )
-
-
-def merge_memory(folder: Path, side: int = 400) -> Rows:
-    """Segment white noise, whose millions of fragments make the merge outweigh the blocks."""
-    noise = np.random.default_rng(0).integers(0, 256, (3, *(side // 2,) * 3), np.uint8)
-    cases: dict[str, tuple[np.ndarray, dict[str, Any]]] = {
-        "components": (noise[0], {"threshold": 0.85}),
-        "seeded": (noise[:2], {"threshold": 0.85, "seed_below": 0.99, "min_seed": 1, "steps": 2}),
-        "agglomerate": (noise, {"threshold": 0.7, "neighborhood": _BACKWARD}),
-    }
-    for method, (pattern, settings) in cases.items():
-        source = _tiled(folder / f"{method}.zarr", pattern, (2, 2, 2))
-        usage = _segmented(folder / method, source, method=method, **settings)
-        objects = zarr.open_array(folder / method / "out.zarr")[-8:].max()
-        yield (
-            f"`{method}` on {side}³ of noise: the worker's peak memory",
-            f"{_against_estimate(usage, folder / method)}; {objects / 1e6:.1f} million objects "
-            f"in {usage.seconds:.0f} s",
-        )

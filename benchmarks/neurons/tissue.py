@@ -9,7 +9,7 @@ from scipy import ndimage
 from scipy.spatial import KDTree
 
 SIDE = 216  # of the pattern that is repeated. It is no multiple of a block's.
-_DIAMETER = 24
+_DIAMETER = 36
 SEGMENT = {
     "method": "agglomerate",
     "threshold": 0.5,
@@ -36,19 +36,19 @@ def pattern() -> np.ndarray:
     affinities = []
     for axis in range(3):
         joined = (inside & np.roll(inside, 1, axis)).astype(np.float32)
-        logits = 8 * (ndimage.gaussian_filter(joined, 0.7, mode="wrap") - 0.6) + noise(2)
+        logits = 8 * (ndimage.gaussian_filter(joined, 0.7, mode="wrap") - 0.6) + noise(3)
         affinities.append((255 / (1 + np.exp(-logits))).astype(np.uint8))
     return np.stack(affinities)
 
 
 def write_volume(path: Path, affinities: np.ndarray, counts: tuple[int, int, int]) -> Path:
     """Store the pattern so many times along z, y and x. Its chunks are links to the same files."""
-    shape, half = (3, *(SIDE * n for n in counts)), SIDE // 2
+    shape, half = (len(affinities), *(SIDE * n for n in counts)), SIDE // 2
     array = zarr.create_array(
         str(path),
         shape=shape,
         dtype="uint8",
-        chunks=(3, half, half, half),
+        chunks=(shape[0], half, half, half),
         dimension_names=list("czyx"),
     )
     array[:, :SIDE, :SIDE, :SIDE] = affinities

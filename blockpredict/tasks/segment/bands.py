@@ -5,6 +5,7 @@ between two groups can rank within the band, however it is pooled, so each group
 to the band's last rank. The other contacts wait in a file, which each band reads once.
 """
 
+import itertools
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -14,12 +15,11 @@ from blockpredict.tasks.segment.contacts import (
     NO_CONTACTS,
     TOTAL,
     Rank,
-    V,
     up_to,
 )
 from blockpredict.tasks.segment.fragments import Integers
 from blockpredict.tasks.segment.kernels.agglomeration import agglomerate
-from blockpredict.tasks.segment.kernels.groups import Groups, renumber
+from blockpredict.tasks.segment.kernels.groups import Groups, renumber, with_names
 from blockpredict.tasks.segment.kernels.region_graph import pool
 from blockpredict.tasks.segment.ranges import Scratch, Tape, in_batches
 
@@ -27,6 +27,7 @@ _ROWS_IN_CACHE = 2**15
 _MOST_ROWS = 2**29  # `Groups` counts in 32 bits
 _FILLED, _NARROWED = 0.85, 0.7  # the shares that a band aims to fill, and keeps if it overflows
 _RANKS_SAMPLED = 128
+_BANDS_BETWEEN_POOLINGS = 3  # of the waiting contacts, which costs as much as reading them
 
 
 def merge_in_bands(
@@ -37,20 +38,25 @@ def merge_in_bands(
     waiting = _Waiting(last, room, scratch)
     for rows in in_batches(contacts, _ROWS_IN_CACHE):
         waiting.add(pool(rows))
-    merged = Groups(NO_CONTACTS)
-    while waiting.count:
+    merges, fitting = NO_CONTACTS, room / 2
+    for number in itertools.count(1):
+        if waiting.count > _ROWS_IN_CACHE:  # the last ranks would connect all into one slow group
+            fitting = min(fitting, _FILLED * waiting.count)
+        elif waiting.total <= room:
+            fitting = waiting.count
+        if waiting.count > fitting:
+            waiting.narrow(fitting / waiting.count)
+        elif not waiting.count:
+            return
         band, waiting = waiting, _Waiting(last, room, scratch)
-        gathered = _gather(band, merged, waiting, room)
+        pools = number % _BANDS_BETWEEN_POOLINGS == 0
+        gathered = _gather(band, Groups(merges), waiting, room, pools)
         fitting, bar = band.count * _FILLED * room / max(len(gathered), 1), band.bar
         parts = band.groups.split(gathered, _ROWS_IN_CACHE)
-        del band, merged
+        del band
         merges = np.concatenate([_merge(gathered.take(part, 0), bar, waiting) for part in parts])
         del gathered, parts
         yield merges
-        merged = Groups(merges)
-        del merges
-        if waiting.count > fitting and waiting.total > room:
-            waiting.narrow(fitting / waiting.count)
 
 
 class _Waiting:
@@ -86,7 +92,7 @@ class _Waiting:
         return self._best[0]
 
 
-def _gather(band: _Waiting, merged: Groups, rest: _Waiting, room: int) -> Integers:
+def _gather(band: _Waiting, merged: Groups, rest: _Waiting, room: int, pools: bool) -> Integers:
     """Return the contacts within a band's groups, narrowing it until they fit. Others go to `rest`.
 
     `merged` renames the objects that have merged since the contacts were put off.
@@ -106,7 +112,8 @@ def _gather(band: _Waiting, merged: Groups, rest: _Waiting, room: int) -> Intege
         return at + len(rows)
 
     for rows in in_batches(band.tape, _ROWS_IN_CACHE):
-        count = keep(within_groups(pool(merged.rename(rows))), count)
+        merged.rename(rows)
+        count = keep(within_groups(pool(rows) if pools else rows), count)
         if count > room:
             count = len(pool(gathered[:count]))
             while count > _FILLED * room:
@@ -122,7 +129,5 @@ def _merge(contacts: Integers, bar: Rank, rest: _Waiting) -> Integers:
     """Return the merges within whole groups. The contacts that outlast them go to `rest`."""
     names = renumber(graph := pool(contacts))
     merges, left = agglomerate(graph, np.zeros(len(names), bool), bar)
-    for rows in (merges, left):
-        rows[:, : V + 1] = names[rows[:, : V + 1]]
-    rest.add(left)
-    return merges
+    rest.add(with_names(names, left))
+    return with_names(names, merges)

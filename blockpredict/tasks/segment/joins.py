@@ -9,7 +9,7 @@ from blockpredict.tasks.segment.fragments import Integers
 from blockpredict.tasks.segment.ranges import Scratch, Tape, in_batches
 
 Item = TypeVar("Item")
-_BYTES_PER_PAIR = 320  # while a batch is joined
+_BYTES_PER_PAIR = 160  # while a batch is joined
 _BYTES_PER_NAME = 256  # while a batch is renamed, with the items that wait and the caller's work
 
 
@@ -54,8 +54,9 @@ class Joins:
         distinct, places = np.unique(names, return_inverse=True)  # sorted ones are found faster
         for old, new in self._maps:
             self._scratch.check()
-            found = old.searchsorted(distinct).clip(max=len(old) - 1)
-            distinct = np.where(old[found] == distinct, new[found], distinct)
+            near = np.flatnonzero((distinct >= old[0]) & (distinct <= old[-1]))
+            found = old.searchsorted(sought := distinct[near])
+            distinct[near] = np.where(old[found] == sought, new[found], sought)
         return distinct[places]
 
 

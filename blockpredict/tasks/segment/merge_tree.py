@@ -58,13 +58,14 @@ class MergeTree:
     def grow(self, floor: Fraction) -> None:
         """Go on from the stored merges, and store those of each band."""
         from blockpredict.tasks.segment.bands import merge_in_bands
+        from blockpredict.tasks.segment.kernels.groups import renumber, with_names
 
         scratch, bar = self.fragments.scratch, rank_of_mean(floor)
         stored = (above(each["merges"], floor)[:, : V + 1] for each in self.later)
         joins = Joins(itertools.chain(basin_pairs(self.fragments), stored), scratch)
-        contacts = joins.rename((rows[:, : V + 1], rows) for rows in self._contacts(floor))
+        renamed = joins.rename((renumber(rows), rows) for rows in self._contacts(floor))
         del joins  # so that its memory is free once the contacts are read
-        for merges in merge_in_bands((rows for _, rows in contacts), bar, scratch):
+        for merges in merge_in_bands(itertools.starmap(with_names, renamed), bar, scratch):
             for start in range(0, len(merges), _MERGES_IN_A_FILE):
                 self.later.append({"merges": merges[start : start + _MERGES_IN_A_FILE]})
         self.later.append({"merges": NO_CONTACTS, "floor": np.array(bar[:2])})

@@ -10,6 +10,7 @@ from blockpredict.tasks.segment.fragments import Integers
 from blockpredict.tasks.segment.kernels.compiling import compiled
 
 Places = NDArray[np.int32]  # in an array of names, or -1
+_MIXER = 0x2545F4914F6CDD1D
 
 
 class Groups:
@@ -34,7 +35,7 @@ class Groups:
     def split(self, contacts: Integers, size: int) -> list[NDArray[np.intp]]:
         """Share out the contacts within groups into parts of whole groups, of about this size."""
         count = min(1 + len(contacts) // size, 2**16)
-        mixed = self._of(contacts)[:, U] * 0x2545F4914F6CDD1D >> 32
+        mixed = self._of(contacts)[:, U] * _MIXER >> 32
         part = (mixed % count).astype(np.uint16)
         return np.split(part.argsort(kind="stable"), np.bincount(part).cumsum()[:-1])
 
@@ -52,17 +53,23 @@ def renumber(contacts: Integers) -> Integers:
     return names
 
 
+def with_names(names: Integers, contacts: Integers) -> Integers:
+    """Undo `renumber`, in place."""
+    for side in (U, V):
+        contacts[:, side] = names[contacts[:, side]]
+    return contacts
+
+
 def _numbered(contacts: Integers, ends: Places) -> tuple[Places, Integers]:
-    table = np.full(1 << (3 * len(contacts)).bit_length(), -1, np.int32)
+    # It is sparse, since most names that are looked up are absent, and a collision is slow.
+    table = np.full(1 << (6 * len(contacts)).bit_length(), -1, np.int32)
     names = np.empty(2 * len(contacts), np.int64)
     return table, names[: _number(table, names, contacts, ends)].copy()
 
 
 @compiled
 def _slot(table: Places, names: Integers, name: int) -> int:
-    mixed = np.uint64(name) * np.uint64(0x9E3779B97F4A7C15)
-    mixed = (mixed ^ mixed >> np.uint64(32)) * np.uint64(0xC2B2AE3D27D4EB4F)
-    slot: Any = np.int64(mixed >> np.uint64(32)) & (len(table) - 1)
+    slot: Any = (name ^ name >> 29) * _MIXER >> 32 & (len(table) - 1)
     while table[slot] >= 0 and names[table[slot]] != name:
         slot = (slot + 1) & (len(table) - 1)
     return slot  # type: ignore[no-any-return]

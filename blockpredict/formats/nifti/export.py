@@ -7,7 +7,7 @@ import shutil
 import tempfile
 from collections import deque
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -44,7 +44,8 @@ class NiftiExporter(FileExporter):
     def write_file(self, draft: Path, read: Read) -> None:
         header, is_packed = _header(self.plan, self.output), self.output.path[-1] in "zZ"
         with contextlib.ExitStack() as stack:
-            file = plain = stack.enter_context(draft.open("wb"))
+            file = stack.enter_context(draft.open("wb"))
+            plain: IO[bytes] = file
             if is_packed:  # which takes the voxels in the file's order, and not in that of chunks
                 plain = stack.enter_context(tempfile.TemporaryFile(dir=draft.parent))
             header.write_to(plain)
@@ -62,7 +63,8 @@ def _header(plan: Plan, output: OutputPlan) -> Any:
     shape = [*plan.shape[::-1], plan.time_count, math.prod(output.stored_channels)]
     rank = 5 if shape[4] > 1 else 4 if plan.time_points else plan.ndim
     is_wide = max(shape) > _LONGEST_SIDE or (raw and raw.fields["sizeof_hdr"] > 348)
-    header: Any = nibabel.Nifti2Header() if is_wide else nibabel.Nifti1Header()
+    kind: Any = nibabel.Nifti2Header if is_wide else nibabel.Nifti1Header
+    header = kind()
     header.set_data_dtype(output.dtype)
     header.set_data_shape(shape[:rank])
     if rank == 5:

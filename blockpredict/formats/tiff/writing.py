@@ -97,8 +97,9 @@ def write_ome_tiff(plan: Plan, output: OutputPlan, file: Path, read: Read) -> No
                 )
     if for_imagej:  # which reads the last description, as in Micro-Manager's files
         with tifffile.TiffFile(file, mode="r+", is_ome=False) as written:
-            *_, last = written.pages.first.tags.getall("ImageDescription") or ()
-            last.overwrite(_imagej_description(plan, planes))
+            written.pages.first.tags.getall("ImageDescription", [])[-1].overwrite(
+                _imagej_description(plan, planes)
+            )
 
 
 def _encoded_tiles(

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet -c constraints.txt
 
-.PHONY: demo quick test lint bench
+.PHONY: demo quick test lint docs bench
 
 demo: .venv/product
 	$(BIN)/blockpredict demo
@@ -20,6 +20,11 @@ lint: .venv/tests
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy blockpredict workers
 	$(BIN)/lint-imports
+
+# Writes docs/reference/ from the code, and then the site to site/.
+docs: .venv/tests
+	$(BIN)/python -m scripts.reference
+	$(BIN)/python -m mkdocs build
 
 bench: .venv/tests
 	$(BIN)/python -m benchmarks $(ARGS)

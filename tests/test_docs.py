@@ -1,5 +1,6 @@
-"""The manual's examples work, and its links lead somewhere."""
+"""The manual's examples work, its links lead somewhere, and it stays short."""
 
+import ast
 import re
 import shlex
 from pathlib import Path
@@ -14,14 +15,21 @@ from blockpredict.tools.demo import write_demo
 from tests.many_jobs.examples import jobs_of
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
+# The tutorials have data and tests of their own.
+IN_THE_DEMO = [page for page in PAGES if page.parent.name != "tutorials"]
 # These wait for Ctrl-C, a scheduler or a compiler, and have tests of their own.
 ONLY_PARSED = {"view", "worker", "tune"}
 
 
-def examples(language):
-    found = {p: re.findall(rf"(?ms)^```{language}\n(.*?)^```", p.read_text()) for p in PAGES}
-    return [pytest.param(blocks, id=page.name) for page, blocks in found.items() if blocks]
+def name(page):
+    return str(page.relative_to(ROOT))
+
+
+def examples(language, pages=PAGES):
+    found = {p: re.findall(rf"(?ms)^```{language}\n(.*?)^```", p.read_text()) for p in pages}
+    return [pytest.param(blocks, id=name(page)) for page, blocks in found.items() if blocks]
 
 
 @pytest.mark.parametrize("blocks", examples("yaml"))
@@ -41,7 +49,7 @@ def test_configs_are_valid(blocks):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("blocks", examples("python"))
+@pytest.mark.parametrize("blocks", examples("python", IN_THE_DEMO))
 def test_python_runs_in_the_demos_folder(blocks, tmp_path, monkeypatch):
     monkeypatch.chdir(write_demo(tmp_path / "demo").parent)
     monkeypatch.syspath_prepend(".")
@@ -50,7 +58,7 @@ def test_python_runs_in_the_demos_folder(blocks, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("blocks", examples("sh"))
+@pytest.mark.parametrize("blocks", examples("sh", IN_THE_DEMO))
 def test_commands_run_in_the_demos_folder(blocks, tmp_path, monkeypatch):
     monkeypatch.chdir(write_demo(tmp_path / "demo").parent)
     assert invoke(["run", "cells.yaml", "--serial"]) == 0
@@ -63,7 +71,7 @@ def test_commands_run_in_the_demos_folder(blocks, tmp_path, monkeypatch):
             assert invoke([command, *arguments]) == 0, line
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name)
 def test_links_lead_to_files_and_headings(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
@@ -71,3 +79,20 @@ def test_links_lead_to_files_and_headings(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
             assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
+
+
+def test_the_hand_written_pages_stay_short():
+    pages = [page for page in DOCS.rglob("*.md") if page.parent.name != "reference"]
+    assert sum(len(page.read_text().split()) for page in pages) <= 16_000
+
+
+def test_quoted_messages_are_in_the_source():
+    """A paragraph on a message opens with it in bold, with `…` for the parts that vary."""
+    trees = (ast.parse(file.read_text()) for file in (ROOT / "blockpredict").rglob("*.py"))
+    constants = (n.value for tree in trees for n in ast.walk(tree) if isinstance(n, ast.Constant))
+    source = "\n".join(value for value in constants if isinstance(value, str))
+    quotes = re.findall(r'\*\*"(.*?)"\*\*', (DOCS / "guides/troubleshooting.md").read_text())
+    assert quotes
+    assert [
+        part for quote in quotes for part in quote.split("…") if part.strip() not in source
+    ] == []

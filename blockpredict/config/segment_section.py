@@ -24,7 +24,12 @@ _OUTPUT_KEYS = {
 
 
 class SegmentConfig(TaskSection):
-    """How the input's values become objects. Each method adds keys of its own."""
+    """How the input's values become objects. Each method adds keys of its own.
+
+    Neighbours share a face, "first" is in C order, and every comparison with a threshold is strict.
+    Objects count from 1 by their first voxels, as in `scipy.ndimage.label`, and 0 is background.
+    A pyramid of labels takes the mode.
+    """
 
     # The keys that only act once the first fragments are made, besides `min_size` and `fill`.
     later_keys: ClassVar[frozenset[str]] = frozenset()

@@ -25,7 +25,24 @@ Offsets = tuple[tuple[int, ...], ...]  # each of two or three axes
 
 
 class AgglomerateSettings(SegmentConfig):
-    """For neurons: a watershed of affinities or boundaries, merged by mean affinity."""
+    """For neurons: a watershed of affinities or boundaries, merged by mean affinity.
+
+    Each two neighbours have an edge, which weighs their affinity from 0 to 255, or with
+    `boundaries` 255 less the larger value. An edge to a masked voxel weighs 0.
+
+    1. A voxel's height is the sum of its edges. At a face of the volume, its one edge on that axis
+       counts twice. Height 0 is background.
+    2. Each height becomes the sum over a box of radius `smooth`, with the values at the faces
+       repeated outward. Background stays background.
+    3. An edge is firm for a voxel if it weighs at least half as much as its strongest. A voxel
+       links to its highest neighbour across a firm edge if that is higher than itself, on a tie to
+       the first. Neighbours that both have no such link are linked if their edge is firm for both.
+       The linked sets are the fragments. Firm edges keep a thin object from climbing into a thick
+       one. `per_section` leaves z out of these three steps.
+    4. The score of two objects that touch is the mean of all edges between them. While any is above
+       `threshold`, the two with the highest merge. On a tie, the pair goes first whose first edge
+       has the first voxel, and then the earlier axis.
+    """
 
     later_keys = frozenset({"threshold", "floor"})
 

@@ -29,7 +29,20 @@ _SURE_LOGIT, _SURE_VOXELS = 2, 200  # so many voxels above it tell the length of
 
 
 class FlowsSettings(StitchSettings):
-    """For a Cellpose model's result: voxels that flow to one place are one cell."""
+    """For a Cellpose model's result: voxels that flow to one place are one cell.
+
+    It takes a flow for each axis, in z, y, x order and about 5 long, and then the logit.
+
+    1. Each foreground voxel takes `steps` steps of a fifth of its flow, interpolated linearly.
+       Flows are 0 elsewhere. In 3D they are read up to half a voxel off centre, as Cellpose does.
+    2. The voxels that end in each place are counted. A count above 10 that is highest in a box of 5
+       is a seed.
+    3. Seeds grow 5 times through counts above 2. The higher seed wins, on a tie the later. A voxel
+       joins the seed at its end.
+    4. Within sections, an object is dropped if the mean squared difference between its flows and
+       those of its shape is above `flow_error`.
+    5. Holes are filled, with all that lies in them. Then `min_size` applies.
+    """
 
     later_keys = StitchSettings.later_keys | {"flow_error"}
 

@@ -14,7 +14,10 @@ from blockpredict.tasks.segment.method import Method
 
 
 class PeaksSettings(SegmentConfig):
-    """For spots: each local maximum above the threshold is an object of one voxel."""
+    """For spots: each local maximum above the threshold is an object of one voxel.
+
+    On a tie, the first voxel wins. Masked voxels and NaN hide no peak.
+    """
 
     distance: OneOrList[NonNegativeInt] = 1
     """The radius within which a peak is the highest, in voxels, as one number or for each axis. Two

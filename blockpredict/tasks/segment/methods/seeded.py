@@ -19,7 +19,13 @@ _FOREGROUND, _BOUNDARY = range(2)
 
 
 class SeededSettings(SegmentConfig):
-    """For objects that touch, given foreground and boundary: seeds grow through the foreground."""
+    """For objects that touch, given foreground and boundary: seeds grow through the foreground.
+
+    Foreground is the first channel above `threshold`, and seeds are its components whose boundary
+    is below `seed_below`. Each foreground voxel takes the seed that it reaches most cheaply in at
+    most `steps` steps through foreground, on a tie the first, or else stays 0. A step costs 1 plus
+    the boundary value, from 0 to 255, of the voxel that it enters.
+    """
 
     later_keys = frozenset({"steps", "min_seed"})
 

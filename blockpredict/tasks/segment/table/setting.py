@@ -27,7 +27,24 @@ _Volumes = Annotated[dict[Line, MeasuredConfig], BeforeValidator(_by_name)]
 
 
 class TableConfig(Section):
-    """A table's file, and the volumes that it measures."""
+    """A table's file, and the volumes that it measures. These are the columns:
+
+    - `t`: only for a time-lapse, the place on the output's time axis, from 0.
+    - `id`, `voxels`: the label, and how many voxels have it.
+    - `volume`: in `units` cubed, or squared for a 2D image.
+    - `centroid_z`, `_y`, `_x`: the mean of the voxels' centres, in world units.
+    - `begin_z` to `end_x`: the outer faces of the bounding box.
+    - `units`: the input's.
+    - `point_z`, `_y`, `_x`: the centre of the object's voxel that is nearest to its centroid in
+      world units, on a tie the first.
+    - `NAME_mean`, `_std`, `_min`, `_max`: for `intensity`, of the stored values. `std` divides by
+      the count. Several channels give `NAME_c0_mean` and so on, by their numbers in the file.
+    - `NAME`, `NAME_share`: for `within`, the label under most of the object's voxels, which may be
+      0, on a tie the smallest; and the share of those voxels.
+
+    A CSV file has 12 digits. A name or unit that a spreadsheet would take for a formula gets a
+    leading `'`.
+    """
 
     path: Annotated[Location, AfterValidator(checked_table_path)]
     """A local `.csv` or `.parquet` file."""

@@ -34,7 +34,11 @@ _BLOCK_VOXELS = 2**22
 
 
 class CustomSettings(StitchSettings):
-    """For any other segmenter, such as StarDist: it runs on tiles, whose labels are joined."""
+    """For any other segmenter, such as StarDist: it runs on tiles, whose labels are joined.
+
+    Tiles lie on one grid from the ROI's corner, and see nothing outside the ROI. A mask makes
+    background before they are joined.
+    """
 
     has_threshold, runs_code = False, True
 

@@ -197,6 +197,8 @@ class Project:
         if self.steps[job.step]["output"].get("meshes"):
             files = (self.folder / job.meshes).rglob("[0i]*")
             found |= {f"meshes {file.parent.name}/{file.name}": file.read_bytes() for file in files}
+        if graph := self.steps[job.step]["output"].get("graph"):
+            found["graph"] = (self.folder / graph.format(crop=job.crop)).read_text()
         if job.path == job.table:
             return found
         if path.suffix == ".tif":

@@ -86,7 +86,7 @@ def write_tables(
 
 def packed(array: NDArray[Any]) -> bytes:
     np.save(plain := io.BytesIO(), array)
-    return bytes(imagecodecs.zstd_encode(plain.getbuffer(), level=1))
+    return bytes(imagecodecs.zstd_encode(plain.getvalue(), level=1))
 
 
 def _is_made_from(file: Path, digest: NDArray[np.uint8]) -> bool:
@@ -226,6 +226,10 @@ class MergeFiles(Product):
 
     def missing(self, record: BlockRecord, thorough: bool) -> Flags:
         return np.array([not self.file(time).exists() for time in range(record.count)])
+
+    def prepare(self) -> None:
+        for left_by_a_kill in state_folder(self._plan).glob(f".{self._name}*.zip.*"):
+            left_by_a_kill.unlink(missing_ok=True)
 
 
 def _time_suffix(plan: Plan, time: int) -> str:

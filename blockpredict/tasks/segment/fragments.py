@@ -104,7 +104,7 @@ def pooled(measures: NDArray[np.void], groups: NDArray[Any], count: int) -> NDAr
         ("sums", np.add),
         ("begin", np.minimum),
         ("end", np.maximum),
-    ][: len(measures.dtype)]:
+    ][: len(measures.dtype.names or ())]:
         # Column by column, since `at` is fast only for contiguous vectors.
         source, target = (
             each[name].reshape(len(each), MEASURES[name].itemsize // 8)

@@ -48,7 +48,7 @@ def review_merge(
     memory, mean = Scratch.of(plan).memory, samples.mean(0)
     spread = 2 * samples.std(0) / math.sqrt(max(1, len(samples) - 1))
     least = np.maximum(mean - spread, samples.sum(0) / max(len(samples), blocks * plan.time_count))
-    costs = [_cost(*(each * blocks), blocks, memory) for each in (mean, least, mean + spread)]
+    costs = [_cost(each * blocks, blocks, memory) for each in (mean, least, mean + spread)]
     seconds = "{} ({} to {})".format(*(format_duration(each) for each, _, _ in costs))
     sizes = (format_amount(kept * plan.time_count + more, "B") for _, kept, more in costs)
     space, each = "{} ({} to {})".format(*sizes), " for each time point" * bool(plan.time_points)
@@ -59,10 +59,9 @@ def review_merge(
     )
 
 
-def _cost(
-    fragments: float, contacts: float, stored: float, blocks: int, memory: float
-) -> tuple[float, float, float]:
+def _cost(load: NDArray[np.float64], blocks: int, memory: float) -> tuple[float, float, float]:
     """Return a time point's seconds, the bytes that it keeps, and those of its passing files."""
+    fragments, contacts, stored = load.tolist()
     bands = max(1, _BANDS_PER_FILLING * contacts * BYTES_PER_CONTACT / memory)
     seconds = blocks * _SECONDS_PER_BLOCK + fragments * _SECONDS_PER_FRAGMENT
     seconds += contacts * (_SECONDS_PER_CONTACT + bands * _SECONDS_PER_READING)

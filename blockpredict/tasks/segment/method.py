@@ -18,7 +18,8 @@ from blockpredict.tasks.segment.block_input import BlockInput
 from blockpredict.tasks.segment.filling import filled
 from blockpredict.tasks.segment.fragments import Fragments, relabelled
 from blockpredict.tasks.segment.input_sample import InputSample
-from blockpredict.tasks.segment.merging import FragmentTables, Objects, Tables, merge_named
+from blockpredict.tasks.segment.merging import FragmentTables, Tables, merge_named
+from blockpredict.tasks.segment.numbering import Objects
 from blockpredict.tasks.segment.plan import SegmentPlan
 from blockpredict.tasks.segment.stages import (
     Cut,

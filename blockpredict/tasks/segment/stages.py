@@ -37,7 +37,8 @@ from blockpredict.tasks.segment.block_input import BlockInput, read_block, with_
 from blockpredict.tasks.segment.filling import filled
 from blockpredict.tasks.segment.fragments import Fragments
 from blockpredict.tasks.segment.merged_labels import MergedLabels, in_pages
-from blockpredict.tasks.segment.merging import FragmentTables, Objects, Tables
+from blockpredict.tasks.segment.merging import FragmentTables, Tables
+from blockpredict.tasks.segment.numbering import Objects
 from blockpredict.tasks.segment.plan import SegmentPlan
 from blockpredict.tasks.segment.ranges import Scratch
 from blockpredict.volumes.sources import Sources

@@ -11,8 +11,9 @@ from blockpredict.geometry.blocks import slices_of
 from blockpredict.tasks.segment.block_input import BlockInput, fraction
 from blockpredict.tasks.segment.fragments import Fragments
 from blockpredict.tasks.segment.input_sample import InputSample
-from blockpredict.tasks.segment.merging import FragmentTables, Objects, merge_touching
+from blockpredict.tasks.segment.merging import FragmentTables, merge_touching
 from blockpredict.tasks.segment.method import Method
+from blockpredict.tasks.segment.numbering import Objects
 from blockpredict.tasks.segment.stages import Pass
 
 _FOREGROUND, _BOUNDARY = range(2)

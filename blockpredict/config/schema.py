@@ -76,14 +76,20 @@ class ModelConfig(TaskSection):
     """How to load the model, and how to run it. Give `file`, or `factory` with its `weights`."""
 
     factory: Factory | None = None
-    """`file.py:name` or `package.module:name`: a class or function that returns a torch module."""
+    """`file.py:name` or `package.module:name`: a class or function that returns a torch module.
+    Without `weights`, it must give the same parameters on every call. The modules beside its file
+    are its own: in `forward`, `import` finds them, and `importlib` does not."""
     args: Arguments = Field(default={})
-    """The factory's keyword arguments: numbers, text, lists and mappings."""
+    """The factory's keyword arguments: numbers, text, lists and mappings. A file that they name is
+    part of the model if the factory reads it, or if it has a suffix such as `.json` or `.npy` and
+    no `log` in its name or key. Its first 64 MiB are compared on a resume."""
     workdir: Workdir = None
     """The folder in which the factory is called. Left out, it is the current folder, or the
     config's if `args` name files there and no others in the current one."""
     weights: Annotated[tuple[Location, ...], BeforeValidator(as_list)] = ()
-    """The factory's checkpoint. A list is an ensemble, whose results are averaged."""
+    """The factory's checkpoint. A list is an ensemble, whose results are averaged. The state dict
+    may lie under `model_state_dict`, `model` or `state_dict`, and its keys may start with
+    `module.`, `model.` or `_orig_mod.`."""
     file: Location | None = None
     """A `.pt2`, TorchScript, ONNX or bioimage.io model, an nnU-Net folder or a Cellpose file. The
     last two change some defaults."""
@@ -102,23 +108,30 @@ class ModelConfig(TaskSection):
     """A shape that the model accepts; two numbers mean a 2D model. A model that is not local needs
     it, and runs on tiles of this shape."""
     context: Annotated[tuple[NonNegativeInt, ...], PER_AXIS] | None = None
-    """Input voxels needed on each side, instead of the number found."""
+    """Input voxels needed on each side, instead of the number found. Below the receptive field it
+    saves work, and the result is not exact. For a model that is not local, it is the border that
+    each tile discards."""
     step: Shape | None = None
-    """The model's total downsampling, instead of the number found."""
+    """The model's total downsampling, instead of the number found. Unless it is a multiple of that,
+    the result is not exact."""
     overlap: Annotated[float, Field(ge=0, lt=1)] | None = None
     """Blend tiles that overlap by this fraction (0 to below 1), with Gaussian weights."""
     voxel_size: Annotated[tuple[PositiveFloat, ...], PER_AXIS] | None = None
     """The voxel size that the model was trained on. Each input is resampled to it. Two numbers are
-    y and x, and leave z as it is."""
+    y and x, and leave z as it is. The largest factor is 64. `roi`, `--redo` and `preview --at`
+    still count the input's own voxels."""
     units: Line | None = None
     """Those of `voxel_size` or of an nnU-Net's spacing, such as `nm`; else the first input's."""
     flips: Flips = ()
     """Axes to mirror, of `z`, `y` and `x`. The results are averaged."""
     planes: Planes = ()
-    """The planes on which a 2D model runs, of `yx`, `zx` and `zy`. The results are averaged."""
+    """The planes on which a 2D model runs, of `yx`, `zx` and `zy`. The results are averaged. The
+    first letter is the model's y, and the second its x."""
     vectors: Vectors | None = None
     """With `flips` or `planes`: the channels that point along each axis, of `z`, `y` and `x`, as in
-    `{y: [0], x: [1]}`. `{}` says that none does."""
+    `{y: [0], x: [1]}`. `{}` says that none does. A mirrored pass has them negated; after a sigmoid,
+    v becomes 1 - v. With `planes`, those of y and x hold the components along the volume's y and x.
+    That along z replaces the channels that `z` names, if any."""
     neighborhood: tuple[Neighbor, ...] = ()
     """Says that the first channels are affinities: channel c at voxel v joins v and v + offset c,
     as in `[[-1, 0, 0], [0, -1, 0], [0, 0, -1]]`. An output stores the offsets of its own first
@@ -128,13 +141,15 @@ class ModelConfig(TaskSection):
     """Applied to what the model returns: `none`, `sigmoid`, `softmax` or `tanh`."""
     precision: Precision = "tf32"
     """`tf32` is float32, with TF32 convolutions on GPUs that have them. Or strict `float32`,
-    `bfloat16`, `float16`, or on a CPU `int8`."""
+    `bfloat16`, `float16`, or on a CPU `int8`. `int8` leaves convolutions with groups or with fewer
+    than 8 input channels in float32, so raw data is not rounded."""
     statistics: Literal["tile", "fixed"] = "tile"
     """With `tile`, each InstanceNorm and GroupNorm measures the tile that it is given. `fixed`
     gives each one mean and variance, from sample tiles. The net is then local, but its result
-    changes."""
+    changes. Each time point, job and member of an ensemble has its own."""
     compile: bool = False
-    """Use `torch.compile`, on tiles."""
+    """Use `torch.compile`, on tiles. Compiling counts against `blocks.timeout`. Not for ONNX
+    files."""
     sweep: bool = True
     """Sweep through each block if the model allows it. With `false` it runs on tiles."""
 
@@ -396,7 +411,8 @@ class OutputConfig(Section):
     affinities."""
     grid: Literal["model", "input"] = "model"
     """The voxels to store: those of the `model`, or resampled onto those of the first `input`. All
-    outputs need the same."""
+    outputs need the same. `input` also undoes a model's own change of scale, and `roi`,
+    `blocks.shape` and `chunks` then count those voxels."""
     argmax: bool = False
     """Store the position of the largest of the channels, with no channel axis."""
     denormalize: bool = False

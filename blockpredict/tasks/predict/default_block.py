@@ -1,4 +1,8 @@
-"""Choosing a block shape for a config that gives none."""
+"""Choosing a block shape for a config that gives none.
+
+It weighs the context that large blocks save against keeping every worker busy, within limits on a
+block's bytes and arithmetic.
+"""
 
 import functools
 import math

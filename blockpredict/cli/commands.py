@@ -382,3 +382,19 @@ def demo(folder: Path, overrides: tuple[str, ...]) -> None:
     from blockpredict.cli.demo import run_demo
 
     run_demo(folder, overrides)
+
+
+@cli.command()
+def schema() -> None:
+    """Print the JSON Schema of a config, for editors.
+
+    With it, an editor completes keys, describes them and marks wrong ones. Save it beside a config,
+    and name it in the config's first line, as `init` does. VS Code needs its YAML extension.
+
+    \b
+    # yaml-language-server: $schema=./blockpredict.schema.json
+    """
+    from blockpredict.cli.terminal import say_json
+    from blockpredict.config.json_schema import json_schema
+
+    say_json(json_schema())

@@ -19,6 +19,7 @@ from pydantic import (
     StrictBool,
     Tag,
     ValidationInfo,
+    WithJsonSchema,
     field_validator,
 )
 from pydantic.fields import FieldInfo
@@ -26,7 +27,7 @@ from pydantic_core import PydanticKnownError
 
 from blockpredict import tables
 from blockpredict.config.arguments import texts_in
-from blockpredict.config.quantities import parse_duration, parse_memory
+from blockpredict.config.quantities import DURATION_FORM, SIZE_FORM, parse_duration, parse_memory
 from blockpredict.storage.locations import is_url
 
 
@@ -194,10 +195,10 @@ OneOrList = Annotated[
 ]
 Arguments = Annotated[dict[str, Any], BeforeValidator(empty_if_none), AfterValidator(_plain_data)]
 Location = Annotated[str, BeforeValidator(_as_text), AfterValidator(_resolve_path)]
-Factory = Annotated[str, AfterValidator(_resolve_factory)]
+Factory = Annotated[str, AfterValidator(_resolve_factory), WithJsonSchema({"pattern": ".:."})]
 Workdir = Annotated[Location | None, AfterValidator(_default_workdir), Field(validate_default=True)]
-Duration = Annotated[str, BeforeValidator(_checked_duration)]
-Memory = Annotated[str, BeforeValidator(_checked_memory)]
+Duration = Annotated[str, BeforeValidator(_checked_duration), WithJsonSchema(DURATION_FORM)]
+Memory = Annotated[str, BeforeValidator(_checked_memory), WithJsonSchema(SIZE_FORM)]
 Line = Annotated[str, AfterValidator(_one_line)]
 Range = Annotated[tuple[float, float], AfterValidator(_distinct_ends)]
 Channels = Annotated[tuple[NonNegativeInt, ...], BeforeValidator(as_list), Field(min_length=1)]

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import Field, NonNegativeInt, ValidationInfo, field_validator
+from pydantic import Field, NonNegativeInt, ValidationInfo, WithJsonSchema, field_validator
 from pydantic.fields import FieldInfo
 
 from blockpredict import tables
 from blockpredict.config.fields import Location, TaskSection, one_of
-from blockpredict.config.quantities import parse_bytes
+from blockpredict.config.quantities import SIZE_FORM, parse_bytes
 
 _UNUSED_INPUT_KEYS = {"pad", "resample"}
 _OUTPUT_KEYS = {
@@ -50,7 +50,7 @@ class SegmentConfig(TaskSection):
     reuse: Location | None = None
     """The output or run folder of another job, whose fragments are taken where they were made from
     the same voxels."""
-    memory: str | None = None
+    memory: Annotated[str, WithJsonSchema(SIZE_FORM)] | None = None
     """What the merge may hold, from `100kB` up; else half of a worker's memory. It never changes
     the labels."""
 

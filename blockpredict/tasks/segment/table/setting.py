@@ -23,7 +23,10 @@ def _by_name(volumes: Any) -> Any:
     }
 
 
-_Volumes = Annotated[dict[Line, MeasuredConfig], BeforeValidator(_by_name)]
+_Volumes = Annotated[
+    dict[Line, MeasuredConfig],
+    BeforeValidator(_by_name, dict[Any, str | tuple[str, ...] | MeasuredConfig] | None),
+]
 
 
 class TableConfig(Section):

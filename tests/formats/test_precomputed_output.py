@@ -292,6 +292,10 @@ def test_a_sharded_segmentation_in_a_bucket(job, s3, monkeypatch):
     assert [each.computed for each in job.run()] == [0, 2]
     np.testing.assert_array_equal(cloud_volume(address)[:].T[0], wanted)
 
+    labels["levels"] = 1
+    job.run(overwrite=True)
+    assert {key.decode() for key in Folder(f"{s3}/cells").store.list().result()} < names
+
 
 @pytest.mark.parametrize("seed", range(8))
 def test_each_shard_is_in_one_slab_under_the_name_that_tensorstore_gives_it(job, volume, seed):

@@ -375,13 +375,23 @@ def view(jobs: "Jobs", port: int | None, paths: tuple[str, ...]) -> None:
 
 
 @cli.command()
-@click.argument("folder", metavar="[DIR]", type=Path, default=Path("blockpredict-demo"))
+@click.argument("words", metavar="[neurons|cells|scan] [DIR]", nargs=-1)
 @_set_option
-def demo(folder: Path, overrides: tuple[str, ...]) -> None:
-    """Write a small volume and a trained model, then predict, segment and score."""
-    from blockpredict.cli.demo import run_demo
+def demo(words: tuple[str, ...], overrides: tuple[str, ...]) -> None:
+    """Write a tutorial's data, net and config, or run a small example.
 
-    run_demo(folder, overrides)
+    With a tutorial's name, it writes synthetic data with its true labels, a trained net and
+    config.yaml to DIR, by default demo-NAME, and runs nothing.
+
+    With no name, it writes a volume of cells, a U-Net and two configs to DIR, by default
+    blockpredict-demo. It runs config.yaml, which predicts boundaries. With the `segment` extra, it
+    then runs and scores cells.yaml, whose second step segments them.
+
+    A second call keeps the files that you have edited.
+    """
+    from blockpredict.cli.demo import show_demo
+
+    show_demo(words, overrides)
 
 
 @cli.command()

@@ -1,17 +1,22 @@
-"""The demo's folder: a volume of cells, a trained model and two configs."""
+"""The demos' folders: synthetic data with its true labels, a trained net and a config."""
 
 import json
+import shutil
 import tempfile
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import zarr
 from numpy.typing import NDArray
 
 from blockpredict.errors import RefusedError, describe
-from blockpredict.tools.demo.cells import Cells, make_cells
+from blockpredict.tools.demo.cells import Cells, make_cells, make_neurons
 
-_SHIPPED = ("unet.py", "unet.safetensors", "config.yaml", "cells.yaml")
+_HERE = Path(__file__).parent
+_UNET = (_HERE / "unet.py", _HERE / "unet.safetensors")
 # File names alone can't tell a demo from a user's own project with a unet.py and a config.yaml.
 _MARKER = ".blockpredict-demo"
 _PLACEMENT: dict[str, Any] = {
@@ -23,15 +28,16 @@ _PLACEMENT: dict[str, Any] = {
 }
 
 
-def write_demo(folder: Path) -> Path:
-    """Write the demo's missing files into `folder`, and return the path of its config.
+def write_demo(folder: Path, name: str | None = None) -> Path:
+    """Write the missing files of a tutorial, or of the plain demo, and return its config's path.
 
     Existing files are not changed, so a user's edits survive a second call.
     """
     try:
-        _claim(folder)
-        _write_shipped(folder)
-        _write_volume(folder / "cells.zarr")
+        _claim(folder, name)
+        _WRITERS[name](folder)
+        if name:
+            _copy(folder, *(_HERE / "tutorials" / name).iterdir())
     except OSError as error:
         raise RefusedError(
             f"Can't write the demo to {folder}: {describe(error)}\nName another folder."
@@ -39,52 +45,95 @@ def write_demo(folder: Path) -> Path:
     return folder / "config.yaml"
 
 
-def _claim(folder: Path) -> None:
-    if (folder / _MARKER).exists():
+def _write_plain(folder: Path) -> None:
+    _copy(folder, *_UNET, _HERE / "config.yaml", _HERE / "cells.yaml")
+    _write_volume(folder / "cells.zarr", make_cells, {name: name for name in Cells._fields})
+
+
+def _write_neurons(folder: Path) -> None:
+    _copy(folder, *_UNET)
+    _write_volume(folder / "em.zarr", make_neurons, {"raw": "raw", "truth": "cells"})
+
+
+def _write_cells(folder: Path) -> None:
+    import tifffile
+
+    from blockpredict.tools.demo.culture import make_culture
+
+    def write(data: NDArray[Any], path: Path) -> None:
+        pixel = {"PhysicalSizeX": 0.8, "PhysicalSizeY": 0.8}
+        tifffile.imwrite(path, data, metadata={"axes": "CYX"[-data.ndim :], **pixel}, photometric=1)
+
+    for name, data in zip(("culture.ome.tif", "truth.ome.tif"), make_culture(), strict=True):
+        _add(folder / name, partial(write, data))
+
+
+def _write_scan(folder: Path) -> None:
+    from nibabel.nifti1 import Nifti1Image
+
+    from blockpredict.tools.demo.scan import SPACING, make_scan
+
+    z, y, x = SPACING
+    for name, data in zip(("ct.nii.gz", "truth.nii.gz"), make_scan(), strict=True):
+        image = Nifti1Image(data.T, np.diag([-x, -y, z, 1]))  # LPS, as scanners store it
+        image.header.set_xyzt_units("mm")
+        _add(folder / name, image.to_filename)
+
+
+_WRITERS = {
+    None: _write_plain,
+    "neurons": _write_neurons,
+    "cells": _write_cells,
+    "scan": _write_scan,
+}
+TUTORIALS = list(filter(None, _WRITERS))
+
+
+def _claim(folder: Path, name: str | None) -> None:
+    marker = folder / (f"{_MARKER}-{name}" if name else _MARKER)
+    if marker.exists():
         return
     if folder.exists() and not folder.is_dir():
         raise RefusedError(f"{folder} is a file. Name a new or empty folder for the demo.")
     folder.mkdir(parents=True, exist_ok=True)
     if other := next(folder.iterdir(), None):
         raise RefusedError(
-            f"{folder} is not a demo folder, and already holds files such as {other.name}.\n"
+            f"{folder} is not a folder of this demo, and holds files such as {other.name}.\n"
             "Name a new or empty folder for the demo."
         )
-    (folder / _MARKER).write_text("`blockpredict demo` made this folder, and may add to it.\n")
+    marker.write_text("`blockpredict demo` made this folder, and may add to it.\n")
 
 
-def _write_shipped(folder: Path) -> None:
-    for name in _missing(folder, _SHIPPED):
-        with _staging(folder) as stage:
-            Path(stage, name).write_bytes(Path(__file__).with_name(name).read_bytes())
-            Path(stage, name).rename(folder / name)
+def _copy(folder: Path, *sources: Path) -> None:
+    for source in sources:
+        if source.is_dir():  # not with `copytree`, which would keep a read-only install's modes
+            (folder / source.name).mkdir(exist_ok=True)
+            _copy(folder / source.name, *source.iterdir())
+        else:
+            _add(folder / source.name, partial(shutil.copyfile, source))
 
 
-def _write_volume(container: Path) -> None:
+def _write_volume(container: Path, make: Callable[[], Cells], fields: Mapping[str, str]) -> None:
+    """Write arrays, by their names, from these fields of what `make` returns."""
+
+    def write(field: str, path: Path) -> None:
+        data, chunks = getattr(made(), field), (48, 96, 96)
+        zarr.create_array(path, data=data, chunks=chunks, zarr_format=2, attributes=_PLACEMENT)
+
+    made = cache(make)
     container.mkdir(exist_ok=True)
     if not any((container / name).exists() for name in (".zgroup", "zarr.json")):
         (container / ".zgroup").write_text(json.dumps({"zarr_format": 2}))
-    if names := _missing(container, Cells._fields):
-        cells = make_cells()
-        for name in names:
-            with _staging(container) as stage:
-                _write_array(Path(stage, name), getattr(cells, name))
-                Path(stage, name).rename(container / name)
+    for name, field in fields.items():
+        _add(container / name, partial(write, field))
 
 
-def _write_array(path: Path, data: NDArray[Any]) -> None:
-    zarr.create_array(path, data=data, chunks=(48, 96, 96), zarr_format=2, attributes=_PLACEMENT)
+def _add(path: Path, write: Callable[[Path], object]) -> None:
+    """Write `path`, unless something is there, even a dangling link.
 
-
-def _missing(folder: Path, names: tuple[str, ...]) -> list[str]:
-    # By listing, since `exists` is false for a dangling link.
-    present = {path.name for path in folder.iterdir()}
-    return [name for name in names if name not in present]
-
-
-def _staging(folder: Path) -> tempfile.TemporaryDirectory[str]:
-    """Make a temporary folder to write in. Files are renamed into place from there.
-
-    Otherwise a later call would keep a half-written file, taking it for the user's own.
+    It is renamed into place, or a later call would take a half-written file for the user's own.
     """
-    return tempfile.TemporaryDirectory(prefix=".partial-", dir=folder)
+    if not (path.exists() or path.is_symlink()):
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as stage:
+            write(Path(stage, path.name))
+            Path(stage, path.name).rename(path)

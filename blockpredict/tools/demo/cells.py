@@ -1,4 +1,4 @@
-"""A synthetic volume that looks a little like electron microscopy of packed cells."""
+"""Synthetic volumes that look a little like electron microscopy of packed cells or neurites."""
 
 from typing import NamedTuple
 
@@ -23,13 +23,31 @@ class Cells(NamedTuple):
 
 def make_cells(seed: int = 0, shape: Shape = SHAPE) -> Cells:
     rng = np.random.default_rng(seed)
-    gap, shade, owner = _tessellate(rng, shape)
+    return _stained(rng, *_tessellate(rng, shape))
+
+
+def make_neurons(seed: int = 0, shape: Shape = (128, 112, 112)) -> Cells:
+    """Draw one section of cells out along z, into winding tubes."""
+    rng, margin = np.random.default_rng(seed), 40
+    section = _tessellate(rng, (1, shape[1] + 2 * margin, shape[2] + 2 * margin))
+    y, x = (
+        np.rint(axis + margin + 7 * noise(rng, shape, 56) + noise(rng, shape, 16)).astype(int)
+        for axis in np.indices(shape, sparse=True)[1:]
+    )
+    gap, shade, owner = section
+    return _stained(rng, gap[0, y, x], shade[0, y, x], owner[0, y, x])
+
+
+def _stained(
+    rng: np.random.Generator, gap: Field, shade: Field, owner: NDArray[np.uint16]
+) -> Cells:
+    shape = gap.shape
     membrane = np.exp(-0.5 * (gap / _MEMBRANE_WIDTH) ** 2)
     # Faint membranes and dark organelles: no threshold on brightness finds the boundaries.
-    stain = np.clip(75 + 22 * _noise(rng, shape, 10), 25, None)
-    organelles = np.clip(3 * (_noise(rng, shape, 5) - 1.0), 0, 1) * np.clip(gap / 4 - 1.2, 0, 1)
+    stain = np.clip(75 + 22 * noise(rng, shape, 10), 25, None)
+    organelles = np.clip(3 * (noise(rng, shape, 5) - 1.0), 0, 1) * np.clip(gap / 4 - 1.2, 0, 1)
     raw = 150 + 40 * shade - stain * membrane - 85 * organelles
-    raw += 12 * _noise(rng, shape, 48) + 10 * _noise(rng, shape, 2)
+    raw += 12 * noise(rng, shape, 48) + 10 * noise(rng, shape, 2)
     raw += 14 * rng.standard_normal(shape, np.float32)
     between = gap < _MEMBRANE_WIDTH
     return Cells(np.clip(raw, 0, 255).astype(np.uint8), between.astype(np.uint8), owner * ~between)
@@ -46,7 +64,7 @@ def _tessellate(rng: np.random.Generator, shape: Shape) -> tuple[Field, Field, N
     centres = ((lattice + rng.random(lattice.shape)) * _CELL_SPACING).astype(np.float32)
     places = np.indices(shape, np.float32)
     for axis in places:
-        axis += 3.5 * _noise(rng, shape, 24)
+        axis += 3.5 * noise(rng, shape, 24)
 
     nearest, second = np.full((2, *shape), np.inf, np.float32)
     owner = np.zeros(shape, np.uint16)
@@ -61,12 +79,13 @@ def _tessellate(rng: np.random.Generator, shape: Shape) -> tuple[Field, Field, N
     return gap, np.append(0, rng.random(len(centres))).astype(np.float32)[owner], owner
 
 
-def _noise(rng: np.random.Generator, shape: Shape, grain: int) -> Field:
+def noise(rng: np.random.Generator, shape: tuple[int, ...], grain: int) -> Field:
     """Smooth noise of unit variance, whose features are about `grain` voxels wide."""
     field = rng.standard_normal([size // grain + 2 for size in shape], np.float32)
     for axis, size in enumerate(shape):
         below, remainder = np.divmod(np.arange(size), grain)
-        angle = (remainder / grain * np.pi / 2).astype(np.float32).reshape(-1, *[1] * (2 - axis))
+        angle = (remainder / grain * np.pi / 2).astype(np.float32)
+        angle = angle.reshape(-1, *[1] * (len(shape) - 1 - axis))
         # The squares of these weights sum to one, which keeps the variance even.
         field = field.take(below, axis) * np.cos(angle) + field.take(below + 1, axis) * np.sin(
             angle

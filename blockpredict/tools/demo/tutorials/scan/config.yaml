@@ -1,0 +1,3 @@
+model: {file: nnunet}
+input: ct.nii.gz
+output: organs.nii.gz

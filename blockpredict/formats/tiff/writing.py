@@ -97,9 +97,8 @@ def write_ome_tiff(plan: Plan, output: OutputPlan, file: Path, read: Read) -> No
                 )
     if for_imagej:  # which reads the last description, as in Micro-Manager's files
         with tifffile.TiffFile(file, mode="r+", is_ome=False) as written:
-            written.pages.first.tags.getall("ImageDescription", [])[-1].overwrite(
-                _imagej_description(plan, planes)
-            )
+            last = [tag for tag in written.pages.first.tags if tag.name == "ImageDescription"][-1]
+            last.overwrite(_imagej_description(plan, planes))
 
 
 def _encoded_tiles(

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-from blockpredict.cli.terminal import say_rows, say_table
+from blockpredict.cli.terminal import fitted, say_rows, say_table
 from blockpredict.jobs.combinations import STEP
 from blockpredict.jobs.job import Job
 
@@ -36,7 +36,7 @@ def say_remarks(label: str, remarks: Iterable[tuple[Job, str]]) -> None:
         jobs.setdefault(text, []).append(job)
     for text, (first, *others) in list(jobs.items())[:MOST_REMARKS]:
         more = f" and {len(others):,} more" if others else ""
-        say_rows([(label, f"{first.name}{more}: {text}")])
+        say_rows(fitted([(label, f"{first.name}{more}: {text}")]))
     if len(jobs) > MOST_REMARKS:
         say_rows([(label, f"and {len(jobs) - MOST_REMARKS:,} more, which --json lists")])
 
@@ -44,4 +44,4 @@ def say_remarks(label: str, remarks: Iterable[tuple[Job, str]]) -> None:
 def say_job(job: Job, rows: Iterable[tuple[str, str]]) -> None:
     """Print one job in full, under its name if it has one."""
     say_rows([("Job", job.name)] if job.name else [])
-    say_rows(rows)
+    say_rows(fitted(rows))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from blockpredict.cli.job_table import say_job, say_job_table, say_remarks
-from blockpredict.cli.terminal import say, say_aside, say_json, stdout_kept_clean
+from blockpredict.cli.terminal import say, say_aside, say_json, say_rows, stdout_kept_clean
 from blockpredict.config.quantities import format_amount, format_list
 from blockpredict.jobs.job import Job, Jobs
 from blockpredict.jobs.outlook import plan_jobs
@@ -27,7 +27,9 @@ def show_plans(jobs: Jobs, as_json: bool, overwrite: bool) -> None:
     elif as_json and plans:
         say_json(plans[0][1].model_dump(mode="json"))
     elif len(found) == len(plans) == 1:
-        say_job(plans[0][0], plan_rows(plans[0][1], in_full=True))
+        ((job, plan),) = plans
+        say_job(job, plan_rows(plan, with_origins=True))
+        say_rows([("Script", plan.job_script.strip())] if plan.job_script else [])
     elif plans:
         _say_table(plans)
     jobs.raise_for_failures([(job, error) for job, _, error in found])
@@ -47,7 +49,7 @@ def _say_table(plans: Sequence[tuple[Job, PlanSummary]]) -> None:
 
     header = ["Output", "Context", "Exact", "Workers", "Blocks", "Done", "Size"]
     say_job_table(header, plans, cells, unsummed=4)
-    for label, field in (("Inexact", "why_inexact"), ("Note", "notes"), ("Warning", "warnings")):
+    for label, field in (("Warning", "warnings"), ("Inexact", "why_inexact"), ("Note", "notes")):
         say_remarks(label, ((job, text) for job, plan in plans for text in getattr(plan, field)))
     say("For one job in full, choose it with --only NAME=VALUE.")
 
@@ -57,43 +59,54 @@ def _shared(texts: Iterable[str]) -> str:
     return distinct.pop() if len(distinct) == 1 else "varies"
 
 
-def plan_rows(plan: PlanSummary, in_full: bool) -> Iterator[tuple[str, str]]:
-    """Yield each row's label and text. `in_full` adds the metadata's origins and the job script."""
+def plan_rows(
+    plan: PlanSummary, with_origins: bool = False, serial: bool = False
+) -> Iterator[tuple[str, str]]:
+    """Yield each row's label and text: first what may be wrong, then the work and its parts."""
+    yield from (("Warning", warning) for warning in plan.warnings)
+    yield "Work", _work(plan, serial)
     for volume in plan.inputs:
-        yield "Input", _volume(volume, in_full)
+        yield "Input", _volume(volume, with_origins)
     if plan.mask:
-        yield "Mask", _volume(plan.mask, in_full)
+        yield "Mask", _volume(plan.mask, with_origins)
     yield from plan.task_rows
     for output in plan.outputs:
-        yield "Output", _output(output)
-    counts = [f"{n:,} {name}" for name, n in (("masked", plan.masked), ("done", plan.done)) if n]
-    yield "Blocks", ", ".join([f"{plan.blocks:,} of {list(plan.block_shape)}", *counts])
-    kinds = {"none": "started by hand, with `blockpredict worker`", "local": f"{plan.jobs} local"}
-    jobs = kinds.get(plan.launcher, f"{plan.jobs} {plan.launcher} job(s)")
-    yield "Workers", jobs if plan.launcher == "none" else f"{jobs}, on {plan.device}"
-    if in_full and plan.job_script:
-        yield "Script", plan.job_script.strip()
+        yield "Output", _output(output, plan.input)
+        yield from ((key.capitalize(), path) for key, path in output.extras.items())
     yield from (("Note", note) for note in plan.notes)
-    yield from (("Warning", warning) for warning in plan.warnings)
+
+
+def _work(plan: PlanSummary, serial: bool) -> str:
+    counts = [f"{n:,} {name}" for name, n in (("masked", plan.masked), ("done", plan.done)) if n]
+    blocks = ", ".join([f"{plan.blocks:,} block(s) of {list(plan.block_shape)}", *counts])
+    if plan.complete:
+        return f"none, since it is complete: {blocks}"
+    if serial:
+        return f"{blocks}; in this process"
+    if plan.launcher == "none":
+        return f"{blocks}; workers are started by hand, with `blockpredict worker`"
+    kind = "worker(s)" if plan.launcher == "local" else "job(s)"
+    return f"{blocks}; {plan.jobs} {plan.launcher} {kind} on {plan.device}"
 
 
 def _placement(item: VolumeSummary | OutputSummary) -> str:
     units = f" {item.units}" if item.units else ""
-    return f"voxel size {format_list(item.voxel_size)}, offset {format_list(item.offset)}{units}"
+    offset = f", offset {format_list(item.offset)}" if any(item.offset) else ""
+    return f"voxel size {format_list(item.voxel_size)}{units}{offset}"
 
 
 def _volume(volume: VolumeSummary, with_origins: bool) -> str:
     channels = f"{volume.channels} channels of " if volume.channels > 1 else ""
     lines = [
-        f"{volume.path} ({volume.format})",
-        f"{channels}{list(volume.shape)} {volume.dtype}, {_placement(volume)}",
+        f"{volume.path} ({volume.format}), {channels}{list(volume.shape)} {volume.dtype}",
+        _placement(volume),
     ]
     if with_origins:
         by_origin: dict[str, list[str]] = {}
         for name, origin in volume.origins.items():
             source = "not in the metadata, so assumed" if origin == "default" else origin
             by_origin.setdefault(source, []).append(name.replace("_", " "))
-        lines += [f"{', '.join(names)}: {origin}" for origin, names in by_origin.items()]
+        lines.append("; ".join(f"{', '.join(names)}: {at}" for at, names in by_origin.items()))
     if volume.resampling:
         lines.append(f"resampling: {volume.resampling}")
     if volume.normalization:
@@ -101,18 +114,19 @@ def _volume(volume: VolumeSummary, with_origins: bool) -> str:
     return "\n".join(lines)
 
 
-def _output(output: OutputSummary) -> str:
+def _output(output: OutputSummary, source: VolumeSummary) -> str:
+    own = [_placement(output)] * (_placement(output) != _placement(source))
     if not output.bytes:
-        return f"{output.path} (a table, with no copy of the labels)\n{_placement(output)}"
+        return "\n".join([f"{output.path} (a table, with no copy of the labels)", *own])
     values = f"{output.dtype}{f' for {format_list(output.range)}' if output.range else ''}"
-    activation = f", activation {output.activation}" if output.activation else " labels"
+    values += " labels" if output.is_labels else f", activation {output.activation}"
     levels = f", {output.levels} levels" if output.levels > 1 else ""
-    resampling = f"resampling: {output.resampling}, onto the input's voxels\n"
     kind = f"zarr {output.zarr_format}" if output.format == "zarr" else output.format
     kind = f"made from blocks in zarr {output.zarr_format}" if output.blocks_path else kind
-    return (
-        f"{output.path} ({kind}{levels})\n"
-        f"{list(output.shape)} {values}{activation}, {_placement(output)}\n"
-        f"{resampling if output.resampling else ''}"
-        f"{format_amount(output.bytes, 'B')} before compression, in chunks of {list(output.chunks)}"
+    if output.resampling:
+        own.append(f"resampling: {output.resampling}, onto the input's voxels")
+    size = f"{format_amount(output.bytes, 'B')} before compression"
+    first = f"{output.path} ({kind}{levels}), {size}"
+    return "\n".join(
+        [first, f"{list(output.shape)} {values}, in chunks of {list(output.chunks)}", *own]
     )

@@ -9,7 +9,7 @@ import rich.progress
 from blockpredict.cli.job_table import MOST_REMARKS
 from blockpredict.cli.plan import plan_rows
 from blockpredict.cli.status import pace, time_shares
-from blockpredict.cli.terminal import console, say, say_rows
+from blockpredict.cli.terminal import console, fitted, say, say_rows
 from blockpredict.config.quantities import format_amount, format_duration, format_list
 from blockpredict.jobs.job import Jobs
 from blockpredict.jobs.planner import Decision
@@ -102,8 +102,7 @@ class _OneJob(_Display):
     def planned(self, decision: Decision) -> None:
         summary = summarize(decision)
         self._was_complete = summary.complete
-        for label, text in () if summary.complete else plan_rows(summary, in_full=False):
-            say_rows([(label, "this process" if self._serial and label == "Workers" else text)])
+        say_rows(() if summary.complete else fitted(plan_rows(summary, serial=self._serial)))
 
     def progressed(self, progress: Progress) -> None:
         self.show_bar(progress, pace(progress))
@@ -155,6 +154,9 @@ class _ManyJobs(_Display):
         )
         say_rows([("Complete" if len(computed) == len(runs) else "Done", text)])
         say_rows([("Time", time_shares(self._last))] if self._last else [])
+        outputs = [output for each in runs if each.progress for output in each.job.config.output]
+        paths = {path: None for each in outputs for path in (each.path, *each.extra_paths.values())}
+        say_rows(fitted([("Outputs", "\n".join(paths))]) if len(paths) <= MOST_REMARKS else [])
 
     def _warn(self, kind: str, text: str) -> None:
         if kind not in self._warnings and len(self._warnings) < MOST_REMARKS:

@@ -14,8 +14,8 @@ from blockpredict.scheduler.progress import Progress
 from blockpredict.tools.status import STATES, Status, read_statuses, remedy
 
 _SYMBOLS = " #.>X"  # as STATES
-_MAP_ROWS, _MAP_COLUMNS, _MAP_PANELS = 10, 64, 8
-_MOST_ROWS = 10
+_MAP_ROWS, _MAP_COLUMNS, _MAP_PANELS = 8, 64, 8
+_MOST_ROWS = 3
 
 
 def show_statuses(jobs: Jobs, as_json: bool) -> None:
@@ -68,12 +68,18 @@ def _state(status: Status) -> str:
     return next((state for state, holds in states.items() if holds), "not started")
 
 
+def _state_and_stage(status: Status) -> str:
+    state, left = _state(status), [stage for stage in status.stages if stage.left]
+    is_midway = state != "stale" and left and len(status.stages) > 1
+    return f"{state} at {left[0].title}" if is_midway else state
+
+
 def _say_table(statuses: Sequence[tuple[Job, Status]]) -> None:
     def cells(group: Sequence[Status]) -> list[str]:
-        states = Counter(map(_state, group))
+        states = ", ".join(f"{n:,} {state}" for state, n in Counter(map(_state, group)).items())
         stages = [stage for status in group for stage in status.stages]
         return [
-            ", ".join(s if len(group) == 1 else f"{n:,} {s}" for s, n in states.items()),
+            _state_and_stage(group[0]) if len(group) == 1 else states,
             f"{sum(stage.done for stage in stages):,}",
             f"{sum(stage.total - stage.masked for stage in stages):,}",
             f"{sum(len(status.failures) for status in group):,}",
@@ -98,23 +104,39 @@ def _rows(status: Status) -> Iterator[tuple[str, str]]:
     if status.changes:
         yield "Changed", "\n".join(change.cause for change in status.changes)
         yield "To do", remedy(status.changes)
+    yield from _first_few("Failed", [f"{each.block}: {each.cause}" for each in status.failures])
     yield from (("Unchecked", text) for text in status.unchecked)
-    for stage in status.stages:
-        failed = sum(failure.stage == stage.name for failure in status.failures)
-        counts = f"{stage.done:,} done, {failed:,} failed, {stage.masked:,} masked"
-        yield stage.title, f"{counts}, of {stage.total:,}"
+    yield from _stage_rows(status)
     if any(report.worker_seconds.values()):
         yield "Time", time_shares(report)
     workers = [f"{w.name} on {w.host}, {w.device}: {w.done} done" for w in report.workers]
-    failures = [f"{failure.block}: {failure.cause}" for failure in status.failures]
-    for label, lines in (("Workers", workers), ("Failed", failures)):
-        if lines:
-            more = [f"and {len(lines) - _MOST_ROWS} more; --json lists all"] * (
-                len(lines) > _MOST_ROWS
-            )
-            yield label, "\n".join(lines[:_MOST_ROWS] + more)
-    if status.states is not None:
+    yield from _first_few("Workers", workers)
+    if status.states is not None and np.ptp(status.states):  # else the counts say it all
         yield "Map", _map(status.states)
+
+
+def _first_few(label: str, lines: list[str]) -> Iterator[tuple[str, str]]:
+    if len(lines) > _MOST_ROWS:
+        shown = _MOST_ROWS - 1
+        lines = [*lines[:shown], f"and {len(lines) - shown:,} more; --json lists all"]
+    if lines:
+        yield label, "\n".join(lines)
+
+
+def _stage_rows(status: Status) -> Iterator[tuple[str, str]]:
+    """Give counts for the main stage, the next one and any that has begun. Only name the rest."""
+    failed = Counter(failure.stage for failure in status.failures)
+    others: dict[str, list[str]] = {"Done": [], "Waiting": []}
+    first_left = next((stage for stage in status.stages if stage.left), None)
+    for stage in status.stages:
+        has_begun = stage.left and (stage.done or failed[stage.name])
+        if stage.is_main or stage is first_left or has_begun:
+            counts = {"failed": failed[stage.name], "masked": stage.masked}
+            rest = "".join(f", {count:,} {name}" for name, count in counts.items() if count)
+            yield stage.title, f"{stage.done:,} of {stage.total:,} done{rest}"
+        else:
+            others["Waiting" if stage.left else "Done"].append(stage.title)
+    yield from ((label, ", ".join(titles)) for label, titles in others.items() if titles)
 
 
 def _map(cells: NDArray[np.uint8]) -> str:
@@ -128,8 +150,6 @@ def _map(cells: NDArray[np.uint8]) -> str:
         "|" + "|".join("".join(_SYMBOLS[state] for state in line) for line in row) + "|"
         for row in cells.swapaxes(0, 1)
     ]
-    legend = ", ".join(
-        f"{symbol!r} {state}" for symbol, state in zip(_SYMBOLS, STATES, strict=True)
-    )
-    axes = "y down, x across" + ", z from panel to panel" * (panels > 1)
-    return "\n".join([*rows, legend, axes])
+    legend = ", ".join(f"{_SYMBOLS[state]!r} {STATES[state]}" for state in np.unique(cells))
+    axes = "y down, x across" + ", z by panel" * (panels > 1)
+    return "\n".join([*rows, f"{legend}; {axes}"])

@@ -5,14 +5,15 @@ import json
 import re
 import sys
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console, ConsoleOptions, RenderableType
 from rich.segment import Segment
 from rich.text import Text
 
-_LABEL_WIDTH = 10
+_LABEL_WIDTH, _LEAST_WIDTH = 10, 80
 _ALARMS = ("Warning", "Inexact", "Failed", "Damaged", "Changed")
 # Control characters except tab and newline, and the marks that reverse the direction of text.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -60,6 +61,20 @@ def say_rows(rows: Iterable[tuple[str, str]]) -> None:
         body = textwrap.indent(text, " " * _LABEL_WIDTH).lstrip()
         style = "bold yellow" if label in _ALARMS else "bold"
         say(Text.assemble((f"{label} ".ljust(_LABEL_WIDTH), style), body))
+
+
+def fitted(rows: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+    """Shorten the paths in the current folder. On a terminal, also wrap long lines at spaces."""
+    screen, folder = console(), re.compile(rf"(?<!\S){re.escape(str(Path.cwd()))}/(?=\S)")
+    width = max(screen.width, _LEAST_WIDTH) - _LABEL_WIDTH if screen.is_terminal else sys.maxsize
+
+    def wrapped(line: str) -> str:
+        tied = re.sub(r"\[[-\d., ]*\]", lambda shape: shape[0].replace(" ", "\xa0"), line)
+        parts = textwrap.fill(tied, width, break_long_words=False, break_on_hyphens=False)
+        return parts.replace("\xa0", " ") if len(line) > width else line
+
+    for label, text in rows:
+        yield label, "\n".join(map(wrapped, folder.sub("", text).split("\n")))
 
 
 def say_table(rows: Sequence[Sequence[str]], total: Sequence[str] = ()) -> None:

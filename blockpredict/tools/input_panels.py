@@ -38,7 +38,8 @@ def input_panels(
             if np.ptp(values) == 0:
                 fix = "Look elsewhere with --at."
             remarks.append(("Warning", f"{title} is fed as {span(values)}: {alarm}. {fix}"))
-        caption = f"raw {span(_pooled(own))}, fed as {span(values)}"
+        stored = span(_pooled(own))
+        caption = f"raw {stored}" + f", fed as {span(values)}" * (span(values) != stored)
         window = usual or window_of(values)
         panels.append(
             Panel(title, caption, alarm, fed, window, "suspect" if alarm and not usual else "grey")

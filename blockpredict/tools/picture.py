@@ -49,7 +49,7 @@ class _Sheet:
         self._caption = _LINE * (2 + any(panel.alarm for panel in preview.panels)) + _GAP // 2
         sections = sum(height + _GAP for _, height in self._sizes)
         cell = self._width + _MARGIN, self._caption + sections + _HISTOGRAM + _RAMP + 2 * _LINE
-        rows = ceil_div(count, _MOST_COLUMNS)
+        rows = ceil_div(count, 4 if count <= _MOST_COLUMNS else _MOST_COLUMNS)  # few are large
         columns = ceil_div(count, rows)
         size = _MARGIN + columns * cell[0], _MARGIN + rows * cell[1] + _LINE + _GAP
         self.image = Image.new("RGB", size, PAPER)

@@ -37,6 +37,10 @@ class StageStatus:
     masked: int
 
     @property
+    def left(self) -> int:
+        return self.total - self.masked - self.done
+
+    @property
     def counts(self) -> dict[str, int]:
         return {"total": self.total, "done": self.done, "masked": self.masked}
 

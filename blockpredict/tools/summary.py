@@ -65,6 +65,10 @@ class OutputSummary(Record):
     """Of all levels, before compression."""
     resampling: str | None = None
     """From the model's voxels, with `grid: input`."""
+    is_labels: bool = False
+    """Whether it holds objects or classes."""
+    extras: dict[str, str] = Field(default_factory=dict)
+    """The path of each of `table`, `graph` and `meshes` that it has."""
 
 
 class PlanSummary(Record):
@@ -189,12 +193,14 @@ def _resampling(info: VolumeInfo) -> str | None:
             f"level {name} is read, with voxel size {format_list(level.voxel_size[-ndim:])}"
         )
     steps += describe_maps(maps_to_model(info)[-ndim:], info.resampled.method)
-    size = f"{format_list(info.voxel_size[-ndim:])} {info.units or ''}".strip()
+    rounded = (float(f"{side:.4g}") for side in info.voxel_size[-ndim:])
+    size = f"{format_list(rounded)} {info.units or ''}".strip()
     return f"{', '.join(steps)}: the model sees {list(info.shape[-ndim:])} at {size}"
 
 
 def _output(plan: Plan, output: OutputPlan, of_task: Mapping[str, Any]) -> OutputSummary:
     voxels = sum(math.prod(level.shape) for level in plan.levels[: output.levels])
+    own = plan.config.output[plan.outputs.index(output)]
     return OutputSummary(
         axes=tuple(axis_names(plan, output)),
         shape=tuple(stored_shape(plan, output, plan.shape)),
@@ -204,6 +210,8 @@ def _output(plan: Plan, output: OutputPlan, of_task: Mapping[str, Any]) -> Outpu
         units=plan.units,
         blocks_path=output.blocks_path if output.is_exported else None,
         bytes=voxels * output.voxel_bytes * plan.time_count * plan.stores_voxels,
+        is_labels=output.is_labels,
+        extras={key: own.extra_paths.get(key, own.path) for key in own.extras if own.extras[key]},
         **output.model_dump(include={"path", "format", "dtype", "range", "zarr_format", "levels"}),
         **of_task,
     )
@@ -219,6 +227,9 @@ def _notes(plan: Plan) -> Iterator[str]:
             else "chunks"
         )
         yield f"blocks.shape {list(asked)} is rounded up to {list(block)}, for whole {whole}."
+    fault = funlib_fault(plan.voxel_size[-plan.ndim :], plan.offset[-plan.ndim :])
+    if fault and any(output.format == "zarr" for output in plan.outputs):
+        yield fault
     yield from format_notes(plan)
     yield from device_notes(plan.config.workers)
 
@@ -238,6 +249,3 @@ def job_warnings(decision: Decision) -> Iterator[str]:
     main = decision.record.main
     if lack := memory_warning(plan.config.workers, main.block_bytes, main.working_bytes):
         yield lack
-    fault = funlib_fault(plan.voxel_size[-plan.ndim :], plan.offset[-plan.ndim :])
-    if fault and any(output.format == "zarr" for output in plan.outputs):
-        yield fault

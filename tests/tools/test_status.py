@@ -37,7 +37,7 @@ def test_the_map_shows_done_failed_and_masked_blocks_and_nothing_changes(job):
         job.run()
     before = files_in(job.folder)
     text = job.cli("status").out
-    assert "10 done, 1 failed, 1 masked, of 12" in text
+    assert "10 of 12 done, 1 failed, 1 masked" in text
     assert "|## |###|\n          |###|#X#|" in text
     assert "block 10 (z 6:12, y 16:30, x 16:32): the model gave NaN" in text
     assert all(word in text for word in ("stopped", "start-up", "read", "compute", "write", "idle"))
@@ -145,7 +145,7 @@ def test_a_live_run(job):
 def test_one_failure_among_a_million_blocks_stays_on_the_map():
     states = np.full((100, 100, 100), STATES.index("done"), np.uint8)
     states[99, 50, 0] = STATES.index("failed")
-    *rows, _legend, _axes = _map(states).splitlines()
-    assert len(rows) == 10
-    assert [row.count("X") for row in rows] == [0] * 5 + [1] + [0] * 4
+    *rows, _legend = _map(states).splitlines()
+    assert len(rows) == 8
+    assert [row.count("X") for row in rows] == [0] * 4 + [1] + [0] * 3
     assert rows[5].split("|")[3].startswith("X")

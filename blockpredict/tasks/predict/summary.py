@@ -86,6 +86,6 @@ def _rows(plan: PredictPlan, fields: dict[str, Any], device: str) -> Iterator[tu
     gpu = f" on a {format_amount(ASSUMED_GPU_BYTES, 'B')} GPU" if device == "cuda" else ""
     size = f"about {fields['tile_shape']}{gpu}: {fields['useful_arithmetic']:.0%} useful arithmetic"
     if fields["why_tiles"]:
-        yield "Tiles", f"{size}\nno sweep, because {fields['why_tiles']}"
+        yield "Tiles", size if reasons else f"{size}\nno sweep, because {fields['why_tiles']}"
     else:
         yield "Sweep", f"through {size}"

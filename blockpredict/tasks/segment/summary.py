@@ -19,7 +19,6 @@ def summarize_method(plan: SegmentPlan) -> TaskSummary:
     context = np.max([(0, 0, 0), *contexts], 0)[-plan.ndim :].tolist()
     keys = (f"{k} {json.dumps(v)}" for k, v in settings.items() if k not in _UNSHOWN)
     text = ", ".join([plan.settings.method, *keys, f"context {context}"])
-    table = plan.config.output[0].table
     return TaskSummary(
         {"segment": settings, "context": context, "context_after": context},
         rows=[
@@ -28,5 +27,4 @@ def summarize_method(plan: SegmentPlan) -> TaskSummary:
         ]
         if (why := "; ".join(plan.why_inexact))
         else [("Segment", f"{text}\nexact: equal to one pass over the whole region")],
-        notes=[f"{table} gets a row for each object."] if table else [],
     )

@@ -27,15 +27,15 @@ def make_cells(seed: int = 0, shape: Shape = SHAPE) -> Cells:
 
 
 def make_neurons(seed: int = 0, shape: Shape = (128, 112, 112)) -> Cells:
-    """Draw one section of cells out along z, into winding tubes."""
+    """Draw one section of cells out along z, into winding tubes. Their labels touch."""
     rng, margin = np.random.default_rng(seed), 40
     section = _tessellate(rng, (1, shape[1] + 2 * margin, shape[2] + 2 * margin))
     y, x = (
         np.rint(axis + margin + 7 * noise(rng, shape, 56) + noise(rng, shape, 16)).astype(int)
         for axis in np.indices(shape, sparse=True)[1:]
     )
-    gap, shade, owner = section
-    return _stained(rng, gap[0, y, x], shade[0, y, x], owner[0, y, x])
+    gap, shade, owner = section[0][0, y, x], section[1][0, y, x], section[2][0, y, x]
+    return _stained(rng, gap, shade, owner)._replace(cells=owner)
 
 
 def _stained(

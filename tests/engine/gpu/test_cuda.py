@@ -27,7 +27,7 @@ def test_each_precision_is_within_its_rounding(job, precision, bound):
 
 def test_a_worker_process_starts_for_each_gpu(job):
     job.settings["workers"]["device"] = "auto"
-    assert f"{torch.cuda.device_count()} local, on cuda" in job.cli("run").out
+    assert f"{torch.cuda.device_count()} local worker(s) on cuda" in job.cli("run").out
     job.assert_exact()
 
 

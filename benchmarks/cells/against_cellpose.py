@@ -1,6 +1,7 @@
 """Our cells against those of Cellpose 3's `eval`, and the time and memory of each.
 
 DATA has the images img2d.tif and img3d.tif, and the Cellpose file cellpose_nuclei.
+At the default side, `speed` and `tenfold` take minutes, and Cellpose many gigabytes.
 """
 
 import argparse
@@ -49,7 +50,7 @@ def ours(folder: Path, image: Path, model: dict[str, Any], segment: dict[str, An
 def theirs(folder: Path, image: Path, model: Path, options: dict[str, Any], *flows: Path) -> Usage:
     script = ROOT / "benchmarks/contestants/cellpose_eval.py"
     arguments = model, image, folder / "theirs.tif", json.dumps(options), *flows
-    return measured([peer_python("cellpose"), script, *arguments], folder)
+    return measured([peer_python("cellpose"), "-W", "ignore", script, *arguments], folder)
 
 
 def matches(folder: Path) -> str:

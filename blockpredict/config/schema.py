@@ -158,7 +158,7 @@ class ModelConfig(TaskSection):
     def _positive_diameter(cls, given: float | None) -> float | None:
         if given is not None and given <= 0:
             raise ValueError(
-                f"is {given:g}, but no diameter is estimated here; give a usual cell's in the "
+                "must be above 0, as none is estimated here; give a usual cell's in the "
                 "input's pixels, or leave it out for no rescaling"
             )
         return given

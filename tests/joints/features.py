@@ -85,6 +85,11 @@ def _fixed_statistics(project):
         model["args"]["has_norm"] = True
 
 
+def _x_first(project):
+    for model in (step["model"] for step in project.steps.values() if "model" in step):
+        model["axes"] = ["x", "y", "z"]
+
+
 def _input(**keys):
     return lambda project: project.top["input"].update(keys)
 
@@ -143,6 +148,7 @@ FEATURES = [
     {"replaced section": _input(replace_sections={3: 1})},
     {"zscore": _input(normalize="zscore")},
     {"fixed statistics": _fixed_statistics},
+    {"x first": _x_first},
     {"from TIFF": _input(path="in/{crop}.tif"), "from HDF5": _input(path="in/{crop}.h5/raw")},
     {"measuring table": _measuring_table},
     {
@@ -183,6 +189,7 @@ EXCLUDES = {
     "time": {"masked by a step"},  # a mask has one time point
     "zscore": {"agglomerate", "seeded", "stitched flows", "3D flows", "labels"},  # a fixed scale
     "fixed statistics": {"segment"},
+    "x first": {"segment"},
     "to precomputed": {"time"},
     "through precomputed": {"time"},
     "meshes": {"time"},

@@ -22,6 +22,7 @@ def test_a_net_takes_its_axes_in_its_own_order_and_is_swept(job, save):
     job.settings["model"]["axes"] = AXES
     reply = job.cli("run", "--serial")
     assert "context [6, 6, 4], step [2, 2, 1]" in reply.out and "\nSweep" in reply.out
+    assert "tiles" not in reply.text
     turned = whole_pass(nets.unet(), job.raw.transpose(THERE), (4, 6, 6), (1, 2, 2))
     np.testing.assert_allclose(job.stored(), turned.transpose(BACK), rtol=0, atol=1e-5)
 

@@ -1,4 +1,4 @@
-"""A Cellpose file predicts as Cellpose does. `benchmarks.cells.agreement` runs the real one."""
+"""A Cellpose file predicts as Cellpose does. A benchmark compares it with the real one."""
 
 import math
 import sys
@@ -11,6 +11,7 @@ from torch.nn import functional
 
 import blockpredict
 from blockpredict.errors import RefusedError
+from blockpredict.models.loaders.cellpose.package import net_class
 from blockpredict.tasks import measuring
 from blockpredict.volumes import value_sample
 from tests.jobs import noise, write_volume
@@ -126,8 +127,6 @@ def test_the_file_is_still_the_weights_of_a_factory(cells):
 
 
 def own_net():
-    from blockpredict.models.loaders.cellpose.package import net_class
-
     return net_class()([2, 4, 4], 3, 3)
 
 
@@ -144,9 +143,10 @@ class Trap:
 REFUSED = {
     "up to 2 channel.*has 3.*input.channels": lambda job: set_input(job, (3, 9, 9), "cyx"),
     "takes one input": lambda job: job.settings.update(input=[job.settings["input"]] * 2),
-    "diameter.* is 0, but no diameter is estimated": {"diameter": 0},
+    "diameter .* above 0, as none is estimated": {"diameter": 0},
     "diameter is 0.01.*in the input's pixels": {"diameter": 0.01},
     "keep one way to resize": {"diameter": 9, "voxel_size": [1, 1]},
+    "is not accepted(.|\n)*Use .52, 52": {"input_shape": [51, 51]},
     "take all three planes": {"planes": ["yx", "zx"]},
     "has its own order": {"axes": ["x", "y"]},
     "Cellpose 4": lambda job: save_transformer(job, "W2"),

@@ -55,6 +55,7 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
     state = _state(path)
     widths, diameter = _widths(path, state), _diameter(path, state)
     net = net_class()(widths, nout=3, sz=3, diam_mean=diameter)
+    net.make_style.avg_pool = _mean_of_window
     advice = "Only the residual U-Net of Cellpose 3 is supported."
     load_weights(net, path, _KEY, may_lack=_DIAMETERS, advice=advice)
     refuse_non_finite(net, f"{_KEY}: {path}")
@@ -66,7 +67,7 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
         ndim=2,
         input_shape=(_WINDOW, _WINDOW),
         recipe=Recipe(
-            normalize=NormalizeConfig(percentiles=_PERCENTILES),
+            normalize=NormalizeConfig.model_validate({"percentiles": _PERCENTILES}),
             overlap=_OVERLAP,
             windows="cellpose",
             vectors={"z": (0,), "y": (1,), "x": (2,)} if is_3d else {"y": (0,), "x": (1,)},
@@ -81,6 +82,11 @@ def load(config: ModelConfig, device: str) -> LoadedModel:
 
 def trained_diameter(config: ModelConfig) -> float:
     return _diameter(str(config.file), _state(str(config.file)))
+
+
+def _mean_of_window(x: Tensor, kernel_size: object) -> Tensor:
+    """The net's pooling with a kernel of its whole input, in a form that tracing follows."""
+    return x.mean((2, 3), keepdim=True)
 
 
 def _state(path: str) -> dict[str, Tensor]:

@@ -5,8 +5,7 @@ import importlib.util
 import sys
 from pathlib import Path
 from types import ModuleType
-
-import torch
+from typing import Any
 
 from blockpredict.errors import ModelError
 
@@ -14,7 +13,7 @@ _ALIAS = "_blockpredict_cellpose"
 _UNUSED_SIBLINGS = ("transforms", "io", "dynamics", "utils")
 
 
-def net_class() -> type[torch.nn.Module]:
+def net_class() -> Any:
     """Return Cellpose 3's `CPnet`.
 
     Before 3.1, its module imports siblings that it never uses, and that compile for seconds. So it
@@ -30,5 +29,4 @@ def net_class() -> type[torch.nn.Module]:
         )
     package = sys.modules.setdefault(_ALIAS, ModuleType(_ALIAS))
     vars(package).update(dict.fromkeys(_UNUSED_SIBLINGS), __path__=folders)
-    net: type[torch.nn.Module] = importlib.import_module(f"{_ALIAS}.resnet_torch").CPnet
-    return net
+    return importlib.import_module(f"{_ALIAS}.resnet_torch").CPnet

@@ -61,6 +61,7 @@ def _of_one_input(jobs: Jobs) -> tuple[Config, dict[str, Config], list[str]]:
     chosen = jobs.selected
     first = chosen[0].first_step or chosen[0].config
     same = [job for job in chosen if (job.first_step or job.config).input[0] == first.input[0]]
+    same.sort(key=lambda job: bool(job.readers))  # a chain's result first, since that is visible
     shown = {job.name: job.config for job in same[:_MOST_JOBS]}
     note = f"This is {len(shown):,} of {len(chosen):,} jobs. Choose others with --only NAME=VALUE."
     return first, shown, [note] * (len(shown) < len(chosen))

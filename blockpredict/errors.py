@@ -1,9 +1,13 @@
 """The errors that a user is meant to read. Each says what is wrong and what to change."""
 
 import importlib.util
+import json
 import re
+import shlex
 import sys
+from pathlib import Path
 from types import ModuleType
+from urllib.parse import unquote, urlsplit
 
 
 class BlockpredictError(Exception):
@@ -104,17 +108,35 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise _missing_extra(extra, str(error)) from error
+        raise missing_extra(extra, str(error)) from error
 
 
 def require_extra(module: str, extra: str) -> None:
     """Refuse unless an optional dependency is installed, without the time to import it."""
     if importlib.util.find_spec(module) is None:
-        raise _missing_extra(extra, f"No module named {module!r}")
+        raise missing_extra(extra, f"No module named {module!r}")
 
 
-def _missing_extra(extra: str, cause: str) -> MissingExtraError:
+def missing_extra(extra: str, cause: str) -> MissingExtraError:
+    """Build the error, with a command that installs from where blockpredict itself came."""
+    from importlib.metadata import distribution  # slow to import
+
+    ours = distribution("blockpredict")
+    origin = json.loads(ours.read_text("direct_url.json") or "{}")
+    url, name = origin.get("url", "file:"), f"blockpredict[{extra}]"
+    path = unquote(urlsplit(url).path)
+    if vcs := origin.get("vcs_info"):
+        target = [f"{name} @ {vcs['vcs']}+{url}@{vcs['commit_id']}"]
+    elif not url.startswith("file:"):
+        target = [f"{name} @ {url}"]
+    elif path and Path(path).exists():
+        target = ["-e"] * origin.get("dir_info", {}).get("editable", False) + [f"{path}[{extra}]"]
+    else:
+        target = [f"{name}=={ours.version}"]  # which the installed copy satisfies
+    installer = [sys.executable, "-m", "pip", "install"]
+    if (ours.read_text("INSTALLER") or "").strip() == "uv":  # its environments have no pip
+        installer = ["uv", "pip", "install", "--python", sys.executable]
     return MissingExtraError(
-        f"This needs the `{extra}` extra ({cause}). In a checkout of blockpredict, run:\n"
-        f'  {sys.executable} -m pip install ".[{extra}]"'
+        f"This needs the `{extra}` extra ({cause}). To install it, run:\n"
+        f"  {shlex.join(installer + target)}"
     )

@@ -166,5 +166,5 @@ def test_refusal(cells, message):
 
 def test_a_missing_extra_is_named(cells, monkeypatch):
     monkeypatch.setitem(sys.modules, "cellpose", None)
-    with pytest.raises(RefusedError, match=r"blockpredict\[cellpose\]"):
+    with pytest.raises(RefusedError, match="`cellpose` extra"):
         blockpredict.plan(cells.config)

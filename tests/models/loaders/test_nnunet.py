@@ -258,8 +258,8 @@ def test_refusals(job, message):
 
 def test_the_missing_extra_is_named(job, monkeypatch):
     set_up(job)
-    monkeypatch.setitem(sys.modules, "dynamic_network_architectures.architectures", None)
-    with pytest.raises(RefusedError, match=r"blockpredict\[nnunet\]"):
+    monkeypatch.setitem(sys.modules, "dynamic_network_architectures.architectures.unet", None)
+    with pytest.raises(RefusedError, match="`nnunet` extra"):
         job.run()
 
 

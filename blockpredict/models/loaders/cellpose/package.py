@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from blockpredict.errors import ModelError
+from blockpredict.errors import missing_extra
 
 _ALIAS = "_blockpredict_cellpose"
 _UNUSED_SIBLINGS = ("transforms", "io", "dynamics", "utils")
@@ -22,11 +22,8 @@ def net_class() -> Any:
     found = importlib.util.find_spec("cellpose")
     folders = list(found.submodule_search_locations or ()) if found else []
     if not any(Path(folder, "resnet_torch.py").is_file() for folder in folders):
-        now = "The installed cellpose has no such net: version 4 dropped it. " * bool(folders)
-        raise ModelError(
-            f"model.file is a Cellpose 3 model, which needs an extra. {now}"
-            "Install it with `pip install 'blockpredict[cellpose]'`."
-        )
+        cause = "cellpose 4 has dropped this net" if folders else "No module named 'cellpose'"
+        raise missing_extra("cellpose", cause)
     package = sys.modules.setdefault(_ALIAS, ModuleType(_ALIAS))
     vars(package).update(dict.fromkeys(_UNUSED_SIBLINGS), __path__=folders)
     return importlib.import_module(f"{_ALIAS}.resnet_torch").CPnet

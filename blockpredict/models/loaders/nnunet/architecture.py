@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from blockpredict.errors import ModelError
+from blockpredict.errors import ModelError, import_extra
 from blockpredict.models.loaders.nnunet.folder import KEY, ResultsFolder, unsupported
 
 # nnunetv2's own trainers that take the net from the plans, and its names for their variants.
@@ -39,13 +39,7 @@ def build_net(folder: ResultsFolder, trainer: str) -> torch.nn.Module:
         raise unsupported(folder.path, f"has the net {name}")
     for key in described["_kw_requires_import"]:
         options[key] = options[key] and _layer_class(folder, options[key])
-    try:
-        from dynamic_network_architectures.architectures import unet
-    except ImportError as error:
-        raise ModelError(
-            f"{KEY}: {folder.path} is an nnU-Net folder, which needs an extra. "
-            "Install it with `pip install 'blockpredict[nnunet]'`."
-        ) from error
+    unet = import_extra("dynamic_network_architectures.architectures.unet", "nnunet")
     options |= {"input_channels": folder.channels, "num_classes": folder.classes}
     net: torch.nn.Module = getattr(unet, name.rpartition(".")[2])(
         **options | {"deep_supervision": False}

@@ -46,7 +46,7 @@ def within_voxels(draw, ndim):
     options = [
         nn.ReLU(),
         nn.LeakyReLU(0.1, inplace=True),
-        nn.PReLU(4),
+        nn.Sequential(nn.PReLU(init=-0.3), nn.PReLU(4)),
         nn.Sequential(norm, nn.ReLU(inplace=True)),
         nn.Sequential(nn.ELU(), norm),
         nn.Softmax(1),

@@ -1,16 +1,23 @@
-"""Installed outside the checkout, from a wheel and from a git URL, it runs the demo."""
+"""Installed outside the checkout, from a wheel and from a git URL, it runs the tutorials."""
 
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 from pathlib import Path
 
 import pytest
 
+from blockpredict.cli.commands import cli
+from blockpredict.tools.demo import TUTORIALS
+
 ROOT = Path(__file__).parent.parent
+NUMBER = r"(\d+(?:\.\d+)?)"  # another CPU may round it otherwise
 pytestmark = pytest.mark.slow
 
 
@@ -19,6 +26,33 @@ def call(*line, **options):
     done = subprocess.run(line, capture_output=True, text=True, env=environment, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def follow_tutorial(name, programs, folder):
+    """Run a page's commands in a shell, and compare its config and output with the real ones."""
+    page = (ROOT / f"docs/tutorials/{name}.md").read_text()
+
+    def quoted(language):
+        return "".join(re.findall(rf"(?ms)^```{language}\n(.*?)^```", page))
+
+    script = [f"PATH={shlex.quote(str(programs))}:$PATH"]
+    for line in quoted("sh").splitlines():
+        if extras := re.fullmatch(r'pip install "\.\[(.*)\]"', line):
+            project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+            assert set(extras[1].split(",")) <= set(project["optional-dependencies"])
+        elif line.startswith("blockpredict view"):  # it waits for Ctrl-C
+            cli.commands["view"].make_context("view", shlex.split(line)[2:])
+        else:
+            script.append(line)
+    printed = call("bash", "-ec", "\n".join(script), cwd=folder)
+
+    assert quoted("yaml") == (folder / f"demo-{name}/config.yaml").read_text()
+    assert (folder / f"demo-{name}/preview.png").is_file() and "Warning" not in printed
+    for line in quoted("text").splitlines():
+        words = map(re.escape, re.split(NUMBER, line)[::2])
+        figures = pytest.approx(list(map(float, re.findall(NUMBER, line))), rel=0.03, abs=0.02)
+        found = re.finditer(f"(?m)^{NUMBER.join(words)}$", printed)
+        assert any(list(map(float, each.groups())) == figures for each in found), printed
 
 
 @pytest.fixture
@@ -33,7 +67,7 @@ def source(tmp_path):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_install_runs_the_demo(tmp_path, source, origin):
+def test_an_install_runs_the_tutorials(tmp_path, source, origin):
     # The new environment borrows this one's libraries, but not its editable blockpredict.
     home = tmp_path / "environment"
     venv.create(home, symlinks=True)
@@ -61,7 +95,8 @@ def test_an_install_runs_the_demo(tmp_path, source, origin):
     )
     shutil.rmtree(source)
 
-    assert "Complete" in call(home / "bin/blockpredict", "demo", cwd=tmp_path)
+    for name in TUTORIALS:
+        follow_tutorial(name, home / "bin", tmp_path)
 
     assert {entry.name for entry in packages.iterdir() if not entry.suffix} == {"blockpredict"}
     templates = "import blockpredict.workers as w; print(w.__file__)"

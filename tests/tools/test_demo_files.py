@@ -70,6 +70,16 @@ def test_training_changes_the_weights(tmp_path: Path, monkeypatch: pytest.Monkey
         assert not torch.equal(trained[name], untrained), name
 
 
+@pytest.mark.parametrize("name", ["cells", "scan"])
+def test_a_tutorials_net_is_trained_into_a_file_like_the_shipped_one(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    monkeypatch.setattr(train, "SEEDS", (1,))
+    train.main([name, "--steps", "2", "--output", str(tmp_path / "net")])
+    (shipped,) = (Path(train.__file__).parent / "tutorials" / name).rglob("*.pth")
+    new, old = (torch.load(path) for path in (tmp_path / "net", shipped))
+    assert list(new) == list(old) and shipped.stat().st_size < 200_000
+
+
 def test_config_is_valid_and_names_files_that_exist(pristine: Path) -> None:
     settings = YAML(typ="safe").load(pristine / "config.yaml")
     config = Config.model_validate(settings, context={"folder": pristine})
@@ -123,7 +133,7 @@ def test_second_call_keeps_a_dangling_link(demo: Path, tmp_path: Path) -> None:
 @pytest.mark.parametrize("name", ["thesis.tex", "config.yaml", ".hidden"])
 def test_a_strangers_folder_is_refused(tmp_path: Path, name: str) -> None:
     (tmp_path / name).write_text("mine")
-    with pytest.raises(RefusedError, match=f"not a demo folder.*{name}"):
+    with pytest.raises(RefusedError, match=f"not a folder of this demo.*{name}"):
         write_demo(tmp_path)
     assert contents(tmp_path) == {Path(name): b"mine"}
 

@@ -207,7 +207,8 @@ class NormalizeConfig(Section):
     std: OneOrList[PositiveFloat] | None = None
     """Divides them after that; also one number or a list."""
     percentiles: tuple[float, float] | None = None
-    """Two percentiles of the whole volume, which become 0 and 1."""
+    """Two percentiles of the whole volume, which become 0 and 1. Over every voxel, 16-bit integers
+    are counted exactly, and others are right to 0.05% of their distance from the median."""
     clip: tuple[float, float] | None = None
     """The lowest and highest raw value, applied first. Alone, it keeps the default map."""
 
@@ -242,15 +243,21 @@ class VolumeConfig(Section):
     time: NonNegativeInt | None = None
     """Which time point to read, counted from 0."""
     gaps: Literal["zeros", "repeat", "ignore"] | None = None
-    """What stands for a section that a folder lacks: `zeros`, `repeat` or `ignore`."""
+    """What stands for a section or time point that a folder lacks: `zeros`, or `repeat` for the one
+    before. `ignore` closes the gap, and also stacks files whose numbers repeat or go in uneven
+    steps."""
     axes: Annotated[tuple[str, ...], BeforeValidator(as_letters), Field(min_length=2)] | None = None
-    """Names in the order of the stored shape, such as `[z, y, x, c]`, instead of the metadata's."""
+    """Names in the order of the stored shape, such as `[z, y, x, c]`, instead of the metadata's.
+    For N5 that is the reverse of `dimensions`. Unnamed axes are y, x or z, y, x, and a fourth is
+    leading channels if the voxel size has three numbers."""
     voxel_size: Annotated[tuple[PositiveFloat, ...], PER_AXIS] | None = None
     """The size of a voxel in `units`, instead of the metadata's."""
     offset: Annotated[tuple[float, ...], PER_AXIS] | None = None
     """The corner of the first voxel in `units`, instead of the metadata's."""
     units: Line | None = None
-    """Such as `nm` or `um`, instead of the metadata's."""
+    """Such as `nm` or `um`, instead of the metadata's. Alone, it relabels the file's numbers. With
+    `voxel_size` or `offset` it is their unit, and the file's other numbers are converted. A mask
+    with no unit takes the input's, if their sizes then fit."""
     assume_unchanged: bool = False
     """Skip the search for edits on a resume."""
 
@@ -293,7 +300,7 @@ class MaskConfig(VolumeConfig):
 
     threshold: float | None = None
     """Inside is above it. Left out, inside is nonzero, and a mask of probabilities or with no 0 is
-    refused."""
+    refused. For an output with a `range`, it is in that range."""
     margin: Annotated[tuple[NonNegativeInt, ...], PER_AXIS] | None = None
     """Output voxels by which the mask grows on both sides, for each axis. A chain sets it for its
     earlier steps."""
@@ -346,9 +353,11 @@ class InputConfig(VolumeConfig):
     """How it is brought to `model.voxel_size`: `linear`, or `nearest` for labels."""
     time: Times | None = None  # type: ignore[assignment]
     """Which time point; needed if there are several. `all`, or a list, gives an output with a time
-    axis."""
+    axis. Uneven times go into its attribute `times`, or an OME-TIFF's `DeltaT`."""
     replace_sections: dict[NonNegativeInt, NonNegativeInt] | None = None
-    """`{24: 23}` reads section 23 in place of a ruined section 24."""
+    """`{24: 23}` reads section 23 in place of a ruined section 24. Sections count from 0, whatever
+    the ROI and the files' names. A mask is not changed. After a change, `--redo changed` does only
+    the blocks that see them."""
 
     @property
     def replacements(self) -> dict[int, int]:
@@ -416,7 +425,9 @@ class OutputConfig(Section):
     argmax: bool = False
     """Store the position of the largest of the channels, with no channel axis."""
     denormalize: bool = False
-    """Undo the first input's normalisation, for denoisers."""
+    """Undo the first input's normalisation, for denoisers. Channel c takes the map of the input's
+    channel c. From integers to integers, the default `range` stores raw values as they are. Not for
+    a model with its own preprocessing."""
     dtype: Literal["float32", "float16", "uint8", "uint16", "uint32", "uint64"] | None = None
     """`float32`, `float16`, `uint8` or `uint16`. Left out: float32, or for `argmax` the smallest
     integer type that fits. `segment` takes `uint64` (its default), `uint32` (that for TIFF and
@@ -429,14 +440,19 @@ class OutputConfig(Section):
     compression: Literal["zstd", "blosc", "gzip", "none"] = "zstd"
     """`zstd`, `blosc`, `gzip` or `none`."""
     zarr_format: Annotated[int, Field(ge=2, le=3)] | None = None
-    """2 or 3. Left out: that of the container, else 2."""
+    """2 or 3. It must be that of the container, the nearest folder named `*.zarr`, since a group
+    lists only members of its own format. A new one has 2 by default."""
     shard: bool = False
-    """One file for each slab of a block. It implies format 3. A precomputed volume gets compressed
-    shards."""
+    """One file for each slab of a block; readers still fetch single chunks. It implies format 3. A
+    precomputed volume gets gzipped shards of up to about 64 MB of voxels; with both `chunks` and
+    `blocks.shape`, make the block 2, 4 or 8 chunks long."""
     layout: Literal["array", "ome"] = "array"
     """A plain `array`, or `ome`: an OME-Zarr image with levels `s0`, `s1`, ..."""
     levels: Annotated[int, Field(ge=1, le=24)] = 1
-    """How many levels of resolution an OME-Zarr image, a precomputed volume or a TIFF has."""
+    """How many levels of resolution an OME-Zarr image, a precomputed volume or a TIFF has. A coarse
+    voxel is the mean of the finer ones, or for labels the mode. Finer axes are halved alone until
+    the voxel is nearly a cube, and all levels share one corner. With a TIFF, all of the job's
+    outputs halve only y and x."""
 
     _format: str = PrivateAttr("zarr")  # `path` loses the scheme that may have named it
     _blocks_suffix: str = PrivateAttr("")
@@ -611,7 +627,8 @@ class WorkersConfig(Section):
     launcher: str = "local"
     """`local`, `slurm`, `lsf`, or `none` for workers started by hand."""
     count: Annotated[int, Field(ge=1, le=10_000)] | None = None
-    """Cluster jobs or local processes; else one, or locally one for each visible GPU."""
+    """Cluster jobs or local processes; else one, or locally one for each visible GPU. There are
+    never more than blocks left."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """`auto`, `cpu`, `cuda` or `mps`. In a cluster job with GPUs, auto means cuda, and a missing or
     unusable GPU is an error. Locally, a GPU that torch can't use means the CPU, with a note."""
@@ -624,7 +641,8 @@ class WorkersConfig(Section):
     """Such as `32GB`."""
     time: Duration | None = None
     """The cluster job's time limit, written as `blocks.timeout` is, and rounded up to minutes.
-    `4:00` is refused, since SLURM reads it as minutes and LSF as hours."""
+    `4:00` is refused, since SLURM reads it as minutes and LSF as hours. A job is told to stop when
+    a tenth is left, or five minutes if that is less."""
     queue: Line | None = None
     """LSF's queue, or SLURM's partition."""
     account: Line | None = None

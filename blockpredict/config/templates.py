@@ -10,7 +10,8 @@ from blockpredict.tables import TASKS
 PLACEHOLDER = re.compile(r"\{([^\W\d]\w*)(?::([^{}]*))?\}")  # {name}, or {name:03d}
 KEYS_OF_MANY_JOBS = {
     "for_each": 'Repeats the job, with each value in place of "{name}": `{name: [a, b]}`, or '
-    "`{name: found}` for all whose input exists. A list of mappings gives just those combinations.",
+    "`{name: found}` for all whose input exists. A list of mappings gives just those combinations. "
+    "Without this key, braces are ordinary characters.",
     "steps": "A chain of jobs, by name. The keys at the top are defaults for every step.",
 }
 _VOLUMES = ("input", "output", "mask")

@@ -24,6 +24,9 @@ theme:
       toggle: {icon: material/weather-sunny, name: Light colours}
 extra_css: [style.css]
 
+plugins:
+  - search: {separator: '[\s\-.,:=()"`/]+'}  # so that `overlap` finds `model.overlap`
+
 # Only what plain Markdown has too.
 markdown_extensions:
   - pymdownx.highlight

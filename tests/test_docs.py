@@ -87,11 +87,11 @@ def test_the_hand_written_pages_stay_short():
 
 
 def test_quoted_messages_are_in_the_source():
-    """A paragraph on a message opens with it in bold, with `…` for the parts that vary."""
+    """Each is a heading, with `…` for the parts that vary."""
     trees = (ast.parse(file.read_text()) for file in (ROOT / "blockpredict").rglob("*.py"))
     constants = (n.value for tree in trees for n in ast.walk(tree) if isinstance(n, ast.Constant))
     source = "\n".join(value for value in constants if isinstance(value, str))
-    quotes = re.findall(r'\*\*"(.*?)"\*\*', (DOCS / "guides/troubleshooting.md").read_text())
+    quotes = re.findall(r"(?m)^### (.*)", (DOCS / "guides/troubleshooting.md").read_text())
     assert quotes
     assert [
         part for quote in quotes for part in quote.split("…") if part.strip() not in source

@@ -1,4 +1,4 @@
-"""Slow whole-volume references for the definitions in docs/segmentation.md.
+"""Slow whole-volume references for the definitions in docs/reference/config.md.
 
 A voxel's index is its place in C order. Objects count from 1 in the order of their smallest
 index; 0 is background.

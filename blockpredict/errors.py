@@ -5,8 +5,10 @@ import json
 import re
 import shlex
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import Any, Self
 from urllib.parse import unquote, urlsplit
 
 
@@ -20,6 +22,12 @@ class RefusedError(BlockpredictError):
     """The job was refused before anything was written."""
 
     exit_code = 2
+    choices: Mapping[str, Sequence[Any]] = {}
+
+    def offering(self, key: str, values: Sequence[Any]) -> Self:
+        """Add the values of a key that would lift the refusal, for `init` to choose from."""
+        self.choices = {key: values}
+        return self
 
 
 class ConfigError(RefusedError):

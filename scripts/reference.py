@@ -87,7 +87,7 @@ def config_page() -> Iterator[str]:
     yield "```yaml\nmodel: {file: unet.pt2}\ninput: raw.zarr/raw\noutput: result.zarr/affs\n```"
     yield _doc(config.Config)
     yield (
-        "`init` writes a first config, `plan` checks one, and "
+        "[`init`](commands.md#init) writes a first config, `plan` checks one, and "
         "[`--set`](commands.md#common-options) overrides a key. In the tables, a key with no "
         "default is chosen automatically, or not used."
     )

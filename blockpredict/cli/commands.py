@@ -395,6 +395,45 @@ def demo(words: tuple[str, ...], overrides: tuple[str, ...]) -> None:
 
 
 @cli.command()
+@click.argument("model")
+@click.argument("input")
+@click.option(
+    "--weights",
+    multiple=True,
+    metavar="PATH",
+    help="The checkpoint, if MODEL is a class. Repeat it for an ensemble.",
+)
+@click.option(
+    "-o",
+    "--output",
+    "path",
+    metavar="YAML",
+    type=Path,
+    default="config.yaml",
+    show_default=True,
+    help="The config to write.",
+)
+@_set_option
+def init(path: Path, **given: Any) -> None:
+    """Write a first config for a model and an input.
+
+    MODEL is what `model.file` takes, or a class or function as `file.py:name`. INPUT is what
+    `input.path` takes, or a container of arrays.
+
+    \b
+    blockpredict init unet.pt2 raw.tif
+    blockpredict init unet.py:UNet raw.zarr --weights best.pt
+
+    It plans the job, so the config runs as it is. Its guesses that only you can confirm, such as
+    the normalisation, are marked DECIDE. A Cellpose model gets a second step, for the cells.
+    The config points editors to `blockpredict.schema.json` beside it. No file is ever replaced.
+    """
+    from blockpredict.cli.init import show_init
+
+    show_init(path, **given)
+
+
+@cli.command()
 def schema() -> None:
     """Print the JSON Schema of a config, for editors.
 

@@ -56,7 +56,7 @@ def json_schema() -> Schema:
     """Return the schema, in draft 7, which all editors know."""
     builder = _Builder()
     step = builder.schema_of(Config)
-    many = {
+    many: dict[str, Schema] = {
         "for_each": {"anyOf": _FOR_EACH},
         "steps": {"type": "object", "minProperties": 1, "additionalProperties": step},
     }

@@ -61,7 +61,8 @@ def _dataset(handle: h5py.File, inner: str) -> h5py.Dataset:
         raise VolumeError(f"does not exist. The file holds: {', '.join(names[:20]) or 'nothing'}.")
     if not names:
         raise VolumeError("is a group with no dataset in it. Correct the path.")
-    raise VolumeError(f"is a group, not a dataset. {choose_among(names)}")
+    error = VolumeError(f"is a group, not a dataset. {choose_among(names)}")
+    raise error.offering("input.path", names)
 
 
 def check_filters(dataset: h5py.Dataset) -> None:

@@ -32,7 +32,7 @@ def select_result(result: Any, select: int | str | None, key: str = "output") ->
         raise ConfigError(
             f"{key}.select {given}, but the model returns a {type(result).__name__} of "
             f"{len(_items(result))}. Set it to one of: {', '.join(tensors)}."
-        )
+        ).offering("output.select", [int(n) if n.isdecimal() else n for n in tensors])
     return chosen[0]
 
 

@@ -41,7 +41,7 @@ def resolve_axes(
             )
         return Axes(roles, f"{key}.axes")
 
-    fix = f"Set {key}.axes, in the order of that shape, such as {_example(shape)}."
+    fix = f"Set {key}.axes, in the order of that shape, such as {_listed(_example(shape))}."
     named = [(parsed, found) for parsed in metadata if (found := _roles_in(parsed, shape))]
     # Prefer metadata that names the axes to metadata that only marks them as spatial.
     named = [pair for pair in named if "x" in map(str.lower, pair[0].axes or ())] or named
@@ -135,17 +135,17 @@ def _infer_from_shape(shape: tuple[int, ...], metadata: Sequence[ParsedMetadata]
     if samples_last and listed != len(shape):
         raise VolumeError(
             f"has shape {list(shape)} and no names for its axes; the last may be colours. {fix}"
-        )
+        ).offering("input.axes", [_example(shape)])
     if not _roles_fit(roles, shape) or (leading and not channels_known):
-        raise VolumeError(f"has shape {list(shape)} and no names for its axes. {fix}")
+        error = VolumeError(f"has shape {list(shape)} and no names for its axes. {fix}")
+        raise error.offering("input.axes", [_example(shape)])
     origin = f"the length of {sized.source}" if sized and leading else "default"
     return Axes(roles, origin)
 
 
-def _example(shape: tuple[int, ...]) -> str:
-    if len(shape) > 2 and shape[-1] <= _MOST_SAMPLES:
-        return _listed("tzyxc"[-len(shape) :])
-    return _listed("tczyx"[-len(shape) :])
+def _example(shape: tuple[int, ...]) -> list[str]:
+    has_colours = len(shape) > 2 and shape[-1] <= _MOST_SAMPLES
+    return list("tzyxc" if has_colours else "tczyx")[-len(shape) :]
 
 
 def _listed(names: Sequence[str]) -> str:

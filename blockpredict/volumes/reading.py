@@ -64,7 +64,8 @@ def _no_array_error(folder: InputFolder) -> VolumeError:
         return VolumeError("matches no TIFF or PNG file. Correct the path.")
     if folder.local.is_dir():
         if arrays := arrays_below(folder.local):
-            return VolumeError(f"is a group, not an array. {choose_among(arrays)}")
+            error = VolumeError(f"is a group, not an array. {choose_among(arrays)}")
+            return error.offering("input.path", arrays)
         return VolumeError(f"holds no array. Give {_supported()}.")
     for container in folder.local.parents:
         if container.suffix.lower() in CONTAINERS and (arrays := arrays_below(container)):

@@ -149,7 +149,7 @@ def model_grid(model: ModelConfig, first: Volume) -> VolumeInfo:
     units = canonical_unit(model.units)
     if units not in (None, *KNOWN_UNITS):
         raise ConfigError(f"model.units is `{model.units}`. Give one of {', '.join(KNOWN_UNITS)}.")
-    _check_has_size(first)
+    _check_has_size(first, asked)
     # With a unit, what is in doubt is the spacing of sections, which y and x alone don't need.
     if info.size_doubt and (len(asked) == info.ndim or not info.units):
         raise ConfigError(
@@ -164,17 +164,17 @@ def model_grid(model: ModelConfig, first: Volume) -> VolumeInfo:
     return info.model_copy(update={"voxel_size": tuple(size)})
 
 
-def _check_has_size(volume: Volume) -> None:
+def _check_has_size(volume: Volume, wanted: tuple[float, ...]) -> None:
     if volume.info.origins["voxel_size"] == "default":
         raise ConfigError(
             f"The model has a voxel size, but {volume.key} has no voxel size in its metadata. "
             f"Set {volume.key}.voxel_size."
-        )
+        ).offering(f"{volume.key}.voxel_size", [(1, *wanted)[-volume.info.ndim :]])
 
 
 def _on_grid(given: Volume, setting: InputConfig, grid: VolumeInfo, is_first: bool) -> Volume:
     """Resample a volume to the voxels of `grid` that cover it. The first keeps its own corner."""
-    _check_has_size(given)
+    _check_has_size(given, grid.voxel_size)
     if given.info.ndim != grid.ndim:
         return given  # planning refuses it
     if grid.ndim == 2 and given.info.units and grid.units:  # a section is 1 thick in any unit

@@ -271,10 +271,11 @@ def _shape_needed(tracing: Tracing, tile: Pass, why: str) -> ModelError:
     start = (_USUAL_TILE[tracing.ndim],) * tracing.ndim
     usual = tracing.trace(start, lenient=True)
     usual = find_shape(tracing, start) if usual.error or usual.not_local is None else usual
+    shape = list((tile if usual.error else usual).shape)
     return ModelError(
         f"{why}\nSo you must choose the tile: set model.input_shape to the shape that it was "
-        f"trained on, such as {list((tile if usual.error else usual).shape)}."
-    )
+        f"trained on, such as {shape}."
+    ).offering("model.input_shape", [shape])
 
 
 def _as_fixed(

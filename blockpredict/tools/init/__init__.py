@@ -1,0 +1,1 @@
+"""`init`: a first config for a model and an input."""

@@ -25,8 +25,8 @@ MOST_BYTES = 1_000_000
 _MAX_ERRORS_SHOWN = 6
 # `--set` takes these as typed, though they may hold `#` or `: `, or look like a number.
 _TEXT_KEYS = re.compile(
-    r"run_dir|segment\.reuse|(input|output|mask)(\.path|\.factory)?|model\.(file|factory|weights)"
-    r"|workers\.(queue|account|host|setup|prefix|extra_args)"
+    r"run_dir|(input|output|mask)(\.path|\.factory)?|model\.(file|factory|weights)"
+    r"|segment\.(reuse|factory)|workers\.(queue|account|host|setup|prefix|extra_args)"
 )
 
 
@@ -163,6 +163,9 @@ def _assign(node: Any, passed: list[str], keys: list[str], value: Any) -> Any:
     if not keys:
         return value
     key, rest = keys[0], keys[1:]
+    if passed[-1:] == ["replace_sections"] and key.isdecimal() and isinstance(node, dict | None):
+        others = {z: other for z, other in (node or {}).items() if str(z) != key}
+        return others if value is None else others | {int(key): value}
     if isinstance(node, list | tuple) and not key.isdecimal() and len(node) == 1:
         node = node[0]
     if isinstance(node, list | tuple) or (passed and key.isdecimal()):
@@ -180,7 +183,8 @@ def _assign(node: Any, passed: list[str], keys: list[str], value: Any) -> Any:
             not names or (names[0] in tables.EXTRA_STAGES and isinstance(node, str))
         )
         node = {"path": node} if is_path and node is not None else {}
-    if value is None and not rest and key in node and passed[:2] != ["model", "args"]:
+    is_argument = passed[1:2] == ["args"] and passed[0] in tables.TASKS  # it may take None
+    if value is None and not rest and key in node and not is_argument:
         del node[key]
     else:
         node[key] = _assign(copy.copy(node.get(key)), [*passed, key], rest, value)

@@ -30,15 +30,12 @@ def parse_duration(text: str) -> float:
 
 
 def parse_memory(text: str) -> int:
-    """Parse a size such as `32GB` into MiB. As on clusters, a GB is 1024 MB."""
-    size = re.fullmatch(rf"({_NUMBER}) *([mgt])(?:i?b)?", text.strip().lower())
-    if not size or float(size[1]) == 0:
-        raise ValueError("must be a size with its unit, such as 32GB or 500MB")
-    return math.ceil(float(size[1]) * (1 << 10 * "mgt".index(size[2])))
+    """Parse a size into MiB, rounded up."""
+    return math.ceil(parse_bytes(text) / 2**20)
 
 
 def parse_bytes(text: str) -> int:
-    """Parse a size such as `100kB` or `32GB` into bytes, with the units of `parse_memory`."""
+    """Parse a size such as `100kB` or `32GB` into bytes. As on clusters, a GB is 1024 MB."""
     size = re.fullmatch(rf"({_NUMBER}) *([kmgt])(?:i?b)?", text.strip().lower())
     if not size or float(size[1]) == 0:
         raise ValueError("must be a size with its unit, such as 32GB or 500MB")

@@ -192,6 +192,13 @@ def test_set_null_restores_the_default_but_is_none_for_the_factory(load):
     assert (config.blocks.retries, config.model.args) == (2, {"epsilon": None})
 
 
+def test_set_takes_a_section_number_for_a_key(load):
+    assert load(LEAST, "input.replace_sections.24=22").input[0].replacements == {24: 22}
+    text = "model: {file: m}\ninput: {path: a, replace_sections: {0: 1, '5': 4, 7: 6}}\noutput: o"
+    config = load(text, "input.replace_sections.5=3", "input.0.replace_sections.0=null")
+    assert config.input[0].replacements == {5: 3, 7: 6}
+
+
 def test_arguments_of_the_factory_are_not_taken_for_paths(load):
     config = load(CLEAN, "model.args.input=1", "model.args.weights=false")
     assert config.model.args == {"epsilon": 0.001, "input": 1, "weights": False}

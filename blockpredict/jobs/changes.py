@@ -92,9 +92,12 @@ class Changes:
         folder = self.plan.config.run_folder
         causes = "".join(f"  {change.cause}\n" for change in changes[:_MOST_SHOWN])
         if any(change.kind == "no blocks" for change in changes):
+            has_extras = any(output.extras for output in self.plan.config.output)
             return ResumeError(
                 f"{self.plan.outputs[0].path} is not what this job makes now:\n{causes}"
                 "Undo the change, give another output path, or replace the output with --overwrite."
+                + "\nA job with `method: labels` makes a table or meshes from it."
+                * has_extras
             )
         if any(change.kind == "settings" for change in changes):
             return ResumeError(

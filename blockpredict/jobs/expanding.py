@@ -293,14 +293,15 @@ def _writer_of(volume: VolumeConfig | None, writers: Mapping[str, Job]) -> Job |
 def _writers(jobs: list[Job]) -> dict[str, Job]:
     """Return the job that writes each output. Refuses two that would write to one place."""
     writers: dict[str, Job] = {}
-    tables: dict[str, Job] = {}
+    extras: dict[str, Job] = {}
     folders: dict[Path, Job] = {}
     for job in jobs:
         for output in job.config.output:
             if (other := writers.setdefault(output.blocks_path, job)) is not job:
                 raise _shared(other, job, f"the output {output.path}", "output's path")
-            if output.table and (other := tables.setdefault(output.table, job)) is not job:
-                raise _shared(other, job, f"the table {output.table}", "table's path")
+            for key, path in output.extra_paths.items():
+                if (other := extras.setdefault(path, job)) is not job:
+                    raise _shared(other, job, f"the {key} {path}", f"path of the {key}")
         if (other := folders.setdefault(job.config.run_folder, job)) is not job:
             raise _shared(other, job, f"the run folder {job.config.run_folder}", "run_dir")
     for path, job in writers.items():

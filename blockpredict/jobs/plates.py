@@ -55,15 +55,14 @@ def read_plate(path: str | None) -> Plate | None:
     return found
 
 
-def _with_own_table(output: OutputConfig, field: str) -> OutputConfig:
-    """Give a field its own table, such as objects-A-1-0.csv."""
-    if not output.table:
-        return output
-    stem, _, suffix = output.table.rpartition(".")
-    path, table = f"{stem}-{field.replace('/', '-')}.{suffix}", output.extras["table"]
-    return output.model_copy(
-        update={"table": table | {"path": path} if isinstance(table, dict) else path}
-    )
+def _with_own_extras(output: OutputConfig, field: str) -> OutputConfig:
+    """Give a field its own table, graph and meshes, such as objects-A-1-0.csv."""
+    extras = output.extras
+    for key, shared in output.extra_paths.items():
+        stem, suffix = os.path.splitext(shared)  # noqa: PTH122 (it may be a URL)
+        path = f"{stem}-{field.replace('/', '-')}{suffix}"
+        extras[key] = extras[key] | {"path": path} if isinstance(extras[key], dict) else path
+    return output.model_copy(update=extras)
 
 
 def field_config(config: Config, field: str, plates: Collection[str]) -> Config:
@@ -89,7 +88,7 @@ def field_config(config: Config, field: str, plates: Collection[str]) -> Config:
             "input": tuple(map(inside, config.input)),
             "mask": inside(config.mask),
             "output": tuple(
-                _with_own_table(inside(o).with_measured(inside), field).model_copy(
+                _with_own_extras(inside(o).with_measured(inside), field).model_copy(
                     update={"layout": "ome"}
                 )
                 for o in config.output

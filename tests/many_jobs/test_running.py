@@ -256,3 +256,4 @@ def test_each_field_of_a_plate_has_a_table_of_its_own_intensities(job):
     for name, raw in fields.items():
         found = parquet.read_table(job.folder / f"cells-{name.replace('/', '-')}.parquet")
         assert max(found["raw_max"].to_pylist()) == raw.max()
+    assert "m-B-1-0" in job.cli("plan", "--json", "--set", "output.meshes=m").out

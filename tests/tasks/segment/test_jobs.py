@@ -358,6 +358,8 @@ def test_a_sweep_of_thresholds_shares_its_prediction_and_its_fragments(job, cuts
     assert "0 block(s) computed" in run(job).out
     settings["steps"]["neurons"]["output"]["table"] = "same.csv"
     assert "both write to the table" in job.cli("plan").err
+    settings["steps"]["neurons"]["output"] |= {"table": None, "graph": "same.csv"}
+    assert "both write to the graph" in job.cli("plan").err
 
 
 def test_workers_and_the_scheduler_do_not_import_torch(affinity_job, monkeypatch):

@@ -58,15 +58,11 @@ def _segment(**settings):
 _CUSTOM = {"method": "custom", "factory": "net.py:segmenter", "args": {"threshold": 0.5}}
 
 
-def _table(project):
-    project.last["output"]["table"] = "out/{crop}.csv"
-
-
 def _measuring_table(project):
     """It measures the raw data, whose edits are drawn."""
     raw = {"path": project.top["input"]["path"], "channels": [0]}
-    table = {"path": "out/{crop}.csv", "intensity": {"raw": raw}, "within": {"value": raw}}
-    project.last["output"]["table"] = table
+    output = project.last["output"]
+    output["table"] = {"path": output["table"], "intensity": {"raw": raw}, "within": {"value": raw}}
 
 
 def _for_each(project):
@@ -137,7 +133,7 @@ FEATURES = [
         "peaks": _segment(method="peaks", threshold=0.5),
         "labels": _segment(method="labels"),
     },
-    {"table": _table},
+    {"table": _output(table="out/{crop}.csv"), "Parquet": _output(table="out/{crop}.parquet")},
     {"graph": _output(graph="out/{crop}-merges.csv")},
     {"little memory": lambda project: project.last["segment"].update(memory="100kB")},
     {"fill": lambda project: project.last["segment"].update(fill=2)},
@@ -156,7 +152,7 @@ FEATURES = [
         "through precomputed": _first_output(path="precomputed://out/first-{crop}", shard=True),
     },
     {
-        "to a table": _output(path="out/{crop}.csv", table="out/{crop}.csv"),
+        "to a table": _output(path="out/{crop}.csv"),
         "to TIFF": _output(path="out/{crop}.tif"),
         "to NIfTI": _output(path="out/{crop}.nii.gz"),
         "to MRC": _output(path="out/{crop}.mrc"),
@@ -176,12 +172,9 @@ NEEDS = {
     "3D flows": {"segment"},
     **dict.fromkeys(["custom", "stitched custom", "peaks", "to a table"], _ENDS_IN_OBJECTS),
     "labels": {"segment"},
-    "fill": _ENDS_IN_OBJECTS,
-    "table": _ENDS_IN_OBJECTS,
+    **dict.fromkeys(["fill", "table", "Parquet", "little memory", "meshes"], _ENDS_IN_OBJECTS),
     "graph": {"agglomerate"},
-    "little memory": _ENDS_IN_OBJECTS,
-    "measuring table": {"table"},
-    "meshes": _ENDS_IN_OBJECTS,
+    "measuring table": {"table", "Parquet"},
     "through TIFF": {"predict, segment", "predict, predict", "masked by a step"},
     "through precomputed": {"predict, segment", "predict, predict", "masked by a step"},
 }
@@ -194,6 +187,7 @@ EXCLUDES = {
     "through precomputed": {"time"},
     "meshes": {"time"},
     "fill": {"labels"},
+    "to a table": {"Parquet"},
     "levels": {"to a table", "to NIfTI", "to MRC"},
 }
 

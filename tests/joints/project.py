@@ -5,7 +5,7 @@ import copy
 import io
 import json
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import h5py
@@ -32,7 +32,7 @@ class Job:
     crop: str
     predicts: bool
     output: str
-    table: str | None
+    table: str | None = field(compare=False)  # it may come and go
     sources: tuple["Job", ...]
 
     @property
@@ -89,6 +89,7 @@ class Project:
             for name, step in self.steps.items():
                 path, table = (step["output"].get(key, "") for key in ("path", "table"))
                 table = table["path"] if isinstance(table, dict) else table
+                table = path if path.endswith(".csv") else table
                 paths = path.format(crop=crop), table.format(crop=crop) or None
                 sources = tuple(jobs[source, crop] for source in self.reads.get(name, {}).values())
                 jobs[name, crop] = Job(name, crop, "model" in step, *paths, sources)
@@ -193,7 +194,7 @@ class Project:
     def results(self, job):
         """All that a reader gets from a job's outputs, less the record of the run."""
         path = self.folder / job.path
-        found = {"table": (self.folder / job.table).read_text()} if job.table else {}
+        found = {"table": (self.folder / job.table).read_bytes()} if job.table else {}
         if self.steps[job.step]["output"].get("meshes"):
             files = (self.folder / job.meshes).rglob("[0i]*")
             found |= {f"meshes {file.parent.name}/{file.name}": file.read_bytes() for file in files}
@@ -216,14 +217,18 @@ class Project:
             found[level.name] = array[...], array.attrs["offset"], array.attrs["resolution"]
         return found
 
+    def has_only_export(self, job):
+        return (self.folder / job.path).exists() and not (self.folder / job.blocks).exists()
+
     def chunks(self, job):
         """The file of each block that a job has stored, with its box in the input's voxels."""
         path = self.folder / job.blocks
-        path = path / "s0" if (path / "s0").exists() else path
+        is_precomputed = job.output.startswith("precomputed://")
+        path = path / "s0" if is_precomputed or any(path.glob("s[0-9]")) else path
         files = chunk_files(path)
         if not files:
             return {}
-        if job.output.startswith("precomputed://"):
+        if is_precomputed:
             scale = json.loads((path.parent / RUN_FILE).read_text())["info"]["scales"][0]
             boxes_in = _shard_boxes if "sharding" in scale else _chunk_boxes
             boxes = (boxes_in(scale, file.name)[0][1:] for file in files)

@@ -50,15 +50,23 @@ class History(RuleBasedStateMachine):
         self.status = {}
         self.expected = None  # a fresh run's results, until the user changes something
         self.edited, self.reconfigured = set(), set()  # jobs that `run` may refuse for that
+        self.set_aside = {}  # the keys of `output` that the config has left out for now
         self.left_behind = []  # the folders that the project was copied from
 
     @property
     def complete(self):
         return {job for job, fields in self.status.items() if fields["complete"]}
 
-    @initialize(features=combinations(), kill=st.none() | kills)
-    def start(self, features, kill):
+    @property
+    def extras(self):
+        keys = {*self.project.last["output"], *self.set_aside}
+        return sorted(keys & {"table", "graph", "meshes"})
+
+    @initialize(features=combinations(), later=st.none() | picks, kill=st.none() | kills)
+    def start(self, features, later, kill):
         apply_features(features, self.project)
+        if later is not None and self.extras:
+            self.toggle(pick(self.extras, later))
         self.project.create()
         self.fresh_results()
         self.look()
@@ -118,6 +126,30 @@ class History(RuleBasedStateMachine):
         self.project.write_config()
         self.reconfigure(job for job in self.project.jobs if job.step == name)
 
+    @precondition(lambda self: self.extras)
+    @rule(key=picks)
+    def add_or_remove_extra(self, key):
+        self.toggle(pick(self.extras, key))
+        self.project.write_config()
+        self.expected = None
+        self.look(still_complete={job for job in self.complete if job.predicts})
+
+    def toggle(self, key):
+        output = self.project.last["output"]
+        source, target = (output, self.set_aside) if key in output else (self.set_aside, output)
+        target[key] = source.pop(key)
+
+    @precondition(lambda self: "replace_sections" in self.project.top["input"])
+    @rule()
+    def replace_another_section(self):
+        sections = self.project.top["input"]["replace_sections"]
+        sections[3] = 3 - sections[3]
+        self.project.write_config()
+        self.work.outdate(self.project.jobs)
+        self.edited.update(self.project.jobs)
+        self.expected = None
+        self.look()
+
     @precondition(lambda self: any(job.predicts for job in self.project.jobs))
     @rule(seed=st.sampled_from([1, 0]))
     def change_weights(self, seed):
@@ -167,9 +199,7 @@ class History(RuleBasedStateMachine):
     def delete_output(self, job, part):
         job = pick(self.project.jobs, job)
         parts = {job.path, job.blocks, job.table or job.path, f"{job.blocks}/s1"}
-        # Once an export's blocks are deleted too, `run` rightly refuses to mesh again.
-        if self.project.steps[job.step]["output"].get("meshes") and job.blocks == job.path:
-            parts.add(job.meshes)
+        parts |= {job.meshes, f"out/{job.crop}-merges.csv"} if not job.predicts else set()
         paths = (self.project.folder / part for part in sorted(parts))
         if paths := [path for path in paths if path.exists()]:
             self.delete(job, pick(paths, part))
@@ -201,6 +231,8 @@ class History(RuleBasedStateMachine):
         words = ["run", "--serial", *options, *(f"--only={k}={v}" for k, v in values.items())]
         is_blocked = any(job.earlier - chosen - self.complete for job in chosen)
         reasons = set() if "--overwrite" in options else set(self.reconfigured)
+        if "--overwrite" not in options:  # it won't replace an export unasked, to add a table
+            reasons |= {job for job in chosen - self.complete if project.has_only_export(job)}
         if not (covers_edits or {"--overwrite", "changed"} & {*options}):
             reasons |= self.edited
         if "--overwrite" in options:

@@ -64,7 +64,6 @@ def json_schema() -> Schema:
     job = builder.definitions[Config.__name__]
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
-        "title": "blockpredict config",
         **job,
         "properties": job["properties"] | many,
         "if": {"required": ["steps"]},

@@ -7,8 +7,14 @@ from collections.abc import Iterable
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "min": 60, "s": 1}
 _NUMBER = r"\d+(?:\.\d+)?"
 # For editors, in JSON Schema's terms.
-DURATION_FORM = {"pattern": rf"^((\d+-)?\d+:\d\d:\d\d|({_NUMBER} *([dhmsDHMS]|min) *)+)$"}
-SIZE_FORM = {"pattern": rf"^{_NUMBER} *[kmgtKMGT](i?[bB])?$"}
+DURATION_FORM = {
+    "pattern": rf"^((\d+-)?\d+:\d\d:\d\d|({_NUMBER} *([dhmsDHMS]|min) *)+)$",
+    "patternErrorMessage": "Give a duration with its unit, such as 90m or 4:00:00.",
+}
+SIZE_FORM = {
+    "pattern": rf"^{_NUMBER} *[kmgtKMGT](i?[bB])?$",
+    "patternErrorMessage": "Give a size with its unit, such as 32GB.",
+}
 
 
 def parse_duration(text: str) -> float:

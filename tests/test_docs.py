@@ -71,7 +71,7 @@ def test_commands_run_in_the_demos_folder(blocks, tmp_path, monkeypatch):
             assert invoke([command, *arguments]) == 0, line
 
 
-@pytest.mark.parametrize("page", PAGES, ids=name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=name)
 def test_links_lead_to_files_and_headings(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page

@@ -217,6 +217,16 @@ def test_a_time_lapse_of_labels_has_levels_with_all_sections(job, file, monkeypa
     assert job.cli("verify", "--all").code == 0
 
 
+@pytest.mark.parametrize(("shape", "size"), [((7, 4), 1), ((7, 1), 1), ((7, 4), 1e-10)])
+def test_a_plain_name_is_read_back_at_any_width_and_pixel_size(job, shape, size):
+    job.set_raw(noise(shape), resolution=[size] * 2, offset=[0, 0], units=["m"] * 2)
+    del job.settings["blocks"]
+    use(job, path="a.tif")
+    job.run()
+    shutil.rmtree(job.folder / "a.tif.blockpredict")
+    assert job.cli("verify", "--all").code == 0
+
+
 def test_a_plain_name_gives_strips_in_imagejs_order_too(job, file, monkeypatch):
     monkeypatch.setattr(ome_tiff, "_TILE_SIDE", 16)
     time_lapse(job)

@@ -36,8 +36,8 @@ class TiffExporter(FileExporter):
     def notes(self) -> Iterator[str]:
         yield from super().notes()
         if not (is_for_imagej(self.plan, self.output) or ".ome." in Path(self.output.path).name):
-            cause = "has levels" if self.output.levels > 1 else "holds over 4 GB"
-            yield f"It {cause}, so ImageJ opens it only through Bio-Formats."
+            cause = "levels" if self.output.levels > 1 else "over 4 GB, or an extreme pixel size"
+            yield f"It has {cause}, so ImageJ opens it only through Bio-Formats."
 
     def write_file(self, draft: Path, read: Read) -> None:
         write_ome_tiff(self.plan, self.output, draft, read)

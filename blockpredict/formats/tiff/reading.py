@@ -108,7 +108,8 @@ def _axes_doubt(
     """Return why the axes that tifffile gives may be wrong."""
     # What tifffile makes of a plain stack, if it is not told the axes.
     is_default = _TIFFFILE_AS_IMAGEJ.items() <= (tiff.imagej_metadata or {}).items()
-    if ((kind, axes) == ("shaped", "SYX") or (is_default and axes == "CYX")) and shape[0] > 2:
+    is_default &= (kind, axes) == ("imagej", "CYX")
+    if (is_default or (kind, axes) == ("shaped", "SYX")) and shape[0] > 2:
         return f"is stored as one image of {shape[0]} channels, which may be sections"
     if tiff.is_ome and kind not in ("ome", "mmstack") and math.prod(shape[: axes.index("Y")]) > 1:
         return "has OME-XML that does not describe its pages, which may not all be sections"

@@ -47,6 +47,7 @@ def is_for_imagej(plan: Plan, output: OutputPlan) -> bool:
     planes = plan.time_count * math.prod(output.stored_channels) * plan.shape[0]
     plane_bytes = math.prod(plan.shape[1:]) * np.dtype(output.dtype).itemsize + _PLANE_BYTES
     fits = planes * plane_bytes < _IMAGEJ_BYTES and plane_bytes < 2**31
+    fits &= all(2**-31 < size < 2**31 for size in plan.voxel_size[1:])  # in a resolution tag
     return fits and output.levels == 1 and not re.search(r"\.ome\.tiff?$", output.path.lower())
 
 
@@ -90,6 +91,8 @@ def write_ome_tiff(plan: Plan, output: OutputPlan, file: Path, read: Read) -> No
                 writer.write(
                     in_plane_order(own),
                     shape=(math.prod(planes), *levels[level].shape[1:]),
+                    planarconfig="contig",  # without this and the next, a width of 1 is dropped
+                    extrasamples=(),
                     dtype=output.dtype,
                     compression="zlib",
                     photometric="minisblack",

@@ -16,12 +16,11 @@ from blockpredict.volumes.opening import open_volume
 
 
 class ExportedArray:
-    """One level of an export at one time point, through the reader of its format."""
+    """The finest level of an export at one time point, through the reader of its format."""
 
-    def __init__(self, plan: Plan, output: OutputPlan, level: int, time: int) -> None:
-        self.output, self.chunks = output, Chunks(plan, output, level)
-        path = f"{output.path}/s{level}" if level else output.path
-        setting = VolumeConfig(path=path, time=time if plan.time_count > 1 else None)
+    def __init__(self, plan: Plan, output: OutputPlan, time: int) -> None:
+        self.output, self.chunks = output, Chunks(plan, output, 0)
+        setting = VolumeConfig(path=output.path, time=time if plan.time_count > 1 else None)
         self._volume = open_volume(setting, "output")
         weakref.finalize(self, self._volume.close)
 
@@ -36,9 +35,12 @@ def open_to_read(plan: Plan, output: OutputPlan, level: int = 0, time: int = 0) 
     """Open one level of an output at one time point. It is read as c, z, y, x."""
     if not plan.stores_voxels:
         return InputLabels.open(plan, time)
-    if output.format == "table" and not output.has_blocks:
+    if output.has_blocks:
+        return OutputArray(plan, output, level, time)
+    if output.format == "table":
         raise OutputError(
             f"The labels behind {output.path} were deleted with {output.blocks_path}. "
             "To make them again, run with --overwrite."
         )
-    return (OutputArray if output.has_blocks else ExportedArray)(plan, output, level, time)
+    assert not level
+    return ExportedArray(plan, output, time)

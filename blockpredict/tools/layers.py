@@ -104,7 +104,7 @@ def output_layers(record: JobRecord) -> Iterator[ViewerLayer]:
     stored = plan.grid().roi(int(done[len(done) // 2])) if len(done) else None
     for index, output in enumerate(plan.outputs):
         levels: dict[Triple, Read] = {}
-        for level in range(output.levels):
+        for level in range(output.levels if output.has_blocks else 1):
             factors = np.prod([each.factors for each in plan.levels[: level + 1]], axis=0)
             if level == 0 or not record.left(f"s{level}").any():
                 levels[triple(factors.tolist())] = open_to_read(plan, output, level).read

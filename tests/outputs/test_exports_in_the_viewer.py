@@ -1,6 +1,7 @@
 """TIFF and precomputed outputs in neuroglancer."""
 
 import functools
+import shutil
 import threading
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
@@ -28,11 +29,14 @@ def address(job):
         server.shutdown()
 
 
-@pytest.mark.parametrize("path", ["result.tif", "precomputed://result"])
-def test_view_shows_the_blocks(job, path):
+@pytest.mark.parametrize("path", ["result.tif", "bare.tif", "precomputed://result"])
+def test_view_shows_the_blocks_or_else_the_export(job, path):
     job.settings["blocks"]["shape"] = [12, 30, 40]
-    use(job, path=path)
+    use(job, path=path, levels=2)
+    job.set_raw(job.raw, offset=[80, 8, 16])
     job.run()
+    if path == "bare.tif":
+        shutil.rmtree(job.folder / "bare.tif.blockpredict")
     with viewing(job) as viewer:
         found = served(viewer, viewer.output_layers[0].name, [1] * 4, [40, 30, 12, 3])
     assert_close(found, shades(job.raw))

@@ -151,6 +151,29 @@ def test_time_points_of_bytes_are_a_stack_of_volumes(job):
     assert job.cli("verify", "--all").code == 0
 
 
+@pytest.mark.parametrize("name", ["a.nii.gz", "a.mrc"])
+def test_another_job_thresholds_what_the_bytes_stand_for(job, name):
+    job.set_raw(RAW)
+    use(job, path=name, channels=[0], dtype="uint8", range=[-1, 1])
+    stored = job.run()[0].array[0]
+    del job.settings["model"]
+    job.settings["segment"] = {"method": "components", "threshold": 0.5}
+    job.settings |= {"input": name, "output": "b.zarr"}
+    np.testing.assert_array_equal(job.run()[0].array[:] > 0, stored > 0.75 * 255)
+
+
+def test_a_range_does_not_follow_its_header_to_other_voxels(job):
+    job.set_raw(RAW)
+    use(job, path="a.nii", channels=[0], dtype="uint8")
+    job.run()
+    image = nibabel.load(job.folder / "a.nii")
+    nibabel.Nifti1Image(RAW.T // 128, None, image.header).to_filename(job.folder / "b.nii")
+    sitk.WriteImage(sitk.ReadImage(job.folder / "a.nii"), job.folder / "c.nii")
+    for name, ends in [("a.nii", (0, 1)), ("b.nii", None), ("c.nii", None)]:
+        with open_volume(VolumeConfig(path=str(job.folder / name)), "mask") as volume:
+            assert volume.value_range == ends
+
+
 def test_an_mrc_never_rounds_a_label(job):
     del job.settings["model"]
     job.settings["input"] = write_volume(job.folder / "ids.zarr", RAW + np.uint32(2**24))

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from blockpredict.errors import ConfigError, StopRunError
 from blockpredict.formats.common.lengths import known_units
 from blockpredict.formats.common.plain_voxels import PIECE_BYTES, write_voxels
+from blockpredict.formats.common.range_text import range_text
 from blockpredict.geometry.blocks import triple
 from blockpredict.geometry.grid import axis_maps
 from blockpredict.geometry.units import convert
@@ -58,6 +59,8 @@ class MrcExporter(FileExporter):
     def write_file(self, draft: Path, read: Read) -> None:
         header = _header(self.plan, known_units(self.plan, self.output.path))
         header.mode, dtype = _MODES[self.output.dtype]
+        if self.output.range:
+            header.nlabl, header.label[0] = 1, range_text(self.output.dtype, self.output.range)
         order = triple([3 - header[name] for name in ("maps", "mapr", "mapc")])
         with draft.open("wb") as file:
             file.seek(header.nbytes)

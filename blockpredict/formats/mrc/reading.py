@@ -10,6 +10,7 @@ from mrcfile.utils import data_dtype_from_header, data_shape_from_header
 
 from blockpredict.errors import VolumeError
 from blockpredict.formats.common.mapped import from_mapped_file
+from blockpredict.formats.common.range_text import range_attributes
 from blockpredict.geometry.units import exact
 from blockpredict.volumes.array_like import plain
 from blockpredict.volumes.metadata import ParsedMetadata
@@ -30,11 +31,12 @@ def open_file(file: Path, inner: str) -> StoredArray:
     if sorted(order) != [1, 2, 3] or len(shape) == 2:
         order = [3, 2, 1]
     names, size = ["xyz"[axis - 1] for axis in order], _voxel_size(header)
+    dtype = data_dtype_from_header(header)
     stored = from_mapped_file(
         file,
         header.nbytes + int(header.nsymbt),
         shape,
-        data_dtype_from_header(header),
+        dtype,
         format="mrc",
         axis_names=("t", *names)[-len(shape) :],
         attributes={
@@ -42,6 +44,8 @@ def open_file(file: Path, inner: str) -> StoredArray:
             "origin_in_header": _origin(header, names, size),
             "header_geometry": dict(zip(("maps", "mapr", "mapc"), order, strict=True))
             | {name: np.nan_to_num(header[name].tolist()).tolist() for name in _GEOMETRY},
+            # A program that copies the labels to other voxels adds one of its own.
+            **range_attributes(header.label[0] if header.nlabl == 1 else b"", dtype),
         },
     )
     return _as_bytes(stored, header) if stored.dtype == np.int8 else stored

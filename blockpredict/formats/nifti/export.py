@@ -13,6 +13,7 @@ import numpy as np
 
 from blockpredict.errors import ConfigError
 from blockpredict.formats.common.plain_voxels import PIECE_BYTES, write_voxels
+from blockpredict.formats.common.range_text import range_text
 from blockpredict.geometry.grid import axis_maps
 from blockpredict.geometry.units import convert
 from blockpredict.outputs.metadata import time_axis
@@ -69,7 +70,8 @@ def _header(plan: Plan, output: OutputPlan) -> Any:
     header.set_data_shape(shape[:rank])
     if rank == 5:
         header.set_intent("vector")
-    # `range` is not its slope, since ITK crashes on a vector image that has one.
+    if output.range:  # not as a slope, since ITK crashes on a vector image that has one
+        header["descrip"], header["scl_slope"] = range_text(output.dtype, output.range), 0
     unit = plan.units if plan.units in _UNITS else "mm" if plan.units in _LONG_UNITS else "um"
     if not (raw and _place_as_raw(header, plan)):
         size, corner = (

@@ -13,6 +13,7 @@ import numpy as np
 
 from blockpredict.errors import VolumeError
 from blockpredict.formats.common.mapped import from_mapped_file
+from blockpredict.formats.common.range_text import range_attributes
 from blockpredict.volumes.array_like import plain
 from blockpredict.volumes.metadata import ParsedMetadata
 from blockpredict.volumes.stored import Slices, StoredArray
@@ -43,6 +44,7 @@ def open_file(file: Path, inner: str) -> StoredArray:
             "time_in_header": _time_step(header),
             "header_geometry": {name: np.nan_to_num(header[name]).tolist() for name in _GEOMETRY},
             "origin_in_header": _affine(header, unit, min(len(shape), 3)),
+            **_own_range(file, header, dtype),
         },
     }
     if file.suffix.lower() == ".gz":
@@ -50,6 +52,17 @@ def open_file(file: Path, inner: str) -> StoredArray:
     else:
         stored = from_mapped_file(file, proxy.offset, shape, dtype, **fields)
     return _scaled(stored, float(proxy.slope), float(proxy.inter))
+
+
+def _own_range(file: Path, header: Any, dtype: np.dtype[Any]) -> dict[str, Any]:
+    """Parse an output's `descrip`. It counts only with our slope of 0, which means none.
+
+    People save other voxels under a copy of a header, and nibabel and ITK then write a slope.
+    """
+    if not (found := range_attributes(header["descrip"].item(), dtype)):
+        return {}
+    with nibabel.openers.ImageOpener(str(file)) as stream:  # a loaded header has lost its slope
+        return found if header.from_fileobj(stream)["scl_slope"] == 0 else {}
 
 
 def _affine(header: Any, unit: str | None, ndim: int) -> ParsedMetadata | None:

@@ -19,7 +19,7 @@ from blockpredict.config.templates import KEYS_OF_MANY_JOBS
 
 Schema = dict[str, Any]
 
-_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", NoneType: "null"}
+_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
 _LIMITS = {
     "ge": "minimum",
     "gt": "exclusiveMinimum",
@@ -28,17 +28,20 @@ _LIMITS = {
     "min_length": "minItems",
     "max_length": "maxItems",
 }
+# Without their descriptions, yaml-language-server shows stray bars when the mouse is over a key.
+_NOT_SET = {"description": "Not set.", "type": "null"}
+_PLACEHOLDER = {
+    "description": "It is filled in from for_each.",
+    "type": "string",
+    "pattern": r"\{[^{}]+\}",
+    "patternErrorMessage": 'Text fits here only if it has a "{name}" of for_each.',
+}
 # What each of these validators takes besides the full form.
 _SHORT_FORMS: dict[Any, Callable[[Schema], Schema]] = {
     fields.as_list: lambda full: full["items"],
     fields.as_mapping: lambda _: {"type": "string"},
     fields.as_letters: lambda _: {"type": "string", "pattern": "^[tczyx]+$"},
-    fields.empty_if_none: lambda _: {"type": "null"},
-}
-_PLACEHOLDER = {
-    "type": "string",
-    "pattern": r"\{[^{}]+\}",
-    "patternErrorMessage": 'Text fits here only if it has a "{name}" of for_each.',
+    fields.empty_if_none: lambda _: _NOT_SET,
 }
 _FOR_EACH = [
     {"type": "object", "additionalProperties": {"anyOf": [{"const": "found"}, {"type": "array"}]}},
@@ -115,8 +118,10 @@ class _Builder:
                 "propertyNames": {"pattern": r"^\d+$"} if "minimum" in names else names,
                 "additionalProperties": self._value(self.schema_of(parts[1])),
             }
-        if kind is Any or kind in _TYPES:
-            return {} if kind is Any else {"type": _TYPES[kind]}
+        if kind in (Any, NoneType):
+            return {} if kind is Any else dict(_NOT_SET)
+        if kind in _TYPES:
+            return {"type": _TYPES[kind]}
         if kind.__name__ not in self.definitions:
             own = self._by_method() if kind is SegmentConfig else self._section(kind)
             self.definitions[kind.__name__] = own
@@ -129,7 +134,7 @@ class _Builder:
             key, self._is_filled = field.alias or name, section is not WorkersConfig
             own = self.schema_of(field.annotation, field.metadata)
             own = {"enum": choices[key]} if key in choices else own
-            own = _any_of(own, {"type": "null"}) if field.default is None else own
+            own = _any_of(own, _NOT_SET) if field.default is None else own
             self._is_filled = section is not WorkersConfig and key != "workers"
             properties[key] = {"description": texts[key], **self._value(own)}
             if isinstance(field.default, str | int | float):

@@ -148,4 +148,4 @@ def test_one_failure_among_a_million_blocks_stays_on_the_map():
     *rows, _legend = _map(states).splitlines()
     assert len(rows) == 8
     assert [row.count("X") for row in rows] == [0] * 4 + [1] + [0] * 3
-    assert rows[5].split("|")[3].startswith("X")
+    assert rows[4].split("|")[3].startswith("X")

@@ -31,6 +31,7 @@ METHODS = {
 EXTRA_STAGES = {
     "table": "blockpredict.tasks.segment.table:Table",
     "graph": "blockpredict.tasks.segment.graph:Graph",
+    "fragments": "blockpredict.tasks.segment.fragment_volume:FragmentVolume",
     "meshes": "blockpredict.tasks.segment.meshes.stages:Meshes",
 }
 

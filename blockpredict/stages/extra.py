@@ -36,6 +36,9 @@ class Extra(ABC):
         """
         return {}
 
+    def complete(self, setting: Any, plan: Plan) -> None:  # noqa: B027 (optional)
+        """Tell the readers of what it has made that the job is complete."""
+
     @abstractmethod
     def stages(self, setting: Any, earlier: Mapping[str, Stage[Plan]]) -> list[Stage[Plan]]:
         """Return its stages, given the job's others by name. `setting` is plain data."""

@@ -182,6 +182,8 @@ def stages_of(plan: Plan) -> list[Stage[Plan]]:
 
 def complete_outputs(plan: Plan) -> None:
     """Tell the readers of a job's outputs that all its stages are complete."""
+    for extra, value in extras_of(plan):
+        extra.complete(value, plan)
     exporters = {exporter.number: exporter for exporter in exporters_of(plan)}
     for number, (output, setting) in enumerate(zip(plan.outputs, plan.config.output, strict=True)):
         folders: dict[str, str] = {}

@@ -30,6 +30,11 @@ from blockpredict.tasks.segment.stages import Merge
 _END = np.dtype([("number", "i8"), ("block", "i8"), ("label", "i8"), ("score", "f8")])
 
 
+def require_agglomerate(key: str, plan: Plan) -> None:
+    if not isinstance(method_of(cast(SegmentPlan, plan)), Agglomerate):
+        raise ConfigError(f"output.{key} is only for `method: agglomerate`. Remove it.")
+
+
 def fragment_numbers(earlier: Mapping[str, Stage[Plan]]) -> Merge:
     """Return the stage whose `labels` are an agglomeration's fragments, numbered like objects."""
     if "fragment-numbers" in earlier:
@@ -50,8 +55,7 @@ class Graph(Extra):
     task, purpose = "segment", "lists merges"
 
     def check(self, setting: str, plan: Plan) -> None:
-        if not isinstance(method_of(cast(SegmentPlan, plan)), Agglomerate):
-            raise ConfigError("output.graph lists the merges of `agglomerate`. Remove it.")
+        require_agglomerate("graph", plan)
 
     def stages(self, setting: str, earlier: Mapping[str, Stage[Plan]]) -> list[Stage[Plan]]:
         self.check(setting, earlier["s0"].plan)  # a started job may gain the key, and have no merge

@@ -174,7 +174,7 @@ def test_the_graph_connects_the_fragments_into_the_objects_of_any_threshold(neur
     assert set(zip(u, v, strict=True)) < touching
     assert job.cli("verify", "--all").code == 0
     job.settings["segment"], job.settings["input"]["channels"] = {"method": "components"}, [0]
-    assert "lists the merges of `agglomerate`" in job.cli("plan", "--overwrite").err
+    assert "only for `method: agglomerate`" in job.cli("plan", "--overwrite").err
 
 
 def test_the_plan_finds_tissue_that_fills_a_fiftieth_of_a_teravoxel(job):

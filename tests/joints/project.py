@@ -200,6 +200,8 @@ class Project:
             found |= {f"meshes {file.parent.name}/{file.name}": file.read_bytes() for file in files}
         if graph := self.steps[job.step]["output"].get("graph"):
             found["graph"] = (self.folder / graph.format(crop=job.crop)).read_text()
+        if fragments := self.steps[job.step]["output"].get("fragments"):
+            found["fragments"] = zarr.open_array(self.folder / fragments.format(crop=job.crop))[:]
         if job.path == job.table:
             return found
         if path.suffix == ".tif":

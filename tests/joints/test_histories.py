@@ -60,7 +60,7 @@ class History(RuleBasedStateMachine):
     @property
     def extras(self):
         keys = {*self.project.last["output"], *self.set_aside}
-        return sorted(keys & {"table", "graph", "meshes"})
+        return sorted(keys & {"table", "graph", "fragments", "meshes"})
 
     @initialize(features=combinations(), later=st.none() | picks, kill=st.none() | kills)
     def start(self, features, later, kill):

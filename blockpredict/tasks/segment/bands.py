@@ -6,10 +6,15 @@ to the band's last rank. The other contacts wait in a file, which each band read
 """
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
+from blockpredict.machine.devices import usable_cores
 from blockpredict.tasks.segment.contacts import (
     BYTES_PER_CONTACT,
     NO_CONTACTS,
@@ -23,6 +28,9 @@ from blockpredict.tasks.segment.kernels.groups import Groups, renumber, with_nam
 from blockpredict.tasks.segment.kernels.region_graph import pool
 from blockpredict.tasks.segment.ranges import Scratch, Tape, in_batches
 
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+_MOST_THREADS = 4  # more would wait for the file
 _ROWS_IN_CACHE = 2**15
 _MOST_ROWS = 2**29  # `Groups` counts in 32 bits
 _FILLED, _NARROWED = 0.85, 0.7  # the shares that a band aims to fill, and keeps if it overflows
@@ -36,8 +44,8 @@ def merge_in_bands(
     """Yield the merges of each band, down to the `last` rank. A pair may have many contacts."""
     room = min(scratch.rows(BYTES_PER_CONTACT), _MOST_ROWS)
     waiting = _Waiting(last, room, scratch)
-    for rows in in_batches(contacts, _ROWS_IN_CACHE):
-        waiting.add(pool(rows))
+    for rows in _on_threads(pool, in_batches(contacts, _ROWS_IN_CACHE)):
+        waiting.add(rows)
     merges, fitting = NO_CONTACTS, room / 2
     for number in itertools.count(1):
         if waiting.count > _ROWS_IN_CACHE:  # the last ranks would connect all into one slow group
@@ -54,7 +62,7 @@ def merge_in_bands(
         fitting, bar = band.count * _FILLED * room / max(len(gathered), 1), band.bar
         parts = band.groups.split(gathered, _ROWS_IN_CACHE)
         del band
-        merges = np.concatenate([_merge(gathered.take(part, 0), bar, waiting) for part in parts])
+        merges = _merge(gathered, parts, bar, waiting)
         del gathered, parts
         yield merges
 
@@ -98,36 +106,63 @@ def _gather(band: _Waiting, merged: Groups, rest: _Waiting, room: int, pools: bo
     `merged` renames the objects that have merged since the contacts were put off.
     """
 
-    def within_groups(rows: Integers) -> Integers:
-        is_within = band.groups.are_within(rows)
-        rest.add(rows.compress(~is_within, 0))
-        return rows.compress(is_within, 0)
+    def sifted(rows: Integers) -> tuple[Groups, Integers, Integers]:
+        is_within = (groups := band.groups).are_within(rows)
+        return groups, rows.compress(is_within, 0), rows.compress(~is_within, 0)
+
+    def read(rows: Integers) -> tuple[Groups, Integers, Integers]:
+        merged.rename(rows)
+        return sifted(pool(rows) if pools else rows)
 
     band.groups = Groups(merged.rename(band.best()))
     # Pages that are never written take no memory.
     gathered, count = np.empty((min(band.total, room + _ROWS_IN_CACHE), 5), np.int64), 0
 
-    def keep(rows: Integers, at: int) -> int:
-        gathered[at : at + len(rows)] = rows
-        return at + len(rows)
+    def keep(at: int, groups: Groups, within: Integers, others: Integers) -> int:
+        rest.add(others)
+        if groups is not band.groups:  # the band was narrowed while a thread had these rows
+            _, within, others = sifted(within)
+            rest.add(others)
+        gathered[at : at + len(within)] = within
+        return at + len(within)
 
-    for rows in in_batches(band.tape, _ROWS_IN_CACHE):
-        merged.rename(rows)
-        count = keep(within_groups(pool(rows) if pools else rows), count)
+    for batch in _on_threads(read, in_batches(band.tape, _ROWS_IN_CACHE)):
+        count = keep(count, *batch)
         if count > room:
             count = len(pool(gathered[:count]))
             while count > _FILLED * room:
                 band.narrow(_NARROWED)
-                del band.groups
                 band.groups, held, count = Groups(band.best()), gathered[:count], 0
-                for some in in_batches([held], _ROWS_IN_CACHE):
-                    count = keep(within_groups(some), count)
+                for rows in in_batches([held], _ROWS_IN_CACHE):
+                    count = keep(count, *sifted(rows))
     return gathered[:count]
 
 
-def _merge(contacts: Integers, bar: Rank, rest: _Waiting) -> Integers:
-    """Return the merges within whole groups. The contacts that outlast them go to `rest`."""
-    names = renumber(graph := pool(contacts))
-    merges, left = agglomerate(graph, np.zeros(len(names), bool), bar)
-    rest.add(with_names(names, left))
-    return with_names(names, merges)
+def _merge(
+    contacts: Integers, parts: list[NDArray[np.intp]], bar: Rank, rest: _Waiting
+) -> Integers:
+    """Return the merges within parts that are whole groups. What outlasts them goes to `rest`."""
+
+    def merged(part: NDArray[np.intp]) -> tuple[Integers, Integers]:
+        names = renumber(graph := pool(contacts.take(part, 0)))
+        merges, left = agglomerate(graph, np.zeros(len(names), bool), bar)
+        return with_names(names, merges), with_names(names, left)
+
+    found = []
+    for merges, left in _on_threads(merged, parts):
+        found.append(merges)
+        rest.add(left)
+    return np.concatenate(found)
+
+
+def _on_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Yield the results in order, while a few threads work ahead."""
+    count = min(usable_cores(), _MOST_THREADS)
+    running: deque[Future[Result]] = deque()
+    with ThreadPoolExecutor(count, "band") as threads:
+        for item in items:
+            running.append(threads.submit(function, item))
+            if len(running) > count:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()

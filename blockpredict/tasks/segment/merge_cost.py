@@ -19,12 +19,13 @@ from blockpredict.tasks.segment.ranges import Scratch
 from blockpredict.volumes.sampling import capped
 from blockpredict.volumes.sources import Sources
 
-_BOX_VOXELS = 2**19  # the faces of a smaller box would cut many more fragments
-_BOXES_WITH_TISSUE, _MOST_BOXES, _MOST_SECONDS = 12, 4096, 20
+# A box is a thousandth of the volume, within these. Its faces leave more to merge than a block's.
+_LEAST_BOX_VOXELS, _MOST_BOX_VOXELS = 2**19, 2**23
+_BOXES_WITH_TISSUE, _MOST_BOXES, _MOST_SECONDS = 12, 4096, 30
 _LEAST_VOXELS_BEFORE_A_RUN = 2**32  # the merge of fewer takes minutes, and is not worth the wait
 # By `benchmarks.neurons.merge`.
-_SECONDS_PER_BLOCK, _SECONDS_PER_FRAGMENT, _SECONDS_PER_CONTACT = 0.01, 0.5e-6, 0.7e-6
-_SECONDS_PER_READING = 0.06e-6  # of one contact by one band
+_SECONDS_PER_BLOCK, _SECONDS_PER_FRAGMENT, _SECONDS_PER_CONTACT = 0.01, 1.2e-6, 0.5e-6
+_SECONDS_PER_READING = 0.05e-6  # of one contact by one band
 _BANDS_PER_FILLING = 0.4  # merging pools contacts, so fewer are left than a band has taken
 _WAITING_BYTES_PER_CONTACT, _SORTED_BYTES_PER_FRAGMENT = 80, 70
 
@@ -76,7 +77,9 @@ def _samples(plan: SegmentPlan, sources: Sources, outside: Flags) -> NDArray[np.
     """
     method, blocks, rows = method_of(plan), plan.blocks(), []
     wanted, rng = np.flatnonzero(np.tile(~outside, blocks.times)), np.random.default_rng(0)
-    count = min(_MOST_BOXES, len(wanted) * math.ceil(blocks.roi(0).size / _BOX_VOXELS))
+    size = blocks.roi(0).size
+    voxels = min(max(len(wanted) * size // 1000, _LEAST_BOX_VOXELS), _MOST_BOX_VOXELS)
+    count = min(_MOST_BOXES, len(wanted) * math.ceil(size / voxels))
     # Steps of the golden ratio spread evenly, wherever the search ends.
     shares = (0.5 + np.arange(count) * (math.sqrt(5) - 1) / 2) % 1
     found, deadline, has_none = 0, time.monotonic() + _MOST_SECONDS, set()
@@ -84,7 +87,7 @@ def _samples(plan: SegmentPlan, sources: Sources, outside: Flags) -> NDArray[np.
         if found == _BOXES_WITH_TISSUE or time.monotonic() > deadline:
             break
         block, point = blocks.roi(index), blocks.time(index)
-        shape = np.array(capped(block.shape, _BOX_VOXELS))
+        shape = np.array(capped(block.shape, voxels))
         box = Roi(rng.integers(block.begin, np.array(block.end) - shape + 1), shape)
         try:
             given = read_block(plan, sources.at(plan, point), box, method.context, point)

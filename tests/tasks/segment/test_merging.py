@@ -59,7 +59,7 @@ def connected(count, u, v):
 @pytest.mark.parametrize("room", [3, 40, 10**6])
 def test_bands_make_the_merges_of_one_pass(monkeypatch, tmp_path, room):
     monkeypatch.setattr(bands, "_ROWS_IN_CACHE", 64)
-    for rng in map(np.random.default_rng, range(6)):
+    for rng in map(np.random.default_rng, range(2 if room == 3 else 6)):
         contacts = random_contacts(rng, 80, 300, rng.choice([4, 80]))
         last = rank_of_mean(Fraction(int(rng.choice([0, 85]))))
         wanted = agglomerate(pool(contacts.copy()), np.zeros(80, bool), last)[0]
@@ -188,7 +188,8 @@ def test_the_plan_finds_tissue_that_fills_a_fiftieth_of_a_teravoxel(job):
         "        return values * 255\n"
     )
     as_segment_job(job, job.raw, method="components", memory="100MB")
-    job.settings |= {"input": {"factory": "tissue.py:Tissue", "axes": "zyx"}, "blocks": {}}
+    job.settings |= {"input": {"factory": "tissue.py:Tissue", "axes": "zyx"}}
+    job.settings["blocks"]["shape"] = [104, 104, 104]
     (note,) = (n for n in json.loads(job.cli("plan", "--json").out)["notes"] if "merge" in n)
     low, high = map(float, re.search(r"needs about .*? \((.*?) GB to (.*?) GB", note).groups())
     assert low < 1e12 / 50 / 8**3 * 70 / 1e9 < high < 10

@@ -69,13 +69,13 @@ def _write_cells(folder: Path) -> None:
 
 
 def _write_scan(folder: Path) -> None:
-    from nibabel.nifti1 import Nifti1Image
+    import nibabel
 
     from blockpredict.tools.demo.scan import SPACING, make_scan
 
-    z, y, x = SPACING
-    for name, data in zip(("ct.nii.gz", "truth.nii.gz"), make_scan(), strict=True):
-        image = Nifti1Image(data.T, np.diag([-x, -y, z, 1]))  # LPS, as scanners store it
+    (z, y, x), (ct, labels) = SPACING, make_scan()
+    for name, data in (("ct.nii.gz", ct), ("truth.nii.gz", labels)):
+        image = nibabel.Nifti1Image(data.T, np.diag([-x, -y, z, 1]))  # LPS, as scanners store it
         image.header.set_xyzt_units("mm")
         _add(folder / name, image.to_filename)
 

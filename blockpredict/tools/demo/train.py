@@ -62,7 +62,7 @@ def train_cellpose(output: Path = _HERE / "tutorials/cells/cellpose.pth", steps:
 def train_nnunet(
     output: Path = _HERE / "tutorials/scan/nnunet/fold_0/checkpoint_final.pth", steps: int = 500
 ) -> None:
-    from dynamic_network_architectures.architectures.unet import PlainConvUNet
+    from dynamic_network_architectures.architectures import unet
 
     plans = json.loads((_HERE / "tutorials/scan/nnunet/plans.json").read_text())
     own, ct = (
@@ -83,7 +83,7 @@ def train_nnunet(
     def loss(logits: Tensor, labels: Tensor) -> Tensor:
         return functional.cross_entropy(logits, labels[:, 0].long(), torch.tensor([1.0, 2, 4, 2]))
 
-    net = PlainConvUNet(1, num_classes=4, **options)
+    net = unet.PlainConvUNet(1, num_classes=4, **options)
     pairs = [pair(*make_scan(seed, own["spacing"])) for seed in SEEDS]
     _fit(net, loss, _batches(pairs, own["patch_size"], 2), steps, 3e-2)
     trained = {

@@ -59,15 +59,18 @@ class Folder:
         self.store.write(name, json.dumps(content, indent=2)).result()
 
     def delete(self, name: str) -> None:
-        """Delete a file or a folder in it, if that is there."""
+        """Delete a file or a folder in it. Hidden files, which say whose it is, go last."""
         entry = Path(self.location, name)
         if is_url(self.location):
-            self.store.delete_range(ts.KvStore.KeyRange(f"{name}/", f"{name}0")).result()
+            for first in ("/", ""):  # "/" is the character after "."
+                self.store.delete_range(ts.KvStore.KeyRange(f"{name}/{first}", f"{name}0")).result()
             self.store.write(name, None).result()
-        elif entry.is_dir() and not entry.is_symlink():
-            shutil.rmtree(entry)
-        else:
-            entry.unlink(missing_ok=True)
+            return
+        for each in [*(() if entry.is_symlink() else entry.glob("[!.]*")), entry]:
+            if each.is_dir() and not each.is_symlink():
+                shutil.rmtree(each)
+            else:
+                each.unlink(missing_ok=True)
 
     def zarr_metadata(self) -> dict[str, Any] | None:
         """Read an array's or group's metadata, or return None if there is none.

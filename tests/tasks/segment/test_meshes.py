@@ -1,6 +1,7 @@
 """`output.meshes`, with cells of a few voxels so that small volumes have many levels."""
 
 import json
+import os
 import shutil
 from unittest.mock import Mock
 
@@ -203,6 +204,28 @@ def test_cloudvolume_finds_them_on_the_voxels_of_a_precomputed_volume(job):
     assert (job.folder / "volume" / volume.info["segment_properties"] / "info").exists()
     run(job, "--set", "output.meshes=false")
     assert "mesh" not in json.loads((job.folder / "volume/info").read_text())
+
+
+def test_a_stop_while_they_are_replaced_or_described_leaves_nothing_in_the_way(job, monkeypatch):
+    job.settings["output"] = {"path": "precomputed://volume", "meshes": True}
+    run(job)
+    meshes, unlink = job.folder / "volume/mesh", os.unlink
+    before = files_in(meshes).keys()
+    (meshes / "info").rename(meshes / ".0a.part")
+    run(job)
+    assert files_in(meshes).keys() == before
+
+    def stop_after_the_record(path, **options):
+        unlink(path, **options)
+        if not (meshes / ".blockpredict.json").exists():
+            raise StopRunError("Stop.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "unlink", stop_after_the_record)
+        assert job.cli("run", "--serial", "--overwrite").code
+    assert not files_in(meshes)
+    run(job, "--overwrite")
+    assert files_in(meshes).keys() == before
 
 
 @pytest.mark.slow

@@ -28,6 +28,7 @@ from blockpredict.tasks.segment.meshes.layout import Layout
 PROPERTIES = "segment_properties"
 _SHARD_FILE = re.compile(r"[0-9a-f]+\.(shard|largest)")
 _RECORD = ".blockpredict.json"
+_LEFT_BY_A_KILL = re.compile(rf"{re.escape(_RECORD)}.*|\.[0-9a-f]+\.part")
 
 
 class _Owner(Record):
@@ -131,7 +132,7 @@ class Shards(Product):
             if self.folder.is_in_volume or owner.meshes_of_run == self.folder.plan.run_id:
                 return None
             return Obstacle(self.path, "holds the meshes of another run", is_output=True)
-        names = [name for name in names_in(self.path) if not name.startswith(_RECORD)]
+        names = [name for name in names_in(self.path) if not _LEFT_BY_A_KILL.fullmatch(name)]
         if names or os.path.isfile(self.path):  # noqa: PTH113 (it may be a URL)
             raise OutputError(
                 f"{self.path} exists, and blockpredict did not write it as meshes, so it is left "
@@ -161,6 +162,9 @@ class MeshInfo(Product):
 
     def missing(self, record: BlockRecord, thorough: bool) -> bool:
         return not (self.folder.is_current() and all(map(self.folder.files.read, self.NAMES)))
+
+    def prepare(self) -> None:
+        self.folder.start()
 
     def read_back(self, index: int) -> Iterator[tuple[int, int]]:
         return enumerate(map(self.folder.checksum, self.NAMES))

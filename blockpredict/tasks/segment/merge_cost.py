@@ -19,9 +19,9 @@ from blockpredict.tasks.segment.ranges import Scratch
 from blockpredict.volumes.sampling import capped
 from blockpredict.volumes.sources import Sources
 
-# A box is a thousandth of the volume, within these. Its faces leave more to merge than a block's.
+# A box is a hundredth of the volume, within these. Its faces leave more to merge than a block's.
 _LEAST_BOX_VOXELS, _MOST_BOX_VOXELS = 2**19, 2**23
-_BOXES_WITH_TISSUE, _MOST_BOXES, _MOST_SECONDS = 12, 4096, 30
+_BOXES_WITH_TISSUE, _MOST_BOXES, _MOST_SECONDS = 8, 4096, 30
 _LEAST_VOXELS_BEFORE_A_RUN = 2**32  # the merge of fewer takes minutes, and is not worth the wait
 # By `benchmarks.neurons.merge`.
 _SECONDS_PER_BLOCK, _SECONDS_PER_FRAGMENT, _SECONDS_PER_CONTACT = 0.01, 1.2e-6, 0.5e-6
@@ -78,7 +78,7 @@ def _samples(plan: SegmentPlan, sources: Sources, outside: Flags) -> NDArray[np.
     method, blocks, rows = method_of(plan), plan.blocks(), []
     wanted, rng = np.flatnonzero(np.tile(~outside, blocks.times)), np.random.default_rng(0)
     size = blocks.roi(0).size
-    voxels = min(max(len(wanted) * size // 1000, _LEAST_BOX_VOXELS), _MOST_BOX_VOXELS)
+    voxels = min(max(len(wanted) * size // 100, _LEAST_BOX_VOXELS), _MOST_BOX_VOXELS)
     count = min(_MOST_BOXES, len(wanted) * math.ceil(size / voxels))
     # Steps of the golden ratio spread evenly, wherever the search ends.
     shares = (0.5 + np.arange(count) * (math.sqrt(5) - 1) / 2) % 1

@@ -48,7 +48,7 @@ class MergedLabels:
 
     def at(self, number: int, places: Integers) -> NDArray[Any]:
         """Return the labels of some voxels of fragments, given their places within a block."""
-        return self._objects(number)[self._fragments(number).ravel()[places] - 1]
+        return np.asarray(self._objects(number)[self._fragments(number).take(places) - 1])
 
     def _of_block(self, number: int, part: Roi, dtype: Any) -> NDArray[Any]:
         if self._starts[number] == self._starts[number + 1]:  # no fragments, as in a masked block

@@ -19,7 +19,7 @@ TASKS = {
 # By `segment.method`. Each is a subclass of `tasks.segment.method.Method`.
 METHODS = {
     "components": "blockpredict.tasks.segment.methods.components:Components",
-    "agglomerate": "blockpredict.tasks.segment.methods.agglomerate:Agglomerate",
+    "agglomerate": "blockpredict.tasks.segment.methods.agglomerate.method:Agglomerate",
     "seeded": "blockpredict.tasks.segment.methods.seeded:Seeded",
     "flows": "blockpredict.tasks.segment.methods.flows:Flows",
     "custom": "blockpredict.tasks.segment.methods.custom.method:Custom",
@@ -30,8 +30,8 @@ METHODS = {
 # By the key of `output` that asks for them. Each is a subclass of `stages.extra.Extra`.
 EXTRA_STAGES = {
     "table": "blockpredict.tasks.segment.table:Table",
-    "graph": "blockpredict.tasks.segment.graph:Graph",
-    "fragments": "blockpredict.tasks.segment.fragment_volume:FragmentVolume",
+    "graph": "blockpredict.tasks.segment.methods.agglomerate.graph:Graph",
+    "fragments": "blockpredict.tasks.segment.methods.agglomerate.fragment_volume:FragmentVolume",
     "meshes": "blockpredict.tasks.segment.meshes.stages:Meshes",
 }
 

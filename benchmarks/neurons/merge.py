@@ -23,7 +23,7 @@ from benchmarks.neurons.tissue import SEGMENT, SIDE, pattern, write_volume
 from blockpredict.runfolder.journal import JournalReader
 from blockpredict.tasks.segment.block_files import StoredTables
 from blockpredict.tasks.segment.contacts import BYTES_PER_CONTACT
-from blockpredict.tasks.segment.merge_tree import open_contacts
+from blockpredict.tasks.segment.methods.agglomerate.merge_tree import open_contacts
 
 Counts = tuple[int, int, int]  # of the pattern, along z, y and x
 _SIZES: list[Counts] = [(2, 2, 3), (3, 3, 4), (4, 5, 6)]

@@ -1,7 +1,7 @@
 import pytest
 
-from blockpredict.tasks.segment.merge_tree import MergeTree
-from blockpredict.tasks.segment.methods.agglomerate import Agglomerate
+from blockpredict.tasks.segment.methods.agglomerate.merge_tree import MergeTree
+from blockpredict.tasks.segment.methods.agglomerate.method import Agglomerate
 from blockpredict.tasks.segment.methods.components import Components
 
 

@@ -11,13 +11,14 @@ from pyarrow import parquet
 from scipy.sparse import coo_array, csgraph
 
 from blockpredict.geometry.blocks import BlockGrid
-from blockpredict.tasks.segment import bands, merged_labels
+from blockpredict.tasks.segment import merged_labels
 from blockpredict.tasks.segment.block_files import KeptSeries
 from blockpredict.tasks.segment.contacts import NO_CONTACTS, rank_of_mean, up_to
 from blockpredict.tasks.segment.fragments import Fragments
 from blockpredict.tasks.segment.kernels.agglomeration import agglomerate
 from blockpredict.tasks.segment.kernels.region_graph import pool
 from blockpredict.tasks.segment.merging import FragmentTables, merge_named
+from blockpredict.tasks.segment.methods.agglomerate import bands
 from blockpredict.tasks.segment.ranges import Scratch
 from tests.jobs import write_volume
 from tests.tasks.segment import reference

@@ -15,9 +15,9 @@ from blockpredict.geometry.blocks import Triple
 from blockpredict.tasks.segment.block_input import BlockInput, fraction
 from blockpredict.tasks.segment.fragments import Fragments
 from blockpredict.tasks.segment.input_sample import InputSample
-from blockpredict.tasks.segment.merge_tree import MergeTree, open_contacts
 from blockpredict.tasks.segment.merging import FragmentTables, Tables
 from blockpredict.tasks.segment.method import Method
+from blockpredict.tasks.segment.methods.agglomerate.merge_tree import MergeTree, open_contacts
 from blockpredict.tasks.segment.numbering import Objects
 from blockpredict.tasks.segment.plan import SegmentPlan
 from blockpredict.volumes.volume import Volume

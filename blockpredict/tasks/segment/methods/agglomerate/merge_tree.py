@@ -57,8 +57,8 @@ class MergeTree:
 
     def grow(self, floor: Fraction) -> None:
         """Go on from the stored merges, and store those of each band."""
-        from blockpredict.tasks.segment.bands import merge_in_bands
         from blockpredict.tasks.segment.kernels.groups import renumber, with_names
+        from blockpredict.tasks.segment.methods.agglomerate.bands import merge_in_bands
 
         scratch, bar = self.fragments.scratch, rank_of_mean(floor)
         stored = (above(each["merges"], floor)[:, : V + 1] for each in self.later)

@@ -19,9 +19,9 @@ from blockpredict.stages.stage import BlockProcessor, Stage, StageContext, every
 from blockpredict.storage.table_files import checked_table_path, write_table
 from blockpredict.tasks.segment.contacts import COUNT, NUMBER, TOTAL
 from blockpredict.tasks.segment.fragments import Integers
-from blockpredict.tasks.segment.merge_tree import MergeTree, basin_pairs
 from blockpredict.tasks.segment.method import method_of
-from blockpredict.tasks.segment.methods.agglomerate import Agglomerate
+from blockpredict.tasks.segment.methods.agglomerate.merge_tree import MergeTree, basin_pairs
+from blockpredict.tasks.segment.methods.agglomerate.method import Agglomerate
 from blockpredict.tasks.segment.plan import SegmentPlan
 from blockpredict.tasks.segment.ranges import Ranges, Rows, first_of_each
 from blockpredict.tasks.segment.stages import Merge

@@ -31,7 +31,10 @@ from blockpredict.stages.stage import (
     same_blocks,
     whole_volume,
 )
-from blockpredict.tasks.segment.graph import fragment_numbers, require_agglomerate
+from blockpredict.tasks.segment.methods.agglomerate.graph import (
+    fragment_numbers,
+    require_agglomerate,
+)
 from blockpredict.tasks.segment.stages import Merge
 
 _ID_SUFFIX = "-fragments"  # to the id of the job's run

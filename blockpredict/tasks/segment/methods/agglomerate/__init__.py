@@ -1,0 +1,1 @@
+"""`method: agglomerate`, with its merge in bands, its graph and its fragments."""

@@ -11,10 +11,14 @@ Labels = NDArray[np.integer[Any]]  # z, y, x; 0 is background
 Integers = NDArray[np.int64]
 
 # Coordinates and indices are of the whole volume. `first` is the smallest index in C order.
-MEASURES = np.dtype(
-    [("first", "i8"), ("voxels", "i8"), ("sums", "i8", 3), ("begin", "i8", 3), ("end", "i8", 3)]
-)
+MEASURES = np.dtype([("first", "i8"), ("voxels", "i8"), ("begin", "i8", 3), ("end", "i8", 3)])
 _SIZES = np.dtype([("first", "i8"), ("voxels", "i8")])  # all that a merge needs of them
+_POOLING: dict[str, np.ufunc] = {
+    "first": np.minimum,
+    "voxels": np.add,
+    "begin": np.minimum,
+    "end": np.maximum,
+}
 COUNTER = "counter "  # begins the name of a counter's table
 
 
@@ -98,13 +102,8 @@ def relabelled(labels: NDArray[Any], objects: NDArray[Any], dtype: Any) -> NDArr
 def pooled(measures: NDArray[np.void], groups: NDArray[Any], count: int) -> NDArray[np.void]:
     """Return the measures of `count` groups, given the group of each row."""
     result = np.zeros(count, measures.dtype)
-    for name, combine in [
-        ("first", np.minimum),
-        ("voxels", np.add),
-        ("sums", np.add),
-        ("begin", np.minimum),
-        ("end", np.maximum),
-    ][: len(measures.dtype.names or ())]:
+    for name in measures.dtype.names or ():
+        combine = _POOLING[name]
         # Column by column, since `at` is fast only for contiguous vectors.
         source, target = (
             each[name].reshape(len(each), MEASURES[name].itemsize // 8)
@@ -151,8 +150,5 @@ def _runs(
     runs["first"], runs["voxels"] = (z * volume_shape[1] + y) * volume_shape[2] + x, lengths
     if dtype == _SIZES:
         return runs, owners - 1
-    runs["sums"] = np.stack(
-        [z * lengths, y * lengths, x * lengths + lengths * (lengths - 1) // 2], 1
-    )
     runs["begin"], runs["end"] = np.stack([z, y, x], 1), np.stack([z + 1, y + 1, x + lengths], 1)
     return runs, owners - 1

@@ -10,6 +10,7 @@ import pytest
 from pyarrow import parquet
 from scipy.sparse import coo_array, csgraph
 
+from blockpredict.config.quantities import parse_bytes
 from blockpredict.geometry.blocks import BlockGrid
 from blockpredict.tasks.segment import merged_labels
 from blockpredict.tasks.segment.block_files import KeptSeries
@@ -192,5 +193,6 @@ def test_the_plan_finds_tissue_that_fills_a_fiftieth_of_a_teravoxel(job):
     job.settings |= {"input": {"factory": "tissue.py:Tissue", "axes": "zyx"}}
     job.settings["blocks"]["shape"] = [104, 104, 104]
     (note,) = (n for n in json.loads(job.cli("plan", "--json").out)["notes"] if "merge" in n)
-    low, high = map(float, re.search(r"needs about .*? \((.*?) GB to (.*?) GB", note).groups())
-    assert low < 1e12 / 50 / 8**3 * 70 / 1e9 < high < 10
+    ends = re.search(r"needs about .*? \((.*?) to (.*?)\)", note).groups()
+    low, high = map(parse_bytes, ends)
+    assert 0 < low < 1e12 / 50 / 8**3 * 70 < high < 1e10  # 70 bytes to sort each object

@@ -22,9 +22,12 @@ def _chain(*tasks):
     return add
 
 
-def _side_by_side(project):
-    _add_step(project, "step0", "segment")
-    _add_step(project, "step1", "model")
+def _side_by_side(*tasks):
+    def add(project):
+        for number, task in enumerate(tasks):
+            _add_step(project, f"step{number}", task)
+
+    return add
 
 
 def _masked_by_a_step(project):
@@ -63,6 +66,11 @@ def _measuring_table(project):
     raw = {"path": project.top["input"]["path"], "channels": [0]}
     output = project.last["output"]
     output["table"] = {"path": output["table"], "intensity": {"raw": raw}, "within": {"value": raw}}
+
+
+def _measuring_a_step(project):
+    output, first = project.last["output"], project.steps["step0"]["output"]
+    output["table"] = {"path": output["table"], "intensity": {"step0": first["path"]}}
 
 
 def _for_each(project):
@@ -120,7 +128,8 @@ FEATURES = [
         "predict, segment": _chain("model", "segment"),
         "predict, predict": _chain("model", "model"),
         "predict, predict, segment": _chain("model", "model", "segment"),
-        "side by side": _side_by_side,
+        "side by side": _side_by_side("segment", "model"),
+        "predict beside segment": _side_by_side("model", "segment"),
         "masked by a step": _masked_by_a_step,
     },
     {
@@ -147,7 +156,7 @@ FEATURES = [
     {"fixed statistics": _fixed_statistics},
     {"x first": _x_first},
     {"from TIFF": _input(path="in/{crop}.tif"), "from HDF5": _input(path="in/{crop}.h5/raw")},
-    {"measuring table": _measuring_table},
+    {"measuring table": _measuring_table, "measuring a step": _measuring_a_step},
     {
         "through TIFF": _first_output(path="out/first-{crop}.tif"),
         "through precomputed": _first_output(path="precomputed://out/first-{crop}", shard=True),
@@ -164,7 +173,7 @@ FEATURES = [
     {"shards": _output(shard=True, chunks=[4, 4, 4])},
 ]
 
-_ENDS_IN_OBJECTS = {"segment", "predict, segment", "predict, predict, segment"}
+_ENDS_IN_OBJECTS = {name for name in FEATURES[0] if name.endswith("segment")}
 # A feature is drawn only after one of those that it needs, and after none that it excludes.
 NEEDS = {
     "agglomerate": _ENDS_IN_OBJECTS,
@@ -176,7 +185,7 @@ NEEDS = {
     **dict.fromkeys(["fill", "table", "Parquet", "little memory", "meshes"], _ENDS_IN_OBJECTS),
     "graph": {"agglomerate"},
     "fragments": {"agglomerate"},
-    "measuring table": {"table", "Parquet"},
+    **dict.fromkeys(["measuring table", "measuring a step"], frozenset({"table", "Parquet"})),
     "through TIFF": {"predict, segment", "predict, predict", "masked by a step"},
     "through precomputed": {"predict, segment", "predict, predict", "masked by a step"},
 }
@@ -186,9 +195,11 @@ EXCLUDES = {
     "fixed statistics": {"segment"},
     "x first": {"segment"},
     "to precomputed": {"time"},
-    "through precomputed": {"time"},
+    "through precomputed": {"time", "measuring a step"},
     "meshes": {"time"},
     "fill": {"labels"},
+    "measuring a step": {"segment"},
+    "through TIFF": {"measuring a step"},
     "to a table": {"Parquet"},
     "levels": {"to a table", "to NIfTI", "to MRC"},
 }

@@ -32,8 +32,9 @@ class Job:
     crop: str
     predicts: bool
     output: str
-    table: str | None = field(compare=False)  # it may come and go
-    sources: tuple["Job", ...]
+    # A table may come and go, with the step that it measures.
+    table: str | None = field(compare=False)
+    sources: tuple["Job", ...] = field(compare=False)
 
     @property
     def earlier(self):
@@ -88,10 +89,13 @@ class Project:
         for crop in self.crops:
             for name, step in self.steps.items():
                 path, table = (step["output"].get(key, "") for key in ("path", "table"))
-                table = table["path"] if isinstance(table, dict) else table
+                read = [*self.reads.get(name, {}).values()]
+                if isinstance(table, dict):
+                    read += table["intensity"].keys() & self.steps.keys()
+                    table = table["path"]
                 table = path if path.endswith(".csv") else table
                 paths = path.format(crop=crop), table.format(crop=crop) or None
-                sources = tuple(jobs[source, crop] for source in self.reads.get(name, {}).values())
+                sources = tuple(jobs[source, crop] for source in read)
                 jobs[name, crop] = Job(name, crop, "model" in step, *paths, sources)
         return list(jobs.values())
 

@@ -199,7 +199,8 @@ class History(RuleBasedStateMachine):
     def delete_output(self, job, part):
         job = pick(self.project.jobs, job)
         parts = {job.path, job.blocks, job.table or job.path, f"{job.blocks}/s1"}
-        parts |= {job.meshes, f"out/{job.crop}-merges.csv"} if not job.predicts else set()
+        if not job.predicts:
+            parts |= {job.meshes, f"out/{job.crop}-merges.csv", f"out/{job.crop}-fragments.zarr"}
         paths = (self.project.folder / part for part in sorted(parts))
         if paths := [path for path in paths if path.exists()]:
             self.delete(job, pick(paths, part))

@@ -306,9 +306,9 @@ def _writers(jobs: list[Job]) -> dict[str, Job]:
             raise _shared(other, job, f"the run folder {job.config.run_folder}", "run_dir")
     for job in jobs if extras else ():
         for volume in (*job.config.input, job.config.mask, *job.config.measured.values()):
-            if volume and (other := _writer_of(volume, extras)):
+            if volume and (writer := _writer_of(volume, extras)):
                 raise ConfigError(
-                    f"The job {job.name} reads {volume.paths[0]}, which {other.name} writes "
+                    f"The job {job.name} reads {volume.paths[0]}, which {writer.name} writes "
                     "besides its output. Put that job into a config of its own, and run it later."
                 )
     for path, job in writers.items():

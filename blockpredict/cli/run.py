@@ -19,6 +19,7 @@ from blockpredict.scheduler.job import JobRun
 from blockpredict.scheduler.observer import Observer
 from blockpredict.scheduler.progress import Progress
 from blockpredict.scheduler.scheduler import run_jobs
+from blockpredict.tasks.task import task_named
 from blockpredict.tools.summary import job_warnings, summarize
 
 _LINE_SECONDS = (5.0, 300.0)  # between plain lines, at first and later
@@ -113,6 +114,7 @@ class _OneJob(_Display):
             if self._was_complete:
                 paths = (output.path for output in plan.outputs)
                 say(f"The run is already complete: {', '.join(paths)}")
+                say_rows(("Warning", text) for text in task_named(plan.task).findings(plan))
             else:
                 say_rows(_summary(plan, progress))
 

@@ -96,6 +96,10 @@ class Task(ABC, Generic[OwnPlan, OwnSources]):
         """Yield what is likely a mistake. It must be quick, as `run` asks for each of its jobs."""
         return iter(())
 
+    def findings(self, plan: OwnPlan) -> Iterator[str]:
+        """Yield what workers have found wrong with the stored result. It must be as quick."""
+        return iter(())
+
     def needed_input(self, plan: OwnPlan, roi: Roi) -> Roi:
         """Return the part of the first input that is enough for a job with this ROI.
 

@@ -245,6 +245,7 @@ def job_warnings(decision: Decision) -> Iterator[str]:
         if known and not info.units:
             yield f"{key} has no units, and is taken to be in {known}. If not, set {key}.units."
     yield from task_named(plan.task).warnings(plan)
+    yield from task_named(plan.task).findings(plan)
     yield from label_warnings(plan)
     main = decision.record.main
     if lack := memory_warning(plan.config.workers, main.block_bytes, main.working_bytes):

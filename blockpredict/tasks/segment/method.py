@@ -107,7 +107,7 @@ class Method(ABC, Generic[OwnSettings]):
         return 0
 
     def report(self, counters: Counter[str]) -> Iterable[str]:
-        """Return notes for the user, given the sums of a time point's `Fragments.count`."""
+        """Return warnings of split objects, given the sums of a time point's `Fragments.count`."""
         return ()
 
     def passes(self) -> list[Pass]:

@@ -41,6 +41,7 @@ from blockpredict.tasks.segment.merging import FragmentTables, Tables
 from blockpredict.tasks.segment.numbering import Objects
 from blockpredict.tasks.segment.plan import SegmentPlan
 from blockpredict.tasks.segment.ranges import Scratch
+from blockpredict.tasks.segment.reports import store_report
 from blockpredict.volumes.sources import Sources
 
 _WORKING_BYTES_PER_VOXEL = 24
@@ -342,7 +343,8 @@ class Merger(BlockProcessor):
         output, at = stage.plan.outputs[0], _at(stage.plan, block)
         fragments = stage.cut.tables(self._context, lambda: before_pass(0))
         if stage.how.report:
-            for text in stage.how.report(fragments.counters()):
+            store_report(stage.plan, block, texts := [*stage.how.report(fragments.counters())])
+            for text in texts:
                 note(f"{output.path}{at}: {text}")
         objects = stage.how.merge(fragments)
         if stage.name == "merge":

@@ -14,6 +14,7 @@ from blockpredict.tasks.segment.method import method_of
 from blockpredict.tasks.segment.plan import SegmentPlan
 from blockpredict.tasks.segment.planning import draft_plan
 from blockpredict.tasks.segment.preview import preview_objects
+from blockpredict.tasks.segment.reports import stored_report
 from blockpredict.tasks.segment.summary import summarize_method
 from blockpredict.tasks.task import Task, TaskSummary
 from blockpredict.volumes.sources import Sources
@@ -45,6 +46,9 @@ class Segment(Task[SegmentPlan, Sources]):
         if plan.settings.keeps_ids or plan.settings.runs_code:  # no merge, or too slow to sample
             return iter(())
         return review_merge(plan, sources, outside, will_run)
+
+    def findings(self, plan: SegmentPlan) -> Iterator[str]:
+        return stored_report(plan)
 
     def summary(self, plan: SegmentPlan) -> TaskSummary:
         return summarize_method(plan)

@@ -114,6 +114,9 @@ def test_large_and_unmatched_objects_are_counted(job):
     text = " ".join(run(job).text.split())
     assert "About 2 object(s) reach further" in text
     assert "cross into" not in text
+    assert "About 2 object(s)" in run(job).text  # it is complete
+    job.settings["output"]["table"] = "cells.csv"  # leaves work after the merge, as a kill can
+    assert "About 2 object(s)" in run(job).text
     job.settings["segment"] |= {"context": 20}
     assert "reach further" not in run(job, "--overwrite").text
     # Only the first row of tiles finds anything.

@@ -1,5 +1,6 @@
 """`model.axes` equals the net on the transposed volume."""
 
+import nibabel
 import numpy as np
 import pytest
 import torch
@@ -41,6 +42,19 @@ def test_shapes_keep_y_and_x_and_any_head_is_turned_back(job):
     job.run()
     rising = (job.raw.swapaxes(1, 2) / 255).reshape(12, -1).cumsum(1).reshape(12, 40, 30)
     np.testing.assert_allclose(job.stored()[0], rising.swapaxes(1, 2), rtol=1e-4)
+
+
+def test_a_nifti_gets_a_note_until_the_order_is_given(job):
+    nibabel.save(nibabel.Nifti1Image(job.raw.T, np.eye(4)), job.folder / "scan.nii")
+    job.settings["input"] = "scan.nii"
+    assert "add `axes: [x, y, z]`" in " ".join(blockpredict.plan(job.config).notes)
+    job.run()
+    job.settings["model"]["axes"] = "zyx"
+    settled = blockpredict.plan(job.config)
+    assert settled.complete and "NIfTI" not in " ".join(settled.notes)
+    job.settings["model"]["axes"] = "xyz"
+    with pytest.raises(RefusedError, match=r"model\.axes was"):
+        job.run()
 
 
 def test_each_axis_is_named_once(job):

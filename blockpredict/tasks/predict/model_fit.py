@@ -205,7 +205,7 @@ def _tracing_settings(config: Config, inputs: Sequence[VolumeInfo]) -> object:
     model = config.model
     return (
         model.factory and model.factory.rpartition(":")[2],
-        (model.args, model.input_shape, model.context, model.step, model.overlap, model.axes),
+        (model.args, model.input_shape, model.context, model.step, model.overlap),
         (model.neighborhood, model.precision.endswith("16"), model.statistics),
         [(info.ndim, info.channels) for info in inputs],
         [(output.select, output.channels, output.neighborhood) for output in config.output],

@@ -54,7 +54,9 @@ class PredictPlan(Plan):
 
     def fingerprint(self) -> dict[str, Any]:
         factory, count = self.config.model.factory, len(self.outputs)
+        axes = self.config.model.axes
         return {
+            "model.axes": () if "".join(axes) == "zyx"[-self.model.ndim :] else axes,
             # Two classes of one file can share their weights, and so their hash. The file may move.
             "model.factory": factory and factory.rpartition(":")[2],
             "the hash of the model's weights and source": self.model.digest,

@@ -16,7 +16,11 @@ from blockpredict.tasks.predict.block_time import planned_passes
 from blockpredict.tasks.predict.idle_settings import idle_settings
 from blockpredict.tasks.predict.inference import inference_of
 from blockpredict.tasks.predict.plan import PredictPlan
-from blockpredict.tasks.predict.trained_voxel_size import diameter_offer, voxel_size_offer
+from blockpredict.tasks.predict.trained_voxel_size import (
+    axes_offer,
+    diameter_offer,
+    voxel_size_offer,
+)
 from blockpredict.tasks.task import TaskSummary
 
 ASSUMED_GPU_BYTES = 24e9
@@ -48,7 +52,12 @@ def summarize_model(plan: PredictPlan) -> TaskSummary:
         "useful_arithmetic": round(useful_share(inference.tilers(), model.cost, region, tiling), 3),
     }
     resampling = ", ".join(describe_maps((plan.regridding or ())[-plan.ndim :])) or None
-    notes = [*idle_settings(plan), *voxel_size_offer(plan), *diameter_offer(plan)]
+    notes = [
+        *idle_settings(plan),
+        *voxel_size_offer(plan),
+        *diameter_offer(plan),
+        *axes_offer(plan),
+    ]
     if model.why_untranslated:
         notes.append(f"The model runs in onnxruntime, because {model.why_untranslated}.")
     if model.measured:

@@ -1,4 +1,4 @@
-"""Offering the voxel size or diameter that a model's file names. It is never applied unasked."""
+"""Offering the voxel size, diameter or axes that a model may need. None is applied unasked."""
 
 from collections.abc import Iterator
 
@@ -9,6 +9,17 @@ from blockpredict.geometry.units import KNOWN_UNITS, canonical_unit, convert
 from blockpredict.tasks.predict.plan import PredictPlan
 
 _SAME_SIZE = 0.01  # relative
+
+
+def axes_offer(plan: PredictPlan) -> Iterator[str]:
+    """Yield a note for a NIfTI, which most training code loads with x first."""
+    first, names = plan.inputs[0].info.as_given, "zyx"[-plan.model.ndim :]
+    is_known = plan.config.model.axes or plan.model.axes[-1].spreads  # nnU-Net's and Cellpose's
+    if "nifti" in first.format and first.axes_as_guessed and not is_known:
+        yield (
+            f"The net gets this NIfTI as {', '.join(names)}. If it was trained on arrays from "
+            f"MONAI, TorchIO or nibabel, add `axes: [{', '.join(names[::-1])}]` to model."
+        )
 
 
 def diameter_offer(plan: PredictPlan) -> Iterator[str]:

@@ -138,9 +138,9 @@ def _finish(code: Code) -> None:
 def _in_onednn(layer: Convolution, scales: Tensor, zero: int) -> Convolve:
     """Return the convolution of uint8 codes, for a layer with int8 weights."""
     onednn = torch.ops.onednn
-    # With a zero point, oneDNN's own padding is wrong for some thin inputs.
-    padding = [n if zero else 0 for n in reversed(layer.padding) for _ in range(2)]
-    settings = (layer.stride, [0 if zero else n for n in layer.padding], layer.dilation, 1)
+    # For some thin inputs, oneDNN's own padding is wrong or crashes.
+    padding = [n for n in reversed(layer.padding) for _ in range(2)]
+    settings = (layer.stride, [0] * len(layer.padding), layer.dilation, 1)
     weight, is_packed = layer.weight.contiguous(), False
     zeros = torch.zeros(len(weight), dtype=torch.int64)
     name = (

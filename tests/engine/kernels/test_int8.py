@@ -55,6 +55,11 @@ def test_nothing_is_clipped_and_nan_stays_nan(name, count):
     assert_exact(layer, x)
 
 
+def test_a_kernel_may_see_nothing_but_padding():
+    layer = Convolution(torch.ones(3, 9, 1, 3, 1), None, [2] * 3, [0, 1, 1], [2, 1, 2], 1)
+    assert not int8.int8_convolution(layer, (0, 3))(torch.rand(1, 9, 8, 12, 1)).any()
+
+
 def test_a_result_has_the_same_bits_in_any_tile():
     torch.manual_seed(0)
     layer = Convolution(torch.randn(12, 12, 3, 3, 3), torch.randn(12), [1] * 3, [0] * 3, [1] * 3, 1)

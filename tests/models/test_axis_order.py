@@ -57,6 +57,17 @@ def test_a_nifti_gets_a_note_until_the_order_is_given(job):
         job.run()
 
 
+@pytest.mark.parametrize("keys", [{"axes": "xy"}, {"input_shape": [8, 8]}])
+def test_a_3d_net_does_not_take_a_section_for_a_volume_without_a_batch(job, keys):
+    job.settings["model"] = {"factory": f"{__name__}:conv3d"} | keys
+    with pytest.raises(RefusedError, match="convolves in 3D"):
+        blockpredict.plan(job.config)
+
+
+def conv3d():
+    return nets.seeded(lambda: torch.nn.Conv3d(1, 1, 3, padding=1))
+
+
 def test_each_axis_is_named_once(job):
     job.settings["model"]["axes"] = ["x", "x", "z"]
     with pytest.raises(RefusedError, match="once each"):

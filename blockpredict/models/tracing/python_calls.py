@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from blockpredict.models.tracing.errors import RankError
+
 _CPU = torch.device("cpu")
 _DEVICE_TESTS = {"is_meta", "is_cuda", "is_cpu", "is_mps"}
 _CASTS = {"float", "half", "bfloat16", "type"}
@@ -19,6 +21,7 @@ class Listener(Protocol):
     """What `PythonCalls` reports to. See `Tracer`."""
 
     hidden: str | None
+    shape: tuple[int, ...]
 
     def assign_data(self, tensor: Tensor, source: Tensor) -> None: ...
 
@@ -43,6 +46,9 @@ class PythonCalls(TorchFunctionMode):
             return function(*args, **kwargs)
         if name in ("__get__", "__set__"):
             return self._attribute(function, args)
+        if name == "conv3d" and tensor.ndim == 4 and len(self._tracer.shape) == 2:
+            # torch would take the batch for channels, and the channels for z.
+            raise RankError("it convolves in 3D, so model.axes and model.input_shape need 3 axes")
         if tensor.is_meta:
             result = self._on_meta(function, name, args, kwargs)
         else:

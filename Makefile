@@ -12,7 +12,9 @@ quick: .venv/tests
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --quick -n 2 --dist worksteal $(ARGS)
 
 # More processes than cores, since many tests wait for a cluster or a timeout.
+# Under PYTHONDONTWRITEBYTECODE, each process that they start would compile the package again.
 test: .venv/tests
+	$(BIN)/python -m compileall -q blockpredict workers
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 3 --dist worksteal $(ARGS)
 
 lint: .venv/tests

@@ -98,7 +98,7 @@ def test_the_timeout_leaves_time_to_fall_back_to_tiles(job):
 def test_planned_useful_arithmetic_is_what_is_counted(job, monkeypatch, sweep):
     monkeypatch.setattr("blockpredict.tasks.predict.workload._SLAB_BYTES", 1)
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # the counter misses its calls
-    model = job.settings["model"] | {"sweep": sweep}
+    model = job.settings["model"] | {"sweep": sweep, "precision": "float32"}  # and Winograd's
     output = {"path": "o.zarr/a", "chunks": [8, 16, 16]}
     blocks = {"shape": [96, 16, 16]}
     plan = draft_for(job, (288, 48, 48), model=model, output=output, blocks=blocks)

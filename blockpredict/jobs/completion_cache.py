@@ -13,6 +13,7 @@ from blockpredict.jobs.changes import lost_blocks
 from blockpredict.jobs.completion_record import completion_record
 from blockpredict.jobs.edits import WatchedVolume
 from blockpredict.jobs.effort import RUNNING
+from blockpredict.jobs.pending_redo import has_pending_redo
 from blockpredict.jobs.settings import code_of, config_hash
 from blockpredict.plans import Code
 from blockpredict.runfolder.folder import RunFolder
@@ -68,7 +69,7 @@ class CompletionCache:
 
     def look_up(self, config: Config) -> Completion | None:
         known = read_record(_file_of(config), Completion)
-        if known is None or known.config_hash != config_hash(config):
+        if known is None or known.config_hash != config_hash(config) or has_pending_redo(config):
             return None
         is_valid = (
             code_of(known.code.files) == known.code

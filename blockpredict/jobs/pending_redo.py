@@ -34,12 +34,14 @@ def store_redo(config: Config, redo: Redo) -> None:
         boxes = dict.fromkeys((tuple(roi.begin), tuple(roi.shape)) for roi in redo.regions(plan))
         asked = {"boxes": [*boxes], "changed": redo.changed, "mask": redo.mask and bool(plan.mask)}
         if any(asked.values()):
-            write_record(_file(plan), _Pending.model_validate({"run_id": plan.run_id, **asked}))
+            write_record(
+                _file(plan.config), _Pending.model_validate({"run_id": plan.run_id, **asked})
+            )
 
 
 def with_pending_redo(plan: Plan, redo: Redo) -> Redo:
     """Return a request together with what is left of earlier ones."""
-    pending = read_record(_file(plan), _Pending)
+    pending = read_record(_file(plan.config), _Pending)
     if pending is None or pending.run_id != plan.run_id:
         return redo
     return replace(
@@ -52,8 +54,12 @@ def with_pending_redo(plan: Plan, redo: Redo) -> Redo:
 
 def forget_redo(plan: Plan) -> None:
     """Call it once the blocks are marked as not done."""
-    _file(plan).unlink(missing_ok=True)
+    _file(plan.config).unlink(missing_ok=True)
 
 
-def _file(plan: Plan) -> Path:
-    return plan.config.run_folder / "redo.json"
+def has_pending_redo(config: Config) -> bool:
+    return _file(config).exists()
+
+
+def _file(config: Config) -> Path:
+    return config.run_folder / "redo.json"

@@ -217,6 +217,8 @@ class Project:
             info = json.loads((path / "info").read_text())
             chunks = (file for scale in info["scales"] for file in chunk_files(path / scale["key"]))
             found |= {str(file.relative_to(path)): file.read_bytes() for file in chunks}
+            if not self.steps[job.step]["output"].get("meshes"):  # named until the next `run`
+                info = {k: v for k, v in info.items() if k not in ("mesh", "segment_properties")}
             return found | {"info": info}
         for level in sorted(path.glob("s[0-9]")) or [path]:
             array = zarr.open_array(level, mode="r")

@@ -72,3 +72,20 @@ def test_each_axis_is_named_once(job):
     job.settings["model"]["axes"] = ["x", "x", "z"]
     with pytest.raises(RefusedError, match="once each"):
         blockpredict.plan(job.config)
+
+
+def test_a_net_of_monai_needs_the_order_for_a_nifti(job):
+    nibabel.save(nibabel.Nifti1Image(job.raw.T, np.eye(4)), job.folder / "scan.nii")
+    args = {"spatial_dims": 3, "in_channels": 1, "out_channels": 1, "conv_only": True}
+    job.settings["model"] = {"factory": f"{__name__}:of_monai", "args": args}
+    job.settings["input"] = "scan.nii"
+    with pytest.raises(RefusedError, match=r"axes: \[x, y, z\].*axes: \[z, y, x\]"):
+        blockpredict.plan(job.config)
+    job.settings["model"]["axes"] = "zyx"
+    blockpredict.plan(job.config)
+
+
+def of_monai(**args):
+    from monai.networks.blocks import Convolution
+
+    return nets.seeded(lambda: Convolution(**args))

@@ -33,6 +33,7 @@ from blockpredict.tasks.predict.plan import PredictOutput, PredictPlan, PredictT
 from blockpredict.tasks.predict.planes import check_planes
 from blockpredict.tasks.predict.recipe import check_channels, with_recipe
 from blockpredict.tasks.predict.sweep_cost import SweepCost
+from blockpredict.tasks.predict.trained_voxel_size import axes_offer
 from blockpredict.tasks.predict.vectors import check_vectors
 from blockpredict.tasks.predict.workload import Workload
 from blockpredict.tasks.time_points import input_times, measured_points
@@ -163,7 +164,15 @@ def draft_plan(
         ),
     )
     check_vectors(plan, sources, model, started)
+    if not (started or config.model.file) and _is_of_monai(model):
+        for offer in axes_offer(plan):
+            own = ", ".join("zyx"[-plan.model.ndim :])
+            raise ConfigError(f"{offer} If that order is right, add `axes: [{own}]`.")
     return plan
+
+
+def _is_of_monai(model: LoadedModel) -> bool:
+    return any(type(part).__module__.startswith("monai.") for part in model.members[0].modules())
 
 
 def _time_points(

@@ -38,6 +38,8 @@ def _margin(job: Job, top: MaskConfig, plans: WholePlans) -> Triple | None:
         reading = plans.reading(reader, job)
         if not (reading.inputs or is_local):
             continue  # the objects inside the top mask are the reader's mask
+        if job in reader.only_measures and not _has_mask(reader, top):
+            return None
         theirs = _margin(reader, top, plans)
         if theirs is None or not _is_near(job, reading, top, plans):
             return None
@@ -58,6 +60,10 @@ def _is_near(job: Job, reading: Reading, top: MaskConfig, plans: WholePlans) -> 
     # Each step lays the mask on its own first input.
     maps = axis_maps(own.info, theirs.info) if own and job.shares_mask else []
     return task_named(job.config.task).is_local and all(m.copies and not m.start for m in maps)
+
+
+def _has_mask(job: Job, mask: MaskConfig) -> bool:
+    return job.config.mask is not None and _is_same(job.config.mask, mask)
 
 
 def _is_same(one: MaskConfig, other: MaskConfig) -> bool:

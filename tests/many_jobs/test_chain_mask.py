@@ -200,3 +200,17 @@ def test_a_grown_mask_is_a_dilation_however_it_is_read(tmp_path, monkeypatch, fa
         block = Roi(np.multiply(cell, side), side)
         assert mask.block_digests(block, side).item() == digests[cell]
         assert (digests[cell] != masks.EMPTY) == expected[block.to_slices()].any()
+
+
+def test_a_step_with_no_mask_measures_an_earlier_one_everywhere(job):
+    inside = np.zeros(job.raw.shape, np.uint8)
+    inside[:4, :8, :8] = 1
+    place = {"resolution": [40, 4, 4], "offset": [80, 8, 12], "units": ["nm"] * 3}
+    job.settings["mask"] = write_volume(job.folder / "mask.zarr", inside, **place)
+    table = {"path": "spots.csv", "intensity": {"net": str(job.output)}}
+    job.settings["steps"] = {
+        "net": {key: job.settings.pop(key) for key in ("model", "output")},
+        "spots": {"segment": {"method": "peaks"}, "mask": None, "output": {"table": table}},
+    }
+    job.run()
+    job.assert_exact()

@@ -93,6 +93,14 @@ def test_a_container_with_unnamed_axes_and_a_config_in_another_folder():
     np.testing.assert_allclose(run("jobs/a.yaml")[0].array[0], RAW / 255 * 4 - 2, atol=1e-5)
 
 
+@pytest.mark.parametrize("mask", ["masks.h5", "masks.h5/a"])
+def test_what_is_unclear_in_a_mask_is_not_guessed_for_the_input(mask, capsys):
+    with h5py.File("masks.h5", "w") as file:
+        file["a"] = file["raw_mask"] = np.ones((2, *RAW.shape), np.uint8)
+    assert invoke(["init", "net.pt", "raw.npy", "--set", f"mask={mask}"]) == 2
+    assert "Error: mask: " in capsys.readouterr().err
+
+
 def test_a_class_that_is_not_local_and_has_two_results(capsys):
     Path("heads.py").write_text(HEADS)
     torch.save({"conv.weight": torch.ones(2, 1, 1, 1), "conv.bias": torch.ones(2)}, "best.pt")

@@ -83,7 +83,7 @@ class Guesser:
         try:
             volume = open_volume(self._config().input[0], "input")
         except RefusedError as error:
-            self._follow(error)
+            self._follow(error, "input.path", "input.axes")
             return self._look_at_input()
         with volume:
             info, shape = volume.info, np.minimum(_INPUT_SAMPLE, volume.info.shape)
@@ -97,14 +97,16 @@ class Guesser:
         )
         return info, np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)
 
-    def _follow(self, error: RefusedError) -> None:
-        """Take one of the choices that a refusal offers, or raise it."""
+    def _follow(self, error: RefusedError, *keys: str) -> None:
+        """Take a choice that a refusal offers for one of these keys, or raise it."""
         cause: BaseException | None = error
         while cause and not getattr(cause, "choices", None):
             cause = cause.__cause__
         if not isinstance(cause, RefusedError):
             raise error
         ((key, values),) = cause.choices.items()
+        if key not in keys:
+            raise error
         listed = ", ".join(map(str, values[:12])) + ", ..." * (len(values) > 12)
         if key == "input.path":  # the arrays in a container
             likely = values if len(values) == 1 else list(filter(_RAW_NAME.search, values))
@@ -175,7 +177,8 @@ class Guesser:
             with closing(self._sources()) as sources:
                 return Planner(sources, lambda _: None).decide().plan
         except RefusedError as error:
-            self._follow(error)
+            # Not the input's path or axes: it is open by now, so those would be a mask's.
+            self._follow(error, "input.voxel_size", "model.input_shape", "output.select")
             return self._plan()
 
     def _activation(self, plan: Plan) -> None:

@@ -27,6 +27,7 @@ _START_SECONDS = 600.0
 _LEAST_SILENCE_SECONDS = 20.0
 _UNLISTED_SECONDS = 60.0
 _IDLE_SECONDS = 15.0
+_ENDING_SECONDS = 45.0
 # How long polls may fail: long enough for a controller to restart, and longer while work goes on.
 _OUTAGE_SECONDS, _OUTAGE_SECONDS_AT_WORK = 300.0, 3600.0
 _LONG_PENDING_SECONDS = 20.0
@@ -321,9 +322,9 @@ def _tail(log: Path, quote: bool) -> str:
     return "\n".join([f"The end of its log, {log}:", *(f"  {line}" for line in lines)])
 
 
-def end_allocations(launcher: Launcher, known: Iterable[str] = (), patience: float = 45.0) -> None:
+def end_allocations(launcher: Launcher, known: Iterable[str] = ()) -> None:
     """Cancel a session's allocations, and wait for them to go. Raises if some may still run."""
-    deadline, ids = time.monotonic() + patience, set(known)
+    deadline, ids = time.monotonic() + _ENDING_SECONDS, set(known)
     for attempt in itertools.count():
         try:
             if ids:  # first, in case it is only the listing that fails

@@ -78,9 +78,9 @@ class ConditionedVolume(ResampledVolume):
 
     def measure(self, census: Census) -> tuple[Conditioning, Normalization | None]:
         """Say what the pass has found. Return no normalisation if the config replaces the rules."""
-        of_input, request = self._trained.of_input, census.request
+        of_input = self._trained.of_input
         section_axis = of_input.section_axis(self._old, self._new)
-        found = BoxStatistics(census, request, self._rules, self.key)
+        found = BoxStatistics(census, self._rules, self.key)
         shape, orders = triple(found.box.shape), of_input.orders(self._old, self._new)
         fed_shape, extremes = self._fed_shape(shape), []
         if any(o == 3 and n != m for o, n, m in zip(orders, shape, fed_shape, strict=True)):

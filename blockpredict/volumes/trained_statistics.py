@@ -9,7 +9,7 @@ from blockpredict.config.quantities import format_list
 from blockpredict.errors import VolumeError
 from blockpredict.geometry.trained_input import RGB_RULE, ChannelRule
 from blockpredict.geometry.volume_info import Normalization
-from blockpredict.volumes.census import Census, Moments, Request
+from blockpredict.volumes.census import Census, Moments
 
 Pair = tuple[float, float]  # the value that becomes 0, and the width that becomes 1
 
@@ -19,10 +19,9 @@ _LEAST_WIDTH = 1e-8
 class BoxStatistics:
     """The values in the box of non-zero voxels. That of an empty volume is all of it."""
 
-    def __init__(
-        self, census: Census, request: Request, rules: Sequence[ChannelRule], key: str
-    ) -> None:
-        nonzero, axis = census.nonzero, request.section_axis
+    def __init__(self, census: Census, rules: Sequence[ChannelRule], key: str) -> None:
+        nonzero, request = census.nonzero, census.request
+        axis = request.section_axis
         self.box = Roi((0, 0, 0), request.grid.shape) if nonzero.box is None else nonzero.box
         self._rules, self._key = rules, key
         sections = self.box.to_slices()[axis]

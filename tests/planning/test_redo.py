@@ -9,14 +9,10 @@ import zarr
 import blockpredict
 from tests import nets
 from tests.jobs import noise, write_volume
+from tests.planning.test_changes import edit
 from tests.reference import whole_pass
 
 PLACED = {"resolution": [40, 4, 4], "offset": [80, 8, 12]}
-
-
-def edit(job, *place):
-    job.raw[place] = 254 - job.raw[place]
-    zarr.open_array(job.input)[place] = job.raw[place]
 
 
 @pytest.fixture

@@ -71,6 +71,13 @@ class Cut(Stage[SegmentPlan]):
     product: BlockFiles
     how: Pass
 
+    @classmethod
+    def _of_run(cls, plan: SegmentPlan, how: Pass, **own: Any) -> Self:
+        """Return a cut whose fragments are kept for this run only."""
+        name, title, blocks = how.name, how.name.capitalize(), plan.blocks()
+        files = BlockFiles.of_run(plan, f"{name}-pieces", blocks)
+        return cls(plan=plan, name=name, title=title, blocks=blocks, product=files, how=how, **own)
+
     def mask_region(self, block: Roi) -> Roi:
         return with_context(self.plan, block, self.how.context)
 
@@ -144,17 +151,8 @@ class LaterCut(Cut):
 
     @classmethod
     def of(cls, earlier: "Merge", how: Pass) -> Self:
-        plan = earlier.plan
-        return cls(
-            plan=plan,
-            name=how.name,
-            title=how.name.capitalize(),
-            blocks=plan.blocks(),
-            product=BlockFiles.of_run(plan, f"{how.name}-pieces", plan.blocks()),
-            needs=(whole_volume(earlier), whole_volume(earlier.cut)),
-            how=how,
-            earlier=earlier,
-        )
+        needs = (whole_volume(earlier), whole_volume(earlier.cut))
+        return cls._of_run(earlier.plan, how, needs=needs, earlier=earlier)
 
     def open(self, context: StageContext) -> BlockProcessor:
         return _LaterCutter(self, context)
@@ -179,17 +177,8 @@ class Recut(Cut):
 
     @classmethod
     def of(cls, earlier: Cut, how: Pass) -> Self:
-        plan = earlier.plan
-        return cls(
-            plan=plan,
-            name=how.name,
-            title=how.name.capitalize(),
-            blocks=plan.blocks(),
-            product=BlockFiles.of_run(plan, f"{how.name}-pieces", plan.blocks()),
-            needs=(whole_volume(earlier),),
-            how=how,
-            earlier=earlier,
-        )
+        needs = (whole_volume(earlier),)
+        return cls._of_run(earlier.plan, how, needs=needs, earlier=earlier)
 
     def clean_up(self) -> None:
         self.earlier.clean_up()

@@ -118,7 +118,7 @@ def neurons_in_a_bucket(job, url, browser, prediction, segment, stages=("s0", "m
     run_with_kills(job, stages)
 
     wanted = expected(job.stored(job.folder / "b.zarr")[0], **segment)
-    assert Folder(url).read("s0/0.shard")
+    assert json.loads(Folder(url).read("info"))["scales"][0]["sharding"]
     add_alias(alias := f"mock{os.getpid()}", f"s3://{os.environ['AWS_ENDPOINT_URL']}")
     theirs = cloud_volume(url.replace("s3://", f"{alias}://"))
     np.testing.assert_array_equal(theirs[:].T[0], wanted)

@@ -20,7 +20,6 @@ from benchmarks.environments import RELEASE, WORK_FOLDER, release_python, set_up
 from benchmarks.limits.commands import COMMAND, Rows, Usage, measured, write_config
 from benchmarks.measuring import largest_difference
 from benchmarks.neurons.tissue import SEGMENT, SIDE, pattern, write_volume
-from blockpredict.runfolder.journal import JournalReader
 from blockpredict.tasks.segment.block_files import StoredTables
 from blockpredict.tasks.segment.contacts import BYTES_PER_CONTACT
 from blockpredict.tasks.segment.methods.agglomerate.merge_tree import open_contacts
@@ -42,10 +41,12 @@ def _bands(folder: Path) -> int:
 
 
 def _merge_seconds(folder: Path) -> float:
-    (journals,) = (folder / "run/journals").iterdir()
-    events = (event for _, event in JournalReader(journals).news())
-    taken, done = (sum(e["seconds"].values()) for e in events if e.get("stage") == "merge")
-    return done - taken
+    """Return the time from the last block's fragments until the merge was stored."""
+    begin, end = (
+        max(file.stat().st_mtime for file in folder.glob(pattern))
+        for pattern in ("run/pieces/*/[0-9]*/*.zip", "run/run-*/merge.zip")
+    )
+    return end - begin
 
 
 def little_memory(folder: Path, affinities: np.ndarray, _: list[Counts]) -> Rows:

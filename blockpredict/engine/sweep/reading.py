@@ -35,6 +35,17 @@ class InputSlabs:
     def read(self, number: int) -> RawInput:
         return self._feeder.read([self.tile(self.boxes[number])])
 
+    def read_ahead(
+        self, first: RawInput | None, thread: Executor
+    ) -> Iterator[tuple[Box, RawInput]]:
+        """Yield each slab, while the thread reads the next. `first` may be read already."""
+        following: Future[RawInput] | None = None
+        for number, box in enumerate(self.boxes):
+            raw = following.result() if following else first or self.read(0)
+            if number + 1 < len(self.boxes):
+                following = thread.submit(self.read, number + 1)
+            yield box, raw
+
     def normalised(self, raw: RawInput, box: Box) -> list[Tensor]:
         return self._feeder.tiles(raw, [self.tile(box)])
 
@@ -61,7 +72,7 @@ class InputStream:
         """
         self._slabs, self._readers = slabs, readers
         self._scan, self._scanned = scan, slabs.box[slabs.axis][0]
-        self._coming = self._read_ahead(first, thread)
+        self._coming = slabs.read_ahead(first, thread)
         self._held: list[tuple[Box, RawInput]] = []
         self._done: dict[int, int] = {}  # rows, by input
 
@@ -88,14 +99,3 @@ class InputStream:
         if len(parts) == 1:
             return parts[0]
         return [torch.cat(own, 2 + axis) for own in zip(*parts, strict=True)]
-
-    def _read_ahead(
-        self, first: RawInput | None, thread: Executor
-    ) -> Iterator[tuple[Box, RawInput]]:
-        slabs = self._slabs
-        following: Future[RawInput] | None = None
-        for number, box in enumerate(slabs.boxes):
-            raw = following.result() if following else first or slabs.read(0)
-            if number + 1 < len(slabs.boxes):
-                following = thread.submit(slabs.read, number + 1)
-            yield box, raw

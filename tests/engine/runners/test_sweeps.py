@@ -1,6 +1,8 @@
 """When a job is swept, what the sweep saves, and when it turns to tiles."""
 
+import gc
 import json
+import weakref
 
 import numpy as np
 import pytest
@@ -82,6 +84,21 @@ def test_each_form_of_torch_model_is_swept(job, tiled, form):
     job.run()
     np.testing.assert_allclose(job.stored(), expected, rtol=0, atol=1e-5)
     assert not tiled
+
+
+def test_a_block_frees_its_input_without_the_garbage_collector(job, monkeypatch, request):
+    engine, slabs, read = Engine.of(job.config), [], Feeder.read
+
+    def watched(self, tiles):
+        slabs.append(weakref.ref(raw := read(self, tiles)))
+        return raw
+
+    monkeypatch.setattr(Feeder, "read", watched)
+    predictor = engine.predictor()
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    predictor.predict(Roi((0, 0, 0), engine.inference.roi.shape))
+    assert {slab() is None for slab in slabs} == {True}
 
 
 @pytest.mark.parametrize(

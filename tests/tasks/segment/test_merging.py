@@ -74,12 +74,14 @@ def test_bands_make_the_merges_of_one_pass(monkeypatch, tmp_path, room):
 def test_bands_stay_within_their_memory(monkeypatch, tmp_path):
     monkeypatch.setattr(bands, "_ROWS_IN_CACHE", 512)
     contacts, memory = random_contacts(np.random.default_rng(4), 20_000, 100_000, 50), 2 * 10**6
+    # Each thread and the caller also hold a batch and its sifted copy, whatever the memory.
+    batches = (bands._MOST_THREADS + 1) * 2 * contacts[:512].nbytes
     list(bands.merge_in_bands([contacts[:99].copy()], (0, 1, -1), Scratch(memory)))  # compiles
     tracemalloc.start()
     try:
         merges = map(len, bands.merge_in_bands([contacts], (0, 1, -1), Scratch(memory, tmp_path)))
         assert sum(merges) > 19_000
-        assert tracemalloc.get_traced_memory()[1] < memory
+        assert tracemalloc.get_traced_memory()[1] < memory + batches
     finally:
         tracemalloc.stop()
 

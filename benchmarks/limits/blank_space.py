@@ -22,7 +22,7 @@ def three_quarters_blank(folder: Path, shape: Shape = SMALL.shape) -> Rows:
         measured([*COMMAND, "run", config])
         return working_seconds(config)
 
-    seconds("warm-up", volume_of((100, 100, 100)))  # for the cache of algorithms
+    seconds("warm-up", volume_of((100, 100, 100)))  # loads the libraries from disk
     whole, cells = seconds("full", full), zarr.open_array(full, mode="r")[:]
     z, y, x = np.ix_(*(np.linspace(-0.5, 0.5, n, dtype=np.float32) for n in shape))
     layouts = {

@@ -23,6 +23,7 @@ from blockpredict.geometry.blocks import ceil_div
 
 # Statistics are summed in float32 over a chunk of about so many values, and then in float64.
 _CHUNK, _LEAST_ROWS = 2**15, 32
+_ROWS_PER_RUN = 32  # summed apart, since a long sum of equal values always rounds the same way
 _LEAST_VALUES = 2**16  # in a sample. Fewer are quicker to convert.
 
 
@@ -121,18 +122,23 @@ def _measure(code: Code, is_half: bool) -> None:
     """Write the count, mean and sum of squared deviations of each column of each chunk."""
     x, moments = code.array("x", "i16" if is_half else "float"), code.array("moments")
     count, row, chunk = map(code.integer, ("count", "row", "chunk"))
-    zero = code.constant(0, "float", LANES)
+    zero, run = code.constant(0, "float", LANES), row * _ROWS_PER_RUN
     for number in code.shared_range(count.ceil_div(chunk)):
         for column in code.range(row, LANES):
             start, mean = number * chunk + column, zero
             left = (count - start).apply("smin", chunk - column)
             for _ in range(2):  # the second time around the first mean, which keeps the digits
                 counts, sums, squares = (Variable(zero) for _ in range(3))
-                for at, mask in code.vectors(left, row):
-                    deviation = ((x + (start + at)).floats(mask) - mean).where(mask, 0)
-                    counts.set((counts.get() + 1).where(mask, counts.get()))
-                    sums.set(sums.get() + deviation)
-                    squares.set(deviation.times_plus(deviation, squares.get()))
+                for first in code.range(left, run):
+                    run_sums, run_squares = Variable(zero), Variable(zero)
+                    for at, mask in code.vectors((left - first).apply("smin", run), row):
+                        values = (x + (start + first + at)).floats(mask)
+                        deviation = (values - mean).where(mask, 0)
+                        counts.set((counts.get() + 1).where(mask, counts.get()))
+                        run_sums.set(run_sums.get() + deviation)
+                        run_squares.set(deviation.times_plus(deviation, run_squares.get()))
+                    sums.set(sums.get() + run_sums.get())
+                    squares.set(squares.get() + run_squares.get())
                 mean += sums.get() / counts.get().apply("maxnum", 1)
             for index, value in enumerate((counts.get(), mean, squares.get())):
                 (moments + ((number * 3 + index) * row + column)).store(value)

@@ -42,6 +42,14 @@ def test_a_blank_tile_is_normalised_to_about_0():
         assert norm_of("bare")(x).abs().max() < 1e-3
 
 
+def test_equal_values_as_in_padding_do_not_add_up_their_rounding():
+    layer, x = norm_of("bare"), torch.randn(4, 6, 32, 32, 32)
+    x[:, :, :, 8:] = 3 * torch.randn(4, 6, 1, 1, 1)
+    with fast_convolutions(CPU):
+        found = layer(x.contiguous(memory_format=LAST))
+    torch.testing.assert_close(found.double(), layer(x.double()), rtol=5e-7, atol=5e-7)
+
+
 def test_the_operators_of_an_exported_model_stay_in_channels_last():
     x, aten = (torch.randn(1, 6, 20, 30, 30) + 30).contiguous(memory_format=LAST), torch.ops.aten
     for call in (

@@ -12,9 +12,9 @@ BEST_TILES = {
         "volara": Tiling((68, 68, 88)),
         "gunpowder": Tiling((68, 68, 88)),
         "dask": Tiling((68, 68, 88), parallel=2),
-        # By timed passes over three sizes, of which this is the largest. Still larger ones would
-        # save at most 9% of the arithmetic, and lose that to fresh memory.
-        **dict.fromkeys(TUNED, Tiling((116, 172, 172), parallel=2)),
+        # Searched in float32.
+        **dict.fromkeys(("openvino", "openvino-bfloat16"), Tiling((172, 172, 340))),
+        **dict.fromkeys(("torch", "torch-bfloat16"), Tiling((340, 340, 340))),
     },
     # With this much context, nothing beats one pass over the whole volume.
     "production": dict.fromkeys((*_STOCK, *TUNED), Tiling((36, 324, 324))),
